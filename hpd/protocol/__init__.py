@@ -1,0 +1,1 @@
+"""Everything that crosses a process boundary: messages, the study spec, framing, addresses."""

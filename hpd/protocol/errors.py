@@ -1,0 +1,17 @@
+"""Errors that users see as a message and an exit status, never as a traceback."""
+
+
+class HpdError(Exception):
+    """Its text names the cause and the remedy."""
+
+    exit_status = 2
+
+
+class Refusal(HpdError):
+    """The request was not carried out, and nothing changed."""
+
+
+class NoDaemon(HpdError):
+    """No daemon answers for this home."""
+
+    exit_status = 3

@@ -1,0 +1,96 @@
+"""A study as submitted, in normal form. The daemon stores it, so new fields need defaults."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2"]
+
+
+class Constant(Struct, frozen=True, tag="constant"):
+    value: Any
+
+
+class Choice(Struct, frozen=True, tag="choice"):
+    values: list[Any]
+    weights: list[float] | None = None
+
+
+class IntRange(Struct, frozen=True, tag="int"):
+    """Both ends included."""
+
+    low: int
+    high: int
+    log: bool = False
+
+
+class FloatRange(Struct, frozen=True, tag="float"):
+    """Bounds are values, never exponents. `q` rounds to its multiples, as ints if it is an int."""
+
+    low: float
+    high: float
+    log: bool = False
+    q: int | float | None = None
+
+
+class Normal(Struct, frozen=True, tag="normal"):
+    """With `log`, the logarithm of the value is what is normally distributed."""
+
+    mu: float = 0.0
+    sigma: float = 1.0
+    log: bool = False
+    q: int | float | None = None
+
+
+Domain = Constant | Choice | IntRange | FloatRange | Normal
+
+
+class Parameter(Struct, frozen=True):
+    path: tuple[str, ...]  # several parts only inside a nested group
+    domain: Domain
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+class Objective(Struct, frozen=True):
+    name: str
+    goal: Literal["minimize", "maximize"] = "minimize"
+    summary: Literal["last", "best"] = "last"
+    target: float | None = None
+
+
+class Resources(Struct, frozen=True):
+    """What one trial asks for. Sizes are bytes."""
+
+    gpus: int | None = None  # None: one, or none on a machine without a driver
+    gpu_memory: int | Literal["auto", "exclusive"] = "auto"
+    cpus: float = 1.0
+    memory: int | Literal["auto"] = "auto"
+
+
+class StudySpec(Struct, frozen=True):
+    name: str
+    command: list[str]  # words with macros: see hpd.protocol.command
+    method: Method = "random"
+    objectives: list[Objective] = []
+    parameters: list[Parameter] = []
+    run_cap: int | None = None  # None: the whole grid, one trial if nothing varies, or no end
+    seed: int | None = None
+    resources: Resources = Resources()
+    max_concurrent: int | None = None
+    priority: int = 0
+    timeout: float | None = None  # seconds, for one attempt
+    warm_start: bool = True
+
+
+class Submitter(Struct, frozen=True):
+    """Where and how trials run. `env` may hold tokens, so this is never shown or logged."""
+
+    cwd: str
+    env: dict[bytes, bytes]
+    umask: int
+
+    def __repr__(self) -> str:
+        return f"Submitter(cwd={self.cwd!r})"
