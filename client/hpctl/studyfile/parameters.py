@@ -1,0 +1,110 @@
+"""Walks the `parameters` of a study file, with their groups and shorthands."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from hpctl.studyfile.distributions import read_domain
+from hpctl.studyfile.keys import Keys
+from hpctl.studyfile.node import MAX_ARGUMENT, MAX_WHOLE, Node
+from hpctl.studyfile.values import read_choice, read_constant
+from hpd.protocol.errors import Refusal
+from hpd.protocol.space import grid_size, value_at
+from hpd.protocol.spec import Choice, Domain, Parameter
+
+_KEYS = Keys(
+    "distribution value values probabilities min max log q step mu sigma a b parameters",
+    synonyms={
+        "distribution": "type dist",
+        "values": "choice choices options",
+        "probabilities": "weights probs",
+        "min": "low lower minimum minval min_value start from",
+        "max": "high upper maximum maxval max_value stop end to",
+        "log": "scale log_scale logarithmic",
+        "mu": "mean",
+        "sigma": "std sd stddev",
+        "parameters": "params",
+    },
+    elsewhere={},
+)
+# As a parameter's name, one of these more likely comes from indenting a line too far.
+_STUDY_KEYS = ("run_cap", "max_concurrent", "early_terminate")
+_SEED = re.compile(r"(^|[._-])(seed|random_state)$", re.IGNORECASE)
+
+
+def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
+    found: dict[str, Parameter] = {}
+    size = 0
+    for child, parameter in _walk(node, ()):
+        if parameter.name in found:
+            raise child.refusal(
+                "a dotted name and a nested group both give this name. Rename or remove one."
+            )
+        found[parameter.name] = parameter
+        examples = possible_values(parameter.domain)
+        if _SEED.search(parameter.name) and any(isinstance(each, float) for each in examples):
+            raise child.refusal(
+                "a seed must be a whole number, and this gives floats. "
+                "List whole `values`, or write `distribution: int_uniform`."
+            )
+        size += max(len(json.dumps([parameter.path, each])) for each in examples)
+        if size > MAX_ARGUMENT:
+            raise child.refusal(
+                f"one trial's parameters would take more than {MAX_ARGUMENT:,} bytes, too much "
+                "to pass to a program. Keep large values in a file and pass its path."
+            )
+        if grid:
+            _check_walkable(child, parameter)
+    parameters = list(found.values())
+    if grid and grid_size(parameters) > MAX_WHOLE:
+        raise node.refusal(
+            f"the grid has more than {MAX_WHOLE:.0e} points. Use method random or bayes."
+        )
+    return parameters
+
+
+def possible_values(domain: Domain) -> list[Any]:
+    """Every value of a list, or one that stands for a range."""
+    return domain.values if isinstance(domain, Choice) else [value_at(domain, 0.5)]
+
+
+def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Parameter]]:
+    for name, node in group.entries("names with their values, such as `lr: [0.1, 0.01]`").items():
+        path = (*prefix, name)
+        if not name.strip():
+            raise node.refusal("a parameter needs a name. Give it one.")
+        if name in _STUDY_KEYS:
+            node.note(f"this is passed to trials. To set the study's `{name}`, unindent it.")
+        if isinstance(node.value, list):
+            yield node, Parameter(path, read_choice(node))
+        elif isinstance(node.value, dict):
+            keys = _KEYS.read(node, "a mapping", keep_empty=["value"])
+            if "parameters" in keys:
+                yield from _walk(_inner_group(keys), path)
+            else:
+                yield node, Parameter(path, read_domain(node, keys))
+        elif node.spelling == "":
+            raise node.refusal(
+                "this gives no values. Indent its keys under it, or write null to pass None."
+            )
+        else:
+            yield node, Parameter(path, read_constant(node))
+
+
+def _inner_group(keys: dict[str, Node]) -> Node:
+    group = keys["parameters"]
+    for node in keys.values():
+        if node is not group:
+            raise node.refusal("this does not go with `parameters`. Remove one of them.")
+    if not group.value:
+        raise group.refusal("this group is empty. Add a parameter, or remove the group.")
+    return group
+
+
+def _check_walkable(node: Node, parameter: Parameter) -> None:
+    try:
+        grid_size([parameter])
+    except Refusal as error:
+        cause = str(error).removeprefix(f"parameters.{parameter.name}: ")
+        raise node.refusal(cause) from None

@@ -1,0 +1,255 @@
+"""Reads a study's own keys, and checks that they make sense together."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar, cast, get_args
+
+from msgspec import Struct
+
+from hpctl.studyfile.command import read_command
+from hpctl.studyfile.document import read_document
+from hpctl.studyfile.keys import Keys, one_of, squash
+from hpctl.studyfile.node import Node, Source
+from hpctl.studyfile.parameters import read_parameters
+from hpd.protocol.spec import Constant, Method, Objective, Resources, StudySpec
+from hpd.protocol.units import parse_duration, parse_size
+
+_T = TypeVar("_T")
+
+# Known keys that this version does not act on, and what happens instead.
+_INACTIVE = {
+    "early_terminate": "every trial runs to its end",
+    "stall_timeout": "a silent trial runs until it ends or reaches `timeout`",
+    "checkpoints": "no checkpoint is deleted",
+    "pbt": "trials never copy from each other",
+}
+_STUDY_NAMES = (
+    "name description command program method metric parameters run_cap seed resources "
+    "max_concurrent priority timeout warm_start " + " ".join(_INACTIVE)
+)
+_RESOURCE_NAMES = "gpus gpu_memory cpus memory ranks"
+
+_STUDY = Keys(
+    _STUDY_NAMES,
+    synonyms={
+        "name": "study_name",
+        "command": "cmd entrypoint",
+        "program": "script",
+        "method": "sampler algorithm algo search_alg searcher strategy",
+        "metric": "objective objectives",
+        "metric.goal": "direction directions mode",
+        "parameters": "params hyperparameters hparams search_space param_space space",
+        "run_cap": "n_trials num_trials max_trials trials num_samples max_runs runs count "
+        "max_evals n_iter",
+        "seed": "random_seed random_state",
+        "resources": "resources_per_trial",
+        "resources.gpus": "num_gpus n_gpus gpus_per_trial",
+        "resources.cpus": "num_cpus n_cpus cpus_per_trial",
+        "max_concurrent": "n_jobs parallel parallelism concurrency max_parallel "
+        "max_concurrent_trials",
+        "timeout": "time_limit trial_timeout",
+        "early_terminate": "early_stopping early_stop pruner",
+    },
+    elsewhere={"under `resources`": _RESOURCE_NAMES, "under `metric`": "goal target"},
+    silent="entity project controller job image_uri apiVersion kind $schema",
+)
+_METRIC = Keys(
+    "name goal summary target",
+    synonyms={"name": "key metric", "goal": "direction mode objective", "target": "threshold"},
+    elsewhere={"at the top level": _STUDY_NAMES},
+)
+_RESOURCES = Keys(
+    _RESOURCE_NAMES,
+    synonyms={
+        "gpus": "num_gpus n_gpus gpus_per_trial",
+        "gpu_memory": "vram gpu_mem gpu_ram",
+        "cpus": "num_cpus n_cpus cpus_per_trial cores threads",
+        "memory": "ram mem",
+    },
+    elsewhere={"at the top level": _STUDY_NAMES},
+)
+
+_METHOD_ALIASES = {"tpe": "bayes", "bayesian": "bayes", "nsgaii": "nsga2"}
+_NEED_METRIC = ("bayes", "gp", "cmaes", "nsga2")
+_GOAL_ALIASES = {
+    "min": "minimize",
+    "minimise": "minimize",
+    "max": "maximize",
+    "maximise": "maximize",
+}
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|[^a-z])(acc|accuracy|f1|auc|auroc|precision|recall|bleu|reward)$", re.IGNORECASE
+)
+_MAX_NAME = 200
+_MAX_COUNT = 10**9
+
+
+class Loaded(Struct, frozen=True):
+    spec: StudySpec
+    notes: list[str]  # for the user, in the order of the file's lines
+
+
+def load(path: Path) -> Loaded:
+    """The study in the file at `path`. Raises `Refusal` for anything wrong with the file."""
+    source = Source(_printable(str(path)))
+    spec = _study(read_document(path, source), _printable(path.stem)[:_MAX_NAME])
+    return Loaded(spec, sorted(source.notes, key=source.notes.__getitem__))
+
+
+def _printable(text: str) -> str:
+    """A file's name may hold bytes that are not text."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _study(root: Node, default_name: str) -> StudySpec:
+    keys = _STUDY.read(root, "a study's keys, such as `command: python train.py`")
+    objectives = _objectives(keys["metric"]) if "metric" in keys else []
+    method = _method(keys.get("method"), objectives)
+    parameters = []
+    if "parameters" in keys:
+        parameters = read_parameters(keys["parameters"], grid=method == "grid")
+    spec = StudySpec(
+        name=_name(keys["name"]) if "name" in keys else default_name,
+        command=read_command(root, keys, parameters),
+        method=method,
+        objectives=objectives,
+        parameters=parameters,
+        run_cap=_whole(keys.get("run_cap"), 1, _MAX_COUNT),
+        seed=_whole(keys.get("seed"), 0, 2**32 - 1),  # what NumPy takes
+        resources=_resources(keys["resources"]) if "resources" in keys else Resources(),
+        max_concurrent=_whole(keys.get("max_concurrent"), 1, _MAX_COUNT),
+        priority=_whole(keys.get("priority"), -_MAX_COUNT, _MAX_COUNT) or 0,
+        timeout=_timeout(keys["timeout"]) if "timeout" in keys else None,
+        warm_start=keys["warm_start"].switch() if "warm_start" in keys else True,
+    )
+    for key, instead in _INACTIVE.items():
+        if key in keys:
+            keys[key].note(f"this version does not act on it: {instead}.")
+    if _is_endless(spec):
+        root.note("this study runs until it is cancelled. To end it sooner, set `run_cap`.")
+    return spec
+
+
+def _is_endless(spec: StudySpec) -> bool:
+    return (
+        spec.method != "grid"
+        and spec.run_cap is None
+        and all(objective.target is None for objective in spec.objectives)
+        and not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
+    )
+
+
+def _whole(node: Node | None, low: int, high: int) -> int | None:
+    return None if node is None else node.whole(low, high)
+
+
+def _name(node: Node) -> str:
+    what = f"a name of 1 to {_MAX_NAME} characters, on one line"
+    name = node.text(what).strip()
+    if not 0 < len(name) <= _MAX_NAME or re.search(r"[\0-\x1f\x7f-\x9f]", name):
+        raise node.expected(what)
+    return name
+
+
+def _method(node: Node | None, objectives: list[Objective]) -> Method:
+    if node is None:
+        return "bayes" if objectives else "random"
+    if isinstance(node.value, str) and squash(node.value) == "pbt":
+        raise node.refusal("pbt is not supported by this version. Use bayes or random.")
+    method = cast(Method, one_of(node, get_args(Method), _METHOD_ALIASES))
+    if method in _NEED_METRIC and not objectives:
+        raise node.refusal(
+            f"{method} needs a metric to learn from. "
+            "Add one, such as `metric: {name: loss, goal: minimize}`, or use method random."
+        )
+    if method == "cmaes" and len(objectives) > 1:
+        raise node.refusal("cmaes takes one metric. Keep one, or use method bayes or nsga2.")
+    return method
+
+
+def _objectives(node: Node) -> list[Objective]:
+    items = node.value if isinstance(node.value, list) else [node]
+    found: dict[str, Objective] = {}
+    for item in items:
+        objective = _objective(item)
+        if objective.name in found:
+            raise item.refusal(f"{objective.name!r} is listed twice. Remove one.")
+        if objective.target is not None and len(items) > 1:
+            raise item.refusal("`target` works with one metric only. Remove it and set `run_cap`.")
+        found[objective.name] = objective
+    return list(found.values())
+
+
+def _objective(node: Node) -> Objective:
+    keys = _METRIC.read(node, "a metric") if isinstance(node.value, dict) else {"name": node}
+    if "name" not in keys:
+        raise node.refusal("this has no `name`. Add the name that trials report, such as loss.")
+    name = _name(keys["name"])
+    if re.match(r"(?i)(name|goal):", name):
+        raise node.expected("`name: ` and `goal: ` with a space after the colon")
+    goal = summary = None
+    if "goal" in keys:
+        goal = one_of(keys["goal"], ("minimize", "maximize"), _GOAL_ALIASES)
+    elif _HIGHER_IS_BETTER.search(name):
+        node.note(f"{name} is minimized, as no goal is given. Did you mean `goal: maximize`?")
+    if "summary" in keys:
+        summary = one_of(keys["summary"], ("last", "best"))
+    return Objective(
+        name,
+        goal="maximize" if goal == "maximize" else "minimize",
+        summary="best" if summary == "best" else "last",
+        target=float(keys["target"].number()) if "target" in keys else None,
+    )
+
+
+def _resources(node: Node) -> Resources:
+    keys = _RESOURCES.read(node, "what one trial needs, such as {gpus: 1, cpus: 4}")
+    if "gpus" in keys and 0 < keys["gpus"].number("a whole number") < 1:
+        raise keys["gpus"].refusal("a trial leases whole cards. Write 1, or 0 for none.")
+    gpus = _whole(keys.get("gpus"), 0, _MAX_COUNT)
+    cpus = float(keys["cpus"].positive()) if "cpus" in keys else 1.0
+    if cpus > _MAX_COUNT:
+        raise keys["cpus"].expected("the number of cores that one trial uses")
+    gpu_memory = _size(keys.get("gpu_memory"), "auto", "exclusive")
+    if gpus == 0 and gpu_memory != "auto":
+        raise keys["gpu_memory"].refusal("this does not go with `gpus: 0`. Remove one of them.")
+    if "ranks" in keys and keys["ranks"].value not in (1, "1"):
+        keys["ranks"].note(
+            "this version does not act on it: the command runs once and sees all its cards."
+        )
+    return Resources(
+        gpus=gpus,
+        gpu_memory=cast(int | Literal["auto", "exclusive"], gpu_memory),
+        cpus=cpus,
+        memory=cast(int | Literal["auto"], _size(keys.get("memory"), "auto")),
+    )
+
+
+def _size(node: Node | None, *words: str) -> int | str:
+    if node is None:
+        return "auto"
+    if isinstance(node.value, str) and squash(node.value) in words:
+        return squash(node.value)
+    return _quantity(node, parse_size, f"{', '.join(words)} or a size with its unit, such as 6GiB")
+
+
+def _timeout(node: Node) -> float:
+    what = "a duration, such as 45s, 90m or 1h30m"
+    if isinstance(node.value, int | float):
+        seconds = float(node.number(what))
+    else:
+        seconds = _quantity(node, parse_duration, what)
+    if not 0 < seconds <= _MAX_COUNT:
+        raise node.expected(f"{what}, or leave it out for no limit")
+    return seconds
+
+
+def _quantity(node: Node, parse: Callable[[str], _T], what: str) -> _T:
+    text = node.text(what)
+    if len(text) > 100:
+        raise node.expected(what)
+    try:
+        return parse(text)
+    except ValueError:
+        raise node.expected(what) from None
