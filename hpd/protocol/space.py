@@ -57,9 +57,9 @@ def grid_size(parameters: Sequence[Parameter]) -> int:
 def grid_point(parameters: Sequence[Parameter], number: int) -> dict[str, Any]:
     """Point `number` of the grid, computed without listing the others.
 
-    Each axis is shifted by the positions on the faster ones, so that neighbouring points differ in
-    every parameter. The first few trials then say something about the whole grid, and one bad
-    value cannot make them all fail.
+    Each axis is shifted by the positions on the faster ones, so that every parameter varies from
+    the start. The first few trials then say something about the whole grid, and one bad value
+    cannot make them all fail.
     """
     values = []
     shift = 0

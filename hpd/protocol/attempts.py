@@ -1,0 +1,90 @@
+"""What the daemon says to templates and shims, and what shims write in their journals.
+
+The other side is hpd.trial, which handles these as dicts. A study keeps the copy of hpd.trial that
+it was submitted with, so a field may be added here, with a default, but never changed.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class _Tagged(Struct, tag=str.lower, frozen=True):
+    pass
+
+
+class Order(Struct, frozen=True):
+    """Sent with the listening socket that the shim is to own."""
+
+    title: str
+    argv: list[str]
+    arguments: int  # how many words at the end of argv are the script's own
+    env: dict[bytes, bytes]  # for a cold start
+    overlay: dict[bytes, bytes]  # for a warm start: the variables of this attempt
+    cwd: str
+    umask: int
+    timeout: float | None
+    metrics: list[str]
+    log: str
+    journal: str
+    cold: str | None  # why, if it is
+
+
+class Ready(_Tagged, frozen=True):
+    read: list[bytes] = []  # variables that the imports looked at
+    files: dict[bytes, list[int]] = {}  # stamps of what they came from
+    advice: str | None = None
+
+
+class Unsafe(_Tagged, frozen=True):
+    reason: str
+    read: list[bytes] = []
+    files: dict[bytes, list[int]] = {}
+
+
+class Attach(_Tagged, frozen=True):
+    """Asks the shim for a byte whenever its journal or log has grown."""
+
+
+class Stop(_Tagged, frozen=True):
+    pass
+
+
+class Start(_Tagged, frozen=True):
+    at: float
+    pid: int  # of the shim, and so of the attempt's session
+    cold: str | None
+
+
+class Report(_Tagged, frozen=True):
+    step: int | None
+    values: dict[str, float]
+
+
+class Retract(_Tagged, frozen=True):
+    """The earlier values of this name were only printed, and no longer count."""
+
+    name: str
+
+
+class Checkpoint(_Tagged, frozen=True):
+    path: str
+
+
+class Note(_Tagged, frozen=True):
+    """A study shows the first note on each topic."""
+
+    topic: str
+    text: str
+
+
+class Exit(_Tagged, frozen=True):
+    """Written once the last descendant is gone."""
+
+    at: float
+    status: int  # negative for a signal
+    stopped_for: Literal["request", "timeout", "signal"] | None
+    tail: bytes
+
+
+Entry = Start | Report | Retract | Checkpoint | Note | Exit

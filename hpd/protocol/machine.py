@@ -1,0 +1,46 @@
+"""What a node has to offer, as last seen. Sizes are bytes."""
+
+from msgspec import Struct
+
+
+class AttemptId(Struct, frozen=True, order=True, array_like=True):
+    study: int
+    trial: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.study}.{self.trial}.{self.number}"
+
+
+class CardProcess(Struct, frozen=True):
+    pid: int
+    memory: int | None  # WSL gives none
+    alive: bool = False  # False also for a pid from outside our container
+    attempt: AttemptId | None = None
+
+
+class Card(Struct, frozen=True):
+    uuid: str
+    index: int  # as in nvidia-smi
+    name: str
+    device: str  # what selects it in CUDA_VISIBLE_DEVICES
+    total: int = 0
+    reserved: int = 0  # by the driver
+    used: int = 0  # by processes
+    utilization: int | None = None
+    processes: tuple[CardProcess, ...] = ()
+    fault: str | None = None
+    simulated: bool = False
+
+
+class Cards(Struct, frozen=True):
+    cards: tuple[Card, ...] = ()
+    absent: str | None = None  # why this machine is CPU-only
+    fault: str | None = None  # there is a driver, but it cannot be read
+
+
+class Machine(Struct, frozen=True):
+    node: str
+    cpus: int
+    memory: int
+    gpus: Cards

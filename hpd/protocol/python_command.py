@@ -1,0 +1,45 @@
+"""Recognises `python [OPTIONS] script.py ...` and `python [OPTIONS] -m module ...`."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+_INTERPRETER = re.compile(r"python(3(\.\d+t?)?)?")
+# With any other option (-c, -I, -E, -S, -i), there is no script or hpd's start-up hook is skipped.
+_OPTION = re.compile(r"-([bBdOPqRsuv]*)(?:([WXm])(.*))?", re.S)
+
+
+class PythonCommand(Struct, frozen=True):
+    interpreter: tuple[str, ...]  # with its options, and any `env NAME=value` before it
+    target: str
+    is_module: bool
+    arguments: int  # how many words follow
+
+
+def parse_python(argv: Sequence[str]) -> PythonCommand | None:
+    words = list(argv)
+    head = []
+    if words and os.path.basename(words[0]) == "env":
+        head.append(words.pop(0))
+        while words and re.match(r"\w+=", words[0]):
+            if words[0].startswith(("HPD_", "CUDA_VISIBLE_DEVICES=")):
+                return None  # each trial's own value would replace it
+            head.append(words.pop(0))
+    if not words or not _INTERPRETER.fullmatch(os.path.basename(words[0])):
+        return None
+    head.append(words.pop(0))
+    while words:
+        word = words.pop(0)
+        if not word.startswith("-"):
+            return PythonCommand(tuple(head), word, False, len(words))
+        option = _OPTION.fullmatch(word)
+        if option is None or word == "-" or (option[2] and not option[3] and not words):
+            return None
+        value = [words.pop(0)] if option[2] and not option[3] else []
+        if option[2] == "m":
+            head += [f"-{option[1]}"] * bool(option[1])
+            return PythonCommand(tuple(head), option[3] or value[0], True, len(words))
+        head += [word, *value]
+    return None

@@ -1,0 +1,104 @@
+"""What the daemon shows of its state. These are also the shapes of `--json`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpd.protocol.spec import Objective
+
+StudyState = Literal["waiting", "running", "paused", "completed", "failed", "cancelled"]
+TrialState = Literal["waiting", "running", "paused", "completed", "pruned", "failed", "cancelled"]
+
+
+class AttemptView(Struct):
+    number: int
+    node: str
+    gpus: list[int]
+    gpu_uuids: list[str]
+    cpus: float
+    outcome: str | None  # None while it runs
+    start: Literal["warm", "cold"] | None
+    cold_reason: str | None
+    exit_status: int | None  # negative for a signal
+    started: float | None
+    ended: float | None
+    log: str
+
+
+class TrialView(Struct):
+    number: int
+    state: TrialState
+    params: dict[str, Any]
+    value: float | None  # of the first objective
+    values: list[float] | None
+    reason: str | None
+    output_tail: str | None  # of a failed trial
+    step: int | None
+    metrics: dict[str, float]
+    dir: str
+    checkpoint: str | None
+    attempts: list[AttemptView]
+
+
+class BestView(TrialView):
+    command: list[str]
+    cwd: str
+    rerun: str  # for a shell
+    pareto_front: list[TrialView]
+
+
+class StudyView(Struct):
+    id: int
+    name: str
+    state: StudyState
+    reason: str | None
+    dir: str
+    best: TrialView | None
+    method: str
+    metrics: list[Objective]
+    planned: int | None  # None if the search has no end
+    counts: dict[str, int]  # trials in each state
+    notes: list[str]
+    submitted: float
+    ended: float | None
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended is not None
+
+
+class CardView(Struct):
+    node: str
+    index: int
+    uuid: str
+    name: str
+    healthy: bool
+    fault: str | None
+    simulated: bool
+    total: int
+    leased: int
+    foreign: int
+    free: int
+    utilization: int | None
+    trials: list[str]
+
+
+class PoolView(Struct):
+    pid: int
+    version: str
+    home: str
+    options: list[str]  # those that `hpd start` was given
+    cpus: int
+    memory: int
+    cards: list[CardView]
+    absent: str | None  # why the machine is CPU-only
+    fault: str | None  # why its driver cannot be read
+
+    @property
+    def without_cards(self) -> str:
+        """What to say in place of an empty list of cards."""
+        if self.absent:
+            return f"No GPUs: {self.absent}, so trials run on CPUs."
+        if self.fault:
+            return f"{self.fault}. Until then, studies that need a GPU wait."
+        return "No GPUs: the driver offers none that hpd may use."

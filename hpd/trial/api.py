@@ -1,0 +1,97 @@
+"""The functions that scripts call as `hpd.NAME`. Outside a trial they do no harm."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from hpd.trial import channel
+
+
+def params() -> dict[str, Any]:
+    """This trial's parameters. Empty outside hpd."""
+    found: dict[str, Any] = json.loads(os.environ.get("HPD_PARAMS", "{}"))
+    return found
+
+
+def report(
+    metrics: Mapping[str, SupportsFloat] | None = None,
+    /,
+    *,
+    step: int | None = None,
+    **named: SupportsFloat,
+) -> None:
+    """Records metrics: `report(step=3, loss=0.2)`, or `report({"eval/loss": 0.2})`."""
+    if not isinstance(metrics, (Mapping, type(None))):
+        raise TypeError("hpd.report needs a name for each value, as in hpd.report(loss=0.2)")
+    given: dict[str, Any] = {**(metrics or {}), **named}
+    step = given.pop("step", step)
+    values = {}
+    for name, value in given.items():
+        number = channel.as_number(value)
+        if number is None:
+            raise TypeError(
+                f"hpd.report got a {type(value).__name__} for {name!r}. Pass a single number."
+            )
+        values[str(name)] = number
+    channel.report(None if step is None else _whole(step), values)
+
+
+@contextmanager
+def checkpoint(step: int) -> Iterator[Path]:
+    """An empty folder to save into. It counts only once the block ends without an error."""
+    step = _whole(step)
+    root = _checkpoints()
+    if root is not None:
+        root.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=root) as scratch:
+        folder = Path(scratch, "new")
+        folder.mkdir()
+        yield folder
+        if root is None:
+            return
+        for path in [*folder.rglob("*"), folder]:
+            _sync(path)
+        final = root / f"step-{step}"
+        if final.exists():
+            shutil.move(final, Path(scratch, "old"))
+        folder.rename(final)
+        _sync(root)
+    channel.send("checkpoint", path=str(final))
+
+
+def last_checkpoint() -> Path | None:
+    """The latest folder that `checkpoint` completed in any attempt of this trial."""
+    root = _checkpoints()
+    if root is None:
+        return None
+    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return max(found, key=lambda path: int(path.name[5:]), default=None)
+
+
+def _checkpoints() -> Path | None:
+    folder = os.environ.get("HPD_TRIAL_DIR")
+    return Path(folder, "checkpoints") if folder else None
+
+
+def _whole(step: object) -> int:
+    number = channel.as_number(step)
+    if number is None or not number.is_integer() or not 0 <= number < 2**63:
+        raise ValueError(f"step must be a whole number from 0 up, not {step!r}")
+    return int(number)
+
+
+def _sync(path: Path) -> None:
+    if path.is_file() or path.is_dir():
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)

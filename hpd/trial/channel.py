@@ -1,0 +1,65 @@
+"""A trial's line to its shim."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from hpd.trial import codec, sockets
+
+_lock = threading.RLock()  # re-entrant, as a signal handler may report
+_fd: int | None = None
+_warned = False
+
+
+def send(kind: str, **fields: Any) -> None:
+    """Does nothing outside a trial. Never fails the script: its training is worth more."""
+    global _fd, _warned
+    path = os.environ.get("HPD_CHANNEL")
+    if not path:
+        return
+    data = codec.frame(codec.pack({"type": kind, **fields}))
+    with _lock:
+        try:
+            if _fd is None:
+                # Kept as a bare descriptor, which gives no ResourceWarning at exit.
+                _fd = sockets.connect(path).detach()
+            line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, _fd)
+            try:
+                line.settimeout(None)  # whatever the script's socket.setdefaulttimeout says
+                line.sendall(data, socket.MSG_NOSIGNAL)
+            finally:
+                line.detach()
+        except OSError as error:
+            _fd = None
+            if not _warned:
+                _warned = True
+                print(f"hpd: a report could not be delivered ({error})", file=sys.stderr)
+
+
+def report(step: int | None, values: Mapping[str, float]) -> None:
+    if values:
+        send("report", step=step, values=dict(values))
+
+
+def as_number(value: object) -> float | None:
+    """Also takes NumPy scalars and one-element tensors, but not text."""
+    if isinstance(value, (str, bytes)):
+        return None
+    try:
+        return float(value.item() if hasattr(value, "item") else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+
+
+def _start_afresh() -> None:
+    """A forked child gets a line of its own, or its frames would mix with its parent's."""
+    global _fd, _lock
+    _fd, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

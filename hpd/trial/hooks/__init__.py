@@ -1,0 +1,62 @@
+"""Attaches hpd to libraries as the script imports them, and never imports one itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+#: For each library module, the hook module and its function that is handed it once it has loaded.
+_HOOKS = {
+    "transformers.trainer_callback": ("trainer", "watch_events"),
+    "transformers.training_args": ("trainer", "redirect_output"),
+}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in _HOOKS:
+            spec = self._ask_others(name, path)
+            if spec is not None:
+                _run_after_loading(spec, *_HOOKS[name])
+            return spec
+        if name.startswith("hpd.") and name.count(".") == 1:
+            # The runtime copy has only hpd.trial. A job that runs hpctl needs the installed rest.
+            installed = [os.path.join(entry, "hpd") for entry in sys.path]
+            return self._ask_others(name, [*(path or ()), *installed])
+        return None
+
+    def _ask_others(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                return spec
+        return None
+
+
+def _run_after_loading(spec: ModuleSpec, hook: str, function: str) -> None:
+    loader = spec.loader
+    assert loader is not None
+    load = loader.exec_module
+
+    def exec_module(module: ModuleType) -> None:
+        load(module)
+        if module.__name__ != spec.name:  # a loader may serve several modules
+            return
+        try:
+            getattr(__import__(f"{__name__}.{hook}", fromlist=[function]), function)(module)
+        except AttributeError as error:
+            print(f"hpd: cannot attach to this version of {spec.name}: {error}", file=sys.stderr)
+
+    loader.exec_module = exec_module  # type: ignore[method-assign]

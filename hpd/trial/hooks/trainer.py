@@ -1,0 +1,84 @@
+"""Makes a Transformers Trainer report its logs and checkpoints, and save in the trial's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import channel
+
+
+def watch_events(module: ModuleType) -> None:
+    """Listens on the dispatcher, which serves every subclass and leaves its callbacks alone."""
+    dispatch = module.CallbackHandler.call_event
+
+    @functools.wraps(dispatch)
+    def call_event(self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any) -> Any:
+        # Afterwards, because callbacks may add to the logs.
+        control = dispatch(self, event, args, state, *rest, **given)
+        if event == "on_init_end":
+            _redirect(args)  # the script may have set output_dir after making the arguments
+        elif state.is_world_process_zero:
+            _observe(event, args, state, given)
+        return control
+
+    module.CallbackHandler.call_event = call_event
+
+
+def redirect_output(module: ModuleType) -> None:
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def post_init(self: Any) -> None:
+        _redirect(self)  # first, as other folders are derived from it
+        finish(self)
+
+    module.TrainingArguments.__post_init__ = post_init
+
+
+def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
+    if event in ("on_log", "on_predict"):
+        logs = given.get("logs") or given.get("metrics") or {}
+        numbers = {str(name): channel.as_number(value) for name, value in logs.items()}
+        channel.report(
+            int(state.global_step), {name: x for name, x in numbers.items() if x is not None}
+        )
+    elif event == "on_save":
+        _announce(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
+    elif event == "on_train_end" and state.best_model_checkpoint:
+        # Trainer may just have deleted the latest one in favour of this.
+        latest = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+        if args.load_best_model_at_end or not os.path.isdir(latest):
+            _announce(state.best_model_checkpoint)
+
+
+def _announce(folder: str) -> None:
+    if os.path.isdir(folder):
+        channel.send("checkpoint", path=os.path.abspath(folder))
+
+
+def _redirect(args: Any) -> None:
+    """Keeps trials from overwriting, or resuming from, each other's checkpoints."""
+    if os.environ.get("HPD_REDIRECT_OUTPUT") != "1":
+        return
+    trial_dir = Path(os.environ["HPD_TRIAL_DIR"])
+    asked = Path(os.path.expanduser(args.output_dir or "trainer_output"))
+    if asked.resolve().is_relative_to(trial_dir.resolve()):
+        return
+    # Trainer would have made this folder, and the script may write files of its own there.
+    with contextlib.suppress(OSError):
+        asked.mkdir(parents=True, exist_ok=True)
+    # All the parts are kept, so that two Trainers in one script stay apart.
+    moved = trial_dir.joinpath(*(part for part in asked.parts if part not in ("/", "..")))
+    moved.mkdir(parents=True, exist_ok=True)
+    args.output_dir = str(moved)
+    channel.send(
+        "note",
+        topic="output_dir",
+        text=f"Trainer's output_dir ({asked}) is redirected into each trial's own folder, so that "
+        "trials do not overwrite each other. Pass ${trial_dir} to choose the place yourself.",
+    )

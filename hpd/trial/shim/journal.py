@@ -1,0 +1,83 @@
+"""The file in which a shim records what happened, in order, for whichever daemon reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from hpd.trial import codec
+
+MOST_NAMES = 1000
+LONGEST_NAME = 200
+#: Past this many reports, and more than this many a second, reports are merged.
+BURST, RATE = 20_000, 200
+
+
+class Journal:
+    def __init__(self, path: str, wanted: Sequence[str]) -> None:
+        self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._unwritten = bytearray()
+        self._wanted = set(wanted)
+        self._printed: set[str] = set()
+        self._direct: set[str] = set()
+        self._allowance = float(BURST)
+        self._allowed_at = time.monotonic()
+        # While merging: the last, lowest and highest value of each name, each with its step.
+        self._held: dict[str, list[tuple[float, int | None]]] = {}
+
+    def add(self, kind: str, **fields: Any) -> None:
+        self._unwritten += codec.frame(codec.pack({"type": kind, **fields}))
+
+    def report(self, step: int | None, values: dict[str, float], *, printed: bool) -> None:
+        values = {name: value for name, value in values.items() if self._counts(name, printed)}
+        if not values:
+            return
+        now = time.monotonic()
+        self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * RATE)
+        self._allowed_at = now
+        if self._allowance >= 1 and not self._held:
+            self._allowance -= 1
+            self.add("report", step=step, values=values)
+            return
+        for name, value in values.items():
+            new = (value, step)
+            low, high, _ = self._held.get(name, [new] * 3)
+            self._held[name] = [
+                new if value < low[0] or math.isnan(low[0]) else low,
+                new if value > high[0] or math.isnan(high[0]) else high,
+                new,
+            ]
+
+    def flush(self) -> bool:
+        """Says whether everything is written. What a full disk refuses is kept for next time."""
+        for name, (low, high, last) in self._held.items():
+            extremes = [low, high] if name in self._wanted else []
+            for value, step in [*(x for x in extremes if x is not last), last]:
+                self.add("report", step=step, values={name: value})
+        self._held.clear()
+        with contextlib.suppress(OSError):
+            while self._unwritten:
+                del self._unwritten[: os.write(self.fd, self._unwritten)]
+        return not self._unwritten
+
+    def _counts(self, name: str, printed: bool) -> bool:
+        if name in self._direct:
+            return not printed
+        if name not in self._printed and name not in self._wanted:
+            known = len(self._printed) + len(self._direct)
+            if known >= MOST_NAMES or len(name) > LONGEST_NAME:
+                return False
+        if printed:
+            self._printed.add(name)
+            return True
+        if name in self._printed:
+            # The script prints what it also reports. Whichever came first, only the report counts.
+            self._printed.remove(name)
+            self._held.pop(name, None)
+            self.add("retract", name=name)
+        self._direct.add(name)
+        return True

@@ -1,0 +1,38 @@
+"""Runs at the start of every Python process of a trial, from the top of the runtime copy.
+
+Any Python may meet this file on its PYTHONPATH, so it keeps to syntax that all of them know.
+"""
+
+import os
+import sys
+
+
+def _start():
+    # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    supported = sys.version_info >= (3, 9)
+    if supported:
+        from hpd.trial import hooks
+
+        hooks.install()
+    while here in sys.path:
+        sys.path.remove(here)
+
+    # The user's environment may have a sitecustomize of its own, which this one has hidden.
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+    if supported and "HPD_TEMPLATE" in os.environ:
+        from hpd.trial.warm import template
+
+        template.become_trial()
+
+
+if __name__ == "sitecustomize":
+    _start()

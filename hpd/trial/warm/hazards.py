@@ -1,0 +1,87 @@
+"""Looks for anything that imports left behind which would not survive a fork, or be shared."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import stat
+import sys
+import time
+from typing import Any
+
+from hpd.trial.process import libc
+from hpd.trial.warm import Unsafe
+
+_CUDA_NOT_INITIALIZED = 3
+_HARMLESS_THREADS = {"jemalloc_bg_thd"}  # the allocator sets itself right in a child
+
+
+def open_files() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # the listing's own descriptor
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def check(files_before: dict[int, str]) -> None:
+    if _cuda_is_initialised():
+        raise Unsafe("an import initialises CUDA")
+    if len(sys._current_frames()) > 1:
+        raise Unsafe("an import starts a thread")
+    for fd, name in open_files().items():
+        # Devices such as /dev/urandom have no position for trials to fight over.
+        if files_before.get(fd) != name and not stat.S_ISCHR(os.fstat(fd).st_mode):
+            raise Unsafe(f"an import keeps {name} open")
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        raise Unsafe("an import starts a process")
+    if any(signal.getitimer(signal.ITIMER_REAL)):
+        raise Unsafe("an import sets an alarm")
+    _rehearse_fork()
+
+
+def flush_c_streams() -> None:
+    libc.fflush(None)
+
+
+def disown_temporary_folders() -> None:
+    """Or the first trial to exit would delete a folder that a library made for all of them."""
+    finalize: Any = getattr(sys.modules.get("weakref"), "finalize", None)
+    for finalizer, info in list(getattr(finalize, "_registry", {}).items()):
+        if type(info.weakref()).__name__ == "TemporaryDirectory":
+            finalizer.detach()
+
+
+def _cuda_is_initialised() -> bool:
+    """Asks the driver itself, so it holds for any library. The call does not initialise it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
+    except (OSError, AttributeError):
+        return False
+
+
+def _rehearse_fork() -> None:
+    """Pools that expect forks, as OpenBLAS's does, stop their threads now. Any other would hang a
+    child that waits for it, as OpenMP's does."""
+    if _foreign_threads():
+        child = os.fork()
+        if child == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    for _ in range(100):  # a joined thread stays listed for a moment
+        if not _foreign_threads():
+            return
+        time.sleep(0.002)
+    raise Unsafe("an import computes on a thread pool")
+
+
+def _foreign_threads() -> bool:
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
+            if int(task) != os.getpid() and file.read().strip() not in _HARMLESS_THREADS:
+                return True
+    return False

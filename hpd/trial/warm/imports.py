@@ -1,0 +1,146 @@
+"""Does a script's opening imports in the template, and records what they depended on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from hpd.trial.warm import Unsafe, hazards, sources, stamp
+from hpd.trial.warm.prelude import Prelude
+from hpd.trial.warm.randomness import Randomness
+
+
+class Imports:
+    def __init__(self, words: list[str], at_start: set[str]) -> None:
+        """`words` is `[script]` or `["-m", module]`. `at_start` names what plain Python loads."""
+        self._module = words[1] if len(words) == 2 else None
+        self._script = os.path.join(os.getcwd(), words[0])
+        self._at_start = at_start
+        self._argv = _WatchedArgv(sys.argv)
+        self._randomness = Randomness()
+        self._output = b""
+        #: Variables that were read: the template serves only trials that agree on them.
+        self.variables: list[bytes] = []
+        #: Each path that was relied on, with its stamp.
+        self.files: dict[bytes, list[int]] = {}
+        self.advice: str | None = None
+
+    def run(self) -> None:
+        """Raises Unsafe if a fork of this process would differ from a fresh one."""
+        prelude = Prelude(self._module)
+        before = hazards.open_files()
+        self.files = {os.fsencode(path): stamp(path) for path in sources.library_folders()}
+        try:
+            with self._captured_output(), self._as_the_script_starts():
+                sources.check_nothing_is_shadowed(set(sys.modules) - self._at_start)
+                with self._watched_variables(), self._randomness.watch():
+                    prelude.run(self._script)
+                prelude.undo()
+        finally:
+            self.files.update({os.fsencode(path): at for path, at in prelude.files.items()})
+        if self._argv.was_read:
+            raise Unsafe("a library reads the command's arguments as it is imported")
+        hazards.check(before)
+        self.advice = prelude.advice
+
+    def hand_over(self, arguments: list[str]) -> None:
+        """Makes a forked process look as if it had done the imports itself."""
+        sys.argv[1:] = arguments
+        self._argv[:] = sys.argv  # for libraries that did `from sys import argv`
+        self._randomness.refresh()
+        hazards.disown_temporary_folders()
+        output = self._output
+        while output:
+            output = output[os.write(2, output) :]
+
+    @contextlib.contextmanager
+    def _as_the_script_starts(self) -> Iterator[None]:
+        """Sets up, for a while, what the interpreter will set up just before it runs the script."""
+        first = os.getcwd() if self._module else os.path.dirname(os.path.realpath(self._script))
+        entries = [] if getattr(sys.flags, "safe_path", False) else [first]
+        main, argv = vars(sys.modules["__main__"]), sys.argv
+        sys.path[:0] = entries
+        sys.argv = self._argv
+        main["__file__"] = self._script
+        yield
+        del main["__file__"]
+        sys.argv = argv
+        for entry in entries:
+            sys.path.remove(entry)
+
+    @contextlib.contextmanager
+    def _captured_output(self) -> Iterator[None]:
+        """What imports print belongs in each trial's log."""
+        saved = [os.dup(1), os.dup(2)]
+        with open(os.memfd_create("output"), "rb") as file:
+            for fd in (1, 2):
+                os.dup2(file.fileno(), fd)
+            try:
+                yield
+                sys.stdout.flush()
+                sys.stderr.flush()
+                hazards.flush_c_streams()
+            finally:
+                for fd, original in zip((1, 2), saved):
+                    os.dup2(original, fd)
+                    os.close(original)
+            file.seek(0)
+            self._output = file.read()
+
+    @contextlib.contextmanager
+    def _watched_variables(self) -> Iterator[None]:
+        """Notes variables that are asked for by name. Going through all of them doesn't count:
+        tqdm does that to find its own."""
+        kind: Any = type(os.environ)
+        get, put, walk = kind.__getitem__, kind.__setitem__, kind.__iter__
+        listed: dict[int, object] = {}
+        names: set[bytes] = set()
+
+        def getitem(environ: object, name: Any) -> Any:
+            if id(name) not in listed and isinstance(name, (str, bytes)):
+                names.add(os.fsencode(name))
+            return get(environ, name)
+
+        def setitem(environ: object, name: Any, value: Any) -> None:
+            put(environ, name, value)
+            names.add(os.fsencode(name))
+
+        def iterate(environ: object) -> Iterator[Any]:
+            for name in walk(environ):
+                listed[id(name)] = name
+                yield name
+
+        kind.__getitem__, kind.__setitem__, kind.__iter__ = getitem, setitem, iterate
+        try:
+            yield
+        finally:
+            kind.__getitem__, kind.__setitem__, kind.__iter__ = get, put, walk
+            self.variables = sorted(names)
+
+
+class _WatchedArgv(list):  # type: ignore[type-arg]
+    """Notices a look at anything but the program's name."""
+
+    was_read = False
+
+    def __getitem__(self, index: Any) -> Any:
+        self.was_read |= index != 0
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __contains__(self, word: object) -> bool:
+        self.was_read = True
+        return super().__contains__(word)
+
+    def __len__(self) -> int:
+        self.was_read = True
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        return True

@@ -1,0 +1,91 @@
+"""Lets a warm trial exit without taking apart the libraries that it was forked with.
+
+That would cost over a second with torch. All the rest of an exit is the interpreter's own: threads
+are joined, atexit hooks run, the script's objects are finalised, and its status is kept.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import sys
+from typing import Any
+
+from hpd.trial.process import libc
+
+_PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
+#: Their finalisers only warn, close a descriptor or free memory. Generators are in `builtins`.
+_ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
+
+
+class Plan:
+    """Made in the template, once the imports are done."""
+
+    def __init__(self, at_start: set[str]) -> None:
+        self._modules = dict(sys.modules)
+        self._names = [name for name in self._modules if name not in at_start]
+        self._hooks = (
+            ctypes.cast(libc._exit, ctypes.c_void_p),
+            ctypes.cast(libc.fflush, ctypes.c_void_p),
+        )
+        self._keep_for_ever = ctypes.pythonapi.Py_IncRef
+
+    def arm(self) -> None:
+        """Called in the trial's process, before the script starts."""
+        atexit.register(self._set_tripwire)
+        if "torch" in self._modules and hasattr(libc, "on_exit"):
+            # C exit handlers run newest first: the trial's own, then these two, which keep those
+            # of the template from running. torch's spend a long time unregistering operators.
+            leave, flush = self._hooks
+            libc.on_exit(leave, None)
+            libc["__cxa_atexit"](flush, None, None)
+
+    def _set_tripwire(self) -> None:
+        # Clearing sys.ps2 is among the first steps of tearing modules down, after every atexit
+        # hook. Should a later Python not do that, exits would be slow but still right.
+        sys.ps2 = _Tripwire(self._spare_libraries)
+
+    def _spare_libraries(self) -> None:
+        if _flush_files_and_find_finalisers():
+            # A library may hold the last reference, so only a full teardown is sure to run it.
+            gc.unfreeze()
+            return
+        self._keep_for_ever(ctypes.py_object(self._modules))
+        for name in self._names:
+            sys.modules.pop(name, None)
+
+
+class _Tripwire:
+    def __init__(self, action: Any) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def _flush_files_and_find_finalisers() -> bool:
+    """Says whether something that the trial made has more to do at its end than to be flushed."""
+    objects = gc.get_objects()  # those of the template are frozen, and so are not listed
+    kinds = {id(kind): kind for kind in map(type, objects)}
+    notable = {key for key, kind in kinds.items() if _may_have_work(kind)}
+    found = False
+    for item in objects:
+        if id(type(item)) not in notable:
+            continue
+        with contextlib.suppress(Exception):
+            if type(item) in _PLAIN_FILES:
+                item.flush()
+            elif not (issubclass(type(item), io.IOBase) and item.closed):
+                found = True
+    return found
+
+
+def _may_have_work(kind: type) -> bool:
+    if kind in _NOTHING_TO_FINISH or kind is _Tripwire:
+        return False
+    owners = [base for base in kind.__mro__ if "__del__" in vars(base)]
+    return bool(owners) and owners[0].__module__.partition(".")[0] not in _ONLY_TIDY_UP

@@ -1,0 +1,77 @@
+"""The template: `python script.py`, held at the end of interpreter start-up.
+
+It does the script's opening imports there, then forks for each trial. The child simply carries on
+with start-up, so the interpreter itself runs the script: `__main__`, `sys.path[0]`, tracebacks and
+the exit status need no imitation.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def become_trial() -> None:
+    """Returns only in a trial's process."""
+    stage, control_fd, target = os.environ.pop("HPD_TEMPLATE").split(":", 2)
+    words = ["-m", target[3:]] if target.startswith("-m ") else [target]
+    with open("/proc/self/cmdline", "rb") as file:
+        command = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+    if stage == "probe":
+        # The daemon starts `python -c pass`, which is harmless if this hook is never reached.
+        if command[-2:] != ["-c", "pass"]:
+            return  # some other Python that a wrapper around the interpreter runs
+        os.environ["HPD_TEMPLATE"] = f"serve:{control_fd}:{target}"
+        os.execv(sys.executable, command[:-2] + words)
+    try:
+        _serve(int(control_fd), command, words)
+    except BaseException:
+        # Start-up would carry on after an error here, and run the script outside any trial.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+def _serve(control_fd: int, command: list[str], words: list[str]) -> None:
+    at_start = set(sys.modules)
+
+    import socket
+
+    from hpd.trial import codec, process
+    from hpd.trial.shim import server
+    from hpd.trial.warm import Unsafe, leaving
+    from hpd.trial.warm.imports import Imports
+
+    process.die_with_parent()  # an import may hang
+    process.show_as(["hpd template"], os.environb)
+    control = socket.socket(fileno=control_fd)
+    control.set_inheritable(False)
+    started_with = dict(os.environb)
+    imports = Imports(words, at_start)
+    answer: dict[str, Any]
+    try:
+        imports.run()
+        answer = {"type": "ready", "advice": imports.advice}
+    except Unsafe as why:
+        answer = {"type": "unsafe", "reason": str(why)}
+    process.die_with_parent(False)
+    control.sendall(
+        codec.frame(codec.pack({**answer, "read": imports.variables, "files": imports.files}))
+    )
+    exit_plan = leaving.Plan(at_start)
+    order = server.serve(control) if answer["type"] == "ready" else None
+    if order is None:
+        os._exit(0)
+
+    for name, value in order["overlay"].items():
+        if started_with.get(name) != value:  # else an import may have changed it since
+            os.environb[name] = value
+    arguments = order["argv"][len(order["argv"]) - order["arguments"] :]
+    if hasattr(sys, "orig_argv"):
+        sys.orig_argv[len(command) :] = arguments
+    process.show_as(command + arguments, {**started_with, **order["overlay"]})
+    imports.hand_over(arguments)
+    exit_plan.arm()
