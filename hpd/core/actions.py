@@ -1,0 +1,70 @@
+"""What the scheduler asks for. The daemon commits every `Write` before it performs any `Effect`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hpd.core.records import Lease, Trial
+from hpd.core.state import Study
+from hpd.protocol.attempts import Report
+from hpd.protocol.machine import AttemptId
+
+
+class SaveStudy(Struct, frozen=True):
+    study: Study
+
+
+class SaveTrial(Struct, frozen=True):
+    trial: Trial
+
+
+class SaveReport(Struct, frozen=True):
+    attempt: AttemptId
+    number: int
+    report: Report
+
+
+class DropReports(Struct, frozen=True):
+    attempt: AttemptId
+    name: str
+
+
+class Suggest(Struct, frozen=True):
+    study: Study
+    number: int
+
+
+class Tell(Struct, frozen=True):
+    """The trial's result is news to the sampler."""
+
+    trial: Trial
+
+
+class Launch(Struct, frozen=True):
+    attempt: AttemptId
+    study: Study
+    params: dict[str, Any]
+    lease: Lease
+
+
+class Stop(Struct, frozen=True):
+    attempt: AttemptId
+    node: str
+
+
+class Release(Struct, frozen=True):
+    """The attempt's end is on record, so its journal can go, and its cards should be read again."""
+
+    attempt: AttemptId
+    lease: Lease
+
+
+class Retire(Struct, frozen=True):
+    """Whatever is kept in memory for this study can go."""
+
+    study: int
+
+
+Write = SaveStudy | SaveTrial | SaveReport | DropReports
+Effect = Suggest | Tell | Launch | Stop | Release | Retire
+Action = Write | Effect

@@ -1,0 +1,65 @@
+"""Decides at submit whether a study could ever run."""
+
+from msgspec.structs import replace
+
+from hpd.core.state import State
+from hpd.protocol.errors import Refusal
+from hpd.protocol.machine import Machine
+from hpd.protocol.space import grid_size
+from hpd.protocol.spec import Constant, Resources, StudySpec
+from hpd.protocol.units import counted, format_size
+
+MOST_TRIALS = 2**62
+
+
+def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
+    """The spec with its defaults filled in, `seed` among them. Raises Refusal."""
+    machines = list(state.machines.values())
+    ask = spec.resources
+    if ask.gpus is None:
+        ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
+    objections = [never_fits(machine, ask) for machine in machines]
+    if all(objections):
+        raise Refusal(f"This study can never run here: {objections[0]}")
+    budget_of(spec)
+    return replace(spec, resources=ask, seed=seed if spec.seed is None else spec.seed)
+
+
+def budget_of(spec: StudySpec) -> int | None:
+    if spec.method == "grid":
+        return min(grid_size(spec.parameters), spec.run_cap or MOST_TRIALS)
+    return spec.run_cap or (None if varies(spec) else 1)
+
+
+def varies(spec: StudySpec) -> bool:
+    return not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
+
+
+def never_fits(machine: Machine, ask: Resources) -> str | None:
+    if ask.cpus > machine.cpus:
+        return (
+            f"a trial asks for {counted(ask.cpus, 'core')}, and the pool has {machine.cpus}. "
+            "Lower `cpus`, or restart the daemon with a larger --cpus."
+        )
+    if isinstance(ask.memory, int) and ask.memory > machine.memory:
+        return (
+            f"a trial asks for {format_size(ask.memory)} of RAM, and the pool has "
+            f"{format_size(machine.memory)}. Lower `memory`."
+        )
+    cards = machine.gpus.cards
+    if not ask.gpus or (machine.gpus.fault and not cards):
+        return None  # what is there can't be known yet
+    if ask.gpus > len(cards):
+        why = f" ({machine.gpus.absent})" if machine.gpus.absent else ""
+        return (
+            f"a trial asks for {counted(ask.gpus, 'GPU')}, and the pool has {len(cards)}{why}. "
+            f"Set `gpus` to {len(cards)}{' or fewer' if cards else ''}."
+        )
+    if isinstance(ask.gpu_memory, int) and all(card.total for card in cards):
+        room = sorted(card.total - card.reserved for card in cards)[-ask.gpus]
+        if ask.gpu_memory > room:
+            return (
+                f"a trial asks for {format_size(ask.gpu_memory)} on {counted(ask.gpus, 'GPU')}, "
+                f"and the most that the pool offers is {format_size(room)}. Lower `gpu_memory`."
+            )
+    return None

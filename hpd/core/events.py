@@ -1,0 +1,83 @@
+"""Everything that can happen to the scheduler."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hpd.core.records import Trial
+from hpd.core.state import Study
+from hpd.protocol.attempts import Entry, Note
+from hpd.protocol.machine import AttemptId, Machine
+from hpd.protocol.spec import StudySpec
+
+
+class Seen(Struct, frozen=True):
+    machine: Machine
+    asked_at: float  # the cards were read no earlier than this
+
+
+class Submitted(Struct, frozen=True):
+    id: int
+    spec: StudySpec  # as `admission.accept` returned it
+    notes: list[str] = []
+
+
+class Suggested(Struct, frozen=True):
+    study: int
+    params: dict[str, Any]
+    trial_memo: bytes = b""
+    study_memo: bytes = b""
+
+
+class SamplerFailed(Struct, frozen=True):
+    study: int
+    error: str
+
+
+class Journaled(Struct, frozen=True):
+    attempt: AttemptId
+    number: int  # the entry's place in the journal
+    entry: Entry
+
+
+class Noted(Struct, frozen=True):
+    study: int
+    note: Note
+
+
+class Lost(Struct, frozen=True):
+    """The attempt is gone, and left no exit record."""
+
+    attempt: AttemptId
+    why: str
+    blameless: bool  # it went while no daemon was there, or before it began
+
+
+class CancelAsked(Struct, frozen=True):
+    study: int
+    trial: int | None
+
+
+class RetryAsked(Struct, frozen=True):
+    study: Study  # from the store, if it is over
+    trials: list[Trial]
+    whole: bool  # also go on with the search
+
+
+class ExtendAsked(Struct, frozen=True):
+    study: Study
+    trials: int
+
+
+Event = (
+    Seen
+    | Submitted
+    | Suggested
+    | SamplerFailed
+    | Journaled
+    | Noted
+    | Lost
+    | CancelAsked
+    | RetryAsked
+    | ExtendAsked
+)

@@ -1,0 +1,74 @@
+"""What a trial's result means for its study: the best so far, and whether to go on."""
+
+from hpd.core import verdict
+from hpd.core.records import Completed, End, Failed, Failures, Halt, Leader, Trial
+from hpd.core.state import Study
+
+#: A study stops once this many trials have failed alike, if none has ever completed.
+ALIKE_FAILURES = 5
+#: A study with no run_cap also stops after this many failures in a row, of any kind.
+ENDLESS_FAILURES = 50
+
+
+def count_in(study: Study, trial: Trial) -> None:
+    progress = study.progress
+    if isinstance(trial.phase, Completed):
+        progress.failures = Failures()
+        _rank(study, trial.number, trial.phase.values)
+    elif isinstance(trial.phase, Failed):
+        failures, signature = progress.failures, verdict.signature(trial.phase)
+        alike = failures.count == 0 or failures.signature == signature
+        text = f"trial {trial.number}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
+        progress.failures = Failures(failures.count + 1, signature if alike else None, text)
+
+
+def is_hopeless(study: Study) -> bool:
+    """Running trials are left to finish, since a success takes longer than a crash."""
+    progress, failures = study.progress, study.progress.failures
+    if progress.budget is None and failures.count >= ENDLESS_FAILURES:
+        return True
+    never_worked = not progress.counts.get("completed")
+    return never_worked and failures.signature is not None and failures.count >= ALIKE_FAILURES
+
+
+def wants_new_trial(study: Study) -> bool:
+    return study.has_budget and study.progress.halt is None and not is_hopeless(study)
+
+
+def ending(study: Study, now: float) -> End | None:
+    if study.running or study.waiting or study.sampling or wants_new_trial(study):
+        return None
+    progress, failures = study.progress, study.progress.failures
+    if progress.halt:
+        return End(progress.halt.state, progress.halt.reason, now)
+    if study.has_budget:
+        how = "alike" if failures.signature else "in a row"
+        why = f"stopped early, as {failures.count} trials failed {how}; {failures.latest}"
+        return End("failed", why, now)
+    if progress.counts.get("completed"):
+        return End("completed", None, now)
+    if progress.counts.get("failed"):
+        why = "no trial completed; " * (progress.made > 1) + failures.latest
+        return End("failed", why.removesuffix("; "), now)
+    return End("cancelled", None, now)
+
+
+def _rank(study: Study, number: int, values: list[float]) -> None:
+    objectives, progress = study.spec.objectives, study.progress
+    if not objectives:
+        return
+    signs = [1 if objective.goal == "minimize" else -1 for objective in objectives]
+    new = Leader(number, [sign * value for sign, value in zip(signs, values, strict=True)])
+    if not any(_beats(old, new) for old in progress.front):
+        front = [old for old in progress.front if not _beats(new, old)] + [new]
+        progress.front = sorted(front, key=lambda leader: leader.costs)
+    first = objectives[0]
+    if first.target is not None and new.costs[0] <= signs[0] * first.target and not progress.halt:
+        progress.halt = Halt("completed", f"trial {number} reached the target for {first.name}")
+
+
+def _beats(one: Leader, other: Leader) -> bool:
+    """Of equals the earlier trial wins, so that the order of finishing doesn't matter."""
+    if one.costs == other.costs:
+        return one.trial < other.trial
+    return all(a <= b for a, b in zip(one.costs, other.costs, strict=True))

@@ -1,0 +1,101 @@
+"""Judges a finished attempt: its values, or the real cause of its failure."""
+
+import math
+import re
+import signal
+from difflib import get_close_matches
+
+from hpd.core.records import Completed, Failed, Series
+from hpd.protocol.attempts import Exit
+from hpd.protocol.spec import Objective, StudySpec
+from hpd.protocol.text import plain_output
+from hpd.protocol.units import format_duration
+
+_TRACEBACK = "Traceback (most recent call last):"
+_EXCEPTION = re.compile(r"[\w.<>]*(?:Error|Exception|Exit|Interrupt)\b")
+_TAIL_LINES = 30
+_LONGEST_LINE = 400
+
+
+def judge(spec: StudySpec, metrics: dict[str, Series], exit: Exit) -> Completed | Failed:
+    if exit.stopped_for == "timeout":
+        reason = f"timed out after {format_duration(spec.timeout or 0)}"
+    elif exit.status != 0:
+        reason = _death(exit)
+    elif missing := [x.name for x in spec.objectives if x.name not in metrics]:
+        reason = _never_reported(missing[0], list(metrics))
+    else:
+        values = [value_of(objective, metrics[objective.name]) for objective in spec.objectives]
+        bad = [
+            x.name for x, value in zip(spec.objectives, values, strict=True) if math.isnan(value)
+        ]
+        if not bad:
+            return Completed(values)
+        reason = f"reported NaN for {bad[0]}"
+    return Failed(reason, "\n".join(_last_lines(exit.tail)[-_TAIL_LINES:]))
+
+
+def value_of(objective: Objective, series: Series) -> float:
+    if objective.summary == "last":
+        return series.last
+    return series.low if objective.goal == "minimize" else series.high
+
+
+def signature(failure: Failed) -> str:
+    """The same for failures that differ only in numbers, such as a parameter's value."""
+    return re.sub(r"0x[0-9a-f]+|-?\d[\d.]*(?:e[-+]?\d+)?", "N", failure.reason)
+
+
+def _death(exit: Exit) -> str:
+    if exit.status < 0:
+        hint = " (by a person, or by the kernel for lack of memory)" * (exit.status == -9)
+        return f"killed by {_signal_name(-exit.status)}{hint}"
+    head = f"exit status {exit.status}"
+    if exit.status - 128 in list(signal.Signals):  # how shells pass on a death by signal
+        head += f" ({_signal_name(exit.status - 128)})"
+    cause = _cause(_last_lines(exit.tail))
+    return f"{head}: {cause}" if cause else head
+
+
+def _cause(lines: list[str]) -> str | None:
+    """The exception that ends the last traceback, or else the last words."""
+    # One that follows "Exception ignored in" comes from a finaliser, after the real failure.
+    starts = [
+        at
+        for at, line in enumerate(lines)
+        if line.endswith(_TRACEBACK) and not (at and lines[at - 1].startswith("Exception ignored"))
+    ]
+    if starts:
+        prefix = lines[starts[-1]].removesuffix(_TRACEBACK)  # torch adds "[rank0]: "
+        after = [line.removeprefix(prefix) for line in lines[starts[-1] + 1 :]]
+        for at, line in enumerate(after):
+            if not line.startswith(" "):
+                # Some messages begin with a line break.
+                return " ".join(after[at : at + 1 + line.endswith(":")])
+    named = [line for line in lines[-5:] if _EXCEPTION.match(line)]
+    return (named or lines)[-1].strip() if lines else None
+
+
+def _last_lines(tail: bytes) -> list[str]:
+    lines = plain_output(tail.decode(errors="replace")).replace("\r\n", "\n").split("\n")
+    shown = (line.rpartition("\r")[2].rstrip() for line in lines)
+    # A traceback may begin on the line of a progress bar, or of binary output.
+    split = (part for line in shown for part in _detach_traceback(line))
+    return [line[:_LONGEST_LINE] for line in split if line and line.count("\ufffd") < 3]
+
+
+def _detach_traceback(line: str) -> list[str]:
+    before = line.removesuffix(_TRACEBACK)
+    return [line] if before == line or before.endswith("]: ") else [before, _TRACEBACK]
+
+
+def _never_reported(name: str, seen: list[str]) -> str:
+    if not seen:
+        return f"never reported {name}. Print `{name}=VALUE`, or call hpd.report"
+    close = [x for x in seen if name in x] or get_close_matches(name, seen, 1)
+    hint = f". Did you mean {close[0]}?" if close else ""
+    return f"never reported {name}, only {', '.join(sorted(seen)[:20])}{hint}"
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
