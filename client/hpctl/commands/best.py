@@ -1,0 +1,43 @@
+"""`hpctl best`."""
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_fields, print_json, print_table, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Best, GetBest, GetStudy, Studies
+from hpd.protocol.text import one_line
+
+
+@click.command()
+@click.argument("study")
+@json_option
+def best(study: str, as_json: bool) -> None:
+    """Show the best trial, and how to rerun it.
+
+    With several objectives, it is the best on the first, and the Pareto front follows.
+    """
+    (view,) = ask(GetStudy(study), Studies).studies
+    trial = ask(GetBest(str(view.id)), Best).best
+    if as_json:
+        print_json(trial)
+        return
+    print_fields(
+        [
+            ("trial", f"{trial.number} of {phrases.title(view)}"),
+            ("value", phrases.score(view, trial)),
+            ("params", "\n".join(one_line(f"{name}={x}") for name, x in trial.params.items())),
+            ("checkpoint", trial.checkpoint),
+            ("folder", trial.dir),
+            ("rerun", trial.rerun),
+        ]
+    )
+    if len(view.metrics) > 1:
+        say("\nPareto front:")
+        print_table(
+            ["TRIAL", *(metric.name for metric in view.metrics), "PARAMS"],
+            (
+                [x.number, *map(phrases.value, x.values or []), phrases.pairs(x.params)]
+                for x in trial.pareto_front
+            ),
+        )

@@ -1,0 +1,28 @@
+"""`hpctl cancel`."""
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_json, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Cancel, Studies
+
+
+@click.command()
+@click.argument("study")
+@click.argument("trial", type=int, required=False)
+@json_option
+def cancel(study: str, trial: int | None, as_json: bool) -> None:
+    """End a study or a trial, with all its processes.
+
+    Results so far are kept, and `hpctl retry` takes it up again.
+    """
+    (view,) = ask(Cancel(study, trial), Studies).studies
+    if as_json:
+        print_json(view)
+    elif trial is not None:
+        say(f"Cancelled trial {trial} of {phrases.title(view)}.")
+    elif view.state == "cancelled":
+        say(f"Cancelled {phrases.title(view)}.")
+    else:
+        say(f"Nothing to cancel: {phrases.title(view)} is {view.state}.")

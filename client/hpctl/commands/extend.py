@@ -1,0 +1,21 @@
+"""`hpctl extend`."""
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_json, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Extend, Studies
+
+
+@click.command()
+@click.argument("study")
+@click.option("--trials", type=int, required=True, metavar="N", help="How many more.")
+@json_option
+def extend(study: str, trials: int, as_json: bool) -> None:
+    """Add trials to a study, also a finished one."""
+    (view,) = ask(Extend(study, trials), Studies).studies
+    if as_json:
+        print_json(view)
+    else:
+        say(f"Extended {phrases.title(view)} to {view.planned} trials.")

@@ -1,0 +1,34 @@
+"""`hpctl gpus`."""
+
+import click
+
+from hpctl.output import json_option, print_json, print_table, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import GetPool, Pool
+from hpd.protocol.units import format_size
+
+
+@click.command()
+@json_option
+def gpus(as_json: bool) -> None:
+    """Show the cards, and who holds them."""
+    pool = ask(GetPool(), Pool).pool
+    if as_json:
+        print_json(pool.cards)
+    elif not pool.cards:
+        say(pool.without_cards)
+    else:
+        print_table(
+            ["GPU", "NAME", "TOTAL", "LEASED", "FOREIGN", "FREE", "BUSY", "TRIALS", "FAULT"],
+            (
+                [
+                    card.index,
+                    card.name,
+                    *map(format_size, (card.total, card.leased, card.foreign, card.free)),
+                    None if card.utilization is None else f"{card.utilization}%",
+                    ", ".join(card.trials),
+                    card.fault,
+                ]
+                for card in pool.cards
+            ),
+        )

@@ -1,0 +1,25 @@
+"""`hpctl retry`."""
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_json, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Retry, Studies
+
+
+@click.command()
+@click.argument("study")
+@click.argument("trial", type=int, required=False)
+@json_option
+def retry(study: str, trial: int | None, as_json: bool) -> None:
+    """Run failed and cancelled trials again.
+
+    They keep their parameters. Without TRIAL, a search that was cut short also goes on.
+    """
+    (view,) = ask(Retry(study, trial), Studies).studies
+    if as_json:
+        print_json(view)
+    else:
+        what = "" if trial is None else f"trial {trial} of "
+        say(f"Retrying {what}{phrases.title(view)}. Follow it with: hpctl wait {view.id}")

@@ -1,0 +1,38 @@
+"""`hpctl status`."""
+
+import time
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_fields, print_json
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import GetStudy, Studies
+from hpd.protocol.text import one_line
+from hpd.protocol.units import format_duration
+
+
+@click.command()
+@click.argument("study")
+@json_option
+def status(study: str, as_json: bool) -> None:
+    """Sum up a study."""
+    (view,) = ask(GetStudy(study), Studies).studies
+    if as_json:
+        print_json(view)
+        return
+    goals = ", ".join(f"{metric.goal} {one_line(metric.name)}" for metric in view.metrics)
+    print_fields(
+        [
+            ("study", f"{view.id} ({one_line(view.name)})"),
+            ("state", view.state),
+            ("reason", view.reason),
+            ("search", goals and f"{view.method}, to {goals}"),
+            ("trials", f"{phrases.progress(view)} ({phrases.counts(view) or 'none yet'})"),
+            ("best", phrases.best(view)),
+            ("params", view.best and phrases.pairs(view.best.params)),
+            ("time", format_duration((view.ended or time.time()) - view.submitted)),
+            ("folder", view.dir),
+            *(("note", note) for note in view.notes),
+        ]
+    )

@@ -1,0 +1,45 @@
+"""`hpctl trials`."""
+
+import time
+
+import click
+
+from hpctl import phrases
+from hpctl.output import json_option, print_json, print_table, say
+from hpd.protocol.connection import answers, ask
+from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
+from hpd.protocol.units import format_duration
+from hpd.protocol.views import StudyView, TrialView
+
+
+@click.command()
+@click.argument("study")
+@json_option
+def trials(study: str, as_json: bool) -> None:
+    """List a study's trials."""
+    (view,) = ask(GetStudy(study), Studies).studies
+    found = [trial for page in answers(ListTrials(str(view.id)), Trials) for trial in page.trials]
+    if as_json:
+        print_json(found)
+    elif not found:
+        say(f"{phrases.title(view)} has no trials yet.")
+    else:
+        metrics = [metric.name for metric in view.metrics]
+        header = ["TRIAL", "STATE", *metrics, "STEP", "TIME", "START", "GPUS", "PARAMS", "REASON"]
+        print_table(header, (_row(view, trial) for trial in found))
+
+
+def _row(study: StudyView, trial: TrialView) -> list[object]:
+    so_far = [trial.metrics.get(metric.name) for metric in study.metrics]
+    last = trial.attempts[-1] if trial.attempts else None
+    return [
+        trial.number,
+        trial.state,
+        *(None if value is None else phrases.value(value) for value in trial.values or so_far),
+        trial.step,
+        last and last.started and format_duration((last.ended or time.time()) - last.started),
+        last and last.start,
+        last and ",".join(map(str, last.gpus)),
+        phrases.pairs(trial.params),
+        phrases.first_line(trial.reason, 200),
+    ]

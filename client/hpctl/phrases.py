@@ -1,0 +1,48 @@
+"""How studies and trials are put in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpd.protocol.text import one_line
+from hpd.protocol.views import StudyView, TrialView
+
+_ENDED = ("completed", "pruned", "failed", "cancelled")
+
+
+def title(study: StudyView) -> str:
+    return f"study {study.id} ({one_line(study.name)})"
+
+
+def value(item: object) -> str:
+    return f"{item:.5g}" if isinstance(item, float) else one_line(str(item))
+
+
+def pairs(items: Mapping[str, Any]) -> str:
+    return " ".join(f"{one_line(name)}={value(item)}" for name, item in items.items())
+
+
+def score(study: StudyView, trial: TrialView) -> str:
+    names = [metric.name for metric in study.metrics]
+    return pairs(dict(zip(names, trial.values or [], strict=False)))
+
+
+def best(study: StudyView) -> str | None:
+    return f"{score(study, study.best)} (trial {study.best.number})" if study.best else None
+
+
+def ended(study: StudyView) -> int:
+    return sum(study.counts.get(state, 0) for state in _ENDED)
+
+
+def progress(study: StudyView) -> str:
+    return f"{ended(study)}/{'-' if study.planned is None else study.planned}"
+
+
+def counts(study: StudyView) -> str:
+    states = (*_ENDED, "running", "paused", "waiting")
+    return ", ".join(f"{study.counts[state]} {state}" for state in states if state in study.counts)
+
+
+def first_line(text: str | None, width: int = 100) -> str | None:
+    line = text and text.partition("\n")[0]
+    return line if not line or len(line) <= width else line[: width - 3] + "..."

@@ -1,0 +1,125 @@
+"""Feeds events to the scheduler, commits what it decides, and only then acts on it."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import TaskGroup
+
+from hpd.core import actions
+from hpd.core.events import Event
+from hpd.core.records import Running
+from hpd.core.scheduler import step
+from hpd.core.state import State, Study
+from hpd.daemon.node import Node
+from hpd.launch.job import Job
+from hpd.search.service import Samplers, needs_sampler, next_point
+from hpd.store.database import Database
+from hpd.store.folders import Folders
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, db: Database, folders: Folders, tasks: TaskGroup) -> None:
+        self.db, self.folders = db, folders
+        self.state = State(studies={study.id: study for study in db.live_studies()})
+        self.nodes: dict[str, Node] = {}
+        self.samplers = Samplers(db.trials_from)
+        self._tasks = tasks
+        self._pending: list[actions.Action] = []
+        self._has_pending = anyio.Event()
+        self._changed = anyio.Event()
+
+    def attach(self, name: str, node: Node) -> None:
+        """Adopts whatever the store says is running there."""
+        self.nodes[name] = node
+        running = [t for _, t, lease in self.state.leases() if t and lease.node == name]
+        node.adopt(trial.attempt_id for trial in running)
+        for trial in running:
+            if trial.phase == Running(cancelling=True):
+                node.stop(trial.attempt_id)
+
+    def post(self, event: Event) -> None:
+        """Events that arrive together share one commit."""
+        self._pending += step(self.state, event, time.time())
+        self._has_pending.set()
+
+    def settle(self) -> None:
+        """On return, the store agrees with the state. Whoever answers a client calls this first.
+
+        If a commit fails, the state is ahead of the disk for good, so the daemon must end. Trials
+        run on, and the next daemon starts from the last commit.
+        """
+        while self._pending:
+            for action in self._pending:  # grows as it is walked
+                if isinstance(action, actions.Suggest) and not needs_sampler(action.study):
+                    self.post(next_point(action.study, action.number))
+            batch, self._pending = self._pending, []
+            try:
+                self.db.commit(action for action in batch if isinstance(action, actions.Write))
+            except Exception:
+                log.critical("cannot write the database, so the daemon ends", exc_info=True)
+                os._exit(1)
+            for action in batch:
+                if not isinstance(action, actions.Write):
+                    self._perform(action)
+
+    async def run(self) -> None:
+        while True:
+            await self._has_pending.wait()
+            self.settle()
+            self._has_pending = anyio.Event()
+            self.announce()
+
+    def announce(self) -> None:
+        """Wakes those who follow a study or a log."""
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    def next_change(self) -> anyio.Event:
+        """Take it before looking, so that no change slips by in between."""
+        return self._changed
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.next_change().wait()
+
+    def _perform(self, effect: actions.Effect) -> None:
+        match effect:
+            case actions.Suggest(study, number) if needs_sampler(study):
+                self._tasks.start_soon(self._suggest, study, number)
+            case actions.Tell(trial):
+                self.samplers.tell(trial)
+            case actions.Launch():
+                self.nodes[effect.lease.node].start(self._job(effect))
+            case actions.Stop(attempt, node):
+                self.nodes[node].stop(attempt)
+            case actions.Release(attempt, lease):
+                self.nodes[lease.node].release(attempt, bool(lease.cards))
+            case actions.Retire(study):
+                log.info("study %d is over", study)
+                self._tasks.start_soon(self.samplers.retire, study)
+
+    async def _suggest(self, study: Study, number: int) -> None:
+        self.post(await self.samplers.suggest(study, number))
+
+    def _job(self, launch: actions.Launch) -> Job:
+        attempt, study, lease = launch.attempt, launch.study, launch.lease
+        submitter, runtime = self.db.submitter(study.id)
+        devices = {card.uuid: card.device for card in self.state.machines[lease.node].gpus.cards}
+        return Job(
+            attempt=attempt,
+            spec=study.spec,
+            submitter=submitter,
+            runtime=runtime,
+            params=launch.params,
+            devices=[devices.get(share.uuid, share.uuid) for share in lease.cards],
+            cpus=lease.cpus,
+            one_of_several=study.progress.budget != 1,
+            trial_dir=self.folders.trial(study.id, attempt.trial),
+            params_file=self.folders.params_file(study.id, attempt.trial),
+            log=self.folders.log(attempt),
+        )

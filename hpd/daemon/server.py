@@ -1,0 +1,73 @@
+"""Serves the daemon's socket. Whatever one client does affects only its own connection."""
+
+import contextlib
+import logging
+import os
+
+import anyio
+from anyio.abc import SocketAttribute, SocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+import hpd
+from hpd.daemon.handlers import Handlers
+from hpd.protocol import framing, streams
+from hpd.protocol.errors import Refusal
+from hpd.protocol.messages import VERSION, Answer, Done, Envelope, Refused, Request
+from hpd.trial import sockets
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 30.0  # seconds for a request to arrive
+
+
+async def serve_client(handlers: Handlers, stream: SocketStream) -> None:
+    async with stream:
+        with contextlib.suppress(*streams.GONE):
+            try:
+                request = await _receive(stream)
+            except Refusal as refusal:
+                await stream.send(framing.encode(Refused(str(refusal))))
+                return
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_cancel_on_hang_up, stream, tasks.cancel_scope)
+                await _answer(handlers, request, stream)
+                tasks.cancel_scope.cancel()
+
+
+async def _receive(stream: SocketStream) -> Request:
+    if sockets.peer(stream.extra(SocketAttribute.raw_socket))[1] != os.geteuid():
+        raise Refusal("This daemon is another user's. Start your own, with another HPD_HOME.")
+    try:
+        with anyio.fail_after(_PATIENCE):
+            envelope = await streams.receive(BufferedByteReceiveStream(stream), Envelope)
+        if envelope.version != VERSION:
+            raise ValueError(f"it speaks protocol {VERSION}, not {envelope.version}")
+        request: Request = framing.decode(envelope.request, Request)
+    except ValueError as error:
+        raise Refusal(
+            f"The daemon (hpd {hpd.__version__}) cannot read the request: {error}. "
+            "After an upgrade, restart it: hpd stop && hpd start"
+        ) from error
+    return request
+
+
+async def _answer(handlers: Handlers, request: Request, stream: SocketStream) -> None:
+    last: Answer = Done()
+    try:
+        async for answer in handlers.answers(request):
+            await stream.send(framing.encode(answer))
+    except anyio.BrokenResourceError:
+        return
+    except Refusal as refusal:
+        last = Refused(str(refusal))
+    except Exception as error:
+        log.exception("%s failed", type(request).__name__)
+        last = Refused(f"The daemon failed at this ({error!r}). Its hpd.log has the details.")
+    with contextlib.suppress(anyio.BrokenResourceError):
+        await stream.send(framing.encode(last))
+
+
+async def _cancel_on_hang_up(stream: SocketStream, scope: anyio.CancelScope) -> None:
+    with contextlib.suppress(*streams.GONE):
+        await stream.receive()
+    scope.cancel()

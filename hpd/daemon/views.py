@@ -1,0 +1,151 @@
+"""Builds what clients are shown from the scheduler's records."""
+
+import json
+import shlex
+
+from msgspec.structs import asdict
+
+from hpd.core import accounting
+from hpd.core.reasons import OnHold
+from hpd.core.records import Attempt, Cancelled, Completed, Failed, Running, Trial, Waiting
+from hpd.core.state import Study
+from hpd.daemon.engine import Engine
+from hpd.protocol.command import ENVVAR, macros_in, render
+from hpd.protocol.machine import AttemptId
+from hpd.protocol.views import AttemptView, BestView, CardView, StudyState, StudyView, TrialView
+
+_MOST_LEADERS = 1000
+
+
+def study_view(engine: Engine, study: Study) -> StudyView:
+    progress = study.progress
+    state, reason = _standing(study)
+    leader = engine.db.trial(study.id, progress.front[0].trial) if progress.front else None
+    return StudyView(
+        id=study.id,
+        name=study.spec.name,
+        state=state,
+        reason=reason,
+        dir=engine.folders.study(study.id),
+        best=trial_view(engine, study, leader) if leader else None,
+        method=study.spec.method,
+        metrics=study.spec.objectives,
+        planned=progress.budget,
+        counts={state: count for state, count in progress.counts.items() if count},
+        notes=list(progress.notes.values()),
+        submitted=progress.submitted,
+        ended=progress.end.at if progress.end else None,
+    )
+
+
+def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
+    values = trial.phase.values if isinstance(trial.phase, Completed) else None
+    reason, output = None, ""
+    match trial.phase:
+        case Failed():
+            reason, output = trial.phase.reason, trial.phase.output
+        case Waiting():
+            reason = str(study.blocked) if study.blocked else None
+        case Running(cancelling=True):
+            reason = "being cancelled"
+        case Cancelled():
+            reason = "cancelled by request"
+    return TrialView(
+        number=trial.number,
+        state=trial.state,  # type: ignore[arg-type]
+        params=trial.params,
+        value=values[0] if values else None,
+        values=values or None,
+        reason=reason,
+        output_tail=output or None,
+        step=trial.step,
+        metrics={name: series.last for name, series in trial.metrics.items()},
+        dir=engine.folders.trial(study.id, trial.number),
+        checkpoint=trial.checkpoint,
+        attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
+    )
+
+
+def best_view(engine: Engine, study: Study) -> BestView:
+    leaders = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
+    front = [trial_view(engine, study, trial) for trial in leaders if trial]
+    best, cwd = front[0], engine.db.submitter(study.id)[0].cwd
+    # The submitter's variables may be secrets, so they are named, never filled in.
+    names = [x.removeprefix(ENVVAR) for x in macros_in(study.spec.command) if x.startswith(ENVVAR)]
+
+    def words(trial_dir: str, mark: str) -> list[str]:
+        return render(
+            study.spec.command,
+            best.params,
+            trial_dir=trial_dir,
+            params_file=engine.folders.params_file(study.id, best.number),
+            env={name: f"{mark}${{{name}}}{mark}" for name in names},
+        )
+
+    # A folder of its own, or running it would overwrite the best checkpoint.
+    again = [_for_shell(word) for word in words(f"rerun-{study.id}-{best.number}", "\0")]
+    params = [f"HPD_PARAMS={shlex.quote(json.dumps(best.params))}"] * bool(best.params)
+    return BestView(
+        **asdict(best),
+        command=words(best.dir, ""),
+        cwd=cwd,
+        rerun=" ".join(["cd", shlex.quote(cwd), "&&", *params, *again]),
+        pareto_front=front,
+    )
+
+
+def card_views(engine: Engine) -> list[CardView]:
+    return [
+        CardView(
+            node=node,
+            index=account.card.index,
+            uuid=account.card.uuid,
+            name=account.card.name,
+            healthy=account.card.fault is None,
+            fault=account.card.fault,
+            simulated=account.card.simulated,
+            total=account.card.total,
+            leased=account.leased,
+            foreign=account.foreign,
+            free=account.free,
+            utilization=account.card.utilization,
+            trials=[account.holder] if account.holder else [],
+        )
+        for node, books in accounting.accounts(engine.state).items()
+        for account in books.cards.values()
+    ]
+
+
+def _standing(study: Study) -> tuple[StudyState, str | None]:
+    progress = study.progress
+    if progress.end:
+        return progress.end.state, progress.end.reason
+    if not study.running and not study.sampling:
+        return "waiting", str(study.blocked) if study.blocked else None
+    if progress.halt:
+        return "running", progress.halt.reason or "being cancelled"
+    return "running", str(study.blocked) if isinstance(study.blocked, OnHold) else None
+
+
+def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView:
+    return AttemptView(
+        number=attempt.number,
+        node=attempt.lease.node,
+        gpus=[share.index for share in attempt.lease.cards],
+        gpu_uuids=[share.uuid for share in attempt.lease.cards],
+        cpus=attempt.lease.cpus,
+        outcome=attempt.outcome,
+        start=None if attempt.started is None else "cold" if attempt.cold else "warm",
+        cold_reason=attempt.cold,
+        exit_status=attempt.status,
+        started=attempt.started,
+        ended=attempt.ended,
+        log=engine.folders.log(AttemptId(trial.study, trial.number, attempt.number)),
+    )
+
+
+def _for_shell(word: str) -> str:
+    """Quotes all but the variables, which stand between NULs."""
+    parts = word.split("\0")
+    quoted = (f'"{x}"' if at % 2 else shlex.quote(x) for at, x in enumerate(parts) if x)
+    return "".join(quoted) or "''"

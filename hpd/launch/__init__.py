@@ -1,0 +1,1 @@
+"""Starts attempts, warm or cold, and follows their shims."""

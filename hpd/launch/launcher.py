@@ -1,0 +1,124 @@
+"""Starts, stops and adopts the attempts on this machine."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+from anyio.abc import TaskGroup
+
+from hpd.core.events import Event, Lost, Noted
+from hpd.launch import job as jobs
+from hpd.launch.job import Env, Job
+from hpd.launch.runtime import Runtimes
+from hpd.launch.shims import Shim
+from hpd.launch.template import Template
+from hpd.launch.templates import Templates
+from hpd.protocol.attempts import Note, Order, Ready, Unsafe
+from hpd.protocol.home import Home
+from hpd.protocol.machine import AttemptId
+from hpd.protocol.python_command import parse_python
+
+
+class Launcher:
+    def __init__(
+        self,
+        home: Home,
+        runtimes: Runtimes,
+        tasks: TaskGroup,
+        emit: Callable[[Event], None],
+        on_output: Callable[[], None],
+    ) -> None:
+        self._home, self._runtimes, self._tasks = home, runtimes, tasks
+        self._emit, self._on_output = emit, on_output
+        self._templates = Templates(tasks)
+        self._shims: dict[AttemptId, Shim] = {}
+
+    def start(self, job: Job) -> None:
+        shim = self._shims[job.attempt] = Shim(job.attempt, self._home, self._emit)
+        self._tasks.start_soon(self._run, job, shim)
+
+    def adopt(self, attempts: Iterable[AttemptId]) -> None:
+        """Takes up what an earlier daemon left running, and clears away what it had finished."""
+        os.makedirs(self._home.running, exist_ok=True)
+        litter = {entry.path for entry in os.scandir(self._home.running) if not entry.is_dir()}
+        for attempt in attempts:
+            shim = self._shims[attempt] = Shim(attempt, self._home, self._emit)
+            litter -= {shim.socket, shim.journal}
+            shim.connect()
+            self._tasks.start_soon(shim.follow, self._on_output)
+        for path in litter:
+            os.unlink(path)
+
+    def stop(self, attempt: AttemptId) -> None:
+        if shim := self._shims.get(attempt):
+            shim.stop()
+
+    def release(self, attempt: AttemptId) -> None:
+        self._shims.pop(attempt).remove_files()
+
+    def shim_pids(self) -> dict[int, AttemptId]:
+        return {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}
+
+    async def _run(self, job: Job, shim: Shim) -> None:
+        # The template is kept for as long as the attempt runs, since another is likely to follow.
+        async with contextlib.AsyncExitStack() as kept:
+            try:
+                await self._begin(job, shim, kept)
+            except (OSError, ValueError) as error:
+                self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
+                return
+            await shim.follow(self._on_output)
+
+    async def _begin(self, job: Job, shim: Shim, kept: contextlib.AsyncExitStack) -> None:
+        runtime = self._runtimes.path(job.runtime)
+        shared = jobs.shared_variables(job, self._home, runtime)
+        own = jobs.own_variables(job, shim.socket)
+        argv = jobs.arguments(job, shared | own)
+        command = parse_python(argv)
+        jobs.prepare_folders(job)
+
+        template: Template | None = None
+        answer: Ready | Unsafe
+        with shim.preparing:
+            if not job.spec.warm_start:
+                answer = Unsafe("warm_start is off")
+            elif command is None:
+                answer = Unsafe("the command is not `python SCRIPT` or `python -m MODULE`")
+            else:
+                wanted = self._templates.warm(job, command, shared, own)
+                template, answer = await kept.enter_async_context(wanted)
+                self._note(job, answer)
+            cold = answer.reason if isinstance(answer, Unsafe) else None
+            if cold:
+                template, answer = await kept.enter_async_context(self._templates.cold(runtime))
+                if isinstance(answer, Unsafe):
+                    raise OSError(answer.reason)
+        if template is None or shim.preparing.cancel_called:
+            return
+        env: Env = shared | own if cold else {}
+        order = Order(
+            title=str(job.attempt),
+            argv=argv,
+            arguments=command.arguments if command else 0,
+            env=env,
+            overlay=own,
+            cwd=job.submitter.cwd,
+            umask=job.submitter.umask,
+            timeout=job.spec.timeout,
+            metrics=[objective.name for objective in job.spec.objectives],
+            log=job.log,
+            journal=shim.journal,
+            cold=cold,
+        )
+        with shim.listen() as listener:
+            await template.send(order, listener)
+
+    def _note(self, job: Job, answer: Ready | Unsafe) -> None:
+        if isinstance(answer, Unsafe):
+            note = Note("cold", f"Trials start cold, because {answer.reason}.")
+        elif answer.advice:
+            note = Note("warm", answer.advice)
+        else:
+            return
+        if job.one_of_several:
+            self._emit(Noted(job.attempt.study, note))

@@ -1,0 +1,45 @@
+"""The copy of hpd.trial that trials import.
+
+It is named for its content and never changed, so an upgrade leaves running studies alone, and none
+of the daemon's dependencies reach the user's path.
+"""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import hpd
+
+
+class Runtimes:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        package = Path(hpd.__file__).parent
+        # Read now: an upgrade may replace these files while this daemon runs.
+        self._files = {
+            str(path.relative_to(package.parent)): path.read_bytes()
+            for path in [package / "__init__.py", *sorted((package / "trial").rglob("*.py"))]
+        }
+        self._files["sitecustomize.py"] = self._files.pop("hpd/trial/sitecustomize.py")
+        self.current = hashlib.sha256(repr(self._files).encode()).hexdigest()[:16]
+
+    def path(self, name: str) -> str:
+        """If that copy has been deleted, the current one stands in."""
+        if not (self._folder / name).is_dir():
+            name = self.current
+            if not (self._folder / name).is_dir():
+                self._install()
+        return str(self._folder / name)
+
+    def _install(self) -> None:
+        self._folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as scratch:
+            root = Path(scratch, "new")
+            for name, content in self._files.items():
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                with open(root / name, "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            root.rename(self._folder / self.current)

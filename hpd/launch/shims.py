@@ -1,0 +1,120 @@
+"""Follows one attempt's shim until its journal is read to the end.
+
+The shim is known by its listening socket, which nothing else holds. So a connection proves that it
+is alive, its closing proves that it is gone, and a reused pid can never be taken for it.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+import anyio
+import psutil
+from anyio.abc import UNIXSocketStream
+
+from hpd.core.events import Event, Journaled, Lost
+from hpd.protocol import framing, streams
+from hpd.protocol.attempts import Attach, Entry, Exit, Start, Stop
+from hpd.protocol.home import Home
+from hpd.protocol.machine import AttemptId
+from hpd.trial import sockets
+from hpd.trial.codec import Unframer
+
+
+class Shim:
+    def __init__(self, attempt: AttemptId, home: Home, emit: Callable[[Event], None]) -> None:
+        self.attempt = attempt
+        self.socket = f"{home.running}/{attempt}.sock"
+        self.journal = f"{home.running}/{attempt}.journal"
+        self.pid: int | None = None
+        #: Covers the wait for a template, which a stop simply cuts short.
+        self.preparing = anyio.CancelScope()
+        self._emit = emit
+        self._line: socket.socket | None = None
+        self._stopping = False
+        self._unframer = Unframer()
+        self._offset = self._entries = 0
+        self._exited = False
+
+    def listen(self) -> socket.socket:
+        """The socket to hand to a new shim, with our line already waiting on it."""
+        listener = sockets.listen(self.socket)
+        self.connect()
+        return listener
+
+    def connect(self) -> None:
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+            self._line = sockets.connect(self.socket, timeout=0)
+        self._say(Attach())
+        if self._stopping:
+            self._say(Stop())
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.preparing.cancel()
+        self._say(Stop())
+
+    async def follow(self, on_output: Callable[[], None]) -> None:
+        witnessed = self._line is not None
+        if self._line is not None:
+            async with await UNIXSocketStream.from_socket(self._line) as stream:
+                await self._read_journal()
+                with contextlib.suppress(*streams.GONE):
+                    async for _ in stream:
+                        await self._read_journal()
+                        on_output()
+            self._line = None
+        await self._read_journal()
+        if not self._exited:
+            await self._end_survivors(self.pid if witnessed else None)
+            why = "its shim was killed" if self.pid else "its shim could not be started"
+            self._emit(Lost(self.attempt, why, blameless=not witnessed))
+
+    def remove_files(self) -> None:
+        for path in (self.socket, self.journal):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _say(self, message: Attach | Stop) -> None:
+        if self._line is not None:
+            with contextlib.suppress(OSError):  # it has gone, which `follow` will find
+                self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)
+
+    async def _read_journal(self) -> None:
+        # What can't be decoded was torn by a power cut, and nothing after it can be trusted.
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self.journal, "rb") as file:
+            file.seek(self._offset)
+            while data := file.read(65536):
+                self._offset += len(data)
+                for body in self._unframer.feed(data):
+                    self._pass_on(framing.decode(body, Entry))
+                await anyio.lowlevel.checkpoint()
+
+    def _pass_on(self, entry: Entry) -> None:
+        if isinstance(entry, Start):
+            self.pid = entry.pid
+        self._exited |= isinstance(entry, Exit)
+        self._emit(Journaled(self.attempt, self._entries, entry))
+        self._entries += 1
+
+    async def _end_survivors(self, session: int | None) -> None:
+        """With the shim dead, its descendants are known by their session or their variables."""
+        with anyio.move_on_after(10):
+            while survivors := await anyio.to_thread.run_sync(self._survivors, session):
+                for process in survivors:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(signal.SIGKILL)
+                await anyio.sleep(0.02)
+
+    def _survivors(self, session: int | None) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.status() != psutil.STATUS_ZOMBIE and (
+                    os.getsid(process.pid) == session
+                    or process.environ().get("HPD_CHANNEL") == self.socket
+                ):
+                    found.append(process)
+        return found

@@ -1,0 +1,1 @@
+"""Chooses parameters. Optuna runs in a worker process, off the daemon's event loop."""

@@ -1,0 +1,49 @@
+"""What the daemon and a sampler worker say to each other."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hpd.protocol.spec import StudySpec
+
+
+class Past(Struct):
+    number: int
+    memo: bytes
+    over: bool
+    values: list[float] | None  # None unless it completed
+
+
+class Open(Struct, tag=True):
+    """Starts the worker's copy of a study afresh."""
+
+    study: int
+    spec: StudySpec
+    memo: bytes
+
+
+class Learn(Struct, tag=True):
+    """Trials that are new to the worker, in order, or have ended since it heard of them."""
+
+    study: int
+    trials: list[Past]
+
+
+class Close(Struct, tag=True):
+    study: int
+
+
+class Ask(Struct, tag=True):
+    """The only message that is answered."""
+
+    study: int
+
+
+class Suggestion(Struct, tag=True):
+    params: dict[str, Any]
+    trial_memo: bytes
+    study_memo: bytes
+
+
+class Failure(Struct, tag=True):
+    error: str

@@ -1,0 +1,118 @@
+"""Reads and writes studies, trials and reports. Nothing counts until `commit` returns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import msgpack
+
+from hpd.core.actions import DropReports, SaveReport, SaveStudy, SaveTrial, Write
+from hpd.core.records import Progress, Trial
+from hpd.core.state import Study
+from hpd.protocol.spec import StudySpec, Submitter
+from hpd.store.schema import open_database
+
+_PAGE = 200
+_STUDIES = "SELECT id, spec, record FROM studies JOIN progress ON id = study"
+_trial = msgpack.Decoder(Trial).decode
+
+
+class Database:
+    def __init__(self, path: str) -> None:
+        self._db = open_database(path)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def next_id(self) -> int:
+        row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'studies'").fetchone()
+        return int(row[0]) + 1 if row else 1
+
+    def add_study(self, id: int, spec: StudySpec, submitter: Submitter, runtime: str) -> None:
+        """The next commit, which holds its first `SaveStudy`, keeps it."""
+        self._db.execute(
+            "INSERT INTO studies VALUES (?, ?, ?, ?, ?)",
+            (id, spec.name, msgpack.encode(spec), runtime, msgpack.encode(submitter)),
+        )
+
+    def commit(self, writes: Iterable[Write]) -> None:
+        """All of them or none, synced to disk."""
+        studies, trials = {}, {}  # each is written once, as it is now
+        with self._db as db:
+            for write in writes:
+                match write:
+                    case SaveStudy(study):
+                        studies[study.id] = study
+                    case SaveTrial(trial):
+                        trials[trial.study, trial.number] = trial
+                    case SaveReport(at, number, report):
+                        db.executemany(
+                            "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?)",
+                            [
+                                (at.study, at.trial, at.number, name, number, report.step, value)
+                                for name, value in report.values.items()
+                            ],
+                        )
+                    case DropReports(at, name):
+                        db.execute(
+                            "DELETE FROM reports WHERE (study, trial, attempt, name) = (?,?,?,?)",
+                            (at.study, at.trial, at.number, name),
+                        )
+            db.executemany(
+                "INSERT OR REPLACE INTO progress VALUES (?, ?, ?)",
+                [(x.id, not x.progress.end, msgpack.encode(x.progress)) for x in studies.values()],
+            )
+            db.executemany(
+                "INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?)",
+                [(x.study, x.number, x.state, msgpack.encode(x)) for x in trials.values()],
+            )
+
+    def remove_study(self, id: int) -> None:
+        with self._db as db:
+            db.execute("DELETE FROM studies WHERE id = ?", (id,))
+
+    def study(self, id: int) -> Study | None:
+        return next(self._studies("WHERE id = ?", id), None)
+
+    def study_named(self, name: str) -> Study | None:
+        return next(self._studies("WHERE name = ? ORDER BY id DESC LIMIT 1", name), None)
+
+    def studies_after(self, id: int) -> list[Study]:
+        """One page of them."""
+        return list(self._studies("WHERE id > ? ORDER BY id LIMIT ?", id, _PAGE))
+
+    def live_studies(self) -> list[Study]:
+        studies = list(self._studies("WHERE live"))
+        for study in studies:
+            for trial in self.trials_in(study.id, ("waiting", "running")):
+                study.admit(trial)
+        return studies
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._db.execute("SELECT DISTINCT name FROM studies")]
+
+    def submitter(self, study: int) -> tuple[Submitter, str]:
+        """With the name of the study's runtime."""
+        query = "SELECT submitter, runtime FROM studies WHERE id = ?"
+        blob, runtime = self._db.execute(query, (study,)).fetchone()
+        return msgpack.decode(blob, type=Submitter), runtime
+
+    def trial(self, study: int, number: int) -> Trial | None:
+        return next(iter(self._trials("number = ?", study, number)), None)
+
+    def trials_from(self, study: int, number: int) -> list[Trial]:
+        """One page of them."""
+        return self._trials("number >= ? ORDER BY number LIMIT ?", study, number, _PAGE)
+
+    def trials_in(self, study: int, states: Sequence[str]) -> list[Trial]:
+        found = [trial for state in states for trial in self._trials("state = ?", study, state)]
+        return sorted(found, key=lambda trial: trial.number)
+
+    def _trials(self, condition: str, *arguments: object) -> list[Trial]:
+        query = f"SELECT record FROM trials WHERE study = ? AND {condition}"
+        return [_trial(record) for (record,) in self._db.execute(query, arguments)]
+
+    def _studies(self, clause: str, *arguments: object) -> Iterator[Study]:
+        rows = self._db.execute(f"{_STUDIES} {clause}", arguments).fetchall()
+        for id, spec, progress in rows:
+            yield Study(
+                id, msgpack.decode(spec, type=StudySpec), msgpack.decode(progress, type=Progress)
+            )

@@ -1,0 +1,42 @@
+"""The layout of a study's folder. Only numbers go into a path, so a name cannot steer one."""
+
+import os
+import shutil
+
+from hpd.protocol.home import Home
+from hpd.protocol.machine import AttemptId
+
+
+class Folders:
+    def __init__(self, home: Home) -> None:
+        self._root = home.studies
+
+    def study(self, study: int) -> str:
+        return f"{self._root}/{study}"
+
+    def trial(self, study: int, trial: int) -> str:
+        return f"{self.study(study)}/trials/{trial}"
+
+    # These two stay out of the trial's folder, which its script may empty, or expect to be empty.
+    def log(self, attempt: AttemptId) -> str:
+        return f"{self.study(attempt.study)}/logs/{attempt.trial}.{attempt.number}.log"
+
+    def params_file(self, study: int, trial: int) -> str:
+        return f"{self.study(study)}/params/{trial}.json"
+
+    def create(self, study: int) -> None:
+        os.makedirs(self.study(study))
+
+    def remove(self, study: int) -> None:
+        """Links are removed, never followed."""
+        folder = self.study(study)
+        if os.path.islink(folder):
+            os.unlink(folder)
+        elif os.path.exists(folder):
+            for parent, names, _ in os.walk(folder):  # a trial may have left read-only folders
+                for path in (os.path.join(parent, name) for name in names):
+                    if not os.path.islink(path) and not os.access(
+                        path, os.R_OK | os.W_OK | os.X_OK
+                    ):
+                        os.chmod(path, 0o700)
+            shutil.rmtree(folder)
