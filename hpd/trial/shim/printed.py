@@ -18,7 +18,7 @@ _WRAPPER = r"""(?:(?:tensor|array|np\.\w+)\(\[?|["'])?"""
 # Rules out the start of a time, a date, a version, a fraction, a word, or a decimal comma.
 _NUMBER_ENDS = r"(?![\w]|[.:/,-]\d)"
 _HINT = re.compile(
-    rb"""[=:][ \t]*(?:["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.)"""
+    rb"""[=:][ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.)"""
 )
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 # A tqdm bar, which has no line end of its own, so that printed text may follow it directly.

@@ -9,7 +9,6 @@ import signal
 import stat
 import sys
 import time
-from typing import Any
 
 from hpd.trial.process import libc
 from hpd.trial.warm import Unsafe
@@ -45,14 +44,6 @@ def check(files_before: dict[int, str]) -> None:
 
 def flush_c_streams() -> None:
     libc.fflush(None)
-
-
-def disown_temporary_folders() -> None:
-    """Or the first trial to exit would delete a folder that a library made for all of them."""
-    finalize: Any = getattr(sys.modules.get("weakref"), "finalize", None)
-    for finalizer, info in list(getattr(finalize, "_registry", {}).items()):
-        if type(info.weakref()).__name__ == "TemporaryDirectory":
-            finalizer.detach()
 
 
 def _cuda_is_initialised() -> bool:

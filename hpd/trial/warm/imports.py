@@ -51,7 +51,6 @@ class Imports:
         sys.argv[1:] = arguments
         self._argv[:] = sys.argv  # for libraries that did `from sys import argv`
         self._randomness.refresh()
-        hazards.disown_temporary_folders()
         output = self._output
         while output:
             output = output[os.write(2, output) :]

@@ -12,13 +12,17 @@ import ctypes
 import gc
 import io
 import sys
+from types import GeneratorType
 from typing import Any
 
 from hpd.trial.process import libc
 
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
-#: Their finalisers only warn, close a descriptor or free memory. Generators are in `builtins`.
+#: The first trial to exit would delete a temporary folder that a library made for all of them,
+#: and torch would only unregister operators.
+_NOT_AT_EXIT = ("tempfile", "torch.library")
+#: Their finalisers only warn, close a descriptor or free memory.
 _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
 
 
@@ -33,6 +37,10 @@ class Plan:
             ctypes.cast(libc.fflush, ctypes.c_void_p),
         )
         self._keep_for_ever = ctypes.pythonapi.Py_IncRef
+        finalize: Any = getattr(sys.modules.get("weakref"), "finalize", None)
+        for finalizer, info in getattr(finalize, "_registry", {}).items():
+            if getattr(info.func, "__module__", None) in _NOT_AT_EXIT:
+                finalizer.atexit = False
 
     def arm(self) -> None:
         """Called in the trial's process, before the script starts."""
@@ -79,6 +87,9 @@ def _flush_files_and_find_finalisers() -> bool:
         with contextlib.suppress(Exception):
             if type(item) in _PLAIN_FILES:
                 item.flush()
+            elif type(item) is GeneratorType:
+                # One of the script's that stopped half way may have a `finally` to run.
+                found |= getattr(item.gi_frame, "f_globals", {}).get("__name__") == "__main__"
             elif not (issubclass(type(item), io.IOBase) and item.closed):
                 found = True
     return found
@@ -87,5 +98,7 @@ def _flush_files_and_find_finalisers() -> bool:
 def _may_have_work(kind: type) -> bool:
     if kind in _NOTHING_TO_FINISH or kind is _Tripwire:
         return False
+    if kind is GeneratorType:
+        return True
     owners = [base for base in kind.__mro__ if "__del__" in vars(base)]
     return bool(owners) and owners[0].__module__.partition(".")[0] not in _ONLY_TIDY_UP

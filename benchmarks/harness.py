@@ -1,0 +1,48 @@
+"""A daemon in a temporary home, for a benchmark to drive through the real commands."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+class Session:
+    def __init__(self, folder: Path, env: dict[str, str]) -> None:
+        self.folder = folder
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self._env = os.environ | {"HPD_HOME": str(folder / "home"), "PATH": path} | env
+
+    def run(self, *command: str) -> str:
+        done = subprocess.run(
+            command, cwd=self.folder, env=self._env, capture_output=True, text=True
+        )
+        if done.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+        return done.stdout
+
+    def study(self, script: str, **study: Any) -> list[dict[str, Any]]:
+        """Runs it to its end, and returns its trials, all of which have completed."""
+        (self.folder / "train.py").write_text(script)
+        (self.folder / "study.json").write_text(json.dumps({"command": "python train.py", **study}))
+        done = json.loads(self.run("hpctl", "submit", "study.json", "--wait", "--json"))
+        if list(done["counts"]) != ["completed"]:
+            sys.exit(f"not every trial completed: {done['counts']}")
+        return json.loads(self.run("hpctl", "trials", str(done["id"]), "--json"))
+
+
+@contextlib.contextmanager
+def daemon(*options: str, env: dict[str, str] | None = None) -> Iterator[Session]:
+    with tempfile.TemporaryDirectory(prefix="hpd-benchmark-") as folder:
+        session = Session(Path(folder), env or {})
+        session.run("hpd", "start", *options)
+        try:
+            yield session
+        finally:
+            for study in json.loads(session.run("hpctl", "ls", "--json")):
+                session.run("hpctl", "cancel", str(study["id"]))
+            session.run("hpd", "stop")

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.bench import Bench
+from tests.support.gpus import StandInGpus, compile_libraries
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """No daemon is running yet."""
+    bench = Bench(tmp_path)
+    yield bench
+    bench.close()
+
+
+@pytest.fixture
+def hpd(bench):
+    """A running daemon with 8 cores and no cards."""
+    bench.start()
+    return bench
+
+
+@pytest.fixture(scope="session")
+def stand_in_libraries(tmp_path_factory):
+    return compile_libraries(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture
+def install_gpus(bench, tmp_path, stand_in_libraries):
+    """Gives the bench stand-in cards of these sizes in GiB. Call it before starting the daemon."""
+
+    def install(*sizes):
+        gpus = StandInGpus(tmp_path / "gpus", stand_in_libraries, sizes)
+        bench.env |= gpus.env
+        return gpus
+
+    return install

@@ -1,0 +1,82 @@
+"""What holds for every search method."""
+
+import statistics
+
+import pytest
+
+from hpd.protocol.spec import (
+    Choice,
+    Constant,
+    FloatRange,
+    IntRange,
+    Normal,
+    Objective,
+    Parameter,
+    StudySpec,
+)
+from hpd.search.messages import Past
+from hpd.search.sampler import Search
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+METHODS = ["bayes", "random", "gp", "cmaes", "qmc", "nsga2"]
+SPACE = [
+    Parameter(("x",), FloatRange(-1, 1)),
+    Parameter(("group", "lr"), FloatRange(1e-5, 1e-1, log=True)),
+    Parameter(("group", "fixed"), Constant("as is")),
+    Parameter(("size",), FloatRange(20, 100, q=16)),
+    Parameter(("layers",), IntRange(1, 3)),
+    Parameter(("shape",), Choice([[1, 2], None, True])),
+    Parameter(("weighted",), Choice(["a", "b"], [0.9, 0.1])),
+    Parameter(("noise",), Normal(log=True)),
+]
+
+
+def run(method, trials, space=SPACE, goal="minimize", seed=0, rebuild=False):
+    """Keeps two trials in flight, and fails every fifth."""
+    spec = StudySpec("s", [], method, [Objective("y", goal)], space, run_cap=trials, seed=seed)
+    search, history, drawn, memo = Search(spec, b""), [], [], b""
+    for number in range(trials):
+        if rebuild:
+            search = Search(spec, memo)
+            for past in history:
+                search.learn(past)
+        suggestion = search.suggest()
+        memo = suggestion.study_memo
+        drawn.append(suggestion.params)
+        history.append(Past(number, suggestion.trial_memo, False, None))
+        if number:
+            past, y = history[-2], abs(drawn[-2]["x"] - 0.5)
+            past.over, past.values = True, None if number % 5 == 0 else [y]
+            search.learn(past)
+    return drawn
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_values_keep_to_their_domains_and_a_rebuilt_search_goes_on_alike(method):
+    trials = 16 if method == "gp" else 40
+    drawn = run(method, trials)
+    assert run(method, trials, rebuild=True) == drawn
+    assert len({params["x"] for params in drawn[:4]}) == 4
+    for params in drawn:
+        assert -1 <= params["x"] <= 1
+        assert 1e-5 <= params["group"]["lr"] <= 1e-1
+        assert params["group"]["fixed"] == "as is"
+        assert repr(params["size"]) in {"32", "48", "64", "80", "96"}
+        assert repr(params["layers"]) in {"1", "2", "3"}
+        assert repr(params["shape"]) in {"[1, 2]", "None", "True"}
+        assert params["noise"] > 0
+
+
+@pytest.mark.parametrize("method", ["bayes", "gp", "cmaes", "nsga2"])
+def test_methods_that_learn_move_towards_the_goal(method):
+    def late_distance(goal):
+        drawn = run(method, 20 if method == "gp" else 60, SPACE[:2], goal)
+        return statistics.median(abs(params["x"] - 0.5) for params in drawn[-7:])
+
+    assert late_distance("minimize") < 0.25
+    assert late_distance("maximize") > 0.45
+
+
+def test_qmc_covers_the_range_evenly():
+    xs = [params["x"] for params in run("qmc", 34, SPACE[:1])]
+    assert {int((x + 1) * 8) for x in xs} == set(range(16))

@@ -1,0 +1,342 @@
+"""A warm trial can't be told from plain Python. Each probe runs both ways, and must agree."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.bench import until
+
+PROBES = {
+    "identity": """
+        import inspect, os, sys, lib
+        print(sys.argv, getattr(sys, "orig_argv", 0), sys.path, sys.flags, sys.executable)
+        print(__name__, __file__, __package__, __doc__, __spec__ and __spec__.name)
+        print(sorted(globals()), type(__loader__), type(__builtins__))
+        print(sys.modules["__main__"].__dict__ is globals(), [x.function for x in inspect.stack()])
+        print(os.getcwd(), oct(os.umask(0)), sys.getrecursionlimit())
+        print(open("/proc/self/cmdline").read().split("\\0"))
+    """,
+    "descriptors": """
+        import os, sys, lib
+        print(sorted(os.listdir("/proc/self/fd")), repr(sys.stdin.read()))
+        for stream in sys.stdin, sys.stdout, sys.stderr:
+            print(stream, stream.isatty(), stream.seekable(), stream.errors, stream.line_buffering)
+    """,
+    "signals": """
+        import os, signal, subprocess, lib
+        print([(n, signal.getsignal(n)) for n in sorted(signal.valid_signals())])
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.set_wakeup_fd(-1))
+        print(subprocess.run(["false"]).returncode)
+        os.kill(os.getpid(), signal.SIGINT)
+    """,
+    "machinery": """
+        import gc, multiprocessing, random, sys, threading, warnings, lib
+        print(gc.isenabled(), gc.get_threshold(), warnings.filters, sys.gettrace(), sys.excepthook)
+        print(threading.active_count(), threading.current_thread().name)
+        print(multiprocessing.current_process().name, multiprocessing.parent_process())
+        print(random.seed.__qualname__, type(sys.argv), hasattr(sys, "ps2"))
+    """,
+    "traceback": "import lib\ndef f(): raise ValueError('x')\nf()",
+    "syntax error": "import lib\ndef f(:",
+    "exit status": "import sys, lib; sys.exit(42)",
+    "exit message": "import lib; raise SystemExit('bye')",
+    "order of leaving": """
+        import atexit, threading, lib
+        class Last:
+            def __del__(self): print("finalised", LABEL)
+        LABEL, last = "with its globals", Last()
+        atexit.register(print, "the script's hook")
+        threading.Thread(target=lambda: threading.main_thread().join() or print("thread")).start()
+    """,
+    "unclosed files": """
+        import ctypes, lib
+        text = open("result-text", "w"); text.write("text")
+        lib.kept = open("result-kept", "wb"); lib.kept.write(b"held by a library")
+        libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"from C", ctypes.c_void_p(libc.fopen(b"result-c", b"w")))
+    """,
+    "unclosed archives": """
+        import gzip, lib
+        lib.kept = gzip.GzipFile("result.gz", "wb", mtime=0); lib.kept.write(b"needs its trailer")
+    """,
+    "suspended generator": """
+        import lib
+        def rows():
+            try: yield 1
+            finally: print("cleaned up", LABEL)
+        LABEL = "with its globals"
+        reader = rows(); next(reader)
+    """,
+    "variables before imports": """
+        import os
+        from os import environ
+        print(os.environ.get("SETTING"))
+        VALUE = "literal"
+        environ["SETTING"] = VALUE
+        os.environ.setdefault("SETTING", "ignored")
+        import lib
+        os.environ["SETTING"] = "too late"
+        print(lib.SETTING, os.environ["SET_BY_LIB"])
+    """,
+    "variables set by an own module": "import settings\nimport lib\nprint(lib.SETTING)",
+    "optional import": """
+        try:
+            import missing
+        except ImportError:
+            missing = None
+        import lib
+        print(missing)
+    """,
+    "path entry": """
+        import sys
+        from pathlib import Path
+        sys.path.insert(0, str(Path(__file__).resolve().parent / "vendored"))
+        import other, lib
+        print(other.WHERE, sys.path)
+    """,
+    "seeded by a library": "import lib, seeds, random; print(random.random())",
+    "spawned children": """
+        import multiprocessing, lib
+        def double(x): return 2 * x
+        if __name__ == "__main__":
+            pool = multiprocessing.get_context("spawn").Pool(1)
+            print(pool.map(double, [1, 2]))
+            pool.close(); pool.join()
+    """,
+}
+LIB = """
+    import atexit, os
+    SETTING = os.environ.get("SETTING")
+    os.environ["SET_BY_LIB"] = "yes"
+    atexit.register(print, "the library's hook")
+    with open(os.environ["IMPORTS"], "a") as log:
+        log.write("imported" + " by a trial" * ("HPD_TRIAL" in list(os.environ)) + "\\n")
+"""
+
+
+@pytest.fixture
+def lab(hpd):
+    hpd.write("site-packages/lib.py", LIB)
+    hpd.write("site-packages/other.py", "WHERE = 'installed'")
+    hpd.write("site-packages/seeds.py", "import random; random.seed(1)")
+    hpd.write("vendored/other.py", "WHERE = 'vendored'")
+    hpd.write("settings.py", "import os\nos.environ.update({'SETTING': 'from settings'})")
+    hpd.env |= {"PYTHONPATH": str(hpd.work / "site-packages"), "IMPORTS": str(hpd.work / "imports")}
+    hpd.env |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}  # as hpd would set them
+    return hpd
+
+
+def take_results(lab):
+    found = {path.name: path.read_bytes() for path in lab.work.glob("result*")}
+    for name in found:
+        (lab.work / name).unlink()
+    return found
+
+
+def assert_alike(lab, *command, start="warm"):
+    plain = lab.run(*command, status=None, stderr=subprocess.STDOUT)
+    expected = plain.stdout, plain.returncode, take_results(lab)
+    job = lab.json("submit", "--wait", "--", *command, status=int(plain.returncode != 0))
+    (attempt,) = lab.trials(job)[0]["attempts"]
+    assert (lab.log(job), attempt["exit_status"], take_results(lab)) == expected
+    assert attempt["start"] == start
+    return attempt
+
+
+def other_pythons():
+    """The oldest that trials support, and the newest, where PATH or pyenv has them."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser() / "versions"
+    for version in ("3.9", "3.13"):
+        found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
+        marks = [] if found[0] else [pytest.mark.skip(reason=f"no Python {version} here")]
+        yield pytest.param([found[0], "probe.py"], id=version, marks=marks)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(["python", "probe.py"], id="script"),
+        pytest.param(["python", "-m", "probe"], id="module"),
+        *other_pythons(),
+    ],
+)
+def test_probes_agree_with_plain_python(lab, command):
+    for name, probe in PROBES.items():
+        print("probe:", name)
+        lab.write("probe.py", probe)
+        assert_alike(lab, *command, "--flag", "two words")
+        # All but the spawned child found the library already imported.
+        assert lab.read("imports").count("by a trial") == (name == "spawned children")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python -u -B -W error -X utf8 package/probe.py",
+        "python -P ./package/probe.py",
+        "python -m package.probe",
+        "python -O -m package",
+        "env SETTING=given python link.py",
+    ],
+)
+def test_interpreter_options_and_packages_agree_with_plain_python(lab, command):
+    lab.write("package/__init__.py", "print('the package')")
+    lab.write("package/__main__.py", PROBES["identity"])
+    (lab.work / "link.py").symlink_to(lab.write("package/probe.py", PROBES["identity"]))
+    assert_alike(lab, *command.split(), "-m", "x")
+    assert "by a trial" not in lab.read("imports")
+
+
+def test_imports_are_done_once_and_own_code_only_in_trials(lab):
+    lab.write("site-packages/noisy.py", "print('printed on import')")
+    lab.write("helpers.py", "import noisy\nprint('own code', file=open('own', 'a'))")
+    study = lab.submit("import lib, helpers", wait=True, run_cap=4)
+    assert (lab.read("imports"), lab.read("own").count("own code")) == ("imported\n", 4)
+    assert lab.log(study) == "printed on import\nthe library's hook\n"
+
+
+def test_imports_after_an_unknown_line_are_left_to_the_trial_with_advice(lab):
+    study = lab.submit(
+        "import os, sys\nos.environ['SETTING'] = sys.argv[1]\nimport lib\nprint(lib.SETTING)",
+        wait=True,
+        method="grid",
+        parameters={"x": [1, 2]},
+    )
+    assert [lab.log(study, number).split()[0] for number in (0, 1)] == ["--x=1", "--x=2"]
+    assert re.search(r"imports lib by itself.*train\.py:2", study["notes"][0])
+
+
+def test_an_edit_or_an_install_is_never_served_from_a_stale_template(lab):
+    script = "import os\nos.environ['SETTING'] = '{}'\nimport lib\nprint(lib.SETTING)"
+    for value in "ab":
+        assert lab.log(lab.submit(script.format(value), wait=True)).startswith(value)
+    (lab.work / "site-packages/lib.py").unlink()
+    lab.write("site-packages/lib/__init__.py", "SETTING = 'upgraded'")
+    assert lab.log(lab.submit(wait=True)) == "upgraded\n"
+
+
+def test_a_killed_template_is_replaced(lab):
+    lab.study("import lib")
+    template = lab.titled("hpd template")[0]
+    template.kill()
+    until(lambda: not template.is_running())
+    assert [x["start"] for x in lab.study()[0]["attempts"]] == ["warm"]
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [
+        ("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)", "initialises CUDA"),
+        ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "thread"),
+        ("log = open('shared.log', 'a')", "keeps .*shared.log open"),
+        ("import os; os.getenv('HPD_TRIAL')", "reads HPD_TRIAL"),
+        ("import sys; print(sys.argv[1:])", "reads the command's arguments"),
+        ("import settings", "settings.py, which is your own code"),
+        ("raise OSError('broken')", "importing unsafe raises OSError"),
+        ("import ctypes; ctypes.string_at(0)", "exited"),
+    ],
+)
+def test_an_import_that_cannot_be_forked_makes_trials_cold(
+    lab, stand_in_libraries, library, reason
+):
+    lab.env["LD_LIBRARY_PATH"] = str(stand_in_libraries)
+    lab.write("site-packages/unsafe.py", library)
+    lab.write("probe.py", "import unsafe; print('ran')")
+    job = lab.json("submit", "--wait", "--", "python", "probe.py", "x", status=None)
+    assert re.search(reason, lab.trials(job)[0]["attempts"][0]["cold_reason"])
+    plain = lab.run("python", "probe.py", "x", status=None, stderr=subprocess.STDOUT)
+    assert lab.log(job) == plain.stdout
+
+
+def test_loading_cuda_without_initialising_it_stays_warm(lab, stand_in_libraries):
+    lab.env["LD_LIBRARY_PATH"] = str(stand_in_libraries)
+    lab.write("site-packages/loads.py", "import ctypes; ctypes.CDLL('libcuda.so.1')")
+    assert lab.study("import loads")[0]["attempts"][0]["start"] == "warm"
+
+
+def test_an_own_module_with_a_standard_name_wins_as_usual(lab):
+    lab.write("selectors.py", "MINE = True")
+    lab.write("probe.py", "import selectors; print(selectors.MINE)")
+    assert_alike(lab, "python", "probe.py", start="cold")
+
+
+def test_an_import_that_reads_the_cards_gets_a_template_for_each(bench):
+    bench.start("--simulate-gpus=2x8GiB")
+    bench.write("site-packages/peek.py", "import os; CARDS = os.getenv('CUDA_VISIBLE_DEVICES')")
+    trials = bench.study(
+        "import os, peek; assert peek.CARDS == os.environ['CUDA_VISIBLE_DEVICES']",
+        run_cap=6,
+        resources={"gpu_memory": "exclusive"},
+        env={"PYTHONPATH": "site-packages"},
+    )
+    runs = {(t["state"], t["attempts"][0]["start"], *t["attempts"][0]["gpus"]) for t in trials}
+    assert runs == {("completed", "warm", 0), ("completed", "warm", 1)}
+
+
+def test_a_librarys_temporary_folder_outlasts_the_first_trial(lab):
+    lab.write(
+        "site-packages/scratch.py", "import tempfile; DIR = tempfile.TemporaryDirectory(dir='.')"
+    )
+    trials = lab.study(
+        "import os, scratch; os.listdir(scratch.DIR.name)", run_cap=2, max_concurrent=1
+    )
+    assert [trial["state"] for trial in trials] == ["completed"] * 2
+
+
+def test_torch_works_and_leaves_as_in_plain_python(lab):
+    lab.env["OMP_NUM_THREADS"] = "2"
+    script = """
+        import atexit, ctypes, sys, torch, lib
+        if __name__ == "__main__":
+            torch.manual_seed(0)
+            print(torch.get_num_threads(), (torch.rand(600, 600) @ torch.rand(600, 600)).sum())
+            for method in ("fork", "spawn"):
+                loader = torch.utils.data.DataLoader(
+                    range(4), 2, shuffle=True, num_workers=1, multiprocessing_context=method
+                )
+                print(list(loader))
+            text = open("result-text", "w"); text.write("never closed")
+            libc = ctypes.CDLL(None); libc.fopen.restype = ctypes.c_void_p
+            libc.fputs(b"from C", ctypes.c_void_p(libc.fopen(b"result-c", b"w")))
+            atexit.register(print, "the script's hook")
+            sys.exit(3)
+    """
+    lab.write("probe.py", script)
+    assert_alike(lab, "python", "probe.py")
+
+
+def test_each_trial_has_fresh_random_state(lab):
+    lab.write("site-packages/own_generator.py", "import random; RNG = random.Random()")
+    study = lab.submit(
+        """
+        import json, multiprocessing, random, tempfile, numpy.random, own_generator, torch
+        draws = [random.random(), numpy.random.rand(), torch.rand(1).item(), tempfile.mktemp()]
+        draws += [own_generator.RNG.random(), multiprocessing.current_process().authkey.hex()]
+        print(json.dumps(draws))
+        """,
+        wait=True,
+        run_cap=3,
+    )
+    assert {trial["attempts"][0]["start"] for trial in lab.trials(study)} == {"warm"}
+    draws = [json.loads(lab.log(study, number)) for number in range(3)]
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [3] * 6
+
+
+def test_seeds_that_a_library_sets_are_kept(lab):
+    lab.write(
+        "site-packages/fixes.py", "import numpy, torch; numpy.random.seed(1); torch.manual_seed(1)"
+    )
+    lab.write("probe.py", "import fixes, numpy, torch; print(numpy.random.rand(), torch.rand(1))")
+    assert_alike(lab, "python", "probe.py")
+
+
+def test_an_import_that_computes_on_threads_makes_trials_cold_rather_than_hang(lab):
+    lab.env["OMP_NUM_THREADS"] = "2"
+    lab.write("site-packages/computes.py", "import torch; torch.ones(2000, 2000).exp()")
+    lab.write("probe.py", "import computes, torch; print(torch.ones(2000, 2000).exp().mean())")
+    assert "thread pool" in assert_alike(lab, "python", "probe.py", start="cold")["cold_reason"]

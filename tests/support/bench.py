@@ -1,0 +1,147 @@
+"""A user's workbench: a folder of scripts, a home of its own, and the real commands."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+#: For scripts that must hold still until the test lets them go.
+GATE = """
+def wait_for(name):
+    import os, time
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+def until(condition, seconds=60):
+    """The first true result of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{condition} never came true"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Bench:
+    def __init__(self, folder):
+        self.work = folder / "work"
+        self.work.mkdir()
+        self.home = folder / "home"
+        unwanted = ("CUDA_", "HPD_", "OMP_", "PYTEST_", "PYTHON")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        self.env["PATH"] = f"{BIN}:{os.environ['PATH']}"
+
+    def write(self, name, text):
+        path = self.work / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = textwrap.dedent(text).lstrip("\n")
+        path.write_text(GATE + text if "wait_for(" in text else text)
+        return path
+
+    def touch(self, name):
+        (self.work / name).touch()
+
+    def read(self, name):
+        """Waits for a script to write it."""
+        path = self.work / name
+        return until(lambda: path.exists() and path.read_text())
+
+    def spawn(self, *command, env=None, cwd=None, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd or self.work,
+            env={**self.env, "HPD_HOME": str(self.home), **(env or {})},
+            **{"text": True, "errors": "replace", **pipes, **options},
+        )
+
+    def run(self, *command, status=0, **options):
+        process = self.spawn(*command, **options)
+        try:
+            out, err = process.communicate()
+        finally:
+            process.kill()
+        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+    def start(self, *options, **more):
+        """On CPUs, whatever this machine has, unless stand-in or simulated cards are in use."""
+        has_cards = "STAND_IN_GPUS" in self.env or any("-gpus" in str(x) for x in options)
+        cards = [] if has_cards else ["--gpus=none"]
+        return self.run("hpd", "start", "--cpus=8", *cards, *options, **more).stdout
+
+    def ctl(self, *arguments, **options):
+        return self.run("hpctl", *arguments, **options)
+
+    def json(self, command, *arguments, **options):
+        def reject(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        output = self.ctl(command, "--json", *arguments, **options).stdout
+        return json.loads(output, parse_constant=reject)
+
+    def refusal(self, *arguments, **options):
+        result = self.ctl(*arguments, status=2, **options)
+        assert result.stdout == ""
+        assert "Traceback" not in result.stderr
+        return result.stderr
+
+    def submit(self, script=None, wait=False, status=0, env=None, **study):
+        """Submits a study file, by default for train.py, and returns the study's JSON."""
+        if script is not None:
+            self.write("train.py", script)
+        self.write("study.json", json.dumps({"command": "python train.py", **study}))
+        return self.json("submit", "study.json", *["--wait"] * wait, status=status, env=env)
+
+    def study(self, script=None, **study):
+        """Runs it to its end, and returns its trials."""
+        return self.trials(self.submit(script, wait=True, **study))
+
+    def trials(self, study):
+        return self.json("trials", study["id"])
+
+    def status(self, study):
+        return self.json("status", study["id"])
+
+    def log(self, study, *trial):
+        return self.ctl("logs", study["id"], *trial).stdout
+
+    def processes(self):
+        """All that hpd has started for this home, and all that those have."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HPD_HOME") == str(self.home):
+                    found.append(process)
+        return found
+
+    def titled(self, title):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] * (title in " ".join(process.cmdline()))
+        return found
+
+    def close(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        log = self.home / "hpd.log"
+        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
