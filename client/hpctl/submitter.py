@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shutil
 
 from hpd.protocol.command import ENVVAR, MACRO, macros_in
@@ -13,8 +14,10 @@ from hpd.protocol.spec import Submitter
 def capture() -> Submitter:
     umask = os.umask(0)
     os.umask(umask)
+    kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+    limits = {kind: resource.getrlimit(kind)[0] for kind in kinds}
     try:
-        return Submitter(os.getcwd(), dict(os.environb), umask)
+        return Submitter(os.getcwd(), dict(os.environb), umask, limits)
     except FileNotFoundError:
         raise Refusal("The current directory has been deleted. Change to another.") from None
 

@@ -26,7 +26,7 @@ def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         remark(
-            f"\nDetached; {phrases.title(study)} goes on.\n"
+            f"Detached; {phrases.title(study)} goes on.\n"
             f"  Come back: hpctl wait {study.id}\n"
             f"  Stop it:   hpctl cancel {study.id}"
         )
@@ -37,15 +37,17 @@ def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
 
 def follow(study: StudyView, notes_shown: int = 0) -> StudyView:
     line = _StatusLine()
-    for answer in answers(GetStudy(str(study.id), follow=True), Studies):
-        (study,) = answer.studies
-        for note in study.notes[notes_shown:]:
-            line.clear()
-            remark(f"note: {note}")
-        notes_shown = len(study.notes)
-        if not study.is_over:
-            line.show(study)
-    line.clear()
+    try:
+        for answer in answers(GetStudy(str(study.id), follow=True), Studies):
+            (study,) = answer.studies
+            for note in study.notes[notes_shown:]:
+                line.clear()
+                remark(f"note: {note}")
+            notes_shown = len(study.notes)
+            if not study.is_over:
+                line.show(study)
+    finally:
+        line.clear()
     return study
 
 

@@ -122,6 +122,7 @@ class Progress(Struct):
 
     submitted: float
     budget: int | None
+    opened: float = 0.0  # when it was last submitted, retried or extended
     made: int = 0
     counts: dict[str, int] = {}
     front: list[Leader] = []  # the trials that nothing beats, best on the first objective first

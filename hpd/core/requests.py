@@ -12,7 +12,7 @@ from hpd.protocol.units import counted
 
 def submit(state: State, event: Submitted, now: float) -> list[Action]:
     notes = {f"file {number}": text for number, text in enumerate(event.notes)}
-    study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
+    study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), now, notes=notes))
     state.studies[study.id] = study
     return [SaveStudy(study)]
 
@@ -38,7 +38,7 @@ def cancel(state: State, event: CancelAsked) -> list[Action]:
     return actions
 
 
-def retry(state: State, event: RetryAsked) -> list[Action]:
+def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     study, progress = event.study, event.study.progress
     for trial in event.trials:
         if not isinstance(trial.phase, Failed | Cancelled):
@@ -52,10 +52,10 @@ def retry(state: State, event: RetryAsked) -> list[Action]:
             f"{study.spec.name} has no failed or cancelled trial to retry. "
             f"For more trials: hpctl extend {study.id} --trials N"
         )
-    # Retrying one trial of a cancelled study doesn't bring back the rest of its search.
+    # Retrying one trial of a stopped study doesn't bring back the rest of its search.
     if was_cut_short and (event.whole or not study.has_budget):
         progress.halt = None
-    actions = _reopen(state, study)
+    actions = _reopen(state, study, now)
     for trial in event.trials:
         trial.losses = 0
         study.move(trial, Waiting())
@@ -63,7 +63,7 @@ def retry(state: State, event: RetryAsked) -> list[Action]:
     return actions
 
 
-def extend(state: State, event: ExtendAsked) -> list[Action]:
+def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
     study, progress = event.study, event.study.progress
     if not 0 < event.trials < MOST_TRIALS:
         raise Refusal("The number of trials to add must be a whole number from 1 up.")
@@ -82,11 +82,11 @@ def extend(state: State, event: ExtendAsked) -> list[Action]:
                 f"and each runs once. {remedy}."
             )
     progress.budget, progress.halt = min(planned + event.trials, MOST_TRIALS), None
-    return _reopen(state, study)
+    return _reopen(state, study, now)
 
 
-def _reopen(state: State, study: Study) -> list[Action]:
-    study.progress.end = None
+def _reopen(state: State, study: Study, now: float) -> list[Action]:
+    study.progress.end, study.progress.opened = None, now
     study.progress.failures = Failures(latest=study.progress.failures.latest)
     state.studies[study.id] = study
     return [SaveStudy(study)]

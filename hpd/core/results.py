@@ -46,7 +46,9 @@ def ending(study: Study, now: float) -> End | None:
         why = f"stopped early, as {failures.count} trials failed {how}; {failures.latest}"
         return End("failed", why, now)
     if progress.counts.get("completed"):
-        return End("completed", None, now)
+        cause = failures.latest.partition("\n")[0]
+        why = f"the last {failures.count} trials failed; {cause}"
+        return End("completed", why if failures.count >= ALIKE_FAILURES else None, now)
     if progress.counts.get("failed"):
         why = "no trial completed; " * (progress.made > 1) + failures.latest
         return End("failed", why.removesuffix("; "), now)

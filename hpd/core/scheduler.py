@@ -39,9 +39,9 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
         case events.CancelAsked():
             return requests.cancel(state, event)
         case events.RetryAsked():
-            return requests.retry(state, event)
+            return requests.retry(state, event, now)
         case events.ExtendAsked():
-            return requests.extend(state, event)
+            return requests.extend(state, event, now)
 
 
 def _take_suggestion(study: Study, event: events.Suggested | events.SamplerFailed) -> list[Action]:
@@ -64,8 +64,10 @@ def _take_suggestion(study: Study, event: events.Suggested | events.SamplerFaile
 def _retire(state: State, now: float) -> list[Action]:
     actions: list[Action] = []
     for study in list(state.studies.values()):
-        study.progress.end = results.ending(study, now)
-        if study.progress.end:
+        end = study.progress.end = results.ending(study, now)
+        if end:
+            if study.has_budget:
+                study.progress.halt = Halt(end.state, end.reason)
             study.blocked = None
             del state.studies[study.id]
             actions += [SaveStudy(study), Retire(study.id)]

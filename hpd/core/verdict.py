@@ -54,6 +54,8 @@ def _death(exit: Exit) -> str:
     if exit.status - 128 in list(signal.Signals):  # how shells pass on a death by signal
         head += f" ({_signal_name(exit.status - 128)})"
     cause = _cause(_last_lines(exit.tail))
+    if exit.exception:
+        cause = _headline(_last_lines(exit.exception.encode()))
     return f"{head}: {cause}" if cause else head
 
 
@@ -65,15 +67,28 @@ def _cause(lines: list[str]) -> str | None:
         for at, line in enumerate(lines)
         if line.endswith(_TRACEBACK) and not (at and lines[at - 1].startswith("Exception ignored"))
     ]
-    if starts:
-        prefix = lines[starts[-1]].removesuffix(_TRACEBACK)  # torch adds "[rank0]: "
-        after = [line.removeprefix(prefix) for line in lines[starts[-1] + 1 :]]
-        for at, line in enumerate(after):
-            if not line.startswith(" "):
-                # Some messages begin with a line break.
-                return " ".join(after[at : at + 1 + line.endswith(":")])
     named = [line for line in lines[-5:] if _EXCEPTION.match(line)]
-    return (named or lines)[-1].strip() if lines else None
+    last_words = (named or lines)[-1].strip() if lines else None
+    raised = [found for at in starts if (found := _exception_after(lines, at))]
+    if not raised:
+        return last_words
+    text, lines_after = raised[-1]
+    # One that is far from the end may well have been handled.
+    return text if lines_after < 10 else f"{last_words} (and earlier, {text})"
+
+
+def _exception_after(lines: list[str], start: int) -> tuple[str, int] | None:
+    prefix = lines[start].removesuffix(_TRACEBACK)  # torch adds "[rank0]: "
+    after = [x.removeprefix(prefix) for x in lines[start + 1 :] if x.startswith(prefix)]
+    for at, line in enumerate(after):
+        if not line.startswith(" "):
+            return _headline(after[at:]), len(after) - at
+    return None
+
+
+def _headline(lines: list[str]) -> str:
+    """Some messages begin with a line break."""
+    return " ".join(lines[: 1 + "".join(lines[:1]).endswith(":")])
 
 
 def _last_lines(tail: bytes) -> list[str]:

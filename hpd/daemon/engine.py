@@ -115,6 +115,7 @@ class Engine:
             spec=study.spec,
             submitter=submitter,
             runtime=runtime,
+            opened=study.progress.opened,
             params=launch.params,
             devices=[devices.get(share.uuid, share.uuid) for share in lease.cards],
             cpus=lease.cpus,

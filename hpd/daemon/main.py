@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
-import functools
 import logging
 import os
+import resource
 import signal
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ from hpd.daemon.engine import Engine
 from hpd.daemon.handlers import Handlers
 from hpd.daemon.node import LOCAL, LocalNode
 from hpd.daemon.options import Options
-from hpd.daemon.server import serve_client
+from hpd.daemon.server import serve
 from hpd.gpus.selection import open_source
 from hpd.gpus.sources import Source
 from hpd.launch.launcher import Launcher
@@ -44,6 +44,8 @@ def run(home: Home, options: Options, on_ready: Callable[[PoolView], None]) -> N
         if signal.getsignal(number) == signal.SIG_IGN:  # as under nohup; trials would inherit it
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # trials get their submitter's
     # The lock is never closed, so whoever waits for it waits until this process is gone.
     lock = os.open(home.lock, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
@@ -87,7 +89,7 @@ async def _serve(
         engine.post(seen)
         tasks.start_soon(engine.run)
         tasks.start_soon(node.watch)
-        tasks.start_soon(listener.serve, functools.partial(serve_client, handlers))
+        tasks.start_soon(serve, listener, handlers)
         log.info("hpd %s started for %s", hpd.__version__, home.path)
         on_ready(handlers.pool())
         await shutdown.wait()

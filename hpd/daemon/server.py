@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import os
+import resource
 
 import anyio
-from anyio.abc import SocketAttribute, SocketStream
+from anyio.abc import SocketAttribute, SocketListener, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 import hpd
@@ -20,7 +21,28 @@ log = logging.getLogger(__name__)
 _PATIENCE = 30.0  # seconds for a request to arrive
 
 
-async def serve_client(handlers: Handlers, stream: SocketStream) -> None:
+async def serve(listener: SocketListener, handlers: Handlers) -> None:
+    # Half the descriptors are kept for trials. Further clients wait in the socket's queue.
+    places = anyio.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 10_000))
+
+    async def serve_one(stream: SocketStream) -> None:
+        try:
+            await _serve_client(handlers, stream)
+        finally:
+            places.release()
+
+    async with anyio.create_task_group() as tasks:
+        while True:
+            await places.acquire()
+            try:
+                tasks.start_soon(serve_one, await listener.accept())
+            except (OSError, anyio.BrokenResourceError) as error:
+                places.release()
+                log.warning("cannot accept a client yet: %r", error.__cause__ or error)
+                await anyio.sleep(0.5)
+
+
+async def _serve_client(handlers: Handlers, stream: SocketStream) -> None:
     async with stream:
         with contextlib.suppress(*streams.GONE):
             try:

@@ -83,13 +83,15 @@ def best_view(engine: Engine, study: Study) -> BestView:
         )
 
     # A folder of its own, or running it would overwrite the best checkpoint.
-    again = [_for_shell(word) for word in words(f"rerun-{study.id}-{best.number}", "\0")]
+    folder = f"rerun-{study.id}-{best.number}"
+    again = [_for_shell(word) for word in words(folder, "\0")]
     params = [f"HPD_PARAMS={shlex.quote(json.dumps(best.params))}"] * bool(best.params)
+    setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
     return BestView(
         **asdict(best),
         command=words(best.dir, ""),
         cwd=cwd,
-        rerun=" ".join(["cd", shlex.quote(cwd), "&&", *params, *again]),
+        rerun=" ".join([setup, *params, *again]),
         pareto_front=front,
     )
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from hpd.protocol.command import render
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
+from hpd.protocol.python_command import without_env
 from hpd.protocol.spec import StudySpec, Submitter
 
 Env = dict[bytes, bytes]
@@ -19,6 +20,7 @@ class Job(Struct, frozen=True):
     spec: StudySpec
     submitter: Submitter
     runtime: str
+    opened: float  # when the study was last submitted, retried or extended
     params: dict[str, Any]
     devices: list[str]
     cpus: float
@@ -62,14 +64,18 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     return env
 
 
-def arguments(job: Job, env: Env) -> list[str]:
-    return render(
+def arguments(job: Job, env: Env, runtime: str) -> list[str]:
+    argv = render(
         job.spec.command,
         job.params,
         trial_dir=job.trial_dir,
         params_file=job.params_file,
         env={os.fsdecode(name): value.decode(errors="replace") for name, value in env.items()},
     )
+    for at, word in enumerate(argv[: len(argv) - len(without_env(argv))]):
+        if word.startswith("PYTHONPATH="):  # it would hide the hooks
+            argv[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
+    return argv
 
 
 def prepare_folders(job: Job) -> None:

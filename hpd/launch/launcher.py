@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 
+import anyio
 from anyio.abc import TaskGroup
 
 from hpd.core.events import Event, Lost, Noted
@@ -65,6 +66,7 @@ class Launcher:
             try:
                 await self._begin(job, shim, kept)
             except (OSError, ValueError) as error:
+                await anyio.sleep(1)  # a lack of descriptors or disk may pass
                 self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
                 return
             await shim.follow(self._on_output)
@@ -73,7 +75,7 @@ class Launcher:
         runtime = self._runtimes.path(job.runtime)
         shared = jobs.shared_variables(job, self._home, runtime)
         own = jobs.own_variables(job, shim.socket)
-        argv = jobs.arguments(job, shared | own)
+        argv = jobs.arguments(job, shared | own, runtime)
         command = parse_python(argv)
         jobs.prepare_folders(job)
 
@@ -104,6 +106,7 @@ class Launcher:
             overlay=own,
             cwd=job.submitter.cwd,
             umask=job.submitter.umask,
+            limits=job.submitter.limits,
             timeout=job.spec.timeout,
             metrics=[objective.name for objective in job.spec.objectives],
             log=job.log,

@@ -5,6 +5,7 @@ is alive, its closing proves that it is gone, and a reused pid can never be take
 """
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
 from hpd.trial.codec import Unframer
+
+log = logging.getLogger(__name__)
 
 
 class Shim:
@@ -41,7 +44,11 @@ class Shim:
     def listen(self) -> socket.socket:
         """The socket to hand to a new shim, with our line already waiting on it."""
         listener = sockets.listen(self.socket)
-        self.connect()
+        try:
+            self.connect()
+        except OSError:
+            listener.close()
+            raise
         return listener
 
     def connect(self) -> None:
@@ -83,6 +90,14 @@ class Shim:
                 self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)
 
     async def _read_journal(self) -> None:
+        while True:
+            try:
+                return await self._read_new_entries()
+            except OSError as error:  # out of descriptors, say. The result must not be lost for it
+                log.warning("cannot read %s yet: %s", self.journal, error)
+                await anyio.sleep(1)
+
+    async def _read_new_entries(self) -> None:
         # What can't be decoded was torn by a power cut, and nothing after it can be trusted.
         with contextlib.suppress(FileNotFoundError, ValueError), open(self.journal, "rb") as file:
             file.seek(self._offset)

@@ -36,8 +36,8 @@ class Template:
 
     async def run(self) -> None:
         """Lasts as long as the process."""
-        ours, theirs = socket.socketpair()
         try:
+            ours, theirs = socket.socketpair()
             with self._closing, ours:
                 with theirs:
                     argv, env = self._recipe(theirs.fileno())

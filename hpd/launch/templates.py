@@ -3,11 +3,12 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Hashable, Iterator
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpd.launch.job import Env, Job
@@ -29,7 +30,9 @@ serve_cold(int(sys.argv[2]))"""
 class _Entry(Struct, eq=False):
     key: Hashable
     template: Template
+    started: float = field(default_factory=time.time)
     devices: bytes | None = None
+    stopped_by: str | None = None  # what was wrong with the import that it stops short of
     users: int = 0
     idle_since: float = 0.0
 
@@ -47,30 +50,44 @@ class Templates:
         cwd, umask = job.submitter.cwd, job.submitter.umask
         key = (replace(command, arguments=0), cwd, umask, frozenset(shared.items()))
 
-        def recipe(control: int) -> tuple[list[str], Env]:
-            target = f"-m {command.target}" if command.is_module else command.target
-            order = {b"HPD_TEMPLATE": os.fsencode(f"probe:{control}:{target}")}
-            # With the lease's cards, in case an import does reach for one.
-            return [*command.interpreter, "-c", "pass"], shared | order | {_DEVICES: own[_DEVICES]}
+        devices, asked = own[_DEVICES], time.time()
+
+        def start(limit: int = -1, stopped_by: str | None = None) -> _Entry:
+            def recipe(control: int) -> tuple[list[str], Env]:
+                target = f"-m {command.target}" if command.is_module else command.target
+                order = {b"HPD_TEMPLATE": os.fsencode(f"probe:{control}:{limit}:{target}")}
+                # With the lease's cards, in case an import does reach for one.
+                return [*command.interpreter, "-c", "pass"], shared | order | {_DEVICES: devices}
+
+            patience = min(max(job.spec.timeout or 1e9, _LEAST_PATIENCE), _MOST_PATIENCE)
+            entry = self._start(key, Template(recipe, cwd, umask, patience))
+            entry.devices, entry.stopped_by = devices, stopped_by
+            return entry
 
         tried: set[_Entry] = set()
         while True:
-            candidates = [entry for entry in self._current(key) if entry not in tried]
-            if candidates:
-                entry = min(candidates, key=lambda entry: entry.devices != own[_DEVICES])
-            else:
-                patience = min(max(job.spec.timeout or 1e9, _LEAST_PATIENCE), _MOST_PATIENCE)
-                entry = self._start(key, Template(recipe, cwd, umask, patience))
-                entry.devices = own[_DEVICES]
+            # Nothing can track all that imports depend on, so a study gets none that were done
+            # before it was submitted, retried or extended.
+            opened = min(job.opened, asked)  # in case the clock has been set back
+            fresh = [x for x in self._current(key) if x.started >= opened and x not in tried]
+            entry = min(fresh, key=lambda x: x.devices != devices) if fresh else start()
+            tried.add(entry)
             with self._using(entry):
                 answer = await entry.template.answer()
+                if isinstance(answer, Unsafe) and answer.safe and not entry.stopped_by:
+                    if entry.key is not None:  # the first to hear of it
+                        entry.key = None
+                        start(answer.safe, answer.reason)
+                    continue
                 personal = sorted(own.keys() & set(answer.read) - {_DEVICES})
                 if personal and isinstance(answer, Ready):
                     answer = Unsafe(f"an import reads {personal[0].decode()}")
-                if entry.devices == own[_DEVICES] or _DEVICES not in answer.read:
+                elif isinstance(answer, Ready) and entry.stopped_by:
+                    advice = f"Each trial does the later imports by itself, as {entry.stopped_by}."
+                    answer = replace(answer, advice=advice)
+                if entry.devices == devices or _DEVICES not in answer.read:
                     yield entry.template, answer
                     return
-            tried.add(entry)
 
     @contextlib.asynccontextmanager
     async def cold(self, runtime: str) -> AsyncIterator[tuple[Template, Ready | Unsafe]]:
@@ -108,8 +125,8 @@ class Templates:
         finally:
             entry.users -= 1
             entry.idle_since = anyio.current_time()
-            if not entry.users and not entry.template.has_answered:
-                self._drop(entry)  # its trials were cancelled, perhaps because an import hangs
+            if not entry.users and (entry.key is None or not entry.template.has_answered):
+                self._drop(entry)  # outdated, or its trials were cancelled while an import hung
             for surplus in self._idle()[:-MOST_IDLE]:
                 self._drop(surplus)
             if not self._sweeping and not self._tasks.cancel_scope.cancel_called:
@@ -125,7 +142,7 @@ class Templates:
         self._sweeping = False
 
     def _idle(self) -> list[_Entry]:
-        idle = (entry for entry in self._entries if not entry.users)
+        idle = (x for x in self._entries if not x.users and x.template.has_answered)
         return sorted(idle, key=lambda entry: entry.idle_since)
 
     def _drop(self, entry: _Entry) -> None:

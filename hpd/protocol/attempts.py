@@ -23,6 +23,7 @@ class Order(Struct, frozen=True):
     overlay: dict[bytes, bytes]  # for a warm start: the variables of this attempt
     cwd: str
     umask: int
+    limits: dict[int, int]
     timeout: float | None
     metrics: list[str]
     log: str
@@ -38,6 +39,7 @@ class Ready(_Tagged, frozen=True):
 
 class Unsafe(_Tagged, frozen=True):
     reason: str
+    safe: int = 0  # how many imports came before the bad one, if they are worth a template
     read: list[bytes] = []
     files: dict[bytes, list[int]] = {}
 
@@ -85,6 +87,7 @@ class Exit(_Tagged, frozen=True):
     status: int  # negative for a signal
     stopped_for: Literal["request", "timeout", "signal"] | None
     tail: bytes
+    exception: str | None = None  # the uncaught one that ended a Python process just then
 
 
 Entry = Start | Report | Retract | Checkpoint | Note | Exit

@@ -18,18 +18,26 @@ class PythonCommand(Struct, frozen=True):
     arguments: int  # how many words follow
 
 
-def parse_python(argv: Sequence[str]) -> PythonCommand | None:
+def without_env(argv: Sequence[str]) -> list[str]:
+    """The command that follows `env NAME=value`."""
     words = list(argv)
-    head = []
     if words and os.path.basename(words[0]) == "env":
-        head.append(words.pop(0))
+        words.pop(0)
         while words and re.match(r"\w+=", words[0]):
-            if words[0].startswith(("HPD_", "CUDA_VISIBLE_DEVICES=")):
-                return None  # each trial's own value would replace it
-            head.append(words.pop(0))
-    if not words or not _INTERPRETER.fullmatch(os.path.basename(words[0])):
+            words.pop(0)
+    return words
+
+
+def is_python(argv: Sequence[str]) -> bool:
+    return any(_INTERPRETER.fullmatch(os.path.basename(word)) for word in without_env(argv)[:1])
+
+
+def parse_python(argv: Sequence[str]) -> PythonCommand | None:
+    words = without_env(argv)[1:]
+    head = list(argv[: len(argv) - len(words)])
+    # Each trial's own value would replace one that `env` gave the template.
+    if not is_python(argv) or any(x.startswith(("HPD_", "CUDA_VISIBLE_DEVICES=")) for x in head):
         return None
-    head.append(words.pop(0))
     while words:
         word = words.pop(0)
         if not word.startswith("-"):

@@ -91,6 +91,7 @@ class Submitter(Struct, frozen=True):
     cwd: str
     env: dict[bytes, bytes]
     umask: int
+    limits: dict[int, int] = {}  # soft resource limits
 
     def __repr__(self) -> str:
         return f"Submitter(cwd={self.cwd!r})"

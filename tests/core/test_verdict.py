@@ -25,6 +25,7 @@ def failure(output, status=1):
         (f"\r 5%|#| 3/60{TRACEBACK}KeyError: 1\n\r 5%|#| 3/60\n", "KeyError: 1"),
         (f"\udcff\udcfe\0\1{TRACEBACK}Oops: 1\nbye\n", "Oops: 1"),
         (f"{TRACEBACK}ImportError: \nX needs Y\n", "ImportError: X needs Y"),
+        (f"{TRACEBACK}OSError\n" + "step\n" * 20 + "no data", "no data (and earlier, OSError)"),
         (RANKED, "KeyError: 1"),
         ("usage: t.py\n\x1b[31mt.py: error: no --lr\x1b[0m\n", "t.py: error: no --lr"),
     ],

@@ -12,6 +12,7 @@ FAULTS = {
         "raise ValueError('the real cause')",
         "exit status 1: ValueError: the real cause",
     ),
+    "long message": ("raise KeyError(list(range(20_000)))", "exit status 1: KeyError: [0, 1, 2"),
     "segfault": ("import ctypes; ctypes.string_at(0)", "killed by SIGSEGV"),
     "abort": ("os.abort()", "killed by SIGABRT"),
     "sigkill": ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
@@ -90,6 +91,8 @@ def test_a_study_whose_first_trials_fail_alike_stops_early_and_can_be_retried(hp
     assert "raise KeyError(sys.argv[1])" in shown
     assert len(hpd.json("trials", "s")) <= 6
     hpd.write("train.py", "print('loss=1')")
+    hpd.ctl("retry", "s", "0")
+    assert hpd.json("wait", "s", status=1)["counts"]["completed"] == 1
     hpd.ctl("retry", "s")
     assert hpd.json("wait", "s")["counts"] == {"completed": 20}
 

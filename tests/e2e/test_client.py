@@ -41,7 +41,7 @@ def test_tables_show_the_results(hpd):
 def test_the_rerun_command_works_and_shows_no_secret(hpd):
     hpd.env["TOKEN"] = "hunter 2"
     hpd.submit(
-        "import sys; print('loss=1', sys.argv[1:])",
+        "import os, sys; os.listdir(sys.argv[2]); print('loss=1', sys.argv[1:])",
         wait=True,
         command="python train.py --key=${envvar:TOKEN} ${trial_dir}",
         metric="loss",

@@ -168,3 +168,15 @@ def test_a_study_is_on_disk_before_it_is_acknowledged(hpd):
     assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
     assert db.execute("SELECT id, name FROM studies").fetchall() == [(study["id"], "kept")]
     db.close()
+
+
+def test_more_clients_than_descriptors_harm_neither_the_daemon_nor_its_trials(bench):
+    bench.run("sh", "-c", "ulimit -n 64; hpd start --gpus=none")
+    study = bench.submit("open('began', 'w').write('1'); wait_for('go')", run_cap=4)
+    bench.read("began")
+    crowd = [sockets.connect(str(bench.home / "hpd.sock")) for _ in range(100)]
+    bench.touch("go")
+    until(lambda: "study 1 is over" in (bench.home / "hpd.log").read_text())
+    for line in crowd:
+        line.close()
+    assert bench.status(study)["counts"] == {"completed": 4}

@@ -115,3 +115,11 @@ def test_a_wrapper_around_python_runs_the_script_once_for_each_trial(hpd, option
     )
     assert [trial["attempts"][0]["start"] for trial in trials] == [start] * 2
     assert hpd.read("runs").replace("\n", "") == "11"
+
+
+@pytest.mark.parametrize("command", ["python train.py", "sh -c 'python train.py'"])
+def test_the_submitters_resource_limits_are_used(hpd, command):
+    hpd.write("train.py", "import resource; print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])")
+    assert (
+        hpd.run("sh", "-c", f"ulimit -Sn 333; hpctl submit --wait -- {command}").stdout == "333\n"
+    )

@@ -45,7 +45,9 @@ def stored(hpd, name, trial=0):
     return [list(row) for row in rows]
 
 
-@pytest.mark.parametrize("command", ["python train.py", "sh -c 'python train.py $0'"])
+@pytest.mark.parametrize(
+    "command", ["env PYTHONPATH=. python train.py", "sh -c 'python train.py $0'"]
+)
 def test_an_unchanged_trainer_reports_exactly_and_saves_in_its_own_folder(hpd, command):
     study = hpd.submit(
         TRAINER,
@@ -61,7 +63,7 @@ def test_an_unchanged_trainer_reports_exactly_and_saves_in_its_own_folder(hpd, c
         assert [step for step, _ in losses] == [2, 4, 6]
         assert stored(hpd, "eval_loss", trial["number"]) == losses
         assert (trial["value"], trial["checkpoint"]) == (losses[-1][1], str(out / "checkpoint-6"))
-        assert trial["attempts"][0]["start"] == ("warm" if command.startswith("python") else "cold")
+        assert trial["attempts"][0]["start"] == ("warm" if command.startswith("env") else "cold")
     assert study["best"]["params"] == {"lr": 0.1}
     assert [path.name for path in (hpd.work / "out").iterdir()] == ["by the script itself"]
     assert sum("output_dir" in note for note in study["notes"]) == 1
@@ -71,6 +73,12 @@ def test_a_single_job_keeps_its_output_dir(hpd):
     hpd.write("train.py", TRAINER)
     job = hpd.json("submit", "--wait", "--", "python", "train.py", "--lr=0.1")
     assert hpd.trials(job)[0]["checkpoint"] == str(hpd.work / "out/checkpoint-6")
+
+
+def test_a_trainer_that_has_lost_the_hook_is_noted(hpd):
+    command = ["sh", "-c", "PYTHONPATH=. python train.py --lr=0.1"]
+    study = hpd.submit(TRAINER, wait=True, command=command, metric="eval_loss")
+    assert "without hpd's hook" in study["notes"][0]
 
 
 def test_printed_lines_count_from_any_language(hpd):

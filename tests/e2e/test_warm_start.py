@@ -92,6 +92,27 @@ PROBES = {
         import lib
         print(missing)
     """,
+    "optional name": """
+        try:
+            from typing import NoSuchThing
+        except ImportError:
+            NoSuchThing = None
+        import lib
+    """,
+    "warning filters": """
+        import warnings
+        warnings.filterwarnings("ignore", category=UserWarning)
+        import warns, lib
+        print(warnings.filters, warnings.filterwarnings.__name__)
+    """,
+    "deprecated import": "import os\nimport warns, lib",
+    "path entry that is already there": """
+        import os, sys
+        sys.path.append(os.getcwd() + "/site-packages")
+        import lib
+        print(sys.path)
+    """,
+    "generator of an own module": "import lib, rows; lib.kept = rows.read(); next(lib.kept)",
     "path entry": """
         import sys
         from pathlib import Path
@@ -109,6 +130,12 @@ PROBES = {
             pool.close(); pool.join()
     """,
 }
+WARNS = """
+    import warnings
+    warnings.warn("a remark")
+    warnings.warn("an old module", DeprecationWarning, stacklevel=2)
+    warnings.simplefilter("always", BytesWarning)
+"""
 LIB = """
     import atexit, os
     SETTING = os.environ.get("SETTING")
@@ -124,6 +151,8 @@ def lab(hpd):
     hpd.write("site-packages/lib.py", LIB)
     hpd.write("site-packages/other.py", "WHERE = 'installed'")
     hpd.write("site-packages/seeds.py", "import random; random.seed(1)")
+    hpd.write("site-packages/warns.py", WARNS)
+    hpd.write("rows.py", "def read():\n try: yield 1\n finally: print('cleaned up')")
     hpd.write("vendored/other.py", "WHERE = 'vendored'")
     hpd.write("settings.py", "import os\nos.environ.update({'SETTING': 'from settings'})")
     hpd.env |= {"PYTHONPATH": str(hpd.work / "site-packages"), "IMPORTS": str(hpd.work / "imports")}
@@ -211,21 +240,50 @@ def test_imports_after_an_unknown_line_are_left_to_the_trial_with_advice(lab):
     assert re.search(r"imports lib by itself.*train\.py:2", study["notes"][0])
 
 
-def test_an_edit_or_an_install_is_never_served_from_a_stale_template(lab):
-    script = "import os\nos.environ['SETTING'] = '{}'\nimport lib\nprint(lib.SETTING)"
+def test_the_advice_covers_imports_in_own_modules_and_functions(lab):
+    lab.write("helper.py", "import other\ndef main():\n import torch")
+    study = lab.submit("import os\nos.getpid()\nimport helper", wait=True, run_cap=2)
+    assert "imports other, torch by itself" in study["notes"][0]
+
+
+def test_a_star_import_may_replace_a_value_that_was_known(lab):
+    lab.write("local.py", "VALUE = 'local'")
+    script = "import os\nVALUE = 'default'\nfrom local import *\nos.environ['SETTING'] = VALUE"
+    lab.write("probe.py", f"{script}\nimport lib\nprint(lib.SETTING)")
+    assert_alike(lab, "python", "probe.py")
+
+
+def test_a_new_study_never_gets_imports_from_before_it_was_submitted(lab):
     for value in "ab":
-        assert lab.log(lab.submit(script.format(value), wait=True)).startswith(value)
-    (lab.work / "site-packages/lib.py").unlink()
-    lab.write("site-packages/lib/__init__.py", "SETTING = 'upgraded'")
-    assert lab.log(lab.submit(wait=True)) == "upgraded\n"
+        lab.write("site-packages/other.py", f"WHERE = '{value * ord(value)}'")
+        assert lab.log(lab.submit("import other; print(other.WHERE)", wait=True))[0] == value
 
 
-def test_a_killed_template_is_replaced(lab):
-    lab.study("import lib")
-    template = lab.titled("hpd template")[0]
-    template.kill()
-    until(lambda: not template.is_running())
-    assert [x["start"] for x in lab.study()[0]["attempts"]] == ["warm"]
+@pytest.mark.parametrize("change", ["edit", "kill"])
+def test_a_template_is_replaced_after_an_edit_or_its_death(lab, change):
+    script = "import os\nos.environ['SETTING'] = '{}'\nimport lib\nprint(lib.SETTING)\nimport gate"
+    lab.write("gate.py", "wait_for('go')")
+    study = lab.submit(script.format("old"), run_cap=2, max_concurrent=1)
+    until(lambda: lab.log(study))
+    if change == "edit":
+        lab.write("train.py", script.format("new"))
+    else:
+        (template,) = lab.titled("hpd template")
+        template.kill()
+        until(lambda: not template.is_running())
+    lab.touch("go")
+    lab.ctl("wait", study["id"])
+    assert [x["start"] for x in lab.trials(study)[1]["attempts"]] == ["warm"]
+    assert lab.log(study, 1).startswith("new" if change == "edit" else "old")
+
+
+def test_slow_imports_before_an_unsafe_one_stay_warm(lab):
+    lab.write("site-packages/slow.py", "import time; time.sleep(0.6)")
+    lab.write("site-packages/unsafe.py", "log = open('shared.log', 'a')")
+    study = lab.submit("import slow, lib, unsafe", wait=True, run_cap=3)
+    assert {trial["attempts"][0]["start"] for trial in lab.trials(study)} == {"warm"}
+    assert lab.read("imports") == "imported\n" * 2
+    assert "shared.log open" in study["notes"][0]
 
 
 @pytest.mark.parametrize(
@@ -259,9 +317,12 @@ def test_loading_cuda_without_initialising_it_stays_warm(lab, stand_in_libraries
     assert lab.study("import loads")[0]["attempts"][0]["start"] == "warm"
 
 
-def test_an_own_module_with_a_standard_name_wins_as_usual(lab):
-    lab.write("selectors.py", "MINE = True")
-    lab.write("probe.py", "import selectors; print(selectors.MINE)")
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_an_own_module_with_a_standard_name_wins_as_usual(lab, folder):
+    lab.write(f"{folder}/selectors.py", "MINE = True")
+    lab.write(
+        "probe.py", "import sys; sys.path.insert(0, 'src'); import selectors as s; print(s.MINE)"
+    )
     assert_alike(lab, "python", "probe.py", start="cold")
 
 

@@ -20,7 +20,7 @@ def read(*chunks, wanted=()):
         ("loss: 0.31.", {"loss": 0.31}),
         ("Epoch 3, val/loss = -1.5E-3, acc: 91%", {"val/loss": -0.0015, "acc": 91}),
         ("a=1,b=.5;c=+2.", {"a": 1, "b": 0.5, "c": 2}),
-        ("tokens: 1,234,567", {"tokens": 1234567}),
+        ("ppl: 1,234.5", {"ppl": 1234.5}),
         ("loss=inf", {"loss": math.inf}),
         ("2026-01-02 10:11:12,345 INFO:root:loss=2", {"loss": 2}),
         ('{"loss": 1, "eval": {"f1": 0.5}, "ok": true}', {"loss": 1, "eval.f1": 0.5}),
@@ -39,12 +39,14 @@ def test_lines_as_people_print_them(line, values):
     "line",
     [
         b"at: 10:11:12 on: 2026-01-02 version=1.2.3 batch: 3/60",
-        b"loss=0,31",
+        b"loss=0,31 sizes=128,256 device='cuda:0'",
+        b"mask=" + b"01" * 30_000 + b"b",
         b"level: info, name=nanny, id=12ab",
         b"100%|###| 60/60 [00:20<00:00, 2.8it/s, loss=9]",
         b"\xff\xfe loss=1",
         b"\0 loss=1",
     ],
+    ids=lambda line: line[:20],
 )
 def test_what_only_looks_like_a_metric_is_passed_over(line):
     assert read(line) == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
@@ -20,6 +21,23 @@ _HOOKS = {
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+    atexit.register(_send_uncaught_exception)
+
+
+def _send_uncaught_exception() -> None:
+    """Output is a poor witness: it may hold handled tracebacks, or a message of many pages."""
+    error = getattr(sys, "last_value", None)
+    if error is None:
+        return
+    try:
+        import traceback
+
+        from hpd.trial import channel
+
+        lines = traceback.format_exception_only(type(error), error)
+        channel.send("exception", text="".join(x for x in lines if x[0] != " ")[:2000])
+    except Exception:  # the script may have shadowed or broken any module
+        pass
 
 
 class _Finder:

@@ -29,6 +29,10 @@ class Journal:
         # While merging: the last, lowest and highest value of each name, each with its step.
         self._held: dict[str, list[tuple[float, int | None]]] = {}
 
+    @property
+    def has_direct_reports(self) -> bool:
+        return bool(self._direct)
+
     def add(self, kind: str, **fields: Any) -> None:
         self._unwritten += codec.frame(codec.pack({"type": kind, **fields}))
 

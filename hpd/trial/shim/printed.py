@@ -10,8 +10,11 @@ from typing import Any
 
 LONGEST_LINE = 65536
 
+# Bounded, since a long run of digits must not make the search backtrack. Commas count only before
+# a decimal point: 128,256 may be a list.
 _NUMBER = (
-    r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?:\.\d*)?|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,6}\.\d{1,60}|\d{1,40}(?:\.\d{0,60})?|\.\d{1,60})"
+    r"(?:e[-+]?\d{1,4})?|nan|inf(?:inity)?)"
 )
 # What reprs put around a number: tensor(0.3), np.float32(0.3), '0.3'.
 _WRAPPER = r"""(?:(?:tensor|array|np\.\w+)\(\[?|["'])?"""
@@ -29,7 +32,7 @@ class PrintedMetrics:
     def __init__(self, wanted: Sequence[str]) -> None:
         """`wanted` names are recognised even if they hold spaces or brackets."""
         names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
-        names.append(r"[^\W\d][\w./@-]{0,99}")
+        names.append(r"(?!cuda:)[^\W\d][\w./@-]{0,99}")
         self._pair = re.compile(
             rf"""(?<![\w./@-])({"|".join(names)})["']?[ \t]*[=:][ \t]*{_WRAPPER}"""
             rf"((?i:{_NUMBER})){_NUMBER_ENDS}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -102,6 +103,12 @@ def _become_shim(order: dict[str, Any], listener: socket.socket) -> None:
     for fd in (journal.fd, log.fd, output, output_end):
         os.close(fd)
     os.umask(order["umask"])
+    for kind, soft in order["limits"].items():
+        hard = resource.getrlimit(kind)[1]
+        try:
+            resource.setrlimit(kind, (soft, hard))
+        except ValueError:  # more than the daemon may give
+            resource.setrlimit(kind, (hard, hard))
     try:
         os.chdir(order["cwd"])
     except OSError as error:

@@ -23,6 +23,11 @@ LINGER = 0.5  # for helpers such as `tee` to finish by themselves once the comma
 _TICK = 0.05  # the daemon is woken at most this often
 _TAIL = 16384  # bytes of output that go into the exit record
 _CHUNK = 2**20
+_NO_HOOK = (
+    "A Trainer ran without hpd's hook, so its metrics are the rounded ones that it prints, and "
+    "trials share its output_dir unless you pass ${trial_dir}. If the command sets PYTHONPATH, "
+    "make it keep the old value: PYTHONPATH=$PYTHONPATH:yours"
+)
 
 
 class Supervisor:
@@ -39,6 +44,8 @@ class Supervisor:
         self._command, self._output = command, output
         self._printed = PrintedMetrics(order["metrics"])
         self._tail = b""
+        self._saw_trainer = False
+        self._exceptions: dict[int, tuple[str, float]] = {}  # by pid, with the time
         self._peers: dict[socket.socket, codec.Unframer] = {}
         self._daemons: set[socket.socket] = set()
         self._status: int | None = None
@@ -78,6 +85,7 @@ class Supervisor:
             status=self._status,
             stopped_for=self._stopped_for,
             tail=self._tail,
+            exception=self._exception(),
         )
         while not self._journal.flush():
             time.sleep(1)  # the disk is full, and the result must not be lost
@@ -85,6 +93,13 @@ class Supervisor:
         # kernel has taken apart the memory shared with the template.
         for sock in [self._listener, *self._peers]:
             sock.close()
+
+    def _exception(self) -> str | None:
+        """The command's own, or that of a process whose end brought on the command's."""
+        if self._command in self._exceptions:
+            return self._exceptions[self._command][0]
+        recent = [text for text, at in self._exceptions.values() if time.monotonic() - at < 5]
+        return recent[-1] if recent else None
 
     def _reap(self) -> bool:
         """Says whether any descendant is left."""
@@ -107,6 +122,8 @@ class Supervisor:
         while self._output in self._selector.get_map() and self._read_output():
             pass
         self._find_metrics(b"\n")
+        if self._saw_trainer and not self._journal.has_direct_reports:
+            self._journal.add("note", topic="hook", text=_NO_HOOK)
 
     def _stop(self, cause: str) -> None:
         if self._status is None and self._stopped_for is None:
@@ -156,6 +173,8 @@ class Supervisor:
     def _find_metrics(self, data: bytes) -> None:
         for values in self._printed.feed(data):
             step = values.pop("step", math.nan)
+            if "train_steps_per_second" in values:
+                self._saw_trainer = True
             whole = step.is_integer() and 0 <= step < 2**63
             self._journal.report(int(step) if whole else None, values, printed=True)
 
@@ -200,6 +219,8 @@ class Supervisor:
             step = None if message["step"] is None else min(int(message["step"]), 2**63 - 1)
             values = {str(name): float(value) for name, value in message["values"].items()}
             self._journal.report(step, values, printed=False)
+        elif kind == "exception":
+            self._exceptions[sockets.peer(peer)[0]] = str(message["text"]), time.monotonic()
         elif kind == "checkpoint":
             self._journal.add(kind, path=str(message["path"]))
         elif kind == "note":

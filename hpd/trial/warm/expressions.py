@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import operator
 import os
 import pathlib
@@ -45,6 +46,10 @@ class Scope:
         self._values: dict[str, Any] = {"__name__": name, "__file__": file}
 
     def bind_import(self, name: str, origin: str) -> None:
+        if name == "*":  # it may replace any of them
+            self._values = {
+                x: self._values[x] for x in ("__name__", "__file__") if x in self._values
+            }
         self._values.pop(name, None)
         self._origins[name] = origin
 
@@ -96,8 +101,11 @@ class Scope:
             return node.value
         if isinstance(node, ast.Name) and node.id in self._values:
             return self._values[node.id]
-        if node is not None and self.dotted(node) == "typing.TYPE_CHECKING":
+        dotted = self.dotted(node) if node else None
+        if dotted == "typing.TYPE_CHECKING":
             return False
+        if dotted and dotted.endswith("Warning"):
+            return getattr(builtins, dotted)
         if isinstance(node, ast.JoinedStr):
             return "".join(str(value(part)) for part in node.values)
         if isinstance(node, ast.FormattedValue) and node.conversion < 0 and not node.format_spec:

@@ -11,40 +11,43 @@ from typing import Any
 from hpd.trial.warm import Unsafe, hazards, sources, stamp
 from hpd.trial.warm.prelude import Prelude
 from hpd.trial.warm.randomness import Randomness
+from hpd.trial.warm.settings import Settings
 
 
 class Imports:
-    def __init__(self, words: list[str], at_start: set[str]) -> None:
+    def __init__(self, words: list[str], at_start: set[str], limit: int) -> None:
         """`words` is `[script]` or `["-m", module]`. `at_start` names what plain Python loads."""
         self._module = words[1] if len(words) == 2 else None
         self._script = os.path.join(os.getcwd(), words[0])
-        self._at_start = at_start
         self._argv = _WatchedArgv(sys.argv)
         self._randomness = Randomness()
+        self._settings = Settings(set(sys.modules) - at_start)
+        self._prelude = Prelude(self._module, self._settings, self._check, limit)
+        self._open_before: dict[int, str] = {}
         self._output = b""
-        #: Variables that were read: the template serves only trials that agree on them.
-        self.variables: list[bytes] = []
-        #: Each path that was relied on, with its stamp.
-        self.files: dict[bytes, list[int]] = {}
-        self.advice: str | None = None
+        self._variables: list[bytes] = []
 
-    def run(self) -> None:
-        """Raises Unsafe if a fork of this process would differ from a fresh one."""
-        prelude = Prelude(self._module)
-        before = hazards.open_files()
-        self.files = {os.fsencode(path): stamp(path) for path in sources.library_folders()}
+    def run(self) -> dict[str, Any]:
+        """The answer for the daemon: `ready`, or `unsafe` if a fork would behave differently."""
+        files = {path: stamp(path) for path in sources.library_folders()}
+        answer: dict[str, Any]
         try:
             with self._captured_output(), self._as_the_script_starts():
-                sources.check_nothing_is_shadowed(set(sys.modules) - self._at_start)
+                self._open_before = hazards.open_files()
                 with self._watched_variables(), self._randomness.watch():
-                    prelude.run(self._script)
-                prelude.undo()
-        finally:
-            self.files.update({os.fsencode(path): at for path, at in prelude.files.items()})
+                    self._prelude.run(self._script)
+                answer = {"type": "ready", "advice": self._prelude.advice()}
+                self._settings.undo()
+        except Unsafe as why:
+            answer = {"type": "unsafe", "reason": str(why), "safe": self._prelude.safe_imports}
+        files.update(self._prelude.files)
+        stamps = {os.fsencode(path): at for path, at in files.items()}
+        return {**answer, "read": self._variables, "files": stamps}
+
+    def _check(self) -> None:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
-        hazards.check(before)
-        self.advice = prelude.advice
+        hazards.check(self._open_before)
 
     def hand_over(self, arguments: list[str]) -> None:
         """Makes a forked process look as if it had done the imports itself."""
@@ -59,16 +62,14 @@ class Imports:
     def _as_the_script_starts(self) -> Iterator[None]:
         """Sets up, for a while, what the interpreter will set up just before it runs the script."""
         first = os.getcwd() if self._module else os.path.dirname(os.path.realpath(self._script))
-        entries = [] if getattr(sys.flags, "safe_path", False) else [first]
+        if not getattr(sys.flags, "safe_path", False):
+            self._settings.add_to_path(0, first)
         main, argv = vars(sys.modules["__main__"]), sys.argv
-        sys.path[:0] = entries
         sys.argv = self._argv
         main["__file__"] = self._script
         yield
         del main["__file__"]
         sys.argv = argv
-        for entry in entries:
-            sys.path.remove(entry)
 
     @contextlib.contextmanager
     def _captured_output(self) -> Iterator[None]:
@@ -117,7 +118,7 @@ class Imports:
             yield
         finally:
             kind.__getitem__, kind.__setitem__, kind.__iter__ = get, put, walk
-            self.variables = sorted(names)
+            self._variables = sorted(names)
 
 
 class _WatchedArgv(list):  # type: ignore[type-arg]

@@ -32,6 +32,7 @@ class Plan:
     def __init__(self, at_start: set[str]) -> None:
         self._modules = dict(sys.modules)
         self._names = [name for name in self._modules if name not in at_start]
+        self._libraries = self._modules.keys() - {"__main__"}
         self._hooks = (
             ctypes.cast(libc._exit, ctypes.c_void_p),
             ctypes.cast(libc.fflush, ctypes.c_void_p),
@@ -58,7 +59,7 @@ class Plan:
         sys.ps2 = _Tripwire(self._spare_libraries)
 
     def _spare_libraries(self) -> None:
-        if _flush_files_and_find_finalisers():
+        if _flush_files_and_find_finalisers(self._libraries):
             # A library may hold the last reference, so only a full teardown is sure to run it.
             gc.unfreeze()
             return
@@ -75,7 +76,7 @@ class _Tripwire:
         self._action()
 
 
-def _flush_files_and_find_finalisers() -> bool:
+def _flush_files_and_find_finalisers(libraries: set[str]) -> bool:
     """Says whether something that the trial made has more to do at its end than to be flushed."""
     objects = gc.get_objects()  # those of the template are frozen, and so are not listed
     kinds = {id(kind): kind for kind in map(type, objects)}
@@ -89,7 +90,8 @@ def _flush_files_and_find_finalisers() -> bool:
                 item.flush()
             elif type(item) is GeneratorType:
                 # One of the script's that stopped half way may have a `finally` to run.
-                found |= getattr(item.gi_frame, "f_globals", {}).get("__name__") == "__main__"
+                frame = item.gi_frame
+                found |= frame is not None and frame.f_globals["__name__"] not in libraries
             elif not (issubclass(type(item), io.IOBase) and item.closed):
                 found = True
     return found

@@ -1,23 +1,25 @@
 """Reads a script from the top, doing its library imports, until a line might affect them.
 
 None of the user's code is run. Their own modules are read in the same way, at the point where they
-would be imported. Variables and `sys.path` entries with known values are set as the script would
-set them, and taken back afterwards, since each trial runs those lines again.
+would be imported.
 """
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import os
 import sys
-import warnings
+import time
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
-from typing import Any
 
 from hpd.trial.warm import Unsafe, sources, stamp
+from hpd.trial.warm.advice import advise, parse
 from hpd.trial.warm.expressions import Scope, Unknown
+from hpd.trial.warm.settings import Settings
+
+#: Seconds of imports for which it is worth building a second template, to stop short of a bad one.
+_WORTH_KEEPING = 0.5
 
 
 class _Stop(Exception):
@@ -25,83 +27,68 @@ class _Stop(Exception):
 
 
 class _Missing(_Stop):
-    """An import will raise ModuleNotFoundError."""
+    """An import will raise ImportError. The text names it, if some of it has been run."""
 
 
 class _File:
     def __init__(self, name: str, package: str, path: str) -> None:
-        self.package, self.path, self.scope = package, path, Scope(name, path)
+        self.name, self.package, self.path, self.scope = name, package, path, Scope(name, path)
 
 
 class Prelude:
-    def __init__(self, module: str | None) -> None:
-        """`module` is what follows `python -m`."""
-        self._module = module
+    def __init__(
+        self, module: str | None, settings: Settings, check: Callable[[], None], limit: int
+    ) -> None:
+        """`module` is what follows `python -m`. `check` raises Unsafe after an import that is. No
+        more than `limit` imports are done, unless it is negative."""
+        self._module, self._settings, self._check, self._limit = module, settings, check, limit
         self._own: dict[str, ModuleSpec] = {}
-        self._variables: dict[str, tuple[str | None, str]] = {}  # before, and as set
-        self._path_entries: list[str] = []
-        self._stopped_at: str | None = None
-        self._left_over: list[str] = []
+        self._obstacle: str | None = None
+        self._entry: str | None = None
+        self._imports = 0
+        self._seconds = 0.0
         self.files: dict[str, list[int]] = {}
+        #: After Unsafe, how many imports went well, if they are worth keeping.
+        self.safe_imports = 0
 
     def run(self, script: str) -> None:
-        with contextlib.suppress(_Stop):
+        try:
             if self._module is None:
                 self._read(_File("__main__", "", script))
-                return
-            spec = self._own_module(self._module, main=True)
-            if spec.submodule_search_locations is not None:
+            elif self._own_module(self._module, main=True).submodule_search_locations is not None:
                 self._own_module(f"{self._module}.__main__", main=True)
+        except _Stop as stop:
+            if stop.args:
+                raise Unsafe(f"importing {stop} raises ImportError") from stop
+        self.safe_imports = 0
 
-    def undo(self) -> None:
-        for name, (before, value) in self._variables.items():
-            if os.environ.get(name) != value:
-                raise Unsafe(f"a library changes {name} after the script has set it")
-            if before is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = before
-        for entry in self._path_entries:
-            with contextlib.suppress(ValueError):
-                sys.path.remove(entry)
-
-    @property
     def advice(self) -> str | None:
-        """Says so if library imports are left for every trial to repeat."""
-        specs = [sources.find(name) for name in self._left_over if name not in sys.modules]
-        names = [
-            x.name for x in specs if x and sources.is_library(x) and not sources.is_standard(x)
-        ]
-        if not names or self._stopped_at is None:
-            return None
-        return (
-            f"Each trial imports {', '.join(dict.fromkeys(names))} by itself, because the line at "
-            f"{self._stopped_at} runs first. Trials start faster with those imports above it."
-        )
+        return advise(self._entry, self._obstacle) if self._entry else None
 
     def _read(self, file: _File) -> None:
         self.files[file.path] = stamp(file.path)
+        if file.name == "__main__" or self._entry is None:
+            self._entry = file.path
         try:
-            with open(file.path, "rb") as source, warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # the trial will show them
-                body = ast.parse(source.read()).body
+            body = parse(file.path).body
         except (OSError, SyntaxError, ValueError, RecursionError) as error:
             raise _Stop from error
         self._block(body, file)
 
     def _block(self, body: list[ast.stmt], file: _File) -> None:
-        for position, node in enumerate(body):
+        for node in body:
             try:
                 self._statement(node, file)
             except (_Stop, Unknown) as stop:
-                self._stopped_at = self._stopped_at or f"{file.path}:{node.lineno}"
-                self._left_over += [name for x in body[position + 1 :] for name in _imported(x)]
+                self._obstacle = (
+                    self._obstacle or f"the line at {file.path}:{node.lineno} runs first"
+                )
                 raise stop if isinstance(stop, _Stop) else _Stop from None
 
     def _statement(self, node: ast.stmt, file: _File) -> None:
         if isinstance(node, ast.Import):
             for alias in node.names:
-                self._import(alias.name, [])
+                self._import(alias.name, [], file, node.lineno)
                 top = alias.name.partition(".")[0]
                 file.scope.bind_import(alias.asname or top, alias.name if alias.asname else top)
         elif isinstance(node, ast.ImportFrom):
@@ -109,14 +96,14 @@ class Prelude:
                 module = resolve_name("." * node.level + (node.module or ""), file.package)
             except ImportError as error:
                 raise _Stop from error
-            self._import(module, [alias.name for alias in node.names])
+            self._import(module, [alias.name for alias in node.names], file, node.lineno)
             for alias in node.names:
                 file.scope.bind_import(alias.asname or alias.name, f"{module}.{alias.name}")
         elif isinstance(node, ast.Try):
             self._try(node, file)
         elif isinstance(node, ast.If) and not _is_inert(node, file.scope):
             self._block(node.body if file.scope.value(node.test) else node.orelse, file)
-        elif not self._apply_setting(node, file.scope):
+        elif not self._settings.apply(node, file.scope):
             if not _is_inert(node, file.scope):
                 raise _Stop
             _bind_names(node, file.scope)
@@ -128,13 +115,13 @@ class Prelude:
             caught = ("ImportError", "ModuleNotFoundError", "Exception", "BaseException")
             for handler in node.handlers:
                 if handler.type is None or any(x in ast.unparse(handler.type) for x in caught):
-                    self._stopped_at = None
+                    self._obstacle = None
                     self._block(handler.body + node.finalbody, file)
                     return
             raise
         self._block(node.orelse + node.finalbody, file)
 
-    def _import(self, module: str, names: list[str]) -> None:
+    def _import(self, module: str, names: list[str], file: _File, line: int) -> None:
         top = module.partition(".")[0]
         is_entry_package = self._module is not None and top == self._module.partition(".")[0]
         if top not in sys.modules:
@@ -147,15 +134,27 @@ class Prelude:
                     if inside is not None and sources.find(f"{module}.{name}", list(inside)):
                         self._own_module(f"{module}.{name}")
                 return
-        with sources.libraries_only():
-            try:
-                # The real statement, since lazy packages import only once a name is asked for.
-                exec(
-                    f"from {module} import {', '.join(names)}" if names else f"import {module}", {}
-                )
-            except (Exception, SystemExit) as error:
-                # Half a library is loaded now. A cold start shows the real error.
-                raise Unsafe(f"importing {module} raises {type(error).__name__}") from error
+        if self._imports == self._limit:
+            raise _Stop
+        # The real statement, since lazy packages import only once a name is asked for, and as if
+        # from the real line, which decides whether a DeprecationWarning is shown.
+        text = f"from {module} import {', '.join(names)}" if names else f"import {module}"
+        code = compile("\n" * (line - 1) + text, file.path, "exec", dont_inherit=True)
+        began = time.monotonic()
+        try:
+            with sources.libraries_only():
+                exec(code, {"__name__": file.name, "__file__": file.path})
+        except ImportError as error:
+            raise _Missing(module) from error
+        except (Exception, SystemExit) as error:
+            # Half a library is loaded now. A trial that imports it afresh shows the real error.
+            raise Unsafe(f"importing {module} raises {type(error).__name__}") from error
+        finally:
+            self._imports += 1
+            self._seconds += time.monotonic() - began
+            self._check()
+        if self._seconds >= _WORTH_KEEPING:
+            self.safe_imports = self._imports
 
     def _own_module(self, name: str, main: bool = False) -> ModuleSpec:
         if name in self._own and not main:
@@ -174,48 +173,6 @@ class Prelude:
             runs_as = "__main__" if main and not is_package else name
             self._read(_File(runs_as, name if is_package else parent, str(spec.origin)))
         return spec
-
-    def _apply_setting(self, node: ast.stmt, scope: Scope) -> bool:
-        """Carries out a line that sets variables or adds to `sys.path`. Says whether it was one."""
-        if isinstance(node, ast.Assign) and all(
-            isinstance(target, ast.Subscript) and scope.dotted(target.value) == "os.environ"
-            for target in node.targets
-        ):
-            for target in node.targets:
-                assert isinstance(target, ast.Subscript)
-                self._set(scope.value(target.slice), scope.value(node.value))
-            return True
-        if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
-            return False
-        call, function = node.value, scope.dotted(node.value.func)
-        if function == "os.environ.setdefault" and len(call.args) == 2:
-            name, value = map(scope.value, call.args)
-            self._set(name, os.environ.get(str(name), value))
-        elif function == "os.environ.update":
-            for given in call.args:
-                if not isinstance(given, ast.Dict):
-                    raise _Stop
-                for key, item in zip(given.keys, given.values):
-                    self._set(scope.value(key), scope.value(item))
-            for keyword in call.keywords:
-                self._set(keyword.arg, scope.value(keyword.value))
-        elif function in ("sys.path.insert", "sys.path.append"):
-            arguments = [scope.value(argument) for argument in call.args]
-            if [type(x) for x in arguments] != ([int, str] if "insert" in function else [str]):
-                raise _Stop
-            getattr(sys.path, function.rpartition(".")[2])(*arguments)
-            self._path_entries.append(arguments[-1])
-        else:
-            return False
-        return True
-
-    def _set(self, name: Any, value: Any) -> None:
-        try:
-            before = self._variables.get(name, (os.environ.get(name),))[0]
-            os.environ[name] = value
-        except (TypeError, ValueError, OSError) as error:
-            raise _Stop from error
-        self._variables[name] = (before, value)
 
 
 def _is_inert(node: ast.stmt, scope: Scope) -> bool:
@@ -250,11 +207,3 @@ def _bind_names(node: ast.stmt, scope: Scope, certain: bool = True) -> None:
             for part in ast.walk(target):
                 if isinstance(part, ast.Name):
                     scope.bind(part.id, node.value if certain and part is target else None)
-
-
-def _imported(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name.partition(".")[0] for alias in node.names]
-    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-        return [node.module.partition(".")[0]]
-    return []

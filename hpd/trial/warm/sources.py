@@ -45,8 +45,8 @@ def check_nothing_is_shadowed(loaded: Iterable[str]) -> None:
     """The script must get its own `queue.py`, say, though hpd has imported the standard one."""
     for name in loaded:
         spec = getattr(sys.modules[name], "__spec__", None)
-        if "." not in name and spec is not None and spec.has_location:
-            local = PathFinder.find_spec(name, sys.path[:1])
+        if "." not in name and spec is not None and spec.has_location and name != "hpd":
+            local = PathFinder.find_spec(name)
             if local is not None and local.has_location and local.origin != spec.origin:
                 raise Unsafe(f"{local.origin} has the name of a standard module")
 

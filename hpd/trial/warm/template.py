@@ -10,14 +10,10 @@ from __future__ import annotations
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
 
 def become_trial() -> None:
     """Returns only in a trial's process."""
-    stage, control_fd, target = os.environ.pop("HPD_TEMPLATE").split(":", 2)
+    stage, control_fd, limit, target = os.environ.pop("HPD_TEMPLATE").split(":", 3)
     words = ["-m", target[3:]] if target.startswith("-m ") else [target]
     with open("/proc/self/cmdline", "rb") as file:
         command = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
@@ -25,24 +21,24 @@ def become_trial() -> None:
         # The daemon starts `python -c pass`, which is harmless if this hook is never reached.
         if command[-2:] != ["-c", "pass"]:
             return  # some other Python that a wrapper around the interpreter runs
-        os.environ["HPD_TEMPLATE"] = f"serve:{control_fd}:{target}"
+        os.environ["HPD_TEMPLATE"] = f"serve:{control_fd}:{limit}:{target}"
         os.execv(sys.executable, command[:-2] + words)
     try:
-        _serve(int(control_fd), command, words)
+        _serve(int(control_fd), int(limit), command, words)
     except BaseException:
         # Start-up would carry on after an error here, and run the script outside any trial.
         sys.excepthook(*sys.exc_info())
         os._exit(1)
 
 
-def _serve(control_fd: int, command: list[str], words: list[str]) -> None:
+def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) -> None:
     at_start = set(sys.modules)
 
     import socket
 
     from hpd.trial import codec, process
     from hpd.trial.shim import server
-    from hpd.trial.warm import Unsafe, leaving
+    from hpd.trial.warm import leaving
     from hpd.trial.warm.imports import Imports
 
     process.die_with_parent()  # an import may hang
@@ -50,17 +46,10 @@ def _serve(control_fd: int, command: list[str], words: list[str]) -> None:
     control = socket.socket(fileno=control_fd)
     control.set_inheritable(False)
     started_with = dict(os.environb)
-    imports = Imports(words, at_start)
-    answer: dict[str, Any]
-    try:
-        imports.run()
-        answer = {"type": "ready", "advice": imports.advice}
-    except Unsafe as why:
-        answer = {"type": "unsafe", "reason": str(why)}
+    imports = Imports(words, at_start, limit)
+    answer = imports.run()
     process.die_with_parent(False)
-    control.sendall(
-        codec.frame(codec.pack({**answer, "read": imports.variables, "files": imports.files}))
-    )
+    control.sendall(codec.frame(codec.pack(answer)))
     exit_plan = leaving.Plan(at_start)
     order = server.serve(control) if answer["type"] == "ready" else None
     if order is None:
