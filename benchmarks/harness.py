@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Session:
+class Workspace:
     def __init__(self, folder: Path, env: dict[str, str]) -> None:
         self.folder = folder
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
@@ -36,13 +36,13 @@ class Session:
 
 
 @contextlib.contextmanager
-def daemon(*options: str, env: dict[str, str] | None = None) -> Iterator[Session]:
+def daemon(*options: str, env: dict[str, str] | None = None) -> Iterator[Workspace]:
     with tempfile.TemporaryDirectory(prefix="hpd-benchmark-") as folder:
-        session = Session(Path(folder), env or {})
-        session.run("hpd", "start", *options)
+        workspace = Workspace(Path(folder), env or {})
+        workspace.run("hpd", "start", *options)
         try:
-            yield session
+            yield workspace
         finally:
-            for study in json.loads(session.run("hpctl", "ls", "--json")):
-                session.run("hpctl", "cancel", str(study["id"]))
-            session.run("hpd", "stop")
+            for study in json.loads(workspace.run("hpctl", "ls", "--json")):
+                workspace.run("hpctl", "cancel", str(study["id"]))
+            workspace.run("hpd", "stop")

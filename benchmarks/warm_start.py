@@ -8,7 +8,7 @@ import itertools
 import statistics
 import time
 
-from harness import Session, daemon
+from benchmarks.harness import Workspace, daemon
 
 SCRIPT = """\
 import torch
@@ -18,9 +18,9 @@ print("loss=0.5")
 """
 
 
-def measure(session: Session, start: str, trials: int) -> float:
+def measure(workspace: Workspace, start: str, trials: int) -> float:
     began = time.time()
-    done = session.study(
+    done = workspace.study(
         SCRIPT,
         method="random",
         metric="loss",
@@ -42,8 +42,8 @@ def measure(session: Session, start: str, trials: int) -> float:
 
 def main() -> None:
     # Cold starts get their bytecode cache, as they would for a user.
-    with daemon("--gpus=none", env={"PYTHONDONTWRITEBYTECODE": ""}) as session:
-        cold, warm = measure(session, "cold", 8), measure(session, "warm", 100)
+    with daemon("--gpus=none", env={"PYTHONDONTWRITEBYTECODE": ""}) as workspace:
+        cold, warm = measure(workspace, "cold", 8), measure(workspace, "warm", 100)
     print(f"cold / warm: {cold / warm:.1f}")
 
 

@@ -13,7 +13,7 @@ from hpd.protocol.errors import HpdError
 from hpd.protocol.text import lines
 
 COMMANDS = (
-    *("submit", "ls", "status", "trials", "best", "logs", "gpus"),
+    *("submit", "ls", "status", "trials", "best", "logs", "why", "gpus"),
     *("wait", "cancel", "retry", "extend", "rm"),
 )
 

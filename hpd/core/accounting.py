@@ -1,15 +1,38 @@
-"""What is held and what is free on each machine."""
+"""What is held and what is free on each machine, and by whom.
+
+A card's free memory is its capacity, less other people's use, headroom, and for each of our
+attempts the larger of its lease and its use.
+"""
+
+from collections import defaultdict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpd.core.records import Lease, Share
-from hpd.core.state import State
-from hpd.protocol.machine import Card, Machine
+from hpd.core.needs import MIB
+from hpd.core.records import Lease, Share, Use
+from hpd.core.state import Reservation, State
+from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
 
-#: Readings of an idle card differ by about this much.
-_SLACK = 128 * 2**20
-#: Memory that stays in use for this long after an attempt's end is taken to be someone else's.
-CLEARING_TIME = 60.0
+#: Left free on a shared card, for what torch's cap doesn't cover.
+HEADROOM = 128 * MIB
+
+
+class Holder(Struct, frozen=True):
+    """An attempt, or room that is held while a sampler chooses."""
+
+    label: str
+    attempt: AttemptId | None
+    cpus: float = 0.0
+    ram: int = 0
+    ram_in_use: int = 0
+    busy: float = 0.0
+
+
+class Tenant(Struct, frozen=True):
+    holder: Holder
+    memory: int
+    share: Share | None = None  # None if it has strayed here
 
 
 def unexplained(card: Card) -> int:
@@ -17,64 +40,137 @@ def unexplained(card: Card) -> int:
     return max(card.used - sum(p.memory or 0 for p in card.processes if p.alive), 0)
 
 
-def note_cleared(state: State, machine: Machine, asked_at: float) -> None:
-    for card in machine.gpus.cards:
-        clearing = state.clearing.get((machine.node, card.uuid))
-        if clearing is None or card.fault or 0 <= clearing.since - asked_at < CLEARING_TIME:
-            continue
-        is_free = unexplained(card) <= clearing.unexplained + _SLACK
-        if is_free or abs(asked_at - clearing.since) >= CLEARING_TIME:
-            del state.clearing[machine.node, card.uuid]
+def use_by_attempt(card: Card) -> dict[AttemptId, int]:
+    found: dict[AttemptId, int] = defaultdict(int)
+    for process in card.processes:
+        if process.attempt and process.memory is not None:
+            found[process.attempt] += process.memory
+    return dict(found)
 
 
 class CardAccount(Struct):
     card: Card
-    clearing: bool
-    share: Share | None = None
-    holder: str | None = None
-
-    @property
-    def foreign(self) -> int:
-        if self.share is None:
-            return self.card.used
-        # NVML may name our processes by pids that mean nothing here, so growth is taken as ours.
-        theirs = sum(p.memory or 0 for p in self.card.processes if p.alive and not p.attempt)
-        return theirs + min(unexplained(self.card), self.share.unexplained)
+    tenants: list[Tenant] = []
+    foreign: int = 0
+    others: list[CardProcess] = []
+    computing: bool = False  # someone else is
+    clearing: bool = False
 
     @property
     def usable(self) -> int:
-        return max(self.card.total - self.card.reserved - self.foreign, 0)
+        return max(self.card.capacity - self.foreign, 0)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.tenants and not self.clearing
+
+    @property
+    def is_taken(self) -> bool:
+        return any(tenant.share and tenant.share.whole for tenant in self.tenants)
 
     @property
     def leased(self) -> int:
-        return self.usable if self.share else 0
+        return self.usable if self.is_taken else sum(tenant.memory for tenant in self.tenants)
 
     @property
     def free(self) -> int:
-        return 0 if self.card.fault else self.usable - self.leased
+        if self.card.fault:
+            return 0
+        return max(self.usable - self.leased - HEADROOM * bool(self.tenants), 0)
+
+    @property
+    def load(self) -> float:
+        return sum(tenant.holder.busy for tenant in self.tenants)
+
+    @property
+    def baseline(self) -> int:
+        """What was unexplained before any of our attempts came."""
+        return min(
+            [unexplained(self.card), *(t.share.unexplained for t in self.tenants if t.share)]
+        )
 
 
-class Account:
-    def __init__(self, machine: Machine, state: State) -> None:
-        self.machine = machine
-        self.cpus = float(machine.cpus)
-        self.memory = machine.memory
-        self.cards = {
-            card.uuid: CardAccount(card, (machine.node, card.uuid) in state.clearing)
-            for card in machine.gpus.cards
-        }
+class Account(Struct):
+    machine: Machine
+    cards: dict[str, CardAccount]
+    holders: list[Holder] = []
+    cpus: float = 0.0  # leased
+    ram: int = 0
+    promised: int = 0  # RAM that is leased, but not in use and so still counted as available
+    reservation: Reservation | None = None
 
-    def charge(self, lease: Lease, holder: str) -> None:
-        self.cpus = round(self.cpus - lease.cpus, 6)
-        self.memory -= lease.memory
+    @property
+    def free_cpus(self) -> float:
+        return round(self.machine.cpus - self.cpus, 6)
+
+    @property
+    def free_ram(self) -> int:
+        return min(self.machine.memory - self.ram, self.machine.available - self.promised)
+
+    def charge(self, lease: Lease, label: str, attempt: AttemptId | None, use: Use) -> None:
+        ram = max(lease.memory, use.ram or 0)
+        holder = Holder(label, attempt, lease.cpus, ram, use.ram or 0, use.busy)
+        self.holders.append(holder)
+        self.cpus += lease.cpus
+        self.ram += ram
+        self.promised += ram - holder.ram_in_use
         for share in lease.cards:
-            if card := self.cards.get(share.uuid):  # a restarted daemon may not manage it
-                card.share, card.holder = share, holder
+            if account := self.cards.get(share.uuid):  # a restarted daemon may not manage it
+                memory = max(share.memory, use.gpu or 0)
+                account.tenants.append(Tenant(holder, memory, share))
+                if account.card.unified and not share.whole:
+                    self.promised += memory - (use.gpu or 0)
+
+    def emptied(self) -> "Account":
+        """As it will be once all our attempts have ended."""
+        machine = self.machine
+        returned = sum(holder.ram_in_use for holder in self.holders)
+        cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
+        return Account(replace(machine, available=machine.available + returned), cards)
 
 
 def accounts(state: State) -> dict[str, Account]:
-    books = {node: Account(machine, state) for node, machine in state.machines.items()}
+    books = {
+        node: Account(machine, {card.uuid: CardAccount(card) for card in machine.gpus.cards})
+        for node, machine in state.machines.items()
+    }
+    labels = {}
     for study, trial, lease in state.leases():
-        number = trial.number if trial else study.progress.made
-        books[lease.node].charge(lease, f"{study.spec.name} #{number}")
+        if trial:
+            labels[trial.attempt_id] = label = study.label(trial)
+            books[lease.node].charge(lease, label, trial.attempt_id, trial.attempts[-1].use)
+        else:
+            use = Use(busy=study.progress.footprint.busy)
+            books[lease.node].charge(lease, study.label(None), None, use)
+    for gone in state.clearing:
+        if account := books[gone.node].cards.get(gone.share.uuid):
+            account.clearing = True
+            if not gone.looked:
+                holder = Holder(f"{gone.label} (just ended)", gone.attempt)
+                account.tenants.append(Tenant(holder, gone.share.memory, gone.share))
+    for node, book in books.items():
+        for uuid, account in book.cards.items():
+            _take_in_use(account, labels, node in state.sighted)
+            account.computing = (node, uuid) in state.spells
     return books
+
+
+def _take_in_use(account: CardAccount, labels: dict[AttemptId, str], sighted: bool) -> None:
+    card, uses = account.card, use_by_attempt(account.card)
+    account.others = [process for process in card.processes if not process.attempt]
+    account.foreign = card.used - sum(uses.values())
+    if not sighted and not uses and account.tenants and not card.unified:
+        # Under WSL or in a container our processes can't be told from others. What has come since
+        # our first attempt did is taken as ours.
+        ours = unexplained(card) - account.baseline
+        account.foreign -= ours
+        account.others = [process for process in account.others if process.alive]
+        if (excess := ours - sum(tenant.memory for tenant in account.tenants)) > 0:
+            account.tenants.append(Tenant(Holder("use beyond their leases", None), excess))
+    for at, tenant in enumerate(account.tenants):
+        if tenant.holder.attempt and (use := uses.pop(tenant.holder.attempt, 0)) > tenant.memory:
+            account.tenants[at] = replace(tenant, memory=use)
+    for attempt, use in uses.items():
+        label = labels.get(attempt, f"attempt {attempt}")
+        account.tenants.append(Tenant(Holder(f"{label} (without a lease)", attempt), use))
+    account.foreign = max(account.foreign, 0)

@@ -52,6 +52,13 @@ class Stop(Struct, frozen=True):
     node: str
 
 
+class Vouch(Struct, frozen=True):
+    """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
+
+    attempt: AttemptId
+    node: str
+
+
 class Release(Struct, frozen=True):
     """The attempt's end is on record, so its journal can go, and its cards should be read again."""
 
@@ -66,5 +73,5 @@ class Retire(Struct, frozen=True):
 
 
 Write = SaveStudy | SaveTrial | SaveReport | DropReports
-Effect = Suggest | Tell | Launch | Stop | Release | Retire
+Effect = Suggest | Tell | Launch | Stop | Vouch | Release | Retire
 Action = Write | Effect

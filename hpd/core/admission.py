@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from hpd.core.state import State
 from hpd.protocol.errors import Refusal
+from hpd.protocol.launchers import ranks_for
 from hpd.protocol.machine import Machine
 from hpd.protocol.space import grid_size
 from hpd.protocol.spec import Constant, Resources, StudySpec
@@ -18,6 +19,7 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     ask = spec.resources
     if ask.gpus is None:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
+    ask = replace(ask, ranks=ranks_for(spec.command, ask))
     objections = [never_fits(machine, ask) for machine in machines]
     if all(objections):
         raise Refusal(f"This study can never run here: {objections[0]}")
@@ -46,17 +48,19 @@ def never_fits(machine: Machine, ask: Resources) -> str | None:
             f"a trial asks for {format_size(ask.memory)} of RAM, and the pool has "
             f"{format_size(machine.memory)}. Lower `memory`."
         )
-    cards = machine.gpus.cards
-    if not ask.gpus or (machine.gpus.fault and not cards):
+    cards = [card for card in machine.gpus.cards if not card.disabled]
+    if not ask.gpus or (machine.gpus.fault and not machine.gpus.cards):
         return None  # what is there can't be known yet
     if ask.gpus > len(cards):
-        why = f" ({machine.gpus.absent})" if machine.gpus.absent else ""
+        disabled = [f"GPU {x.index}: {x.fault}" for x in machine.gpus.cards if x.disabled]
+        cause = machine.gpus.absent or "; ".join(disabled)
+        why = f" ({cause})" if cause else ""
         return (
             f"a trial asks for {counted(ask.gpus, 'GPU')}, and the pool has {len(cards)}{why}. "
             f"Set `gpus` to {len(cards)}{' or fewer' if cards else ''}."
         )
     if isinstance(ask.gpu_memory, int) and all(card.total for card in cards):
-        room = sorted(card.total - card.reserved for card in cards)[-ask.gpus]
+        room = sorted(card.capacity for card in cards)[-ask.gpus]
         if ask.gpu_memory > room:
             return (
                 f"a trial asks for {format_size(ask.gpu_memory)} on {counted(ask.gpus, 'GPU')}, "

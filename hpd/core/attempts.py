@@ -2,16 +2,31 @@
 
 import math
 
-from hpd.core import results, verdict
-from hpd.core.actions import Action, DropReports, Release, SaveReport, SaveStudy, SaveTrial, Tell
+from hpd.core import measuring, results, retries
+from hpd.core.actions import (
+    Action,
+    DropReports,
+    Release,
+    SaveReport,
+    SaveStudy,
+    SaveTrial,
+    Tell,
+)
 from hpd.core.events import Journaled, Lost
-from hpd.core.records import Cancelled, Failed, Outcome, Phase, Running, Series, Trial, Waiting
+from hpd.core.notes import add_note
+from hpd.core.records import Completed, Outcome, Phase, Series, Trial
 from hpd.core.state import Clearing, State, Study
-from hpd.protocol.attempts import Checkpoint, Exit, Note, Report, Retract, Start
-
-#: A trial that keeps taking its shim down with it fails at this many lost attempts.
-MOST_LOSSES = 3
-_MOST_NOTES = 50
+from hpd.protocol.attempts import (
+    Checkpoint,
+    Exit,
+    Note,
+    OutOfMemory,
+    Report,
+    Retract,
+    Stage,
+    Start,
+    Usage,
+)
 
 
 def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
@@ -37,9 +52,17 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
             trial.checkpoint = path
         case Note() as note:
             actions += add_note(study, note)
+        case Usage() as usage:
+            actions += measuring.take_usage(study, trial, usage, now)
+        case Stage(name="training"):
+            attempt.use.trainer = True
+        case Stage():
+            attempt.use.exercised_at = now
+        case OutOfMemory():
+            actions += retries.on_out_of_memory(trial)
         case Exit() as exit:
             attempt.ended, attempt.status = exit.at, exit.status
-            return _close(state, study, trial, *_judge(study, trial, exit), now)
+            return _close(state, study, trial, *retries.after_exit(state, study, trial, exit), now)
     return actions
 
 
@@ -49,18 +72,7 @@ def apply_loss(state: State, event: Lost, now: float) -> list[Action]:
         return []
     study, trial = found
     trial.attempts[-1].ended = now
-    if trial.phase == Running(cancelling=True):
-        return _close(state, study, trial, "cancelled", Cancelled(), now)
-    phase = Waiting() if event.blameless else _after_loss(trial, event.why)
-    return _close(state, study, trial, "interrupted", phase, now)
-
-
-def add_note(study: Study, note: Note) -> list[Action]:
-    notes = study.progress.notes
-    if note.topic in notes or len(notes) >= _MOST_NOTES:
-        return []
-    notes[note.topic] = note.text
-    return [SaveStudy(study)]
+    return _close(state, study, trial, *retries.after_loss(trial, event), now)
 
 
 def _record(trial: Trial, report: Report) -> None:
@@ -75,31 +87,16 @@ def _record(trial: Trial, report: Report) -> None:
             series.high = value
 
 
-def _judge(study: Study, trial: Trial, exit: Exit) -> tuple[Outcome, Phase]:
-    if trial.phase == Running(cancelling=True) and (exit.stopped_for or exit.status):
-        return "cancelled", Cancelled()
-    if exit.stopped_for in ("signal", "request"):  # a shutdown, say, which is not the trial's fault
-        return "interrupted", _after_loss(trial, "its shim was told to stop")
-    phase = verdict.judge(study.spec, trial.metrics, exit)
-    if isinstance(phase, Failed):
-        return ("timeout" if exit.stopped_for else "failed"), phase
-    return "completed", phase
-
-
-def _after_loss(trial: Trial, why: str) -> Phase:
-    trial.losses += 1
-    if trial.losses < MOST_LOSSES:
-        return Waiting()
-    return Failed(f"interrupted {trial.losses} times: {why}")
-
-
 def _close(
     state: State, study: Study, trial: Trial, outcome: Outcome, phase: Phase, now: float
 ) -> list[Action]:
     attempt = trial.attempts[-1]
     attempt.outcome = outcome
-    for share in attempt.lease.cards:
-        state.clearing[attempt.lease.node, share.uuid] = Clearing(now, share.unexplained)
+    state.clearing += [
+        Clearing(attempt.lease.node, trial.attempt_id, study.label(trial), share, now)
+        for share in attempt.lease.cards
+    ]
+    measuring.conclude(study, trial, completed=isinstance(phase, Completed))
     study.move(trial, phase)
     results.count_in(study, trial)
     return [

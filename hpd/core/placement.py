@@ -1,50 +1,174 @@
 """Finds room for one trial, or says why there is none. A lease is granted whole or not at all."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from hpd.core.accounting import Account, CardAccount, unexplained
-from hpd.core.reasons import CardsUnreadable, NeedsCards, NeedsCores, NeedsMemory, Reason
+from hpd.core.needs import LEAST_USEFUL, MIB, Need
+from hpd.core.reasons import CardsUnreadable, NeedsCards, NeedsCores, NeedsRam, Obstacle, Reason
 from hpd.core.records import Lease, Share
-from hpd.protocol.spec import Resources
-from hpd.protocol.units import format_size
+from hpd.protocol.machine import Card
 
-#: With less than this free, a card cannot even hold a CUDA context.
-_LEAST_USEFUL = 512 * 2**20
+#: Processes on a card take turns, so from this utilisation on, another gains nothing.
+BUSY = 90
+_ROOMY = 0.6
+_UNKNOWN_RAM = 1024 * MIB
+_LEAST_CONTEXT = 300 * MIB  # a lease covers the CUDA context, and the cap does not
+
+#: Lower is better. The first part counts for more than a group's being alike and close.
+Rank = Callable[[CardAccount], tuple[float, ...]]
 
 
-def place(books: Iterable[Account], ask: Resources) -> Lease | Reason:
-    results = [_place_on(account, ask) for account in books]
+def place(books: Iterable[Account], need: Need) -> Lease | Reason:
+    results = [place_on(account, need) for account in books]
     return next((result for result in results if isinstance(result, Lease)), results[0])
 
 
-def _place_on(account: Account, ask: Resources) -> Lease | Reason:
-    gpus = ask.gpus or 0
-    if gpus and account.machine.gpus.fault:
+def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | Reason:
+    if need.gpus and account.machine.gpus.fault:
         return CardsUnreadable(account.machine.gpus.fault)
-    need = ask.gpu_memory if isinstance(ask.gpu_memory, int) else _LEAST_USEFUL
-    judged = [(card, _obstacle(card, need)) for card in account.cards.values()]
-    usable = [card for card, obstacle in judged if obstacle is None]
-    if len(usable) < gpus:
-        obstacles = tuple(f"GPU {card.card.index} {why}" for card, why in judged if why)
-        return NeedsCards(gpus, len(usable), obstacles)
-    if ask.cpus > account.cpus:
-        return NeedsCores(ask.cpus, max(account.cpus, 0))
-    memory = ask.memory if isinstance(ask.memory, int) else 0
-    if memory and memory > account.memory:
-        return NeedsMemory(memory, max(account.memory, 0))
-    usable.sort(key=lambda card: (-card.free, card.card.index))
-    chosen = sorted(usable[:gpus], key=lambda card: card.card.index)
-    shares = (Share(c.card.uuid, c.card.index, c.free, unexplained(c.card)) for c in chosen)
-    return Lease(account.machine.node, tuple(shares), ask.cpus, memory)
+    judged = [(card, obstacle(account, card, need)) for card in account.cards.values() if need.gpus]
+    fitting = [card for card, kind in judged if kind is None]
+    if len(fitting) < need.gpus:
+        obstacles = tuple(_describe(account, card, kind) for card, kind in judged if kind)
+        return NeedsCards(need.gpus, need.memory, need.mode, obstacles)
+    chosen = _choose(fitting, need.gpus, rank or (lambda card: _rank(card, need)))
+    shares = tuple(_share(card, need) for card in chosen)
+
+    kept = account.reservation
+    free_cpus = account.free_cpus
+    if need.cpus > round(free_cpus - (kept.cpus if kept else 0), 6):
+        kept_for = kept.label if kept and need.cpus <= free_cpus else None
+        cores = tuple((holder.label, holder.cpus) for holder in account.holders)
+        return NeedsCores(need.cpus, max(free_cpus, 0), cores, kept_for)
+
+    ram, free_ram = ram_for(account, need), account.free_ram
+    on_cards = sum(
+        s.memory for c, s in zip(chosen, shares, strict=True) if c.card.unified and not s.whole
+    )
+    # An estimate never keeps a trial off a machine where nothing else of ours runs.
+    is_first = not account.holders and not need.firm_ram and not kept
+    if ram + on_cards > free_ram - (kept.memory if kept else 0) and not is_first:
+        kept_for = kept.label if kept and ram + on_cards <= free_ram else None
+        held = tuple((holder.label, holder.ram) for holder in account.holders)
+        return NeedsRam(ram + on_cards, max(free_ram, 0), held, kept_for)
+    return Lease(account.machine.node, shares, need.cpus, ram)
 
 
-def _obstacle(card: CardAccount, need: int) -> str | None:
+def torch_cap(share: Share, card: Card) -> float:
+    """The fraction of the card that torch may take, so that whoever overshoots fails alone."""
+    if share.whole or not card.total:
+        return 1.0
+    return min(max(share.memory - _LEAST_CONTEXT, share.memory / 2) / card.total, 1.0)
+
+
+def ram_for(account: Account, need: Need) -> int:
+    machine = account.machine
+    if need.ram is None:
+        return min(_UNKNOWN_RAM, round(machine.memory * need.cpus / machine.cpus / 2))
+    return need.ram if need.firm_ram else min(need.ram, machine.memory)
+
+
+def is_largest(account: Account, card: CardAccount, count: int, had: int | None = None) -> bool:
+    """Whether alone on this card, a trial of `count` cards has all that it could ever have."""
+    sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
+    if len(sizes) < count:
+        return True
+    # A desktop will not give its memory back, nor will the system where memory is unified.
+    lasting = sum(process.memory or 0 for process in card.others if process.graphics)
+    lasting += unexplained(card.card) if card.card.unified else 0
+    usable = min(card.usable, card.usable if had is None else had)
+    missing = card.card.capacity - usable - lasting
+    is_clear = missing <= max(card.card.capacity // 10, 1536 * MIB)
+    return card.card.capacity >= sizes[-count] * 0.98 and is_clear
+
+
+def obstacle(account: Account, card: CardAccount, need: Need) -> str | None:
+    kind = _obstacle_apart_from_reservation(account, card, need)
+    kept = account.reservation
+    if kind or kept is None or card.card.uuid not in kept.cards:
+        return kind
+    # Others may pass a reservation only where they cannot delay it.
+    limit, share = kept.cards[card.card.uuid], _share(card, need)
+    fits = card.leased + share.memory <= limit.leased and card.load + need.busy < limit.load
+    return None if fits and not share.whole else "kept"
+
+
+def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: Need) -> str | None:
     if card.card.fault:
-        return f"is unusable: {card.card.fault}"
-    if card.holder:
-        return f"is held by {card.holder}"
-    if card.clearing:
-        return "has not yet freed the memory of its last trial"
-    if card.free < need:
-        return f"has only {format_size(card.free)} free"
-    return None
+        return "fault"
+    if card.computing:
+        return "computing"
+    if card.card.single_process and (card.tenants or any(not x.graphics for x in card.others)):
+        return "single"
+    if card.is_taken:
+        return "taken"
+    shares = need.mode == "share" and not card.card.single_process
+    if shares and need.memory <= card.free:
+        return "busy" if card.load >= BUSY else None
+    if need.mode == "measure" and _can_measure_beside(card):
+        return None
+    fits_alone = need.mode != "largest" and need.memory <= card.usable
+    if not fits_alone and (need.firm or not is_largest(account, card, need.gpus)):
+        is_small = need.mode == "largest" or need.memory > card.card.capacity
+        return "small" if is_small and card.foreign < 1024 * MIB else "full"
+    if card.tenants:
+        return "full" if shares else "taken"
+    return "clearing" if card.clearing else None
+
+
+def _can_measure_beside(card: CardAccount) -> bool:
+    """A trial that is to be measured may take all the rest of a card, if that is most of it."""
+    is_roomy = card.free >= card.card.capacity * _ROOMY and card.load < BUSY
+    return is_roomy and bool(card.tenants) and not card.card.single_process
+
+
+def _share(card: CardAccount, need: Need) -> Share:
+    if need.mode == "measure" and card.tenants:
+        return Share(card.card.uuid, card.card.index, card.free, card.baseline, whole=False)
+    # Where no other trial could gain from the rest, a cap would only risk a needless retry.
+    is_rest_useless = need.busy >= BUSY or card.usable - need.memory < 2 * LEAST_USEFUL
+    whole = need.mode != "share" or card.card.single_process
+    whole = whole or (card.is_idle and is_rest_useless and not need.firm)
+    memory = card.usable if whole else need.memory
+    return Share(card.card.uuid, card.card.index, memory, card.baseline, whole)
+
+
+def _rank(card: CardAccount, need: Need) -> tuple[float, ...]:
+    """Spread before sharing. Then the tightest fit, which keeps large cards for large needs."""
+    fit = card.free if need.mode == "share" else -card.free
+    return bool(card.tenants), round(card.load / 20), len(card.tenants), fit, card.card.index
+
+
+def _choose(cards: list[CardAccount], count: int, rank: Rank) -> list[CardAccount]:
+    ranks = {card.card.uuid: rank(card) for card in cards}
+
+    def kinship(one: CardAccount, other: CardAccount) -> tuple[float, ...]:
+        is_unlike = (one.card.name, one.card.total) != (other.card.name, other.card.total)
+        distance = 0 if one is other else one.card.distances.get(other.card.uuid, 100)
+        return ranks[other.card.uuid][0], is_unlike, distance
+
+    def merit(group: list[CardAccount]) -> tuple[object, ...]:
+        worst = max(kinship(one, other)[1:] for one in group for other in group)
+        own = sorted((ranks[card.card.uuid] for card in group), reverse=True)
+        return sum(rank[0] for rank in own), worst, own
+
+    if count <= 1:
+        return sorted(cards, key=lambda card: ranks[card.card.uuid])[:count]
+    groups = [
+        sorted(cards, key=lambda other: (kinship(seed, other), ranks[other.card.uuid]))[:count]
+        for seed in cards
+    ]
+    return sorted(min(groups, key=merit), key=lambda card: card.card.index)
+
+
+def _describe(account: Account, card: CardAccount, kind: str) -> Obstacle:
+    kept = account.reservation
+    return Obstacle(
+        index=card.card.index,
+        kind=kind,  # type: ignore[arg-type]
+        free=card.free,
+        ours=tuple((tenant.holder.label, tenant.memory) for tenant in card.tenants),
+        others=tuple(card.others),
+        foreign=card.foreign,
+        detail=kept.label if kept and kind == "kept" else card.card.fault,
+    )

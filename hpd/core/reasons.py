@@ -1,8 +1,14 @@
-"""Why a study's next trial does not start yet."""
+"""Why a trial does not start yet: the resource, the amount, and who holds it."""
+
+from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 
+from hpd.protocol.machine import CardProcess
 from hpd.protocol.units import counted, format_size
+
+_MOST_NAMED = 6
 
 
 class AtLimit(Struct, frozen=True):
@@ -19,30 +25,86 @@ class OnHold(Struct, frozen=True):
         return f"{self.failures} trials in a row have failed, so no more start unless one completes"
 
 
-class NeedsCards(Struct, frozen=True):
-    need: int
-    usable: int
-    obstacles: tuple[str, ...]
+class InLine(Struct, frozen=True):
+    first: int
 
     def __str__(self) -> str:
-        head = f"needs {counted(self.need, 'GPU')}, with {self.usable} available"
-        return "; ".join([head, *self.obstacles])
+        return f"is in line behind trial {self.first}"
+
+
+class Obstacle(Struct, frozen=True):
+    """What keeps a trial off one card."""
+
+    index: int
+    kind: Literal[
+        "fault", "computing", "single", "taken", "clearing", "small", "full", "busy", "kept"
+    ]
+    free: int
+    ours: tuple[tuple[str, int], ...]
+    others: tuple[CardProcess, ...]
+    foreign: int
+    detail: str | None = None
+
+    def __str__(self) -> str:
+        ours = _some(f"{label} ({format_size(memory)})" for label, memory in self.ours)
+        working = [process for process in self.others if not process.graphics]
+        theirs = _some(map(_process, working if self.kind == "computing" else self.others))
+        if self.foreign and not theirs:
+            theirs = f"processes that hpd cannot see ({format_size(self.foreign)})"
+        held = " and ".join(filter(None, [ours, theirs]))
+        text = {
+            "fault": f"is unusable: {self.detail}",
+            "computing": f"is left to {theirs}, computing on it",
+            "single": f"is in exclusive compute mode, and held by {held}",
+            "taken": f"is held by {ours}",
+            "clearing": "has not yet freed the memory of its last trial",
+            "small": "is too small",
+            "full": f"has {format_size(self.free)} free, the rest held by {held}",
+            "busy": f"is kept busy by {ours}, so sharing it would gain nothing",
+            "kept": f"is reserved for {self.detail}",
+        }
+        return f"GPU {self.index} {text[self.kind]}"
+
+
+class NeedsCards(Struct, frozen=True):
+    count: int
+    memory: int
+    mode: str
+    obstacles: tuple[Obstacle, ...]
+
+    def __str__(self) -> str:
+        cards = counted(self.count, "GPU")
+        need = {
+            "share": f"{format_size(self.memory)} on {cards}",
+            "measure": f"{cards} to itself, until its memory has been measured",
+            "alone": f"{cards} to itself",
+            "largest": f"{cards} of the largest to itself, having run out of memory",
+        }
+        return "; ".join([f"needs {need[self.mode]}", *map(str, self.obstacles)])
 
 
 class NeedsCores(Struct, frozen=True):
     need: float
     free: float
+    holders: tuple[tuple[str, float], ...]
+    kept_for: str | None
 
     def __str__(self) -> str:
-        return f"needs {counted(self.need, 'core')}, with {self.free:g} free"
+        held = _some(f"{label} ({cpus:g})" for label, cpus in self.holders)
+        return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.kept_for)
 
 
-class NeedsMemory(Struct, frozen=True):
+class NeedsRam(Struct, frozen=True):
     need: int
     free: int
+    holders: tuple[tuple[str, int], ...]
+    kept_for: str | None
 
     def __str__(self) -> str:
-        return f"needs {format_size(self.need)} of RAM, with {format_size(self.free)} free"
+        held = _some(f"{label} ({format_size(ram)})" for label, ram in self.holders)
+        held = f"{held} and other programs" if held else "other programs"
+        need = f"{format_size(self.need)} of RAM"
+        return _short_of(need, format_size(self.free), held, self.kept_for)
 
 
 class CardsUnreadable(Struct, frozen=True):
@@ -52,4 +114,23 @@ class CardsUnreadable(Struct, frozen=True):
         return self.fault
 
 
-Reason = AtLimit | OnHold | NeedsCards | NeedsCores | NeedsMemory | CardsUnreadable
+Reason = AtLimit | OnHold | InLine | NeedsCards | NeedsCores | NeedsRam | CardsUnreadable
+
+
+def _short_of(need: str, free: str, held: str, kept_for: str | None) -> str:
+    if kept_for:
+        return f"needs {need}; of the {free} free, too much is reserved for {kept_for}"
+    return f"needs {need}, with {free} free" + (f", the rest held by {held}" if held else "")
+
+
+def _process(process: CardProcess) -> str:
+    memory = None if process.memory is None else format_size(process.memory)
+    user = process.user and f"user {process.user}"
+    about = ", ".join(filter(None, [process.program, user, memory]))
+    return f"pid {process.pid}" + (f" ({about})" if about else "")
+
+
+def _some(names: Iterable[str]) -> str:
+    names = list(names)
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

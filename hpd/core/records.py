@@ -8,7 +8,9 @@ from msgspec import Struct, field
 from hpd.protocol.machine import AttemptId
 
 Ending = Literal["completed", "failed", "cancelled"]
-Outcome = Literal["completed", "failed", "timeout", "cancelled", "interrupted"]
+Outcome = Literal[
+    "completed", "failed", "timeout", "cancelled", "interrupted", "oom", "host_oom", "stalled"
+]
 
 
 class Share(Struct, frozen=True):
@@ -18,6 +20,7 @@ class Share(Struct, frozen=True):
     index: int
     memory: int
     unexplained: int  # memory in use that no living process accounted for, at the grant
+    whole: bool  # no other attempt may join
 
 
 class Lease(Struct, frozen=True):
@@ -25,6 +28,21 @@ class Lease(Struct, frozen=True):
     cards: tuple[Share, ...]
     cpus: float
     memory: int
+
+
+class Use(Struct):
+    """What an attempt has been seen to use."""
+
+    gpu: int | None = None  # the peak on any one of its cards; None if there is no figure
+    ram: int | None = None
+    grew_at: float = 0.0
+    busy: float = 0.0  # per cent of a card's time that it would fill alone
+    samples: int = 0  # behind `busy`
+    trainer: bool = False
+    exercised_at: float | None = None
+    measured: int | None = None  # the GPU peak when it was first taken as the trial's need
+    ran_out: bool = False
+    vouched_at: float = 0.0
 
 
 class Attempt(Struct):
@@ -36,6 +54,8 @@ class Attempt(Struct):
     ended: float | None = None
     status: int | None = None
     outcome: Outcome | None = None
+    use: Use = field(default_factory=Use)
+    strayed: list[int] = []  # cards that it used without a lease
 
 
 class Series(Struct):
@@ -51,7 +71,7 @@ class Waiting(Struct, frozen=True, tag="waiting"):
 
 
 class Running(Struct, frozen=True, tag="running"):
-    cancelling: bool = False
+    stopping: Literal["cancel", "oom", "lost card"] | None = None
 
 
 class Completed(Struct, frozen=True, tag="completed"):
@@ -61,6 +81,7 @@ class Completed(Struct, frozen=True, tag="completed"):
 class Failed(Struct, frozen=True, tag="failed"):
     reason: str
     output: str = ""
+    own_fault: bool = True  # so the sampler should avoid its parameters
 
 
 class Cancelled(Struct, frozen=True, tag="cancelled"):
@@ -70,6 +91,18 @@ class Cancelled(Struct, frozen=True, tag="cancelled"):
 Phase = Waiting | Running | Completed | Failed | Cancelled
 
 
+class Setbacks(Struct):
+    """What has gone wrong since a person or the sampler queued the trial."""
+
+    losses: int = 0
+    stalls: int = 0
+    ooms: int = 0
+    ran_out_with: int = 0  # on each card, the last time
+    needs_largest: bool = False
+    ram_floor: int = 0
+    needs_all_ram: bool = False
+
+
 class Trial(Struct):
     study: int
     number: int
@@ -77,7 +110,7 @@ class Trial(Struct):
     memo: bytes = b""  # the sampler's own account of how it chose them
     phase: Phase = Waiting()
     attempts: list[Attempt] = []
-    losses: int = 0  # attempts lost since it was last queued by a person or the sampler
+    setbacks: Setbacks = field(default_factory=Setbacks)
     step: int | None = None
     metrics: dict[str, Series] = {}
     checkpoint: str | None = None
@@ -117,6 +150,20 @@ class Leader(Struct, frozen=True):
     costs: list[float]  # the values, signed so that lower is better
 
 
+class Observation(Struct, frozen=True):
+    params: dict[str, Any]
+    peak: int
+
+
+class Footprint(Struct):
+    """What a study's trials have been seen to need. Observations are by trial, oldest first."""
+
+    gpu: dict[int, Observation] = {}
+    ram: dict[int, Observation] = {}
+    growth: float = 1.0  # the most that a GPU peak has risen after it was measured
+    busy: float = 0.0
+
+
 class Progress(Struct):
     """The part of a study that changes."""
 
@@ -127,6 +174,7 @@ class Progress(Struct):
     counts: dict[str, int] = {}
     front: list[Leader] = []  # the trials that nothing beats, best on the first objective first
     failures: Failures = field(default_factory=Failures)
+    footprint: Footprint = field(default_factory=Footprint)
     halt: Halt | None = None
     end: End | None = None
     notes: dict[str, str] = {}

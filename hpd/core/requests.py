@@ -3,7 +3,7 @@
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
 from hpd.core.events import CancelAsked, ExtendAsked, RetryAsked, Submitted
-from hpd.core.records import Cancelled, Failed, Failures, Halt, Progress, Running, Waiting
+from hpd.core.records import Cancelled, Failed, Failures, Halt, Progress, Running, Setbacks, Waiting
 from hpd.core.state import State, Study
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size
@@ -12,9 +12,8 @@ from hpd.protocol.units import counted
 
 def submit(state: State, event: Submitted, now: float) -> list[Action]:
     notes = {f"file {number}": text for number, text in enumerate(event.notes)}
-    study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), now, notes=notes))
-    state.studies[study.id] = study
-    return [SaveStudy(study)]
+    study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
+    return _reopen(state, study, now)
 
 
 def cancel(state: State, event: CancelAsked) -> list[Action]:
@@ -29,7 +28,7 @@ def cancel(state: State, event: CancelAsked) -> list[Action]:
         if event.trial not in (None, trial.number):
             continue
         if isinstance(trial.phase, Running):
-            trial.phase = Running(cancelling=True)
+            trial.phase = Running("cancel")
             actions.append(Stop(trial.attempt_id, trial.attempts[-1].lease.node))
         else:
             study.move(trial, Cancelled())
@@ -57,7 +56,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         progress.halt = None
     actions = _reopen(state, study, now)
     for trial in event.trials:
-        trial.losses = 0
+        trial.setbacks = Setbacks()
         study.move(trial, Waiting())
         actions += [SaveTrial(trial), Tell(trial)]
     return actions
@@ -87,6 +86,8 @@ def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
 
 def _reopen(state: State, study: Study, now: float) -> list[Action]:
     study.progress.end, study.progress.opened = None, now
+    if study.id not in state.studies:
+        study.turn = state.next_turn()
     study.progress.failures = Failures(latest=study.progress.failures.latest)
     state.studies[study.id] = study
     return [SaveStudy(study)]

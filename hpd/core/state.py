@@ -4,21 +4,25 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from hpd.core.estimates import Estimator
 from hpd.core.reasons import Reason
-from hpd.core.records import Lease, Phase, Progress, Running, Trial, Waiting
+from hpd.core.records import Lease, Phase, Progress, Running, Share, Trial, Waiting
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.spec import StudySpec
 
 
 class Study(Struct):
     id: int
-    spec: StudySpec  # with its seed and its number of GPUs filled in
+    spec: StudySpec  # with its seed and its numbers of GPUs and ranks filled in
     progress: Progress
     waiting: dict[int, Trial] = {}
     running: dict[int, Trial] = {}
     sampling: Lease | None = None  # room that is held while the sampler chooses
-    turn: int = 0  # when it last got room, counted in grants
-    blocked: Reason | None = None
+    turn: int = 0  # when its first in line last started, or it was submitted
+    passes: int = 0  # how often its first in line has been passed by its later trials
+    blocked: Reason | None = None  # for its first in line, which may not have been made yet
+    reasons: dict[int, Reason] = {}  # for the few after that
+    estimators: dict[str, Estimator] = {}  # derived from the footprint
 
     def admit(self, trial: Trial) -> None:
         """Takes in a trial that is already counted, if it is not over."""
@@ -36,23 +40,61 @@ class Study(Struct):
         counts[trial.state] = counts.get(trial.state, 0) + 1
         self.admit(trial)
 
+    def label(self, trial: Trial | None) -> str:
+        return f"{self.spec.name} #{trial.number if trial else self.progress.made}"
+
     @property
     def has_budget(self) -> bool:
         return self.progress.budget is None or self.progress.made < self.progress.budget
 
 
-class Clearing(Struct, frozen=True):
-    """A card whose attempt has ended, but whose memory has not yet been seen to be free."""
+class Clearing(Struct):
+    """A share whose attempt has ended, but whose memory has not yet been seen to be free."""
 
+    node: str
+    attempt: AttemptId
+    label: str
+    share: Share
     since: float
-    unexplained: int
+    looked: bool = False  # at the card since then, so that its figures can be trusted again
+
+
+class Spell(Struct):
+    """Someone else's stretch of computing on a card."""
+
+    began: float
+    last: float
+
+
+class Limit(Struct, frozen=True):
+    """How far others may fill a reserved card without delaying whoever it is reserved for."""
+
+    leased: int
+    load: float
+
+
+class Reservation(Struct, frozen=True):
+    study: int
+    label: str
+    node: str
+    cards: dict[str, Limit]  # by UUID
+    cpus: float
+    memory: int
 
 
 class State(Struct):
     machines: dict[str, Machine] = {}
     studies: dict[int, Study] = {}
-    clearing: dict[tuple[str, str], Clearing] = {}  # by node and UUID
-    grants: int = 0
+    clearing: list[Clearing] = []
+    spells: dict[tuple[str, str], Spell] = {}  # by node and UUID
+    ours_at: dict[tuple[str, str], float] = {}  # when each card last had an attempt of ours
+    sighted: set[str] = set()  # nodes where NVML's figures can be traced to our processes
+    reservation: Reservation | None = None
+    clock: int = 0  # counts turns
+
+    def next_turn(self) -> int:
+        self.clock += 1
+        return self.clock
 
     def leases(self) -> Iterator[tuple[Study, Trial | None, Lease]]:
         for study in self.studies.values():

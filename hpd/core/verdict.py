@@ -4,15 +4,23 @@ import math
 import re
 import signal
 from difflib import get_close_matches
+from typing import Literal
 
 from hpd.core.records import Completed, Failed, Series
 from hpd.protocol.attempts import Exit
 from hpd.protocol.spec import Objective, StudySpec
 from hpd.protocol.text import plain_output
 from hpd.protocol.units import format_duration
+from hpd.trial import oom
 
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCEPTION = re.compile(r"[\w.<>]*(?:Error|Exception|Exit|Interrupt)\b")
+# What launchers and the surviving ranks raise once one rank has failed.
+_AFTERMATH = re.compile(
+    r"ChildFailedError|CalledProcessError|SignalException|DistNetworkError"
+    r"|Connection (closed|reset) by|Broken pipe"
+)
+_RANK_SIGNAL = re.compile(rb"Signal \d+ \((SIG(?!TERM)\w+)\) received")
 _TAIL_LINES = 30
 _LONGEST_LINE = 400
 
@@ -20,6 +28,8 @@ _LONGEST_LINE = 400
 def judge(spec: StudySpec, metrics: dict[str, Series], exit: Exit) -> Completed | Failed:
     if exit.stopped_for == "timeout":
         reason = f"timed out after {format_duration(spec.timeout or 0)}"
+    elif exit.stall:
+        reason = f"stalled: {exit.stall}. Its Python stacks are at the end of its log"
     elif exit.status != 0:
         reason = _death(exit)
     elif missing := [x.name for x in spec.objectives if x.name not in metrics]:
@@ -46,16 +56,32 @@ def signature(failure: Failed) -> str:
     return re.sub(r"0x[0-9a-f]+|-?\d[\d.]*(?:e[-+]?\d+)?", "N", failure.reason)
 
 
+def shortage(exit: Exit) -> Literal["gpu", "maybe gpu", "host"] | None:
+    """The kind of memory that a failed attempt ran out of, if any."""
+    if exit.status == 0 or exit.stopped_for:
+        return None
+    if exit.oom_killed and (exit.status in (-9, 137) or re.search(rb"Killed|SIGKILL", exit.tail)):
+        return "host"
+    # Output may hold errors that were handled long ago, so only its end counts.
+    last_words = "\n".join([*exit.exceptions, *_last_lines(exit.tail)[-_TAIL_LINES:]]).encode()
+    if oom.HOST.search(last_words):
+        return "host"
+    if oom.GPU.search(last_words):
+        return "gpu"
+    return "maybe gpu" if oom.MAYBE_GPU.search(last_words) else None
+
+
 def _death(exit: Exit) -> str:
     if exit.status < 0:
-        hint = " (by a person, or by the kernel for lack of memory)" * (exit.status == -9)
-        return f"killed by {_signal_name(-exit.status)}{hint}"
+        return f"killed by {_signal_name(-exit.status)}"
     head = f"exit status {exit.status}"
     if exit.status - 128 in list(signal.Signals):  # how shells pass on a death by signal
         head += f" ({_signal_name(exit.status - 128)})"
-    cause = _cause(_last_lines(exit.tail))
-    if exit.exception:
-        cause = _headline(_last_lines(exit.exception.encode()))
+    raised = [_headline(_last_lines(text.encode())) for text in exit.exceptions]
+    causes = [text for text in raised if not _AFTERMATH.search(text)] or raised
+    cause = causes[0] if causes else _cause(_last_lines(exit.tail))
+    if cause and _AFTERMATH.search(cause) and (fatal := _RANK_SIGNAL.search(exit.tail)):
+        cause = f"a rank was killed by {fatal[1].decode()}"
     return f"{head}: {cause}" if cause else head
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+from typing import Any
 
 import click
 
@@ -31,16 +32,11 @@ def cli() -> None:
 @click.option("--gpus", metavar="0,2", help="Manage only these, by index or UUID, or `none`.")
 @click.option("--cpus", type=click.IntRange(1, 2**20), metavar="N", help="Cores to hand out.")
 @click.option("--simulate-gpus", metavar="4x24GiB", help="Pretend cards, to try hpd without any.")
+@click.option("--share-busy-gpus", is_flag=True, help="Also use cards that others compute on.")
 @click.option("--ready-fd", type=int, hidden=True)
-def start(
-    foreground: bool,
-    gpus: str | None,
-    cpus: int | None,
-    simulate_gpus: str | None,
-    ready_fd: int | None,
-) -> None:
+def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
     """Start the daemon, and print the pool that it found."""
-    home, options = Home.current(), Options(gpus, cpus, simulate_gpus)
+    home, options = Home.current(), Options(**pool_options)
     control.make_home(home)
     if foreground:
         _run(home, options, ready_fd)

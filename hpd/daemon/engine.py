@@ -10,11 +10,13 @@ from anyio.abc import TaskGroup
 
 from hpd.core import actions
 from hpd.core.events import Event
+from hpd.core.placement import torch_cap
 from hpd.core.records import Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.node import Node
 from hpd.launch.job import Job
+from hpd.protocol.machine import Card
 from hpd.search.service import Samplers, needs_sampler, next_point
 from hpd.store.database import Database
 from hpd.store.folders import Folders
@@ -39,7 +41,7 @@ class Engine:
         running = [t for _, t, lease in self.state.leases() if t and lease.node == name]
         node.adopt(trial.attempt_id for trial in running)
         for trial in running:
-            if trial.phase == Running(cancelling=True):
+            if trial.phase != Running():
                 node.stop(trial.attempt_id)
 
     def post(self, event: Event) -> None:
@@ -97,6 +99,8 @@ class Engine:
                 self.nodes[effect.lease.node].start(self._job(effect))
             case actions.Stop(attempt, node):
                 self.nodes[node].stop(attempt)
+            case actions.Vouch(attempt, node):
+                self.nodes[node].vouch(attempt)
             case actions.Release(attempt, lease):
                 self.nodes[lease.node].release(attempt, bool(lease.cards))
             case actions.Retire(study):
@@ -109,7 +113,8 @@ class Engine:
     def _job(self, launch: actions.Launch) -> Job:
         attempt, study, lease = launch.attempt, launch.study, launch.lease
         submitter, runtime = self.db.submitter(study.id)
-        devices = {card.uuid: card.device for card in self.state.machines[lease.node].gpus.cards}
+        cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
+        leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
         return Job(
             attempt=attempt,
             spec=study.spec,
@@ -117,7 +122,9 @@ class Engine:
             runtime=runtime,
             opened=study.progress.opened,
             params=launch.params,
-            devices=[devices.get(share.uuid, share.uuid) for share in lease.cards],
+            devices=[card.device for _, card in leased],
+            caps=[torch_cap(share, card) for share, card in leased],
+            simulated=any(card.simulated for _, card in leased),
             cpus=lease.cpus,
             one_of_several=study.progress.budget != 1,
             trial_dir=self.folders.trial(study.id, attempt.trial),

@@ -58,6 +58,8 @@ class Handlers:
                     yield messages.Trials([views.trial_view(engine, study, x) for x in trials])
             case messages.GetBest():
                 yield self._best(find_study(engine, request.study))
+            case messages.GetWhy():
+                yield messages.Why(views.why_view(engine, find_study(engine, request.study)))
             case messages.GetLog():
                 async for output in serve_log(engine, request):
                     yield output
@@ -185,4 +187,4 @@ class Handlers:
 
 
 def _stopping(study: Study, number: int) -> bool:
-    return number in study.running and study.running[number].phase == Running(cancelling=True)
+    return number in study.running and study.running[number].phase == Running("cancel")

@@ -19,7 +19,6 @@ from hpd.daemon.options import Options
 from hpd.daemon.server import serve
 from hpd.gpus.selection import open_source
 from hpd.gpus.sources import Source
-from hpd.launch.launcher import Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
@@ -80,8 +79,7 @@ async def _serve(
     async with listener, anyio.create_task_group() as tasks:
         engine = Engine(db, Folders(home), tasks)
         handlers = Handlers(engine, home, options, runtimes.current)
-        launcher = Launcher(home, runtimes, tasks, engine.post, engine.announce)
-        node = LocalNode(launcher, source, options.cpus, engine.post)
+        node = LocalNode(home, runtimes, source, options, tasks, engine.post, engine.announce)
         shutdown = anyio.Event()
         tasks.start_soon(_stop_on_signal, shutdown)
         seen = await node.look()

@@ -7,18 +7,22 @@ from typing import Protocol
 
 import anyio
 import psutil
+from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd.core.events import Event, Seen
+from hpd.daemon.options import Options
 from hpd.gpus import host
 from hpd.gpus.sources import Source
 from hpd.launch.job import Job
 from hpd.launch.launcher import Launcher
+from hpd.launch.runtime import Runtimes
+from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Machine
 
 LOCAL = "local"
-#: Seconds between readings: as a rule, just after an attempt has ended, and while NVML fails.
-_USUAL, _EAGER, _FAULTY = 1.0, 0.05, 5.0
+#: Seconds between readings: as a rule, just after an attempt starts or ends, and while NVML fails.
+_USUAL, _EAGER, _FAULTY = 0.5, 0.05, 5.0
 
 
 class Node(Protocol):
@@ -28,19 +32,33 @@ class Node(Protocol):
 
     def stop(self, attempt: AttemptId) -> None: ...
 
+    def vouch(self, attempt: AttemptId) -> None: ...
+
     def release(self, attempt: AttemptId, held_cards: bool) -> None: ...
 
 
 class LocalNode:
     def __init__(
-        self, launcher: Launcher, source: Source, cpus: int | None, emit: Callable[[Event], None]
+        self,
+        home: Home,
+        runtimes: Runtimes,
+        source: Source,
+        options: Options,
+        tasks: TaskGroup,
+        emit: Callable[[Event], None],
+        on_output: Callable[[], None],
     ) -> None:
-        self._launcher, self._source, self._emit = launcher, source, emit
-        self._cpus, self._memory = cpus or host.cores(), host.memory()
-        self._released = anyio.Event()
+        self.emit, self.on_output = emit, on_output
+        self._launcher = Launcher(home, runtimes, tasks, self)
+        self._source, self._share_busy = source, options.share_busy_gpus
+        self._cpus, self._memory = options.cpus or host.cores(), host.memory()
+        self._hurry = anyio.Event()
+        self._next_look = anyio.Event()
 
     def start(self, job: Job) -> None:
         self._launcher.start(job)
+        if job.devices:
+            self._hurry.set()
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         self._launcher.adopt(attempts)
@@ -48,10 +66,19 @@ class LocalNode:
     def stop(self, attempt: AttemptId) -> None:
         self._launcher.stop(attempt)
 
+    def vouch(self, attempt: AttemptId) -> None:
+        self._launcher.vouch(attempt)
+
     def release(self, attempt: AttemptId, held_cards: bool) -> None:
         self._launcher.release(attempt)
         if held_cards:
-            self._released.set()
+            self._hurry.set()
+
+    async def before_failure(self) -> None:
+        if self._source.changes:
+            self._hurry.set()
+            with anyio.move_on_after(1):
+                await self._next_look.wait()
 
     async def look(self) -> Seen:
         asked_at = time.time()
@@ -61,25 +88,34 @@ class LocalNode:
             replace(card, processes=tuple(_attribute(process, shims) for process in card.processes))
             for card in found.cards
         )
-        return Seen(Machine(LOCAL, self._cpus, self._memory, replace(found, cards=cards)), asked_at)
+        gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
+        machine = Machine(LOCAL, self._cpus, self._memory, gpus, available, self._share_busy)
+        return Seen(machine, asked_at)
 
     async def watch(self) -> None:
         pause = _USUAL
         while True:
-            with anyio.move_on_after(pause if self._source.changes else None):
-                await self._released.wait()
-                self._released = anyio.Event()
+            with anyio.move_on_after(pause):
+                await self._hurry.wait()
+                self._hurry = anyio.Event()
                 pause = _EAGER / 2  # the driver frees memory a moment after a process ends
+            done, self._next_look = self._next_look, anyio.Event()
             seen = await self.look()
-            self._emit(seen)
+            self.emit(seen)
+            done.set()
             pause = _FAULTY if seen.machine.gpus.fault else min(pause * 2, _USUAL)
 
 
 def _attribute(process: CardProcess, shims: dict[int, AttemptId]) -> CardProcess:
     with contextlib.suppress(psutil.Error):
-        found: psutil.Process | None = psutil.Process(process.pid)
-        if found and found.status() != psutil.STATUS_ZOMBIE:
-            while found and found.pid not in shims:
-                found = found.parent()
-            return replace(process, alive=True, attempt=shims[found.pid] if found else None)
+        own = psutil.Process(process.pid)
+        if own.status() == psutil.STATUS_ZOMBIE:
+            return process
+        pid = process.pid
+        while pid > 1 and pid not in shims:
+            pid = psutil.Process(pid).ppid()
+        if pid in shims:
+            return replace(process, alive=True, attempt=shims[pid])
+        program = own.name().encode(errors="replace").decode()
+        return replace(process, alive=True, user=own.username(), program=program)
     return process

@@ -2,17 +2,29 @@
 
 import json
 import shlex
+from itertools import islice
 
 from msgspec.structs import asdict
 
 from hpd.core import accounting
-from hpd.core.reasons import OnHold
+from hpd.core.granting import LOOKAHEAD
+from hpd.core.reasons import InLine, OnHold
 from hpd.core.records import Attempt, Cancelled, Completed, Failed, Running, Trial, Waiting
 from hpd.core.state import Study
+from hpd.core.verdict import signature
 from hpd.daemon.engine import Engine
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.machine import AttemptId
-from hpd.protocol.views import AttemptView, BestView, CardView, StudyState, StudyView, TrialView
+from hpd.protocol.views import (
+    AttemptView,
+    BestView,
+    CardView,
+    Explanation,
+    StudyState,
+    StudyView,
+    TrialView,
+    WhyView,
+)
 
 _MOST_LEADERS = 1000
 
@@ -45,9 +57,11 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
         case Waiting():
-            reason = str(study.blocked) if study.blocked else None
-        case Running(cancelling=True):
-            reason = "being cancelled"
+            reason = _why_waiting(study, trial)
+        case Running(stopping=str(why)):
+            reason = (
+                "being cancelled" if why == "cancel" else f"being stopped ({why}), to run again"
+            )
         case Cancelled():
             reason = "cancelled by request"
     return TrialView(
@@ -111,11 +125,41 @@ def card_views(engine: Engine) -> list[CardView]:
             foreign=account.foreign,
             free=account.free,
             utilization=account.card.utilization,
-            trials=[account.holder] if account.holder else [],
+            trials=[tenant.holder.label for tenant in account.tenants],
         )
         for node, books in accounting.accounts(engine.state).items()
         for account in books.cards.values()
     ]
+
+
+def _why_waiting(study: Study, trial: Trial) -> str | None:
+    first = next(iter(study.waiting), trial.number)
+    if trial.number == first:
+        return str(study.blocked) if study.blocked else None
+    return str(study.reasons.get(trial.number) or InLine(first))
+
+
+def why_view(engine: Engine, study: Study) -> WhyView:
+    state, reason = _standing(study)
+    line = list(islice(study.waiting.values(), LOOKAHEAD))
+    waiting = [Explanation(trial.number, _why_waiting(study, trial) or "") for trial in line]
+    if not line and study.blocked:
+        waiting = [Explanation(study.progress.made, str(study.blocked))]
+    failures: dict[str, Explanation] = {}
+    for trial in engine.db.latest_trials(study.id, "failed"):
+        assert isinstance(trial.phase, Failed)
+        new = Explanation(trial.number, trial.phase.reason, 0)
+        failures.setdefault(signature(trial.phase), new).count += 1
+    reservation = engine.state.reservation
+    return WhyView(
+        id=study.id,
+        name=study.spec.name,
+        state=state,
+        reason=reason or (waiting[0].reason if waiting else None),
+        waiting=waiting,
+        failures=sorted(failures.values(), key=lambda failure: -failure.count),
+        reserved=reservation is not None and reservation.study == study.id,
+    )
 
 
 def _standing(study: Study) -> tuple[StudyState, str | None]:
@@ -135,7 +179,12 @@ def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView
         node=attempt.lease.node,
         gpus=[share.index for share in attempt.lease.cards],
         gpu_uuids=[share.uuid for share in attempt.lease.cards],
+        gpu_memory=max((share.memory for share in attempt.lease.cards), default=None),
+        gpu_peak=attempt.use.gpu,
+        strayed_to=attempt.strayed,
         cpus=attempt.lease.cpus,
+        memory=attempt.lease.memory,
+        memory_peak=attempt.use.ram,
         outcome=attempt.outcome,
         start=None if attempt.started is None else "cold" if attempt.cold else "warm",
         cold_reason=attempt.cold,

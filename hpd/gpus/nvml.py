@@ -5,11 +5,15 @@ Each byte on standard input is answered with one frame of `Cards`.
 
 import contextlib
 import os
+import re
 import sys
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pynvml
 from msgspec.structs import replace
 
@@ -20,14 +24,31 @@ from hpd.trial import process
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
+#: Seconds for which a card may keep the others' figures waiting.
+_PATIENCE = 2.0
+_PROHIBITED, _EXCLUSIVE = 2, 3
+_NVLINK = -10  # closer than any of NVML's own levels, which go from 0 to 50
+
+
 def main() -> None:
     process.die_with_parent()
     problem = _initialise()
-    known: dict[int, Card] = {}
+    reader = _Reader()
+    if problem is None:
+        reader.read()  # distances are found at the second reading
     with contextlib.suppress(BrokenPipeError):
         while os.read(0, 1):
-            sys.stdout.buffer.write(framing.encode(problem or _read_cards(known)))
+            sys.stdout.buffer.write(framing.encode(problem or reader.read()))
             sys.stdout.buffer.flush()
+            if _library_was_replaced():
+                # This process would carry on as before, but new CUDA processes now fail.
+                os.execv(sys.executable, sys.orig_argv)
+    os._exit(0)  # a thread may be stuck
+
+
+def _library_was_replaced() -> bool:
+    maps = Path("/proc/self/maps").read_bytes()
+    return re.search(rb"libnvidia-ml\.so\S* \(deleted\)", maps) is not None
 
 
 def _initialise() -> Cards | None:
@@ -60,53 +81,123 @@ def _has_nvidia_hardware() -> bool:
     return False
 
 
-def _read_cards(known: dict[int, Card]) -> Cards:
-    try:
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
-        return Cards(fault=f"NVML cannot count the cards ({error}). See what nvidia-smi says")
-    cards, addresses = [], []
-    for index in range(count):
+class _Reader:
+    """Each card has a thread, so that a call which hangs on one costs only that card."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Card] = {}
+        self._addresses: dict[int, tuple[int, int, int]] = {}
+        self._calls: dict[int, Future[Card]] = {}
+        self._threads = ThreadPoolExecutor(64)
+
+    def read(self) -> Cards:
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            known[index] = _read_card(index, handle)
-            cards.append(known[index])
-            pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
-            addresses += [(pci.domain, pci.bus, pci.device)] if pci else []
+            count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NO_PERMISSION:  # else it is simply not ours
-                card = known.get(index, Card(f"unknown-{index}", index, "unknown", ""))
-                cards.append(replace(card, fault=str(error), processes=(), utilization=None))
-    # A UUID is always right, but crashes vLLM and DeepSpeed's launcher. So an index is used
-    # wherever CUDA, told to count in bus order, is sure to count as NVML does.
-    if len(set(addresses)) == count and addresses == sorted(addresses):
-        cards = [replace(card, device=str(card.index)) for card in cards]
-    return Cards(tuple(cards))
+            return Cards(fault=f"NVML cannot count the cards ({error}). See what nvidia-smi says")
+        stuck = {index for index, call in self._calls.items() if not call.done()}
+        new = {x: self._threads.submit(self._read_card, x) for x in set(range(count)) - stuck}
+        self._calls |= new
+        # Without persistence mode, the first call has to wake the card.
+        wait(new.values(), _PATIENCE if self._known else 7 * _PATIENCE)
+        cards = [card for index in range(count) if (card := self._result(index))]
+        # A UUID is always right, but crashes vLLM and DeepSpeed's launcher. So an index is used
+        # wherever CUDA, told to count in bus order, is sure to count as NVML does.
+        addresses = [self._addresses.get(card.index, ()) for card in cards if not card.fault]
+        if all(addresses) and len(set(addresses)) == count and addresses == sorted(addresses):
+            cards = [replace(card, device=str(card.index)) for card in cards]
+        return Cards(tuple(cards))
+
+    def _result(self, index: int) -> Card | None:
+        lost = False
+        try:
+            self._known[index] = self._calls[index].result(0)
+            return self._known[index]
+        except TimeoutError:
+            fault = "NVML does not answer for it"
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_NO_PERMISSION:  # it is simply not ours
+                return None
+            fault, lost = str(error), error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+        card = self._known.get(index, Card(f"unknown-{index}", index, "unknown", ""))
+        return replace(card, fault=fault, lost=lost, processes=(), utilization=None)
+
+    def _read_card(self, index: int) -> Card:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, old = pynvml.nvmlDeviceGetUUID(handle), self._known.get(index)
+        if old is None or old.uuid != uuid:
+            name = _optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
+            old = Card(uuid, index, name, uuid)
+            if pci := _optional(pynvml.nvmlDeviceGetPciInfo, handle):
+                self._addresses[index] = pci.domain, pci.bus, pci.device
+        card = Card(uuid, index, old.name, uuid, distances=self._distances(handle, old))
+        if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+            return replace(card, fault="it is in MIG mode, which hpd does not use", disabled=True)
+        mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
+        if mode == _PROHIBITED:
+            return replace(card, fault="its compute mode is Prohibited", disabled=True)
+        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        return replace(
+            _with_memory(card, handle),
+            utilization=rates.gpu if rates else None,
+            processes=_processes(handle),
+            single_process=mode == _EXCLUSIVE,
+        )
+
+    def _distances(self, handle: Any, old: Card) -> dict[str, int]:
+        """To each card that has itself been read, and so is unlikely to hang."""
+        found = dict(old.distances)
+        for other in list(self._known.values()):
+            if other.uuid in (old.uuid, *found):
+                continue
+            found[other.uuid] = 100
+            with contextlib.suppress(pynvml.NVMLError):
+                peer = pynvml.nvmlDeviceGetHandleByIndex(other.index)
+                found[other.uuid] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer)
+                link = pynvml.nvmlDeviceGetP2PStatus(
+                    handle, peer, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+                )
+                if link == pynvml.NVML_P2P_STATUS_OK:
+                    found[other.uuid] = _NVLINK
+        return found
 
 
-def _read_card(index: int, handle: Any) -> Card:
-    uuid = pynvml.nvmlDeviceGetUUID(handle)
+def _with_memory(card: Card, handle: Any) -> Card:
     # The older call counts the driver's reserve as used.
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
-    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    processes = {
-        found.pid: CardProcess(found.pid, found.usedGpuMemory)
-        for kind in ("Graphics", "Compute")
-        for found in _optional(getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses"), handle)
-        or ()
-    }
-    return Card(
-        uuid=uuid,
-        index=index,
-        name=_optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
-        device=uuid,
-        total=memory.total,
-        reserved=getattr(memory, "reserved", 0),
-        used=memory.used,
-        utilization=rates.gpu if rates else None,
-        processes=tuple(processes.values()),
-    )
+    try:
+        memory = memory or pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        ram = psutil.virtual_memory()  # GB10 and Jetson have no memory of their own
+        return replace(card, total=ram.total, used=ram.total - ram.available, unified=True)
+    reserved = getattr(memory, "reserved", 0)
+    return replace(card, total=memory.total, reserved=reserved, used=memory.used)
+
+
+def _processes(handle: Any) -> tuple[CardProcess, ...]:
+    loads = _loads(handle)
+    processes = {}
+    # A browser is in both lists, and is no more computing than the desktop is.
+    for kind in ("MPSCompute", "Compute", "Graphics"):
+        # By version, since the plain name raises an error of another kind where a driver lacks it.
+        call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")
+        for x in _optional(call, handle) or ():
+            busy = None if loads is None else loads.get(x.pid, 0)
+            processes[x.pid] = CardProcess(
+                x.pid, x.usedGpuMemory, graphics=kind == "Graphics", busy=busy
+            )
+    return tuple(processes.values())
+
+
+def _loads(handle: Any) -> dict[int, int] | None:
+    """Per cent by pid over the last second, if the driver tells processes apart."""
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, round((time.time() - 1) * 1e6))
+    except pynvml.NVMLError as error:
+        return {} if error.value in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_FOUND) else None
+    return {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda x: x.smUtil)}
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from hpd.protocol.command import render
 from hpd.protocol.home import Home
+from hpd.protocol.launchers import launcher_of
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import without_env
 from hpd.protocol.spec import StudySpec, Submitter
@@ -23,14 +24,29 @@ class Job(Struct, frozen=True):
     opened: float  # when the study was last submitted, retried or extended
     params: dict[str, Any]
     devices: list[str]
+    caps: list[float]  # for torch's allocator, as a fraction of each card
+    simulated: bool
     cpus: float
     one_of_several: bool
     trial_dir: str
     params_file: str
     log: str
 
+    @property
+    def ranks(self) -> int:
+        return self.spec.resources.ranks or 1
 
-def own_variables(job: Job, channel: str) -> Env:
+
+#: What the shim adds for each rank.
+RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
+
+
+def is_group(job: Job) -> bool:
+    """Whether it has ranks, or may start some."""
+    return job.ranks > 1 or len(job.devices) > 1 or launcher_of(job.spec.command) is not None
+
+
+def own_variables(job: Job, channel: str, group: str) -> Env:
     """Those that differ from one attempt to the next."""
     return _encoded(
         HPD_STUDY=job.attempt.study,
@@ -39,6 +55,8 @@ def own_variables(job: Job, channel: str) -> Env:
         HPD_PARAMS=json.dumps(job.params),
         HPD_TRIAL_DIR=job.trial_dir,
         HPD_CHANNEL=channel,
+        HPD_GROUP=group,
+        HPD_GPU_CAPS=",".join(f"{cap:.4f}" for cap in job.caps),
         HPD_REDIRECT_OUTPUT=int(job.one_of_several),
         CUDA_VISIBLE_DEVICES=",".join(job.devices),
     )
@@ -46,12 +64,27 @@ def own_variables(job: Job, channel: str) -> Env:
 
 def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     """The submitter's, with what hpd adds for every attempt of this size."""
-    threads = max(int(job.cpus), 1)
+    copies = max(len(job.devices), 1) if launcher_of(job.spec.command) else job.ranks
+    threads = max(int(job.cpus / copies), 1)
     # MKL and OpenBLAS follow OMP_NUM_THREADS. Setting their own variables too would overrule a
     # user who sets that one. Without buffering, logs are live and a crash loses no output.
     env = _encoded(OMP_NUM_THREADS=threads, RAYON_NUM_THREADS=threads, PYTHONUNBUFFERED=1)
+    if job.devices:  # or these would take the whole card at once
+        env |= _encoded(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    if is_group(job):
+        env |= _encoded(GLOO_SOCKET_IFNAME="lo", TORCH_NCCL_ASYNC_ERROR_HANDLING=1)
+        if job.simulated or not job.devices:  # else each rank's Trainer would think itself alone
+            env |= _encoded(ACCELERATE_USE_CPU="true")
     env |= job.submitter.env
-    for name in own_variables(job, ""):
+    if is_group(job):
+        env = {name: value for name, value in env.items() if name not in RANK_VARIABLES}
+        env[b"MASTER_ADDR"] = b"127.0.0.1"
+    if job.ranks > 1:
+        sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"]
+        env |= _encoded(**dict.fromkeys(sizes, job.ranks), GROUP_RANK=0, GROUP_WORLD_SIZE=1)
+        env |= _encoded(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
+        env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
+    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED"):
         env.pop(name, None)  # it may have been submitted from inside a trial
     runtimes = os.fsencode(home.runtimes)
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []

@@ -2,20 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import anyio
 from anyio.abc import TaskGroup
 
-from hpd.core.events import Event, Lost, Noted
+from hpd.core.events import Lost, Noted
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
 from hpd.launch.runtime import Runtimes
-from hpd.launch.shims import Shim
+from hpd.launch.shims import Observer, Shim, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
 from hpd.protocol.attempts import Note, Order, Ready, Unsafe
 from hpd.protocol.home import Home
+from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
 
@@ -26,33 +27,36 @@ class Launcher:
         home: Home,
         runtimes: Runtimes,
         tasks: TaskGroup,
-        emit: Callable[[Event], None],
-        on_output: Callable[[], None],
+        observer: Observer,
     ) -> None:
         self._home, self._runtimes, self._tasks = home, runtimes, tasks
-        self._emit, self._on_output = emit, on_output
+        self._observer, self._emit = observer, observer.emit
         self._templates = Templates(tasks)
         self._shims: dict[AttemptId, Shim] = {}
 
     def start(self, job: Job) -> None:
-        shim = self._shims[job.attempt] = Shim(job.attempt, self._home, self._emit)
+        shim = self._shims[job.attempt] = Shim(job.attempt, self._home, self._observer)
         self._tasks.start_soon(self._run, job, shim)
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         """Takes up what an earlier daemon left running, and clears away what it had finished."""
         os.makedirs(self._home.running, exist_ok=True)
-        litter = {entry.path for entry in os.scandir(self._home.running) if not entry.is_dir()}
+        litter = {entry.path for entry in os.scandir(self._home.running)}
         for attempt in attempts:
-            shim = self._shims[attempt] = Shim(attempt, self._home, self._emit)
-            litter -= {shim.socket, shim.journal}
+            shim = self._shims[attempt] = Shim(attempt, self._home, self._observer)
+            litter -= {shim.socket, shim.journal, shim.group}
             shim.connect()
-            self._tasks.start_soon(shim.follow, self._on_output)
+            self._tasks.start_soon(shim.follow)
         for path in litter:
-            os.unlink(path)
+            remove(path)
 
     def stop(self, attempt: AttemptId) -> None:
         if shim := self._shims.get(attempt):
             shim.stop()
+
+    def vouch(self, attempt: AttemptId) -> None:
+        if shim := self._shims.get(attempt):
+            shim.vouch()
 
     def release(self, attempt: AttemptId) -> None:
         self._shims.pop(attempt).remove_files()
@@ -69,13 +73,14 @@ class Launcher:
                 await anyio.sleep(1)  # a lack of descriptors or disk may pass
                 self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
                 return
-            await shim.follow(self._on_output)
+            await shim.follow()
 
     async def _begin(self, job: Job, shim: Shim, kept: contextlib.AsyncExitStack) -> None:
         runtime = self._runtimes.path(job.runtime)
         shared = jobs.shared_variables(job, self._home, runtime)
-        own = jobs.own_variables(job, shim.socket)
-        argv = jobs.arguments(job, shared | own, runtime)
+        group = shim.group if jobs.is_group(job) else None
+        own = jobs.own_variables(job, shim.socket, group or "")
+        argv, port_at = with_port_option(jobs.arguments(job, shared | own, runtime))
         command = parse_python(argv)
         jobs.prepare_folders(job)
 
@@ -97,7 +102,7 @@ class Launcher:
                     raise OSError(answer.reason)
         if template is None or shim.preparing.cancel_called:
             return
-        env: Env = shared | own if cold else {}
+        env: Env = shared if cold else {}
         order = Order(
             title=str(job.attempt),
             argv=argv,
@@ -112,6 +117,12 @@ class Launcher:
             log=job.log,
             journal=shim.journal,
             cold=cold,
+            ranks=job.ranks,
+            group=group,
+            port_at=port_at,
+            stall_timeout=job.spec.stall_timeout,
+            stacks=f"{job.trial_dir}/stacks-{job.attempt.number}.txt",
+            has_cards=bool(job.devices),
         )
         with shim.listen() as listener:
             await template.send(order, listener)

@@ -7,9 +7,10 @@ is alive, its closing proves that it is gone, and a reused pid can never be take
 import contextlib
 import logging
 import os
+import shutil
 import signal
 import socket
-from collections.abc import Callable
+from typing import Protocol
 
 import anyio
 import psutil
@@ -17,7 +18,7 @@ from anyio.abc import UNIXSocketStream
 
 from hpd.core.events import Event, Journaled, Lost
 from hpd.protocol import framing, streams
-from hpd.protocol.attempts import Attach, Entry, Exit, Start, Stop
+from hpd.protocol.attempts import Attach, Busy, Entry, Exit, Start, Stop
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
@@ -26,15 +27,33 @@ from hpd.trial.codec import Unframer
 log = logging.getLogger(__name__)
 
 
+class Observer(Protocol):
+    def emit(self, event: Event) -> None: ...
+
+    def on_output(self) -> None: ...
+
+    async def before_failure(self) -> None:
+        """A chance to look at the cards, which may be what is to blame."""
+
+
+def remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
 class Shim:
-    def __init__(self, attempt: AttemptId, home: Home, emit: Callable[[Event], None]) -> None:
+    def __init__(self, attempt: AttemptId, home: Home, observer: Observer) -> None:
         self.attempt = attempt
         self.socket = f"{home.running}/{attempt}.sock"
         self.journal = f"{home.running}/{attempt}.journal"
+        self.group = f"{home.running}/{attempt}.group"
         self.pid: int | None = None
         #: Covers the wait for a template, which a stop simply cuts short.
         self.preparing = anyio.CancelScope()
-        self._emit = emit
+        self._observer, self._emit = observer, observer.emit
         self._line: socket.socket | None = None
         self._stopping = False
         self._unframer = Unframer()
@@ -63,7 +82,10 @@ class Shim:
         self.preparing.cancel()
         self._say(Stop())
 
-    async def follow(self, on_output: Callable[[], None]) -> None:
+    def vouch(self) -> None:
+        self._say(Busy())
+
+    async def follow(self) -> None:
         witnessed = self._line is not None
         if self._line is not None:
             async with await UNIXSocketStream.from_socket(self._line) as stream:
@@ -71,7 +93,7 @@ class Shim:
                 with contextlib.suppress(*streams.GONE):
                     async for _ in stream:
                         await self._read_journal()
-                        on_output()
+                        self._observer.on_output()
             self._line = None
         await self._read_journal()
         if not self._exited:
@@ -80,11 +102,10 @@ class Shim:
             self._emit(Lost(self.attempt, why, blameless=not witnessed))
 
     def remove_files(self) -> None:
-        for path in (self.socket, self.journal):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+        for path in (self.socket, self.journal, self.group):
+            remove(path)
 
-    def _say(self, message: Attach | Stop) -> None:
+    def _say(self, message: Attach | Stop | Busy) -> None:
         if self._line is not None:
             with contextlib.suppress(OSError):  # it has gone, which `follow` will find
                 self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)
@@ -104,12 +125,14 @@ class Shim:
             while data := file.read(65536):
                 self._offset += len(data)
                 for body in self._unframer.feed(data):
-                    self._pass_on(framing.decode(body, Entry))
+                    await self._pass_on(framing.decode(body, Entry))
                 await anyio.lowlevel.checkpoint()
 
-    def _pass_on(self, entry: Entry) -> None:
+    async def _pass_on(self, entry: Entry) -> None:
         if isinstance(entry, Start):
             self.pid = entry.pid
+        if isinstance(entry, Exit) and entry.status and not entry.stopped_for:
+            await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)
         self._emit(Journaled(self.attempt, self._entries, entry))
         self._entries += 1

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from hpd.launch.job import Env, Job
+from hpd.launch.job import RANK_VARIABLES, Env, Job, is_group
 from hpd.launch.template import Template
 from hpd.protocol.attempts import Ready, Unsafe
 from hpd.protocol.python_command import PythonCommand
@@ -79,7 +79,8 @@ class Templates:
                         entry.key = None
                         start(answer.safe, answer.reason)
                     continue
-                personal = sorted(own.keys() & set(answer.read) - {_DEVICES})
+                varying = own.keys() | (RANK_VARIABLES if is_group(job) else set())
+                personal = sorted(varying & set(answer.read) - {_DEVICES})
                 if personal and isinstance(answer, Ready):
                     answer = Unsafe(f"an import reads {personal[0].decode()}")
                 elif isinstance(answer, Ready) and entry.stopped_by:

@@ -19,8 +19,8 @@ class Order(Struct, frozen=True):
     title: str
     argv: list[str]
     arguments: int  # how many words at the end of argv are the script's own
-    env: dict[bytes, bytes]  # for a cold start
-    overlay: dict[bytes, bytes]  # for a warm start: the variables of this attempt
+    env: dict[bytes, bytes]  # for a cold start: what a template would have had
+    overlay: dict[bytes, bytes]  # the variables of this attempt
     cwd: str
     umask: int
     limits: dict[int, int]
@@ -29,6 +29,12 @@ class Order(Struct, frozen=True):
     log: str
     journal: str
     cold: str | None  # why, if it is
+    ranks: int = 1
+    group: str | None = None  # a folder for the ranks to meet in, ours or a launcher's
+    port_at: int | None = None  # where in argv the group's port goes
+    stall_timeout: float | None = None
+    stacks: str | None = None  # the file for a stalled trial's stacks
+    has_cards: bool = False
 
 
 class Ready(_Tagged, frozen=True):
@@ -50,6 +56,10 @@ class Attach(_Tagged, frozen=True):
 
 class Stop(_Tagged, frozen=True):
     pass
+
+
+class Busy(_Tagged, frozen=True):
+    """The attempt is at work on a card, however quiet it is otherwise."""
 
 
 class Start(_Tagged, frozen=True):
@@ -80,14 +90,34 @@ class Note(_Tagged, frozen=True):
     text: str
 
 
+class Usage(_Tagged, frozen=True):
+    """New peaks, in bytes."""
+
+    ram: int | None = None
+    torch: int | None = None  # what its allocator has reserved on one card
+
+
+class Stage(_Tagged, frozen=True):
+    """`training`: a Trainer has begun, and will say when it has evaluated. `exercised`: the trial
+    has trained and evaluated, so it has shown what memory it needs."""
+
+    name: Literal["training", "exercised"]
+
+
+class OutOfMemory(_Tagged, frozen=True):
+    """A card ran out. The script may have caught the error."""
+
+
 class Exit(_Tagged, frozen=True):
     """Written once the last descendant is gone."""
 
     at: float
-    status: int  # negative for a signal
-    stopped_for: Literal["request", "timeout", "signal"] | None
+    status: int  # negative for a signal; of the first rank that failed
+    stopped_for: Literal["request", "timeout", "signal", "stall"] | None
     tail: bytes
-    exception: str | None = None  # the uncaught one that ended a Python process just then
+    exceptions: list[str] = []  # uncaught ones that ended Python processes just then, best first
+    stall: str | None = None  # what was seen
+    oom_killed: bool = False  # the kernel killed a process for lack of RAM just before
 
 
-Entry = Start | Report | Retract | Checkpoint | Note | Exit
+Entry = Start | Report | Retract | Checkpoint | Note | Usage | Stage | OutOfMemory | Exit

@@ -17,6 +17,10 @@ class CardProcess(Struct, frozen=True):
     memory: int | None  # WSL gives none
     alive: bool = False  # False also for a pid from outside our container
     attempt: AttemptId | None = None
+    graphics: bool = False
+    busy: int | None = None  # per cent, where the driver tells processes apart
+    user: str | None = None
+    program: str | None = None
 
 
 class Card(Struct, frozen=True):
@@ -30,7 +34,16 @@ class Card(Struct, frozen=True):
     utilization: int | None = None
     processes: tuple[CardProcess, ...] = ()
     fault: str | None = None
+    lost: bool = False  # whatever ran on it is lost too
+    disabled: bool = False  # the fault is a setting, which will not pass by itself
+    single_process: bool = False  # exclusive compute mode
+    unified: bool = False  # its memory is the machine's RAM
+    distances: dict[str, int] = {}  # to other cards, by UUID; lower is closer
     simulated: bool = False
+
+    @property
+    def capacity(self) -> int:
+        return self.total - self.reserved
 
 
 class Cards(Struct, frozen=True):
@@ -44,3 +57,5 @@ class Machine(Struct, frozen=True):
     cpus: int
     memory: int
     gpus: Cards
+    available: int  # RAM
+    share_busy: bool = False  # use cards that other people are computing on

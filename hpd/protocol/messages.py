@@ -6,7 +6,7 @@ A new field with a default, or a new request, keeps the version. Any other chang
 from msgspec import Raw, Struct
 
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.protocol.views import BestView, PoolView, StudyView, TrialView
+from hpd.protocol.views import BestView, PoolView, StudyView, TrialView, WhyView
 
 VERSION = 1
 
@@ -53,6 +53,10 @@ class GetBest(AboutStudy):
     pass
 
 
+class GetWhy(AboutStudy):
+    pass
+
+
 class GetLog(AboutStudy):
     trial: int | None = None
     attempt: int | None = None
@@ -84,6 +88,7 @@ Request = (
     | GetStudy
     | ListTrials
     | GetBest
+    | GetWhy
     | GetLog
     | Cancel
     | Retry
@@ -108,6 +113,10 @@ class Best(Message):
     best: BestView
 
 
+class Why(Message):
+    why: WhyView
+
+
 class Output(Message):
     data: bytes
 
@@ -120,4 +129,4 @@ class Done(Message):
     pass
 
 
-Answer = Pool | Studies | Trials | Best | Output | Refused | Done
+Answer = Pool | Studies | Trials | Best | Why | Output | Refused | Done

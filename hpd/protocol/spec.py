@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2"]
+STALL_TIMEOUT = 600.0
 
 
 class Constant(Struct, frozen=True, tag="constant"):
@@ -68,6 +69,7 @@ class Resources(Struct, frozen=True):
     gpu_memory: int | Literal["auto", "exclusive"] = "auto"
     cpus: float = 1.0
     memory: int | Literal["auto"] = "auto"
+    ranks: int | None = None  # None: one for each GPU if the command is Python, else one
 
 
 class StudySpec(Struct, frozen=True):
@@ -82,6 +84,7 @@ class StudySpec(Struct, frozen=True):
     max_concurrent: int | None = None
     priority: int = 0
     timeout: float | None = None  # seconds, for one attempt
+    stall_timeout: float | None = STALL_TIMEOUT
     warm_start: bool = True
 
 

@@ -15,7 +15,12 @@ class AttemptView(Struct):
     node: str
     gpus: list[int]
     gpu_uuids: list[str]
+    gpu_memory: int | None  # leased on each card
+    gpu_peak: int | None
+    strayed_to: list[int]
     cpus: float
+    memory: int
+    memory_peak: int | None
     outcome: str | None  # None while it runs
     start: Literal["warm", "cold"] | None
     cold_reason: str | None
@@ -65,6 +70,22 @@ class StudyView(Struct):
     @property
     def is_over(self) -> bool:
         return self.ended is not None
+
+
+class Explanation(Struct):
+    trial: int
+    reason: str
+    count: int = 1  # of trials that failed like this one
+
+
+class WhyView(Struct):
+    id: int
+    name: str
+    state: StudyState
+    reason: str | None
+    waiting: list[Explanation]
+    failures: list[Explanation]
+    reserved: bool  # whether room is being set aside for it
 
 
 class CardView(Struct):

@@ -12,6 +12,7 @@ class Past(Struct):
     memo: bytes
     over: bool
     values: list[float] | None  # None unless it completed
+    failed: bool = False  # and not for any fault of the machine or the scheduler
 
 
 class Open(Struct, tag=True):

@@ -5,6 +5,7 @@ rebuilt after a restart goes on exactly as it would have, and does not repeat it
 """
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Search:
         self._study = optuna.create_study(storage=self._storage, directions=goals)
         self._id = self._storage.get_study_id_from_name(self._study.study_name)
         self._known = 0
+        self._worst = [math.inf if goal == "minimize" else -math.inf for goal in goals]
         for key, value in json.loads(memo or b"{}").items():
             self._storage.set_study_system_attr(self._id, key, value)
 
@@ -53,8 +55,10 @@ class Search:
             self._known += 1
         if past.over:
             trial = self._storage.get_trial_id_from_study_id_trial_number(self._id, past.number)
-            state = TrialState.COMPLETE if past.values else TrialState.FAIL
-            self._storage.set_trial_state_values(trial, state, past.values or None)
+            # Optuna ignores a failed trial, and so would go on proposing its neighbours.
+            values = self._worst if past.failed else past.values
+            state = TrialState.COMPLETE if values else TrialState.FAIL
+            self._storage.set_trial_state_values(trial, state, values or None)
 
     def suggest(self) -> Suggestion:
         self._study.sampler = self._sampler(self._known)

@@ -11,7 +11,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from hpd.core.admission import varies
 from hpd.core.events import SamplerFailed, Suggested
-from hpd.core.records import Completed, Running, Trial, Waiting
+from hpd.core.records import Completed, Failed, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.protocol import framing, streams
 from hpd.protocol.space import grid_point
@@ -148,5 +148,11 @@ class _Worker:
 
 
 def _past(trial: Trial) -> Past:
-    values = trial.phase.values if isinstance(trial.phase, Completed) else None
-    return Past(trial.number, trial.memo, not isinstance(trial.phase, Waiting | Running), values)
+    phase = trial.phase
+    return Past(
+        trial.number,
+        trial.memo,
+        over=not isinstance(phase, Waiting | Running),
+        values=phase.values if isinstance(phase, Completed) else None,
+        failed=isinstance(phase, Failed) and phase.own_fault,
+    )

@@ -102,6 +102,10 @@ class Database:
         """One page of them."""
         return self._trials("number >= ? ORDER BY number LIMIT ?", study, number, _PAGE)
 
+    def latest_trials(self, study: int, state: str) -> list[Trial]:
+        """One page of them, newest first."""
+        return self._trials("state = ? ORDER BY number DESC LIMIT ?", study, state, _PAGE)
+
     def trials_in(self, study: int, states: Sequence[str]) -> list[Trial]:
         found = [trial for state in states for trial in self._trials("state = ?", study, state)]
         return sorted(found, key=lambda trial: trial.number)

@@ -57,6 +57,10 @@ def checkpoint(step: int) -> Iterator[Path]:
         yield folder
         if root is None:
             return
+        if not channel.is_spokesman():
+            if any(folder.iterdir()):
+                raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
+            return
         for path in [*folder.rglob("*"), folder]:
             _sync(path)
         final = root / f"step-{step}"

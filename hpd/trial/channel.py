@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpd.trial import codec, sockets
@@ -14,6 +15,8 @@ from hpd.trial import codec, sockets
 _lock = threading.RLock()  # re-entrant, as a signal handler may report
 _fd: int | None = None
 _warned = False
+#: Called before each report and training step, to send what they have to say.
+watchers: list[Callable[[], None]] = []
 
 
 def send(kind: str, **fields: Any) -> None:
@@ -42,8 +45,20 @@ def send(kind: str, **fields: Any) -> None:
 
 
 def report(step: int | None, values: Mapping[str, float]) -> None:
-    if values:
+    look_around()
+    if values and is_spokesman():
         send("report", step=step, values=dict(values))
+
+
+def look_around() -> None:
+    for watcher in watchers:
+        with contextlib.suppress(Exception):  # a figure is not worth failing the script for
+            watcher()
+
+
+def is_spokesman() -> bool:
+    """Of a group of ranks, only the first reports."""
+    return not os.environ.get("HPD_GROUP") or os.environ.get("RANK", "0") == "0"
 
 
 def as_number(value: object) -> float | None:

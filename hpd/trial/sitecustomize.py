@@ -32,6 +32,8 @@ def _start():
         from hpd.trial.warm import template
 
         template.become_trial()
+    if supported:
+        hooks.enter_trial()
 
 
 if __name__ == "sitecustomize":

@@ -80,3 +80,17 @@ def test_methods_that_learn_move_towards_the_goal(method):
 def test_qmc_covers_the_range_evenly():
     xs = [params["x"] for params in run("qmc", 34, SPACE[:1])]
     assert {int((x + 1) * 8) for x in xs} == set(range(16))
+
+
+@pytest.mark.parametrize("method", ["bayes", "gp", "cmaes", "nsga2"])
+def test_methods_that_learn_come_to_avoid_what_fails(method):
+    """Values improve towards the failures, which draws in a sampler that ignores them."""
+    trials = 30 if method == "gp" else 80
+    spec = StudySpec("s", [], method, [Objective("y")], SPACE[:2], run_cap=trials, seed=0)
+    search, failed = Search(spec, b""), []
+    for number in range(trials):
+        suggestion = search.suggest()
+        x = suggestion.params["x"]
+        failed.append(x > -0.4)
+        search.learn(Past(number, b"", True, None if failed[-1] else [-x], failed[-1]))
+    assert statistics.mean(failed[trials // 2 :]) < 0.5  # at random, 0.7 would

@@ -14,7 +14,7 @@ from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
 class Desk:
     def __init__(self, cpus):
         self.state, self.running, self.studies, self.reports = State(), [], [], []
-        self.post(events.Seen(Machine("n", cpus, 100, Cards(absent="none")), 0))
+        self.post(events.Seen(Machine("n", cpus, 2**40, Cards(absent="none"), 2**40), 0))
 
     def post(self, event):
         queue = [event]

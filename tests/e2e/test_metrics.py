@@ -1,12 +1,12 @@
 """The three ways of reporting, and that no report counts twice."""
 
 import json
-import sqlite3
 from pathlib import Path
 
 import pytest
 
 from tests.support.bench import until
+from tests.support.reports import stored
 
 TRAINER = """
     import argparse, pathlib
@@ -35,14 +35,6 @@ TRAINER = """
     pathlib.Path(arguments.output_dir, "losses").write_text(str(losses))
     pathlib.Path("out", "by the script itself").touch()
 """
-
-
-def stored(hpd, name, trial=0):
-    db = sqlite3.connect(hpd.home / "hpd.db")
-    query = "SELECT step, value FROM reports WHERE name = ? AND trial = ? ORDER BY number"
-    rows = db.execute(query, (name, trial)).fetchall()
-    db.close()
-    return [list(row) for row in rows]
 
 
 @pytest.mark.parametrize(

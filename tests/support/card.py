@@ -43,3 +43,31 @@ def hold(mib, busy=0, card=None):
         (STATE / "next").write_text(f"{int(mib * 2**20)} {busy} 0")
         (STATE / "next").rename(mine)
     return card
+
+
+def give_to_torch(context=400):
+    """Initialises torch's CUDA side on the stand-in card, and returns an `allocate(mib)` that keeps
+    the statistics and obeys the cap, as its allocator does."""
+    import torch
+
+    stats, limit = {"reserved_bytes": {"all": {"peak": 0}}, "num_ooms": 0}, [1.0]
+    torch._C._cuda_setMemoryFraction = lambda fraction, device: limit.append(fraction)
+    torch._C._cuda_memoryStats = lambda device: stats
+    torch.cuda.device_count = lambda: len(visible())
+    torch.cuda._initialized = True
+    for call, _ in torch.cuda._queued_calls:
+        if not call.__module__.startswith("torch"):  # torch's own want a real card
+            call()
+
+    def allocate(mib):
+        try:
+            if mib * 2**20 > limit[-1] * _get(visible()[0], "total"):
+                raise OutOfMemoryError("CUDA out of memory. Over the allowed fraction.")
+            hold(mib + context)
+        except OutOfMemoryError:
+            stats["num_ooms"] += 1
+            raise
+        peak = stats["reserved_bytes"]["all"]
+        peak["peak"] = max(peak["peak"], mib * 2**20)
+
+    return allocate

@@ -8,8 +8,9 @@
 #include <unistd.h>
 
 typedef unsigned long long u64;
-enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, TOO_SMALL = 7, MOST = 256 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, MOST = 256 };
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
+typedef struct { unsigned pid; u64 time; unsigned busy, memory, encoder, decoder; } Sample;
 typedef struct { unsigned gpu, memory; } Rates;
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
@@ -57,7 +58,8 @@ static unsigned users(void *card, int graphics, Process *found, u64 *used, unsig
     if (fscanf(file, "%llu %u %d", &bytes, &load, &is_graphics) == 3) {
       *used += bytes, *busy += load;
       if (is_graphics == graphics)
-        found[count++] = (Process){pid + get(NULL, "pid_offset"), get(NULL, "wsl") ? ~0ULL : bytes};
+        found[count++] = /* its load rides in a field that hpd doesn't read */
+            (Process){pid + get(NULL, "pid_offset"), get(NULL, "wsl") ? ~0ULL : bytes, load};
     }
     fclose(file);
   }
@@ -76,7 +78,7 @@ static int list(void *card, int graphics, unsigned *room, Process *out) {
   return OK;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return trouble(NULL); }
+int nvmlInitWithFlags(unsigned flags) { return get(NULL, "init_error") ?: trouble(NULL); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { CHECK(NULL); *count = get(NULL, "count"); return OK; }
@@ -139,4 +141,34 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *card, unsigned *room, Process 
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(void *card, unsigned *room, Process *out) {
   return list(card, 1, room, out);
+}
+
+int nvmlDeviceGetProcessUtilization(void *card, Sample *out, unsigned *room, u64 since) {
+  Process found[MOST];
+  u64 used;
+  unsigned busy, count = 0;
+  CHECK(card);
+  if (get(NULL, "wsl") || get(NULL, "old")) return NOT_SUPPORTED;
+  if (!out) return *room = MOST, TOO_SMALL;
+  for (int graphics = 0; graphics < 2; graphics++)
+    for (unsigned at = users(card, graphics, found, &used, &busy); at-- && count < MOST;)
+      out[count++] = (Sample){.pid = found[at].pid, .busy = found[at].gpu_instance};
+  return (*room = count) ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetComputeMode(void *card, int *mode) { *mode = get(card, "mode"); return trouble(card); }
+
+int nvmlDeviceGetMigMode(void *card, unsigned *current, unsigned *pending) {
+  *current = *pending = get(card, "mig");
+  return *current ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(void *one, void *other, int *level) {
+  *level = get(one, "switch") == get(other, "switch") ? 10 : 50;
+  return OK;
+}
+
+int nvmlDeviceGetP2PStatus(void *one, void *other, int kind, int *status) {
+  *status = get(one, "nvlink") && get(one, "nvlink") == get(other, "nvlink") ? 0 : 5;
+  return OK;
 }

@@ -41,6 +41,10 @@ def _size_or(*words: str) -> Callable[[str], int | str]:
     return lambda text: text.lower() if text.lower() in words else parse_size(text)
 
 
+def _patience(text: str) -> float:
+    return math.inf if text.lower() == "off" else parse_duration(text)
+
+
 def _cores(text: str) -> float:
     if not 0.001 <= float(text) < math.inf:
         raise ValueError(f"{text} is not a number of cores. Give one above 0.")
@@ -53,6 +57,7 @@ def _cores(text: str) -> float:
 @click.option("--dry-run", is_flag=True, help="Check it and show sample commands.")
 @click.option("--name", help="What to call the study.")
 @click.option("--gpus", type=click.IntRange(0, _WHOLE), metavar="N", help="GPUs for each trial.")
+@click.option("--ranks", type=click.IntRange(1, 1024), metavar="N", help="Copies of the command.")
 @click.option(
     "--gpu-memory",
     type=_size_or("auto", "exclusive"),
@@ -68,6 +73,7 @@ def _cores(text: str) -> float:
     "--priority", type=click.IntRange(-_WHOLE, _WHOLE), metavar="N", help="Higher goes first."
 )
 @click.option("--timeout", type=parse_duration, metavar="90m", help="For each trial.")
+@click.option("--stall-timeout", type=_patience, metavar="10m", help="Or `off`.")
 @click.option("--warm-start/--no-warm-start", default=None, help="Fork trials from a template.")
 @json_option
 @click.pass_context
@@ -138,6 +144,8 @@ def _read(files: tuple[str, ...], command: list[str] | None) -> tuple[StudySpec,
 
 
 def _overrule(spec: StudySpec, options: dict[str, Any]) -> StudySpec:
+    if options.get("stall_timeout") == math.inf:
+        options["stall_timeout"] = None
     asked = {name: options.pop(name) for name in Resources.__struct_fields__ if name in options}
     spec = replace(spec, resources=replace(spec.resources, **asked), **options)
     if not 0 < len(spec.name.strip()) <= 200:

@@ -8,7 +8,7 @@ from hpctl import phrases
 from hpctl.output import json_option, print_json, print_table, say
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
-from hpd.protocol.units import format_duration
+from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
 
 
@@ -25,7 +25,8 @@ def trials(study: str, as_json: bool) -> None:
         say(f"{phrases.title(view)} has no trials yet.")
     else:
         metrics = [metric.name for metric in view.metrics]
-        header = ["TRIAL", "STATE", *metrics, "STEP", "TIME", "START", "GPUS", "PARAMS", "REASON"]
+        header = ["TRIAL", "STATE", *metrics, "STEP", "TIME", "START", "GPUS", "PEAK"]
+        header += ["RETRIED", "PARAMS", "REASON"]
         print_table(header, (_row(view, trial) for trial in found))
 
 
@@ -40,6 +41,8 @@ def _row(study: StudyView, trial: TrialView) -> list[object]:
         last and last.started and format_duration((last.ended or time.time()) - last.started),
         last and last.start,
         last and ",".join(map(str, last.gpus)),
+        format_size(last.gpu_peak) if last and last.gpu_peak else None,
+        ",".join(str(attempt.outcome) for attempt in trial.attempts[:-1]),
         phrases.pairs(trial.params),
         phrases.first_line(trial.reason, 200),
     ]

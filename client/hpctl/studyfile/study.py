@@ -12,7 +12,7 @@ from hpctl.studyfile.document import read_document
 from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Source
 from hpctl.studyfile.parameters import read_parameters
-from hpd.protocol.spec import Constant, Method, Objective, Resources, StudySpec
+from hpd.protocol.spec import STALL_TIMEOUT, Constant, Method, Objective, Resources, StudySpec
 from hpd.protocol.units import parse_duration, parse_size
 
 _T = TypeVar("_T")
@@ -20,13 +20,12 @@ _T = TypeVar("_T")
 # Known keys that this version does not act on, and what happens instead.
 _INACTIVE = {
     "early_terminate": "every trial runs to its end",
-    "stall_timeout": "a silent trial runs until it ends or reaches `timeout`",
     "checkpoints": "no checkpoint is deleted",
     "pbt": "trials never copy from each other",
 }
 _STUDY_NAMES = (
     "name description command program method metric parameters run_cap seed resources "
-    "max_concurrent priority timeout warm_start " + " ".join(_INACTIVE)
+    "max_concurrent priority timeout stall_timeout warm_start " + " ".join(_INACTIVE)
 )
 _RESOURCE_NAMES = "gpus gpu_memory cpus memory ranks"
 
@@ -121,6 +120,7 @@ def _study(root: Node, default_name: str) -> StudySpec:
         max_concurrent=_whole(keys.get("max_concurrent"), 1, _MAX_COUNT),
         priority=_whole(keys.get("priority"), -_MAX_COUNT, _MAX_COUNT) or 0,
         timeout=_timeout(keys["timeout"]) if "timeout" in keys else None,
+        stall_timeout=_stall_timeout(keys.get("stall_timeout")),
         warm_start=keys["warm_start"].switch() if "warm_start" in keys else True,
     )
     for key, instead in _INACTIVE.items():
@@ -206,7 +206,7 @@ def _objective(node: Node) -> Objective:
 def _resources(node: Node) -> Resources:
     keys = _RESOURCES.read(node, "what one trial needs, such as {gpus: 1, cpus: 4}")
     if "gpus" in keys and 0 < keys["gpus"].number("a whole number") < 1:
-        raise keys["gpus"].refusal("a trial leases whole cards. Write 1, or 0 for none.")
+        raise keys["gpus"].refusal("write 1: trials share a card by their measured memory.")
     gpus = _whole(keys.get("gpus"), 0, _MAX_COUNT)
     cpus = float(keys["cpus"].positive()) if "cpus" in keys else 1.0
     if cpus > _MAX_COUNT:
@@ -214,15 +214,12 @@ def _resources(node: Node) -> Resources:
     gpu_memory = _size(keys.get("gpu_memory"), "auto", "exclusive")
     if gpus == 0 and gpu_memory != "auto":
         raise keys["gpu_memory"].refusal("this does not go with `gpus: 0`. Remove one of them.")
-    if "ranks" in keys and keys["ranks"].value not in (1, "1"):
-        keys["ranks"].note(
-            "this version does not act on it: the command runs once and sees all its cards."
-        )
     return Resources(
         gpus=gpus,
         gpu_memory=cast(int | Literal["auto", "exclusive"], gpu_memory),
         cpus=cpus,
         memory=cast(int | Literal["auto"], _size(keys.get("memory"), "auto")),
+        ranks=_whole(keys.get("ranks"), 1, 1024),
     )
 
 
@@ -234,14 +231,22 @@ def _size(node: Node | None, *words: str) -> int | str:
     return _quantity(node, parse_size, f"{', '.join(words)} or a size with its unit, such as 6GiB")
 
 
-def _timeout(node: Node) -> float:
+def _stall_timeout(node: Node | None) -> float | None:
+    if node is None:
+        return STALL_TIMEOUT
+    if node.value is False or squash(str(node.value)) in ("off", "no", "none", "never"):
+        return None
+    return _timeout(node, "`off`")
+
+
+def _timeout(node: Node, otherwise: str = "leave it out") -> float:
     what = "a duration, such as 45s, 90m or 1h30m"
     if isinstance(node.value, int | float):
         seconds = float(node.number(what))
     else:
         seconds = _quantity(node, parse_duration, what)
     if not 0 < seconds <= _MAX_COUNT:
-        raise node.expected(f"{what}, or leave it out for no limit")
+        raise node.expected(f"{what}, or {otherwise} for no limit")
     return seconds
 
 

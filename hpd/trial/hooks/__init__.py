@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import os
 import sys
 
@@ -16,12 +17,27 @@ if TYPE_CHECKING:
 _HOOKS = {
     "transformers.trainer_callback": ("trainer", "watch_events"),
     "transformers.training_args": ("trainer", "redirect_output"),
+    "torch.cuda": ("cuda", "watch"),
+    "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
 }
+#: Real-time signals, which nothing else is likely to use, for dumping Python stacks.
+ALL_STACKS, OWN_STACK = 53, 54
 
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
     atexit.register(_send_uncaught_exception)
+
+
+def enter_trial() -> None:
+    """For every Python process of an attempt, once it has the attempt's variables."""
+    group, rank = os.environ.get("HPD_GROUP"), os.environ.get("RANK", "")
+    if group and rank.isdigit() and "HPD_RANK_JOINED" not in os.environ:
+        from hpd.trial.hooks import ranks
+
+        ranks.join(group, rank)
+    elif "HPD_CHANNEL" in os.environ:
+        faulthandler.register(ALL_STACKS, 2)
 
 
 def _send_uncaught_exception() -> None:

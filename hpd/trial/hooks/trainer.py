@@ -22,6 +22,11 @@ def watch_events(module: ModuleType) -> None:
         control = dispatch(self, event, args, state, *rest, **given)
         if event == "on_init_end":
             _redirect(args)  # the script may have set output_dir after making the arguments
+            channel.send("stage", name="training")
+        elif event in ("on_step_end", "on_evaluate"):
+            channel.look_around()
+            if event == "on_evaluate" and state.global_step:
+                channel.send("stage", name="exercised")
         elif state.is_world_process_zero:
             _observe(event, args, state, given)
         return control

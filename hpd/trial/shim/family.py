@@ -1,25 +1,81 @@
-"""Finds and signals the descendants of this process."""
+"""Finds, measures and signals the descendants of a process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 
 from hpd.trial.process import stat_fields
 
+_TICKS = os.sysconf("SC_CLK_TCK")
 
-def descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, IndexError):  # it ended meanwhile
-            children.setdefault(int(stat_fields(pid)[4]), []).append(pid)
-    found = children.pop(os.getpid(), [])
+
+def descendants(root: int | None = None) -> list[int]:
+    own = os.getpid()
+    root = root or own
+    everyone = None if os.path.exists(f"/proc/{own}/task/{own}/children") else _by_parent()
+    found = [root]
     for pid in found:  # grows as it is walked
-        found += children.pop(pid, [])
+        found += _children(pid) if everyone is None else everyone.pop(pid, [])
+    return found[1:]
+
+
+def signal_all(number: int, only_if_handled: bool = False) -> None:
+    for pid in descendants():
+        with contextlib.suppress(OSError):
+            handled = (
+                re.search(r"SigCgt:\s*(\w+)", _read(pid, "status")) if only_if_handled else None
+            )
+            if not only_if_handled or (handled and int(handled[1], 16) >> (number - 1) & 1):
+                os.kill(pid, number)
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    """With that of the children that they have waited for."""
+    ticks = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            ticks += sum(map(int, stat_fields(pid)[14:18]))
+    return ticks / _TICKS
+
+
+def ram(pids: list[int]) -> int:
+    """Their fair share of the pages that only swap could free. Mapped files don't count."""
+    kib = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            text = _read(pid, "smaps_rollup")
+            parts = re.findall(r"^Pss_(?:Anon|Shmem): *(\d+)", text, re.M)
+            kib += sum(map(int, parts or re.findall(r"^Pss: *(\d+)", text, re.M)))
+    return kib * 1024
+
+
+def oom_kills() -> int:
+    """On the whole machine, since it started."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
+        return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+    return 0
+
+
+def _children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):  # it ended meanwhile
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                found += map(int, _read(pid, f"task/{thread}/children").split())
     return found
 
 
-def signal_all(number: int) -> None:
-    for pid in descendants():
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
+def _by_parent() -> dict[int, list[int]]:
+    """For kernels that don't list a process's children."""
+    children: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, IndexError):
+            children.setdefault(int(stat_fields(pid)[4]), []).append(pid)
+    return children
+
+
+def _read(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read().decode("latin-1")

@@ -24,6 +24,7 @@ class Journal:
         self._wanted = set(wanted)
         self._printed: set[str] = set()
         self._direct: set[str] = set()
+        self._added: set[tuple[object, ...]] = set()
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
         # While merging: the last, lowest and highest value of each name, each with its step.
@@ -36,10 +37,36 @@ class Journal:
     def add(self, kind: str, **fields: Any) -> None:
         self._unwritten += codec.frame(codec.pack({"type": kind, **fields}))
 
+    def add_once(self, kind: str, **fields: Any) -> None:
+        if (kind, *fields.values()) not in self._added:
+            self._added.add((kind, *fields.values()))
+            self.add(kind, **fields)
+
+    def take(self, message: dict[str, Any]) -> None:
+        """From a trial's process. It is rebuilt, so that nothing unreadable gets into the file."""
+        kind = message["type"]
+        if kind == "report":
+            step = None if message["step"] is None else min(int(message["step"]), 2**63 - 1)
+            values = {str(name): float(value) for name, value in message["values"].items()}
+            self.report(step, values, printed=False)
+        elif kind == "checkpoint":
+            self.add(kind, path=str(message["path"]))
+        elif kind == "note":
+            self.add_once(kind, topic=str(message["topic"]), text=str(message["text"])[:2000])
+        elif kind == "usage":
+            self.add(kind, torch=int(message["torch"]))
+        elif kind == "stage" and message["name"] in ("training", "exercised"):
+            self.add_once(kind, name=message["name"])
+        elif kind == "outofmemory":
+            self.add_once(kind)
+
     def report(self, step: int | None, values: dict[str, float], *, printed: bool) -> None:
         values = {name: value for name, value in values.items() if self._counts(name, printed)}
         if not values:
             return
+        # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
+        if self._wanted & values.keys() and ("stage", "training") not in self._added:
+            self.add_once("stage", name="exercised")
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * RATE)
         self._allowed_at = now

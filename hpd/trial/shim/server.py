@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import resource
@@ -14,7 +15,9 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, process
 from hpd.trial.logfile import LogWriter
+from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.output import Output
 from hpd.trial.shim.supervisor import Supervisor
 
 
@@ -52,7 +55,7 @@ def serve_cold(control_fd: int) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(order["argv"][0], order["argv"], order["env"])
+        os.execvpe(order["argv"][0], order["argv"], {**order["env"], **order["overlay"]})
     except (OSError, ValueError) as error:
         _give_up(f"cannot run {order['argv'][0]}", error)
 
@@ -71,22 +74,27 @@ def _receive(control: socket.socket) -> tuple[dict[str, Any], socket.socket] | N
 
 
 def _become_shim(order: dict[str, Any], listener: socket.socket) -> None:
-    """Returns only in the command's process."""
+    """Returns only in the process of a rank, with its variables added to the order."""
     os.setsid()
     process.adopt_orphans()
     journal = Journal(order["journal"], order["metrics"])
     log = LogWriter(order["log"])
     journal.add("start", at=time.time(), pid=os.getpid(), cold=order["cold"])
     journal.flush()
-    output, output_end = os.pipe()
+    group = Group(order["group"]) if order["group"] else None
+    pipes = [group.output, group.others] if group else list(os.pipe())
     # Held back until each side has its own handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     shim = os.getpid()
-    command = os.fork()
-    if command:
-        os.close(output_end)
+    ranks: list[int] = []
+    while len(ranks) < order["ranks"] and (pid := os.fork()):
+        ranks.append(pid)
+    if len(ranks) == order["ranks"]:
+        if group is None:
+            os.close(pipes.pop())
         os.chdir("/")
-        supervisor = Supervisor(order, listener, journal, log, command, output)
+        output = Output(log, journal, order["metrics"])
+        supervisor = Supervisor(order, listener, journal, output, ranks, pipes, group)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         process.show_as([f"hpd shim {order['title']}"], os.environb)
         supervisor.run()
@@ -97,11 +105,24 @@ def _become_shim(order: dict[str, Any], listener: socket.socket) -> None:
         os._exit(1)
     os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    os.dup2(output_end, 1)
-    os.dup2(output_end, 2)
+    if group:
+        rank = len(ranks) if order["ranks"] > 1 else None
+        pipes = [group.enter(rank)]
+        order["overlay"].update(group.variables(rank))
+        if order["port_at"] is not None:
+            order["argv"][order["port_at"]] = group.port
+    os.dup2(pipes[-1], 1)
+    os.dup2(pipes[-1], 2)
     listener.close()
-    for fd in (journal.fd, log.fd, output, output_end):
+    for fd in (journal.fd, log.fd, *pipes):
         os.close(fd)
+    _take_on_submitters_settings(order)
+
+
+def _take_on_submitters_settings(order: dict[str, Any]) -> None:
+    # When RAM runs out, the kernel should take a trial, which is retried, before anything else.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("500")
     os.umask(order["umask"])
     for kind, soft in order["limits"].items():
         hard = resource.getrlimit(kind)[1]

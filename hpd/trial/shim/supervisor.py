@@ -1,10 +1,12 @@
-"""The shim's loop: logs output, records reports, enforces the timeout, and leaves no process."""
+"""The shim's loop: takes output and reports, watches for timeouts and stalls, leaves no process."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
+import resource
 import selectors
 import signal
 import socket
@@ -13,20 +15,19 @@ from collections.abc import Callable
 from typing import Any
 
 from hpd.trial import codec, sockets
-from hpd.trial.logfile import LogWriter
 from hpd.trial.shim import family
+from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.printed import PrintedMetrics
+from hpd.trial.shim.output import Output
+from hpd.trial.shim.stalls import Stalls
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
-LINGER = 0.5  # for helpers such as `tee` to finish by themselves once the command has
+LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
 _TICK = 0.05  # the daemon is woken at most this often
-_TAIL = 16384  # bytes of output that go into the exit record
 _CHUNK = 2**20
-_NO_HOOK = (
-    "A Trainer ran without hpd's hook, so its metrics are the rounded ones that it prints, and "
-    "trials share its output_dir unless you pass ${trial_dir}. If the command sets PYTHONPATH, "
-    "make it keep the old value: PYTHONPATH=$PYTHONPATH:yours"
+_NO_GROUP = (
+    "The command ran as {} ranks, which ended without forming a process group, so each did the "
+    "whole job alone. If the script uses its cards by itself, set `ranks: 1` under `resources`."
 )
 
 
@@ -36,24 +37,29 @@ class Supervisor:
         order: dict[str, Any],
         listener: socket.socket,
         journal: Journal,
-        log: LogWriter,
-        command: int,
-        output: int,
+        output: Output,
+        ranks: list[int],
+        pipes: list[int],
+        group: Group | None,
     ) -> None:
-        self._listener, self._journal, self._log = listener, journal, log
-        self._command, self._output = command, output
-        self._printed = PrintedMetrics(order["metrics"])
-        self._tail = b""
-        self._saw_trainer = False
-        self._exceptions: dict[int, tuple[str, float]] = {}  # by pid, with the time
+        """Metrics are read from the first of the `pipes`."""
+        self._order, self._listener, self._journal, self._output = order, listener, journal, output
+        self._ranks, self._pipes = ranks, {pipe: pipe == pipes[0] for pipe in pipes}
+        self._stalls = Stalls(order["stall_timeout"] or math.inf, group)
         self._peers: dict[socket.socket, codec.Unframer] = {}
         self._daemons: set[socket.socket] = set()
-        self._status: int | None = None
+        self._statuses: dict[int, int] = {}  # in the order of ending
+        self._exceptions: dict[int, tuple[str, float]] = {}  # by pid, with the time
         self._stopped_for: str | None = None
+        self._stall: str | None = None
+        self._grouped = False
+        self._ram = 0
+        self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
         if order["timeout"] is not None:
             self._set_timer(self._time_out, order["timeout"])
+        self._set_timer(self._look, 0.2)
 
         self._selector = selectors.DefaultSelector()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -61,10 +67,11 @@ class Supervisor:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         listener.setblocking(False)
-        os.set_blocking(output, False)
-        self._selector.register(self._signals, selectors.EVENT_READ, self._on_signals)
-        self._selector.register(listener, selectors.EVENT_READ, self._accept)
-        self._selector.register(output, selectors.EVENT_READ, self._read_output)
+        self._watch(self._signals, self._on_signals)
+        self._watch(listener, self._accept)
+        for pipe in pipes:
+            os.set_blocking(pipe, False)
+            self._watch(pipe, functools.partial(self._read_output, pipe))
 
     def run(self) -> None:
         """Returns once every descendant is gone and the exit is on record."""
@@ -77,16 +84,14 @@ class Supervisor:
                 if at <= time.monotonic():
                     del self._timers[action]
                     action()
-        self._drain()
+        self._accept()
+        for peer in list(self._peers):
+            while self._read_peer(peer):
+                pass
+        self._drain_output()
+        self._output.finish()
         self._journal.flush()
-        self._journal.add(
-            "exit",
-            at=time.time(),
-            status=self._status,
-            stopped_for=self._stopped_for,
-            tail=self._tail,
-            exception=self._exception(),
-        )
+        self._record_exit()
         while not self._journal.flush():
             time.sleep(1)  # the disk is full, and the result must not be lost
         # The daemon learns of the end from these. Exiting would close them only after the
@@ -94,12 +99,32 @@ class Supervisor:
         for sock in [self._listener, *self._peers]:
             sock.close()
 
-    def _exception(self) -> str | None:
-        """The command's own, or that of a process whose end brought on the command's."""
-        if self._command in self._exceptions:
-            return self._exceptions[self._command][0]
-        recent = [text for text, at in self._exceptions.values() if time.monotonic() - at < 5]
-        return recent[-1] if recent else None
+    def _record_exit(self) -> None:
+        failed = [pid for pid, status in self._statuses.items() if status]
+        if not self._ram:  # it was too short to be looked at
+            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+            self._journal.add("usage", ram=usage.ru_maxrss * 1024)
+        if len(self._ranks) > 1 and not self._grouped and not failed:
+            self._journal.add("note", topic="ranks", text=_NO_GROUP.format(len(self._ranks)))
+        # The failed process's own comes first. A launcher may take a while to follow its ranks.
+        since = time.monotonic() - (60 if self._order["group"] else 5)
+        own = [self._exceptions[pid][0] for pid in failed[:1] if pid in self._exceptions]
+        recent = [text for text, at in self._exceptions.values() if at > since]
+        self._journal.add(
+            "exit",
+            at=time.time(),
+            status=self._statuses[failed[0]] if failed else 0,
+            stopped_for=self._stopped_for,
+            tail=self._output.tail,
+            exceptions=(own + recent)[:16],
+            stall=self._stall,
+            oom_killed=bool(failed) and family.oom_kills() > self._oom_kills[0],
+        )
+
+    @property
+    def _is_ending(self) -> bool:
+        is_done = len(self._statuses) == len(self._ranks) or any(self._statuses.values())
+        return is_done or self._stopped_for is not None
 
     def _reap(self) -> bool:
         """Says whether any descendant is left."""
@@ -110,23 +135,40 @@ class Supervisor:
                 return False
             if pid == 0:
                 return True
-            if pid == self._command and self._status is None:
-                self._status = os.waitstatus_to_exitcode(status)
-                self._set_timer(self._end_family, LINGER)
+            if pid in self._ranks:
+                self._statuses.setdefault(pid, os.waitstatus_to_exitcode(status))
+                if self._is_ending:
+                    self._set_timer(self._end_family, LINGER)
 
-    def _drain(self) -> None:
-        self._accept()
-        for peer in list(self._peers):
-            while self._read_peer(peer):
-                pass
-        while self._output in self._selector.get_map() and self._read_output():
-            pass
-        self._find_metrics(b"\n")
-        if self._saw_trainer and not self._journal.has_direct_reports:
-            self._journal.add("note", topic="hook", text=_NO_HOOK)
+    def _look(self) -> None:
+        if self._is_ending:
+            return
+        pids = family.descendants()
+        self._oom_kills = [*self._oom_kills[1:], family.oom_kills()]
+        ram = family.ram(pids)
+        if ram > self._ram * 1.05:
+            self._ram = ram
+            self._journal.add("usage", ram=ram)
+            self._publish_soon()
+        if self._order["has_cards"] and not self._daemons:
+            self._stalls.worked()  # only the daemon can see its cards
+        self._stall = self._stalls.check(pids)
+        if self._stall:
+            self._save_stacks()
+            self._stop("stall")
+        self._set_timer(self._look, min(max((self._order["stall_timeout"] or 60) / 8, 0.25), 1))
+
+    def _save_stacks(self) -> None:
+        heading = f"\n[hpd: stalled: {self._stall}]\n".encode()
+        self._output.take(heading, has_metrics=False)
+        of_ranks = self._stalls.dump()
+        self._drain_output()
+        self._output.take(of_ranks, has_metrics=False)
+        with contextlib.suppress(OSError), open(self._order["stacks"], "wb") as file:
+            file.write(self._output.tail.rpartition(heading)[2])
 
     def _stop(self, cause: str) -> None:
-        if self._status is None and self._stopped_for is None:
+        if not self._is_ending:
             self._stopped_for = cause
             self._end_family()
 
@@ -142,6 +184,9 @@ class Supervisor:
     def _set_timer(self, action: Callable[[], None], delay: float) -> None:
         self._timers.setdefault(action, time.monotonic() + delay)
 
+    def _watch(self, source: int | socket.socket, action: Callable[[], object]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, action)
+
     def _publish_soon(self) -> None:
         self._set_timer(self._publish, _TICK)
 
@@ -156,27 +201,24 @@ class Supervisor:
         if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
             self._stop("signal")
 
-    def _read_output(self) -> bool:
+    def _drain_output(self) -> None:
+        for pipe in list(self._pipes):
+            while self._read_output(pipe):
+                pass
+
+    def _read_output(self, pipe: int) -> bool:
         try:
-            data = os.read(self._output, _CHUNK)
+            data = os.read(pipe, _CHUNK)
         except BlockingIOError:
             return False
         if not data:
-            self._selector.unregister(self._output)
+            self._selector.unregister(pipe)
+            del self._pipes[pipe]
             return False
-        self._log.write(data)
-        self._tail = (self._tail + data)[-_TAIL:]
-        self._find_metrics(data)
+        self._output.take(data, has_metrics=self._pipes[pipe])
+        self._stalls.spoke()
         self._publish_soon()
         return True
-
-    def _find_metrics(self, data: bytes) -> None:
-        for values in self._printed.feed(data):
-            step = values.pop("step", math.nan)
-            if "train_steps_per_second" in values:
-                self._saw_trainer = True
-            whole = step.is_integer() and 0 <= step < 2**63
-            self._journal.report(int(step) if whole else None, values, printed=True)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -187,9 +229,7 @@ class Supervisor:
                     continue
                 peer.setblocking(False)
                 self._peers[peer] = codec.Unframer()
-                self._selector.register(
-                    peer, selectors.EVENT_READ, lambda p=peer: self._read_peer(p)
-                )
+                self._watch(peer, functools.partial(self._read_peer, peer))
 
     def _read_peer(self, peer: socket.socket) -> bool:
         """Says whether there may be more to read."""
@@ -215,13 +255,12 @@ class Supervisor:
             self._daemons.add(peer)
         elif kind == "stop":
             self._stop("request")
-        elif kind == "report":
-            step = None if message["step"] is None else min(int(message["step"]), 2**63 - 1)
-            values = {str(name): float(value) for name, value in message["values"].items()}
-            self._journal.report(step, values, printed=False)
+        elif kind == "busy":
+            self._stalls.worked()
+        elif kind == "grouped":
+            self._grouped = True
         elif kind == "exception":
             self._exceptions[sockets.peer(peer)[0]] = str(message["text"]), time.monotonic()
-        elif kind == "checkpoint":
-            self._journal.add(kind, path=str(message["path"]))
-        elif kind == "note":
-            self._journal.add(kind, topic=str(message["topic"]), text=str(message["text"])[:2000])
+        else:
+            self._stalls.spoke()
+            self._journal.take(message)

@@ -1,0 +1,31 @@
+"""`hpctl why`."""
+
+import click
+
+from hpctl.output import json_option, print_json, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import GetWhy, Why
+from hpd.protocol.text import one_line
+
+
+@click.command()
+@click.argument("study")
+@json_option
+def why(study: str, as_json: bool) -> None:
+    """Say what a study waits for, or why it failed."""
+    view = ask(GetWhy(study), Why).why
+    if as_json:
+        print_json(view)
+        return
+    head = f"study {view.id} ({one_line(view.name)}) is {view.state}"
+    if view.reason and not view.waiting:
+        say(f"{head}: {view.reason}")
+    else:
+        say(head + ("." if view.waiting or view.failures else ", and waits for nothing."))
+    for waiting in view.waiting:
+        say(f"trial {waiting.trial}: " + one_line(waiting.reason).replace("; GPU", "\n  GPU"))
+    if view.reserved:
+        say("Room is reserved for it as running trials end.")
+    for failure in view.failures:
+        alike = f" and {failure.count - 1} more" if failure.count > 1 else ""
+        say(f"trial {failure.trial}{alike} failed: {failure.reason}")

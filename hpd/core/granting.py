@@ -1,0 +1,168 @@
+"""Hands out room, one trial at a time.
+
+Studies take turns by priority, then by who holds the least of the pool, then by who has waited the
+longest. The first that is blocked by our own trials holds the reservation.
+"""
+
+import heapq
+from itertools import islice
+
+from msgspec.structs import replace
+
+from hpd.core import accounting, results
+from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
+from hpd.core.needs import Need, need_of
+from hpd.core.placement import place, ram_for
+from hpd.core.reasons import AtLimit, InLine, OnHold
+from hpd.core.records import Attempt, Lease, Running, Trial, Use
+from hpd.core.reserving import reserve
+from hpd.core.state import State, Study
+
+#: So many of a study's trials may wait with their parameters chosen, for small ones to fill gaps.
+LOOKAHEAD = 4
+#: So often may they pass its first in line, unless a reservation protects that.
+MOST_PASSES = 8
+
+
+def fill(state: State) -> list[Action]:
+    return _Round(state).run()
+
+
+def use_held_room(state: State, study: Study, trial: Trial, held: Lease) -> list[Action]:
+    """Starts a new trial in the room that was held for it, if that is enough."""
+    need, account = need_of(study, trial), accounting.accounts(state)[held.node]
+    if need.gpus and need.mode != need_of(study, None).mode:
+        return []
+    # Asking again, for just those cards, since they may have changed while the sampler thought.
+    account.cards = {x.uuid: account.cards[x.uuid] for x in held.cards if x.uuid in account.cards}
+    lease = place([account], replace(need, firm=need.firm or need.mode == "share"))
+    if not isinstance(lease, Lease) or ram_for(account, need) > held.memory * 1.25:
+        return []
+    pairs = list(zip(held.cards, lease.cards, strict=True))
+    if any(new.memory > old.memory for old, new in pairs if not old.whole):
+        return []
+    cards = tuple(
+        old if old.whole and account.cards[old.uuid].is_idle else new for old, new in pairs
+    )
+    return _start(state, study, trial, replace(lease, cards=cards))
+
+
+class _Round:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._books = accounting.accounts(state)
+        self._last_holder = state.reservation.study if state.reservation else None
+        self._actions: list[Action] = []
+        machines = state.machines.values()
+        self._cores = sum(machine.cpus for machine in machines)
+        self._sizes = {(x.node, c.uuid): c.capacity for x in machines for c in x.gpus.cards}
+
+    def run(self) -> list[Action]:
+        state = self._state
+        state.reservation = None
+        for study in state.studies.values():
+            study.blocked, study.reasons = None, {}
+        queue = [self._standing(study) for study in state.studies.values()]
+        heapq.heapify(queue)
+        while queue:
+            study = state.studies[heapq.heappop(queue)[-1]]
+            if self._grant_one(study):
+                heapq.heappush(queue, self._standing(study))
+        return self._actions
+
+    def _standing(self, study: Study) -> tuple[int, float, bool, int, int]:
+        leases = [trial.attempts[-1].lease for trial in study.running.values()]
+        leases += [study.sampling] if study.sampling else []
+        cards = sum(
+            1 if share.whole else share.memory / (self._sizes.get((x.node, share.uuid)) or 2**62)
+            for x in leases
+            for share in x.cards
+        )
+        held = max(cards / max(len(self._sizes), 1), sum(x.cpus for x in leases) / self._cores)
+        return (
+            -study.spec.priority,
+            round(held, 2),
+            study.id != self._last_holder,
+            study.turn,
+            study.id,
+        )
+
+    def _grant_one(self, study: Study) -> bool:
+        line: list[Trial | None] = list(islice(study.waiting.values(), LOOKAHEAD))
+        if len(line) < LOOKAHEAD and not study.sampling and results.wants_new_trial(study):
+            line.append(None)  # its parameters are chosen only once there is room
+        if not line:
+            if study.has_budget and results.is_hopeless(study):
+                study.blocked = OnHold(study.progress.failures.count)
+            return False
+        held = len(study.running) + (study.sampling is not None)
+        if held >= (study.spec.max_concurrent or held + 1):
+            study.blocked = study.blocked or AtLimit(held)
+            return False
+
+        first, *later = line
+        if (
+            study.blocked is None
+        ):  # else it was tried earlier in this round, when there was more room
+            need = need_of(study, first)
+            found = place(self._books.values(), need)
+            if isinstance(found, Lease):
+                return self._grant(study, first, found)
+            study.blocked = found
+            self._try_to_reserve(study, first, need)
+        if first is not None and self._must_keep_order(study, first):
+            study.reasons = {trial.number: InLine(first.number) for trial in later if trial}
+            return False
+        for trial in later:
+            found = place(self._books.values(), need_of(study, trial))
+            if isinstance(found, Lease):
+                return self._grant(study, trial, found)
+            if trial is not None:
+                study.reasons[trial.number] = found
+        return False
+
+    def _try_to_reserve(self, study: Study, trial: Trial | None, need: Need) -> None:
+        if self._state.reservation is not None:
+            return
+        # One trial that is being measured will soon tell; emptying a card for a second is waste.
+        attempts = (running.attempts[-1] for running in study.running.values())
+        if need.mode == "measure" and any(x.use.measured is None for x in attempts):
+            return
+        made = self._state.reservation = reserve(
+            self._books.values(), study.id, study.label(trial), need
+        )
+        if made:
+            self._books[made.node].reservation = made
+
+    def _must_keep_order(self, study: Study, first: Trial) -> bool:
+        reservation = self._state.reservation
+        if study.passes < MOST_PASSES or (reservation and reservation.study == study.id):
+            return False
+        return reserve(self._books.values(), study.id, "", need_of(study, first)) is not None
+
+    def _grant(self, study: Study, trial: Trial | None, lease: Lease) -> bool:
+        use = Use(busy=study.progress.footprint.busy)
+        self._books[lease.node].charge(lease, study.label(trial), None, use)
+        if trial is None:
+            study.sampling = lease
+            self._actions.append(Suggest(study, study.progress.made))
+        else:
+            self._actions += _start(self._state, study, trial, lease)
+        return True
+
+
+def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Action]:
+    if trial is next(iter(study.waiting.values())):
+        study.turn, study.passes = state.next_turn(), 0
+    else:
+        study.passes += 1
+    busy = study.progress.footprint.busy
+    use = Use(busy=busy, samples=10 * bool(busy))  # what the study has shown counts for something
+    trial.attempts.append(Attempt(len(trial.attempts), lease, use=use))
+    trial.metrics, trial.step = {}, None
+    study.move(trial, Running())
+    return [
+        SaveTrial(trial),
+        SaveStudy(study),
+        Launch(trial.attempt_id, study, trial.params, lease),
+    ]

@@ -1,0 +1,129 @@
+"""Decides whether an attempt's end is the trial's end, or calls for another attempt.
+
+Running out of memory with less than all there is, is the scheduler's mistake: the trial runs again
+with twice the room, then with the most that there is, and only then fails.
+"""
+
+from msgspec.structs import replace
+
+from hpd.core import accounting, verdict
+from hpd.core.actions import Action, SaveTrial, Stop
+from hpd.core.events import Lost
+from hpd.core.placement import is_largest
+from hpd.core.records import Cancelled, Failed, Outcome, Phase, Running, Trial, Waiting
+from hpd.core.state import State, Study
+from hpd.protocol.attempts import Exit
+from hpd.protocol.machine import Machine
+from hpd.protocol.units import format_size
+
+#: A trial that keeps taking its shim or its card down with it fails at this many lost attempts.
+MOST_LOSSES = 3
+_MOST_OOMS = 4
+
+
+def on_out_of_memory(trial: Trial) -> list[Action]:
+    """Even a script that catches the error is stopped, or packing would change its result."""
+    attempt = trial.attempts[-1]
+    attempt.use.ran_out = bool(attempt.lease.cards)
+    if all(share.whole for share in attempt.lease.cards) or trial.phase != Running():
+        return []
+    trial.phase = Running("oom")
+    return [Stop(trial.attempt_id, attempt.lease.node)]
+
+
+def on_lost_cards(state: State, machine: Machine) -> list[Action]:
+    lost = {card.uuid for card in machine.gpus.cards if card.lost}
+    actions: list[Action] = []
+    for _, trial, lease in state.leases() if lost else ():
+        is_hit = lease.node == machine.node and any(share.uuid in lost for share in lease.cards)
+        if trial and is_hit and trial.phase == Running():
+            trial.phase = Running("lost card")
+            actions += [SaveTrial(trial), Stop(trial.attempt_id, lease.node)]
+    return actions
+
+
+def after_loss(trial: Trial, event: Lost) -> tuple[Outcome, Phase]:
+    if trial.phase == Running("cancel"):
+        return "cancelled", Cancelled()
+    if trial.phase == Running("oom"):
+        return "oom", _with_more_gpu_memory(trial)
+    return "interrupted", Waiting() if event.blameless else _count_loss(trial, event.why)
+
+
+def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Outcome, Phase]:
+    assert isinstance(trial.phase, Running)
+    stopping, was_cut_short = trial.phase.stopping, bool(exit.stopped_for or exit.status)
+    attempt = trial.attempts[-1]
+    is_void = attempt.use.ran_out and not all(share.whole for share in attempt.lease.cards)
+    if stopping == "cancel" and (was_cut_short or is_void):
+        return "cancelled", Cancelled()
+    if is_void:
+        return "oom", _with_more_gpu_memory(trial)
+    if stopping == "lost card" and was_cut_short:
+        return "interrupted", _count_loss(trial, "its GPU was lost")
+    if exit.stopped_for in ("signal", "request"):  # a shutdown, say, which is not the trial's fault
+        return "interrupted", _count_loss(trial, "its shim was told to stop")
+
+    result = verdict.judge(study.spec, trial.metrics, exit)
+    if not isinstance(result, Failed):
+        return "completed", result
+    if exit.stopped_for == "stall":
+        trial.setbacks.stalls += 1
+        return "stalled", Waiting() if trial.setbacks.stalls < 2 else result
+    shortage = verdict.shortage(exit)
+    if shortage == "host":
+        return "host_oom", _with_more_ram(state, trial, result)
+    if shortage and attempt.lease.cards:
+        if not _had_the_largest(state, trial):
+            attempt.use.ran_out = True
+            return "oom", _with_more_gpu_memory(trial)
+        if shortage == "gpu":
+            had = format_size(min(share.memory for share in attempt.lease.cards))
+            why = f"cannot fit in GPU memory, even alone on the largest card ({had})"
+            return "oom", replace(result, reason=f"{why}; {result.reason}")
+    return ("timeout" if exit.stopped_for else "failed"), result
+
+
+def _count_loss(trial: Trial, why: str) -> Phase:
+    trial.setbacks.losses += 1
+    if trial.setbacks.losses < MOST_LOSSES:
+        return Waiting()
+    return Failed(f"interrupted {trial.setbacks.losses} times: {why}", own_fault=False)
+
+
+def _had_the_largest(state: State, trial: Trial) -> bool:
+    lease = trial.attempts[-1].lease
+    account = accounting.accounts(state)[lease.node]
+    for share in lease.cards:
+        card = account.cards.get(share.uuid)
+        if card is None or not share.whole:
+            return False
+        # Its processes are gone, so what is in use now is someone else's, who may have come since
+        # the grant. But it could be its own, slow to be freed, so the doubt is not endless.
+        theirs = card.card.used - sum(accounting.use_by_attempt(card.card).values())
+        had = min(share.memory, card.card.capacity - theirs)
+        if trial.setbacks.ooms < _MOST_OOMS and not is_largest(
+            account, card, len(lease.cards), had
+        ):
+            return False
+    return True
+
+
+def _with_more_gpu_memory(trial: Trial) -> Phase:
+    setbacks, attempt = trial.setbacks, trial.attempts[-1]
+    was_alone = any(share.whole for share in attempt.lease.cards)
+    setbacks.ooms += 1
+    setbacks.needs_largest = was_alone or setbacks.ooms > 1
+    setbacks.ran_out_with = min(share.memory for share in attempt.lease.cards)
+    return Waiting()
+
+
+def _with_more_ram(state: State, trial: Trial, failure: Failed) -> Phase:
+    setbacks, attempt = trial.setbacks, trial.attempts[-1]
+    total = state.machines[attempt.lease.node].memory
+    if attempt.lease.memory >= total:
+        why = f"cannot fit in RAM, even alone on the machine ({format_size(total)})"
+        return replace(failure, reason=f"{why}; {failure.reason}")
+    setbacks.needs_all_ram = setbacks.ram_floor > 0
+    setbacks.ram_floor = 2 * max(attempt.lease.memory, attempt.use.ram or 0, 1)
+    return Waiting()

@@ -1,0 +1,91 @@
+"""What a simulated run must satisfy, worked out apart from the placement code."""
+
+from msgspec import msgpack
+
+from hpd.core import invariants, results
+from hpd.core.needs import need_of
+from hpd.core.records import Progress
+from tests.simulation import workloads
+from tests.simulation.workloads import GIB
+from tests.simulation.world import RESERVED, World
+
+
+def simulate(seed):
+    world = World(workloads.rough(seed), after_each_event).run(most_ticks=3000)
+    at_the_end(world)
+    return world
+
+
+def after_each_event(world):
+    state = world.state
+    assert not invariants.violations(state), invariants.violations(state)
+    assert {t.attempt_id for _, t, _ in state.leases() if t} == set(world.processes), (
+        "a trial is lost"
+    )
+    if world.scheduled:
+        if state.reservation:
+            assert state.clearing or any(state.leases()), "a reservation waits for someone else"
+        else:
+            for study in state.studies.values():
+                assert not _could_start(world, study), f"{study.spec.name} waits needlessly"
+
+
+def _could_start(world, study):
+    """True only where there is plainly room, with a gigabyte to spare."""
+    state, machine = world.state, world.state.machines["n"]
+    held = len(study.running) + (study.sampling is not None)
+    wants = study.waiting or (results.wants_new_trial(study) and not study.sampling)
+    if not wants or held == study.spec.max_concurrent:
+        return False
+    need = need_of(study, next(iter(study.waiting.values()), None))
+    leases = [(lease, t.attempts[-1].use if t else None, s) for s, t, lease in state.leases()]
+    ram = sum(max(lease.memory, (use and use.ram) or 0) for lease, use, _ in leases)
+    if sum(lease.cpus for lease, _, _ in leases) + need.cpus > machine.cpus:
+        return False
+    if leases and ram + (need.ram or GIB) + GIB > machine.available:
+        return False
+    if not leases and need.firm_ram and need.ram > machine.available:
+        return False
+    largest = sorted(card.total for card in machine.gpus.cards)[-need.gpus]
+    fitting = 0
+    for card in machine.gpus.cards:
+        here = [(x, use, s) for lease, use, s in leases for x in lease.cards if x.uuid == card.uuid]
+        is_unsettled = any(gone.share.uuid == card.uuid for gone in state.clearing)
+        if card.fault or is_unsettled or ("n", card.uuid) in state.spells:
+            continue
+        if need.mode == "share" and not card.single_process:
+            taken = sum(max(x.memory, (use and use.gpu) or 0) for x, use, _ in here)
+            ours = sum(p.memory for p in card.processes if p.attempt)
+            load = sum(use.busy if use else s.progress.footprint.busy for _, use, s in here)
+            has_room = taken + card.used - ours + need.memory + GIB <= card.capacity
+            fitting += has_room and load < 80 and not any(x.whole for x, _, _ in here)
+        elif not here and not card.used:
+            fitting += card.total >= largest or (
+                need.mode != "largest" and need.memory <= card.capacity
+            )
+    return fitting >= need.gpus
+
+
+def at_the_end(world):
+    assert not world.processes
+    for id, plan in world.plans.items():
+        spec, saved = world.progress[id]
+        progress = msgpack.decode(saved, type=Progress)
+        if (id, None) not in world.cancelled and progress.end.state != "failed":
+            assert progress.made == spec.run_cap, "a trial is lost"
+        gpus = spec.resources.gpus
+        most = sorted(world.workload.sizes)[-gpus] * GIB - RESERVED
+        for number in range(progress.made):
+            trial, truth = world.trial(id, number), plan.truth(number)
+            assert trial.params == truth.params
+            assert sum(x.outcome in ("oom", "host_oom") for x in trial.attempts) <= 8
+            if trial.state == "completed":
+                assert trial.phase.values == [truth.value]
+                is_alone = all(share.whole for share in trial.attempts[-1].lease.cards)
+                assert world.finished[id, number] or is_alone, "packing changed a result"
+            elif trial.state == "cancelled":
+                assert world.cancelled & {(id, None), (id, number)}, "a trial is lost"
+            elif "cannot fit" in trial.phase.reason:
+                assert bool(gpus) * truth.peak > most * 0.8, "a trial that fits has failed"
+            else:
+                assert truth.crashes or "interrupted" in trial.phase.reason, trial.phase.reason

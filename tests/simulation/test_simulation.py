@@ -1,0 +1,69 @@
+"""A short form of `python -m tests.simulation`, and proof that each of its checks can fail."""
+
+import re
+import statistics
+
+import pytest
+
+from hpd.core import accounting, granting, placement, retries
+from hpd.core.records import Cancelled, Waiting
+from tests.simulation.checks import simulate
+from tests.simulation.efficiency import measure
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_random_workloads_with_faults_pass_every_check(first):
+    assert sum(len(simulate(seed).launched) for seed in range(first, first + 50)) > 500
+
+
+def test_time_is_near_that_with_foreknowledge_and_little_goes_to_retries():
+    runs = [measure(seed, cards) for cards in (1, 2, 4) for seed in range(4)]
+    assert statistics.mean(run["hpd"] for run in runs) < 1.15
+    assert statistics.mean(run["oom"] for run in runs) < 0.05
+    assert statistics.mean(run[1] for run in runs) > 1.5
+
+
+def _refuse_to_share(account, card, need):
+    return "full" if card.tenants or card.card.fault else None
+
+
+def _always(outcome, phase):
+    return lambda *_: (outcome, phase)
+
+
+BREAKS = {
+    "GPU . is over-leased": [(accounting.CardAccount, "leased", 0)],
+    "cores are over-leased": [(accounting.Account, "free_cpus", 99)],
+    "RAM is over-leased": [(accounting.Account, "free_ram", 2**60)],
+    "a trial is lost": [(retries, "after_loss", _always("cancelled", Cancelled()))],
+    "a trial runs twice": [(retries, "after_exit", _always("interrupted", Waiting()))],
+    "waits needlessly": [
+        (placement, "obstacle", _refuse_to_share),
+        (granting, "reserve", lambda *_: None),
+    ],
+    "waits without a reason": [(granting, "AtLimit", lambda held: None)],
+    "never ends": [(granting, "reserve", lambda *_: None)],
+    "a reservation waits for someone else": [
+        (accounting.Account, "emptied", lambda self: _without_other_people(self))
+    ],
+    "packing changed a result": [(retries, "on_out_of_memory", lambda trial: [])],
+    "a trial that fits has failed": [(retries, "_had_the_largest", lambda *_: True)],
+}
+
+
+def _without_other_people(account):
+    cards = {uuid: accounting.CardAccount(x.card) for uuid, x in account.cards.items()}
+    return accounting.Account(account.machine, cards)
+
+
+@pytest.mark.parametrize("complaint", BREAKS)
+def test_a_broken_scheduler_is_caught(monkeypatch, complaint):
+    for owner, name, broken in BREAKS[complaint]:
+        monkeypatch.setattr(owner, name, broken)
+    for seed in range(400):
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            if re.search(complaint, str(error)):
+                return
+    pytest.fail("no check noticed")
