@@ -39,14 +39,12 @@ def need_of(study: Study, trial: Trial | None) -> Need:
     memory = 0
     if setbacks.needs_largest:
         mode = "largest"
-    elif ask.gpu_memory == "exclusive":
-        mode = "alone"
     elif isinstance(ask.gpu_memory, int):
         memory = ask.gpu_memory
-    elif (peak := _predict(study, "gpu", trial)) is not None:
-        memory = padded(peak, len(study.progress.footprint.gpu))
     elif ask.gpus:
-        mode = "measure"
+        peak = _predict(study, "gpu", trial)
+        memory = padded(peak, len(study.progress.footprint.gpu)) if peak else 0
+        mode = "alone" if ask.gpu_memory == "exclusive" else "share" if peak else "measure"
     firm = isinstance(ask.gpu_memory, int) and not setbacks.ooms
 
     ram = ask.memory if isinstance(ask.memory, int) else None

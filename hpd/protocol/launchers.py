@@ -1,11 +1,10 @@
 """Tells commands that start their own ranks from those that hpd runs once for each."""
 
-import os
 import re
 from collections.abc import Sequence
 
 from hpd.protocol.errors import Refusal
-from hpd.protocol.python_command import is_python, parse_python, without_env
+from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
 from hpd.protocol.spec import Resources
 
 _MODULES = {
@@ -36,7 +35,7 @@ def launcher_of(argv: Sequence[str]) -> tuple[str, int] | None:
     if python and python.is_module and python.target in _MODULES:
         return _MODULES[python.target], len(argv) - python.arguments
     words = without_env(argv)
-    program = os.path.basename(words[0]) if words else ""
+    program = program_name(words[0]) if words else ""
     at = len(argv) - len(words) + 1
     if program == "accelerate":
         return (program, at + 1) if words[1:2] == ["launch"] else None

@@ -1,6 +1,5 @@
 """Recognises `python [OPTIONS] script.py ...` and `python [OPTIONS] -m module ...`."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -18,10 +17,14 @@ class PythonCommand(Struct, frozen=True):
     arguments: int  # how many words follow
 
 
+def program_name(word: str) -> str:
+    return word.rpartition("/")[2]
+
+
 def without_env(argv: Sequence[str]) -> list[str]:
     """The command that follows `env NAME=value`."""
     words = list(argv)
-    if words and os.path.basename(words[0]) == "env":
+    if words and program_name(words[0]) == "env":
         words.pop(0)
         while words and re.match(r"\w+=", words[0]):
             words.pop(0)
@@ -29,7 +32,7 @@ def without_env(argv: Sequence[str]) -> list[str]:
 
 
 def is_python(argv: Sequence[str]) -> bool:
-    return any(_INTERPRETER.fullmatch(os.path.basename(word)) for word in without_env(argv)[:1])
+    return any(_INTERPRETER.fullmatch(program_name(word)) for word in without_env(argv)[:1])
 
 
 def parse_python(argv: Sequence[str]) -> PythonCommand | None:
