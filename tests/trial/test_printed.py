@@ -41,6 +41,7 @@ def test_lines_as_people_print_them(line, values):
         b"at: 10:11:12 on: 2026-01-02 version=1.2.3 batch: 3/60",
         b"loss=0,31 sizes=128,256 device='cuda:0'",
         b"mask=" + b"01" * 30_000 + b"b",
+        b"[runner.py:214:fetch] [Group.cpp:9]",
         b"level: info, name=nanny, id=12ab",
         b"100%|###| 60/60 [00:20<00:00, 2.8it/s, loss=9]",
         b"\xff\xfe loss=1",

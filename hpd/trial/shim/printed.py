@@ -32,7 +32,7 @@ class PrintedMetrics:
     def __init__(self, wanted: Sequence[str]) -> None:
         """`wanted` names are recognised even if they hold spaces or brackets."""
         names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
-        names.append(r"(?!cuda:)[^\W\d][\w./@-]{0,99}")
+        names.append(r"[^\W\d][\w./@-]{0,99}(?<!\.py)(?<!\.cc)(?<!\.cpp)(?<!\bcuda)")
         self._pair = re.compile(
             rf"""(?<![\w./@-])({"|".join(names)})["']?[ \t]*[=:][ \t]*{_WRAPPER}"""
             rf"((?i:{_NUMBER})){_NUMBER_ENDS}"
