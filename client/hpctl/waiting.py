@@ -75,7 +75,9 @@ class _StatusLine:
 
     def show(self, study: StudyView) -> None:
         parts = [f"{phrases.progress(study)} trials"]
-        parts += [f"{study.counts[x]} {x}" for x in ("running", "failed") if x in study.counts]
+        # A line that stays would catch the count of running trials just as it dips.
+        states = ("running", "failed") if self._live else ("failed",)
+        parts += [f"{study.counts[x]} {x}" for x in states if x in study.counts]
         parts += [f"best {phrases.best(study)}"] * bool(study.best)
         text = ", ".join(parts) + (f"; {one_line(study.reason)}" if study.reason else "")
         if self._live:

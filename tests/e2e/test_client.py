@@ -86,7 +86,7 @@ def test_ctrl_c_detaches_and_says_how_to_come_back(hpd):
     waiter = hpd.spawn(
         "hpctl", "wait", study["id"], preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
     )
-    until(lambda: "3/4 trials, 1 running, best loss=0 (trial 2)" in waiter.stderr.readline())
+    until(lambda: "3/4 trials, best loss=0 (trial 2)" in waiter.stderr.readline())
     waiter.send_signal(signal.SIGINT)
     assert "hpctl wait 1" in waiter.communicate()[1]
     assert waiter.returncode == 130
