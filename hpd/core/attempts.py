@@ -96,7 +96,7 @@ def _close(
         Clearing(attempt.lease.node, trial.attempt_id, study.label(trial), share, now)
         for share in attempt.lease.cards
     ]
-    measuring.conclude(study, trial, completed=isinstance(phase, Completed))
+    measuring.conclude(study, trial, isinstance(phase, Completed), state.watched_since or 0)
     study.move(trial, phase)
     results.count_in(study, trial)
     return [

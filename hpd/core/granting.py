@@ -5,15 +5,17 @@ longest. The first that is blocked by our own trials holds the reservation.
 """
 
 import heapq
+from collections.abc import Iterator
 from itertools import islice
 
 from msgspec.structs import replace
 
 from hpd.core import accounting, results
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
+from hpd.core.admission import never_fits
 from hpd.core.needs import Need, need_of
 from hpd.core.placement import place, ram_for
-from hpd.core.reasons import AtLimit, InLine, OnHold
+from hpd.core.reasons import AtLimit, InLine, NeverFits, OnHold
 from hpd.core.records import Attempt, Lease, Running, Trial, Use
 from hpd.core.reserving import reserve
 from hpd.core.state import State, Study
@@ -22,6 +24,8 @@ from hpd.core.state import State, Study
 LOOKAHEAD = 4
 #: So often may they pass its first in line, unless a reservation protects that.
 MOST_PASSES = 8
+#: With so many out of line, waiting for the largest card, the search itself waits too.
+MOST_PARKED = 50
 
 
 def fill(state: State) -> list[Action]:
@@ -61,14 +65,31 @@ class _Round:
         state = self._state
         state.reservation = None
         for study in state.studies.values():
-            study.blocked, study.reasons = None, {}
+            study.blocked = None
+            self._park(study)
         queue = [self._standing(study) for study in state.studies.values()]
         heapq.heapify(queue)
         while queue:
             study = state.studies[heapq.heappop(queue)[-1]]
             if self._grant_one(study):
                 heapq.heappush(queue, self._standing(study))
+        for study in state.studies.values():
+            study.blocked = study.blocked or next(iter(study.reasons.values()), None)
         return self._actions
+
+    def _park(self, study: Study) -> None:
+        """Trials that wait for a lost or occupied largest card must not hold up the rest."""
+        study.parked, study.reasons = set(), {}
+        waiting = islice(study.waiting.values(), MOST_PARKED + LOOKAHEAD)
+        largest = [trial for trial in waiting if trial.setbacks.needs_largest]
+        if largest:
+            need = need_of(study, largest[0])
+            found = place(self._books.values(), need)
+            if not isinstance(found, Lease) and not reserve(
+                self._books.values(), study.id, "", need
+            ):
+                study.parked = {trial.number for trial in largest}
+                study.reasons = dict.fromkeys(study.parked, found)
 
     def _standing(self, study: Study) -> tuple[int, float, bool, int, int]:
         leases = [trial.attempts[-1].lease for trial in study.running.values()]
@@ -88,8 +109,9 @@ class _Round:
         )
 
     def _grant_one(self, study: Study) -> bool:
-        line: list[Trial | None] = list(islice(study.waiting.values(), LOOKAHEAD))
-        if len(line) < LOOKAHEAD and not study.sampling and results.wants_new_trial(study):
+        line: list[Trial | None] = list(islice(_in_line(study), LOOKAHEAD))
+        has_places = len(line) < LOOKAHEAD and len(study.parked) < MOST_PARKED
+        if has_places and not study.sampling and results.wants_new_trial(study):
             line.append(None)  # its parameters are chosen only once there is room
         if not line:
             if study.has_budget and results.is_hopeless(study):
@@ -108,10 +130,13 @@ class _Round:
             found = place(self._books.values(), need)
             if isinstance(found, Lease):
                 return self._grant(study, first, found)
-            study.blocked = found
+            objections = [never_fits(x.machine, study.spec.resources) for x in self._books.values()]
+            study.blocked = NeverFits(str(objections[0])) if all(objections) else found
+            if first is not None:
+                study.reasons[first.number] = study.blocked
             self._try_to_reserve(study, first, need)
         if first is not None and self._must_keep_order(study, first):
-            study.reasons = {trial.number: InLine(first.number) for trial in later if trial}
+            study.reasons |= {trial.number: InLine(first.number) for trial in later if trial}
             return False
         for trial in later:
             found = place(self._books.values(), need_of(study, trial))
@@ -151,17 +176,30 @@ class _Round:
         return True
 
 
+def _in_line(study: Study) -> Iterator[Trial]:
+    return (trial for trial in study.waiting.values() if trial.number not in study.parked)
+
+
 def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Action]:
-    if trial is next(iter(study.waiting.values())):
+    if trial is next(_in_line(study)):
         study.turn, study.passes = state.next_turn(), 0
     else:
         study.passes += 1
     busy = study.progress.footprint.busy
     use = Use(busy=busy, samples=10 * bool(busy))  # what the study has shown counts for something
+    use.alone = bool(lease.cards) and all(share.whole for share in lease.cards)
+    joined = {share.uuid for share in lease.cards}
+    actions: list[Action] = []
+    for _, other, held in state.leases() if joined else ():
+        is_joined = held.node == lease.node and any(share.uuid in joined for share in held.cards)
+        if other and is_joined and other.attempts[-1].use.alone:
+            other.attempts[-1].use.alone = False
+            actions.append(SaveTrial(other))
     trial.attempts.append(Attempt(len(trial.attempts), lease, use=use))
     trial.metrics, trial.step = {}, None
     study.move(trial, Running())
     return [
+        *actions,
         SaveTrial(trial),
         SaveStudy(study),
         Launch(trial.attempt_id, study, trial.params, lease),

@@ -23,6 +23,7 @@ CONTEXT = 500 * MIB
 _SETTLING = 1.0
 #: A script that reports nothing is taken to have shown its need once its peak has stood this long.
 PLATEAU = 120.0
+_LONG_ENOUGH = 2.0  # seconds of watching the end of an attempt that was adopted
 _SATURATED = 95
 _MOST_OBSERVATIONS = 40
 _LEAST_PEAK = 256 * MIB
@@ -32,6 +33,7 @@ def take_usage(study: Study, trial: Trial, usage: Usage, now: float) -> list[Act
     use = trial.attempts[-1].use
     use.ram = max(use.ram or 0, usage.ram or 0) or None
     if usage.torch and trial.attempts[-1].lease.cards:
+        use.by_torch = True
         _raise_peak(use, usage.torch + CONTEXT, now)
     return _learn(study, trial) if use.measured is not None else []
 
@@ -66,8 +68,12 @@ def take_in(state: State, seen: Seen) -> list[Action]:
     return actions
 
 
-def conclude(study: Study, trial: Trial, completed: bool) -> None:
-    use, footprint = trial.attempts[-1].use, study.progress.footprint
+def conclude(study: Study, trial: Trial, completed: bool, watched_since: float) -> None:
+    attempt, footprint = trial.attempts[-1], study.progress.footprint
+    use = attempt.use
+    was_watched = max(attempt.started or 0, (attempt.ended or 0) - _LONG_ENOUGH) >= watched_since
+    if not (was_watched or use.by_torch or use.measured):
+        use.gpu = None  # it ended while no daemon was looking, so its peak may have been missed
     if completed and use.measured and use.gpu:
         footprint.growth = min(max(footprint.growth, use.gpu / use.measured), 2)
     if completed:
@@ -169,7 +175,7 @@ def _shrink(study: Study, trial: Trial, single_process: set[str]) -> None:
     lease, use = attempt.lease, attempt.use
     # A retry keeps its room unless what it has now shown explains why it ran out before.
     is_explained = padded(use.gpu or 0) > setbacks.ran_out_with and setbacks.ooms < 2
-    if ask.gpu_memory == "auto" and is_explained:
+    if ask.gpu_memory == "auto" and is_explained and not use.ran_out:
         memory = max(
             padded(_expected_peak(study, use), len(study.progress.footprint.gpu)), LEAST_USEFUL
         )

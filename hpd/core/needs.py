@@ -19,7 +19,7 @@ class Need(Struct, frozen=True):
     memory: int  # on each card
     #: `measure` and `alone` take any card to themselves; `largest` takes one of the largest.
     mode: Literal["share", "measure", "alone", "largest"]
-    firm: bool  # the user named the size. Else the largest card will do, even if it is too small
+    firm: bool  # the user named the size. Else the roomiest card will do, even if it is too small
     ram: int | None  # None if nothing is known
     firm_ram: bool
     busy: float

@@ -30,7 +30,8 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
     fitting = [card for card, kind in judged if kind is None]
     if len(fitting) < need.gpus:
         obstacles = tuple(_describe(account, card, kind) for card, kind in judged if kind)
-        return NeedsCards(need.gpus, need.memory, need.mode, obstacles)
+        most = max((card.card.capacity for card in account.cards.values()), default=0)
+        return NeedsCards(need.gpus, min(need.memory, most or need.memory), need.mode, obstacles)
     chosen = _choose(fitting, need.gpus, rank or (lambda card: _rank(card, need)))
     shares = tuple(_share(card, need) for card in chosen)
 
@@ -107,13 +108,23 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
         return "busy" if card.load >= BUSY else None
     if need.mode == "measure" and _can_measure_beside(card):
         return None
-    fits_alone = need.mode != "largest" and need.memory <= card.usable
-    if not fits_alone and (need.firm or not is_largest(account, card, need.gpus)):
+    if need.mode == "largest":
+        fits_alone = is_largest(account, card, need.gpus)
+    else:  # a guess keeps no trial off the roomiest card: only running out shows that it can't fit
+        fits_alone = need.memory <= card.usable or (
+            not need.firm and _is_roomiest(account, card, need)
+        )
+    if not fits_alone:
         is_small = need.mode == "largest" or need.memory > card.card.capacity
         return "small" if is_small and card.foreign < 1024 * MIB else "full"
     if card.tenants:
         return "full" if shares else "taken"
     return "clearing" if card.clearing else None
+
+
+def _is_roomiest(account: Account, card: CardAccount, need: Need) -> bool:
+    rooms = [x.usable for x in account.cards.values() if not x.card.fault and not x.computing]
+    return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * 0.98, LEAST_USEFUL)
 
 
 def _can_measure_beside(card: CardAccount) -> bool:

@@ -114,7 +114,18 @@ class CardsUnreadable(Struct, frozen=True):
         return self.fault
 
 
-Reason = AtLimit | OnHold | InLine | NeedsCards | NeedsCores | NeedsRam | CardsUnreadable
+class NeverFits(Struct, frozen=True):
+    """The pool has shrunk, or was unknown, since the study was accepted."""
+
+    objection: str
+
+    def __str__(self) -> str:
+        return f"cannot run in the pool as it is now: {self.objection}"
+
+
+Reason = (
+    NeverFits | AtLimit | OnHold | InLine | NeedsCards | NeedsCores | NeedsRam | CardsUnreadable
+)
 
 
 def _short_of(need: str, free: str, held: str, kept_for: str | None) -> str:

@@ -41,6 +41,8 @@ class Use(Struct):
     trainer: bool = False
     exercised_at: float | None = None
     measured: int | None = None  # the GPU peak when it was first taken as the trial's need
+    by_torch: bool = False  # its allocator has given a figure
+    alone: bool = False  # it is uncapped, and no other attempt has joined it
     ran_out: bool = False
     vouched_at: float = 0.0
 

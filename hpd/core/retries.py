@@ -25,7 +25,7 @@ def on_out_of_memory(trial: Trial) -> list[Action]:
     """Even a script that catches the error is stopped, or packing would change its result."""
     attempt = trial.attempts[-1]
     attempt.use.ran_out = bool(attempt.lease.cards)
-    if all(share.whole for share in attempt.lease.cards) or trial.phase != Running():
+    if attempt.use.alone or not attempt.lease.cards or trial.phase != Running():
         return []
     trial.phase = Running("oom")
     return [Stop(trial.attempt_id, attempt.lease.node)]
@@ -54,10 +54,9 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     assert isinstance(trial.phase, Running)
     stopping, was_cut_short = trial.phase.stopping, bool(exit.stopped_for or exit.status)
     attempt = trial.attempts[-1]
-    is_void = attempt.use.ran_out and not all(share.whole for share in attempt.lease.cards)
-    if stopping == "cancel" and (was_cut_short or is_void):
+    if stopping == "cancel" and (was_cut_short or attempt.use.ran_out):
         return "cancelled", Cancelled()
-    if is_void:
+    if stopping == "oom":
         return "oom", _with_more_gpu_memory(trial)
     if stopping == "lost card" and was_cut_short:
         return "interrupted", _count_loss(trial, "its GPU was lost")
@@ -78,8 +77,7 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
             attempt.use.ran_out = True
             return "oom", _with_more_gpu_memory(trial)
         if shortage == "gpu":
-            had = format_size(min(share.memory for share in attempt.lease.cards))
-            why = f"cannot fit in GPU memory, even alone on the largest card ({had})"
+            why = "cannot fit in GPU memory, even alone on the largest card"
             return "oom", replace(result, reason=f"{why}; {result.reason}")
     return ("timeout" if exit.stopped_for else "failed"), result
 
@@ -92,28 +90,28 @@ def _count_loss(trial: Trial, why: str) -> Phase:
 
 
 def _had_the_largest(state: State, trial: Trial) -> bool:
-    lease = trial.attempts[-1].lease
+    attempt = trial.attempts[-1]
+    lease = attempt.lease
     account = accounting.accounts(state)[lease.node]
+    if not attempt.use.alone or any(share.uuid not in account.cards for share in lease.cards):
+        return False
+    # What else is in use now may have come since the grant. But it could also be the attempt's own,
+    # slow to be freed, so the doubt is not endless.
+    if trial.setbacks.ooms >= _MOST_OOMS:
+        return True
     for share in lease.cards:
-        card = account.cards.get(share.uuid)
-        if card is None or not share.whole:
-            return False
-        # Its processes are gone, so what is in use now is someone else's, who may have come since
-        # the grant. But it could be its own, slow to be freed, so the doubt is not endless.
-        theirs = card.card.used - sum(accounting.use_by_attempt(card.card).values())
-        had = min(share.memory, card.card.capacity - theirs)
-        if trial.setbacks.ooms < _MOST_OOMS and not is_largest(
-            account, card, len(lease.cards), had
-        ):
+        card = account.cards[share.uuid]
+        theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
+        had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
+        if attempt.strayed or not is_largest(account, card, len(lease.cards), had):
             return False
     return True
 
 
 def _with_more_gpu_memory(trial: Trial) -> Phase:
     setbacks, attempt = trial.setbacks, trial.attempts[-1]
-    was_alone = any(share.whole for share in attempt.lease.cards)
     setbacks.ooms += 1
-    setbacks.needs_largest = was_alone or setbacks.ooms > 1
+    setbacks.needs_largest = attempt.use.alone or setbacks.ooms > 1
     setbacks.ran_out_with = min(share.memory for share in attempt.lease.cards)
     return Waiting()
 

@@ -21,7 +21,8 @@ class Study(Struct):
     turn: int = 0  # when its first in line last started, or it was submitted
     passes: int = 0  # how often its first in line has been passed by its later trials
     blocked: Reason | None = None  # for its first in line, which may not have been made yet
-    reasons: dict[int, Reason] = {}  # for the few after that
+    reasons: dict[int, Reason] = {}  # for each waiting trial that has been considered
+    parked: set[int] = set()  # out of line, waiting for a card that our trials do not hold
     estimators: dict[str, Estimator] = {}  # derived from the footprint
 
     def admit(self, trial: Trial) -> None:
@@ -90,6 +91,7 @@ class State(Struct):
     ours_at: dict[tuple[str, str], float] = {}  # when each card last had an attempt of ours
     sighted: set[str] = set()  # nodes where NVML's figures can be traced to our processes
     reservation: Reservation | None = None
+    watched_since: float | None = None  # the first look at the cards
     clock: int = 0  # counts turns
 
     def next_turn(self) -> int:

@@ -64,11 +64,12 @@ def shortage(exit: Exit) -> Literal["gpu", "maybe gpu", "host"] | None:
         return "host"
     # Output may hold errors that were handled long ago, so only its end counts.
     last_words = "\n".join([*exit.exceptions, *_last_lines(exit.tail)[-_TAIL_LINES:]]).encode()
-    if oom.HOST.search(last_words):
+    raised = "\n".join(text for text in exit.exceptions if not _AFTERMATH.search(text)).encode()
+    if oom.HOST.search(raised or last_words):
         return "host"
-    if oom.GPU.search(last_words):
+    if oom.GPU.search(raised or last_words):
         return "gpu"
-    return "maybe gpu" if oom.MAYBE_GPU.search(last_words) else None
+    return "maybe gpu" if oom.MAYBE_GPU.search(last_words) or oom.GPU.search(last_words) else None
 
 
 def _death(exit: Exit) -> str:

@@ -19,6 +19,8 @@ _LEAST_QUIET, _MOST_QUIET = 1.0, 60.0
 
 def take_in(state: State, seen: Seen) -> None:
     machine, node = seen.machine, seen.machine.node
+    if state.watched_since is None:
+        state.watched_since = seen.asked_at
     cards = {card.uuid: card for card in machine.gpus.cards}
     if any(use_by_attempt(card) for card in cards.values()):
         state.sighted.add(node)

@@ -133,10 +133,11 @@ def card_views(engine: Engine) -> list[CardView]:
 
 
 def _why_waiting(study: Study, trial: Trial) -> str | None:
-    first = next(iter(study.waiting), trial.number)
-    if trial.number == first:
-        return str(study.blocked) if study.blocked else None
-    return str(study.reasons.get(trial.number) or InLine(first))
+    first = next((x for x in study.waiting if x not in study.parked), trial.number)
+    reason = study.reasons.get(trial.number) or (
+        study.blocked if trial.number == first else InLine(first)
+    )
+    return str(reason) if reason else None
 
 
 def why_view(engine: Engine, study: Study) -> WhyView:

@@ -27,6 +27,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 #: Seconds for which a card may keep the others' figures waiting.
 _PATIENCE = 2.0
 _PROHIBITED, _EXCLUSIVE = 2, 3
+_HARD = 60  # per cent
 _NVLINK = -10  # closer than any of NVML's own levels, which go from 0 to 50
 
 
@@ -178,16 +179,15 @@ def _with_memory(card: Card, handle: Any) -> Card:
 
 def _processes(handle: Any) -> tuple[CardProcess, ...]:
     loads = _loads(handle)
-    processes = {}
-    # A browser is in both lists, and is no more computing than the desktop is.
+    processes: dict[int, CardProcess] = {}
     for kind in ("MPSCompute", "Compute", "Graphics"):
         # By version, since the plain name raises an error of another kind where a driver lacks it.
         call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")
         for x in _optional(call, handle) or ():
             busy = None if loads is None else loads.get(x.pid, 0)
-            processes[x.pid] = CardProcess(
-                x.pid, x.usedGpuMemory, graphics=kind == "Graphics", busy=busy
-            )
+            # A browser is in both lists, but only a renderer or a simulator works the card hard.
+            is_desktop = kind == "Graphics" and not (x.pid in processes and (busy or 0) >= _HARD)
+            processes[x.pid] = CardProcess(x.pid, x.usedGpuMemory, graphics=is_desktop, busy=busy)
     return tuple(processes.values())
 
 

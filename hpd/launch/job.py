@@ -10,7 +10,7 @@ from hpd.protocol.command import render
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.machine import AttemptId
-from hpd.protocol.python_command import without_env
+from hpd.protocol.python_command import is_python, without_env
 from hpd.protocol.spec import StudySpec, Submitter
 
 Env = dict[bytes, bytes]
@@ -43,7 +43,9 @@ RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MA
 
 def is_group(job: Job) -> bool:
     """Whether it has ranks, or may start some."""
-    return job.ranks > 1 or len(job.devices) > 1 or launcher_of(job.spec.command) is not None
+    may_wrap_a_launcher = bool(job.devices) and not is_python(job.spec.command)
+    is_launcher = launcher_of(job.spec.command) is not None
+    return job.ranks > 1 or len(job.devices) > 1 or is_launcher or may_wrap_a_launcher
 
 
 def own_variables(job: Job, channel: str, group: str) -> Env:

@@ -69,6 +69,14 @@ def test_two_trainer_groups_run_together_and_each_reports_once(cards, command):
     assert not any("process group" in note for note in study["notes"])
 
 
+def test_a_wrapper_script_is_given_a_port_for_its_launcher(cards):
+    assert (
+        cards.ctl("submit", "--wait", "--", "sh", "-c", "echo $PET_MASTER_PORT")
+        .stdout[:-1]
+        .isdigit()
+    )
+
+
 def test_accelerate_launch_runs_once_with_a_port_of_its_own(cards):
     study = cards.submit(
         """

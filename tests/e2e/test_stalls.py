@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.bench import until
 from tests.support.reports import outcomes
 
 BUSY = """
@@ -75,6 +76,49 @@ def test_ranks_that_spin_while_one_is_stuck_have_stalled(hpd):
     assert outcomes(trial) == ["stalled", "stalled"]
     assert "rank 1 did nothing" in trial["reason"]
     assert "in stuck_on_a_file" in Path(trial["dir"], "stacks-1.txt").read_text()
+
+
+def test_a_rank_that_is_stuck_inside_torchs_wrappers_is_noticed(hpd):
+    study = hpd.submit(
+        """
+        import time, torch, torch.distributed as dist
+        class Stuck(torch.nn.Linear):
+            def forward(self, x):
+                while dist.get_rank():
+                    time.sleep(0.5)
+                work = dist.all_reduce(x, async_op=True)
+                while not work.is_completed():
+                    pass
+        dist.init_process_group("gloo")
+        torch.nn.parallel.DistributedDataParallel(Stuck(1, 1))(torch.ones(1))
+        """,
+        resources={"ranks": 2},
+        stall_timeout=2,
+    )
+    until(lambda: "stalled" in outcomes(hpd.trials(study)[0]))
+
+
+def test_a_rank_that_polls_for_a_busy_ones_file_has_not_stalled(hpd):
+    (trial,) = hpd.study(
+        BUSY
+        + """
+    import os
+    if os.environ["RANK"] == "0":
+        spin(5)
+        open("data", "w").close()
+    while not os.path.exists("data"):
+        time.sleep(0.2)
+    """,
+        resources={"ranks": 2},
+        stall_timeout=1,
+    )
+    assert outcomes(trial) == ["completed"]
+
+
+def test_a_heartbeat_thread_hides_no_stall(hpd):
+    script = "    while True:\n        spin(0.06); time.sleep(3)"
+    study = hpd.submit(BUSY + script, stall_timeout=4)
+    until(lambda: "stalled" in outcomes(hpd.trials(study)[0]))
 
 
 def test_ranks_that_wait_in_a_barrier_for_a_busy_one_have_not(hpd):

@@ -271,3 +271,34 @@ def test_a_host_oom_kill_is_told_apart_and_retried_with_more_ram(hpd, small_cgro
     assert (outcomes(once), outcomes(always)) == (["host_oom", "completed"], ["host_oom"] * 3)
     assert once["attempts"][1]["memory"] >= 2 * once["attempts"][0]["memory"]
     assert always["reason"].startswith("cannot fit in RAM")
+
+
+def test_an_oom_that_is_caught_alone_on_a_card_costs_nothing(bench, install_gpus):
+    install_gpus(24)
+    bench.start()
+    (trial,) = bench.study(
+        "import card, time; card.hold(5000); print('CUDA out of memory; x=1'); time.sleep(2.5)",
+        metric="x",
+    )
+    assert outcomes(trial) == ["completed"]
+
+
+def test_an_oom_that_was_handled_is_not_blamed_for_another_error(bench, install_gpus):
+    install_gpus(24)
+    bench.start()
+    (trial,) = bench.study("print('CUDA out of memory'); raise KeyError(1)", status=1)
+    assert trial["reason"] == "exit status 1: KeyError: 1"
+
+
+def test_a_trial_that_ended_unwatched_teaches_no_need(bench, install_gpus):
+    install_gpus(24)
+    bench.start()
+    script = "import card; print('x=1'); wait_for('go'); card.hold(10_000); time.sleep(0.7)"
+    study = bench.submit(f"import time; {script}", run_cap=4)
+    until(lambda: bench.trials(study)[0]["attempts"][0]["gpu_peak"] == 0)
+    bench.run("hpd", "stop")
+    bench.touch("go")
+    until(lambda: not bench.processes())
+    bench.start()
+    bench.ctl("wait", study["id"])
+    assert [outcomes(trial) for trial in bench.trials(study)] == [["completed"]] * 4

@@ -10,6 +10,7 @@ import pytest
 from hpd.gpus import host
 from tests.support.bench import until
 from tests.support.gpus import GIB
+from tests.support.reports import outcomes
 
 GATED = "import os; wait_for('go' + os.environ['HPD_TRIAL'])"
 
@@ -190,3 +191,66 @@ def test_several_cards_are_chosen_alike_and_close(bench, install_gpus, sizes, se
         gpus.set(index, **values)
     bench.start()
     assert bench.trials(job(bench, "--wait", "--gpus=2"))[0]["attempts"][0]["gpus"] == pair
+
+
+@pytest.mark.parametrize("gpu_memory", ["auto", "exclusive"])
+def test_a_high_guess_keeps_no_trial_off_a_card_with_an_idle_notebook(
+    bench, install_gpus, gpu_memory
+):
+    install_gpus(24).occupy(0, 3 * GIB)
+    bench.start()
+    trials = bench.study(
+        "import card, time; card.hold(4000); time.sleep(0.8)",
+        method="grid",
+        parameters={"batch_size": [4, 64]},
+        resources={"gpu_memory": gpu_memory},
+    )
+    assert [outcomes(trial) for trial in trials] == [["completed"]] * 2
+
+
+def test_trials_that_wait_for_a_lost_largest_card_hold_up_no_others(bench, install_gpus):
+    gpus = install_gpus(24, 12)
+    bench.start()
+    gpus.set(0, error=15)
+    until(lambda: not bench.json("gpus")[0]["healthy"])
+    needs = [15_000 + x for x in range(5)] + [2000, 2001]
+    study = bench.submit(
+        "import card, hpd; card.hold(hpd.params()['mib'])", method="grid", parameters={"mib": needs}
+    )
+    until(lambda: bench.status(study)["counts"] == {"waiting": 5, "completed": 2})
+    assert all("GPU 0 is unusable" in trial["reason"] for trial in bench.trials(study)[:5])
+    gpus.set(0, error=0)
+    assert bench.json("wait", study["id"])["counts"] == {"completed": 7}
+
+
+def test_a_strays_victim_is_not_told_that_it_cannot_fit(bench, install_gpus):
+    install_gpus(24, 24)
+    bench.start()
+    study = bench.submit(
+        """
+        import os, card
+        os.environ["HPD_TRIAL"] == "0" and wait_for("strayed")
+        card.hold(14_000, card=0)
+        open("strayed", "w").close()
+        wait_for("go")
+        """,
+        run_cap=2,
+    )
+    until(lambda: "oom" in outcomes(bench.trials(study)[0]))
+    bench.touch("go")
+    assert bench.json("wait", study["id"])["counts"] == {"completed": 2}
+
+
+def test_a_renderer_holds_its_card_though_it_is_also_a_graphics_process(bench, install_gpus):
+    install_gpus(24).occupy(0, GIB, busy=99, graphics=2)
+    bench.start()
+    assert "computing on it" in job(bench)["reason"]
+
+
+def test_a_study_that_the_pool_has_become_too_small_for_says_so(bench, install_gpus):
+    gpus = install_gpus(24, 24)
+    gpus.set("driver", error=18)
+    bench.start()
+    study = job(bench, "--gpus=3")
+    gpus.set("driver", error=0)
+    until(lambda: "asks for 3 GPUs, and the pool has 2" in bench.status(study)["reason"])

@@ -70,6 +70,30 @@ def test_an_oom_under_a_partial_lease_is_retried_with_more(card, handler):
     assert outcomes(trial) == ["oom", "completed"]
 
 
+def test_caps_on_two_cards_leave_the_first_one_current(cuda, bench):
+    bench.run("hpd", "start")
+    if len(bench.json("gpus")) < 2:
+        pytest.skip("needs two cards")
+    (trial,) = bench.study(
+        "import torch; print('device =', torch.ones(1).cuda().device.index)",
+        metric="device",
+        resources={"gpus": 2, "ranks": 1, "gpu_memory": "2GiB"},
+    )
+    assert trial["value"] == 0
+
+
+def test_cudnns_search_for_an_algorithm_voids_no_attempt(card):
+    (trial,) = card.study(
+        """
+        import torch
+        torch.backends.cudnn.benchmark = True
+        torch.nn.Conv2d(64, 64, 3).cuda()(torch.ones(32, 64, 128, 128).cuda()).sum().backward()
+        """,
+        resources={"gpu_memory": "2GiB"},
+    )
+    assert outcomes(trial) == ["completed"]
+
+
 def test_what_no_card_can_hold_fails_saying_so(card):
     script = "import torch; torch.empty(2**42, dtype=torch.uint8, device='cuda')"
     assert "cannot fit in GPU memory" in card.study(script, status=1)[0]["reason"]

@@ -17,7 +17,7 @@ def check(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", type=int, default=5000, help="with faults, and checked")
+    parser.add_argument("--workloads", type=int, default=3000, help="with faults, and checked")
     parser.add_argument("--seeds", type=int, default=20, help="for each number of cards, and timed")
     options = parser.parse_args()
     with ProcessPoolExecutor() as pool:

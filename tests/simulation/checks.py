@@ -3,6 +3,7 @@
 from msgspec import msgpack
 
 from hpd.core import invariants, results
+from hpd.core.granting import MOST_PARKED
 from hpd.core.needs import need_of
 from hpd.core.records import Progress
 from tests.simulation import workloads
@@ -34,10 +35,16 @@ def _could_start(world, study):
     """True only where there is plainly room, with a gigabyte to spare."""
     state, machine = world.state, world.state.machines["n"]
     held = len(study.running) + (study.sampling is not None)
-    wants = study.waiting or (results.wants_new_trial(study) and not study.sampling)
+    # One that needs the largest card may have to wait for it, but must not hold up the others.
+    waiting = sorted(study.waiting.values(), key=lambda trial: trial.setbacks.needs_largest)
+    first = waiting[0] if waiting else None
+    wants_new = results.wants_new_trial(study) and not study.sampling
+    if first and first.setbacks.needs_largest and wants_new and len(waiting) < MOST_PARKED:
+        first = None
+    wants = first or wants_new
     if not wants or held == study.spec.max_concurrent:
         return False
-    need = need_of(study, next(iter(study.waiting.values()), None))
+    need = need_of(study, first)
     leases = [(lease, t.attempts[-1].use if t else None, s) for s, t, lease in state.leases()]
     ram = sum(max(lease.memory, (use and use.ram) or 0) for lease, use, _ in leases)
     if sum(lease.cpus for lease, _, _ in leases) + need.cpus > machine.cpus:
@@ -81,7 +88,7 @@ def at_the_end(world):
             assert sum(x.outcome in ("oom", "host_oom") for x in trial.attempts) <= 8
             if trial.state == "completed":
                 assert trial.phase.values == [truth.value]
-                is_alone = all(share.whole for share in trial.attempts[-1].lease.cards)
+                is_alone = trial.attempt_id not in world.crowded
                 assert world.finished[id, number] or is_alone, "packing changed a result"
             elif trial.state == "cancelled":
                 assert world.cancelled & {(id, None), (id, number)}, "a trial is lost"

@@ -47,6 +47,7 @@ class World:
         self.foreign, self.lost, self.lingering = {}, {}, {}
         self.plans, self.stored, self.progress = {}, {}, {}
         self.launched, self.finished, self.cancelled = set(), Counter(), set()
+        self.crowded = set()  # attempts that caught an OOM which packing may have caused
         self.gpu_ticks = Counter()  # by the attempt's outcome
         self.look()
 
@@ -190,6 +191,12 @@ class World:
                 if not truth.catches_oom:
                     return end(1, b"torch.OutOfMemoryError: CUDA out of memory.")
                 process.degraded = True
+                neighbours = {key for x in process.cards for key in self.on_card(x)} - {attempt}
+                if (
+                    neighbours
+                    or process.cap < min(self.workload.sizes[x] for x in process.cards) * GIB
+                ):
+                    self.crowded.add(attempt)
             else:
                 process.memory = wanted
                 if self.workload.blind and attempt.study % 2:
@@ -237,7 +244,7 @@ class World:
         chance = self.chance
         index, until = (
             chance.randrange(len(self.workload.sizes)),
-            self.ticks + chance.randint(1, 30),
+            self.ticks + chance.choice([chance.randint(1, 30), 200]),
         )
         kind = chance.choice(
             ["notebook", "neighbour", "lost card", "lost shim", "cancel", "restart"]

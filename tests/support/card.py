@@ -53,6 +53,7 @@ def give_to_torch(context=400):
     stats, limit = {"reserved_bytes": {"all": {"peak": 0}}, "num_ooms": 0}, [1.0]
     torch._C._cuda_setMemoryFraction = lambda fraction, device: limit.append(fraction)
     torch._C._cuda_memoryStats = lambda device: stats
+    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda device: 0
     torch.cuda.device_count = lambda: len(visible())
     torch.cuda._initialized = True
     for call, _ in torch.cuda._queued_calls:

@@ -57,7 +57,7 @@ static unsigned users(void *card, int graphics, Process *found, u64 *used, unsig
     if (!file) continue;
     if (fscanf(file, "%llu %u %d", &bytes, &load, &is_graphics) == 3) {
       *used += bytes, *busy += load;
-      if (is_graphics == graphics)
+      if (is_graphics == graphics || is_graphics == 2) /* 2 is both */
         found[count++] = /* its load rides in a field that hpd doesn't read */
             (Process){pid + get(NULL, "pid_offset"), get(NULL, "wsl") ? ~0ULL : bytes, load};
     }

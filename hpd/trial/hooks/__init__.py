@@ -20,8 +20,9 @@ _HOOKS = {
     "torch.cuda": ("cuda", "watch"),
     "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
 }
-#: Real-time signals, which nothing else is likely to use, for dumping Python stacks.
-ALL_STACKS, OWN_STACK = 53, 54
+#: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
+#: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
+ALL_STACKS, OWN_STACK = 53, 23
 
 
 def install() -> None:

@@ -40,6 +40,15 @@ def cpu_seconds(pids: list[int]) -> float:
     return ticks / _TICKS
 
 
+def naps(pid: int) -> int:
+    """How often its main thread has gone to sleep."""
+    with contextlib.suppress(OSError):
+        return sum(
+            map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", _read(pid, "status"), re.M))
+        )
+    return 0
+
+
 def ram(pids: list[int]) -> int:
     """Their fair share of the pages that only swap could free. Mapped files don't count."""
     kib = 0

@@ -3,38 +3,75 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import re
 import time
+from collections import deque
 
 from hpd.trial.hooks import ALL_STACKS, OWN_STACK
 from hpd.trial.shim import family
 from hpd.trial.shim.group import Group
 
-#: Of one core. Watchdog and heartbeat threads stay below it.
+#: Of one core, over the whole wait. Watchdog and heartbeat threads stay below it.
 _BUSY = 0.05
-_IN_COLLECTIVE = re.compile(r"torch/(distributed|nn/parallel)/|_engine_run_backward")
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
+_COLLECTIVE = re.compile(r"torch/(distributed/(?!elastic)|nn/parallel/)|_engine_run_backward")
+#: Source lines on which a rank waits for its card, and so for a collective that runs there.
+_SYNC = re.compile(r"\.(item|cpu|tolist|synchronize|is_completed|wait|query)\(|isnan\(|^\s*pass\b")
 
 
 class _Meter:
-    """When some processes last made progress on a CPU."""
+    """How a count that only rises has moved over the last `span` seconds."""
 
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._read_at = self.busy_at = time.monotonic()
+    def __init__(self, span: float) -> None:
+        self._span = span
+        self._last = self._total = 0.0
+        self._history = deque([(time.monotonic(), 0.0)])
 
-    def read(self, pids: list[int]) -> None:
-        seconds, now = family.cpu_seconds(pids), time.monotonic()
-        if abs(seconds - self._seconds) >= max(_BUSY * (now - self._read_at), 0.015):
-            self.busy_at = now
-        self._seconds, self._read_at = seconds, now
+    def skip_to(self, count: float) -> None:
+        self._last = count
+
+    def rate(self, count: float) -> float:
+        """Per second; infinite until a whole span has passed."""
+        now, history = time.monotonic(), self._history
+        self._total += abs(count - self._last)  # it falls when a process goes
+        self._last = count
+        if now - history[-1][0] >= self._span / 100:
+            history.append((now, self._total))
+        while len(history) > 1 and history[1][0] <= now - self._span:
+            history.popleft()
+        then, total = history[0]
+        return (self._total - total) / (now - then) if now - then >= self._span else float("inf")
+
+
+class _Rank:
+    def __init__(self, pid: int, stacks: str, span: float) -> None:
+        self.pid, self.stacks, self.number = pid, stacks, stacks.rpartition(".")[2]
+        self._meters = [_Meter(span) for _ in range(3)]
+        self.is_idle = self.has_busy_children = self.polls = False
+
+    def look(self) -> None:
+        own, children, naps = self._meters
+        self.has_busy_children = (
+            children.rate(family.cpu_seconds(family.descendants(self.pid))) > _BUSY
+        )
+        self.is_idle = (
+            own.rate(family.cpu_seconds([self.pid])) <= _BUSY and not self.has_busy_children
+        )
+        self.polls = naps.rate(family.naps(self.pid)) > 0
+
+    def overlook_our_signals(self) -> None:
+        self._meters[2].skip_to(family.naps(self.pid))
 
 
 class Stalls:
     def __init__(self, patience: float, group: Group | None) -> None:
         self._patience, self._group = patience, group
-        self._all = _Meter()
-        self._ranks: dict[int, _Meter] = {}
+        # Longer by the share that may be busy, so that no stall is called before its time.
+        self._span = patience * (1 + _BUSY)
+        self._cpu = _Meter(self._span)
+        self._ranks: dict[int, _Rank] = {}
         self._spoke_at = self._worked_at = time.monotonic()
 
     def spoke(self) -> None:
@@ -46,52 +83,80 @@ class Stalls:
 
     def check(self, pids: list[int]) -> str | None:
         """What is wrong, if the attempt has stalled."""
-        self._all.read(pids)
+        is_idle = self._cpu.rate(family.cpu_seconds(pids)) <= _BUSY
         members = self._group.members() if self._group else {}
-        members = {pid: path for pid, path in members.items() if pid in pids}
-        for pid in members:
-            self._ranks.setdefault(pid, _Meter()).read([pid, *family.descendants(pid)])
+        self._ranks = {
+            pid: self._ranks.get(pid) or _Rank(pid, stacks, self._span)
+            for pid, stacks in members.items()
+            if pid in pids
+        }
+        for rank in self._ranks.values():
+            rank.look()
         limit = time.monotonic() - self._patience
         if self._spoke_at > limit:
             return None
-        if max(self._all.busy_at, self._worked_at) <= limit:
+        if is_idle and self._worked_at <= limit:
             return f"no output, reports, CPU or GPU work for {self._patience:g} s"
-        # Ranks that wait for a collective on a GPU spin, and so look busy.
-        idle = [pid for pid in members if self._ranks[pid].busy_at <= limit]
-        if not idle or len(idle) == len(members):
+        stuck = self._rank_that_holds_up_the_rest()
+        if stuck is None:
             return None
-        stacks = _sample_stacks(members)
-        stuck = [pid for pid in idle if not _IN_COLLECTIVE.search("".join(stacks[pid]))]
-        if stuck and all(len(stacks[pid]) <= 2 for pid in members if pid not in idle):
-            rank = members[stuck[0]].rpartition(".")[2]
-            return (
-                f"rank {rank} did nothing for {self._patience:g} s while the others waited for it"
-            )
-        self.spoke()  # the idle ones are waiting for real work, so look again later
-        return None
+        return f"rank {stuck.number} did nothing for {self._patience:g} s while the rest waited"
 
     def dump(self) -> bytes:
         """Returns the ranks' stacks. Other Python processes print theirs."""
-        members = self._group.members() if self._group else {}
-        for path in members.values():
-            _take(path)
+        for rank in self._ranks.values():
+            _take(rank.stacks)
         family.signal_all(ALL_STACKS, only_if_handled=True)
         time.sleep(0.3)
-        parts = (f"rank {path.rpartition('.')[2]}:\n{_take(path)}" for path in members.values())
-        return "".join(parts).encode()
+        return "".join(
+            f"rank {x.number}:\n{_take(x.stacks)}" for x in self._ranks.values()
+        ).encode()
+
+    def _rank_that_holds_up_the_rest(self) -> _Rank | None:
+        """Ranks that wait for a collective on a GPU spin, and so look busy."""
+        idle = [rank for rank in self._ranks.values() if rank.is_idle]
+        busy = [rank for rank in self._ranks.values() if not rank.is_idle]
+        if not idle or not busy or any(rank.has_busy_children for rank in busy):
+            return None
+        seen = _sample_stacks(list(self._ranks.values()))
+        stuck = [x for x in idle if not any(_COLLECTIVE.search(_top(s)) for s in seen[x.pid])]
+        # A rank that polls may be waiting for a file that a busy one is making. Only if the idle
+        # one is blocked outright is it enough that the others stand still.
+        is_blocked = any(not rank.polls for rank in stuck)
+        if stuck and all(_is_waiting(seen[rank.pid], is_blocked) for rank in busy):
+            return stuck[0]
+        self.spoke()  # there is real work going on, so look again later
+        return None
 
 
-def _sample_stacks(members: dict[int, str]) -> dict[int, set[str]]:
-    """The different places where each rank is found, apart from line numbers."""
-    found: dict[int, set[str]] = {pid: set() for pid in members}
+def _is_waiting(stacks: set[str], if_still: bool) -> bool:
+    if if_still and len({re.sub(r", line \d+", "", stack) for stack in stacks}) <= 2:
+        return True
+    frames = [_FRAME.search(stack) for stack in stacks]
+    return bool(frames) and all(
+        x and (_COLLECTIVE.search(x[0]) or _SYNC.search(linecache.getline(x[1], int(x[2]))))
+        for x in frames
+    )
+
+
+def _top(stack: str) -> str:
+    """Wrappers such as DistributedDataParallel are further down any stack, whatever it is doing."""
+    found = _FRAME.search(stack)
+    return found[0] if found else ""
+
+
+def _sample_stacks(ranks: list[_Rank]) -> dict[int, set[str]]:
+    found: dict[int, set[str]] = {rank.pid: set() for rank in ranks}
     for _ in range(12):
-        for pid in members:
+        for rank in ranks:
             with contextlib.suppress(OSError):
-                os.kill(pid, OWN_STACK)
+                os.kill(rank.pid, OWN_STACK)
         time.sleep(0.05)
-        for pid, path in members.items():
-            if stack := _take(path):
-                found[pid].add(re.sub(r", line \d+", "", stack))
+        for rank in ranks:
+            if _FRAME.search(stack := _take(rank.stacks)):
+                found[rank.pid].add(stack)
+    for rank in ranks:
+        rank.overlook_our_signals()
     return found
 
 
