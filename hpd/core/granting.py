@@ -39,7 +39,7 @@ def use_held_room(state: State, study: Study, trial: Trial, held: Lease) -> list
         return []
     # Asking again, for just those cards, since they may have changed while the sampler thought.
     account.cards = {x.uuid: account.cards[x.uuid] for x in held.cards if x.uuid in account.cards}
-    lease = place([account], replace(need, firm=need.firm or need.mode == "share"))
+    lease = place([account], replace(need, firm=True))  # or they would pass for the roomiest
     if not isinstance(lease, Lease) or ram_for(account, need) > held.memory * 1.25:
         return []
     pairs = list(zip(held.cards, lease.cards, strict=True))

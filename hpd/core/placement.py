@@ -123,7 +123,12 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
 
 
 def _is_roomiest(account: Account, card: CardAccount, need: Need) -> bool:
-    rooms = [x.usable for x in account.cards.values() if not x.card.fault and not x.computing]
+    # On a card that we use, memory that no process owns is likely an attempt's that is just ending.
+    rooms = [
+        x.usable + (0 if x.is_idle or x.card.unified else unexplained(x.card) - x.baseline)
+        for x in account.cards.values()
+        if not x.card.fault and not x.computing
+    ]
     return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * 0.98, LEAST_USEFUL)
 
 

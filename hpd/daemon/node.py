@@ -18,7 +18,7 @@ from hpd.launch.job import Job
 from hpd.launch.launcher import Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId, CardProcess, Machine
+from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
 
 LOCAL = "local"
 #: Seconds between readings: as a rule, just after an attempt starts or ends, and while NVML fails.
@@ -80,9 +80,12 @@ class LocalNode:
             with anyio.move_on_after(1):
                 await self._next_look.wait()
 
-    async def look(self) -> Seen:
+    async def read(self) -> tuple[Cards, float]:
         asked_at = time.time()
-        found = await self._source.read()
+        return await self._source.read(), asked_at
+
+    def describe(self, found: Cards, asked_at: float) -> Seen:
+        """Attempts must have been adopted by now, or they would pass for other people."""
         shims = self._launcher.shim_pids()
         cards = tuple(
             replace(card, processes=tuple(_attribute(process, shims) for process in card.processes))
@@ -100,7 +103,7 @@ class LocalNode:
                 self._hurry = anyio.Event()
                 pause = _EAGER / 2  # the driver frees memory a moment after a process ends
             done, self._next_look = self._next_look, anyio.Event()
-            seen = await self.look()
+            seen = self.describe(*await self.read())
             self.emit(seen)
             done.set()
             pause = _FAULTY if seen.machine.gpus.fault else min(pause * 2, _USUAL)

@@ -50,7 +50,7 @@ class Shim:
         self.socket = f"{home.running}/{attempt}.sock"
         self.journal = f"{home.running}/{attempt}.journal"
         self.group = f"{home.running}/{attempt}.group"
-        self.pid: int | None = None
+        self._pid: int | None = None
         #: Covers the wait for a template, which a stop simply cuts short.
         self.preparing = anyio.CancelScope()
         self._observer, self._emit = observer, observer.emit
@@ -59,6 +59,17 @@ class Shim:
         self._unframer = Unframer()
         self._offset = self._entries = 0
         self._exited = False
+
+    @property
+    def pid(self) -> int | None:
+        """Known as soon as the attempt can have a process, since the shim records it first."""
+        if self._pid is None:
+            with (
+                contextlib.suppress(OSError, EOFError, ValueError),
+                open(self.journal, "rb") as file,
+            ):
+                self._pid = framing.read(file, Start).pid
+        return self._pid
 
     def listen(self) -> socket.socket:
         """The socket to hand to a new shim, with our line already waiting on it."""
@@ -129,8 +140,6 @@ class Shim:
                 await anyio.lowlevel.checkpoint()
 
     async def _pass_on(self, entry: Entry) -> None:
-        if isinstance(entry, Start):
-            self.pid = entry.pid
         if isinstance(entry, Exit) and entry.status and not entry.stopped_for:
             await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)

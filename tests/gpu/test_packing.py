@@ -83,6 +83,19 @@ def test_mixed_needs_on_unequal_cards_all_complete(bench, install_gpus):
     assert [(t["state"], t["params"]["mib"]) for t in trials] == [("completed", x) for x in needs]
 
 
+def test_an_exclusive_trial_is_kept_off_a_card_that_it_is_known_not_to_fit(bench, install_gpus):
+    install_gpus(24, 12)
+    bench.start()
+    study = bench.submit(
+        "import card, hpd, time; card.hold(300 * hpd.params()['batch_size']); time.sleep(0.8)",
+        wait=True,
+        method="grid",
+        parameters={"batch_size": [16, 17, 62, 63, 64]},
+        resources={"gpu_memory": "exclusive"},
+    )
+    assert [outcomes(trial) for trial in bench.trials(study)] == [["completed"]] * 5
+
+
 def test_of_two_that_peak_together_the_one_that_fails_runs_again_with_more(bench, install_gpus):
     install_gpus(12)
     bench.start()
@@ -302,3 +315,16 @@ def test_a_trial_that_ended_unwatched_teaches_no_need(bench, install_gpus):
     bench.start()
     bench.ctl("wait", study["id"])
     assert [outcomes(trial) for trial in bench.trials(study)] == [["completed"]] * 4
+
+
+def test_a_new_daemon_takes_packed_trials_for_its_own_from_the_start(bench, install_gpus):
+    install_gpus(12)
+    bench.start()
+    study = bench.submit(HOLD, metric="loss", run_cap=3)
+    until(lambda: running_on(bench, study) == {0: 2} and bench.log(study, 1))
+    bench.run("hpd", "stop")
+    bench.start()
+    assert [(x["foreign"], len(x["trials"])) for x in bench.json("gpus")] == [(0, 2)]
+    bench.touch("go")
+    bench.ctl("wait", study["id"])
+    assert [outcomes(trial) for trial in bench.trials(study)] == [["completed"]] * 3
