@@ -1,4 +1,8 @@
-"""A study as submitted, in normal form. The daemon stores it, so new fields need defaults."""
+"""A study as submitted, in normal form. The daemon stores it, so new fields need defaults.
+
+A spec travels without its defaults, which therefore never change. So an older daemon takes it
+unless it uses something new, and then refuses it rather than ignoring that.
+"""
 
 from typing import Any, Literal
 
@@ -62,7 +66,7 @@ class Objective(Struct, frozen=True):
     target: float | None = None
 
 
-class Resources(Struct, frozen=True):
+class Resources(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What one trial asks for. Sizes are bytes."""
 
     gpus: int | None = None  # None: one, or none on a machine without a driver
@@ -72,7 +76,7 @@ class Resources(Struct, frozen=True):
     ranks: int | None = None  # None: one for each GPU if the command is Python, else one
 
 
-class StudySpec(Struct, frozen=True):
+class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     name: str
     command: list[str]  # words with macros: see hpd.protocol.command
     method: Method = "random"
