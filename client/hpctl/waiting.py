@@ -11,7 +11,7 @@ import click
 
 from hpctl import phrases
 from hpctl.output import print_json, remark, say
-from hpd.protocol.connection import answers
+from hpd.protocol.connection import ride_through
 from hpd.protocol.messages import GetStudy, Studies
 from hpd.protocol.text import one_line
 from hpd.protocol.views import StudyView
@@ -37,8 +37,14 @@ def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
 
 def follow(study: StudyView, notes_shown: int = 0) -> StudyView:
     line = _StatusLine()
+    request = GetStudy(str(study.id), follow=True)
+
+    def on_gap(text: str) -> None:
+        line.clear()
+        remark(text)
+
     try:
-        for answer in answers(GetStudy(str(study.id), follow=True), Studies):
+        for answer in ride_through(lambda: request, Studies, on_gap):
             (study,) = answer.studies
             for note in study.notes[notes_shown:]:
                 line.clear()

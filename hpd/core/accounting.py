@@ -16,6 +16,7 @@ from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
 HEADROOM = 128 * MIB
+_DRAINING = "`hpd stop --drain` is waiting for running trials, so no more start"
 
 
 class Holder(Struct, frozen=True):
@@ -98,6 +99,7 @@ class Account(Struct):
     ram: int = 0
     promised: int = 0  # RAM that is leased, but not in use and so still counted as available
     reservation: Reservation | None = None
+    closed: str | None = None
 
     @property
     def free_cpus(self) -> float:
@@ -126,7 +128,8 @@ class Account(Struct):
         machine = self.machine
         returned = sum(holder.ram_in_use for holder in self.holders)
         cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
-        return Account(replace(machine, available=machine.available + returned), cards)
+        machine = replace(machine, available=machine.available + returned)
+        return Account(machine, cards, closed=self.closed)
 
 
 def accounts(state: State) -> dict[str, Account]:
@@ -149,6 +152,7 @@ def accounts(state: State) -> dict[str, Account]:
                 holder = Holder(f"{gone.label} (just ended)", gone.attempt)
                 account.tenants.append(Tenant(holder, gone.share.memory, gone.share))
     for node, book in books.items():
+        book.closed = _DRAINING if state.drains else book.machine.disk_fault
         for uuid, account in book.cards.items():
             _take_in_use(account, labels, node in state.sighted)
             account.computing = (node, uuid) in state.spells

@@ -69,6 +69,10 @@ class ExtendAsked(Struct, frozen=True):
     trials: int
 
 
+class DrainAsked(Struct, frozen=True):
+    begins: bool  # else it is called off
+
+
 Event = (
     Seen
     | Submitted
@@ -80,4 +84,5 @@ Event = (
     | CancelAsked
     | RetryAsked
     | ExtendAsked
+    | DrainAsked
 )

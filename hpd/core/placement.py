@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterable
 
 from hpd.core.accounting import Account, CardAccount, unexplained
 from hpd.core.needs import LEAST_USEFUL, MIB, Need
-from hpd.core.reasons import CardsUnreadable, NeedsCards, NeedsCores, NeedsRam, Obstacle, Reason
+from hpd.core.reasons import (
+    CardsUnreadable,
+    Closed,
+    NeedsCards,
+    NeedsCores,
+    NeedsRam,
+    Obstacle,
+    Reason,
+)
 from hpd.core.records import Lease, Share
 from hpd.protocol.machine import Card
 
@@ -24,6 +32,8 @@ def place(books: Iterable[Account], need: Need) -> Lease | Reason:
 
 
 def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | Reason:
+    if account.closed:
+        return Closed(account.closed)
     if need.gpus and account.machine.gpus.fault:
         return CardsUnreadable(account.machine.gpus.fault)
     judged = [(card, obstacle(account, card, need)) for card in account.cards.values() if need.gpus]

@@ -114,6 +114,15 @@ class CardsUnreadable(Struct, frozen=True):
         return self.fault
 
 
+class Closed(Struct, frozen=True):
+    """The machine takes no trial of any size for now."""
+
+    why: str
+
+    def __str__(self) -> str:
+        return self.why
+
+
 class NeverFits(Struct, frozen=True):
     """The pool has shrunk, or was unknown, since the study was accepted."""
 
@@ -124,7 +133,15 @@ class NeverFits(Struct, frozen=True):
 
 
 Reason = (
-    NeverFits | AtLimit | OnHold | InLine | NeedsCards | NeedsCores | NeedsRam | CardsUnreadable
+    NeverFits
+    | Closed
+    | AtLimit
+    | OnHold
+    | InLine
+    | NeedsCards
+    | NeedsCores
+    | NeedsRam
+    | CardsUnreadable
 )
 
 

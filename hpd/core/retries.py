@@ -19,6 +19,7 @@ from hpd.protocol.units import format_size
 #: A trial that keeps taking its shim or its card down with it fails at this many lost attempts.
 MOST_LOSSES = 3
 _MOST_OOMS = 4
+_FULL_LATELY = 60.0  # seconds before an exit. A script may delete what it could not finish
 
 
 def on_out_of_memory(trial: Trial) -> list[Action]:
@@ -60,7 +61,10 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         return "oom", _with_more_gpu_memory(trial)
     if stopping == "lost card" and was_cut_short:
         return "interrupted", _count_loss(trial, "its GPU was lost")
-    if exit.stopped_for in ("signal", "request"):  # a shutdown, say, which is not the trial's fault
+    if exit.stopped_for in ("signal", "request"):
+        # `hpd stop --kill` and a shutdown both end the daemon first.
+        if exit.stopped_for == "request" or exit.at < (state.watched_since or 0):
+            return "interrupted", Waiting()
         return "interrupted", _count_loss(trial, "its shim was told to stop")
 
     result = verdict.judge(study.spec, trial.metrics, exit)
@@ -69,6 +73,11 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     if exit.stopped_for == "stall":
         trial.setbacks.stalls += 1
         return "stalled", Waiting() if trial.setbacks.stalls < 2 else result
+    was_disk_full = state.disk_full_at.get(attempt.lease.node, -1) >= exit.at - _FULL_LATELY
+    if verdict.could_not_write(exit, was_disk_full):
+        if was_disk_full:
+            return "interrupted", _count_loss(trial, f"the disk was full; {result.reason}")
+        result = replace(result, own_fault=False)
     shortage = verdict.shortage(exit)
     if shortage == "host":
         return "host_oom", _with_more_ram(state, trial, result)

@@ -39,6 +39,9 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return requests.retry(state, event, now)
         case events.ExtendAsked():
             return requests.extend(state, event, now)
+        case events.DrainAsked():
+            state.drains += 1 if event.begins else -1
+            return []
 
 
 def _take_suggestion(

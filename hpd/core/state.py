@@ -92,6 +92,8 @@ class State(Struct):
     sighted: set[str] = set()  # nodes where NVML's figures can be traced to our processes
     reservation: Reservation | None = None
     watched_since: float | None = None  # the first look at the cards
+    disk_full_at: dict[str, float] = {}  # by node, when it last was
+    drains: int = 0  # how many are waiting for all trials to end
     clock: int = 0  # counts turns
 
     def next_turn(self) -> int:

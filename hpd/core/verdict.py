@@ -21,6 +21,10 @@ _AFTERMATH = re.compile(
     r"|Connection (closed|reset) by|Broken pipe"
 )
 _RANK_SIGNAL = re.compile(rb"Signal \d+ \((SIG(?!TERM)\w+)\) received")
+_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
+_BAD_WRITE = re.compile(
+    r"PytorchStreamWriter failed|inline_container\.cc|requested and \d+ written"
+)
 _TAIL_LINES = 30
 _LONGEST_LINE = 400
 
@@ -70,6 +74,12 @@ def shortage(exit: Exit) -> Literal["gpu", "maybe gpu", "host"] | None:
     if oom.GPU.search(raised or last_words):
         return "gpu"
     return "maybe gpu" if oom.MAYBE_GPU.search(last_words) or oom.GPU.search(last_words) else None
+
+
+def could_not_write(exit: Exit, was_disk_full: bool) -> bool:
+    last_words = "\n".join([*exit.exceptions, *_last_lines(exit.tail)[-_TAIL_LINES:]])
+    is_likely = was_disk_full and _BAD_WRITE.search(last_words)
+    return bool(exit.status and not exit.stopped_for and (_NO_ROOM.search(last_words) or is_likely))
 
 
 def _death(exit: Exit) -> str:

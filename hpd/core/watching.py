@@ -21,6 +21,8 @@ def take_in(state: State, seen: Seen) -> None:
     machine, node = seen.machine, seen.machine.node
     if state.watched_since is None:
         state.watched_since = seen.asked_at
+    if machine.disk_fault:
+        state.disk_full_at[node] = seen.asked_at
     cards = {card.uuid: card for card in machine.gpus.cards}
     if any(use_by_attempt(card) for card in cards.values()):
         state.sighted.add(node)

@@ -2,36 +2,44 @@
 
 import logging
 import os
+import sqlite3
 import time
 from collections.abc import Callable
 
 import anyio
 from anyio.abc import TaskGroup
 
+from hpd import failpoints
 from hpd.core import actions
 from hpd.core.events import Event
 from hpd.core.placement import torch_cap
+from hpd.core.reasons import Closed
 from hpd.core.records import Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.node import Node
 from hpd.launch.job import Job
+from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card
 from hpd.search.service import Samplers, needs_sampler, next_point
-from hpd.store.database import Database
+from hpd.store.database import Database, Record
+from hpd.store.disk import Disk
 from hpd.store.folders import Folders
+from hpd.store.schema import is_damage
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, db: Database, folders: Folders, tasks: TaskGroup) -> None:
-        self.db, self.folders = db, folders
+    def __init__(self, db: Database, folders: Folders, disk: Disk, tasks: TaskGroup) -> None:
+        self.db, self.folders, self._disk = db, folders, disk
+        #: Why writing has failed. From then on the engine only shows what the store holds.
+        self.fault: str | None = None
         self.state = State(studies={study.id: study for study in db.live_studies()})
         self.nodes: dict[str, Node] = {}
         self.samplers = Samplers(db.trials_from)
         self._tasks = tasks
-        self._pending: list[actions.Action] = []
+        self._pending: list[actions.Action | Record] = []
         self._has_pending = anyio.Event()
         self._changed = anyio.Event()
 
@@ -46,35 +54,69 @@ class Engine:
 
     def post(self, event: Event) -> None:
         """Events that arrive together share one commit."""
-        self._pending += step(self.state, event, time.time())
-        self._has_pending.set()
+        if not self.fault:
+            self._pending += step(self.state, event, time.time())
+            self._has_pending.set()
+
+    def carry_out(self, request: Event, *records: Record) -> None:
+        """On return it is on disk, with the records. Raises Refusal."""
+        self.settle()
+        self.post(request)
+        if not self.fault:
+            self._pending += records
+            self.settle()
+        if self.fault:
+            raise Refusal(f"Nothing was done, as {self.fault}.")
 
     def settle(self) -> None:
-        """On return, the store agrees with the state. Whoever answers a client calls this first.
-
-        If a commit fails, the state is ahead of the disk for good, so the daemon must end. Trials
-        run on, and the next daemon starts from the last commit.
-        """
+        """On return, the store agrees with the state. Whoever answers a client calls this first."""
         while self._pending:
             for action in self._pending:  # grows as it is walked
                 if isinstance(action, actions.Suggest) and not needs_sampler(action.study):
                     self.post(next_point(action.study, action.number))
             batch, self._pending = self._pending, []
+            failpoints.reach("decided", *batch)
             try:
-                self.db.commit(action for action in batch if isinstance(action, actions.Write))
-            except Exception:
-                log.critical("cannot write the database, so the daemon ends", exc_info=True)
-                os._exit(1)
+                self.db.commit(action for action in batch if isinstance(action, Record))
+            except Exception as error:
+                self._fall_back(error)
+                return
+            failpoints.reach("recorded", *batch)
             for action in batch:
-                if not isinstance(action, actions.Write):
+                if not isinstance(action, Record):
                     self._perform(action)
+            failpoints.reach("performed", *batch)
 
     async def run(self) -> None:
-        while True:
+        """Returns once a write has failed, and writing works again."""
+        while not self.fault:
             await self._has_pending.wait()
             self.settle()
             self._has_pending = anyio.Event()
             self.announce()
+        await anyio.sleep(1)
+        while not self.db.takes_writes():
+            await anyio.sleep(1)
+        log.info("the database can be written again")
+
+    def _fall_back(self, error: Exception) -> None:
+        """The state is ahead of the disk, so it is dropped. Trials run on, and keep journals."""
+        try:
+            if not isinstance(error, sqlite3.OperationalError) or is_damage(error):
+                raise error
+            self.state.studies = {study.id: study for study in self.db.live_studies()}
+        except Exception:
+            log.critical("cannot use the database, so the daemon ends", exc_info=True)
+            os._exit(1)
+        self.fault = (
+            f"the database cannot be written ({error}), so no trial starts and results wait. "
+            "Make room on its disk, for example with `hpctl rm`, and work goes on by itself"
+        )
+        log.error("%s", self.fault)
+        for study in self.state.studies.values():
+            study.blocked = Closed(self.fault)
+        self._disk.drop_ballast()
+        self._has_pending.set()
 
     def announce(self) -> None:
         """Wakes those who follow a study or a log."""

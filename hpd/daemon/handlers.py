@@ -1,13 +1,17 @@
 """Carries out clients' requests. An answer is given only once its change is on disk."""
 
+import contextlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator
+import sqlite3
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import anyio
+from msgspec import msgpack
 
 import hpd
+from hpd import failpoints
 from hpd.core import admission, events
 from hpd.core.records import Running, Waiting
 from hpd.core.state import Study
@@ -17,31 +21,36 @@ from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
 from hpd.daemon.node import LOCAL
 from hpd.daemon.options import Options
+from hpd.launch.runtime import Runtimes
 from hpd.protocol import messages
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.messages import Answer, Studies
 from hpd.protocol.views import PoolView
 from hpd.search import methods
+from hpd.store.database import NewStudy, Receipt
 
 log = logging.getLogger(__name__)
 
 _FOLLOW_PAUSE = 0.05  # so that a follower costs the same however fast trials come
+_RETRIABLE = ("failed", "cancelled")
 
 
 class Handlers:
-    def __init__(self, engine: Engine, home: Home, options: Options, runtime: str) -> None:
-        self._engine, self._home, self._options, self._runtime = engine, home, options, runtime
+    def __init__(self, engine: Engine, home: Home, options: Options, runtimes: Runtimes) -> None:
+        self._engine, self._home, self._options, self._runtimes = engine, home, options, runtimes
         self._removing: set[int] = set()
 
-    async def answers(self, request: messages.Request) -> AsyncIterator[Answer]:
+    async def answers(self, request: messages.Request, key: bytes) -> AsyncGenerator[Answer, None]:
         engine = self._engine
         engine.settle()
         match request:
             case messages.GetPool():
                 yield messages.Pool(self.pool())
-            case messages.Submit():
-                yield self._submit(request)
+            case messages.Drain():
+                async with contextlib.aclosing(self._drain()) as progress:
+                    async for news in progress:
+                        yield news
             case messages.ListStudies():
                 last = 0
                 while page := engine.db.studies_after(last):
@@ -63,16 +72,43 @@ class Handlers:
             case messages.GetLog():
                 async for output in serve_log(engine, request):
                     yield output
-            case messages.Cancel():
-                yield await self._cancel(request)
-            case messages.Retry():
-                yield self._retry(request)
-            case messages.Extend():
-                study = self._to_change(request.study)
-                engine.post(events.ExtendAsked(study, request.trials))
-                yield self._show(study)
-            case messages.Remove():
-                yield await self._remove(self._to_change(request.study))
+            case _:
+                answer = await self._change(request, key)
+                failpoints.reach("acknowledging", request)
+                yield answer
+
+    async def _change(self, request: messages.Change, key: bytes) -> Studies:
+        engine = self._engine
+        if receipt := engine.db.receipt(key):
+            if receipt.answer:
+                return msgpack.decode(receipt.answer, type=Studies)
+            study = find_study(engine, str(receipt.study))
+        elif isinstance(request, messages.Submit):
+            return self._submit(request, key)
+        else:
+            study = find_study(engine, request.study)
+            if study.id in self._removing:
+                raise Refusal(f"Study {study.id} is being removed.")
+            if isinstance(request, messages.Remove):
+                return await self._remove(study, key)
+            engine.carry_out(self._event(request, study), Receipt(key, study.id))
+        if isinstance(request, messages.Cancel):
+            await engine.until(lambda: not _is_being_cancelled(study, request.trial))
+        return self._show(study)
+
+    def _event(
+        self, request: messages.Cancel | messages.Retry | messages.Extend, study: Study
+    ) -> events.Event:
+        if isinstance(request, messages.Extend):
+            return events.ExtendAsked(study, request.trials)
+        number = request.trial
+        trial = None if number is None else find_trial(self._engine, study, number)
+        if isinstance(request, messages.Retry):
+            again = [trial] if trial else self._engine.db.trials_in(study.id, _RETRIABLE)
+            return events.RetryAsked(study, again, whole=trial is None)
+        if trial and not isinstance(trial.phase, Waiting | Running) and trial.state != "cancelled":
+            raise Refusal(f"Trial {number} has already {trial.state}. There is nothing to stop.")
+        return events.CancelAsked(study.id, number)
 
     def pool(self) -> PoolView:
         machine = self._engine.state.machines[LOCAL]
@@ -80,41 +116,35 @@ class Handlers:
             pid=os.getpid(),
             version=hpd.__version__,
             home=self._home.path,
-            options=self._options.words(),
+            options=self._options.given(),
             cpus=machine.cpus,
             memory=machine.memory,
             cards=views.card_views(self._engine),
             absent=machine.gpus.absent,
             fault=machine.gpus.fault,
+            disk_fault=self._engine.fault or machine.disk_fault,
         )
 
     def _show(self, *studies: Study) -> Studies:
         self._engine.settle()
         return Studies([views.study_view(self._engine, study) for study in studies])
 
-    def _to_change(self, reference: str) -> Study:
-        study = find_study(self._engine, reference)
-        if study.id in self._removing:
-            raise Refusal(f"Study {study.id} is being removed.")
-        return study
-
-    def _submit(self, request: messages.Submit) -> Studies:
+    def _submit(self, request: messages.Submit, key: bytes) -> Studies:
         engine = self._engine
         spec = admission.accept(engine.state, request.spec, secrets.randbits(32))
         methods.check(spec)
         if request.dry_run:
             return Studies([])
-        id = engine.db.next_id()
-        while True:
-            try:
-                engine.folders.create(id)
-                break
-            except FileExistsError:  # left by a crash or by an earlier database, and not ours
-                id += 1
-            except OSError as error:
-                raise Refusal(f"Cannot make the study's folder: {error}") from error
-        engine.db.add_study(id, spec, request.submitter, self._runtime)
-        engine.post(events.Submitted(id, spec, request.notes))
+        try:
+            self._runtimes.path(self._runtimes.current)
+            id = engine.folders.create(engine.db.next_id())
+        except OSError as error:
+            raise Refusal(
+                f"Nothing was done, as {self._home.path} cannot be written: {error.strerror}. "
+                "See that its disk has room."
+            ) from error
+        new = NewStudy(id, spec, request.submitter, self._runtimes.current)
+        engine.carry_out(events.Submitted(id, spec, request.notes), new, Receipt(key, id))
         log.info("study %d was submitted: %r", id, spec.name)
         return self._show(engine.state.studies[id])
 
@@ -140,33 +170,21 @@ class Handlers:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
         return messages.Best(views.best_view(self._engine, study))
 
-    async def _cancel(self, request: messages.Cancel) -> Studies:
-        engine, number = self._engine, request.trial
-        study = find_study(engine, request.study)
-        if number is not None:
-            trial = find_trial(engine, study, number)
-            if not isinstance(trial.phase, Waiting | Running) and trial.state != "cancelled":
-                raise Refusal(
-                    f"Trial {number} has already {trial.state}. There is nothing to stop."
-                )
-        engine.post(events.CancelAsked(study.id, number))
-        if number is None:
-            await engine.until(lambda: bool(study.progress.end or not study.progress.halt))
-        else:
-            await engine.until(lambda: not _stopping(study, number))
-        return self._show(study)
+    async def _drain(self) -> AsyncGenerator[messages.Draining, None]:
+        engine, told = self._engine, None
+        engine.post(events.DrainAsked(begins=True))
+        try:
+            while True:
+                changed = engine.next_change()
+                engine.settle()
+                running = sum(len(study.running) for study in engine.state.studies.values())
+                if running != told:
+                    yield messages.Draining(told := running)
+                await changed.wait()
+        finally:
+            engine.post(events.DrainAsked(begins=False))
 
-    def _retry(self, request: messages.Retry) -> Studies:
-        engine = self._engine
-        study = self._to_change(request.study)
-        if request.trial is None:
-            trials = engine.db.trials_in(study.id, ("failed", "cancelled"))
-        else:
-            trials = [find_trial(engine, study, request.trial)]
-        engine.post(events.RetryAsked(study, trials, whole=request.trial is None))
-        return self._show(study)
-
-    async def _remove(self, study: Study) -> Studies:
+    async def _remove(self, study: Study, key: bytes) -> Studies:
         if not study.progress.end:
             raise Refusal(
                 f"{study.spec.name} is not over. Cancel it first: hpctl cancel {study.id}"
@@ -178,7 +196,13 @@ class Handlers:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(self._engine.folders.remove, study.id)
                 self._engine.settle()
-                self._engine.db.remove_study(study.id)
+                failpoints.reach("deleted", study)
+                self._engine.db.remove_study(Receipt(key, study.id, msgpack.encode(answer)))
+        except sqlite3.OperationalError as error:
+            raise Refusal(
+                f"Its files are gone, but the database cannot be written ({error}). "
+                "Make room on its disk, and remove it again."
+            ) from error
         except OSError as error:
             raise Refusal(f"Cannot delete the study's folder: {error}") from error
         finally:
@@ -186,5 +210,7 @@ class Handlers:
         return answer
 
 
-def _stopping(study: Study, number: int) -> bool:
+def _is_being_cancelled(study: Study, number: int | None) -> bool:
+    if number is None:
+        return bool(study.progress.halt and not study.progress.end)
     return number in study.running and study.running[number].phase == Running("cancel")

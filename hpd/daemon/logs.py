@@ -7,7 +7,7 @@ from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, refresh
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import AttemptId
-from hpd.protocol.messages import GetLog, Output
+from hpd.protocol.messages import GetLog, LogPlace, Output
 from hpd.protocol.units import format_size
 from hpd.trial.logfile import read_log
 
@@ -16,7 +16,7 @@ _CHUNK = 2**18
 
 async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
     study = find_study(engine, request.study)
-    number = request.trial
+    number = request.resume.trial if request.resume else request.trial
     if number is None:
         if request.follow:
             await engine.until(lambda: bool(study.progress.made or study.progress.end))
@@ -32,8 +32,14 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
     if request.attempt is not None and not 0 <= request.attempt < attempts:
         raise Refusal(f"Trial {number} has had {attempts} attempts, numbered from 0.")
     attempt = max(attempts - 1, 0) if request.attempt is None else request.attempt
-
     offset = 0
+    if request.resume:
+        attempt, offset = request.resume.attempt, max(request.resume.offset, 0)
+
+    def output(data: bytes) -> Output:
+        return Output(data, LogPlace(trial.number, attempt, offset))
+
+    yield output(b"")
     while True:
         changed = engine.next_change()
         # Looked up before the log is read, so that its last words are not missed.
@@ -41,18 +47,15 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
         path = engine.folders.log(AttemptId(study.id, number, attempt))
         while (found := read_log(path, offset, _CHUNK))[1]:
             start, data = found
-            if start > offset:
-                yield Output(
-                    f"\n[hpd: {format_size(start - offset)} of output left out]\n".encode()
-                )
-            yield Output(data)
+            gap = f"\n[hpd: {format_size(start - offset)} of output left out]\n" * (start > offset)
             offset = start + len(data)
+            yield output(gap.encode() + data)
         has_successor = attempt < len(trial.attempts) - 1
         if not request.follow or (has_successor and request.attempt is not None):
             return
         if has_successor:
             attempt, offset = attempt + 1, 0
-            yield Output(f"\n[hpd: attempt {attempt}]\n".encode())
+            yield output(f"\n[hpd: attempt {attempt}]\n".encode())
         elif isinstance(trial.phase, Waiting | Running):
             await changed.wait()
         else:

@@ -15,6 +15,7 @@ import hpd
 from hpd.daemon.engine import Engine
 from hpd.daemon.handlers import Handlers
 from hpd.daemon.node import LOCAL, LocalNode
+from hpd.daemon.notify import Notifier
 from hpd.daemon.options import Options
 from hpd.daemon.server import serve
 from hpd.gpus.selection import open_source
@@ -24,7 +25,9 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database
+from hpd.store.disk import Disk
 from hpd.store.folders import Folders
+from hpd.store.schema import Unwritable
 from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,21 @@ class AlreadyRunning(Refusal):
     pass
 
 
-def run(home: Home, options: Options, on_ready: Callable[[PoolView], None]) -> None:
+def run(
+    home: Home, options: Options, notifier: Notifier, on_ready: Callable[[PoolView], None]
+) -> None:
+    _settle_in(home)
+    disk = Disk(home, options.min_free_disk)
+    try:
+        db = Database(home)
+    except Unwritable:
+        disk.drop_ballast()
+        db = Database(home)
+    with contextlib.closing(db):
+        anyio.run(_Daemon(home, options, db, disk, notifier).run, on_ready)
+
+
+def _settle_in(home: Home) -> None:
     os.umask(0o077)
     os.chdir("/")
     if os.environ.get("HPD_HOME"):
@@ -51,52 +68,69 @@ def run(home: Home, options: Options, on_ready: Callable[[PoolView], None]) -> N
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise AlreadyRunning(f"A daemon is already running for {home.path}.") from None
-    with contextlib.closing(Database(home.database)) as db:
-        anyio.run(_run, home, options, db, on_ready)
 
 
-async def _run(
-    home: Home, options: Options, db: Database, on_ready: Callable[[PoolView], None]
-) -> None:
-    source = await open_source(options.gpus, options.simulate_gpus, os.environ)
-    try:
-        await _serve(home, options, db, source, on_ready)
-    finally:
-        await source.aclose()
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(home.socket)
-    log.info("stopped")
+class _Daemon:
+    def __init__(
+        self, home: Home, options: Options, db: Database, disk: Disk, notifier: Notifier
+    ) -> None:
+        self._home, self._options, self._db, self._disk = home, options, db, disk
+        self._notifier = notifier
+        self._runtimes = Runtimes(home.runtimes)
 
+    async def run(self, on_ready: Callable[[PoolView], None]) -> None:
+        options, path = self._options, self._home.socket
+        source = await open_source(options.gpus, options.simulate_gpus, os.environ)
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)  # we hold the lock, so it is a dead daemon's
+            with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as stops:
+                listener = await SocketListener.from_socket(sockets.listen(path))
+                async with listener, anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._notifier.keep_alive)
+                    tasks.start_soon(self._serve_for_ever, listener, source, on_ready)
+                    await anext(stops)
+                    self._notifier.stopping()
+                    tasks.cancel_scope.cancel()
+        finally:
+            await source.aclose()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+        log.info("stopped")
 
-async def _serve(
-    home: Home, options: Options, db: Database, source: Source, on_ready: Callable[[PoolView], None]
-) -> None:
-    runtimes = Runtimes(home.runtimes)
-    runtimes.path(runtimes.current)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(home.socket)  # we hold the lock, so it is a dead daemon's
-    listener = await SocketListener.from_socket(sockets.listen(home.socket))
-    async with listener, anyio.create_task_group() as tasks:
-        engine = Engine(db, Folders(home), tasks)
-        handlers = Handlers(engine, home, options, runtimes.current)
-        node = LocalNode(home, runtimes, source, options, tasks, engine.post, engine.announce)
-        shutdown = anyio.Event()
-        tasks.start_soon(_stop_on_signal, shutdown)
-        reading = await node.read()
-        engine.attach(LOCAL, node)
-        engine.post(node.describe(*reading))
-        tasks.start_soon(engine.run)
-        tasks.start_soon(node.watch)
-        tasks.start_soon(serve, listener, handlers)
-        log.info("hpd %s started for %s", hpd.__version__, home.path)
-        on_ready(handlers.pool())
-        await shutdown.wait()
-        engine.settle()
-        tasks.cancel_scope.cancel()
-    await engine.samplers.aclose()
+    async def _serve_for_ever(
+        self, listener: SocketListener, source: Source, on_ready: Callable[[PoolView], None]
+    ) -> None:
+        def announce(pool: PoolView) -> None:
+            log.info("hpd %s started for %s", hpd.__version__, self._home.path)
+            self._notifier.ready()
+            on_ready(pool)
 
+        await self._serve(listener, source, announce)
+        while True:
+            await source.aclose()  # it may have been cut off in the middle of a reading
+            await self._serve(listener, source, lambda _: None)
 
-async def _stop_on_signal(shutdown: anyio.Event) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        async for _ in signals:
-            shutdown.set()
+    async def _serve(
+        self, listener: SocketListener, source: Source, on_ready: Callable[[PoolView], None]
+    ) -> None:
+        """Returns once a write has failed and writing works again. Whatever was lost with it is
+        then recovered as after a restart: from the store and the attempts' journals."""
+        home, options, runtimes = self._home, self._options, self._runtimes
+        async with anyio.create_task_group() as tasks:
+            engine = Engine(self._db, Folders(home), self._disk, tasks)
+            handlers = Handlers(engine, home, options, runtimes)
+            node = LocalNode(
+                home, runtimes, source, self._disk, options, tasks, engine.post, engine.announce
+            )
+            try:
+                reading = await node.read()
+                engine.attach(LOCAL, node)
+                engine.post(node.describe(*reading))
+                tasks.start_soon(node.watch)
+                tasks.start_soon(serve, listener, handlers)
+                on_ready(handlers.pool())
+                await engine.run()
+            finally:
+                tasks.cancel_scope.cancel()
+                await engine.samplers.aclose()

@@ -1,6 +1,7 @@
 """The daemon's whole view of a machine: events come out, and start, stop and adopt go in."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -19,6 +20,9 @@ from hpd.launch.launcher import Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
+from hpd.store.disk import Disk
+
+log = logging.getLogger(__name__)
 
 LOCAL = "local"
 #: Seconds between readings: as a rule, just after an attempt starts or ends, and while NVML fails.
@@ -43,6 +47,7 @@ class LocalNode:
         home: Home,
         runtimes: Runtimes,
         source: Source,
+        disk: Disk,
         options: Options,
         tasks: TaskGroup,
         emit: Callable[[Event], None],
@@ -50,7 +55,9 @@ class LocalNode:
     ) -> None:
         self.emit, self.on_output = emit, on_output
         self._launcher = Launcher(home, runtimes, tasks, self)
-        self._source, self._share_busy = source, options.share_busy_gpus
+        self._source, self._share_busy = source, bool(options.share_busy_gpus)
+        self._disk = disk
+        self._shortage: str | None = None
         self._cpus, self._memory = options.cpus or host.cores(), host.memory()
         self._hurry = anyio.Event()
         self._next_look = anyio.Event()
@@ -75,7 +82,7 @@ class LocalNode:
             self._hurry.set()
 
     async def before_failure(self) -> None:
-        if self._source.changes:
+        if self._source.changes or self._disk.shortage():
             self._hurry.set()
             with anyio.move_on_after(1):
                 await self._next_look.wait()
@@ -93,7 +100,15 @@ class LocalNode:
         )
         gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
         machine = Machine(LOCAL, self._cpus, self._memory, gpus, available, self._share_busy)
-        return Seen(machine, asked_at)
+        return Seen(replace(machine, disk_fault=self._look_at_disk()), asked_at)
+
+    def _look_at_disk(self) -> str | None:
+        before, self._shortage = self._shortage, self._disk.shortage()
+        if self._shortage != before:
+            log.warning("%s", self._shortage or "the disk has room again")
+        if not self._shortage:
+            self._disk.take_ballast()
+        return self._shortage
 
     async def watch(self) -> None:
         pause = _USUAL

@@ -1,20 +1,29 @@
-"""What `hpd start` was asked to manage."""
+"""What the daemon is to manage: from `hpd start`, or else from config.toml."""
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 
 class Options(Struct, frozen=True):
     gpus: str | None = None
     cpus: int | None = None
     simulate_gpus: str | None = None
-    share_busy_gpus: bool = False
+    share_busy_gpus: bool | None = None
+    min_free_disk: str | None = None
+
+    def given(self) -> dict[str, str | int | bool]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def over(self, other: "Options") -> "Options":
+        return replace(other, **self.given())
+
+    def differ_from(self, other: "Options") -> bool:
+        """Whether any that is given here would change the others."""
+        return any((x or None) != (getattr(other, k) or None) for k, x in self.given().items())
 
     def words(self) -> list[str]:
-        given = {
-            f"--{name.replace('_', '-')}": getattr(self, name) for name in self.__struct_fields__
-        }
+        flags = {name.replace("_", "-"): value for name, value in self.given().items()}
         return [
-            name if x is True else f"{name}={x}"
-            for name, x in given.items()
-            if x not in (None, False)
+            f"--{'' if x else 'no-'}{name}" if isinstance(x, bool) else f"--{name}={x}"
+            for name, x in flags.items()
         ]

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import resource
+import sys
 
 import anyio
 from anyio.abc import SocketAttribute, SocketListener, SocketStream
@@ -46,23 +47,28 @@ async def _serve_client(handlers: Handlers, stream: SocketStream) -> None:
     async with stream:
         with contextlib.suppress(*streams.GONE):
             try:
-                request = await _receive(stream)
+                request, key = await _receive(stream)
             except Refusal as refusal:
                 await stream.send(framing.encode(Refused(str(refusal))))
                 return
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_hang_up, stream, tasks.cancel_scope)
-                await _answer(handlers, request, stream)
+                await _answer(handlers, request, key, stream)
                 tasks.cancel_scope.cancel()
 
 
-async def _receive(stream: SocketStream) -> Request:
+async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
     if sockets.peer(stream.extra(SocketAttribute.raw_socket))[1] != os.geteuid():
         raise Refusal("This daemon is another user's. Start your own, with another HPD_HOME.")
     try:
         with anyio.fail_after(_PATIENCE):
             envelope = await streams.receive(BufferedByteReceiveStream(stream), Envelope)
-        if envelope.version != VERSION:
+        if envelope.version < VERSION:
+            raise Refusal(
+                f"This client is too old for the daemon (hpd {hpd.__version__}). "
+                f"Upgrade it, or use the hpctl in {os.path.dirname(sys.executable)}"
+            )
+        if envelope.version > VERSION:
             raise ValueError(f"it speaks protocol {VERSION}, not {envelope.version}")
         request: Request = framing.decode(envelope.request, Request)
     except ValueError as error:
@@ -70,21 +76,22 @@ async def _receive(stream: SocketStream) -> Request:
             f"The daemon (hpd {hpd.__version__}) cannot read the request: {error}. "
             "After an upgrade, restart it: hpd stop && hpd start"
         ) from error
-    return request
+    return request, envelope.key[:64]
 
 
-async def _answer(handlers: Handlers, request: Request, stream: SocketStream) -> None:
+async def _answer(handlers: Handlers, request: Request, key: bytes, stream: SocketStream) -> None:
     last: Answer = Done()
     try:
-        async for answer in handlers.answers(request):
-            await stream.send(framing.encode(answer))
+        async with contextlib.aclosing(handlers.answers(request, key)) as answers:
+            async for answer in answers:
+                await stream.send(framing.encode(answer))
     except anyio.BrokenResourceError:
         return
     except Refusal as refusal:
         last = Refused(str(refusal))
     except Exception as error:
         log.exception("%s failed", type(request).__name__)
-        last = Refused(f"The daemon failed at this ({error!r}). Its hpd.log has the details.")
+        last = Refused(f"The daemon failed at this ({error!r}). See hpd.log and `hpd doctor`.")
     with contextlib.suppress(anyio.BrokenResourceError):
         await stream.send(framing.encode(last))
 

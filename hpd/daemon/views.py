@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from hpd.core import accounting
 from hpd.core.granting import LOOKAHEAD
-from hpd.core.reasons import InLine, OnHold
+from hpd.core.reasons import Closed, InLine, OnHold
 from hpd.core.records import Attempt, Cancelled, Completed, Failed, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.core.verdict import signature
@@ -171,7 +171,7 @@ def _standing(study: Study) -> tuple[StudyState, str | None]:
         return "waiting", str(study.blocked) if study.blocked else None
     if progress.halt:
         return "running", progress.halt.reason or "being cancelled"
-    return "running", str(study.blocked) if isinstance(study.blocked, OnHold) else None
+    return "running", str(study.blocked) if isinstance(study.blocked, OnHold | Closed) else None
 
 
 def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView:

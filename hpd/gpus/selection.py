@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 
-from hpd.gpus.sources import Fixed, Nvml, Source, simulated
+from hpd.gpus.simulated import simulated_cards
+from hpd.gpus.sources import Fixed, Nvml, Source
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards
 
 
 async def open_source(gpus: str | None, simulate: str | None, env: Mapping[str, str]) -> Source:
     """From the options of `hpd start`. Raises Refusal."""
-    source: Source = Nvml() if simulate is None else simulated(simulate)
-    visible = env.get("CUDA_VISIBLE_DEVICES") if simulate is None else None
+    source: Source = Fixed(simulated_cards(simulate)) if simulate else Nvml()
+    visible = None if simulate else env.get("CUDA_VISIBLE_DEVICES")
     if gpus is None and visible is None:
         return source
     origin = "CUDA_VISIBLE_DEVICES" if gpus is None else "--gpus"

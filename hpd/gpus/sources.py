@@ -1,7 +1,6 @@
 """Where snapshots of the cards come from."""
 
 import contextlib
-import re
 import socket
 import subprocess
 import sys
@@ -13,9 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 from hpd.protocol import streams
-from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards
-from hpd.protocol.units import parse_size
 
 #: Seconds. Without persistence mode, the first call has to wake every card.
 _FIRST_PATIENCE, _PATIENCE = 20.0, 5.0
@@ -41,27 +38,6 @@ class Fixed:
 
     async def aclose(self) -> None:
         pass
-
-
-def simulated(description: str) -> Fixed:
-    """From `4x24GiB`, or `2x24GiB,1x12GiB`."""
-    sizes: list[int] = []
-    for part in description.split(","):
-        found = re.fullmatch(r"\s*(?:([1-9]\d{0,2})\s*[x*]\s*)?(.*)", part, re.I | re.S)
-        assert found is not None
-        try:
-            sizes += [parse_size(found[2])] * int(found[1] or 1)
-        except ValueError:
-            raise Refusal(
-                f"--simulate-gpus: {part!r} is not a count and a size. Write it like 4x24GiB."
-            ) from None
-    # No real card has such a UUID, so a trial that is given one sees none.
-    names = [f"GPU-simulated-{index}" for index in range(len(sizes))]
-    cards = (
-        Card(name, index, "Simulated GPU", name, size, simulated=True)
-        for index, (name, size) in enumerate(zip(names, sizes, strict=True))
-    )
-    return Fixed(Cards(tuple(cards)))
 
 
 class Nvml:

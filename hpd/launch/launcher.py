@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import anyio
 from anyio.abc import TaskGroup
 
+from hpd import failpoints
 from hpd.core.events import Lost, Noted
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
@@ -46,7 +47,7 @@ class Launcher:
             shim = self._shims[attempt] = Shim(attempt, self._home, self._observer)
             litter -= {shim.socket, shim.journal, shim.group}
             shim.connect()
-            self._tasks.start_soon(shim.follow)
+            self._tasks.start_soon(shim.follow, True)
         for path in litter:
             remove(path)
 
@@ -123,9 +124,12 @@ class Launcher:
             stall_timeout=job.spec.stall_timeout,
             stacks=f"{job.trial_dir}/stacks-{job.attempt.number}.txt",
             has_cards=bool(job.devices),
+            folder=job.trial_dir,
         )
         with shim.listen() as listener:
+            failpoints.reach("sending", order)
             await template.send(order, listener)
+        failpoints.reach("sent", order)
 
     def _note(self, job: Job, answer: Ready | Unsafe) -> None:
         if isinstance(answer, Unsafe):

@@ -5,11 +5,12 @@ of the daemon's dependencies reach the user's path.
 """
 
 import hashlib
-import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import hpd
+from hpd.trial import durable
 
 
 class Runtimes:
@@ -34,12 +35,13 @@ class Runtimes:
 
     def _install(self) -> None:
         self._folder.mkdir(exist_ok=True)
+        for unfinished in self._folder.glob(".*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as scratch:
             root = Path(scratch, "new")
             for name, content in self._files.items():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-                with open(root / name, "wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
+                (root / name).write_bytes(content)
+            durable.sync_tree(str(root))
             root.rename(self._folder / self.current)
+        durable.sync(str(self._folder))

@@ -96,7 +96,7 @@ class Shim:
     def vouch(self) -> None:
         self._say(Busy())
 
-    async def follow(self) -> None:
+    async def follow(self, adopted: bool = False) -> None:
         witnessed = self._line is not None
         if self._line is not None:
             async with await UNIXSocketStream.from_socket(self._line) as stream:
@@ -110,7 +110,8 @@ class Shim:
         if not self._exited:
             await self._end_survivors(self.pid if witnessed else None)
             why = "its shim was killed" if self.pid else "its shim could not be started"
-            self._emit(Lost(self.attempt, why, blameless=not witnessed))
+            blameless = not witnessed or (adopted and not self.pid)
+            self._emit(Lost(self.attempt, why, blameless))
 
     def remove_files(self) -> None:
         for path in (self.socket, self.journal, self.group):

@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from hpd import failpoints
 from hpd.launch.job import Env
 from hpd.protocol import framing, streams
 from hpd.protocol.attempts import Order, Ready, Unsafe
@@ -87,6 +88,7 @@ class Template:
             with contextlib.suppress(*streams.GONE, anyio.ClosedResourceError):
                 if stream := self._stream:
                     await stream.send_fds(data[:4], [listener.fileno()])
+                    failpoints.reach("half sent", order)
                     await stream.send(data[4:])
 
     def close(self) -> None:

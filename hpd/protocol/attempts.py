@@ -35,6 +35,7 @@ class Order(Struct, frozen=True):
     stall_timeout: float | None = None
     stacks: str | None = None  # the file for a stalled trial's stacks
     has_cards: bool = False
+    folder: str | None = None  # the trial's own, which is synced before its end counts
 
 
 class Ready(_Tagged, frozen=True):

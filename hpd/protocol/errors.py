@@ -15,3 +15,7 @@ class NoDaemon(HpdError):
     """No daemon answers for this home."""
 
     exit_status = 3
+
+
+class Unanswered(NoDaemon):
+    """One is there, but it is stuck, or another user's."""

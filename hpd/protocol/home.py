@@ -8,6 +8,8 @@ class Home:
         self.path = os.path.abspath(os.path.expanduser(path))
         self.socket = f"{self.path}/hpd.sock"
         self.lock = f"{self.path}/hpd.lock"
+        self.config = f"{self.path}/config.toml"
+        self.ballast = f"{self.path}/ballast"
         self.log = f"{self.path}/hpd.log"
         self.database = f"{self.path}/hpd.db"
         self.studies = f"{self.path}/studies"

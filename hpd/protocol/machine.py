@@ -59,3 +59,4 @@ class Machine(Struct, frozen=True):
     gpus: Cards
     available: int  # RAM
     share_busy: bool = False  # use cards that other people are computing on
+    disk_fault: str | None = None  # why its disk can take no more trials

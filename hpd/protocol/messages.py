@@ -1,6 +1,7 @@
 """What clients and the daemon say. A connection carries one request, then answers until `Done`.
 
 A new field with a default, or a new request, keeps the version. Any other change raises it.
+Requests travel without their defaults, so an older daemon refuses only what it really can't do.
 """
 
 from msgspec import Raw, Struct
@@ -12,33 +13,50 @@ VERSION = 1
 
 
 class Envelope(Struct):
-    """Its shape, and that of `Refused`, never change, so a mismatch can always be explained."""
+    """Its first two fields, and `Refused`, never change, so a mismatch can always be explained."""
 
     version: int
     request: Raw
+    key: bytes = b""  # the same when a request is sent again
 
 
 class Message(Struct, tag=True):
     pass
 
 
-class GetPool(Message):
+class _Request(Message, omit_defaults=True, forbid_unknown_fields=True):
+    @property
+    def may_take_long(self) -> bool:
+        return isinstance(self, Cancel | Remove | Drain) or getattr(self, "follow", False)
+
+
+class GetPool(_Request):
     pass
 
 
-class Submit(Message):
+class Drain(_Request):
+    """No trial starts while this connection lasts. Answered whenever fewer are running."""
+
+
+class Submit(_Request):
     spec: StudySpec
     submitter: Submitter
     notes: list[str] = []
     dry_run: bool = False
 
 
-class ListStudies(Message):
+class ListStudies(_Request):
     pass
 
 
-class AboutStudy(Message):
+class AboutStudy(_Request):
     study: str  # an id, or else a name, which means the newest study that has it
+
+
+class LogPlace(Struct, frozen=True):
+    trial: int
+    attempt: int
+    offset: int
 
 
 class GetStudy(AboutStudy):
@@ -61,6 +79,7 @@ class GetLog(AboutStudy):
     trial: int | None = None
     attempt: int | None = None
     follow: bool = False
+    resume: LogPlace | None = None
 
 
 class Cancel(AboutStudy):
@@ -81,20 +100,12 @@ class Remove(AboutStudy):
     pass
 
 
-Request = (
-    GetPool
-    | Submit
-    | ListStudies
-    | GetStudy
-    | ListTrials
-    | GetBest
-    | GetWhy
-    | GetLog
-    | Cancel
-    | Retry
-    | Extend
-    | Remove
-)
+Change = Submit | Cancel | Retry | Extend | Remove
+Request = Change | GetPool | Drain | ListStudies | GetStudy | ListTrials | GetBest | GetWhy | GetLog
+
+
+class Draining(Message):
+    running: int
 
 
 class Pool(Message):
@@ -119,6 +130,7 @@ class Why(Message):
 
 class Output(Message):
     data: bytes
+    reaches: LogPlace
 
 
 class Refused(Message):
@@ -129,4 +141,4 @@ class Done(Message):
     pass
 
 
-Answer = Pool | Studies | Trials | Best | Why | Output | Refused | Done
+Answer = Pool | Draining | Studies | Trials | Best | Why | Output | Refused | Done

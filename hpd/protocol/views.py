@@ -108,12 +108,13 @@ class PoolView(Struct):
     pid: int
     version: str
     home: str
-    options: list[str]  # those that `hpd start` was given
+    options: dict[str, str | int | bool]  # from `hpd start` and config.toml
     cpus: int
     memory: int
     cards: list[CardView]
     absent: str | None  # why the machine is CPU-only
     fault: str | None  # why its driver cannot be read
+    disk_fault: str | None = None
 
     @property
     def without_cards(self) -> str:

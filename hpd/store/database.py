@@ -1,23 +1,58 @@
 """Reads and writes studies, trials and reports. Nothing counts until `commit` returns."""
 
+import contextlib
+import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec import msgpack
+import msgspec
+from msgspec import Struct, msgpack
 
 from hpd.core.actions import DropReports, SaveReport, SaveStudy, SaveTrial, Write
 from hpd.core.records import Progress, Trial
 from hpd.core.state import Study
+from hpd.protocol.home import Home
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.store.schema import open_database
+from hpd.store import schema
+from hpd.store.folders import Folders
 
 _PAGE = 200
+_MOST_RECEIPTS = 10_000
 _STUDIES = "SELECT id, spec, record FROM studies JOIN progress ON id = study"
 _trial = msgpack.Decoder(Trial).decode
 
 
+class NewStudy(Struct, frozen=True):
+    id: int
+    spec: StudySpec
+    submitter: Submitter
+    runtime: str
+
+
+class Receipt(Struct, frozen=True):
+    """Committed with what a request changed, so that it is known if it comes again."""
+
+    key: bytes
+    study: int
+    answer: bytes = b""  # where the study can no longer give one
+
+
+Record = Write | NewStudy | Receipt
+
+
 class Database:
-    def __init__(self, path: str) -> None:
-        self._db = open_database(path)
+    def __init__(self, home: Home) -> None:
+        """Raises Refusal, having written nothing, unless it can be trusted."""
+        path = home.database
+        version = schema.inspect(path, Folders(home).has_studies())
+        if version:
+            with schema.reading(path) as self._db:
+                try:
+                    for study in self.live_studies():
+                        self.submitter(study.id)
+                except (msgspec.DecodeError, ValueError, TypeError) as error:
+                    is_newer = "unknown field" in str(error)
+                    raise schema.newer(path) if is_newer else schema.damaged(path, error) from None
+        self._db = schema.open_database(path, version)
 
     def close(self) -> None:
         self._db.close()
@@ -26,19 +61,27 @@ class Database:
         row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'studies'").fetchone()
         return int(row[0]) + 1 if row else 1
 
-    def add_study(self, id: int, spec: StudySpec, submitter: Submitter, runtime: str) -> None:
-        """The next commit, which holds its first `SaveStudy`, keeps it."""
-        self._db.execute(
-            "INSERT INTO studies VALUES (?, ?, ?, ?, ?)",
-            (id, spec.name, msgpack.encode(spec), runtime, msgpack.encode(submitter)),
-        )
+    def receipt(self, key: bytes) -> Receipt | None:
+        row = self._db.execute("SELECT record FROM receipts WHERE key = ?", (key,)).fetchone()
+        return msgpack.decode(row[0], type=Receipt) if row else None
 
-    def commit(self, writes: Iterable[Write]) -> None:
+    def commit(self, writes: Iterable[Record]) -> None:
         """All of them or none, synced to disk."""
         studies, trials = {}, {}  # each is written once, as it is now
         with self._db as db:
             for write in writes:
                 match write:
+                    case NewStudy(id, spec, submitter, runtime):
+                        row = (
+                            id,
+                            spec.name,
+                            msgpack.encode(spec),
+                            runtime,
+                            msgpack.encode(submitter),
+                        )
+                        db.execute("INSERT INTO studies VALUES (?, ?, ?, ?, ?)", row)
+                    case Receipt():
+                        self._keep(write)
                     case SaveStudy(study):
                         studies[study.id] = study
                     case SaveTrial(trial):
@@ -65,9 +108,28 @@ class Database:
                 [(x.study, x.number, x.state, msgpack.encode(x)) for x in trials.values()],
             )
 
-    def remove_study(self, id: int) -> None:
+    def remove_study(self, receipt: Receipt) -> None:
         with self._db as db:
-            db.execute("DELETE FROM studies WHERE id = ?", (id,))
+            db.execute("DELETE FROM studies WHERE id = ?", (receipt.study,))
+            self._keep(receipt)
+        with contextlib.suppress(sqlite3.OperationalError):  # the log has copies of its pages
+            self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def takes_writes(self) -> bool:
+        try:
+            with self._db as db:
+                db.execute("INSERT OR REPLACE INTO receipts VALUES (0, 'probe', zeroblob(262144))")
+            with self._db as db:
+                db.execute("DELETE FROM receipts WHERE number = 0")
+        except sqlite3.OperationalError:
+            return False
+        return True
+
+    def _keep(self, receipt: Receipt) -> None:
+        if receipt.key:
+            row = receipt.key, msgpack.encode(receipt)
+            number = self._db.execute("REPLACE INTO receipts VALUES (NULL, ?, ?)", row).lastrowid
+            self._db.execute(f"DELETE FROM receipts WHERE number < ? - {_MOST_RECEIPTS}", (number,))
 
     def study(self, id: int) -> Study | None:
         return next(self._studies("WHERE id = ?", id), None)

@@ -24,8 +24,19 @@ class Folders:
     def params_file(self, study: int, trial: int) -> str:
         return f"{self.study(study)}/params/{trial}.json"
 
-    def create(self, study: int) -> None:
+    def has_studies(self) -> bool:
+        return os.path.isdir(self._root) and bool(os.listdir(self._root))
+
+    def create(self, study: int) -> int:
+        """Passes over ids whose folders an earlier database has left. An empty one is from a
+        submission that was never recorded."""
+        while os.path.lexists(self.study(study)):
+            try:
+                os.rmdir(self.study(study))
+            except OSError:
+                study += 1
         os.makedirs(self.study(study))
+        return study
 
     def remove(self, study: int) -> None:
         """Links are removed, never followed."""

@@ -1,69 +1,140 @@
-"""Opens the database, and creates its tables."""
+"""Opens the database: checks it without writing, then brings it up to this version."""
 
+import contextlib
+import os
 import sqlite3
+from collections.abc import Iterator
+from urllib.parse import quote
 
+from hpd import failpoints
 from hpd.protocol.errors import Refusal
 
-VERSION = 1
 _APPLICATION_ID = 0x68706400  # "hpd"
 
-# Blobs are MessagePack, of the Structs named beside them.
-_TABLES = f"""
-BEGIN;
-CREATE TABLE studies (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused
-    name TEXT NOT NULL,
-    spec BLOB NOT NULL,  -- StudySpec
-    runtime TEXT NOT NULL,  -- the copy of hpd.trial that its trials get
-    submitter BLOB NOT NULL  -- Submitter
-);
-CREATE INDEX studies_by_name ON studies (name);
-CREATE TABLE progress (
-    study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
-    live INTEGER NOT NULL,
-    record BLOB NOT NULL  -- Progress
-);
-CREATE TABLE trials (
-    study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
-    number INTEGER NOT NULL,
-    state TEXT NOT NULL,
-    record BLOB NOT NULL,  -- Trial
-    PRIMARY KEY (study, number)
-);
-CREATE INDEX trials_by_state ON trials (study, state, number);
-CREATE TABLE reports (
-    study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
-    trial INTEGER NOT NULL,
-    attempt INTEGER NOT NULL,
-    name TEXT NOT NULL,
-    number INTEGER NOT NULL,  -- its place in the attempt's journal
-    step INTEGER,
-    value REAL,  -- NULL is NaN
-    PRIMARY KEY (study, trial, attempt, name, number)
-) WITHOUT ROWID;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+#: Each leads to the next version, and a new database goes through them all. Once released, a step
+#: never changes. Blobs are MessagePack, of the Structs named beside them.
+_STEPS = [
+    f"""
+    PRAGMA application_id = {_APPLICATION_ID};
+    CREATE TABLE studies (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused
+        name TEXT NOT NULL,
+        spec BLOB NOT NULL,  -- StudySpec
+        runtime TEXT NOT NULL,  -- the copy of hpd.trial that its trials get
+        submitter BLOB NOT NULL  -- Submitter
+    );
+    CREATE INDEX studies_by_name ON studies (name);
+    CREATE TABLE progress (
+        study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
+        live INTEGER NOT NULL,
+        record BLOB NOT NULL  -- Progress
+    );
+    CREATE TABLE trials (
+        study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        record BLOB NOT NULL,  -- Trial
+        PRIMARY KEY (study, number)
+    );
+    CREATE INDEX trials_by_state ON trials (study, state, number);
+    CREATE TABLE reports (
+        study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
+        trial INTEGER NOT NULL,
+        attempt INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        number INTEGER NOT NULL,  -- its place in the attempt's journal
+        step INTEGER,
+        value REAL,  -- NULL is NaN
+        PRIMARY KEY (study, trial, attempt, name, number)
+    ) WITHOUT ROWID;
+    """,
+    """
+    CREATE TABLE receipts (  -- of the latest requests that changed something
+        number INTEGER PRIMARY KEY,
+        key BLOB NOT NULL UNIQUE,
+        record BLOB NOT NULL  -- Receipt
+    );
+    """,
+]
+VERSION = len(_STEPS)
+
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
-def open_database(path: str) -> sqlite3.Connection:
-    try:
-        db = sqlite3.connect(path)
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        (application,) = db.execute("PRAGMA application_id").fetchone()
-        is_new = db.execute("SELECT 1 FROM sqlite_master").fetchone() is None
-        if not is_new and application != _APPLICATION_ID:
-            raise sqlite3.DatabaseError("it belongs to another program")
+class Unwritable(Refusal):
+    """Nothing is wrong with the database itself, so this may pass."""
+
+
+def is_damage(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE
+
+
+def damaged(path: str, cause: object) -> Refusal:
+    return Refusal(
+        f"{path} is damaged ({cause}), and has been left as it is. Restore it from a backup, "
+        "move it aside with any hpd.db-wal to start afresh, or set another HPD_HOME."
+    )
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[sqlite3.Connection]:
+    """Not even closing this connection changes the file."""
+    uri = f"file:{quote(os.fsencode(path))}?mode=ro"
+    with _explaining(path), contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
+        yield db
+
+
+def inspect(path: str, has_studies: bool) -> int:
+    """Its version, which is 0 for a new one. Raises Refusal."""
+    if not os.path.exists(path) or not os.path.getsize(path):
+        # SQLite would take it for new, and delete the log that may hold all that is left.
+        has_log = os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal")
+        if has_log or (has_studies and os.path.exists(path)):
+            raise damaged(path, "it is empty")
+        return 0
+    with reading(path) as db:
+        if db.execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+            return 0
+        if db.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+            raise Refusal(f"{path} belongs to another program. Set another HPD_HOME.")
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
-            raise Refusal(f"{path} was written by a newer hpd. Upgrade, or set another HPD_HOME.")
+            raise newer(path)
+        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise damaged(path, finding.splitlines()[-1])
+    return version
+
+
+def newer(path: str) -> Refusal:
+    return Refusal(
+        f"{path} was written by a newer hpd, and has been left as it is. "
+        "Upgrade hpd, or set another HPD_HOME."
+    )
+
+
+def open_database(path: str, version: int) -> sqlite3.Connection:
+    with _explaining(path):
+        db = sqlite3.connect(path, timeout=1)  # whoever else has it open must not stop the loop
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")  # in WAL mode, NORMAL doesn't sync each commit
         db.execute("PRAGMA foreign_keys = ON")
-        if is_new:
-            db.executescript(_TABLES)
-    except sqlite3.DatabaseError as error:
-        raise Refusal(
-            f"Cannot use {path}: {error}. Restore it, move it aside, or set another HPD_HOME."
-        ) from error
+        db.execute("PRAGMA secure_delete = ON")  # a removed study's environment may hold tokens
+        db.execute(f"PRAGMA journal_size_limit = {2**24}")
+        if version < VERSION:
+            steps = "".join(_STEPS[version:])
+            db.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION};")
+            failpoints.reach("migrating", db)
+            db.commit()
     return db
+
+
+@contextlib.contextmanager
+def _explaining(path: str) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        if is_damage(error):
+            raise damaged(path, error) from error
+        raise Unwritable(
+            f"Cannot open {path}: {error}. See that its disk has room, and that it is yours."
+        ) from error

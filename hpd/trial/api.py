@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from hpd.trial import channel
+from hpd.trial import channel, durable
 
 
 def params() -> dict[str, Any]:
@@ -61,13 +61,12 @@ def checkpoint(step: int) -> Iterator[Path]:
             if any(folder.iterdir()):
                 raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
             return
-        for path in [*folder.rglob("*"), folder]:
-            _sync(path)
+        durable.sync_tree(str(folder))
         final = root / f"step-{step}"
         if final.exists():
             shutil.move(final, Path(scratch, "old"))
         folder.rename(final)
-        _sync(root)
+        durable.sync(str(root))
     channel.send("checkpoint", path=str(final))
 
 
@@ -90,12 +89,3 @@ def _whole(step: object) -> int:
     if number is None or not number.is_integer() or not 0 <= number < 2**63:
         raise ValueError(f"step must be a whole number from 0 up, not {step!r}")
     return int(number)
-
-
-def _sync(path: Path) -> None:
-    if path.is_file() or path.is_dir():
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)

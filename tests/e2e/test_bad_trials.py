@@ -117,7 +117,7 @@ def test_gigabytes_of_binary_output_are_capped_to_head_and_tail(hpd):
     assert log.startswith("the first words\n")
     assert "GiB of output left out]" in log
     assert log.endswith("the last words\n")
-    assert hpd.titled("hpd.daemon")[0].memory_info().rss < 200 * 2**20
+    assert hpd.daemon().memory_info().rss < 200 * 2**20
 
 
 ESCAPE = """

@@ -82,7 +82,7 @@ def test_each_grid_point_runs_once_across_a_restart(hpd, how):
     if how == "stop":
         hpd.run("hpd", "stop")
     else:
-        hpd.titled("hpd.daemon")[0].kill()
+        hpd.daemon().kill()
     hpd.touch("first")
     until(lambda: len(hpd.titled("train.py")) == 4)
     hpd.start()

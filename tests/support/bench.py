@@ -138,6 +138,15 @@ class Bench:
                 found += [process] * (title in " ".join(process.cmdline()))
         return found
 
+    def daemon(self):
+        (found,) = self.titled("start --foreground")
+        return found
+
+    def kill_daemon(self):
+        daemon = self.daemon()
+        daemon.kill()
+        until(lambda: not is_alive(daemon.pid))
+
     def close(self):
         while processes := self.processes():
             for process in processes:

@@ -5,9 +5,9 @@ import sys
 import click
 
 from hpctl.output import json_option, print_json
-from hpctl.relay import relay
-from hpd.protocol.connection import answers
-from hpd.protocol.messages import GetLog, Output
+from hpctl.relay import read, relay
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import GetLog, GetStudy, Studies
 
 
 @click.command()
@@ -18,9 +18,10 @@ from hpd.protocol.messages import GetLog, Output
 @json_option
 def logs(study: str, trial: int | None, follow: bool, attempt: int | None, as_json: bool) -> None:
     """Show a trial's output, by default the latest trial's."""
-    request = GetLog(study, trial, attempt, follow)
+    (view,) = ask(GetStudy(study), Studies).studies
+    request = GetLog(str(view.id), trial, attempt, follow)
     if as_json:
-        data = b"".join(output.data for output in answers(request, Output))
+        data = b"".join(read(request))
         print_json({"output": data.decode(errors="replace")})
     else:
         relay(request, sys.stdout)

@@ -6,7 +6,7 @@ import click
 
 from hpctl import phrases
 from hpctl.output import json_option, print_json, print_table, say
-from hpd.protocol.connection import answers
+from hpd.protocol.connection import collect
 from hpd.protocol.messages import ListStudies, Studies
 
 
@@ -14,7 +14,7 @@ from hpd.protocol.messages import ListStudies, Studies
 @json_option
 def ls(as_json: bool) -> None:
     """List the studies."""
-    studies = [study for page in answers(ListStudies(), Studies) for study in page.studies]
+    studies = [study for page in collect(ListStudies(), Studies) for study in page.studies]
     if as_json:
         print_json(studies)
     elif not studies:

@@ -18,7 +18,7 @@ from hpd.protocol import space
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import NoDaemon, Refusal
-from hpd.protocol.messages import GetLog, GetStudy, Studies, Submit
+from hpd.protocol.messages import GetLog, Studies, Submit
 from hpd.protocol.python_command import parse_python
 from hpd.protocol.spec import Resources, StudySpec
 from hpd.protocol.units import parse_duration, parse_size
@@ -115,7 +115,6 @@ def submit(
             if study.reason:
                 remark(f"{phrases.title(study)} waits: {study.reason}")
             relay(GetLog(str(study.id), follow=True), sys.stderr if as_json else sys.stdout)
-            (study,) = ask(GetStudy(str(study.id)), Studies).studies
             waiting.conclude(waiting.follow(study), as_json, output_shown=True)
         else:
             remark(f"Submitted {phrases.title(study)}.")

@@ -6,7 +6,7 @@ import click
 
 from hpctl import phrases
 from hpctl.output import json_option, print_json, print_table, say
-from hpd.protocol.connection import answers, ask
+from hpd.protocol.connection import ask, collect
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
@@ -18,7 +18,7 @@ from hpd.protocol.views import StudyView, TrialView
 def trials(study: str, as_json: bool) -> None:
     """List a study's trials."""
     (view,) = ask(GetStudy(study), Studies).studies
-    found = [trial for page in answers(ListTrials(str(view.id)), Trials) for trial in page.trials]
+    found = [trial for page in collect(ListTrials(str(view.id)), Trials) for trial in page.trials]
     if as_json:
         print_json(found)
     elif not found:

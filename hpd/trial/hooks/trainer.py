@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel
+from hpd.trial import channel, durable
 
 
 def watch_events(module: ModuleType) -> None:
@@ -32,6 +32,17 @@ def watch_events(module: ModuleType) -> None:
         return control
 
     module.CallbackHandler.call_event = call_event
+    save_state = module.TrainerState.save_to_json
+
+    @functools.wraps(save_state)
+    def save_to_json(self: Any, json_path: str) -> None:
+        save_state(self, json_path)
+        # The state is a checkpoint's last file, and next `save_total_limit` deletes older ones.
+        folder = os.path.dirname(json_path)
+        if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
+            _is_synced(folder)
+
+    module.TrainerState.save_to_json = save_to_json
 
 
 def redirect_output(module: ModuleType) -> None:
@@ -62,8 +73,17 @@ def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
 
 
 def _announce(folder: str) -> None:
-    if os.path.isdir(folder):
+    if os.path.isdir(folder) and _is_synced(folder):
         channel.send("checkpoint", path=os.path.abspath(folder))
+
+
+def _is_synced(folder: str) -> bool:
+    try:
+        durable.sync_tree(folder)
+    except OSError as error:
+        channel.send("note", topic="sync", text=f"{folder} is not safely on disk: {error}")
+        return False
+    return True
 
 
 def _redirect(args: Any) -> None:

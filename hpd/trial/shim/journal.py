@@ -13,7 +13,9 @@ from hpd.trial import codec
 
 MOST_NAMES = 1000
 LONGEST_NAME = 200
-#: Past this many reports, and more than this many a second, reports are merged.
+MOST_NOTES = 50
+#: Past this many reports, and more than this many a second, reports are merged. A large one
+#: counts once for every ten values.
 BURST, RATE = 20_000, 200
 
 
@@ -25,6 +27,8 @@ class Journal:
         self._printed: set[str] = set()
         self._direct: set[str] = set()
         self._added: set[tuple[object, ...]] = set()
+        self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
+        self._peak = 0
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
         # While merging: the last, lowest and highest value of each name, each with its step.
@@ -46,15 +50,16 @@ class Journal:
         """From a trial's process. It is rebuilt, so that nothing unreadable gets into the file."""
         kind = message["type"]
         if kind == "report":
-            step = None if message["step"] is None else min(int(message["step"]), 2**63 - 1)
+            step = None if message["step"] is None else _whole(message["step"])
             values = {str(name): float(value) for name, value in message["values"].items()}
             self.report(step, values, printed=False)
         elif kind == "checkpoint":
-            self.add(kind, path=str(message["path"]))
-        elif kind == "note":
-            self.add_once(kind, topic=str(message["topic"]), text=str(message["text"])[:2000])
+            self._latest[kind] = {"path": str(message["path"])[:4096]}
+        elif kind == "note" and len(self._added) < MOST_NOTES:
+            self.add_once(kind, topic=str(message["topic"])[:200], text=str(message["text"])[:2000])
         elif kind == "usage":
-            self.add(kind, torch=int(message["torch"]))
+            self._peak = max(self._peak, _whole(message["torch"]))
+            self._latest[kind] = {"torch": self._peak}
         elif kind == "stage" and message["name"] in ("training", "exercised"):
             self.add_once(kind, name=message["name"])
         elif kind == "outofmemory":
@@ -67,11 +72,8 @@ class Journal:
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")
-        now = time.monotonic()
-        self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * RATE)
-        self._allowed_at = now
-        if self._allowance >= 1 and not self._held:
-            self._allowance -= 1
+        if self._is_allowed() and not self._held:
+            self._allowance -= max(len(values) / 10, 1)
             self.add("report", step=step, values=values)
             return
         for name, value in values.items():
@@ -83,17 +85,28 @@ class Journal:
                 new,
             ]
 
-    def flush(self) -> bool:
-        """Says whether everything is written. What a full disk refuses is kept for next time."""
-        for name, (low, high, last) in self._held.items():
-            extremes = [low, high] if name in self._wanted else []
-            for value, step in [*(x for x in extremes if x is not last), last]:
-                self.add("report", step=step, values={name: value})
-        self._held.clear()
+    def flush(self, everything: bool = False) -> bool:
+        """Says whether all is written. What a full disk refuses is kept for next time."""
+        if self._held and (everything or self._is_allowed()):
+            for name, (low, high, last) in self._held.items():
+                extremes = [low, high] if name in self._wanted else []
+                for value, step in [*(x for x in extremes if x is not last), last]:
+                    self._allowance -= 1
+                    self.add("report", step=step, values={name: value})
+            self._held.clear()
+        for kind, fields in self._latest.items():
+            self.add(kind, **fields)
+        self._latest.clear()
         with contextlib.suppress(OSError):
             while self._unwritten:
                 del self._unwritten[: os.write(self.fd, self._unwritten)]
-        return not self._unwritten
+        return not self._unwritten and not self._held
+
+    def _is_allowed(self) -> bool:
+        now = time.monotonic()
+        self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * RATE)
+        self._allowed_at = now
+        return self._allowance >= 1
 
     def _counts(self, name: str, printed: bool) -> bool:
         if name in self._direct:
@@ -112,3 +125,7 @@ class Journal:
             self.add("retract", name=name)
         self._direct.add(name)
         return True
+
+
+def _whole(number: Any) -> int:
+    return min(max(int(number), 0), 2**62)

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hpd.trial import codec, sockets
+from hpd.trial import codec, durable, sockets
 from hpd.trial.shim import family
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
@@ -90,14 +90,41 @@ class Supervisor:
                 pass
         self._drain_output()
         self._output.finish()
-        self._journal.flush()
+        self._journal.flush(everything=True)
+        self._wait_for_own_signal()
+        with contextlib.suppress(OSError):
+            self._sync_results()
         self._record_exit()
         while not self._journal.flush():
             time.sleep(1)  # the disk is full, and the result must not be lost
+        if not self._daemons:  # else the end is about to be committed
+            with contextlib.suppress(OSError):
+                os.fsync(self._journal.fd)
+                durable.sync_way(os.path.dirname(self._order["journal"]))
         # The daemon learns of the end from these. Exiting would close them only after the
         # kernel has taken apart the memory shared with the template.
         for sock in [self._listener, *self._peers]:
             sock.close()
+
+    def _wait_for_own_signal(self) -> None:
+        """A shutdown signals every process, and may have reached the trial's first."""
+        statuses = {abs(status) % 128 for status in self._statuses.values()}
+        if self._stopped_for or signal.SIGTERM not in statuses:
+            return
+        deadline = time.monotonic() + LINGER
+        while not self._stopped_for and time.monotonic() < deadline:
+            time.sleep(_TICK)
+            with contextlib.suppress(BlockingIOError):
+                if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
+                    self._stopped_for = "signal"
+
+    def _sync_results(self) -> None:
+        """A trial that counts as finished must not lose its files to a power cut."""
+        if self._output.tail:
+            durable.sync(self._order["log"])
+        folder = self._order.get("folder")
+        if folder and not self._stopped_for and os.listdir(folder):
+            durable.sync_tree(folder)
 
     def _record_exit(self) -> None:
         failed = [pid for pid, status in self._statuses.items() if status]
@@ -192,7 +219,7 @@ class Supervisor:
 
     def _publish(self) -> None:
         if not self._journal.flush():
-            self._set_timer(self._publish, 1)
+            self._set_timer(self._publish_soon, 0.5)
         for daemon in self._daemons:
             with contextlib.suppress(OSError):  # a full socket has wake-ups enough in it
                 daemon.send(b"!", socket.MSG_NOSIGNAL)
@@ -239,7 +266,7 @@ class Supervisor:
                 self._obey(peer, codec.unpack(body))
         except BlockingIOError:
             return False
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
             data = b""  # a garbled peer loses its line, and nothing else
         if not data:
             self._selector.unregister(peer)
@@ -260,7 +287,7 @@ class Supervisor:
         elif kind == "grouped":
             self._grouped = True
         elif kind == "exception":
-            self._exceptions[sockets.peer(peer)[0]] = str(message["text"]), time.monotonic()
+            self._exceptions[sockets.peer(peer)[0]] = str(message["text"])[:2000], time.monotonic()
         else:
             self._stalls.spoke()
             self._journal.take(message)

@@ -1,0 +1,5 @@
+"""`python -m hpd` is `hpd`."""
+
+from hpd.admin.cli import main
+
+main()

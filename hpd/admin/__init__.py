@@ -1,0 +1,1 @@
+"""The `hpd` command: starts, stops, installs and examines the daemon from outside."""

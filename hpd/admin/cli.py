@@ -1,0 +1,255 @@
+"""The `hpd` command."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+import hpd
+from hpd.admin import control, orphans
+from hpd.admin.homes import make_home
+from hpd.admin.service import Service, linger_advice, manager_fault
+from hpd.daemon import config
+from hpd.daemon.options import Options
+from hpd.protocol.errors import HpdError, Refusal
+from hpd.protocol.home import Home
+from hpd.protocol.text import lines, one_line
+from hpd.protocol.units import counted, format_size
+from hpd.protocol.views import PoolView
+
+_POOL_OPTIONS = [
+    click.option("--gpus", metavar="0,2", help="Manage only these, by index or UUID, or `none`."),
+    click.option("--cpus", type=click.IntRange(1), metavar="N", help="Cores to hand out."),
+    click.option("--simulate-gpus", metavar="4x24GiB", help="Pretend cards, to try hpd out."),
+    click.option(
+        "--share-busy-gpus/--no-share-busy-gpus",
+        default=None,
+        help="Also use cards that others compute on.",
+    ),
+    click.option("--min-free-disk", metavar="1GiB", help="With less, no trial starts."),
+]
+
+
+def _pool_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_POOL_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(hpd.__version__, prog_name="hpd")
+def cli() -> None:
+    """The daemon that runs hyperparameter searches on this machine's GPUs.
+
+    HPD_HOME names its folder (default ~/.local/state/hpd). Submit work with hpctl.
+    """
+
+
+@cli.command()
+@click.option("--foreground", is_flag=True, help="Stay attached, and log to stderr.")
+@_pool_options
+@click.option("--ready-fd", type=int, hidden=True)
+def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
+    """Start the daemon, and print the pool that it found.
+
+    Options overrule config.toml in the home. With the service installed, they are saved there.
+    """
+    home, given = Home.current(), Options(**pool_options)
+    if foreground:
+        _run(home, given, ready_fd)
+        return
+    options = _prepare(home, given)
+    if pool := control.running_pool():
+        if given.differ_from(_options_of(pool)):
+            raise Refusal(
+                f"A daemon with other options is already running for {home.path}. "
+                "Run `hpd stop` first; its trials will run on."
+            )
+        if options.differ_from(_options_of(pool)):
+            _note(f"its options are not those of {home.config}. For those: hpd stop && hpd start")
+        _describe(pool, "is already running")
+        return
+    unit = Service(home)
+    if unit.is_installed and (fault := manager_fault()):
+        _note(f"starting without {unit.name}, as your systemd cannot be reached ({fault}).")
+    elif unit.is_installed:
+        _save(home, given)
+        _describe(control.start_service(unit), f"started as {unit.name}")
+        return
+    pool, is_new = control.start(home, given)
+    _describe(pool, "started" if is_new else "is already running")
+
+
+@cli.command()
+@click.option("--drain", is_flag=True, help="Start no more trials, and wait for those that run.")
+@click.option("--kill", is_flag=True, help="End running trials. They run again at the next start.")
+def stop(drain: bool, kill: bool) -> None:
+    """Stop the daemon. Trials run on, and the next `hpd start` adopts them."""
+    if drain and kill:
+        raise Refusal("--drain waits for trials, and --kill ends them. Choose one.")
+    home = Home.current()
+
+    def tell(running: int) -> None:
+        click.echo(
+            f"Waiting for {counted(running, 'trial')} to end. Ctrl-C calls it off.", err=True
+        )
+
+    try:
+        with control.drained(home, tell) if drain else contextlib.nullcontext():
+            was_running = control.stop(home)
+    except KeyboardInterrupt:
+        click.echo("Called off. If the daemon is still running, trials start again.", err=True)
+        sys.exit(128 + signal.SIGINT)
+    click.echo("hpd stopped." if was_running else f"No daemon is running for {home.path}.")
+    if kill and (ended := orphans.end(home)):
+        click.echo(f"Ended {counted(ended, 'trial')}, to run again at the next `hpd start`.")
+    elif not kill and not drain and (left := orphans.count(home)):
+        click.echo(f"Still running: {counted(left, 'trial')}, which `hpd stop --kill` would end.")
+
+
+@cli.command()
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+def doctor(as_json: bool) -> None:
+    """Check the driver, the disk and the service. Exits with 1 on a fault."""
+    from hpd.admin.doctor import examine
+
+    findings = []
+    for found in examine(Home.current()):
+        findings.append(found)
+        if not as_json:
+            click.echo(f"{found.status:<6} {found.check:<9} {one_line(found.text)}")
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(findings), indent=2))
+    sys.exit(int(any(found.status == "fault" for found in findings)))
+
+
+@cli.group()
+def service() -> None:
+    """Have systemd keep the daemon running."""
+
+
+@service.command()
+@_pool_options
+def install(**pool_options: Any) -> None:
+    """Install, enable and start the user unit. Running trials are spared.
+
+    The options, and those of a daemon that is running, are kept in config.toml.
+    """
+    home, given = Home.current(), Options(**pool_options)
+    if fault := manager_fault():
+        raise Refusal(
+            f"Your systemd cannot be reached ({fault}). Log in directly rather than through su or "
+            "a container, or do without the service: hpd start"
+        )
+    stored, unit = _prepare(home, Options()), Service(home)
+    config.check(given)
+    with contextlib.suppress(Refusal):  # it may be of another version
+        if (pool := control.running_pool()) and not unit.is_installed:
+            given = given.over(_options_of(pool))
+    options, visible = given.over(stored), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if options.gpus is None and not options.simulate_gpus and visible is not None:
+        given = given.over(Options(gpus=visible or "none"))  # the service will not have it
+    _save(home, given)
+    unit.install()
+    click.echo(one_line(f"Installed and enabled {unit.file}"))
+    control.stop(home)
+    _describe(control.start_service(unit), f"started as {unit.name}")
+    if advice := linger_advice():
+        _note(advice)
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the service and remove its unit. Trials run on, and studies are kept."""
+    home = Home.current()
+    unit = Service(home)
+    if unit.is_installed:
+        unit.uninstall()
+        click.echo(one_line(f"Removed {unit.file}. `hpd start` now runs the daemon directly."))
+    else:
+        click.echo(one_line(f"No service is installed for {home.path}."))
+
+
+def main() -> None:
+    try:
+        cli(prog_name="hpd")
+    except HpdError as error:
+        click.echo(f"hpd: {lines(str(error))}", err=True)
+        sys.exit(error.exit_status)
+
+
+def _prepare(home: Home, given: Options) -> Options:
+    config.check(given)
+    if note := make_home(home):
+        _note(note)
+    return given.over(config.load(home))
+
+
+def _options_of(pool: PoolView) -> Options:
+    return msgspec.convert(pool.options, Options)
+
+
+def _save(home: Home, given: Options) -> None:
+    if given.differ_from(stored := config.load(home)):
+        control.check_cards(given.over(stored))
+        config.save(home, given)
+        _note(f"{' '.join(given.words())} saved in {home.config}")
+
+
+def _run(home: Home, given: Options, ready_fd: int | None) -> None:
+    from hpd.daemon import logbook
+    from hpd.daemon import main as daemon
+    from hpd.daemon.notify import Notifier
+    from hpd.store.schema import Unwritable
+
+    notifier = Notifier()
+
+    def on_ready(pool: PoolView) -> None:
+        with contextlib.suppress(OSError):  # the disk may be full
+            _describe(pool, "started")
+        if ready_fd is not None:
+            _tell_starter(ready_fd, "ready")
+
+    try:
+        options = _prepare(home, given)
+        logbook.set_up(home, detached=ready_fd is not None)
+        daemon.run(home, options, notifier, on_ready)
+    except Refusal as refusal:
+        notifier.status(str(refusal))
+        if isinstance(refusal, Unwritable):
+            refusal.exit_status = 1  # after which systemd tries again
+        if ready_fd is None:
+            raise
+        _tell_starter(ready_fd, str(refusal))
+        sys.exit(control.TAKEN if isinstance(refusal, daemon.AlreadyRunning) else 2)
+
+
+def _tell_starter(fd: int, text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # it was interrupted
+        os.write(fd, text.encode(errors="replace"))
+    os.close(fd)
+
+
+def _note(text: str) -> None:
+    click.echo(f"note: {one_line(text)}", err=True)
+
+
+def _describe(pool: PoolView, verb: str) -> None:
+    text = [
+        f"hpd {pool.version} {verb} (pid {pool.pid}, home {pool.home})",
+        f"  {counted(pool.cpus, 'core')}, {format_size(pool.memory)} of RAM",
+    ]
+    for card in pool.cards:
+        fault = f" (unusable: {card.fault})" if card.fault else ""
+        text.append(f"  GPU {card.index}: {card.name}, {format_size(card.total)}{fault}")
+    if not pool.cards:
+        text.append(f"  {pool.without_cards}")
+    if pool.disk_fault:
+        text.append(f"  For now, {pool.disk_fault}.")
+    click.echo("\n".join(map(one_line, text)))

@@ -1,0 +1,148 @@
+"""Starts a daemon in the background, and stops one, from outside it."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from hpd.admin import orphans
+from hpd.admin.service import Service, manager_fault
+from hpd.daemon.options import Options
+from hpd.protocol.connection import answers, ask
+from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
+from hpd.protocol.home import Home
+from hpd.protocol.messages import Drain, Draining, GetPool, Pool
+from hpd.protocol.views import PoolView
+from hpd.trial import sockets
+
+#: The exit status of a daemon that finds its home taken.
+TAKEN = 75
+_GRACE, _PATIENCE = 15.0, 60.0
+
+
+def running_pool() -> PoolView | None:
+    try:
+        return ask(GetPool(), Pool, patience=0).pool
+    except Unanswered:
+        raise
+    except NoDaemon:
+        return None
+
+
+def check_cards(options: Options) -> None:
+    """Raises Refusal if a daemon would, so that no such option gets saved."""
+    import anyio
+
+    from hpd.gpus.selection import open_source
+
+    async def check() -> None:
+        await (await open_source(options.gpus, options.simulate_gpus, {})).aclose()
+
+    anyio.run(check)
+
+
+def start(home: Home, options: Options) -> tuple[PoolView, bool]:
+    """Returns once a daemon answers, and says whether it is a new one."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        is_new = _spawn(home, options)
+        if pool := running_pool():
+            return pool, is_new
+        if is_new:
+            raise Refusal(f"The daemon ended as it started. The cause is in {home.log}")
+        time.sleep(0.1)  # another daemon is just starting or stopping
+    raise Refusal(f"A daemon holds {home.lock} but does not answer. End it: hpd stop")
+
+
+def start_service(service: Service) -> PoolView:
+    service.start()
+    return ask(GetPool(), Pool).pool
+
+
+@contextlib.contextmanager
+def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
+    """Inside, no trial is running and the daemon starts none."""
+    told = 0
+    while True:
+        with contextlib.ExitStack() as held:
+            try:
+                for news in held.enter_context(contextlib.closing(answers(Drain(), Draining))):
+                    if not (running := news.running):
+                        break
+                    if running != told:
+                        tell(told := running)
+            except Unanswered:
+                raise
+            except NoDaemon:
+                running = orphans.count(home)
+            if not running:
+                yield
+                return
+        if running != told:
+            tell(told := running)
+        time.sleep(0.2)
+
+
+def stop(home: Home) -> bool:
+    """Returns once the daemon is gone, and says whether there was one.
+
+    It is signalled rather than asked, which works whatever protocol it speaks.
+    """
+    was_running, service = _is_locked(home), Service(home)
+    if service.is_installed and not manager_fault():
+        service.stop()  # even if no daemon is running, since a restart may be due
+    began, pid = time.monotonic(), None
+    while _is_locked(home):
+        waited = time.monotonic() - began
+        if waited > _PATIENCE:
+            remedy = f"It may be stuck on its disk: ps {pid}" if pid else f"See: fuser {home.lock}"
+            raise Refusal(f"The daemon does not stop. {remedy}")
+        with contextlib.suppress(OSError):
+            if pid is None or waited > _GRACE:  # it loses nothing by being killed
+                with sockets.connect(home.socket, 1) as line:
+                    pid = sockets.peer(line)[0]
+                if not pid:  # and 0 would mean our own process group
+                    raise Refusal("The daemon runs in another container. Stop it from there.")
+                os.kill(pid, signal.SIGKILL if waited > _GRACE else signal.SIGTERM)
+        time.sleep(0.01)
+    return was_running
+
+
+def _is_locked(home: Home) -> bool:
+    try:
+        with open(home.lock, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except PermissionError:
+        raise Refusal(f"{home.path} is another user's. Set HPD_HOME to your own.") from None
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
+
+
+def _spawn(home: Home, options: Options) -> bool:
+    """False if the home is taken."""
+    reader, writer = os.pipe()
+    command = [sys.executable, "-P", "-m", "hpd", "start", "--foreground", *options.words()]
+    with open(home.log, "ab") as log, open(reader, "rb") as news:
+        with open(writer, "wb"):
+            daemon = subprocess.Popen(
+                [*command, f"--ready-fd={writer}"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[writer],
+                start_new_session=True,
+            )
+        said = news.read().decode()
+    if said == "ready":
+        daemon.returncode = 0  # it is not ours to wait for
+        return True
+    if daemon.wait() == TAKEN:
+        return False
+    raise Refusal(said or f"The daemon ended as it started. The cause is in {home.log}")

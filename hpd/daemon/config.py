@@ -1,0 +1,138 @@
+"""Reads and updates config.toml, which holds the options of `hpd start`."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any
+
+from hpd.daemon.options import Options
+from hpd.gpus.simulated import simulated_cards
+from hpd.protocol.errors import Refusal
+from hpd.protocol.home import Home
+from hpd.protocol.units import parse_size
+from hpd.trial import durable
+
+_LARGEST = 2**16
+_HEADING = "# Options of `hpd start`. A change takes effect at the next start.\n"
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def load(home: Home) -> Options:
+    text = _read(home)
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(
+            f"{home.config} is not valid TOML: {error}. "
+            'Write lines like `cpus = 8` and `gpus = "0,2"`, with text in quotes.'
+        ) from None
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        line = re.search(rf"^\W*{re.escape(key)}\b", text, re.M)
+        place = home.config + (f", line {text.count(chr(10), 0, line.end()) + 1}" if line else "")
+        name = _plain(key)
+        if name not in _READERS:
+            close = get_close_matches(name, _READERS, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_READERS)}."
+            hint = "Remove that heading." if isinstance(value, dict) else hint
+            raise Refusal(f"{place}: there is no option {key!r}. {hint}")
+        if name in found:
+            raise Refusal(f"{place}: {name} is given twice. Remove one.")
+        try:
+            found[name] = _READERS[name](value)
+        except ValueError as error:
+            raise Refusal(f"{place}: {name}: {error}") from None
+    return Options(**found)
+
+
+def check(options: Options) -> None:
+    for name, value in options.given().items():
+        try:
+            _READERS[name](value)
+        except ValueError as error:
+            raise Refusal(f"--{name.replace('_', '-')}: {error}") from None
+
+
+def save(home: Home, options: Options) -> None:
+    """Sets those that are given, and keeps the rest of the file, comments and all."""
+    import tomlkit
+
+    document = tomlkit.parse(_read(home) or _HEADING)
+    spelt = {_plain(key): key for key in document}
+    for name, value in options.given().items():
+        document[spelt.get(name, name)] = value
+    write_whole(home.config, document.as_string())
+
+
+def write_whole(path: str, text: str) -> None:
+    """After a crash or a full disk, the file holds either the old text or the new."""
+    path = os.path.realpath(path)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(f"{path}.new", "w", encoding="utf-8") as file:
+            file.write(text)
+        durable.sync(file.name)
+        os.replace(file.name, path)
+        durable.sync_way(os.path.dirname(path))
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}. Nothing has changed.") from None
+
+
+def _read(home: Home) -> str:
+    try:
+        with open(home.config, encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except UnicodeError:
+        raise Refusal(f"{home.config} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot read {home.config}: {error.strerror}. Mend or remove it.") from None
+    if len(text) > _LARGEST:
+        raise Refusal(f"{home.config} is over 64 KiB. It should hold only a few options.")
+    return text
+
+
+def _plain(key: str) -> str:
+    return key.lower().strip("-").replace("-", "_")
+
+
+def _gpus(value: object) -> str:
+    parts = value if isinstance(value, list) else [value]
+    if any(type(part) not in (int, str) for part in parts):
+        raise ValueError('name cards by index or UUID, as in "0,2", or write "none".')
+    return ",".join(map(str, parts)) or "none"
+
+
+def _cpus(value: object) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,5}", str(value).strip()):
+        raise ValueError(f"{value!r} is not a number of cores. Give a whole number from 1 up.")
+    return int(str(value))
+
+
+def _simulate_gpus(value: object) -> str:
+    if value != "":
+        simulated_cards(str(value))
+    return str(value)
+
+
+def _switch(value: object) -> bool:
+    if str(value).lower() not in _SWITCHES:
+        raise ValueError(f"{value!r} is neither true nor false.")
+    return _SWITCHES[str(value).lower()]
+
+
+def _size(value: object) -> str:
+    parse_size(str(value))
+    return str(value)
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "gpus": _gpus,
+    "cpus": _cpus,
+    "simulate_gpus": _simulate_gpus,
+    "share_busy_gpus": _switch,
+    "min_free_disk": _size,
+}
