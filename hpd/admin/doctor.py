@@ -22,9 +22,8 @@ from hpd.protocol.machine import Cards
 from hpd.protocol.messages import GetPool, Pool
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
-from hpd.store import schema
+from hpd.store.database import Database
 from hpd.store.disk import Disk
-from hpd.store.folders import Folders
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph", "gpfs", "beegfs", "9p", "afs")
 
@@ -128,7 +127,7 @@ def _disk(home: Home, options: Options, pool: PoolView | None) -> Finding:
 
 def _database(home: Home) -> Finding:
     try:
-        version = schema.inspect(home.database, Folders(home).has_studies())
+        version = Database.inspect(home)
     except Refusal as refusal:
         return Finding("database", "fault", str(refusal))
     return Finding("database", "ok", f"sound, at version {version}" if version else "none yet")

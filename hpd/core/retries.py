@@ -74,6 +74,7 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         trial.setbacks.stalls += 1
         return "stalled", Waiting() if trial.setbacks.stalls < 2 else result
     was_disk_full = state.disk_full_at.get(attempt.lease.node, -1) >= exit.at - _FULL_LATELY
+    was_disk_full |= exit.at < (state.watched_since or 0)  # for all that anyone saw
     if verdict.could_not_write(exit, was_disk_full):
         if was_disk_full:
             return "interrupted", _count_loss(trial, f"the disk was full; {result.reason}")

@@ -42,17 +42,22 @@ Record = Write | NewStudy | Receipt
 class Database:
     def __init__(self, home: Home) -> None:
         """Raises Refusal, having written nothing, unless it can be trusted."""
-        path = home.database
+        self._db = schema.open_database(home.database, self.inspect(home))
+
+    @classmethod
+    def inspect(cls, home: Home) -> int:
+        """Its version, or 0 if there is none yet. Raises Refusal."""
+        path, reader = home.database, cls.__new__(cls)
         version = schema.inspect(path, Folders(home).has_studies())
         if version:
-            with schema.reading(path) as self._db:
+            with schema.reading(path) as reader._db:
                 try:
-                    for study in self.live_studies():
-                        self.submitter(study.id)
+                    for study in reader.live_studies():
+                        reader.submitter(study.id)
                 except (msgspec.DecodeError, ValueError, TypeError) as error:
                     is_newer = "unknown field" in str(error)
                     raise schema.newer(path) if is_newer else schema.damaged(path, error) from None
-        self._db = schema.open_database(path, version)
+        return version
 
     def close(self) -> None:
         self._db.close()

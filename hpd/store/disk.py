@@ -20,12 +20,13 @@ class Disk:
 
     def shortage(self) -> str | None:
         """It leaves out the free figure, so that it reads the same for as long as it lasts."""
+        owed = 0 if os.path.exists(self._home.ballast) else _BALLAST
         for path in (self._home.path, self._home.studies):  # the second may lead to another disk
             with contextlib.suppress(OSError):
                 status = os.statvfs(path)
                 size = status.f_blocks * status.f_frsize
                 least = min(2**30, size // 20) if self._least is None else self._least
-                if size and status.f_bavail * status.f_frsize < least:
+                if size and status.f_bavail * status.f_frsize - owed < least:
                     return _nearly_full(path, f"under {format_size(least)} free")
                 if status.f_files and status.f_favail < _FEWEST_INODES:
                     return _nearly_full(path, "hardly any inodes free")
@@ -33,7 +34,7 @@ class Disk:
 
     def take_ballast(self) -> None:
         """Room for the database that trials cannot fill."""
-        if not os.path.exists(self._home.ballast) and self.free() > 2 * _BALLAST:
+        if not os.path.exists(self._home.ballast):
             try:
                 with open(self._home.ballast, "wb") as file:
                     os.posix_fallocate(file.fileno(), 0, _BALLAST)

@@ -146,21 +146,6 @@ def test_a_garbled_or_newer_client_is_refused_and_delays_nobody(hpd, data, compl
         assert hpd.json("ls") == []
 
 
-@pytest.mark.parametrize("kind", ["newer", "damaged"])
-def test_a_database_that_cannot_be_trusted_is_refused_untouched(hpd, kind):
-    hpd.run("hpd", "stop")
-    database = hpd.home / "hpd.db"
-    if kind == "newer":
-        db = sqlite3.connect(database)
-        db.execute("PRAGMA user_version = 99")
-        db.close()
-    else:
-        database.write_bytes(b"not a database" * 100)
-    before = database.read_bytes()
-    assert "HPD_HOME" in hpd.run("hpd", "start", status=2).stderr
-    assert database.read_bytes() == before
-
-
 def test_a_study_is_on_disk_before_it_is_acknowledged(hpd):
     study = hpd.submit("wait_for('go')", name="kept")
     hpd.close()

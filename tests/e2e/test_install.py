@@ -13,7 +13,7 @@ from tests.support.bench import ROOT
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_hpd_runs_a_script_from_another_environment(bench, tmp_path, source):
     copy, tool, user = (tmp_path / name for name in ("copy", "tool", "user"))
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(ROOT, copy, True, shutil.ignore_patterns(".*", "__pycache__"))
     pip = [sys.executable, "-m", "pip"]
     if source == "wheel":
         bench.run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, copy)
@@ -36,6 +36,8 @@ def test_an_installed_hpd_runs_a_script_from_another_environment(bench, tmp_path
     bench.env["PATH"] = f"{user}/bin:{tool}/bin:/usr/bin:/bin"
     where = bench.run(tool / "bin/python", "-c", "import hpd; print(hpd.__file__)").stdout
     assert where.startswith(str(tool))
+    unit = "from hpd.admin import service as s; print(s.Service(s.Home.current()).text())"
+    assert f'ExecStart="{tool}/bin/python"' in bench.run(tool / "bin/python", "-c", unit).stdout
     bench.start()
     trials = bench.study(
         f"import sys, hpd; assert sys.prefix == '{user}'; hpd.report(y=hpd.params()['x'])",

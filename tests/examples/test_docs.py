@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from hpd.daemon import config
+from hpd.protocol.home import Home
 from tests.support.bench import ROOT
 
 
@@ -27,3 +29,8 @@ def test_the_api_example_reports(hpd):
 def test_the_printed_lines_are_read(hpd):
     (trial,) = hpd.study(command=["echo", example("docs/trials.md", "text")])
     assert trial["metrics"] == {"loss": 0.31, "val/acc": 0.9, "eval.f1": 0.8}
+
+
+def test_the_config_file_is_accepted(tmp_path):
+    (tmp_path / "config.toml").write_text(example("docs/service.md", "toml"))
+    assert config.load(Home(str(tmp_path))).gpus == "0,2"

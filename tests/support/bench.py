@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -43,9 +44,13 @@ class Bench:
         self.work = folder / "work"
         self.work.mkdir()
         self.home = folder / "home"
-        unwanted = ("CUDA_", "HPD_", "OMP_", "PYTEST_", "PYTHON")
+        unwanted = ("CUDA_", "DBUS_", "HPD_", "OMP_", "PYTEST_", "PYTHON")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        # The developer's own systemd and units are out of reach.
+        self.config = folder / "config"
+        self.env |= {"XDG_CONFIG_HOME": str(self.config), "XDG_RUNTIME_DIR": str(folder)}
         self.env["PATH"] = f"{BIN}:{os.environ['PATH']}"
+        self.prefix = []  # goes before every command
 
     def write(self, name, text):
         path = self.work / name
@@ -65,7 +70,7 @@ class Bench:
     def spawn(self, *command, env=None, cwd=None, **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            list(map(str, command)),
+            list(map(str, [*self.prefix, *command])),
             cwd=cwd or self.work,
             env={**self.env, "HPD_HOME": str(self.home), **(env or {})},
             **{"text": True, "errors": "replace", **pipes, **options},
@@ -121,6 +126,11 @@ class Bench:
 
     def log(self, study, *trial):
         return self.ctl("logs", study["id"], *trial).stdout
+
+    def query(self, sql):
+        uri = f"{(self.home / 'hpd.db').as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
+            return db.execute(sql).fetchall()
 
     def processes(self):
         """All that hpd has started for this home, and all that those have."""

@@ -23,6 +23,8 @@ from hpd.trial.shim.stalls import Stalls
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
+#: What a message of the wrong shape raises.
+GARBLED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _TICK = 0.05  # the daemon is woken at most this often
 _CHUNK = 2**20
 _NO_GROUP = (
@@ -266,7 +268,7 @@ class Supervisor:
                 self._obey(peer, codec.unpack(body))
         except BlockingIOError:
             return False
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        except (OSError, *GARBLED):
             data = b""  # a garbled peer loses its line, and nothing else
         if not data:
             self._selector.unregister(peer)
