@@ -12,7 +12,7 @@ from hpd.core.actions import (
     SaveTrial,
     Tell,
 )
-from hpd.core.events import Journaled, Lost
+from hpd.core.events import CodeChanged, Journaled, Lost
 from hpd.core.notes import add_note
 from hpd.core.records import Completed, Outcome, Phase, Series, Trial
 from hpd.core.state import Clearing, State, Study
@@ -73,6 +73,19 @@ def apply_loss(state: State, event: Lost, now: float) -> list[Action]:
     study, trial = found
     trial.attempts[-1].ended = now
     return _close(state, study, trial, *retries.after_loss(trial, event), now)
+
+
+def flag_change(state: State, event: CodeChanged) -> list[Action]:
+    found = state.running_trial(event.attempt)
+    if found is None:
+        return []
+    study, trial = found
+    trial.attempts[-1].changed = event.files[:10]
+    text = (
+        f"{event.files[0]} has changed since the study was submitted, and hpd could not freeze it. "
+        f"Trial {trial.number} is the first to run other code; `hpctl trials` marks them all."
+    )
+    return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 
 
 def _record(trial: Trial, report: Report) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from hpd.core.records import Trial
 from hpd.core.state import Study
 from hpd.protocol.attempts import Entry, Note
+from hpd.protocol.code import Origin
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.spec import StudySpec
 
@@ -20,6 +21,7 @@ class Submitted(Struct, frozen=True):
     id: int
     spec: StudySpec  # as `admission.accept` returned it
     notes: list[str] = []
+    code: Origin | None = None
 
 
 class Suggested(Struct, frozen=True):
@@ -45,6 +47,11 @@ class Noted(Struct, frozen=True):
     note: Note
 
 
+class CodeChanged(Struct, frozen=True):
+    attempt: AttemptId
+    files: list[str]
+
+
 class Lost(Struct, frozen=True):
     """The attempt is gone, and left no exit record."""
 
@@ -62,6 +69,7 @@ class RetryAsked(Struct, frozen=True):
     study: Study  # from the store, if it is over
     trials: list[Trial]
     whole: bool  # also go on with the search
+    code: Origin | None = None  # to replace the study's
 
 
 class ExtendAsked(Struct, frozen=True):
@@ -80,6 +88,7 @@ Event = (
     | SamplerFailed
     | Journaled
     | Noted
+    | CodeChanged
     | Lost
     | CancelAsked
     | RetryAsked

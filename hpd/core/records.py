@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from hpd.protocol.code import Origin
 from hpd.protocol.machine import AttemptId
 
 Ending = Literal["completed", "failed", "cancelled"]
@@ -58,6 +59,7 @@ class Attempt(Struct):
     outcome: Outcome | None = None
     use: Use = field(default_factory=Use)
     strayed: list[int] = []  # cards that it used without a lease
+    changed: list[str] = []  # code that was not as it had been at submit
 
 
 class Series(Struct):
@@ -181,3 +183,4 @@ class Progress(Struct):
     end: End | None = None
     notes: dict[str, str] = {}
     memo: bytes = b""  # the sampler's
+    code: Origin | None = None

@@ -3,8 +3,10 @@
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
 from hpd.core.events import CancelAsked, ExtendAsked, RetryAsked, Submitted
+from hpd.core.notes import add_note
 from hpd.core.records import Cancelled, Failed, Failures, Halt, Progress, Running, Setbacks, Waiting
 from hpd.core.state import State, Study
+from hpd.protocol.attempts import Note
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size
 from hpd.protocol.units import counted
@@ -13,6 +15,7 @@ from hpd.protocol.units import counted
 def submit(state: State, event: Submitted, now: float) -> list[Action]:
     notes = {f"file {number}": text for number, text in enumerate(event.notes)}
     study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
+    study.progress.code = event.code
     return _reopen(state, study, now)
 
 
@@ -55,6 +58,10 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     if was_cut_short and (event.whole or not study.has_budget):
         progress.halt = None
     actions = _reopen(state, study, now)
+    if event.code:
+        progress.code = event.code
+        text = "The code has changed, and from this retry on trials run it as it is now."
+        add_note(study, Note(f"code {event.code.digest}", text))
     for trial in event.trials:
         trial.setbacks = Setbacks()
         study.move(trial, Waiting())

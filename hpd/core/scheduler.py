@@ -24,6 +24,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return retries.on_lost_cards(state, event.machine) + measuring.take_in(state, event)
         case events.Journaled():
             return attempts.apply_entry(state, event, now)
+        case events.CodeChanged():
+            return attempts.flag_change(state, event)
         case events.Lost():
             return attempts.apply_loss(state, event, now)
         case events.Noted():

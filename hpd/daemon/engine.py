@@ -19,6 +19,7 @@ from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.node import Node
 from hpd.launch.job import Job
+from hpd.launch.launcher import Frozen
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card
 from hpd.search.service import Samplers, needs_sampler, next_point
@@ -138,7 +139,7 @@ class Engine:
             case actions.Tell(trial):
                 self.samplers.tell(trial)
             case actions.Launch():
-                self.nodes[effect.lease.node].start(self._job(effect))
+                self.nodes[effect.lease.node].start(self._job(effect), self._code(effect.study))
             case actions.Stop(attempt, node):
                 self.nodes[node].stop(attempt)
             case actions.Vouch(attempt, node):
@@ -151,6 +152,11 @@ class Engine:
 
     async def _suggest(self, study: Study, number: int) -> None:
         self.post(await self.samplers.suggest(study, number))
+
+    def _code(self, study: Study) -> Frozen | None:
+        code = study.progress.code
+        place = self.folders.code(study.id, code.digest) if code else None
+        return Frozen(place, lambda: self.db.code(study.id)) if place else None
 
     def _job(self, launch: actions.Launch) -> Job:
         attempt, study, lease = launch.attempt, launch.study, launch.lease

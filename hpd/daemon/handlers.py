@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 import anyio
 from msgspec import msgpack
+from msgspec.structs import replace
 
 import hpd
 from hpd import failpoints
@@ -21,14 +22,17 @@ from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
 from hpd.daemon.node import LOCAL
 from hpd.daemon.options import Options
+from hpd.launch import freezing
 from hpd.launch.runtime import Runtimes
 from hpd.protocol import messages
+from hpd.protocol.code import Code
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.messages import Answer, Studies
+from hpd.protocol.spec import StudySpec, Submitter
 from hpd.protocol.views import PoolView
 from hpd.search import methods
-from hpd.store.database import NewStudy, Receipt
+from hpd.store.database import NewCode, NewStudy, Receipt, Record
 
 log = logging.getLogger(__name__)
 
@@ -84,17 +88,32 @@ class Handlers:
                 return msgpack.decode(receipt.answer, type=Studies)
             study = find_study(engine, str(receipt.study))
         elif isinstance(request, messages.Submit):
-            return self._submit(request, key)
+            return await self._submit(request, key)
         else:
             study = find_study(engine, request.study)
+            code = await self._mended_code(study) if isinstance(request, messages.Retry) else None
+            study = refresh(engine, study)
             if study.id in self._removing:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
                 return await self._remove(study, key)
-            engine.carry_out(self._event(request, study), Receipt(key, study.id))
+            event = self._event(request, study)
+            records: list[Record] = [Receipt(key, study.id)]
+            if code and isinstance(event, events.RetryAsked):
+                event = replace(event, code=code.origin)
+                records.append(NewCode(study.id, code.archive))
+            engine.carry_out(event, *records)
         if isinstance(request, messages.Cancel):
             await engine.until(lambda: not _is_being_cancelled(study, request.trial))
         return self._show(study)
+
+    async def _mended_code(self, study: Study) -> Code | None:
+        """Only for a study that is over, as the queued trials of any other keep their code."""
+        before = study.progress.code
+        if before is None or not study.progress.end:
+            return None
+        code = await _freeze(study.spec, self._engine.db.submitter(study.id)[0])
+        return code if code and code.origin.digest != before.digest else None
 
     def _event(
         self, request: messages.Cancel | messages.Retry | messages.Extend, study: Study
@@ -129,10 +148,11 @@ class Handlers:
         self._engine.settle()
         return Studies([views.study_view(self._engine, study) for study in studies])
 
-    def _submit(self, request: messages.Submit, key: bytes) -> Studies:
+    async def _submit(self, request: messages.Submit, key: bytes) -> Studies:
         engine = self._engine
         spec = admission.accept(engine.state, request.spec, secrets.randbits(32))
         methods.check(spec)
+        code = await _freeze(spec, request.submitter)
         if request.dry_run:
             return Studies([])
         try:
@@ -143,8 +163,12 @@ class Handlers:
                 f"Nothing was done, as {self._home.path} cannot be written: {error.strerror}. "
                 "See that its disk has room."
             ) from error
-        new = NewStudy(id, spec, request.submitter, self._runtimes.current)
-        engine.carry_out(events.Submitted(id, spec, request.notes), new, Receipt(key, id))
+        records: list[Record] = [NewStudy(id, spec, request.submitter, self._runtimes.current)]
+        event = events.Submitted(id, spec, request.notes)
+        if code:
+            records.append(NewCode(id, code.archive))
+            event = replace(event, notes=request.notes + code.notes, code=code.origin)
+        engine.carry_out(event, *records, Receipt(key, id))
         log.info("study %d was submitted: %r", id, spec.name)
         return self._show(engine.state.studies[id])
 
@@ -208,6 +232,10 @@ class Handlers:
         finally:
             self._removing.remove(study.id)
         return answer
+
+
+async def _freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
+    return await anyio.to_thread.run_sync(freezing.freeze, spec, submitter, abandon_on_cancel=True)
 
 
 def _is_being_cancelled(study: Study, number: int | None) -> bool:

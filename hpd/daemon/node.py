@@ -16,7 +16,7 @@ from hpd.daemon.options import Options
 from hpd.gpus import host
 from hpd.gpus.sources import Source
 from hpd.launch.job import Job
-from hpd.launch.launcher import Launcher
+from hpd.launch.launcher import Frozen, Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
@@ -30,7 +30,7 @@ _USUAL, _EAGER, _FAULTY = 0.5, 0.05, 5.0
 
 
 class Node(Protocol):
-    def start(self, job: Job) -> None: ...
+    def start(self, job: Job, code: Frozen | None) -> None: ...
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None: ...
 
@@ -62,8 +62,8 @@ class LocalNode:
         self._hurry = anyio.Event()
         self._next_look = anyio.Event()
 
-    def start(self, job: Job) -> None:
-        self._launcher.start(job)
+    def start(self, job: Job, code: Frozen | None) -> None:
+        self._launcher.start(job, code)
         if job.devices:
             self._hurry.set()
 

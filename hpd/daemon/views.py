@@ -47,6 +47,8 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         notes=list(progress.notes.values()),
         submitted=progress.submitted,
         ended=progress.end.at if progress.end else None,
+        git_commit=progress.code.commit if progress.code else None,
+        git_dirty=progress.code.dirty if progress.code else None,
     )
 
 
@@ -193,6 +195,7 @@ def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView
         started=attempt.started,
         ended=attempt.ended,
         log=engine.folders.log(AttemptId(trial.study, trial.number, attempt.number)),
+        code_changed=attempt.changed,
     )
 
 

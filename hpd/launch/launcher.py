@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
-from hpd.core.events import Lost, Noted
+from hpd.core.events import CodeChanged, Lost, Noted
+from hpd.launch import freezing
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
 from hpd.launch.runtime import Runtimes
@@ -20,6 +22,13 @@ from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
+
+
+class Frozen(NamedTuple):
+    """Where a study's frozen code belongs, and how to get it if it is not there yet."""
+
+    place: str
+    fetch: Callable[[], bytes]
 
 
 class Launcher:
@@ -35,9 +44,9 @@ class Launcher:
         self._templates = Templates(tasks)
         self._shims: dict[AttemptId, Shim] = {}
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Job, code: Frozen | None) -> None:
         shim = self._shims[job.attempt] = Shim(job.attempt, self._home, self._observer)
-        self._tasks.start_soon(self._run, job, shim)
+        self._tasks.start_soon(self._run, job, code, shim)
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         """Takes up what an earlier daemon left running, and clears away what it had finished."""
@@ -65,18 +74,20 @@ class Launcher:
     def shim_pids(self) -> dict[int, AttemptId]:
         return {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}
 
-    async def _run(self, job: Job, shim: Shim) -> None:
+    async def _run(self, job: Job, code: Frozen | None, shim: Shim) -> None:
         # The template is kept for as long as the attempt runs, since another is likely to follow.
         async with contextlib.AsyncExitStack() as kept:
             try:
-                await self._begin(job, shim, kept)
+                await self._begin(job, code, shim, kept)
             except (OSError, ValueError) as error:
                 await anyio.sleep(1)  # a lack of descriptors or disk may pass
                 self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
                 return
             await shim.follow()
 
-    async def _begin(self, job: Job, shim: Shim, kept: contextlib.AsyncExitStack) -> None:
+    async def _begin(
+        self, job: Job, code: Frozen | None, shim: Shim, kept: contextlib.AsyncExitStack
+    ) -> None:
         runtime = self._runtimes.path(job.runtime)
         shared = jobs.shared_variables(job, self._home, runtime)
         group = shim.group if jobs.is_group(job) else None
@@ -84,6 +95,11 @@ class Launcher:
         argv, port_at = with_port_option(jobs.arguments(job, shared | own, runtime))
         command = parse_python(argv)
         jobs.prepare_folders(job)
+        shared.pop(b"HPD_CODE", None)  # it may have been submitted from inside a trial
+        if code:
+            if not os.path.exists(code.place):
+                freezing.unpack(code.fetch(), code.place)
+            shared[b"HPD_CODE"] = os.fsencode(code.place)
 
         template: Template | None = None
         answer: Ready | Unsafe
@@ -103,6 +119,8 @@ class Launcher:
                     raise OSError(answer.reason)
         if template is None or shim.preparing.cancel_called:
             return
+        if code and (files := freezing.changed(code.place)):
+            self._emit(CodeChanged(job.attempt, files))
         env: Env = shared if cold else {}
         order = Order(
             title=str(job.attempt),

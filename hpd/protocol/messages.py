@@ -43,6 +43,7 @@ class Submit(_Request):
     submitter: Submitter
     notes: list[str] = []
     dry_run: bool = False
+    intercept: bool = False  # it is a job, and a search that its script starts is hpd's to run
 
 
 class ListStudies(_Request):

@@ -28,6 +28,7 @@ class AttemptView(Struct):
     started: float | None
     ended: float | None
     log: str
+    code_changed: list[str] = []
 
 
 class TrialView(Struct):
@@ -66,6 +67,8 @@ class StudyView(Struct):
     notes: list[str]
     submitted: float
     ended: float | None
+    git_commit: str | None = None
+    git_dirty: bool | None = None
 
     @property
     def is_over(self) -> bool:

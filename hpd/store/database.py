@@ -28,6 +28,11 @@ class NewStudy(Struct, frozen=True):
     runtime: str
 
 
+class NewCode(Struct, frozen=True):
+    study: int
+    archive: bytes
+
+
 class Receipt(Struct, frozen=True):
     """Committed with what a request changed, so that it is known if it comes again."""
 
@@ -36,7 +41,7 @@ class Receipt(Struct, frozen=True):
     answer: bytes = b""  # where the study can no longer give one
 
 
-Record = Write | NewStudy | Receipt
+Record = Write | NewStudy | NewCode | Receipt
 
 
 class Database:
@@ -85,6 +90,8 @@ class Database:
                             msgpack.encode(submitter),
                         )
                         db.execute("INSERT INTO studies VALUES (?, ?, ?, ?, ?)", row)
+                    case NewCode(id, archive):
+                        db.execute("REPLACE INTO code VALUES (?, ?)", (id, archive))
                     case Receipt():
                         self._keep(write)
                     case SaveStudy(study):
@@ -161,6 +168,12 @@ class Database:
         query = "SELECT submitter, runtime FROM studies WHERE id = ?"
         blob, runtime = self._db.execute(query, (study,)).fetchone()
         return msgpack.decode(blob, type=Submitter), runtime
+
+    def code(self, study: int) -> bytes:
+        (archive,) = self._db.execute(
+            "SELECT archive FROM code WHERE study = ?", (study,)
+        ).fetchone()
+        return bytes(archive)
 
     def trial(self, study: int, number: int) -> Trial | None:
         return next(iter(self._trials("number = ?", study, number)), None)

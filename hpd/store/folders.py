@@ -24,6 +24,9 @@ class Folders:
     def params_file(self, study: int, trial: int) -> str:
         return f"{self.study(study)}/params/{trial}.json"
 
+    def code(self, study: int, digest: str) -> str:
+        return f"{self.study(study)}/code-{digest}"
+
     def has_studies(self) -> bool:
         return os.path.isdir(self._root) and bool(os.listdir(self._root))
 

@@ -54,6 +54,10 @@ _STEPS = [
         key BLOB NOT NULL UNIQUE,
         record BLOB NOT NULL  -- Receipt
     );
+    CREATE TABLE code (
+        study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
+        archive BLOB NOT NULL
+    );
     """,
 ]
 VERSION = len(_STEPS)
