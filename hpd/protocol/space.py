@@ -8,7 +8,16 @@ from itertools import accumulate
 from typing import Any
 
 from hpd.protocol.errors import Refusal
-from hpd.protocol.spec import Choice, Constant, Domain, FloatRange, IntRange, Normal, Parameter
+from hpd.protocol.spec import (
+    Beta,
+    Choice,
+    Constant,
+    Domain,
+    FloatRange,
+    IntRange,
+    Normal,
+    Parameter,
+)
 
 _EDGE = 1e-9  # keeps the inverse of the normal distribution finite
 
@@ -34,6 +43,8 @@ def value_at(domain: Domain, position: float) -> Any:
             )
             point = math.exp(min(point, 700)) if domain.log else point
             return point if domain.q is None else _times(domain.q, round(point / domain.q))
+        case Beta():
+            return snap(FloatRange(0.0, 1.0, q=domain.q), _beta_quantile(domain, position))
 
 
 def snap(domain: FloatRange, point: float) -> int | float:
@@ -86,6 +97,37 @@ def _between(low: float, high: float, log: bool, position: float) -> float:
     if log:
         return math.exp(_between(math.log(low), math.log(high), False, position))
     return low * (1 - position) + high * position
+
+
+def _beta_quantile(domain: Beta, share: float) -> float:
+    """By bisection, as neither the client nor the daemon may count on SciPy."""
+    share = min(max(share, _EDGE), 1 - _EDGE)
+    low, high = 0.0, 1.0
+    while low < (middle := (low + high) / 2) < high:
+        if _beta_share_below(domain.a, domain.b, middle) < share:
+            low = middle
+        else:
+            high = middle
+    return high
+
+
+def _beta_share_below(a: float, b: float, x: float) -> float:
+    """The regularised incomplete beta function, for x strictly between 0 and 1."""
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    front = math.exp(a * math.log(x) + b * math.log1p(-x) - log_beta)
+    if x < (a + 1) / (a + b + 2):
+        return front * _beta_series(a, b, x)
+    return 1 - front * _beta_series(b, a, 1 - x)  # from the nearer end, where its terms shrink
+
+
+def _beta_series(a: float, b: float, x: float) -> float:
+    """The hypergeometric function F(a + b, 1; a + 1; x), over a."""
+    total, term, n = 0.0, 1 / a, 0
+    while total + term != total:
+        total += term
+        term *= x * (a + b + n) / (a + 1 + n)
+        n += 1
+    return total
 
 
 def _times(q: int | float, k: int) -> int | float:

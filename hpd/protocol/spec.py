@@ -47,7 +47,15 @@ class Normal(Struct, frozen=True, tag="normal"):
     q: int | float | None = None
 
 
-Domain = Constant | Choice | IntRange | FloatRange | Normal
+class Beta(Struct, frozen=True, tag="beta"):
+    """Values from 0 to 1, with the mean a / (a + b)."""
+
+    a: float = 1.0
+    b: float = 1.0
+    q: int | float | None = None
+
+
+Domain = Constant | Choice | IntRange | FloatRange | Normal | Beta
 
 
 class Parameter(Struct, frozen=True):

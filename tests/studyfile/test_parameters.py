@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from hpd.protocol.spec import Choice, Constant, FloatRange, IntRange, Normal
+from hpd.protocol.spec import Beta, Choice, Constant, FloatRange, IntRange, Normal
 
 
 def study(parameter, name="p"):
@@ -55,6 +55,8 @@ def study(parameter, name="p"):
         ("{distribution: normal}", Normal(0.0, 1.0)),
         ("{distribution: q_normal, mu: 5, sigma: 2}", Normal(5.0, 2.0, q=1.0)),
         ("{distribution: q_log_normal, q: 2}", Normal(log=True, q=2)),
+        ("{distribution: beta}", Beta(1.0, 1.0)),
+        ("{distribution: q_beta, a: 2, b: 0.5, q: 0.1}", Beta(2.0, 0.5, 0.1)),
     ],
 )
 def test_a_parameter_becomes_its_domain(read, text, domain):
@@ -119,8 +121,10 @@ def test_a_doubtful_parameter_gets_a_note(read, text, domain, note):
         ("{distribution: log_uniform, min: 1e-5, max: 1e-2}", "distribution: log_uniform_values"),
         ("{distribution: log_uniform, min: -999, max: 0}", "out of range"),
         ("{distribution: unifrom, min: 1, max: 2}", "Did you mean `uniform`?"),
-        ("{distribution: beta, a: 1, b: 2}", "not supported by this version"),
-        ("{distribution: q_beta}", "not supported by this version"),
+        ("{distribution: beta, a: 0}", "a number above 0"),
+        ("{distribution: beta, b: 1e9}", "a number from 0.001 to 1000"),
+        ("{distribution: beta, min: 0}", "does not go with `distribution: beta`"),
+        ("{distribution: q_beta, q: 2}", "Give a smaller `q`"),
         ("{distribution: normal, sigma: 0}", "above 0"),
         ("{distribution: log_normal, mu: 1000}", "natural logarithm"),
         ("{values: [a, b], probabilities: [1]}", "there are 1 for 2 values"),

@@ -4,11 +4,12 @@ import itertools
 import math
 
 import pytest
+from scipy.special import betaincinv
 
 from hpd.protocol import units
 from hpd.protocol.command import escape, render
 from hpd.protocol.space import grid_point, grid_size, value_at
-from hpd.protocol.spec import Choice, Constant, FloatRange, IntRange, Normal, Parameter
+from hpd.protocol.spec import Beta, Choice, Constant, FloatRange, IntRange, Normal, Parameter
 
 
 def walk(*domains):
@@ -43,12 +44,22 @@ def test_groups_are_nested_in_a_point():
         (FloatRange(10.0, 90.0, q=16), [16, 48, 80]),
         (Normal(10.0, 1.0, q=1), [4, 10, 16]),
         (Normal(0.0, 0.1, log=True), [math.exp(-0.6), 1.0, math.exp(0.6)]),
+        (Beta(2.0, 2.0, q=0.25), [0.0, 0.5, 1.0]),
+        (Beta(q=0.6), [0.0, 0.6, 0.6]),
     ],
 )
 def test_positions_run_from_the_lowest_value_to_the_highest(domain, values):
     found = [value_at(domain, position) for position in (0, 0.5, 1)]
     assert found == pytest.approx(values, rel=1e-3)
     assert list(map(type, found)) == list(map(type, values))
+
+
+@pytest.mark.parametrize("a", [0.001, 0.5, 1, 7, 1000])
+@pytest.mark.parametrize("b", [0.001, 0.5, 2, 1000])
+def test_a_beta_distribution_has_the_quantiles_that_scipy_gives(a, b):
+    for position in (0.001, 0.2, 0.45, 0.9, 0.999):
+        expected = betaincinv(a, b, position)
+        assert value_at(Beta(a, b), position) == pytest.approx(expected, rel=1e-6, abs=1e-300)
 
 
 def argv(command, params):

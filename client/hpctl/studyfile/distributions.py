@@ -3,11 +3,11 @@
 import math
 from decimal import Decimal
 
-from hpctl.studyfile.keys import one_of, squash
+from hpctl.studyfile.keys import one_of
 from hpctl.studyfile.node import MAX_WHOLE, Node
 from hpctl.studyfile.values import read_choice, read_constant
 from hpd.protocol.space import multiples, snap
-from hpd.protocol.spec import Constant, Domain, FloatRange, IntRange, Normal
+from hpd.protocol.spec import Beta, Constant, Domain, FloatRange, IntRange, Normal
 
 # The keys that each distribution needs, and those that it may have.
 _KEYS = {
@@ -21,6 +21,7 @@ _KEYS = {
         for prefix in ("", "q_", "inv_")
     },
     **dict.fromkeys(("normal", "q_normal", "log_normal", "q_log_normal"), ("", "mu sigma q")),
+    **dict.fromkeys(("beta", "q_beta"), ("", "a b q")),
 }
 # What the keys imply when no distribution is named.
 _IMPLIED = {
@@ -32,6 +33,7 @@ _IMPLIED = {
     "sigma": "normal",
 }
 _MAX_EXPONENT = 690  # e to this is just below the largest bound, 1e300
+_SHAPES = (0.001, 1000)  # of a beta distribution: beyond these, its quantiles are slow to find
 _REACH = 6.1  # in sigmas: no sample of a normal distribution lies further out
 
 
@@ -44,6 +46,8 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
     q = _q(name, keys)
     if name.endswith("normal"):
         return _normal(node, name, keys, q)
+    if name.endswith("beta"):
+        return _beta(node, keys, q)
 
     low, high = keys["min"].number(), keys["max"].number()
     if low > high:
@@ -72,11 +76,6 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
 def _distribution(node: Node, keys: dict[str, Node]) -> str:
     """Its name, once the keys are known to suit it."""
     if given := keys.get("distribution"):
-        if squash(given.text("the name of a distribution")) in ("beta", "qbeta"):
-            raise given.refusal(
-                f"{given.shown()} is not supported by this version. "
-                "Use uniform, or `values` with `probabilities`."
-            )
         name = one_of(given, _KEYS)
         chosen_by = f"distribution: {name}"
     elif chosen_by := next((key for key in _IMPLIED if key in keys), ""):
@@ -173,6 +172,21 @@ def _normal(node: Node, name: str, keys: dict[str, Node], q: int | float | None)
     if q is not None:
         _check_reach(node, reach, q)
     return Normal(mu, sigma, log, q)
+
+
+def _beta(node: Node, keys: dict[str, Node], q: int | float | None) -> Beta:
+    least, most = _SHAPES
+    shapes = {key: float(keys[key].positive()) for key in ("a", "b") if key in keys}
+    for key, shape in shapes.items():
+        if not least <= shape <= most:
+            raise keys[key].expected(f"a number from {least} to {most}")
+    if q is not None:
+        _check_reach(node, 1.0, q)
+        if q > 1:
+            raise keys["q"].refusal("a beta distribution lies between 0 and 1. Give a smaller `q`.")
+        if "q" not in keys:
+            node.note("`q` is 1.0 unless it is given, so trials get only 0.0 or 1.0. Set `q`.")
+    return Beta(shapes.get("a", 1.0), shapes.get("b", 1.0), q)
 
 
 def _check_reach(node: Node, largest: float, q: int | float) -> None:
