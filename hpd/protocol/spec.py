@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2"]
+StoppingRule = Literal["hyperband", "asha", "median"]
 STALL_TIMEOUT = 600.0
 
 
@@ -74,6 +75,16 @@ class Objective(Struct, frozen=True):
     target: float | None = None
 
 
+class EarlyTerminate(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """When to stop a trial that trails the others. Counts are of reports of the one objective."""
+
+    type: StoppingRule
+    min_iter: int  # no trial is judged before this report; the median rule judges each from here
+    rungs: tuple[int, ...] = ()  # ascending from min_iter; none for the median rule
+    eta: float = 3.0  # at each rung, about the best 1 in eta go on
+    strict: bool = False
+
+
 class Resources(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What one trial asks for. Sizes are bytes."""
 
@@ -98,6 +109,7 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     timeout: float | None = None  # seconds, for one attempt
     stall_timeout: float | None = STALL_TIMEOUT
     warm_start: bool = True
+    early_terminate: EarlyTerminate | None = None
 
 
 class Submitter(Struct, frozen=True):

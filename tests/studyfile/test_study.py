@@ -74,7 +74,7 @@ def test_a_key_is_read_as_people_type_it(read, text, field, value):
     ("text", "note"),
     [
         ("owner: me", "s.yaml:2: owner: unknown key, ignored."),
-        ("early_terminate: {type: hyperband, min_iter: 3}", "every trial runs to its end"),
+        ("early_terminate: asha\nmetric: loss", "every trial runs to its end"),
         ("checkpoints: {keep_best: 3}", "no checkpoint is deleted"),
         ("pbt: {population: 8}", "never copy from each other"),
         ("metric: eval_accuracy", "Did you mean `goal: maximize`?"),

@@ -12,6 +12,7 @@ from hpctl.studyfile.document import read_document
 from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Source
 from hpctl.studyfile.parameters import read_parameters
+from hpctl.studyfile.stopping import read_early_terminate
 from hpd.protocol.spec import STALL_TIMEOUT, Constant, Method, Objective, Resources, StudySpec
 from hpd.protocol.units import parse_duration, parse_size
 
@@ -108,6 +109,9 @@ def _study(root: Node, default_name: str) -> StudySpec:
     parameters = []
     if "parameters" in keys:
         parameters = read_parameters(keys["parameters"], grid=method == "grid")
+    early_terminate = None
+    if "early_terminate" in keys:
+        early_terminate = read_early_terminate(keys["early_terminate"], objectives)
     spec = StudySpec(
         name=_name(keys["name"]) if "name" in keys else default_name,
         command=read_command(root, keys, parameters),
@@ -122,6 +126,7 @@ def _study(root: Node, default_name: str) -> StudySpec:
         timeout=_timeout(keys["timeout"]) if "timeout" in keys else None,
         stall_timeout=_stall_timeout(keys.get("stall_timeout")),
         warm_start=keys["warm_start"].switch() if "warm_start" in keys else True,
+        early_terminate=early_terminate,
     )
     for key, instead in _INACTIVE.items():
         if key in keys:
