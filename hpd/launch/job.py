@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any
 
+import yaml
 from msgspec import Struct
 
 from hpd.protocol.command import render
@@ -39,6 +40,7 @@ class Job(Struct, frozen=True):
 
 #: What the shim adds for each rank.
 RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
+_SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
 
 
 def is_group(job: Job) -> bool:
@@ -50,7 +52,9 @@ def is_group(job: Job) -> bool:
 
 def own_variables(job: Job, channel: str, group: str) -> Env:
     """Those that differ from one attempt to the next."""
+    sweep = {_SWEEP_VARIABLE: sweep_file(job.params_file)} if job.spec.parameters else {}
     return _encoded(
+        **sweep,
         HPD_STUDY=job.attempt.study,
         HPD_TRIAL=job.attempt.trial,
         HPD_ATTEMPT=job.attempt.number,
@@ -86,6 +90,8 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
         env |= _encoded(**dict.fromkeys(sizes, job.ranks), GROUP_RANK=0, GROUP_WORLD_SIZE=1)
         env |= _encoded(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
         env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
+    if b"HPD_TRIAL" in env:  # that trial's parameters are not this job's
+        env.pop(_SWEEP_VARIABLE.encode(), None)
     for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED"):
         env.pop(name, None)  # it may have been submitted from inside a trial
     runtimes = os.fsencode(home.runtimes)
@@ -117,9 +123,23 @@ def prepare_folders(job: Job) -> None:
     os.makedirs(job.trial_dir, exist_ok=True)
     os.makedirs(os.path.dirname(job.log), exist_ok=True)
     if any("${args_json_file}" in word for word in job.spec.command):
-        os.makedirs(os.path.dirname(job.params_file), exist_ok=True)
-        with open(job.params_file, "w") as file:
-            json.dump(job.params, file)
+        _write(job.params_file, json.dumps(job.params))
+    if job.spec.parameters:
+        # Not JSON: the YAML 1.1 reader of Weights & Biases would take its 1e-05 for text.
+        entries = {name: {"value": value} for name, value in job.params.items()}
+        text = yaml.safe_dump(entries | {"wandb_version": 1}, sort_keys=False)
+        _write(sweep_file(job.params_file), text)
+
+
+def sweep_file(params_file: str) -> str:
+    """Where a trial's parameters lie in the form that `wandb.init` reads."""
+    return os.path.splitext(params_file)[0] + ".yaml"
+
+
+def _write(path: str, text: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "w") as file:
+        file.write(text)
 
 
 def _encoded(**variables: object) -> Env:

@@ -66,7 +66,7 @@ def test_env_is_a_parameter_where_one_has_that_name(read):
 @pytest.mark.parametrize(
     ("command", "note"),
     [
-        (["t"], "trials get lr, opt.b only through HPD_PARAMS and hpd.params()"),
+        (["t"], "trials get lr, opt.b only through wandb.config, hpd.params()"),
         ("t ${lr}", "trials get opt.b only through"),
         ("t $HOME", "write ${envvar:HOME}"),
         ("bash -c 't | tee'", "the shell's script, which does not use them"),

@@ -177,6 +177,7 @@ def _note_unplaced(node: Node, parameters: Sequence[Parameter], placed: set[str]
     ]
     if missing:
         node.note(
-            f"trials get {shorten(', '.join(missing))} only through HPD_PARAMS and hpd.params(). "
+            f"trials get {shorten(', '.join(missing))} only through wandb.config, hpd.params() "
+            "and HPD_PARAMS. "
             "To pass parameters as arguments, add ${args} or ${NAME}."
         )

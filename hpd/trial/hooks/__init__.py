@@ -19,6 +19,10 @@ _HOOKS = {
     "transformers.training_args": ("trainer", "redirect_output"),
     "torch.cuda": ("cuda", "watch"),
     "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
+    # Not "wandb" itself: the folder of that name, where it keeps runs, passes for a package.
+    "wandb.sdk": ("wandb", "watch_runs"),
+    "wandb.sdk.data_types._private": ("wandb", "separate_media"),
+    "wandb.wandb_agent": ("wandb", "replace_agent"),
 }
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.

@@ -1,0 +1,156 @@
+"""Turns what a script logs to Weights & Biases into the trial's reports."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from hpd.trial import channel
+
+#: Where Trainer, Lightning and scripts put their own step, as the package's only counts calls.
+_STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
+_AGGREGATES: dict[str, Callable[[float, float, int], float]] = {
+    "min": lambda old, new, count: min(old, new),
+    "max": lambda old, new, count: max(old, new),
+    "mean": lambda old, new, count: old + (new - old) / count,
+    "last": lambda old, new, count: new,
+}
+
+
+class History:
+    """`log` and `define_metric` take the arguments of a run's methods of those names."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, list[str]] = {}  # the aggregates of each name, or `prefix*`
+        self._so_far: dict[str, tuple[float, int]] = {}
+        self._start_afresh()
+        atexit.register(self._commit)
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def log(self, data: Any, step: Any = None, commit: Any = None, *_: Any, **__: Any) -> None:
+        """The package holds a step's values until the next step. Here only `commit=False` waits."""
+        values = _new_numbers(data)
+        with self._lock:
+            if step is not None:
+                if self._step not in (None, step):
+                    self._commit()
+                self._step = step
+            self._row.update(values)
+            if commit or commit is None:
+                self._commit()
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: Any = None,
+        step_sync: Any = None,
+        hidden: Any = None,
+        summary: str | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        if kinds := [kind for kind in str(summary).lower().split(",") if kind in _AGGREGATES]:
+            self._kinds[name] = kinds
+
+    def summarise(self, data: Mapping[str, Any]) -> None:
+        if values := _new_numbers(data):
+            with self._lock:
+                if values.keys() & self._row.keys():  # or the older value would come last
+                    self._commit()
+                channel.report(None, values)
+
+    def _start_afresh(self) -> None:
+        self._row: dict[str, float] = {}
+        self._step: object = None
+        self._lock = threading.RLock()
+
+    def _commit(self) -> None:
+        with self._lock:
+            row, self._row = self._row, {}
+            given, self._step = self._step, None
+            steps = map(channel.as_number, [given, *map(row.get, _STEP_NAMES)])
+            step = next((int(x) for x in steps if x is not None and 0 <= x < 2**63), None)
+            if row:
+                channel.report(step, {**row, **dict(self._aggregated(row))})
+
+    def _aggregated(self, row: dict[str, float]) -> Iterator[tuple[str, float]]:
+        for name, value in row.items():
+            kinds = {
+                kind
+                for pattern, wanted in self._kinds.items()
+                if pattern == name or (pattern.endswith("*") and name.startswith(pattern[:-1]))
+                for kind in wanted
+            }
+            for kind in () if math.isnan(value) else sorted(kinds):
+                old, count = self._so_far.get(f"{name}.{kind}", (value, 0))
+                new = _AGGREGATES[kind](old, value, count + 1)
+                self._so_far[f"{name}.{kind}"] = (new, count + 1)
+                yield f"{name}.{kind}", new
+
+
+history = History()
+
+
+class Summary(dict):  # type: ignore[type-arg]
+    """For a disabled run, whose own is a dict that tells nobody what is put in it."""
+
+    def __init__(self, items: Any = (), prefix: str = "") -> None:
+        super().__init__(items)
+        vars(self)["_prefix"] = prefix
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if type(value) is dict:
+            value = Summary(value, f"{self._prefix}{name}.")
+            super().__setitem__(name, value)
+        return value
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    __setattr__ = __setitem__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # so that making a copy reports nothing
+
+    def update(self, *arguments: Any, **keywords: Any) -> None:
+        data = dict(*arguments, **keywords)
+        super().update(data)
+        history.summarise({f"{self._prefix}{name}": value for name, value in data.items()})
+
+
+def _new_numbers(data: Mapping[Any, Any]) -> dict[str, float]:
+    """Without those that a Trainer is handing to its callbacks, since it reports them itself."""
+    values = dict(_numbers(data, ""))
+    frame: FrameType | None = sys._getframe()
+    while frame and "transformers.trainer_callback" in sys.modules:
+        if frame.f_code.co_name == "call_event":
+            given = frame.f_locals.get("kwargs") or {}
+            for name in given.get("logs") or given.get("metrics") or ():
+                values.pop(name, None)
+        frame = frame.f_back
+    return values
+
+
+def _numbers(data: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in data.items():
+        number = None
+        if not isinstance(value, Mapping):
+            with contextlib.suppress(Exception):  # anything may be logged
+                number = channel.as_number(value)
+        elif "_type" not in value:  # which marks media
+            yield from _numbers(value, f"{prefix}{name}.")
+        if number is not None:
+            yield f"{prefix}{name}", number
