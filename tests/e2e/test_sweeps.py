@@ -106,8 +106,14 @@ def test_a_sweep_file_and_its_script_run_unchanged(hpd, without_hpd, mode):
     assert stored(hpd, "held") == [[10, 0], [20, 1]]
     assert stored(hpd, "best") == [[None, 1], [None, 2]]
     assert trials[0]["metrics"] == {
-        **{"val.loss": 1e-5, "held": 1, "accuracy": -0.5, "accuracy.max": 0.5},
-        **{"best": 2, "group.a": 3, "group.b": 4, "late": 5},
+        "val.loss": 1e-5,
+        "held": 1,
+        "accuracy": -0.5,
+        "accuracy.max": 0.5,
+        "best": 2,
+        "group.a": 3,
+        "group.b": 4,
+        "late": 5,
     }
 
 

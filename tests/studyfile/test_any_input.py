@@ -53,10 +53,20 @@ normals = st.fixed_dictionaries(
     {"distribution": words("normal q_log_normal")},
     optional=dict.fromkeys(("mu", "sigma", "q"), numbers),
 )
+betas = st.fixed_dictionaries(
+    {"distribution": words("beta q_beta")}, optional=dict.fromkeys("abq", numbers)
+)
+rules = st.fixed_dictionaries(
+    {"type": words("hyperband asha median")},
+    optional=dict.fromkeys(("min_iter", "max_iter", "s", "eta"), numbers),
+)
 commands = jumble("t", " ", "\n", "\\", "'", '"', "#", "$", "${", "}", "${p}", "${args}", "~/")
 keys = words("name command program method metric parameters run_cap seed resources timeout")
 studies = st.one_of(
-    (ranges | normals | anything).map(lambda each: {"command": "t", "parameters": {"p": each}}),
+    rules.map(lambda each: {"command": "t", "metric": "m", "early_terminate": each}),
+    (ranges | normals | betas | anything).map(
+        lambda each: {"command": "t", "parameters": {"p": each}}
+    ),
     commands.map(lambda each: {"command": each, "parameters": {"p": 1}}),
     st.dictionaries(keys, anything, max_size=2).map(lambda each: {"command": "t"} | each),
 )

@@ -40,14 +40,14 @@ def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTe
             "trials are stopped by comparing them on one metric. Name exactly one, "
             "such as `metric: {name: loss, goal: minimize}`, or remove `early_terminate`."
         )
-    counts = {
+    counts: dict[str, int] = {
         key: keys[key].whole(1, _MOST_RUNGS if key == "s" else _MOST_REPORTS)
         for key in ("min_iter", "max_iter", "s")
         if key in keys
     }
     if rule == "median":
-        for key in sorted(keys.keys() - {"type", "min_iter"}):
-            raise keys[key].refusal("this does not go with `type: median`. Remove it.")
+        if others := sorted(keys.keys() - {"type", "min_iter"}):
+            raise keys[others[0]].refusal("this does not go with `type: median`. Remove it.")
         return EarlyTerminate(rule, counts.get("min_iter", 1))
     if rule == "hyperband" and "min_iter" not in keys and "s" not in keys:
         raise node.refusal(

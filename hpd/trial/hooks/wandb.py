@@ -186,7 +186,7 @@ def _watch_disabled(run: Any) -> None:
     def define(_: Any, *arguments: Any, **keywords: Any) -> Any:
         return stub(*arguments, **keywords)
 
-    package = sys.modules["wandb"]
+    package: Any = sys.modules["wandb"]
     for owner in [run, package] if package.run is run else [run]:
         owner.summary = summary
         owner.log = MethodType(_followed_by(log, history.log), run)

@@ -27,7 +27,8 @@ def users_settings() -> dict[str, str]:
     env = os.environ
     home = os.path.expanduser(env.get("WANDB_CONFIG_DIR") or "~/.config/wandb")
     here = [os.path.join(env.get("WANDB_DIR", ""), name) for name in ("wandb", ".wandb")]
-    parser, found = configparser.RawConfigParser(), {}
+    parser = configparser.RawConfigParser()
+    found: dict[str, str] = {}
     with contextlib.suppress(configparser.Error, UnicodeError):
         parser.read([os.path.join(folder, "settings") for folder in (home, *here)])
         found.update(parser.items("default"))

@@ -34,6 +34,11 @@ class History:
         atexit.register(self._commit)
         os.register_at_fork(after_in_child=self._start_afresh)
 
+    def _start_afresh(self) -> None:
+        self._row: dict[str, float] = {}
+        self._step: object = None
+        self._lock = threading.RLock()
+
     def log(self, data: Any, step: Any = None, commit: Any = None, *_: Any, **__: Any) -> None:
         """The package holds a step's values until the next step. Here only `commit=False` waits."""
         values = _new_numbers(data)
@@ -65,11 +70,6 @@ class History:
                 if values.keys() & self._row.keys():  # or the older value would come last
                     self._commit()
                 channel.report(None, values)
-
-    def _start_afresh(self) -> None:
-        self._row: dict[str, float] = {}
-        self._step: object = None
-        self._lock = threading.RLock()
 
     def _commit(self) -> None:
         with self._lock:
