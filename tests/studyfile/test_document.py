@@ -70,6 +70,34 @@ def test_toml_dates_and_dotted_text_stay_text(read):
     assert values == ["2024-01-02", "a." * 50]
 
 
+TOML_LINES = """\
+description = '''
+[metric]
+owner = 1'''
+command = [  # ]
+  "x",
+]
+"a.b = c".d = 1
+[[metric]]
+name = "loss"
+[[ metric ]]
+name = "size"
+unit = "MB"
+[parameters.lr]
+help = {x = 1}
+value = 1
+"""
+
+
+def test_messages_about_toml_give_the_line(read):
+    assert [note.rsplit(": ", 1)[0] for note in read(TOML_LINES, "s.toml").notes] == [
+        "s.toml:4: command",
+        "s.toml:7: a.b = c",
+        "s.toml:12: metric[1].unit",
+        "s.toml:14: parameters.lr.help",
+    ]
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
 BAD = [
     ("s.yaml", "", "s.yaml: found nothing. Write a study's keys"),

@@ -40,6 +40,7 @@ def test_the_documented_example_loads_without_notes(read):
         ("metric: loss", "method", "bayes"),
         ("metric: loss\nmethod: TPE", "method", "bayes"),
         ("metric: loss\nmethod: CMA-ES", "method", "cmaes"),
+        ("method: \uff47\uff52\uff49\uff44", "method", "grid"),
         ("method: qmc", "method", "qmc"),
         ("metric: Loss", "objectives", [Objective("Loss")]),
         (

@@ -6,8 +6,7 @@ import math
 import re
 import stat
 import tomllib
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,12 @@ from hpctl.studyfile.node import (
     parse_number,
     too_deep,
 )
+from hpctl.studyfile.toml_lines import KeyPath, key_lines, masked
 from hpctl.studyfile.yaml_document import read_yaml
 
 MAX_BYTES = 2**20
 
 _JSON_MARK = re.compile(r'"(?:[^"\\]|\\.)*+"(?P<key>(?=\s*:))?|\n')
-_TOML_TEXT = re.compile(
-    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
-    r"|'''(?:[^']|'(?!''))*+'{0,5}"
-    r'|"(?:[^"\\\n]|\\.)*+"?'
-    r"|'[^'\n]*+'?"
-    r"|#[^\n]*",
-    re.DOTALL,
-)
 _TOML_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
 
 
@@ -100,7 +92,8 @@ def _read_json(text: str, place: Place) -> Node:
             f"this is not valid JSON: {error.msg} (column {error.colno}). JSON needs double quotes "
             "and allows no comments or trailing commas; a .yaml file is less strict."
         ) from None
-    return _tree(data, place, _json_key_lines(text))
+    lines = _json_key_lines(text)
+    return _tree(data, place, lambda path: next(lines) if isinstance(path[-1], str) else None)
 
 
 def _json_key_lines(text: str) -> Iterator[int]:
@@ -115,7 +108,7 @@ def _json_key_lines(text: str) -> Iterator[int]:
 
 def _read_toml(text: str, place: Place) -> Node:
     # tomllib's time and memory grow with the square of a dotted key's length.
-    if _TOML_LONG_KEY.search(_TOML_TEXT.sub("s", text)):
+    if _TOML_LONG_KEY.search(masked(text)):
         raise too_deep(place)
     try:
         data = tomllib.loads(text)
@@ -128,21 +121,24 @@ def _read_toml(text: str, place: Place) -> Node:
             remedy = "Write `key = value`, with text in quotes and numbers like 0.5 or 1e-5."
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         raise place.at(line).refusal(f"this is not valid TOML: {cause}. {remedy}") from None
-    return _tree(data, place, repeat(None))
+    return _tree(data, place, key_lines(text).get)
 
 
-def _tree(data: Any, place: Place, key_lines: Iterator[int | None]) -> Node:
+def _tree(
+    data: Any, place: Place, line_of: Callable[[KeyPath], int | None], path: KeyPath = ()
+) -> Node:
+    def child(key: str | int, item: Any) -> Node:
+        inner = (*path, key)
+        return _tree(item, place.child(key, line_of(inner) or place.line), line_of, inner)
+
     match data:
         case _Pairs() | dict():
             entries: dict[str, Node] = {}
             for key, item in data.items() if isinstance(data, dict) else data:
-                add_entry(entries, key, _tree(item, place.child(key, next(key_lines)), key_lines))
+                add_entry(entries, key, child(key, item))
             return Node(place, entries)
         case list():
-            return Node(
-                place,
-                [_tree(item, place.child(i, place.line), key_lines) for i, item in enumerate(data)],
-            )
+            return Node(place, [child(index, item) for index, item in enumerate(data)])
         case datetime.date() | datetime.time():
             return Node(place, data.isoformat())
         case int() if data.bit_length() > 1000:  # too long even to print

@@ -1,6 +1,7 @@
 """Matches the keys and words that people type to the known ones, and suggests what they meant."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
@@ -11,7 +12,7 @@ _MAX_UNKNOWN = 200
 
 def squash(word: str) -> str:
     """The form in which `run_cap`, `Run-Cap` and `runCap` are equal."""
-    return re.sub(r"[\s_-]", "", word).lower()
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", word)).lower()
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
