@@ -30,7 +30,10 @@ _OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>&1")
 def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Parameter]) -> list[str]:
     node = keys.get("command") or keys.get("program")
     if node is None:
-        raise root.refusal("there is nothing to run. Add a command: `command: python train.py`.")
+        raise root.refusal(
+            "there is nothing to run. Add a command, such as `command: python train.py`, "
+            "or `program: train.py`."
+        )
     typed = _words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
     _check_first_word(node, typed[0][1] if typed else "")
 

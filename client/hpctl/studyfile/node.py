@@ -102,6 +102,7 @@ class Node(Struct, frozen=True):
     place: Place
     value: "Scalar | list[Node] | dict[str, Node]"
     spelling: str | None = None  # of an unquoted YAML scalar: `1.10` and `no` may be meant as text
+    is_tagged: bool = False  # as `!!str`, which leaves no doubt that text is meant
 
     def refusal(self, text: str) -> Refusal:
         return self.place.refusal(text)

@@ -8,7 +8,7 @@ from typing import Any
 from hpctl.studyfile.distributions import read_domain
 from hpctl.studyfile.keys import Keys
 from hpctl.studyfile.node import MAX_ARGUMENT, MAX_WHOLE, Node
-from hpctl.studyfile.values import read_choice, read_constant
+from hpctl.studyfile.values import read_choice, read_shorthand
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size, value_at
 from hpd.protocol.spec import Choice, Domain, Parameter
@@ -89,7 +89,7 @@ def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Paramete
                 "this gives no values. Indent its keys under it, or write null to pass None."
             )
         else:
-            yield node, Parameter(path, read_constant(node))
+            yield node, Parameter(path, read_shorthand(node))
 
 
 def _inner_group(keys: dict[str, Node]) -> Node:

@@ -13,6 +13,7 @@ from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Source
 from hpctl.studyfile.parameters import read_parameters
 from hpctl.studyfile.stopping import read_early_terminate
+from hpctl.studyfile.switches import check_switches
 from hpd.protocol.spec import STALL_TIMEOUT, Constant, Method, Objective, Resources, StudySpec
 from hpd.protocol.units import parse_duration, parse_size
 
@@ -128,6 +129,8 @@ def _study(root: Node, default_name: str) -> StudySpec:
         warm_start=keys["warm_start"].switch() if "warm_start" in keys else True,
         early_terminate=early_terminate,
     )
+    if parameters:
+        check_switches(keys["parameters"], spec.command, parameters)
     for key, instead in _INACTIVE.items():
         if key in keys:
             keys[key].note(f"this version does not act on it: {instead}.")

@@ -2,13 +2,40 @@
 
 import json
 import math
+import re
 from typing import Any
 
-from hpctl.studyfile.node import SWITCH_WORDS, Node
+from hpctl.studyfile.node import SWITCH_WORDS, Node, parse_number
 from hpd.protocol.spec import Choice, Constant
+
+# How a search space is written for Optuna, Ray Tune, Hyperopt, Hydra, SciPy or NumPy.
+_CODE = re.compile(
+    r"lambda\b.*:|[\w.]*\b(?:suggest_\w+|q?(?:log_?)?(?:uniform|randint|normal)|randn|choice"
+    r"|grid_search|sample_from|a?range|interval|(?:lin|log)space)\(.*\)$"
+)
+_SEPARATOR = re.compile(r"\s*(?:[,;]|\.\.+|\bto\b)\s*|\s+(?:-\s+)?")
+_AS_TEXT = "To keep the text, write `!!str` before it in a YAML file."
+
+
+def read_shorthand(node: Node) -> Constant:
+    """A bare value, which may be a try at something more than a constant."""
+    text = node.value[:1000] if isinstance(node.value, str) and not node.is_tagged else ""
+    if _CODE.match(text):
+        raise node.refusal(
+            f"{node.shown()} is text, as no code in a study file is run. Write a choice as "
+            "[16, 32], a range as {min: 1e-5, max: 1e-3, log: true}, or this text as {value: ...}."
+        )
+    parts = _SEPARATOR.split(text.strip("()[] "))
+    if len(parts) > 1 and all(parse_number(part) is not None for part in parts):
+        node.note(
+            f"every trial gets the text {node.shown()}. For a choice write [a, b], for a range "
+            "{min: a, max: b}, and for this very text {value: ...}. Decimals take a point."
+        )
+    return read_constant(node)
 
 
 def read_constant(node: Node) -> Constant:
+    _check_text([node])
     if _is_switch_word(node):
         node.note(
             f"`{node.spelling}` is read as the boolean {node.value}. "
@@ -19,6 +46,7 @@ def read_constant(node: Node) -> Constant:
 
 def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Constant:
     items = node.items("a list of at least one value, such as [16, 32]")
+    _check_text(items)
     weights = _weights(probabilities, len(items)) if probabilities else [1.0] * len(items)
     # Compared as JSON, because Python holds True, 1 and 1.0 equal and programs do not.
     values: dict[str, Any] = {}
@@ -33,6 +61,25 @@ def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Const
     if len(values) == 1:
         return Constant(*values.values())
     return Choice(list(values.values()), list(totals.values()) if probabilities else None)
+
+
+def _check_text(items: list[Node]) -> None:
+    """Text that stands where a boolean or a number was meant. Among other words, it may be one."""
+    texts = {x.value: x for x in items if isinstance(x.value, str) and not x.is_tagged}
+    if "False" in texts and texts.keys() <= {"True", "False", "None"}:
+        # On a command line the boolean is spelt the same, so the text can only do harm.
+        raise texts["False"].refusal(
+            f"'False' is text, which Python takes for true. Write false, with no quotes. {_AS_TEXT}"
+        )
+    if texts and all(map(_looks_like_a_number, texts)):
+        first = next(iter(texts.values()))
+        first.note(f"{first.shown()} is text. For a number, leave the quotes out. {_AS_TEXT}")
+
+
+def _looks_like_a_number(text: str) -> bool:
+    """But for those that need their quotes, to keep a leading zero or because of their size."""
+    number = parse_number(text)
+    return number is not None and abs(number) < 2**63 and not re.match(r"[-+]?0[^.]", text)
 
 
 def _weights(node: Node, count: int) -> list[float]:
@@ -72,7 +119,7 @@ def _value(node: Node) -> Any:
             raise node.refusal(
                 f"{node.shown()} is not a finite number. Put it in quotes to pass it as text."
             )
-        case str() if node.value.lower() in ("true", "false"):
+        case str() if node.value.lower() in ("true", "false") and not node.is_tagged:
             node.note(
                 f"{node.shown()} is text, and Python takes any such text for true, even 'False'. "
                 f"For a boolean, write {node.value.lower()} without quotes."

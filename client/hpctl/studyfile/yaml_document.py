@@ -129,7 +129,7 @@ def _scalar(event: yaml.ScalarEvent, place: Place) -> Node:
     text = event.value
     place.check_text(text)
     if event.tag not in _TYPED_TAGS and (event.style or event.tag):
-        return Node(place, text)
+        return Node(place, text, is_tagged=event.tag is not None)
     if text.lower() in _WORDS:
         return Node(place, _WORDS[text.lower()], text)
     number = parse_number(text)

@@ -1,0 +1,81 @@
+"""Looks in the script for argparse options that would misread the booleans that they are passed."""
+
+import ast
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpctl.studyfile.node import Node
+from hpctl.studyfile.parameters import possible_values
+from hpd.protocol.command import macros_in
+from hpd.protocol.python_command import parse_python
+from hpd.protocol.spec import Parameter
+
+_LARGEST_SCRIPT = 2**20
+_FLAGS_REMEDY = "write ${args_no_boolean_flags} for ${args} in `command`"
+
+
+def check_switches(node: Node, command: list[str], parameters: Sequence[Parameter]) -> None:
+    """`node` is the study's `parameters`."""
+    python = parse_python(command)
+    if not python or python.is_module or {"args", "args_no_equals"}.isdisjoint(macros_in(command)):
+        return
+    switches = {
+        parameter.name: values
+        for parameter in parameters
+        if len(parameter.path) == 1
+        and (values := {str(x).lower() for x in possible_values(parameter.domain)})
+        and values <= {"true", "false", "0", "1"}
+    }
+    tree = _parse(Path(python.target)) if switches else None
+    if tree is None:
+        return
+    for name, values in switches.items():
+        options = _options(tree, f"--{name}")
+        if not options:
+            continue
+        entry, where = node.entries("")[name], f"{python.target}:{options[0].lineno}"
+        if all(_keyword(call, "action") == "'store_true'" for call in options):
+            raise entry.refusal(
+                f"--{name} takes no value in {where}, but would be passed one. "
+                f"List true and false here, and {_FLAGS_REMEDY}."
+            )
+        falsy = sorted(values & {"false", "0"})
+        if falsy and all(_keyword(call, "type") == "bool" for call in options):
+            text = (
+                f"--{name} has `type=bool` in {where}, which reads the text {falsy[-1].title()} as "
+                f'true. Give it `action="store_true"` instead, and {_FLAGS_REMEDY}.'
+            )
+            if not _may_read_wandb_config(tree):
+                raise entry.refusal(text)
+            entry.note(f"{text} wandb.config has the right value.")
+
+
+def _parse(script: Path) -> ast.Module | None:
+    """What is wrong with the script itself is for its own interpreter to say."""
+    try:
+        if not script.is_file() or script.stat().st_size > _LARGEST_SCRIPT:
+            return None
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(script.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _options(tree: ast.Module, flag: str) -> list[ast.Call]:
+    return [
+        call
+        for call in ast.walk(tree)
+        if isinstance(call, ast.Call)
+        and getattr(call.func, "attr", None) == "add_argument"
+        and any(isinstance(word, ast.Constant) and word.value == flag for word in call.args)
+    ]
+
+
+def _keyword(call: ast.Call, name: str) -> str | None:
+    return next((ast.unparse(each.value) for each in call.keywords if each.arg == name), None)
+
+
+def _may_read_wandb_config(tree: ast.Module) -> bool:
+    names = {getattr(each, "id", None) or getattr(each, "module", None) for each in ast.walk(tree)}
+    return "wandb" in names and any(getattr(x, "attr", None) == "config" for x in ast.walk(tree))
