@@ -247,6 +247,7 @@ def test_a_trainer_reports_once_under_its_own_names_and_once_under_wandbs(hpd):
     assert stored(hpd, "eval_loss") == stored(hpd, "eval/loss")
     assert [len(stored(hpd, name)) for name in ("train_loss", "own")] == [1, 2]
     assert (study["notes"], study["best"]["step"]) == ([], 4)
+    assert study["best"]["attempts"][0]["start"] == "warm"
 
 
 def test_a_job_has_no_parameter_file_and_a_folder_of_runs_is_not_taken_for_wandb(hpd, tmp_path):
