@@ -6,6 +6,7 @@ import resource
 import shutil
 from difflib import get_close_matches
 
+from hpctl import kernel
 from hpd.protocol.command import ENVVAR, MACRO, macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of
@@ -16,26 +17,31 @@ _INTERPRETERS = ("sh", "bash", "dash", "zsh", "Rscript", "julia", "node", "perl"
 
 
 def capture() -> Submitter:
-    umask = os.umask(0)
+    umask = os.umask(0o077)  # meanwhile, another thread may create a file
     os.umask(umask)
     kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
     limits = {kind: resource.getrlimit(kind)[0] for kind in kinds}
     try:
-        return Submitter(os.getcwd(), dict(os.environb), umask, limits)
+        return Submitter(os.getcwd(), kernel.for_trials(os.environb), umask, limits)
     except FileNotFoundError:
         raise Refusal("The current directory has been deleted. Change to another.") from None
 
 
-def check_command(command: list[str]) -> None:
+def interpreter() -> str:
+    return "python" if shutil.which("python") else "python3"
+
+
+def check_command(command: list[str], here: Submitter) -> None:
+    path = os.fsdecode(here.env[b"PATH"]) if b"PATH" in here.env else None
     for macro in macros_in(command):
         name = macro.removeprefix(ENVVAR)
-        if name != macro and name not in os.environ and not name.startswith("HPD_"):
+        if name != macro and os.fsencode(name) not in here.env and not name.startswith("HPD_"):
             raise Refusal(f"The command uses ${{{macro}}}, which is not set. Set {name} first.")
     words = without_env(command)  # the sweep format's default command begins with `env`
     # What `env` finds depends on its own options, and on a PATH that it sets.
     is_plain = words and words[0][:1] != "-" and not any(x.startswith("PATH=") for x in command)
     program = words[0] if is_plain else command[0]
-    if not MACRO.search(program) and shutil.which(program) is None:
+    if not MACRO.search(program) and shutil.which(program, path=path) is None:
         if os.path.isfile(program):
             how = f"python {program}" if program.endswith(".py") else f"./{program}, after chmod +x"
             raise Refusal(f"Cannot run {program!r} by itself. Write: {how}")

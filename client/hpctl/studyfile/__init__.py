@@ -1,5 +1,5 @@
-"""Reads a study file, in YAML, TOML or JSON, into the spec that the daemon takes."""
+"""Reads a study, from YAML, TOML, JSON or a dict, into the spec that the daemon takes."""
 
-from hpctl.studyfile.study import Loaded, load
+from hpctl.studyfile.study import Loaded, load, load_mapping
 
-__all__ = ["Loaded", "load"]
+__all__ = ["Loaded", "load", "load_mapping"]

@@ -1,7 +1,6 @@
 """Reads a study's command: fills the macros that are known at submit and checks the others."""
 
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -10,6 +9,7 @@ from hpctl.studyfile.keys import nearest
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
 from hpctl.studyfile.parameters import possible_values
 from hpctl.studyfile.words import SHELL_REMEDY, home, split
+from hpctl.submitter import interpreter
 from hpd.protocol.command import (
     ARGS_MACROS,
     BUILT_IN_MACROS,
@@ -38,7 +38,7 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
     _check_first_word(node, typed[0][1] if typed else "")
 
     names = _parameter_macros(parameters)
-    fixed = {"env": "/usr/bin/env", "interpreter": _interpreter()}
+    fixed = {"env": "/usr/bin/env", "interpreter": interpreter()}
     if "program" in keys:
         fixed["program"] = _program(keys["program"])
     words = []
@@ -95,10 +95,6 @@ def _check_first_word(node: Node, word: str) -> None:
         raise node.refusal(
             f"`{word}` needs a shell, and the command runs without one. {SHELL_REMEDY}"
         )
-
-
-def _interpreter() -> str:
-    return "python" if shutil.which("python") else "python3"
 
 
 def _program(node: Node) -> str:

@@ -1,16 +1,17 @@
 """Reads a study's own keys, and checks that they make sense together."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from msgspec import Struct
 
 from hpctl.studyfile.command import read_command
 from hpctl.studyfile.document import read_document
 from hpctl.studyfile.keys import Keys, one_of, squash
-from hpctl.studyfile.node import Node, Source
+from hpctl.studyfile.node import Node, Place, Source
+from hpctl.studyfile.objects import read_object
 from hpctl.studyfile.parameters import read_parameters
 from hpctl.studyfile.stopping import read_early_terminate
 from hpctl.studyfile.switches import check_switches
@@ -96,6 +97,13 @@ def load(path: Path) -> Loaded:
     source = Source(_printable(str(path)))
     spec = _study(read_document(path, source), _printable(path.stem)[:_MAX_NAME])
     return Loaded(spec, sorted(source.notes, key=source.notes.__getitem__))
+
+
+def load_mapping(keys: Mapping[str, Any]) -> Loaded:
+    """The same for a dict. Its name is empty unless it gives one."""
+    source = Source("study")
+    spec = _study(read_object(keys, Place(source)), "")
+    return Loaded(spec, list(source.notes))
 
 
 def _printable(text: str) -> str:

@@ -1,0 +1,84 @@
+"""The options of a submission, which the command line and Python read by the same rules."""
+
+import math
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import Any, TypedDict
+
+import click
+
+from hpd.protocol.errors import Refusal
+from hpd.protocol.units import parse_duration, parse_size
+
+_WHOLE = 2**31
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `submit` and `dry_run`. None is the same as leaving one out."""
+
+    name: str | None
+    gpus: int | None
+    ranks: int | None
+    gpu_memory: str | None
+    cpus: float | None
+    memory: str | None
+    max_concurrent: int | None
+    priority: int | None
+    timeout: float | str | None
+    stall_timeout: float | str | None
+    warm_start: bool | None
+    intercept: bool | None
+
+
+def _size_or(*words: str) -> Callable[[str], int | str]:
+    return lambda text: text.lower() if text.lower() in words else parse_size(text)
+
+
+def _patience(text: str) -> float:
+    return math.inf if text.lower() == "off" else parse_duration(text)
+
+
+def _cores(text: str) -> float:
+    if not 0.001 <= float(text) < math.inf:
+        raise ValueError(f"{text} is not a number of cores. Give one above 0.")
+    return float(text)
+
+
+TYPES: dict[str, Any] = {
+    "name": click.STRING,
+    "gpus": click.IntRange(0, _WHOLE),
+    "ranks": click.IntRange(1, 1024),
+    "gpu_memory": _size_or("auto", "exclusive"),
+    "cpus": _cores,
+    "memory": _size_or("auto"),
+    "max_concurrent": click.IntRange(1, _WHOLE),
+    "priority": click.IntRange(-_WHOLE, _WHOLE),
+    "timeout": parse_duration,
+    "stall_timeout": _patience,
+    "warm_start": click.BOOL,
+    "intercept": click.BOOL,
+}
+
+
+def read_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Python's values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
+    settings = {}
+    for name, value in given.items():
+        if name not in TYPES:
+            raise Refusal(f"There is no option {name!r}. {_instead_of(name)}")
+        if value is not None:
+            try:
+                settings[name] = TYPES[name](str(value))
+            except (ValueError, click.BadParameter) as error:
+                raise Refusal(f"Invalid value for {name}: {error}") from None
+    return settings
+
+
+def _instead_of(name: str) -> str:
+    if name == "wait":
+        return "Call .wait() on the study that submit() returns."
+    if name == "dry_run":
+        return "Call hpctl.dry_run() instead."
+    if close := get_close_matches(name, TYPES, 1, 0.75):
+        return f"Did you mean {close[0]}?"
+    return f"A study's other keys go in its file or dict. The options are {', '.join(TYPES)}."
