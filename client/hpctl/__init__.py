@@ -1,1 +1,61 @@
-"""The thin client of the hpd daemon."""
+"""Submit, follow and read hpd's studies from Python.
+
+    study = hpctl.submit("study.yaml")
+    study.wait()
+    study.best().params
+
+Only the names in `__all__` are public. They load on first use, so that the command starts quickly.
+"""
+
+__all__ = [
+    "Attempt",
+    "Best",
+    "Card",
+    "DryRun",
+    "HpdError",
+    "NoDaemon",
+    "Options",
+    "Refusal",
+    "Status",
+    "Study",
+    "StudyFailed",
+    "Trial",
+    "WaitTimeout",
+    "Why",
+    "dry_run",
+    "gpus",
+    "studies",
+    "study",
+    "submit",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hpctl.api import dry_run, gpus, studies, study, submit
+    from hpctl.handle import Study, StudyFailed
+    from hpctl.options import Options
+    from hpctl.results import Attempt, Best, Card, Status, Trial, Why
+    from hpctl.submission import DryRun
+    from hpctl.waiting import WaitTimeout
+    from hpd.protocol.errors import HpdError, NoDaemon, Refusal
+else:
+    _NAMES = {
+        "hpctl.api": "dry_run gpus studies study submit",
+        "hpctl.handle": "Study StudyFailed",
+        "hpctl.options": "Options",
+        "hpctl.results": "Attempt Best Card Status Trial Why",
+        "hpctl.submission": "DryRun",
+        "hpctl.waiting": "WaitTimeout",
+        "hpd.protocol.errors": "HpdError NoDaemon Refusal",
+    }
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        for module, names in _NAMES.items():
+            if name in names.split():
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'hpctl' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -4,19 +4,27 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import click
 
-from hpctl import phrases
+from hpctl import kernel, phrases
 from hpctl.output import print_json, remark, say
 from hpd.protocol.connection import ride_through
+from hpd.protocol.errors import HpdError
 from hpd.protocol.messages import GetStudy, Studies
 from hpd.protocol.text import one_line
 from hpd.protocol.views import StudyView
 
 _BAR = 20
+_CELL_COLUMNS = 100
+_POLL = 0.1
+
+
+class WaitTimeout(HpdError, TimeoutError):
+    """The time to wait ran out. The study goes on."""
 
 
 @contextlib.contextmanager
@@ -35,17 +43,50 @@ def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def follow(study: StudyView, notes_shown: int = 0) -> StudyView:
+def changes(
+    id: int, on_gap: Callable[[str], None], timeout: float | None = None
+) -> Iterator[StudyView]:
+    """The study as it is, then at each change until it is over, through restarts of the daemon."""
+    # A followed request blocks until there is news, so with a timeout the study is polled.
+    request = GetStudy(str(id), follow=timeout is None)
+    began: float | None = None
+
+    def in_time() -> GetStudy:
+        nonlocal began
+        if began is None:
+            began = time.monotonic()
+        elif timeout is not None and time.monotonic() - began >= timeout:
+            raise WaitTimeout(
+                f"Study {id} was not seen to end within {timeout:g} s. "
+                "It goes on: wait again, or cancel it."
+            )
+        return request
+
+    last = None
+    while True:
+        for answer in ride_through(in_time, Studies, on_gap):
+            if answer.studies[0] != last:
+                yield (last := answer.studies[0])
+        if last and last.is_over:
+            return
+        time.sleep(_POLL)
+
+
+def follow(
+    study: StudyView,
+    notes_shown: int = 0,
+    timeout: float | None = None,
+    on_news: Callable[[StudyView], None] = lambda study: None,
+) -> StudyView:
     line = _StatusLine()
-    request = GetStudy(str(study.id), follow=True)
 
     def on_gap(text: str) -> None:
         line.clear()
         remark(text)
 
     try:
-        for answer in ride_through(lambda: request, Studies, on_gap):
-            (study,) = answer.studies
+        for news in changes(study.id, on_gap, timeout):
+            on_news(study := news)
             for note in study.notes[notes_shown:]:
                 line.clear()
                 remark(f"note: {note}")
@@ -73,10 +114,11 @@ def conclude(study: StudyView, as_json: bool, output_shown: bool = False) -> NoR
 
 
 class _StatusLine:
-    """Redrawn in place on a terminal. Elsewhere, a new line for each trial that ends."""
+    """Redrawn in place on a terminal or in a cell. Elsewhere, a line for each trial that ends."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._in_cell = kernel.is_running()
+        self._live = self._in_cell or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
         self._shown: object = None
 
     def show(self, study: StudyView) -> None:
@@ -87,14 +129,19 @@ class _StatusLine:
         parts += [f"best {phrases.best(study)}"] * bool(study.best)
         text = ", ".join(parts) + (f"; {one_line(study.reason)}" if study.reason else "")
         if self._live:
-            columns = os.get_terminal_size(2).columns or 80
+            columns = _CELL_COLUMNS if self._in_cell else os.get_terminal_size(2).columns or 80
             if study.planned and len(text) + _BAR + 4 <= columns:
                 text = f"[{'#' * (_BAR * phrases.ended(study) // study.planned):-<{_BAR}}] {text}"
-            click.echo(f"\r\x1b[K{text[: columns - 1]}", err=True, nl=False)
+            self._draw(text[: columns - 1])
         elif self._shown != (news := (phrases.ended(study), study.reason)):
             self._shown = news
             remark(text)
 
     def clear(self) -> None:
         if self._live:
-            click.echo("\r\x1b[K", err=True, nl=False)
+            self._draw("")
+
+    def _draw(self, text: str) -> None:
+        # A cell's output knows carriage returns, but no sequence that erases.
+        drawn = f"\r{text:<{_CELL_COLUMNS}}\r" if self._in_cell else f"\r\x1b[K{text}"
+        click.echo(drawn, err=True, nl=False)

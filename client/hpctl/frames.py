@@ -1,0 +1,83 @@
+"""Lays a study's trials out as a pandas DataFrame."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hpd.protocol.spec import Objective
+from hpd.protocol.views import TrialView
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def of_trials(objectives: Sequence[Objective], trials: Sequence[TrialView]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"A DataFrame needs pandas ({error}). Install it: {sys.executable} -m pip install "
+            "pandas. Or use trials(), which needs nothing.",
+            name="pandas",
+        ) from None
+    index = pandas.Index([trial.number for trial in trials], name="trial", dtype="int64")
+    columns = {
+        name: pandas.Series(cells, index=index, dtype=dtype)
+        for name, (cells, dtype) in _columns(objectives, trials).items()
+    }
+    return pandas.DataFrame(columns, index=index)
+
+
+def _columns(
+    objectives: Sequence[Objective], trials: Sequence[TrialView]
+) -> dict[str, tuple[list[Any], str | None]]:
+    """Each column's cells and dtype, in order."""
+    last: dict[str, tuple[list[Any], str | None]] = {
+        "step": ([trial.step for trial in trials], "Int64"),
+        "seconds": ([_seconds(trial) for trial in trials], "float64"),
+        "reason": ([trial.reason for trial in trials], None),
+        "checkpoint": ([trial.checkpoint for trial in trials], None),
+        "dir": ([trial.dir for trial in trials], None),
+    }
+    columns: dict[str, tuple[list[Any], str | None]] = {
+        "state": ([trial.state for trial in trials], None)
+    }
+
+    def add(prefix: str, name: str, cells: list[Any], dtype: str | None) -> None:
+        while name in columns or name in last or name == "trial":
+            name = f"{prefix}.{name}"
+        columns[name] = cells, dtype
+
+    for at, objective in enumerate(objectives):
+        values = [x.values[at] if x.values and at < len(x.values) else None for x in trials]
+        add("values", objective.name, values, "float64")
+    params = [dict(_leaves(trial.params)) for trial in trials]
+    for path in dict.fromkeys(path for row in params for path in row):
+        cells = [row.get(path) for row in params]
+        add("params", ".".join(path), cells, _dtype(cells))
+    # Always prefixed, as a Trainer reports `learning_rate`, which is also the commonest parameter.
+    for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
+        add("metrics", f"metrics.{name}", [x.metrics.get(name) for x in trials], "float64")
+    return columns | last
+
+
+def _leaves(
+    group: Mapping[str, Any], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in group.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*path, name))
+        else:
+            yield (*path, name), value
+
+
+def _dtype(cells: list[Any]) -> str | None:
+    """Left to itself, pandas turns whole numbers into floats where one is missing."""
+    given = [cell for cell in cells if cell is not None]
+    has_gaps = 0 < len(given) < len(cells)
+    return "Int64" if has_gaps and all(type(x) is int and x < 2**63 for x in given) else None
+
+
+def _seconds(trial: TrialView) -> float | None:
+    spans = [x.ended - x.started for x in trial.attempts if x.started and x.ended]
+    return sum(spans) if spans else None
