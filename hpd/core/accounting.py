@@ -5,18 +5,18 @@ attempts the larger of its lease and its use.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from hpd.core.needs import MIB
-from hpd.core.records import Lease, Share, Use
-from hpd.core.state import Reservation, State
+from hpd.core.records import JOB, Lease, Share, Use
+from hpd.core.state import Reservation, State, Study
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
 HEADROOM = 128 * MIB
-_DRAINING = "`hpd stop --drain` is waiting for running trials, so no more start"
 
 
 class Holder(Struct, frozen=True):
@@ -56,10 +56,15 @@ class CardAccount(Struct):
     others: list[CardProcess] = []
     computing: bool = False  # someone else is
     clearing: bool = False
+    parked: dict[int, Tenant] = {}  # what waiting drivers keep, by study. It is not a lease
 
     @property
     def usable(self) -> int:
-        return max(self.card.capacity - self.foreign, 0)
+        return max(self.card.capacity - self.foreign - self.kept_by_drivers, 0)
+
+    @property
+    def kept_by_drivers(self) -> int:
+        return sum(tenant.memory for tenant in self.parked.values())
 
     @property
     def is_idle(self) -> bool:
@@ -99,7 +104,7 @@ class Account(Struct):
     ram: int = 0
     promised: int = 0  # RAM that is leased, but not in use and so still counted as available
     reservation: Reservation | None = None
-    closed: str | None = None
+    draining: bool = False
 
     @property
     def free_cpus(self) -> float:
@@ -129,7 +134,7 @@ class Account(Struct):
         returned = sum(holder.ram_in_use for holder in self.holders)
         cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
         machine = replace(machine, available=machine.available + returned)
-        return Account(machine, cards, closed=self.closed)
+        return Account(machine, cards, draining=self.draining)
 
 
 def accounts(state: State) -> dict[str, Account]:
@@ -137,9 +142,11 @@ def accounts(state: State) -> dict[str, Account]:
         node: Account(machine, {card.uuid: CardAccount(card) for card in machine.gpus.cards})
         for node, machine in state.machines.items()
     }
-    labels = {}
+    labels, waiting = {}, []
     for study, trial, lease in state.leases():
-        if trial:
+        if trial and trial is study.waiting_driver:
+            waiting.append(study)
+        elif trial:
             labels[trial.attempt_id] = label = study.label(trial)
             books[lease.node].charge(lease, label, trial.attempt_id, trial.attempts[-1].use)
         else:
@@ -152,17 +159,39 @@ def accounts(state: State) -> dict[str, Account]:
                 holder = Holder(f"{gone.label} (just ended)", gone.attempt)
                 account.tenants.append(Tenant(holder, gone.share.memory, gone.share))
     for node, book in books.items():
-        book.closed = _DRAINING if state.drains else book.machine.disk_fault
+        book.draining = bool(state.drains)
         for uuid, account in book.cards.items():
-            _take_in_use(account, labels, node in state.sighted)
+            uses = use_by_attempt(account.card)
+            _park(account, uses, waiting, node in state.sighted)
+            _take_in_use(account, uses, labels, node in state.sighted)
             account.computing = (node, uuid) in state.spells
     return books
 
 
-def _take_in_use(account: CardAccount, labels: dict[AttemptId, str], sighted: bool) -> None:
-    card, uses = account.card, use_by_attempt(account.card)
+def parked_by(books: Iterable[Account], study: int) -> int:
+    cards = (card for account in books for card in account.cards.values())
+    return min((card.parked[study].memory for card in cards if study in card.parked), default=0)
+
+
+def _park(
+    account: CardAccount, uses: dict[AttemptId, int], waiting: list[Study], sighted: bool
+) -> None:
+    for study in waiting:
+        job, driver = study.running[JOB], study.progress.driver
+        assert driver is not None
+        memory = uses.pop(job.attempt_id, 0)
+        if not sighted and any(x.uuid == account.card.uuid for x in driver.lease.cards):
+            memory = min(driver.held, account.card.used - account.kept_by_drivers)
+        if memory > 0:
+            account.parked[study.id] = Tenant(Holder(study.label(job), job.attempt_id), memory)
+
+
+def _take_in_use(
+    account: CardAccount, uses: dict[AttemptId, int], labels: dict[AttemptId, str], sighted: bool
+) -> None:
+    card = account.card
     account.others = [process for process in card.processes if not process.attempt]
-    account.foreign = card.used - sum(uses.values())
+    account.foreign = card.used - sum(uses.values()) - account.kept_by_drivers
     if not sighted and not uses and account.tenants and not card.unified:
         # Under WSL or in a container our processes can't be told from others. What has come since
         # our first attempt did is taken as ours.

@@ -6,11 +6,15 @@ from msgspec import Struct
 
 from hpd.core.records import Lease, Trial
 from hpd.core.state import Study
-from hpd.protocol.attempts import Report
+from hpd.protocol.attempts import News, Report
 from hpd.protocol.machine import AttemptId
 
 
 class SaveStudy(Struct, frozen=True):
+    study: Study
+
+
+class SaveSpec(Struct, frozen=True):
     study: Study
 
 
@@ -59,6 +63,12 @@ class Vouch(Struct, frozen=True):
     node: str
 
 
+class Inform(Struct, frozen=True):
+    attempt: AttemptId
+    node: str
+    news: News
+
+
 class Release(Struct, frozen=True):
     """The attempt's end is on record, so its journal can go, and its cards should be read again."""
 
@@ -72,6 +82,6 @@ class Retire(Struct, frozen=True):
     study: int
 
 
-Write = SaveStudy | SaveTrial | SaveReport | DropReports
-Effect = Suggest | Tell | Launch | Stop | Vouch | Release | Retire
+Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports
+Effect = Suggest | Tell | Launch | Stop | Vouch | Inform | Release | Retire
 Action = Write | Effect

@@ -2,7 +2,7 @@
 
 import math
 
-from hpd.core import measuring, results, retries
+from hpd.core import drivers, measuring, results, retries
 from hpd.core.actions import (
     Action,
     DropReports,
@@ -14,18 +14,23 @@ from hpd.core.actions import (
 )
 from hpd.core.events import CodeChanged, Journaled, Lost
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Outcome, Phase, Series, Trial
+from hpd.core.records import Completed, Outcome, Phase, Pruned, Series, Trial
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import (
     Checkpoint,
+    Chosen,
+    Concluded,
     Exit,
     Note,
     OutOfMemory,
     Report,
     Retract,
+    Returning,
+    Searching,
     Stage,
     Start,
     Usage,
+    Wanted,
 )
 
 
@@ -60,6 +65,12 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
             attempt.use.exercised_at = now
         case OutOfMemory():
             actions += retries.on_out_of_memory(trial)
+        case Searching() | Wanted() | Returning():
+            actions += drivers.apply(state, study, trial, event.entry, now)
+        case Chosen(params=params) if study.progress.driver:
+            trial.params = params
+        case Concluded() if study.progress.driver:
+            attempt.concluded = event.entry
         case Exit() as exit:
             attempt.ended, attempt.status = exit.at, exit.status
             return _close(state, study, trial, *retries.after_exit(state, study, trial, exit), now)
@@ -83,7 +94,7 @@ def flag_change(state: State, event: CodeChanged) -> list[Action]:
     trial.attempts[-1].changed = event.files[:10]
     text = (
         f"{event.files[0]} has changed since the study was submitted, and hpd could not freeze it. "
-        f"Trial {trial.number} is the first to run other code; `hpctl trials` marks them all."
+        f"Trial {max(trial.number, 0)} is the first to run other code; `hpctl trials` marks each."
     )
     return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 
@@ -105,16 +116,25 @@ def _close(
 ) -> list[Action]:
     attempt = trial.attempts[-1]
     attempt.outcome = outcome
+    driver = study.progress.driver
+    last = driver.lease if driver and trial is study.waiting_driver else attempt.lease
     state.clearing += [
-        Clearing(attempt.lease.node, trial.attempt_id, study.label(trial), share, now)
-        for share in attempt.lease.cards
+        Clearing(last.node, trial.attempt_id, study.label(trial), share, now)
+        for share in last.cards
     ]
-    measuring.conclude(study, trial, isinstance(phase, Completed), state.watched_since or 0)
     study.move(trial, phase)
-    results.count_in(study, trial)
+    if study.is_driver(trial):
+        consequences = drivers.after_attempt(study, trial)
+    else:
+        consequences = []
+        measuring.conclude(
+            study, trial, isinstance(phase, Completed | Pruned), state.watched_since or 0
+        )
+        results.count_in(study, trial)
     return [
         SaveTrial(trial),
         SaveStudy(study),
-        Release(trial.attempt_id, attempt.lease),
+        Release(trial.attempt_id, last),
         Tell(trial),
+        *consequences,
     ]

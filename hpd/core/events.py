@@ -22,6 +22,7 @@ class Submitted(Struct, frozen=True):
     spec: StudySpec  # as `admission.accept` returned it
     notes: list[str] = []
     code: Origin | None = None
+    intercepts: bool = False
 
 
 class Suggested(Struct, frozen=True):

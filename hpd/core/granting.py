@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from hpd.core import accounting, results
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
 from hpd.core.admission import never_fits
-from hpd.core.needs import Need, need_of
+from hpd.core.needs import Need, need_of, need_to_return
 from hpd.core.placement import place, ram_for
-from hpd.core.reasons import AtLimit, InLine, NeverFits, OnHold
-from hpd.core.records import Attempt, Lease, Running, Trial, Use
+from hpd.core.reasons import AtLimit, Closed, InLine, NeverFits, OnHold
+from hpd.core.records import JOB, Attempt, Lease, Running, Trial, Use
 from hpd.core.reserving import reserve
 from hpd.core.state import State, Study
 
@@ -110,6 +110,14 @@ class _Round:
 
     def _grant_one(self, study: Study) -> bool:
         line: list[Trial | None] = list(islice(_in_line(study), LOOKAHEAD))
+        driver = study.progress.driver
+        if driver and driver.stage == "returning":
+            return self._bring_back(study)
+        if driver and (pause := self._pause_of_driver(study)):
+            study.blocked = pause
+            return False
+        if driver and JOB in study.waiting:
+            line = [study.waiting[JOB]]
         has_places = len(line) < LOOKAHEAD and len(study.parked) < MOST_PARKED
         if has_places and not study.sampling and results.wants_new_trial(study):
             line.append(None)  # its parameters are chosen only once there is room
@@ -117,7 +125,7 @@ class _Round:
             if study.has_budget and results.is_hopeless(study):
                 study.blocked = OnHold(study.progress.failures.count)
             return False
-        held = len(study.running) + (study.sampling is not None)
+        held = len(study.running) + (study.sampling is not None) - bool(study.waiting_driver)
         if held >= (study.spec.max_concurrent or held + 1):
             study.blocked = study.blocked or AtLimit(held)
             return False
@@ -130,7 +138,9 @@ class _Round:
             found = place(self._books.values(), need)
             if isinstance(found, Lease):
                 return self._grant(study, first, found)
-            objections = [never_fits(x.machine, study.spec.resources) for x in self._books.values()]
+            objections = [
+                never_fits(x.machine, study.spec_of(first).resources) for x in self._books.values()
+            ]
             study.blocked = NeverFits(str(objections[0])) if all(objections) else found
             if first is not None:
                 study.reasons[first.number] = study.blocked
@@ -146,18 +156,58 @@ class _Round:
                 study.reasons[trial.number] = found
         return False
 
+    def _pause_of_driver(self, study: Study) -> Closed | None:
+        driver, job = study.progress.driver, study.running.get(JOB)
+        assert driver is not None
+        if job and (driver.stage == "outside" or job.phase != Running()):
+            is_needed = study.waiting or results.wants_new_trial(study)
+            return Closed("its script is being run again") if is_needed else None
+        if job:
+            return None
+        older = self._state.studies.get(driver.behind) if driver.behind is not None else None
+        if older and JOB in older.running and JOB in study.waiting:
+            return Closed(
+                f"its script has made room for that of {older.spec.name}, and runs after it"
+            )
+        driver.behind = None
+        is_ready = JOB in study.waiting and not study.running
+        return Closed("its trials are being stopped") if study.waiting and not is_ready else None
+
+    def _bring_back(self, study: Study) -> bool:
+        """Gives a driver a lease again, on the cards that it has open."""
+        driver, job = study.progress.driver, study.running[JOB]
+        assert driver is not None
+        if len(study.running) > 1 or job.phase != Running():
+            return False
+        account = self._books[driver.lease.node]
+        need = need_to_return(study, accounting.parked_by([account], study.id))
+        lease = place([account], need)
+        if not isinstance(lease, Lease):
+            study.blocked = lease
+            self._reserve(study, job, need)
+            return False
+        shares = []
+        for share in lease.cards:
+            own = account.cards[share.uuid].parked.pop(study.id, None)
+            shares.append(replace(share, memory=share.memory + (own.memory if own else 0)))
+        attempt = job.attempts[-1]
+        attempt.lease, driver.stage = replace(lease, cards=tuple(shares)), "outside"
+        account.charge(attempt.lease, study.label(job), job.attempt_id, attempt.use)
+        self._actions += [*_join(self._state, job, attempt.lease), SaveTrial(job), SaveStudy(study)]
+        attempt.use.alone &= all(share.whole for share in shares)
+        return False
+
     def _try_to_reserve(self, study: Study, trial: Trial | None, need: Need) -> None:
-        if self._state.reservation is not None:
-            return
         # One trial that is being measured will soon tell; emptying a card for a second is waste.
-        attempts = (running.attempts[-1] for running in study.running.values())
-        if need.mode == "measure" and any(x.use.measured is None for x in attempts):
-            return
-        made = self._state.reservation = reserve(
-            self._books.values(), study.id, study.label(trial), need
-        )
-        if made:
-            self._books[made.node].reservation = made
+        attempts = (x.attempts[-1] for x in study.running.values() if not study.is_driver(x))
+        if need.mode != "measure" or all(x.use.measured is not None for x in attempts):
+            self._reserve(study, trial, need)
+
+    def _reserve(self, study: Study, trial: Trial | None, need: Need) -> None:
+        if self._state.reservation is None:
+            made = reserve(self._books.values(), study.id, study.label(trial), need)
+            if made:
+                self._state.reservation = self._books[made.node].reservation = made
 
     def _must_keep_order(self, study: Study, first: Trial) -> bool:
         reservation = self._state.reservation
@@ -181,20 +231,14 @@ def _in_line(study: Study) -> Iterator[Trial]:
 
 
 def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Action]:
-    if trial is next(_in_line(study)):
+    if study.is_driver(trial) or trial is next(_in_line(study)):
         study.turn, study.passes = state.next_turn(), 0
     else:
         study.passes += 1
     busy = study.progress.footprint.busy
     use = Use(busy=busy, samples=10 * bool(busy))  # what the study has shown counts for something
     use.alone = bool(lease.cards) and all(share.whole for share in lease.cards)
-    joined = {share.uuid for share in lease.cards}
-    actions: list[Action] = []
-    for _, other, held in state.leases() if joined else ():
-        is_joined = held.node == lease.node and any(share.uuid in joined for share in held.cards)
-        if other and is_joined and other.attempts[-1].use.alone:
-            other.attempts[-1].use.alone = False
-            actions.append(SaveTrial(other))
+    actions = _join(state, trial, lease)
     trial.attempts.append(Attempt(len(trial.attempts), lease, use=use))
     trial.metrics, trial.step = {}, None
     study.move(trial, Running())
@@ -204,3 +248,15 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
         SaveStudy(study),
         Launch(trial.attempt_id, study, trial.params, lease),
     ]
+
+
+def _join(state: State, trial: Trial, lease: Lease) -> list[Action]:
+    """Those who are on its cards are no longer alone."""
+    joined = {share.uuid for share in lease.cards}
+    actions: list[Action] = []
+    for _, other, held in state.leases() if joined else ():
+        is_joined = held.node == lease.node and any(share.uuid in joined for share in held.cards)
+        if other and other is not trial and is_joined and other.attempts[-1].use.alone:
+            other.attempts[-1].use.alone = False
+            actions.append(SaveTrial(other))
+    return actions

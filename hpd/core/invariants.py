@@ -30,14 +30,17 @@ def _of_study(study: Study) -> list[str]:
     progress, limit = study.progress, study.spec.max_concurrent
     wants_room = study.waiting or (results.wants_new_trial(study) and not study.sampling)
     live = progress.counts.get("waiting", 0), progress.counts.get("running", 0)
+    waiting, running = (
+        sum(not study.is_driver(trial) for trial in trials.values())
+        for trials in (study.waiting, study.running)
+    )
     checks = {
         "has lost a trial": sum(progress.counts.values()) == progress.made
-        and (len(study.waiting), len(study.running)) == live,
+        and (waiting, running) == live,
         "files a trial wrongly": all(isinstance(t.phase, Waiting) for t in study.waiting.values())
         and all(isinstance(t.phase, Running) for t in study.running.values()),
         "is over its budget": progress.budget is None or progress.made <= progress.budget,
-        "is over max_concurrent": limit is None
-        or len(study.running) + (study.sampling is not None) <= limit,
+        "is over max_concurrent": limit is None or running + (study.sampling is not None) <= limit,
         "waits without a reason": not wants_room or study.blocked is not None,
         "is over but still held": results.ending(study, 0) is None,
     }

@@ -35,7 +35,7 @@ def take_usage(study: Study, trial: Trial, usage: Usage, now: float) -> list[Act
     if usage.torch and trial.attempts[-1].lease.cards:
         use.by_torch = True
         _raise_peak(use, usage.torch + CONTEXT, now)
-    return _learn(study, trial) if use.measured is not None else []
+    return [] if use.measured is None or study.is_driver(trial) else _learn(study, trial)
 
 
 def take_in(state: State, seen: Seen) -> list[Action]:
@@ -59,6 +59,8 @@ def take_in(state: State, seen: Seen) -> list[Action]:
     single = {card.uuid for card in machine.gpus.cards if card.single_process}
     for study, trial in running:
         attempt = trial.attempts[-1]
+        if study.is_driver(trial):
+            continue
         if attempt.use.measured is None and not machine.gpus.fault and _has_shown_need(trial, now):
             attempt.use.measured = attempt.use.gpu or 0
             _shrink(study, trial, single)
@@ -131,15 +133,16 @@ def _flag_strays(state: State, card: Card) -> list[Action]:
     actions: list[Action] = []
     for process in card.processes:
         found = state.running_trial(process.attempt) if process.attempt else None
-        if found is None:
+        if found is None or found[1] is found[0].waiting_driver:
             continue
         study, trial = found
         attempt = trial.attempts[-1]
         if card.index not in [*attempt.strayed, *(share.index for share in attempt.lease.cards)]:
             attempt.strayed.append(card.index)
             text = (
-                f"Trial {trial.number} uses GPU {card.index}, which it was not leased. Its memory "
-                "is counted there. Remove whatever sets CUDA_VISIBLE_DEVICES in the script."
+                f"Trial {max(trial.number, 0)} uses GPU {card.index}, which it was not leased. "
+                "Its memory is counted there. Remove whatever sets CUDA_VISIBLE_DEVICES in the "
+                "script."
             )
             actions += [SaveTrial(trial), *add_note(study, Note("stray", text))]
     return actions
@@ -218,6 +221,7 @@ def _observe(study: Study, trial: Trial, kind: Literal["gpu", "ram"], peak: int)
             del known[number]
     fixed = {x.name for x in study.spec.parameters if isinstance(x.domain, Constant)}
     params = {name: value for name, value in trial.params.items() if name not in fixed}
+    params = {} if study.progress.driver else params  # they are not known before a trial starts
     known[trial.number] = Observation(params, new)
     if len(known) > _MOST_OBSERVATIONS:
         highest = max(known, key=lambda number: known[number].peak)

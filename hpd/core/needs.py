@@ -3,9 +3,10 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpd.core.estimates import Estimator
-from hpd.core.records import Setbacks, Trial
+from hpd.core.records import JOB, Setbacks, Trial
 from hpd.core.state import Study
 
 MIB = 2**20
@@ -23,6 +24,9 @@ class Need(Struct, frozen=True):
     ram: int | None  # None if nothing is known
     firm_ram: bool
     busy: float
+    study: int = -1
+    finishes: bool = False  # it is for a search whose driver is running, which a drain lets end
+    pins: tuple[str, ...] | None = None  # for a driver that returns: the cards that it has open
 
 
 def padded(peak: float, evidence: int = 0) -> int:
@@ -33,7 +37,7 @@ def padded(peak: float, evidence: int = 0) -> int:
 
 def need_of(study: Study, trial: Trial | None) -> Need:
     """With no trial, the least that the study's next one could need."""
-    ask = study.spec.resources
+    ask = study.spec_of(trial).resources
     setbacks = trial.setbacks if trial else Setbacks()
     mode: Literal["share", "measure", "alone", "largest"] = "share"
     memory = 0
@@ -61,13 +65,25 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         ram=ram,
         firm_ram=ram == ask.memory,
         busy=study.progress.footprint.busy,
+        study=study.id,
+        finishes=study.waiting_driver is not None,
     )
+
+
+def need_to_return(study: Study, held: int) -> Need:
+    """For a driver, beyond what it already holds on each card."""
+    assert study.progress.driver is not None
+    need = need_of(study, study.running[JOB])
+    pins = tuple(share.uuid for share in study.progress.driver.lease.cards)
+    return replace(need, memory=max(need.memory - held, 1), firm_ram=False, pins=pins)
 
 
 def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> int | None:
     observations = getattr(study.progress.footprint, kind)
-    if not observations:
+    if not observations or study.is_driver(trial):
         return None
+    if study.progress.driver:  # a trial's parameters are not known before it starts
+        return int(max(observation.peak for observation in observations.values()))
     if kind not in study.estimators:
         study.estimators[kind] = Estimator(observations.values())
     estimator = study.estimators[kind]

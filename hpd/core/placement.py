@@ -32,11 +32,14 @@ def place(books: Iterable[Account], need: Need) -> Lease | Reason:
 
 
 def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | Reason:
-    if account.closed:
-        return Closed(account.closed)
+    if account.draining and not need.finishes:
+        return Closed("`hpd stop --drain` is waiting for running trials, so no more start")
+    if account.machine.disk_fault:
+        return Closed(account.machine.disk_fault)
     if need.gpus and account.machine.gpus.fault:
         return CardsUnreadable(account.machine.gpus.fault)
-    judged = [(card, obstacle(account, card, need)) for card in account.cards.values() if need.gpus]
+    cards = [x for uuid, x in account.cards.items() if need.pins is None or uuid in need.pins]
+    judged = [(card, obstacle(account, card, need)) for card in cards if need.gpus]
     fitting = [card for card, kind in judged if kind is None]
     if len(fitting) < need.gpus:
         obstacles = tuple(_describe(account, card, kind) for card, kind in judged if kind)
@@ -79,7 +82,9 @@ def ram_for(account: Account, need: Need) -> int:
     return need.ram if need.firm_ram else min(need.ram, machine.memory)
 
 
-def is_largest(account: Account, card: CardAccount, count: int, had: int | None = None) -> bool:
+def is_largest(
+    account: Account, card: CardAccount, count: int, study: int, had: int | None = None
+) -> bool:
     """Whether alone on this card, a trial of `count` cards has all that it could ever have."""
     sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
     if len(sizes) < count:
@@ -87,6 +92,7 @@ def is_largest(account: Account, card: CardAccount, count: int, had: int | None 
     # A desktop will not give its memory back, nor will the system where memory is unified.
     lasting = sum(process.memory or 0 for process in card.others if process.graphics)
     lasting += unexplained(card.card) if card.card.unified else 0
+    lasting += card.parked[study].memory if study in card.parked else 0  # nor will its own driver
     usable = min(card.usable, card.usable if had is None else had)
     missing = card.card.capacity - usable - lasting
     is_clear = missing <= max(card.card.capacity // 10, 1536 * MIB)
@@ -109,8 +115,11 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
         return "fault"
     if card.computing:
         return "computing"
-    if card.card.single_process and (card.tenants or any(not x.graphics for x in card.others)):
-        return "single"
+    if card.card.single_process:
+        is_its_own = need.pins is not None and need.study in card.parked
+        is_held = card.parked or any(not x.graphics for x in card.others)
+        if card.tenants or (is_held and not is_its_own):
+            return "single"
     if card.is_taken:
         return "taken"
     shares = need.mode == "share" and not card.card.single_process
@@ -119,14 +128,14 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
     if need.mode == "measure" and _can_measure_beside(card):
         return None
     if need.mode == "largest":
-        fits_alone = is_largest(account, card, need.gpus)
+        fits_alone = is_largest(account, card, need.gpus, need.study)
     else:  # a guess keeps no trial off the roomiest card: only running out shows that it can't fit
         fits_alone = need.memory <= card.usable or (
             not need.firm and _is_roomiest(account, card, need)
         )
     if not fits_alone:
         is_small = need.mode == "largest" or need.memory > card.card.capacity
-        return "small" if is_small and card.foreign < 1024 * MIB else "full"
+        return "small" if is_small and card.card.capacity - card.usable < 1024 * MIB else "full"
     if card.tenants:
         return "full" if shares else "taken"
     return "clearing" if card.clearing else None
@@ -193,7 +202,10 @@ def _describe(account: Account, card: CardAccount, kind: str) -> Obstacle:
         index=card.card.index,
         kind=kind,  # type: ignore[arg-type]
         free=card.free,
-        ours=tuple((tenant.holder.label, tenant.memory) for tenant in card.tenants),
+        ours=tuple(
+            (tenant.holder.label, tenant.memory)
+            for tenant in (*card.tenants, *card.parked.values())
+        ),
         others=tuple(card.others),
         foreign=card.foreign,
         detail=kept.label if kept and kind == "kept" else card.card.fault,

@@ -5,12 +5,26 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from hpd.protocol.attempts import Concluded, Ended
 from hpd.protocol.code import Origin
 from hpd.protocol.machine import AttemptId
+from hpd.protocol.spec import StudySpec
+
+#: The number of a job that may become a driver, which keeps 0 free for its first trial. Until
+#: then it is shown as trial 0.
+JOB = -1
 
 Ending = Literal["completed", "failed", "cancelled"]
 Outcome = Literal[
-    "completed", "failed", "timeout", "cancelled", "interrupted", "oom", "host_oom", "stalled"
+    "completed",
+    "pruned",
+    "failed",
+    "timeout",
+    "cancelled",
+    "interrupted",
+    "oom",
+    "host_oom",
+    "stalled",
 ]
 
 
@@ -60,6 +74,7 @@ class Attempt(Struct):
     use: Use = field(default_factory=Use)
     strayed: list[int] = []  # cards that it used without a lease
     changed: list[str] = []  # code that was not as it had been at submit
+    concluded: Concluded | None = None
 
 
 class Series(Struct):
@@ -75,11 +90,15 @@ class Waiting(Struct, frozen=True, tag="waiting"):
 
 
 class Running(Struct, frozen=True, tag="running"):
-    stopping: Literal["cancel", "oom", "lost card"] | None = None
+    stopping: Literal["cancel", "oom", "lost card", "makes room", "script restarts"] | None = None
 
 
 class Completed(Struct, frozen=True, tag="completed"):
     values: list[float]
+
+
+class Pruned(Struct, frozen=True, tag="pruned"):
+    reason: str
 
 
 class Failed(Struct, frozen=True, tag="failed"):
@@ -92,7 +111,7 @@ class Cancelled(Struct, frozen=True, tag="cancelled"):
     pass
 
 
-Phase = Waiting | Running | Completed | Failed | Cancelled
+Phase = Waiting | Running | Completed | Pruned | Failed | Cancelled
 
 
 class Setbacks(Struct):
@@ -147,6 +166,7 @@ class Failures(Struct):
     count: int = 0
     signature: str | None = None  # what all of them share, if they are alike
     latest: str = ""
+    silent: int = 0  # those that ended well, but never reported the metric
 
 
 class Leader(Struct, frozen=True):
@@ -168,6 +188,32 @@ class Footprint(Struct):
     busy: float = 0.0
 
 
+class Program(Struct, frozen=True):
+    """Where and how a driver's trials run, if not as the job was submitted."""
+
+    cwd: str
+    env: dict[bytes, bytes]
+
+    def __repr__(self) -> str:
+        return f"Program(cwd={self.cwd!r})"
+
+
+class Driver(Struct):
+    spec: StudySpec  # the job's own. The study's is that of its trials
+    lease: Lease  # the last that it held
+    stage: Literal["outside", "searching", "returning"] = "outside"
+    attempt: int = 0  # the one that began the search
+    search: int = -1
+    first: int = 0
+    serial: int = 0
+    held: int = 0
+    method: str = ""
+    program: Program | None = None
+    unheard: dict[int, Ended] = {}
+    fault: str | None = None
+    behind: int | None = None  # the study whose driver it has made room for
+
+
 class Progress(Struct):
     """The part of a study that changes."""
 
@@ -184,3 +230,5 @@ class Progress(Struct):
     notes: dict[str, str] = {}
     memo: bytes = b""  # the sampler's
     code: Origin | None = None
+    intercepts: bool = False
+    driver: Driver | None = None

@@ -1,10 +1,22 @@
 """What people ask of a study. Each request is checked in full before anything changes."""
 
+from msgspec.structs import replace
+
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
 from hpd.core.events import CancelAsked, ExtendAsked, RetryAsked, Submitted
 from hpd.core.notes import add_note
-from hpd.core.records import Cancelled, Failed, Failures, Halt, Progress, Running, Setbacks, Waiting
+from hpd.core.records import (
+    Cancelled,
+    Failed,
+    Failures,
+    Halt,
+    Progress,
+    Running,
+    Setbacks,
+    Trial,
+    Waiting,
+)
 from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note
 from hpd.protocol.errors import Refusal
@@ -15,7 +27,7 @@ from hpd.protocol.units import counted
 def submit(state: State, event: Submitted, now: float) -> list[Action]:
     notes = {f"file {number}": text for number, text in enumerate(event.notes)}
     study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
-    study.progress.code = event.code
+    study.progress.code, study.progress.intercepts = event.code, event.intercepts
     return _reopen(state, study, now)
 
 
@@ -28,24 +40,27 @@ def cancel(state: State, event: CancelAsked) -> list[Action]:
         study.progress.halt = Halt("cancelled", None)
     actions: list[Action] = [SaveStudy(study)]
     for trial in live.values():
-        if event.trial not in (None, trial.number):
-            continue
-        if isinstance(trial.phase, Running):
-            trial.phase = Running("cancel")
-            actions.append(Stop(trial.attempt_id, trial.attempts[-1].lease.node))
-        else:
-            study.move(trial, Cancelled())
-            actions.append(Tell(trial))
-        actions.append(SaveTrial(trial))
+        if event.trial in (None, trial.number):
+            actions += cancel_trial(study, trial)
     return actions
+
+
+def cancel_trial(study: Study, trial: Trial) -> list[Action]:
+    if isinstance(trial.phase, Running):
+        trial.phase = Running("cancel")
+        return [Stop(trial.attempt_id, trial.attempts[-1].lease.node), SaveTrial(trial)]
+    study.move(trial, Cancelled())
+    return [Tell(trial), SaveTrial(trial)]
 
 
 def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     study, progress = event.study, event.study.progress
+    if progress.driver:
+        event = _for_a_driver(event)
     for trial in event.trials:
         if not isinstance(trial.phase, Failed | Cancelled):
             raise Refusal(
-                f"Trial {trial.number} is {trial.state}. "
+                f"Trial {max(trial.number, 0)} is {trial.state}. "
                 "Only a failed or cancelled trial can be retried."
             )
     was_cut_short = progress.halt is not None and progress.halt.state != "completed"
@@ -69,8 +84,26 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     return actions
 
 
+def _for_a_driver(event: RetryAsked) -> RetryAsked:
+    """What the script's study has been told is final."""
+    study, driver = event.study, event.study.progress.driver
+    assert driver is not None
+    if not event.whole or not study.progress.end or not any(map(study.is_driver, event.trials)):
+        raise Refusal(
+            f"The script of {study.spec.name} runs its own search, whose trials are final. If "
+            f"it has failed or been cancelled, `hpctl retry {study.id}` takes the search up again."
+        )
+    trials = [x for x in event.trials if study.is_driver(x) or x.number in driver.unheard]
+    return replace(event, trials=trials)
+
+
 def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
     study, progress = event.study, event.study.progress
+    if progress.driver:
+        raise Refusal(
+            f"The script of {study.spec.name} decides how many trials it runs. "
+            "Raise its n_trials, and submit it again."
+        )
     if not 0 < event.trials < MOST_TRIALS:
         raise Refusal("The number of trials to add must be a whole number from 1 up.")
     if progress.end or progress.halt:

@@ -1,25 +1,34 @@
 """What a trial's result means for its study: the best so far, and whether to go on."""
 
 from hpd.core import verdict
-from hpd.core.records import Completed, End, Failed, Failures, Halt, Leader, Trial
+from hpd.core.records import Completed, End, Failed, Failures, Halt, Leader, Pruned, Trial
 from hpd.core.state import Study
 
 #: A study stops once this many trials have failed alike, if none has ever completed.
 ALIKE_FAILURES = 5
+#: Or once this many have ended without reporting the metric.
+SILENT_FAILURES = 3
 #: A study with no run_cap also stops after this many failures in a row, of any kind.
 ENDLESS_FAILURES = 50
 
 
 def count_in(study: Study, trial: Trial) -> None:
-    progress = study.progress
+    progress, concluded = study.progress, trial.attempts[-1].concluded
     if isinstance(trial.phase, Completed):
         progress.failures = Failures()
         _rank(study, trial.number, trial.phase.values)
-    elif isinstance(trial.phase, Failed):
+    elif isinstance(trial.phase, Pruned):
+        progress.failures = Failures()
+    elif isinstance(trial.phase, Failed) and not (concluded and concluded.expected):
         failures, signature = progress.failures, verdict.signature(trial.phase)
         alike = failures.count == 0 or failures.signature == signature
-        text = f"trial {trial.number}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
-        progress.failures = Failures(failures.count + 1, signature if alike else None, text)
+        text = f"trial {max(trial.number, 0)}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
+        is_silent = trial.phase.reason.startswith(verdict.NEVER_REPORTED)
+        if failures.silent >= SILENT_FAILURES and not is_silent:
+            text = failures.latest
+        progress.failures = Failures(
+            failures.count + 1, signature if alike else None, text, failures.silent + is_silent
+        )
 
 
 def is_hopeless(study: Study) -> bool:
@@ -27,11 +36,21 @@ def is_hopeless(study: Study) -> bool:
     progress, failures = study.progress, study.progress.failures
     if progress.budget is None and failures.count >= ENDLESS_FAILURES:
         return True
-    never_worked = not progress.counts.get("completed")
-    return never_worked and failures.signature is not None and failures.count >= ALIKE_FAILURES
+    never_worked = not progress.counts.get("completed") and not progress.counts.get("pruned")
+    are_alike = failures.signature is not None and failures.count >= ALIKE_FAILURES
+    return never_worked and (are_alike or failures.silent >= SILENT_FAILURES)
+
+
+def why_hopeless(study: Study) -> str:
+    failures = study.progress.failures
+    how = "alike" if failures.signature else "in a row"
+    return f"stopped early, as {failures.count} trials failed {how}; {failures.latest}"
 
 
 def wants_new_trial(study: Study) -> bool:
+    driver = study.progress.driver
+    if driver and (driver.stage != "searching" or driver.unheard):
+        return False  # a callback may yet stop the search
     return study.has_budget and study.progress.halt is None and not is_hopeless(study)
 
 
@@ -42,10 +61,8 @@ def ending(study: Study, now: float) -> End | None:
     if progress.halt:
         return End(progress.halt.state, progress.halt.reason, now)
     if study.has_budget:
-        how = "alike" if failures.signature else "in a row"
-        why = f"stopped early, as {failures.count} trials failed {how}; {failures.latest}"
-        return End("failed", why, now)
-    if progress.counts.get("completed"):
+        return End("failed", why_hopeless(study), now)
+    if progress.counts.get("completed") or progress.counts.get("pruned"):
         cause = failures.latest.partition("\n")[0]
         why = f"the last {failures.count} trials failed; {cause}"
         return End("completed", why if failures.count >= ALIKE_FAILURES else None, now)

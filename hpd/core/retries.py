@@ -10,7 +10,17 @@ from hpd.core import accounting, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.placement import is_largest
-from hpd.core.records import Cancelled, Failed, Outcome, Phase, Running, Trial, Waiting
+from hpd.core.records import (
+    Cancelled,
+    Completed,
+    Failed,
+    Outcome,
+    Phase,
+    Pruned,
+    Running,
+    Trial,
+    Waiting,
+)
 from hpd.core.state import State, Study
 from hpd.protocol.attempts import Exit
 from hpd.protocol.machine import Machine
@@ -19,6 +29,10 @@ from hpd.protocol.units import format_size
 #: A trial that keeps taking its shim or its card down with it fails at this many lost attempts.
 MOST_LOSSES = 3
 _MOST_OOMS = 4
+_NEVER_CALLED = (
+    "the script ended without running this trial. Each trial runs it from the top, and must reach "
+    "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
+)
 _FULL_LATELY = 60.0  # seconds before an exit. A script may delete what it could not finish
 
 
@@ -48,6 +62,8 @@ def after_loss(trial: Trial, event: Lost) -> tuple[Outcome, Phase]:
         return "cancelled", Cancelled()
     if trial.phase == Running("oom"):
         return "oom", _with_more_gpu_memory(trial)
+    if trial.phase in (Running("makes room"), Running("script restarts")):
+        return "interrupted", Waiting()
     return "interrupted", Waiting() if event.blameless else _count_loss(trial, event.why)
 
 
@@ -59,6 +75,12 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         return "cancelled", Cancelled()
     if stopping == "oom":
         return "oom", _with_more_gpu_memory(trial)
+    if (concluded := attempt.concluded) and concluded.state == "completed":
+        return "completed", Completed(concluded.values)  # whatever became of the process since
+    if concluded and concluded.state == "pruned":
+        return "pruned", Pruned(concluded.reason or "pruned by the script")
+    if stopping == "script restarts" or (stopping == "makes room" and was_cut_short):
+        return "interrupted", Waiting()
     if stopping == "lost card" and was_cut_short:
         return "interrupted", _count_loss(trial, "its GPU was lost")
     if exit.stopped_for in ("signal", "request"):
@@ -67,7 +89,9 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
             return "interrupted", Waiting()
         return "interrupted", _count_loss(trial, "its shim was told to stop")
 
-    result = verdict.judge(study.spec, trial.metrics, exit)
+    result = verdict.judge(study.spec_of(trial), trial.metrics, exit)
+    if study.progress.driver and not study.is_driver(trial) and not was_cut_short:
+        result = Failed(concluded.reason or "" if concluded else _NEVER_CALLED)
     if not isinstance(result, Failed):
         return "completed", result
     if exit.stopped_for == "stall":
@@ -88,6 +112,8 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
             return "oom", _with_more_gpu_memory(trial)
         if shortage == "gpu":
             why = "cannot fit in GPU memory, even alone on the largest card"
+            if held := accounting.parked_by(accounting.accounts(state).values(), study.id):
+                why += f", beside the {format_size(held)} that the waiting script holds"
             return "oom", replace(result, reason=f"{why}; {result.reason}")
     return ("timeout" if exit.stopped_for else "failed"), result
 
@@ -113,7 +139,7 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
         card = account.cards[share.uuid]
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
-        if attempt.strayed or not is_largest(account, card, len(lease.cards), had):
+        if attempt.strayed or not is_largest(account, card, len(lease.cards), trial.study, had):
             return False
     return True
 

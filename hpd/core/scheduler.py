@@ -1,19 +1,33 @@
 """The one function that changes the scheduler's state."""
 
-from hpd.core import attempts, events, granting, measuring, requests, results, retries, watching
+from hpd.core import (
+    attempts,
+    crowding,
+    drivers,
+    events,
+    granting,
+    measuring,
+    requests,
+    results,
+    retries,
+    watching,
+)
 from hpd.core.actions import Action, Retire, SaveStudy, SaveTrial
 from hpd.core.notes import add_note
-from hpd.core.records import Halt, Trial
+from hpd.core.records import JOB, Halt, Trial
 from hpd.core.state import State, Study
-from hpd.protocol.attempts import Exit
+from hpd.protocol.attempts import Exit, OfDriver
 
 
 def step(state: State, event: events.Event, now: float) -> list[Action]:
     """Raises Refusal, with the state untouched, for a request that cannot be met."""
     actions = _apply(state, event, now)
-    if isinstance(event, events.Journaled) and not isinstance(event.entry, Exit):
+    if isinstance(event, events.Journaled) and not isinstance(event.entry, Exit | OfDriver):
         return actions  # by far the commonest event, and what it changes can wait for the next look
-    return actions + _retire(state, now) + granting.fill(state)
+    actions += _retire(state, now) + granting.fill(state)
+    if relief := crowding.relieve(state):
+        actions += relief + granting.fill(state)
+    return actions + drivers.inform(state)
 
 
 def _apply(state: State, event: events.Event, now: float) -> list[Action]:
@@ -57,7 +71,10 @@ def _take_suggestion(
     if isinstance(event, events.SamplerFailed):
         progress.halt = Halt("failed", f"the {study.spec.method} sampler failed: {event.error}")
         return [SaveStudy(study)]
-    trial = Trial(study.id, progress.made, event.params, event.trial_memo)
+    number = (
+        JOB if progress.intercepts and not progress.made and not progress.driver else progress.made
+    )
+    trial = Trial(study.id, number, event.params, event.trial_memo)
     progress.made += 1
     progress.memo = event.study_memo
     progress.counts["waiting"] = progress.counts.get("waiting", 0) + 1

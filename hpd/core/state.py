@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from hpd.core.estimates import Estimator
 from hpd.core.reasons import Reason
-from hpd.core.records import Lease, Phase, Progress, Running, Share, Trial, Waiting
+from hpd.core.records import JOB, Failed, Lease, Phase, Progress, Running, Share, Trial, Waiting
+from hpd.protocol.attempts import Ended, News
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.spec import StudySpec
 
@@ -24,6 +25,7 @@ class Study(Struct):
     reasons: dict[int, Reason] = {}  # for each waiting trial that has been considered
     parked: set[int] = set()  # out of line, waiting for a card that our trials do not hold
     estimators: dict[str, Estimator] = {}  # derived from the footprint
+    told: tuple[AttemptId, News] | None = None  # to its driver
 
     def admit(self, trial: Trial) -> None:
         """Takes in a trial that is already counted, if it is not over."""
@@ -33,16 +35,36 @@ class Study(Struct):
             self.running[trial.number] = trial
 
     def move(self, trial: Trial, phase: Phase) -> None:
-        counts = self.progress.counts
-        counts[trial.state] -= 1
+        counts = {} if self.is_driver(trial) else self.progress.counts  # it is not a trial
+        counts[trial.state] = counts.get(trial.state, 0) - 1
         self.waiting.pop(trial.number, None)
         self.running.pop(trial.number, None)
         trial.phase = phase
         counts[trial.state] = counts.get(trial.state, 0) + 1
         self.admit(trial)
+        if (driver := self.progress.driver) and trial.number != JOB:
+            driver.unheard.pop(trial.number, None)
+            if not isinstance(phase, Waiting | Running):
+                reason = phase.reason[:500] if isinstance(phase, Failed) else trial.state
+                ended = Ended(trial.number, trial.attempt_id.number, trial.state, reason)
+                driver.unheard[trial.number] = ended
+
+    def is_driver(self, trial: Trial | None) -> bool:
+        return trial is not None and trial.number == JOB and self.progress.driver is not None
+
+    @property
+    def waiting_driver(self) -> Trial | None:
+        driver = self.progress.driver
+        return self.running.get(JOB) if driver and driver.stage != "outside" else None
+
+    def spec_of(self, trial: Trial | None) -> StudySpec:
+        driver = self.progress.driver
+        return driver.spec if driver and self.is_driver(trial) else self.spec
 
     def label(self, trial: Trial | None) -> str:
-        return f"{self.spec.name} #{trial.number if trial else self.progress.made}"
+        if self.is_driver(trial):
+            return f"{self.spec.name}'s script"
+        return f"{self.spec.name} #{max(trial.number, 0) if trial else self.progress.made}"
 
     @property
     def has_budget(self) -> bool:

@@ -13,6 +13,7 @@ from hpd.protocol.text import plain_output
 from hpd.protocol.units import format_duration
 from hpd.trial import oom
 
+NEVER_REPORTED = "never reported"
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCEPTION = re.compile(r"[\w.<>]*(?:Error|Exception|Exit|Interrupt)\b")
 # What launchers and the surviving ranks raise once one rank has failed.
@@ -143,10 +144,10 @@ def _detach_traceback(line: str) -> list[str]:
 
 def _never_reported(name: str, seen: list[str]) -> str:
     if not seen:
-        return f"never reported {name}. Print `{name}=VALUE`, or call hpd.report"
+        return f"{NEVER_REPORTED} {name}. Print `{name}=VALUE`, or call hpd.report"
     close = [x for x in seen if name in x] or get_close_matches(name, seen, 1)
     hint = f". Did you mean {close[0]}?" if close else ""
-    return f"never reported {name}, only {', '.join(sorted(seen)[:20])}{hint}"
+    return f"{NEVER_REPORTED} {name}, only {', '.join(sorted(seen)[:20])}{hint}"
 
 
 def _signal_name(number: int) -> str:

@@ -8,13 +8,14 @@ from collections.abc import Callable
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.core import actions
 from hpd.core.events import Event
 from hpd.core.placement import torch_cap
 from hpd.core.reasons import Closed
-from hpd.core.records import Running
+from hpd.core.records import JOB, Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.node import Node
@@ -144,6 +145,8 @@ class Engine:
                 self.nodes[node].stop(attempt)
             case actions.Vouch(attempt, node):
                 self.nodes[node].vouch(attempt)
+            case actions.Inform(attempt, node, news):
+                self.nodes[node].inform(attempt, news)
             case actions.Release(attempt, lease):
                 self.nodes[lease.node].release(attempt, bool(lease.cards))
             case actions.Retire(study):
@@ -161,11 +164,14 @@ class Engine:
     def _job(self, launch: actions.Launch) -> Job:
         attempt, study, lease = launch.attempt, launch.study, launch.lease
         submitter, runtime = self.db.submitter(study.id)
+        driver, is_job = study.progress.driver, attempt.trial == JOB
+        if driver and driver.program and not is_job:
+            submitter = replace(submitter, cwd=driver.program.cwd, env=driver.program.env)
         cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
         leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
         return Job(
             attempt=attempt,
-            spec=study.spec,
+            spec=driver.spec if driver and is_job else study.spec,
             submitter=submitter,
             runtime=runtime,
             opened=study.progress.opened,
@@ -174,7 +180,8 @@ class Engine:
             caps=[torch_cap(share, card) for share, card in leased],
             simulated=any(card.simulated for _, card in leased),
             cpus=lease.cpus,
-            one_of_several=study.progress.budget != 1,
+            one_of_several=not is_job and (driver is not None or study.progress.budget != 1),
+            search=self.folders.search(study.id) if is_job or driver else None,
             trial_dir=self.folders.trial(study.id, attempt.trial),
             params_file=self.folders.params_file(study.id, attempt.trial),
             log=self.folders.log(attempt),

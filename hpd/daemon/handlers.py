@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import hpd
 from hpd import failpoints
 from hpd.core import admission, events
-from hpd.core.records import Running, Waiting
+from hpd.core.records import JOB, Running, Waiting
 from hpd.core.state import Study
 from hpd.daemon import views
 from hpd.daemon.engine import Engine
@@ -65,9 +65,10 @@ class Handlers:
                 async for answer in self._follow(request):
                     yield answer
             case messages.ListTrials():
-                study, number = find_study(engine, request.study), 0
+                study = find_study(engine, request.study)
+                number = 0 if study.progress.driver else JOB
                 while trials := engine.db.trials_from(study.id, number):
-                    number += len(trials)
+                    number = trials[-1].number + 1
                     yield messages.Trials([views.trial_view(engine, study, x) for x in trials])
             case messages.GetBest():
                 yield self._best(find_study(engine, request.study))
@@ -112,7 +113,10 @@ class Handlers:
         before = study.progress.code
         if before is None or not study.progress.end:
             return None
-        code = await _freeze(study.spec, self._engine.db.submitter(study.id)[0])
+        driver = study.progress.driver
+        code = await _freeze(
+            driver.spec if driver else study.spec, self._engine.db.submitter(study.id)[0]
+        )
         return code if code and code.origin.digest != before.digest else None
 
     def _event(
@@ -127,7 +131,7 @@ class Handlers:
             return events.RetryAsked(study, again, whole=trial is None)
         if trial and not isinstance(trial.phase, Waiting | Running) and trial.state != "cancelled":
             raise Refusal(f"Trial {number} has already {trial.state}. There is nothing to stop.")
-        return events.CancelAsked(study.id, number)
+        return events.CancelAsked(study.id, trial.number if trial else None)
 
     def pool(self) -> PoolView:
         machine = self._engine.state.machines[LOCAL]
@@ -163,8 +167,9 @@ class Handlers:
                 f"Nothing was done, as {self._home.path} cannot be written: {error.strerror}. "
                 "See that its disk has room."
             ) from error
+        intercepts = request.intercept and not spec.objectives and admission.budget_of(spec) == 1
         records: list[Record] = [NewStudy(id, spec, request.submitter, self._runtimes.current)]
-        event = events.Submitted(id, spec, request.notes)
+        event = events.Submitted(id, spec, request.notes, intercepts=intercepts)
         if code:
             records.append(NewCode(id, code.archive))
             event = replace(event, notes=request.notes + code.notes, code=code.origin)
@@ -241,4 +246,5 @@ async def _freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
 def _is_being_cancelled(study: Study, number: int | None) -> bool:
     if number is None:
         return bool(study.progress.halt and not study.progress.end)
+    number = number if study.progress.driver or JOB not in study.running else JOB
     return number in study.running and study.running[number].phase == Running("cancel")

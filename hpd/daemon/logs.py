@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterator
 
-from hpd.core.records import Running, Waiting
+from hpd.core.records import JOB, Running, Waiting
+from hpd.core.state import Study
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, refresh
 from hpd.protocol.errors import Refusal
@@ -17,9 +18,15 @@ _CHUNK = 2**18
 async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
     study = find_study(engine, request.study)
     number = request.resume.trial if request.resume else request.trial
-    if number is None:
+    if number is None and study.progress.intercepts:
+        number = JOB
+    if number == JOB:
+        await engine.until(lambda: not request.follow or _has_begun(study))
+        if not _has_begun(study) or engine.db.trial(study.id, JOB) is None:
+            return
+    elif number is None:
         if request.follow:
-            await engine.until(lambda: bool(study.progress.made or study.progress.end))
+            await engine.until(lambda: _has_begun(study))
             study = refresh(engine, study)
         if not study.progress.made:
             return
@@ -27,24 +34,26 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
         if number is None:  # the newest may not have started
             unstarted = study.progress.made > 1 and study.progress.made - 1 in study.waiting
             number = study.progress.made - 1 - unstarted
-    trial = find_trial(engine, study, number)
+    trial = engine.db.trial(study.id, JOB) if number == JOB else find_trial(engine, study, number)
+    assert trial is not None
+    stored_as = trial.number
     attempts = len(trial.attempts)
     if request.attempt is not None and not 0 <= request.attempt < attempts:
-        raise Refusal(f"Trial {number} has had {attempts} attempts, numbered from 0.")
+        raise Refusal(f"It has had {attempts} attempts, numbered from 0.")
     attempt = max(attempts - 1, 0) if request.attempt is None else request.attempt
     offset = 0
     if request.resume:
         attempt, offset = request.resume.attempt, max(request.resume.offset, 0)
 
     def output(data: bytes) -> Output:
-        return Output(data, LogPlace(trial.number, attempt, offset))
+        return Output(data, LogPlace(stored_as, attempt, offset))
 
     yield output(b"")
     while True:
         changed = engine.next_change()
         # Looked up before the log is read, so that its last words are not missed.
-        trial = find_trial(engine, refresh(engine, study), number)
-        path = engine.folders.log(AttemptId(study.id, number, attempt))
+        trial = engine.db.trial(refresh(engine, study).id, stored_as) or trial
+        path = engine.folders.log(AttemptId(study.id, stored_as, attempt))
         while (found := read_log(path, offset, _CHUNK))[1]:
             start, data = found
             gap = f"\n[hpd: {format_size(start - offset)} of output left out]\n" * (start > offset)
@@ -60,3 +69,7 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
             await changed.wait()
         else:
             return
+
+
+def _has_begun(study: Study) -> bool:
+    return bool(study.progress.made or study.progress.driver or study.progress.end)

@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from hpd.core.records import Trial
+from hpd.core.records import JOB, Trial
 from hpd.core.state import Study
 from hpd.daemon.engine import Engine
 from hpd.protocol.errors import Refusal
@@ -30,7 +30,8 @@ def refresh(engine: Engine, study: Study) -> Study:
 
 def find_trial(engine: Engine, study: Study, number: int) -> Trial:
     made = study.progress.made
-    trial = engine.db.trial(study.id, number) if 0 <= number < made else None
+    is_job = study.progress.intercepts and not study.progress.driver and number == 0
+    trial = engine.db.trial(study.id, JOB if is_job else number) if 0 <= number < made else None
     if trial is None:
         have = f"Its trials go from 0 to {made - 1}." if made else "None has been made yet."
         raise Refusal(f"{study.spec.name} has no trial {number}. {have}")

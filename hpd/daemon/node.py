@@ -18,6 +18,7 @@ from hpd.gpus.sources import Source
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen, Launcher
 from hpd.launch.runtime import Runtimes
+from hpd.protocol.attempts import News
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
 from hpd.store.disk import Disk
@@ -37,6 +38,8 @@ class Node(Protocol):
     def stop(self, attempt: AttemptId) -> None: ...
 
     def vouch(self, attempt: AttemptId) -> None: ...
+
+    def inform(self, attempt: AttemptId, news: News) -> None: ...
 
     def release(self, attempt: AttemptId, held_cards: bool) -> None: ...
 
@@ -75,6 +78,11 @@ class LocalNode:
 
     def vouch(self, attempt: AttemptId) -> None:
         self._launcher.vouch(attempt)
+
+    def inform(self, attempt: AttemptId, news: News) -> None:
+        self._launcher.inform(attempt, news)
+        if news.made == news.first:  # the driver has just given back what it can
+            self._hurry.set()
 
     def release(self, attempt: AttemptId, held_cards: bool) -> None:
         self._launcher.release(attempt)

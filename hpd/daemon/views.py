@@ -9,10 +9,21 @@ from msgspec.structs import asdict
 from hpd.core import accounting
 from hpd.core.granting import LOOKAHEAD
 from hpd.core.reasons import Closed, InLine, OnHold
-from hpd.core.records import Attempt, Cancelled, Completed, Failed, Running, Trial, Waiting
+from hpd.core.records import (
+    JOB,
+    Attempt,
+    Cancelled,
+    Completed,
+    Failed,
+    Pruned,
+    Running,
+    Trial,
+    Waiting,
+)
 from hpd.core.state import Study
 from hpd.core.verdict import signature
 from hpd.daemon.engine import Engine
+from hpd.launch.job import sweep_file
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.views import (
@@ -40,7 +51,7 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         reason=reason,
         dir=engine.folders.study(study.id),
         best=trial_view(engine, study, leader) if leader else None,
-        method=study.spec.method,
+        method=progress.driver.method if progress.driver else study.spec.method,
         metrics=study.spec.objectives,
         planned=progress.budget,
         counts={state: count for state, count in progress.counts.items() if count},
@@ -58,6 +69,8 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     match trial.phase:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
+        case Pruned():
+            reason = trial.phase.reason
         case Waiting():
             reason = _why_waiting(study, trial)
         case Running(stopping=str(why)):
@@ -67,7 +80,7 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         case Cancelled():
             reason = "cancelled by request"
     return TrialView(
-        number=trial.number,
+        number=max(trial.number, 0),
         state=trial.state,  # type: ignore[arg-type]
         params=trial.params,
         value=values[0] if values else None,
@@ -102,12 +115,16 @@ def best_view(engine: Engine, study: Study) -> BestView:
     folder = f"rerun-{study.id}-{best.number}"
     again = [_for_shell(word) for word in words(folder, "\0")]
     params = [f"HPD_PARAMS={shlex.quote(json.dumps(best.params))}"] * bool(best.params)
+    if study.spec.parameters:
+        sweep = sweep_file(engine.folders.params_file(study.id, best.number))
+        params.append(f"WANDB_SWEEP_PARAM_PATH={shlex.quote(sweep)}")
     setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
     return BestView(
         **asdict(best),
         command=words(best.dir, ""),
         cwd=cwd,
-        rerun=" ".join([setup, *params, *again]),
+        # A driver's command would run its whole search again.
+        rerun=None if study.progress.driver else " ".join([setup, *params, *again]),
         pareto_front=front,
     )
 
@@ -123,11 +140,11 @@ def card_views(engine: Engine) -> list[CardView]:
             fault=account.card.fault,
             simulated=account.card.simulated,
             total=account.card.total,
-            leased=account.leased,
+            leased=account.leased + account.kept_by_drivers,
             foreign=account.foreign,
             free=account.free,
             utilization=account.card.utilization,
-            trials=[tenant.holder.label for tenant in account.tenants],
+            trials=[tenant.holder.label for tenant in (*account.tenants, *account.parked.values())],
         )
         for node, books in accounting.accounts(engine.state).items()
         for account in books.cards.values()
@@ -144,14 +161,18 @@ def _why_waiting(study: Study, trial: Trial) -> str | None:
 
 def why_view(engine: Engine, study: Study) -> WhyView:
     state, reason = _standing(study)
-    line = list(islice(study.waiting.values(), LOOKAHEAD))
-    waiting = [Explanation(trial.number, _why_waiting(study, trial) or "") for trial in line]
-    if not line and study.blocked:
+    line = list(islice((x for x in study.waiting.values() if not study.is_driver(x)), LOOKAHEAD))
+    waiting = [
+        Explanation(max(trial.number, 0), _why_waiting(study, trial) or "") for trial in line
+    ]
+    if not line and study.blocked and not _is_for_the_script(study):
         waiting = [Explanation(study.progress.made, str(study.blocked))]
     failures: dict[str, Explanation] = {}
     for trial in engine.db.latest_trials(study.id, "failed"):
         assert isinstance(trial.phase, Failed)
-        new = Explanation(trial.number, trial.phase.reason, 0)
+        if study.is_driver(trial):
+            continue
+        new = Explanation(max(trial.number, 0), trial.phase.reason, 0)
         failures.setdefault(signature(trial.phase), new).count += 1
     reservation = engine.state.reservation
     return WhyView(
@@ -165,11 +186,18 @@ def why_view(engine: Engine, study: Study) -> WhyView:
     )
 
 
+def _is_for_the_script(study: Study) -> bool:
+    driver = study.progress.driver
+    return driver is not None and (driver.stage == "returning" or JOB in study.waiting)
+
+
 def _standing(study: Study) -> tuple[StudyState, str | None]:
     progress = study.progress
     if progress.end:
         return progress.end.state, progress.end.reason
-    if not study.running and not study.sampling:
+    if study.blocked and _is_for_the_script(study):
+        return "waiting", f"its script waits to go on: {study.blocked}"
+    if len(study.running) == bool(study.waiting_driver and study.blocked) and not study.sampling:
         return "waiting", str(study.blocked) if study.blocked else None
     if progress.halt:
         return "running", progress.halt.reason or "being cancelled"

@@ -32,6 +32,7 @@ class Job(Struct, frozen=True):
     trial_dir: str
     params_file: str
     log: str
+    search: str | None = None  # the folder of a search that its script runs, or may
 
     @property
     def ranks(self) -> int:
@@ -53,10 +54,12 @@ def is_group(job: Job) -> bool:
 def own_variables(job: Job, channel: str, group: str) -> Env:
     """Those that differ from one attempt to the next."""
     sweep = {_SWEEP_VARIABLE: sweep_file(job.params_file)} if job.spec.parameters else {}
+    role = "job" if job.attempt.trial < 0 else "trial"
     return _encoded(
         **sweep,
+        **({"HPD_SEARCH": f"{role}:{job.search}"} if job.search else {}),
         HPD_STUDY=job.attempt.study,
-        HPD_TRIAL=job.attempt.trial,
+        HPD_TRIAL=max(job.attempt.trial, 0),
         HPD_ATTEMPT=job.attempt.number,
         HPD_PARAMS=json.dumps(job.params),
         HPD_TRIAL_DIR=job.trial_dir,
@@ -92,12 +95,15 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
         env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
     if b"HPD_TRIAL" in env:  # that trial's parameters are not this job's
         env.pop(_SWEEP_VARIABLE.encode(), None)
-    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED"):
+    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH"):
         env.pop(name, None)  # it may have been submitted from inside a trial
     runtimes = os.fsencode(home.runtimes)
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
     paths = [os.fsencode(runtime), *(path for path in paths if os.path.dirname(path) != runtimes)]
     env[b"PYTHONPATH"] = b":".join(paths)
+    if job.search and env.get(b"PYTHONHASHSEED", b"random") in (b"", b"random"):
+        # So that a set of strings has the same order in every run of the script.
+        env[b"PYTHONHASHSEED"] = str((job.spec.seed or 0) % (2**32 - 1) + 1).encode()
     if job.devices:
         env[b"CUDA_DEVICE_ORDER"] = b"PCI_BUS_ID"  # by default CUDA counts fastest first
     if env.get(b"HPD_HOME"):

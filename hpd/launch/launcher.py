@@ -17,7 +17,7 @@ from hpd.launch.runtime import Runtimes
 from hpd.launch.shims import Observer, Shim, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
-from hpd.protocol.attempts import Note, Order, Ready, Unsafe
+from hpd.protocol.attempts import News, Note, Order, Ready, Unsafe
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
@@ -67,6 +67,10 @@ class Launcher:
     def vouch(self, attempt: AttemptId) -> None:
         if shim := self._shims.get(attempt):
             shim.vouch()
+
+    def inform(self, attempt: AttemptId, news: News) -> None:
+        if shim := self._shims.get(attempt):
+            shim.say(news)
 
     def release(self, attempt: AttemptId) -> None:
         self._shims.pop(attempt).remove_files()

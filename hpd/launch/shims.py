@@ -18,7 +18,7 @@ from anyio.abc import UNIXSocketStream
 
 from hpd.core.events import Event, Journaled, Lost
 from hpd.protocol import framing, streams
-from hpd.protocol.attempts import Attach, Busy, Entry, Exit, Start, Stop
+from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
@@ -84,17 +84,17 @@ class Shim:
     def connect(self) -> None:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             self._line = sockets.connect(self.socket, timeout=0)
-        self._say(Attach())
+        self.say(Attach())
         if self._stopping:
-            self._say(Stop())
+            self.say(Stop())
 
     def stop(self) -> None:
         self._stopping = True
         self.preparing.cancel()
-        self._say(Stop())
+        self.say(Stop())
 
     def vouch(self) -> None:
-        self._say(Busy())
+        self.say(Busy())
 
     async def follow(self, adopted: bool = False) -> None:
         witnessed = self._line is not None
@@ -117,7 +117,7 @@ class Shim:
         for path in (self.socket, self.journal, self.group):
             remove(path)
 
-    def _say(self, message: Attach | Stop | Busy) -> None:
+    def say(self, message: Attach | Stop | Busy | News) -> None:
         if self._line is not None:
             with contextlib.suppress(OSError):  # it has gone, which `follow` will find
                 self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)

@@ -4,9 +4,11 @@ The other side is hpd.trial, which handles these as dicts. A study keeps the cop
 it was submitted with, so a field may be added here, with a default, but never changed.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+
+from hpd.protocol.spec import Objective
 
 
 class _Tagged(Struct, tag=str.lower, frozen=True):
@@ -63,6 +65,26 @@ class Busy(_Tagged, frozen=True):
     """The attempt is at work on a card, however quiet it is otherwise."""
 
 
+class Ended(Struct, frozen=True):
+    trial: int
+    attempt: int
+    state: str
+    reason: str
+
+
+class News(_Tagged, frozen=True):
+    """All that a driver needs to know of its search. Each replaces the one before."""
+
+    search: int
+    serial: int  # of the last `Wanted` that it takes into account
+    first: int  # the number of the search's first trial
+    made: int
+    is_open: bool  # more may be made
+    ended: list[Ended]  # until the driver has heard of them
+    fault: str | None  # why the search cannot go on
+    may_return: bool
+
+
 class Start(_Tagged, frozen=True):
     at: float
     pid: int  # of the shim, and so of the attempt's session
@@ -109,6 +131,50 @@ class OutOfMemory(_Tagged, frozen=True):
     """A card ran out. The script may have caught the error."""
 
 
+class Searching(_Tagged, frozen=True):
+    """The job's script has reached a search, and waits while trials run."""
+
+    search: int  # counts its searches
+    limit: int | None  # of trials in this search
+    objectives: list[Objective]
+    method: str = ""
+    continues: bool = False  # the study of the search before
+    held: int = 0  # on each card, as far as the script can tell
+    is_command: bool = True  # else the command started the process that searches, which is this:
+    argv: list[str] = []
+    cwd: str = ""
+    env: dict[bytes, bytes] = {}
+    ranks: int = 1
+    gpus: int | None = None  # what the call itself asks for
+    cpus: float | None = None
+    at_once: int | None = None
+
+
+class Wanted(_Tagged, frozen=True):
+    serial: int
+    limit: int | None
+    heard: list[int]  # trials whose ends the script's study now holds
+
+
+class Returning(_Tagged, frozen=True):
+    """The search is over, and the script wants a lease to go on with."""
+
+
+class Chosen(_Tagged, frozen=True):
+    """The parameters that a driver's trial has been given so far."""
+
+    params: dict[str, Any]
+
+
+class Concluded(_Tagged, frozen=True):
+    """How the objective of a driver's trial came out."""
+
+    state: Literal["completed", "pruned", "failed"]
+    values: list[float] = []
+    reason: str | None = None
+    expected: bool = False  # the script's `catch` names this failure
+
+
 class Exit(_Tagged, frozen=True):
     """Written once the last descendant is gone."""
 
@@ -121,4 +187,18 @@ class Exit(_Tagged, frozen=True):
     oom_killed: bool = False  # the kernel killed a process for lack of RAM just before
 
 
-Entry = Start | Report | Retract | Checkpoint | Note | Usage | Stage | OutOfMemory | Exit
+OfDriver = Searching | Wanted | Returning
+Entry = (
+    Start
+    | Report
+    | Retract
+    | Checkpoint
+    | Note
+    | Usage
+    | Stage
+    | OutOfMemory
+    | Exit
+    | OfDriver
+    | Chosen
+    | Concluded
+)

@@ -9,7 +9,7 @@ class AttemptId(Struct, frozen=True, order=True, array_like=True):
     number: int
 
     def __str__(self) -> str:
-        return f"{self.study}.{self.trial}.{self.number}"
+        return f"{self.study}.{'job' if self.trial < 0 else self.trial}.{self.number}"
 
 
 class CardProcess(Struct, frozen=True):

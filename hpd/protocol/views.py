@@ -49,7 +49,7 @@ class TrialView(Struct):
 class BestView(TrialView):
     command: list[str]
     cwd: str
-    rerun: str  # for a shell
+    rerun: str | None  # for a shell
     pareto_front: list[TrialView]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from msgspec import Struct, msgpack
 
-from hpd.core.actions import DropReports, SaveReport, SaveStudy, SaveTrial, Write
+from hpd.core.actions import DropReports, SaveReport, SaveSpec, SaveStudy, SaveTrial, Write
 from hpd.core.records import Progress, Trial
 from hpd.core.state import Study
 from hpd.protocol.home import Home
@@ -94,6 +94,9 @@ class Database:
                         db.execute("REPLACE INTO code VALUES (?, ?)", (id, archive))
                     case Receipt():
                         self._keep(write)
+                    case SaveSpec(study):
+                        changed = msgpack.encode(study.spec), study.id
+                        db.execute("UPDATE studies SET spec = ? WHERE id = ?", changed)
                     case SaveStudy(study):
                         studies[study.id] = study
                     case SaveTrial(trial):

@@ -15,14 +15,17 @@ class Folders:
         return f"{self._root}/{study}"
 
     def trial(self, study: int, trial: int) -> str:
-        return f"{self.study(study)}/trials/{trial}"
+        return f"{self.study(study)}/job" if trial < 0 else f"{self.study(study)}/trials/{trial}"
 
     # These two stay out of the trial's folder, which its script may empty, or expect to be empty.
     def log(self, attempt: AttemptId) -> str:
-        return f"{self.study(attempt.study)}/logs/{attempt.trial}.{attempt.number}.log"
+        return f"{self.study(attempt.study)}/logs/{str(attempt).partition('.')[2]}.log"
 
     def params_file(self, study: int, trial: int) -> str:
         return f"{self.study(study)}/params/{trial}.json"
+
+    def search(self, study: int) -> str:
+        return f"{self.study(study)}/search"
 
     def code(self, study: int, digest: str) -> str:
         return f"{self.study(study)}/code-{digest}"

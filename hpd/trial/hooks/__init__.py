@@ -19,7 +19,14 @@ _HOOKS = {
     "transformers.training_args": ("trainer", "redirect_output"),
     "torch.cuda": ("cuda", "watch"),
     "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
-    # Not "wandb" itself: the folder of that name, where it keeps runs, passes for a package.
+    "optuna.study.study": ("searches", "watch_optuna"),
+    "transformers.hyperparameter_search": ("searches", "watch_backends"),
+    "ray._private.worker": ("searches", "watch_ray"),
+    "torch.optim.optimizer": ("searches", "watch_torch_steps"),
+    "keras.src.optimizers.base_optimizer": ("searches", "watch_keras_steps"),
+    "random": ("seeding", "seed"),
+    "numpy.random": ("seeding", "seed"),
+    "torch": ("seeding", "seed"),
     "wandb.sdk": ("wandb", "watch_runs"),
     "wandb.sdk.data_types._private": ("wandb", "separate_media"),
     "wandb.wandb_agent": ("wandb", "replace_agent"),
@@ -27,6 +34,8 @@ _HOOKS = {
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
 ALL_STACKS, OWN_STACK = 53, 23
+_unfit: list[str] = []
+_is_in_trial = False
 
 
 def install() -> None:
@@ -36,6 +45,7 @@ def install() -> None:
 
 def enter_trial() -> None:
     """For every Python process of an attempt, once it has the attempt's variables."""
+    global _is_in_trial
     group, rank = os.environ.get("HPD_GROUP"), os.environ.get("RANK", "")
     if group and rank.isdigit() and "HPD_RANK_JOINED" not in os.environ:
         from hpd.trial.hooks import ranks
@@ -43,6 +53,20 @@ def enter_trial() -> None:
         ranks.join(group, rank)
     elif "HPD_CHANNEL" in os.environ:
         faulthandler.register(ALL_STACKS, 2)
+    if "HPD_SEARCH" in os.environ:
+        from hpd.trial import search
+
+        search.enter()
+    _is_in_trial = True
+    _tell_of_unfit_hooks()
+
+
+def _tell_of_unfit_hooks() -> None:
+    """A template has nobody to tell, so each of its trials does."""
+    for text in _unfit if _is_in_trial else ():
+        from hpd.trial import channel
+
+        channel.send("note", topic=text, text=text)
 
 
 def _send_uncaught_exception() -> None:
@@ -67,7 +91,7 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name in _HOOKS:
             spec = self._ask_others(name, path)
-            if spec is not None:
+            if spec is not None and spec.loader is not None:  # else it is a plain folder
                 _run_after_loading(spec, *_HOOKS[name])
             return spec
         if name.startswith("hpd.") and name.count(".") == 1:
@@ -96,6 +120,10 @@ def _run_after_loading(spec: ModuleSpec, hook: str, function: str) -> None:
         try:
             getattr(__import__(f"{__name__}.{hook}", fromlist=[function]), function)(module)
         except AttributeError as error:
-            print(f"hpd: cannot attach to this version of {spec.name}: {error}", file=sys.stderr)
+            _unfit.append(
+                f"hpd cannot attach to this version of {spec.name} ({error}), so it runs as it "
+                "would without hpd. See the versions that fit in docs/existing-scripts.md."
+            )
+            _tell_of_unfit_hooks()
 
     loader.exec_module = exec_module  # type: ignore[method-assign]

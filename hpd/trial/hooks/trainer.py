@@ -9,7 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, durable
+from hpd.trial import channel, durable, search
+
+#: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
+_saved_in: list[str | None] = [None]
 
 
 def watch_events(module: ModuleType) -> None:
@@ -41,6 +44,7 @@ def watch_events(module: ModuleType) -> None:
         folder = os.path.dirname(json_path)
         if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
             _is_synced(folder)
+            _saved_in[0] = os.path.dirname(folder)
 
     module.TrainerState.save_to_json = save_to_json
 
@@ -64,10 +68,10 @@ def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
             int(state.global_step), {name: x for name, x in numbers.items() if x is not None}
         )
     elif event == "on_save":
-        _announce(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
+        _announce(os.path.join(_saved_in[0] or args.output_dir, f"checkpoint-{state.global_step}"))
     elif event == "on_train_end" and state.best_model_checkpoint:
         # Trainer may just have deleted the latest one in favour of this.
-        latest = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+        latest = os.path.join(_saved_in[0] or args.output_dir, f"checkpoint-{state.global_step}")
         if args.load_best_model_at_end or not os.path.isdir(latest):
             _announce(state.best_model_checkpoint)
 
@@ -101,6 +105,8 @@ def _redirect(args: Any) -> None:
     moved = trial_dir.joinpath(*(part for part in asked.parts if part not in ("/", "..")))
     moved.mkdir(parents=True, exist_ok=True)
     args.output_dir = str(moved)
+    if search.folder:
+        return  # the script's own run keeps its folder, with links to the trials'
     channel.send(
         "note",
         topic="output_dir",

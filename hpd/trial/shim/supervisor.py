@@ -18,6 +18,7 @@ from hpd.trial import codec, durable, sockets
 from hpd.trial.shim import family
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.news import NewsDesk
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.stalls import Stalls
 
@@ -56,11 +57,12 @@ class Supervisor:
         self._stall: str | None = None
         self._grouped = False
         self._ram = 0
+        self._news = NewsDesk()
+        self._is_pruned = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
-        if order["timeout"] is not None:
-            self._set_timer(self._time_out, order["timeout"])
+        self._set_waiting(False)
         self._set_timer(self._look, 0.2)
 
         self._selector = selectors.DefaultSelector()
@@ -153,7 +155,8 @@ class Supervisor:
     @property
     def _is_ending(self) -> bool:
         is_done = len(self._statuses) == len(self._ranks) or any(self._statuses.values())
-        return is_done or self._stopped_for is not None
+        is_pruned = self._is_pruned and self._ranks[0] in self._statuses
+        return is_done or is_pruned or self._stopped_for is not None
 
     def _reap(self) -> bool:
         """Says whether any descendant is left."""
@@ -181,6 +184,8 @@ class Supervisor:
             self._publish_soon()
         if self._order["has_cards"] and not self._daemons:
             self._stalls.worked()  # only the daemon can see its cards
+        if self._is_waiting:
+            self._stalls.spoke()
         self._stall = self._stalls.check(pids)
         if self._stall:
             self._save_stacks()
@@ -290,6 +295,25 @@ class Supervisor:
             self._grouped = True
         elif kind == "exception":
             self._exceptions[sockets.peer(peer)[0]] = str(message["text"])[:2000], time.monotonic()
+        elif kind == "news":
+            self._news.post(message)
+        elif kind == "listen":
+            self._news.listen(peer)
+        elif kind == "returned":
+            self._set_waiting(False)
         else:
             self._stalls.spoke()
             self._journal.take(message)
+            if kind == "searching":
+                self._set_waiting(True)
+            if kind in ("searching", "wanted", "returning"):
+                self._publish()  # trials wait for it
+            if kind == "concluded" and message["state"] == "pruned":
+                self._is_pruned = True
+
+    def _set_waiting(self, is_waiting: bool) -> None:
+        """A driver neither times out nor stalls while its trials run."""
+        self._is_waiting = is_waiting
+        self._timers.pop(self._time_out, None)
+        if not is_waiting and self._order["timeout"] is not None:
+            self._set_timer(self._time_out, self._order["timeout"])

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hpd.trial.search.chance import seeded_by_imports
+
 
 class Randomness:
     def __init__(self) -> None:
@@ -47,14 +49,19 @@ class Randomness:
             unseeded.seed()
         if self._seeded_state is not None:  # `random` reseeds itself at every fork
             random.setstate(self._seeded_state)
+            seeded_by_imports.add("random")
 
         if numpy := sys.modules.get("numpy.random"):
             bits = numpy.mtrand._rand._bit_generator
             if bits._seed_seq is not None:  # numpy.random.seed(n) clears it
                 numpy.seed()
+            else:
+                seeded_by_imports.add("numpy.random")
         generator = getattr(sys.modules.get("torch"), "default_generator", None)
         # torch starts from 64 random bits, and people choose small seeds.
         if generator is not None and generator.initial_seed() >= 2**32:
             generator.seed()
+        elif generator is not None:
+            seeded_by_imports.add("torch")
         if processes := sys.modules.get("multiprocessing.process"):
             processes.current_process().authkey = os.urandom(32)

@@ -1,0 +1,58 @@
+"""Scripts that run their own search.
+
+The submitted script is the driver. At its call it waits, while each trial runs the script again
+from the top, replays the searches before its own from the driver's record, and runs one trial.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+#: "job" in a process that may become the driver, "trial" in one that is to run a trial. None in any
+#: other, and once there is nothing more to intercept.
+role: str | None = None
+folder = ""
+#: How this process was started: its pid, directory and variables.
+start: tuple[int, str, dict[str, str]] = (0, "", {})
+has_trained = False
+
+
+def enter() -> None:
+    """Before the script's first line."""
+    global role, folder, start
+    if "HPD_SEARCH" not in os.environ:
+        return
+    from hpd.trial.search import chance
+
+    role, _, folder = os.environ["HPD_SEARCH"].partition(":")
+    if role == "trial":
+        del os.environ["HPD_SEARCH"]  # what the script starts is not the trial
+    try:
+        start = os.getpid(), os.getcwd(), dict(os.environ)
+    except OSError:
+        role = None
+        return
+    chance.fix(f"{folder}/seed" if role == "trial" or is_the_command() else None)
+    if role == "trial":
+        from hpd.trial.search import overwrites
+
+        overwrites.watch()
+
+
+def current_role() -> str | None:
+    """Only the main thread of the process itself can be run again from the top."""
+    threads, processes = sys.modules.get("threading"), sys.modules.get("multiprocessing")
+    if os.getpid() != start[0] or (processes and processes.parent_process()):
+        return None
+    return None if threads and threads.current_thread() is not threads.main_thread() else role
+
+
+def is_the_command() -> bool:
+    """Whether the shim, which leads the session, started this process itself."""
+    return os.getppid() == os.getsid(0)
+
+
+def rank() -> int:
+    given = os.environ.get("RANK", "") if os.environ.get("HPD_GROUP") else ""
+    return int(given) if given.isdigit() else 0

@@ -1,0 +1,318 @@
+"""The driver's loop: asks hpd for trials, answers them, and hands each result to the script."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import re
+import selectors
+import sys
+import time
+from typing import Any, Protocol
+
+from hpd.trial import search, sockets
+from hpd.trial.search import calls, chance, plain, record
+from hpd.trial.search.line import Line
+
+_CONTEXT = 500 * 2**20
+#: A launcher's, which would mislead ranks that hpd starts.
+_OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
+
+
+class TrialFailed(Exception):
+    """A trial's process ended without a result."""
+
+
+class Conductor(Protocol):
+    """A library's side of a search. Trials are known by their index in it."""
+
+    objective: object
+
+    def describe(self) -> dict[str, Any]:
+        """Fields of the `searching` entry."""
+
+    def limit(self, begun: int) -> int | None:
+        """How many trials are wanted in all."""
+
+    def resume(self, start: Any, saved: dict[int, Any]) -> None:
+        """From what `save` gave in an earlier run."""
+
+    def save(self, index: int | None) -> Any:
+        """A trial as it stands, or with None, all that there was before the first."""
+
+    def begin(self, index: int) -> None: ...
+
+    def answer(self, index: int, method: str, arguments: Any) -> Any: ...
+
+    def tell(self, index: int, values: Any, error: Exception | None) -> None: ...
+
+
+def drive(conductor: Conductor, timeout: float | None) -> None:
+    """Returns, or raises, once the search is over and the script has a lease again."""
+    path = f"{search.folder}/driver.sock"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        listener = stack.enter_context(sockets.listen(path))
+        stack.callback(os.unlink, path)
+        shim = Line(stack.enter_context(sockets.connect(os.environ["HPD_CHANNEL"])))
+        loop = _Loop(conductor, timeout, shim, stack)
+        loop.watch(listener, lambda: loop.welcome(listener.accept()[0]))
+        shim.send("searching", **_opening(conductor, loop.limit))
+        try:
+            loop.run()
+        except Exception:
+            loop.come_back()
+            loop.abandon()
+            raise
+        loop.come_back()
+
+
+def give_back_memory() -> int:
+    """Returns what this process still holds on a card, as far as it can tell."""
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return 0
+    gc.collect()
+    with contextlib.suppress(Exception):
+        cuda.empty_cache()
+        return int(cuda.memory_reserved()) + _CONTEXT
+    return _CONTEXT
+
+
+def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
+    _, cwd, env = search.start
+    with open("/proc/self/cmdline", "rb") as file:
+        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+    ranks = env.get("WORLD_SIZE", "") if env.get("HPD_GROUP") else ""
+    return {
+        **dict.fromkeys(["gpus", "cpus", "at_once"]),
+        "search": calls.count,
+        "limit": limit,
+        "held": give_back_memory(),
+        "is_command": search.is_the_command(),
+        "argv": [sys.executable, *getattr(sys, "orig_argv", words)[1:]],
+        "cwd": cwd,
+        "env": {os.fsencode(k): os.fsencode(x) for k, x in env.items() if not _OF_RANKS.match(k)},
+        "ranks": int(ranks) if ranks.isdigit() else 1,
+        **conductor.describe(),
+    }
+
+
+class _Peer:
+    """One rank of one attempt."""
+
+    def __init__(self, line: Line) -> None:
+        self.line = line
+        self.index = self.attempt = self.rank = -1
+        self.asked = 0  # how often, whether to prune
+        self.waits_with: dict[str, Any] | None = None
+
+
+class _Loop:
+    def __init__(
+        self, conductor: Conductor, timeout: float | None, shim: Line, stack: contextlib.ExitStack
+    ) -> None:
+        self._conductor, self._timeout, self._shim = conductor, timeout, shim
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._log = f"log-{calls.count}"
+        self._peers: list[_Peer] = []
+        self._news: dict[str, Any] | None = None
+        self._serial = self._begun = 0
+        self._told: set[int] = set()
+        self._results: dict[int, dict[str, Any]] = {}
+        self._verdicts: dict[tuple[int, int], list[Any]] = {}  # on pruning, by index and attempt
+        self._borrower: int | None = None  # the trial that goes on with the script's generators
+        self._spent = 0.0
+        self._since: float | None = None
+        self._warned = False
+        if record.has(self._log):
+            self._resume()
+        else:
+            record.write(self._log, conductor.save(None))
+        self.limit = self._wanted()
+        stack.callback(self._hang_up)
+
+    def run(self) -> None:
+        self.watch(self._shim.socket, self._read_news)
+        self._shim.send("listen")
+        while not self._is_over():
+            left = None
+            if self._timeout is not None and self._since is not None and self.limit != 0:
+                left = min(max(self._timeout - self._elapsed(), 0), 3600)
+            for key, _ in self._selector.select(left):
+                key.data()
+            self._ask_for([])
+        if self._news and self._news["fault"]:
+            raise RuntimeError(f"hpd ended this search: {self._news['fault']}")
+
+    def come_back(self) -> None:
+        self._shim.send("returning")
+        while True:
+            self._shim.send("listen")
+            news = self._shim.receive()
+            if news["search"] == calls.count and news["may_return"]:
+                self._shim.send("returned")
+                return
+
+    def abandon(self) -> None:
+        """The trials that were running have been cancelled."""
+        for index in set(range(self._begun)) - self._told:
+            with contextlib.suppress(Exception):
+                self._conductor.answer(index, "abandon", ())
+                self._note_down(index, told=True)
+
+    def watch(self, source: Any, action: Any) -> None:
+        self._selector.register(source, selectors.EVENT_READ, action)
+
+    def welcome(self, sock: Any) -> None:
+        self._peers.append(_Peer(Line(sock)))
+        self.watch(sock, functools.partial(self._read_peer, self._peers[-1]))
+
+    def _hang_up(self) -> None:
+        for peer in self._peers:
+            peer.line.socket.close()
+
+    def _resume(self) -> None:
+        start, *entries = record.read(self._log)
+        record.write(self._log, start, *entries)  # without a torn end
+        for entry in entries:
+            self._spent = entry["elapsed"]
+            if entry.get("told"):
+                self._told.add(entry["index"])
+            elif "result" in entry:
+                self._results[entry["index"]] = entry["result"]
+        saved = {entry["index"]: entry["saved"] for entry in entries}
+        self._begun = len(saved)
+        self._conductor.resume(start, saved)
+        if saved:
+            chance.branch(-self._begun, self._conductor.objective)
+
+    def _elapsed(self) -> float:
+        return self._spent + (time.monotonic() - self._since if self._since is not None else 0)
+
+    def _wanted(self) -> int | None:
+        is_late = self._timeout is not None and self._elapsed() >= self._timeout
+        return 0 if is_late else self._conductor.limit(self._begun)
+
+    def _is_over(self) -> bool:
+        news = self._news
+        if news is None or news["serial"] != self._serial:
+            return False
+        is_closed = bool(news["fault"]) or not news["is_open"]
+        return is_closed and self._told.issuperset(range(news["made"] - news["first"]))
+
+    def _note_down(self, index: int, **more: Any) -> None:
+        entry = {"index": index, "saved": self._conductor.save(index), "elapsed": self._elapsed()}
+        record.append(self._log, {**entry, **more}, sync=bool(more))
+
+    def _ask_for(self, heard: list[int]) -> None:
+        if heard or self._wanted() != self.limit:
+            self._serial, self.limit = self._serial + 1, self._wanted()
+            self._shim.send("wanted", serial=self._serial, limit=self.limit, heard=heard)
+
+    def _read_news(self) -> None:
+        for news in self._shim.read_some():
+            self._shim.send("listen")
+            if news["search"] == calls.count and not news["may_return"]:
+                self._take(news)
+
+    def _take(self, news: dict[str, Any]) -> None:
+        self._news = news
+        while self._begun < news["made"] - news["first"]:
+            self._conductor.begin(self._begun)
+            self._note_down(self._begun)
+            self._begun += 1
+        if self._since is None and self._begun:
+            self._since = time.monotonic()  # the wait for the first card doesn't count
+        for ended in news["ended"]:
+            if ended["trial"] - news["first"] not in self._told:
+                self._finish(ended["trial"] - news["first"], ended)
+        if news["serial"] == self._serial:
+            self._ask_for([ended["trial"] for ended in news["ended"]])
+        self._serve_those_waiting()
+
+    def _finish(self, index: int, ended: dict[str, Any]) -> None:
+        """Only now is the result final: hpd may have voided an attempt that gave one."""
+        result, objective = self._results.pop(index, {}), self._conductor.objective
+        self._verdicts = {key: x for key, x in self._verdicts.items() if key[0] != index}
+        if result.get("attempt") != ended["attempt"] or ended["state"] == "cancelled":
+            result = {"error": plain.encode_error(TrialFailed(ended["reason"]))}
+        if self._borrower == index:
+            self._borrower = None
+            if result.get("states"):
+                chance.restore(plain.decode(result["states"]), objective)
+            else:
+                chance.branch(index, objective)
+        error = plain.decode_error(result["error"]) if result["error"] else None
+        self._told.add(index)
+        try:
+            self._conductor.tell(index, plain.decode(result.get("values")), error)
+        finally:
+            self._note_down(index, told=True)
+
+    def _read_peer(self, peer: _Peer) -> None:
+        try:
+            messages = peer.line.read_some()
+        except (OSError, ValueError):
+            self._selector.unregister(peer.line.socket)
+            self._peers.remove(peer)
+            peer.line.socket.close()
+            return
+        for message in messages:
+            if message["type"] == "print":
+                stream: Any = sys.__stdout__
+                with contextlib.suppress(ValueError, OSError):
+                    stream.write(message["text"])
+            elif message["type"] == "warn" and not self._warned:
+                self._warned = True
+                print(f"hpd: {message['text']}", file=sys.stderr)
+            elif message["type"] != "warn":
+                peer.waits_with = message
+                self._serve_those_waiting()
+
+    def _serve_those_waiting(self) -> None:
+        for peer in sorted(self._peers, key=lambda peer: peer.rank):
+            if peer.waits_with and (reply := self._reply(peer, peer.waits_with)) is not None:
+                peer.waits_with = None
+                with contextlib.suppress(OSError):
+                    peer.line.send("reply", **reply)
+
+    def _reply(self, peer: _Peer, message: dict[str, Any]) -> dict[str, Any] | None:
+        """None for not yet."""
+        if message["type"] == "hello":
+            peer.index = message["trial"] - self._news["first"] if self._news else -1
+            peer.attempt, peer.rank = message["attempt"], message["rank"]
+        index = peer.index
+        if not 0 <= index < self._begun or index in self._told:
+            return None
+        if message["type"] == "hello":
+            if self._borrower is None and self._begun - len(self._told) == 1 and not peer.rank:
+                self._borrower = index
+            states = plain.encode(chance.states(self._conductor.objective))
+            is_only = self._borrower == index and not os.environ.get("HPD_GROUP")
+            return {"index": index, "states": states, "goes_on": is_only}
+        if message["type"] == "result":
+            self._results[index] = {**message, "attempt": peer.attempt}
+            self._note_down(index, result={**self._results[index], "states": None})
+            return {}
+        return self._answer(peer, message["method"], message["arguments"])
+
+    def _answer(self, peer: _Peer, method: str, arguments: Any) -> dict[str, Any] | None:
+        verdicts = self._verdicts.setdefault((peer.index, peer.attempt), [])
+        if method == "should_prune" and peer.rank:  # all ranks must hear the same
+            if peer.asked >= len(verdicts):
+                return None
+            peer.asked += 1
+            return {"value": verdicts[peer.asked - 1]}
+        try:
+            value = self._conductor.answer(peer.index, method, plain.decode(arguments))
+        except Exception as error:
+            return {"error": plain.encode_error(error)}
+        if method == "should_prune":
+            verdicts.append(bool(value))
+        elif method.startswith("suggest"):
+            self._note_down(peer.index)
+        return {"value": plain.encode(value)}

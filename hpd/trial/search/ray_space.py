@@ -1,0 +1,146 @@
+"""A search that was written for Ray Tune, run without starting Ray."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hpd.trial import channel
+
+_USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s"}
+#: These only concern how Ray itself logs, stores and restarts.
+_NEEDLESS = {
+    *("name", "verbose", "progress_reporter", "log_to_file", "local_dir", "storage_path"),
+    *("trial_name_creator", "trial_dirname_creator", "sync_config", "chdir_to_trial_dir"),
+    *("keep_checkpoints_num", "checkpoint_score_attr", "checkpoint_freq", "checkpoint_at_end"),
+    *("checkpoint_config", "reuse_actors", "raise_on_failed_trial", "fail_fast", "max_failures"),
+    *("metric", "mode", "queue_trials"),
+}
+
+
+class RaySearch:
+    """Draws a trial's configuration from its index alone, so every run of the script agrees."""
+
+    objective: object = None
+
+    def __init__(self, space: Any, n_trials: int, direction: Any, options: dict[str, Any]) -> None:
+        self._space, self._direction = space, direction
+        self._options = {name: x for name, x in options.items() if x is not None and x != []}
+        _refuse_what_cannot_be_carried_over(space, direction, self._options)
+        self._grid = math.prod(len(x) for x in map(_grid_of, _leaves(space)) if x is not None)
+        self._total = None if n_trials < 0 else n_trials * self._grid
+        self._seed = int(sys.modules["numpy"].random.randint(2**31))
+        self._values: dict[int, float] = {}
+        self.on_folder: Callable[[Any], None] = lambda _: None
+
+    @property
+    def timeout(self) -> float | None:
+        budget = self._options.get("time_budget_s")
+        return budget.total_seconds() if hasattr(budget, "total_seconds") else budget  # type: ignore[union-attr]
+
+    def config(self, index: int) -> Any:
+        chance = sys.modules["numpy"].random.RandomState([self._seed, index])
+        place = index % self._grid
+
+        def draw(part: Any) -> Any:
+            nonlocal place
+            if (values := _grid_of(part)) is not None:
+                place, at = divmod(place, len(values))
+                return values[at]
+            if isinstance(part, dict):
+                return {name: draw(inner) for name, inner in part.items()}
+            if isinstance(part, (list, tuple)):
+                return type(part)(map(draw, part))
+            return draw(part.sample(random_state=chance)) if _is_domain(part) else _python(part)
+
+        return draw(self._space)
+
+    def best(self) -> tuple[int, float]:
+        if not self._values:
+            raise RuntimeError("No trial of the search has completed. See: hpctl why STUDY")
+        choose = min if self._direction == "minimize" else max
+        return choose(sorted(self._values.items()), key=lambda pair: pair[1])
+
+    def describe(self) -> dict[str, Any]:
+        asked = {k.lower(): x for k, x in self._options.get("resources_per_trial", {}).items()}
+        if ignored := sorted(self._options.keys() & _NEEDLESS):
+            text = f"Ray is not started, so these have no effect: {', '.join(ignored)}."
+            channel.send("note", topic="ray", text=text)
+        return {
+            "objectives": [{"name": "objective", "goal": self._direction}],
+            "method": "grid" if self._grid > 1 else "random",
+            "continues": False,
+            # A fraction of a card is a guess at memory, which hpd measures instead.
+            "gpus": math.ceil(asked["gpu"]) if "gpu" in asked else None,
+            "cpus": asked.get("cpu") or None,
+            "at_once": self._options.get("max_concurrent_trials") or None,
+        }
+
+    def limit(self, begun: int) -> int | None:
+        return self._total
+
+    def save(self, index: int | None) -> Any:
+        return None if index is None else self._values.get(index)
+
+    def resume(self, start: Any, saved: dict[int, Any]) -> None:
+        self._values = {index: value for index, value in saved.items() if value is not None}
+
+    def begin(self, index: int) -> None:
+        pass
+
+    def answer(self, index: int, method: str, arguments: Any) -> Any:
+        return self.on_folder(arguments) if method == "folder" else None
+
+    def tell(self, index: int, values: Any, error: Exception | None) -> None:
+        if error is None and isinstance(values, float) and not math.isnan(values):
+            self._values[index] = values
+        outcome = f"objective {values}" if error is None else repr(error)
+        print(f"Trial {index} ended with {outcome}: {self.config(index)}", file=sys.stderr)
+
+
+def _refuse_what_cannot_be_carried_over(
+    space: Any, direction: Any, options: dict[str, Any]
+) -> None:
+    def refuse(what: str, remedy: str) -> None:
+        raise ValueError(
+            f"hpd runs this search without Ray, and cannot carry over {what}. {remedy}, "
+            "or submit with --no-intercept to run it on Ray."
+        )
+
+    for name in sorted(options.keys() - _USED - _NEEDLESS):
+        kind = type(options[name]).__name__
+        if kind not in ("FIFOScheduler", "BasicVariantGenerator"):
+            also = ' or use backend="optuna"' * (name in ("search_alg", "scheduler"))
+            refuse(f"`{name}` ({kind})", f"Leave it out{also}")
+    asked = options.get("resources_per_trial", {})
+    if not isinstance(asked, dict) or {name.lower() for name in asked} - {"cpu", "gpu"}:
+        refuse(f"resources_per_trial={asked!r}", 'Give only "cpu" and "gpu"')
+    if direction not in ("minimize", "maximize"):
+        refuse(f"direction={direction!r}", 'Give "minimize" or "maximize"')
+    if not isinstance(space, dict):
+        refuse(f"an hp_space that returns a {type(space).__name__}", "Return a dict")
+    for part in _leaves(space):
+        if _is_domain(part) and type(part).__name__ == "Function":
+            refuse("tune.sample_from", "Use a distribution such as tune.choice")
+
+
+def _leaves(part: Any) -> Iterator[Any]:
+    if isinstance(part, (dict, list, tuple)) and _grid_of(part) is None:
+        for inner in part.values() if isinstance(part, dict) else part:
+            yield from _leaves(inner)
+    else:
+        yield part
+
+
+def _grid_of(part: Any) -> list[Any] | None:
+    return list(part["grid_search"]) if isinstance(part, dict) and "grid_search" in part else None
+
+
+def _is_domain(part: Any) -> bool:
+    return type(part).__module__.startswith("ray.tune") and hasattr(part, "sample")
+
+
+def _python(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and value.size == 1 else value

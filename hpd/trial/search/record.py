@@ -1,0 +1,66 @@
+"""What a driver writes down, for its trials and for its own next run.
+
+| file | holds |
+| `seed` | the seed of every run |
+| `opened-KEY` | a study, as the script found it on opening it |
+| `log-N` | search N as it goes: its start, then each trial's changes |
+| `done-N` | how search N came out |
+
+Each is a series of frames. Fields may be added, but never changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from typing import Any
+
+from hpd.trial import codec, durable, search
+
+#: What the script has done since its last search. It counts only if another search follows.
+pending: dict[str, Any] = {}
+
+
+def has(name: str) -> bool:
+    return os.path.exists(f"{search.folder}/{name}")
+
+
+def read(name: str) -> list[Any]:
+    """Up to where a power cut may have torn it."""
+    with open(f"{search.folder}/{name}", "rb") as file:
+        data = file.read()
+    entries, at = [], 0
+    with contextlib.suppress(ValueError, struct.error):
+        while True:
+            end = at + codec.HEADER.size + codec.HEADER.unpack_from(data, at)[0]
+            entries.append(codec.unpack(data[at + codec.HEADER.size : end]))
+            at = end
+    return entries
+
+
+def write(name: str, *entries: Any) -> None:
+    write_bytes(name, b"".join(map(_frame, entries)))
+
+
+def write_bytes(name: str, data: bytes) -> None:
+    """Whole or not at all."""
+    os.makedirs(search.folder, 0o700, exist_ok=True)
+    with open(f"{search.folder}/.{name}", "wb") as file:
+        file.write(data)
+    durable.sync(file.name)
+    os.replace(file.name, f"{search.folder}/{name}")
+    durable.sync_way(search.folder)
+
+
+def append(name: str, entry: Any, sync: bool) -> None:
+    with open(f"{search.folder}/{name}", "ab") as file:
+        file.write(_frame(entry))
+    if sync:
+        durable.sync(file.name)
+
+
+def _frame(entry: Any) -> bytes:
+    """A study may be larger than a message."""
+    body = codec.pack(entry)
+    return codec.HEADER.pack(len(body)) + body

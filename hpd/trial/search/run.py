@@ -1,0 +1,157 @@
+"""One trial, in a run of the script that has reached its search."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from hpd.trial import channel, search, sockets
+from hpd.trial.search import calls, chance, overwrites, plain
+from hpd.trial.search.line import Line
+
+
+class Run:
+    def __init__(self, objective: object, names: list[str]) -> None:
+        """`names` are those of the objectives."""
+        search.role = None
+        self._objective, self._names = objective, names
+        self._lock = threading.RLock()
+        self._unsent = ""
+        self.is_spokesman = search.rank() == 0
+        number = int(os.environ["HPD_TRIAL"])
+        try:
+            self._line = Line(sockets.connect(f"{search.folder}/driver.sock"))
+        except OSError:
+            _wait_to_be_stopped()
+        attempt = int(os.environ["HPD_ATTEMPT"])
+        welcome = self._converse("hello", trial=number, attempt=attempt, rank=search.rank())
+        self.index: int = welcome["index"]
+        if warning := overwrites.finish():
+            self._send("warn", text=warning)
+        chance.hold(False)
+        # A trial that runs alone goes on with the script's random numbers, as in one process.
+        self._goes_on = welcome["goes_on"]
+        if self._goes_on:
+            chance.restore(plain.decode(welcome["states"]), objective)
+        chance.branch(number, objective, only_cuda=self._goes_on)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if os.getpid() != search.start[0]:
+            raise RuntimeError("a trial can be used only in the process of its objective")
+        reply = self._converse("call", method=method, arguments=plain.encode(arguments))
+        if "error" in reply:
+            raise plain.decode_error(reply["error"])
+        return plain.decode(reply["value"])
+
+    def show(self, params: dict[str, Any]) -> None:
+        if self.is_spokesman:
+            channel.send("chosen", params={str(k): _shown(x) for k, x in params.items()})
+
+    def report(self, step: Any, value: Any) -> None:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            channel.report(max(int(step), 0), {self._names[0]: float(value)})
+
+    def complete(
+        self, work: Callable[[], Any], pruned: tuple[Any, ...] = (), caught: tuple[Any, ...] = ()
+    ) -> NoReturn:
+        """Does the trial's work, tells the driver and hpd how it came out, and ends the process."""
+        self._pass_on_output()
+        values: Any = None
+        error: BaseException | None = None
+        state, reason = "completed", None
+        try:
+            values = _as_numbers(work())
+            reason = self._objection(values)
+            state = "failed" if reason else state
+        except pruned as raised:
+            state, reason, error = "pruned", str(raised) or None, raised
+        except BaseException as raised:
+            state, error = "failed", raised
+            below = raised.__traceback__.tb_next if raised.__traceback__ else None
+            traceback.print_exception(type(raised), raised, below)
+            sys.last_value = raised  # whence it reaches the trial's reason
+        channel.look_around()
+        if self.is_spokesman:
+            self._send("print", text=self._unsent)
+            states = plain.encode(chance.states(self._objective)) if self._goes_on else None
+            failure = plain.encode_error(error) if error else None
+            self._converse("result", values=plain.encode(values), error=failure, states=states)
+            numbers = _listed(values) if state == "completed" else []
+            channel.report(None, dict(zip(self._names, numbers)))
+            expected = isinstance(error, caught)
+            channel.send("concluded", state=state, values=numbers, reason=reason, expected=expected)
+        calls.leave(int(state == "failed" and error is not None))
+
+    def _objection(self, values: Any) -> str | None:
+        numbers = _listed(values)
+        if any(type(x) is not float for x in numbers):
+            return f"the objective returned {plain.text_of(values)}. Return a number"
+        if len(numbers) != len(self._names):
+            return f"the objective returned {len(numbers)} values for {len(self._names)} directions"
+        return "the objective returned NaN" if any(map(math.isnan, numbers)) else None
+
+    def _pass_on_output(self) -> None:
+        """What the objective prints is also the script's output, as it is in one process."""
+        stream: Any = sys.__stdout__
+        write = stream.write
+
+        def write_twice(text: str) -> Any:
+            written = write(text)
+            if os.getpid() == search.start[0]:
+                with self._lock:
+                    lines, end, self._unsent = (self._unsent + text).rpartition("\n")
+                    if len(self._unsent) > 2**16:
+                        lines, self._unsent = lines + end + self._unsent, ""
+                        end = ""
+                    for at in range(0, len(lines + end), 2**20):
+                        self._send("print", text=(lines + end)[at : at + 2**20])
+            return written
+
+        if self.is_spokesman:
+            with contextlib.suppress(AttributeError):
+                stream.write = write_twice
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._line.send(kind, **fields)
+
+    def _converse(self, kind: str, **fields: Any) -> dict[str, Any]:
+        with self._lock:
+            try:
+                self._line.send(kind, **fields)
+                return self._line.receive()
+            except OSError:
+                _wait_to_be_stopped()
+
+
+def _wait_to_be_stopped() -> NoReturn:
+    """The driver has gone. Ending now would count as this trial's failure."""
+    while True:
+        time.sleep(60)
+
+
+def _as_numbers(result: Any) -> Any:
+    def number(value: Any) -> Any:
+        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+            return float(value.item() if hasattr(value, "item") else value)
+        return value
+
+    return [number(x) for x in result] if isinstance(result, (list, tuple)) else number(result)
+
+
+def _listed(values: Any) -> list[Any]:
+    return values if isinstance(values, list) else [values]
+
+
+def _shown(value: Any) -> Any:
+    value = value.item() if type(value).__module__ == "numpy" and value.size == 1 else value
+    if value is None or isinstance(value, (bool, float, str)):
+        return value
+    return value if isinstance(value, int) and abs(value) < 2**63 else plain.text_of(value)

@@ -1,0 +1,203 @@
+"""Stands in for the backends of `Trainer.hyperparameter_search`.
+
+Every rank of a trial is handed the same parameters as plain data, so nothing is broadcast. Every
+rank of the script itself waits for the result, so that it can go on to train with all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from hpd.trial import channel
+from hpd.trial.search import calls, driver, optuna_search, optuna_studies, plain
+from hpd.trial.search.optuna_driver import numbered
+from hpd.trial.search.optuna_trial import remote_trial
+from hpd.trial.search.ray_space import RaySearch
+from hpd.trial.search.run import Run
+
+_NEEDED = ("_hp_search_setup", "_report_to_hp_search", "_get_output_dir", "hp_space")
+
+
+def search_with(
+    backend: str,
+    original: Callable[..., Any],
+    trainer: Any,
+    n_trials: int,
+    direction: Any,
+    options: dict[str, Any],
+) -> Any:
+    meaning = calls.meaning(_obstacle(backend, trainer))
+    if meaning == "in place":
+        return original(trainer, n_trials, direction, **options)
+    ray = RaySearch(_ray_space(trainer), n_trials, direction, options) if backend == "ray" else None
+    names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
+    if meaning == "trial":
+        _run_trial(trainer, ray, names, direction, options)
+    if meaning == "replay":
+        return calls.replay(None, lambda saved: _load_best(saved, ray))
+    with _model_set_aside(trainer):
+        if meaning == "follow":
+            driver.give_back_memory()
+            return calls.replay(None, lambda saved: _load_best(saved, ray))
+        best: list[Any] = []
+        with calls.driving(None, lambda: _save_best(best[0]) if best else None):
+            if ray:
+                ray.on_folder = lambda arguments: _link(trainer, *arguments)
+                driver.drive(ray, ray.timeout)
+                index, value = ray.best()
+                best.append(_best_run(str(index), value, ray.config(index)))
+            else:
+                with _as_the_trainers_study(trainer, names):
+                    best.append(original(trainer, n_trials, direction, **options))
+        return best[0]
+
+
+def _obstacle(backend: str, trainer: Any) -> str | None:
+    if backend not in ("optuna", "ray"):
+        return f"its backend is {backend}. For a sweep, submit the sweep file instead"
+    if not all(hasattr(trainer, name) for name in _NEEDED):
+        return f"hpd does not fit Transformers {sys.modules['transformers'].__version__}"
+    if backend == "optuna":
+        __import__("optuna")  # as the backend is about to
+        return optuna_search.unfit()
+    return None
+
+
+def _ray_space(trainer: Any) -> Any:
+    space = trainer.hp_space(None)
+    if getattr(trainer.hp_space, "__name__", "") == "default_hp_space":  # which draws a float
+        space["seed"] = sys.modules["ray.tune"].randint(1, 40)
+    return space
+
+
+@contextlib.contextmanager
+def _as_the_trainers_study(trainer: Any, names: list[str]) -> Iterator[None]:
+    def adopt(conductor: Any) -> None:
+        optuna_studies.inside = None
+        conductor.on_folder = lambda arguments: _link(trainer, *arguments)
+
+    optuna_studies.inside, optuna_search.adopt = f"for-{calls.count}", adopt
+    optuna_search.names = names
+    try:
+        yield
+        if optuna_search.adopt is not None:
+            raise RuntimeError("hpd does not fit this Transformers. Submit with --no-intercept.")
+    finally:
+        optuna_studies.inside = optuna_search.adopt = None
+
+
+@contextlib.contextmanager
+def _model_set_aside(trainer: Any) -> Iterator[None]:
+    model, home = trainer.model, None
+    with contextlib.suppress(Exception):  # a quantised model cannot move
+        places = {parameter.device for parameter in model.parameters()}
+        if len(places) == 1 and next(iter(places)).type == "cuda":
+            model.to("cpu")
+            (home,) = places
+    try:
+        yield
+    finally:
+        if home is not None:
+            model.to(home)
+
+
+def _run_trial(
+    trainer: Any, ray: RaySearch | None, names: list[str], direction: Any, options: dict[str, Any]
+) -> NoReturn:
+    run, pruned = Run(None, names), ()
+    if ray:
+        trial = ray.config(run.index)
+        run.show(trial)
+
+        def report(_: object, step: int, metrics: dict[str, float]) -> None:
+            trainer.objective = trainer.compute_objective(metrics.copy())
+            run.report(step, trainer.objective)
+
+        trainer._report_to_hp_search = report
+    else:
+        optuna = sys.modules["optuna"]
+        directions = direction if isinstance(direction, list) else [direction]
+        blank = {"name": options.get("study_name"), "directions": directions, "trials": []}
+        study = optuna_studies.in_memory({**blank, "attributes": plain.encode(({}, {}))})
+        trial, pruned = remote_trial(run, study), (optuna.TrialPruned,)  # type: ignore[assignment]
+
+    def work() -> Any:
+        params = trial if ray else trainer.hp_space(trial)
+        trainer.hp_space = lambda _: params
+        _make_way_for(params, trainer.args)
+        name = f"run-{run.index if ray else trial.number}"
+        if trainer.hp_name is not None:
+            name = trainer.hp_name(trial)
+        folder = os.path.join(os.path.abspath(trainer.args.output_dir), name)
+        os.makedirs(folder, exist_ok=True)
+        trainer._get_output_dir = lambda trial=None: folder
+        if run.is_spokesman:
+            run.call("folder", name, folder)
+        trainer.objective = None
+        trainer.train(resume_from_checkpoint=None, trial=trial)
+        if trainer.objective is None:
+            trainer.objective = trainer.compute_objective(trainer.evaluate())
+        return trainer.objective
+
+    run.complete(work, pruned, optuna_search.classes(options.get("catch", ())))
+
+
+def _make_way_for(params: Any, args: Any) -> None:
+    """Trainer casts each value to the type of the one that it replaces, and sets the seed late."""
+    if not isinstance(params, dict):
+        raise TypeError(f"hp_space must return a dict of arguments, not {plain.text_of(params)}")
+    fields = getattr(args, "__dataclass_fields__", {})
+    for name, value in params.items():
+        old = getattr(args, name, None)
+        if isinstance(old, bool) and isinstance(value, str):
+            raise ValueError(
+                f"{name} is a switch, and the text {value!r} would turn it on. "
+                "Suggest True or False, without quotes."
+            )
+        if type(old) is int and isinstance(value, float) and not value.is_integer():
+            if name in fields and "float" not in str(fields[name].type):
+                raise ValueError(
+                    f"{name} must be a whole number, and {value:.4g} was suggested. "
+                    "Draw it with suggest_int or tune.randint."
+                )
+            setattr(args, name, value)
+    if "seed" in params:
+        args.seed = int(params["seed"])
+
+
+def _link(trainer: Any, name: str, folder: str) -> None:
+    """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
+    link = os.path.join(trainer.args.output_dir, name)
+    try:
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        if os.path.islink(link):
+            os.unlink(link)
+        os.symlink(folder, link)
+    except OSError as error:
+        text = (
+            f"{link} is not this search's ({error.strerror}), and has been left as it is. "
+            "The trials' checkpoints are in their own folders: see `hpctl best`."
+        )
+        channel.send("note", topic="run folder", text=text)
+
+
+def _best_run(*fields: Any) -> Any:
+    return sys.modules["transformers.trainer_utils"].BestRun(*fields)
+
+
+def _save_best(best: Any) -> Any:
+    runs = best if isinstance(best, list) else [best]
+    return {"is_list": isinstance(best, list), "runs": [plain.encode(run[:3]) for run in runs]}
+
+
+def _load_best(saved: Any, ray: RaySearch | None) -> Any:
+    if saved is None:
+        return None
+    runs = [_best_run(*plain.decode(run)) for run in saved["runs"]]
+    if ray:
+        return runs[0]._replace(hyperparameters=ray.config(int(runs[0].run_id)))
+    return runs if saved["is_list"] else runs[0]
