@@ -7,7 +7,7 @@ from typing import TextIO
 from msgspec.structs import replace
 
 from hpctl.output import remark
-from hpd.protocol.connection import answers, ride_through
+from hpd.protocol.connection import collect, ride_through
 from hpd.protocol.messages import GetLog, Output
 from hpd.protocol.text import plain_output
 
@@ -17,7 +17,7 @@ def read(request: GetLog) -> Iterator[bytes]:
     outputs = (
         ride_through(lambda: request, Output, remark)
         if request.follow
-        else answers(request, Output)
+        else collect(request, Output)
     )
     for output in outputs:
         request = replace(request, resume=output.reaches)

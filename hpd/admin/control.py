@@ -14,7 +14,7 @@ from hpd.admin.service import Service, manager_fault
 from hpd.daemon.options import Options
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, is_locked
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
 from hpd.protocol.views import PoolView
 from hpd.trial import sockets
@@ -66,6 +66,15 @@ def start_service(service: Service) -> PoolView:
 @contextlib.contextmanager
 def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
     """Inside, no trial is running and the daemon starts none."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # for a daemon that starts meanwhile
+            lock = os.open(home.drain, os.O_WRONLY | os.O_CREAT, 0o600)
+            held.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield from _wait_for_trials(home, tell)
+
+
+def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
     told = 0
     while True:
         with contextlib.ExitStack() as held:
@@ -114,15 +123,9 @@ def stop(home: Home) -> bool:
 
 def _is_locked(home: Home) -> bool:
     try:
-        with open(home.lock, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        return is_locked(home.lock)
     except PermissionError:
         raise Refusal(f"{home.path} is another user's. Set HPD_HOME to your own.") from None
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    return False
 
 
 def _spawn(home: Home, options: Options) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 import anyio
+import msgspec
 import psutil
 from msgspec import Struct
 
@@ -24,6 +25,7 @@ from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database
 from hpd.store.disk import Disk
+from hpd.store.folders import Folders
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph", "gpfs", "beegfs", "9p", "afs")
 
@@ -44,6 +46,7 @@ def examine(home: Home) -> Iterator[Finding]:
         yield Finding("config", "fault", str(refusal))
     try:
         pool = ask(GetPool(), Pool).pool
+        options = msgspec.convert(pool.options, Options)
         yield _daemon(pool)
     except (Refusal, Unanswered) as error:
         yield Finding("daemon", "fault", str(error))
@@ -130,6 +133,9 @@ def _database(home: Home) -> Finding:
         version = Database.inspect(home)
     except Refusal as refusal:
         return Finding("database", "fault", str(refusal))
+    if not version and Folders(home).has_studies():
+        text = "it is missing, though studies/ is not empty. Restore it, or start afresh: hpd start"
+        return Finding("database", "fault", text)
     return Finding("database", "ok", f"sound, at version {version}" if version else "none yet")
 
 

@@ -17,7 +17,8 @@ def make_home(home: Home) -> str | None:
             os.makedirs(home.path, 0o700, exist_ok=True)
             durable.sync_way(home.path)
         status = os.stat(home.path)
-        if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        is_for_a_group = status.st_mode & stat.S_ISGID and status.st_mode & stat.S_IWGRP
+        if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX or is_for_a_group:
             raise Refusal(
                 f"{home.path} is shared, or another user's. Set HPD_HOME to a folder of your own."
             )

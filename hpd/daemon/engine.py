@@ -99,6 +99,7 @@ class Engine:
         await anyio.sleep(1)
         while not self.db.takes_writes():
             await anyio.sleep(1)
+        self.db.reserve_room()
         log.info("the database can be written again")
 
     def _fall_back(self, error: Exception) -> None:
@@ -110,9 +111,11 @@ class Engine:
         except Exception:
             log.critical("cannot use the database, so the daemon ends", exc_info=True)
             os._exit(1)
+        is_locked = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+        remedy = "Close whatever else has it open" if is_locked else "Make room on its disk"
         self.fault = (
             f"the database cannot be written ({error}), so no trial starts and results wait. "
-            "Make room on its disk, for example with `hpctl rm`, and work goes on by itself"
+            f"{remedy}, and work goes on by itself"
         )
         log.error("%s", self.fault)
         for study in self.state.studies.values():

@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import SocketListener
 
 import hpd
+from hpd.core.events import DrainAsked
 from hpd.daemon.engine import Engine
 from hpd.daemon.handlers import Handlers
 from hpd.daemon.node import LOCAL, LocalNode
@@ -22,12 +23,11 @@ from hpd.gpus.selection import open_source
 from hpd.gpus.sources import Source
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, is_locked
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database
 from hpd.store.disk import Disk
 from hpd.store.folders import Folders
-from hpd.store.schema import Unwritable
 from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
@@ -40,14 +40,16 @@ class AlreadyRunning(Refusal):
 def run(
     home: Home, options: Options, notifier: Notifier, on_ready: Callable[[PoolView], None]
 ) -> None:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     _settle_in(home)
+    # A handler, since trials would inherit its being ignored.
+    signal.signal(
+        signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
+    )
     disk = Disk(home, options.min_free_disk)
-    try:
-        db = Database(home)
-    except Unwritable:
+    if disk.is_full():
         disk.drop_ballast()
-        db = Database(home)
-    with contextlib.closing(db):
+    with contextlib.closing(Database(home)) as db:
         anyio.run(_Daemon(home, options, db, disk, notifier).run, on_ready)
 
 
@@ -80,11 +82,11 @@ class _Daemon:
 
     async def run(self, on_ready: Callable[[PoolView], None]) -> None:
         options, path = self._options, self._home.socket
-        source = await open_source(options.gpus, options.simulate_gpus, os.environ)
+        source = await open_source(options.gpus, options.simulate_gpus, os.environ, strict=False)
         try:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)  # we hold the lock, so it is a dead daemon's
-            with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as stops:
+            with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops:
                 listener = await SocketListener.from_socket(sockets.listen(path))
                 async with listener, anyio.create_task_group() as tasks:
                     tasks.start_soon(self._notifier.keep_alive)
@@ -126,6 +128,9 @@ class _Daemon:
             try:
                 reading = await node.read()
                 engine.attach(LOCAL, node)
+                if is_locked(home.drain):
+                    engine.state.drains += 1
+                    tasks.start_soon(self._outlast_drain, engine)
                 engine.post(node.describe(*reading))
                 tasks.start_soon(node.watch)
                 tasks.start_soon(serve, listener, handlers)
@@ -134,3 +139,8 @@ class _Daemon:
             finally:
                 tasks.cancel_scope.cancel()
                 await engine.samplers.aclose()
+
+    async def _outlast_drain(self, engine: Engine) -> None:
+        while is_locked(self._home.drain):
+            await anyio.sleep(0.2)
+        engine.post(DrainAsked(begins=False))

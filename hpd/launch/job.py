@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from typing import Any
 
 import yaml
@@ -126,6 +127,10 @@ def arguments(job: Job, env: Env, runtime: str) -> list[str]:
 
 
 def prepare_folders(job: Job) -> None:
+    # After a database is restored, a new trial may find the files of one that it has forgotten.
+    for folder in (job.trial_dir, f"{job.log}.tail") if job.attempt.number == 0 else ():
+        if os.path.isdir(folder) and os.listdir(folder):
+            os.rename(folder, f"{folder}.forgotten-{time.time_ns()}")
     os.makedirs(job.trial_dir, exist_ok=True)
     os.makedirs(os.path.dirname(job.log), exist_ok=True)
     if any("${args_json_file}" in word for word in job.spec.command):

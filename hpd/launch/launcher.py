@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -17,11 +18,15 @@ from hpd.launch.runtime import Runtimes
 from hpd.launch.shims import Observer, Shim, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
-from hpd.protocol.attempts import News, Note, Order, Ready, Unsafe
+from hpd.protocol import framing
+from hpd.protocol.attempts import News, Note, Order, Ready, Stop, Unsafe
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
+from hpd.trial import sockets
+
+_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group)")
 
 
 class Frozen(NamedTuple):
@@ -51,13 +56,20 @@ class Launcher:
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         """Takes up what an earlier daemon left running, and clears away what it had finished."""
         os.makedirs(self._home.running, exist_ok=True)
-        litter = {entry.path for entry in os.scandir(self._home.running)}
+        litter = {
+            entry.path for entry in os.scandir(self._home.running) if _OURS.fullmatch(entry.name)
+        }
         for attempt in attempts:
             shim = self._shims[attempt] = Shim(attempt, self._home, self._observer)
             litter -= {shim.socket, shim.journal, shim.group}
             shim.connect()
             self._tasks.start_soon(shim.follow, True)
         for path in litter:
+            if path.endswith(
+                ".sock"
+            ):  # a shim that no record knows would hold its card for nothing
+                with contextlib.suppress(OSError), sockets.connect(path, 1) as line:
+                    line.sendall(framing.encode(Stop()))
             remove(path)
 
     def stop(self, attempt: AttemptId) -> None:
@@ -147,6 +159,7 @@ class Launcher:
             stacks=f"{job.trial_dir}/stacks-{job.attempt.number}.txt",
             has_cards=bool(job.devices),
             folder=job.trial_dir,
+            program=job.spec.command[0],
         )
         with shim.listen() as listener:
             failpoints.reach("sending", order)

@@ -35,9 +35,9 @@ class Runtimes:
 
     def _install(self) -> None:
         self._folder.mkdir(exist_ok=True)
-        for unfinished in self._folder.glob(".*"):
+        for unfinished in self._folder.glob(".unfinished-*"):
             shutil.rmtree(unfinished, ignore_errors=True)
-        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".") as scratch:
+        with tempfile.TemporaryDirectory(dir=self._folder, prefix=".unfinished-") as scratch:
             root = Path(scratch, "new")
             for name, content in self._files.items():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)

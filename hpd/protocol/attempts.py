@@ -38,6 +38,7 @@ class Order(Struct, frozen=True):
     stacks: str | None = None  # the file for a stalled trial's stacks
     has_cards: bool = False
     folder: str | None = None  # the trial's own, which is synced before its end counts
+    program: str = ""  # for messages, with no variable filled in
 
 
 class Ready(_Tagged, frozen=True):

@@ -1,6 +1,7 @@
 """Reads and writes studies, trials and reports. Nothing counts until `commit` returns."""
 
 import contextlib
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -48,6 +49,8 @@ class Database:
     def __init__(self, home: Home) -> None:
         """Raises Refusal, having written nothing, unless it can be trusted."""
         self._db = schema.open_database(home.database, self.inspect(home))
+        self._log = f"{home.database}-wal"
+        self.reserve_room()
 
     @classmethod
     def inspect(cls, home: Home) -> int:
@@ -129,6 +132,15 @@ class Database:
             self._keep(receipt)
         with contextlib.suppress(sqlite3.OperationalError):  # the log has copies of its pages
             self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.reserve_room()
+
+    def reserve_room(self) -> None:
+        """SQLite writes its log over and over from the start, and stops reading it at zeros. With
+        this, commits go on after trials have filled the disk, so that they can be cancelled."""
+        for size in (schema.LOG_SIZE, schema.LOG_SIZE // 2, schema.LOG_SIZE // 8):
+            with contextlib.suppress(OSError), open(self._log, "r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                return
 
     def takes_writes(self) -> bool:
         try:

@@ -18,6 +18,9 @@ class Disk:
         status = os.statvfs(self._home.path)
         return status.f_bavail * status.f_frsize
 
+    def is_full(self) -> bool:
+        return self.free() < _BALLAST
+
     def shortage(self) -> str | None:
         """It leaves out the free figure, so that it reads the same for as long as it lasts."""
         owed = 0 if os.path.exists(self._home.ballast) else _BALLAST
@@ -33,7 +36,7 @@ class Disk:
         return None
 
     def take_ballast(self) -> None:
-        """Room for the database that trials cannot fill."""
+        """Room for the next daemon to open the database in."""
         if not os.path.exists(self._home.ballast):
             try:
                 with open(self._home.ballast, "wb") as file:

@@ -61,6 +61,7 @@ _STEPS = [
     """,
 ]
 VERSION = len(_STEPS)
+LOG_SIZE = 8 * 2**20
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -76,7 +77,8 @@ def is_damage(error: Exception) -> bool:
 def damaged(path: str, cause: object) -> Refusal:
     return Refusal(
         f"{path} is damaged ({cause}), and has been left as it is. Restore it from a backup, "
-        "move it aside with any hpd.db-wal to start afresh, or set another HPD_HOME."
+        "move it aside with any hpd.db-wal to start afresh, or set another HPD_HOME. "
+        "Running trials that the database then doesn't know are ended."
     )
 
 
@@ -123,12 +125,13 @@ def open_database(path: str, version: int) -> sqlite3.Connection:
         db.execute("PRAGMA synchronous = FULL")  # in WAL mode, NORMAL doesn't sync each commit
         db.execute("PRAGMA foreign_keys = ON")
         db.execute("PRAGMA secure_delete = ON")  # a removed study's environment may hold tokens
-        db.execute(f"PRAGMA journal_size_limit = {2**24}")
+        db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
         if version < VERSION:
             steps = "".join(_STEPS[version:])
             db.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION};")
             failpoints.reach("migrating", db)
             db.commit()
+        db.execute("SELECT 1 FROM studies").fetchone()  # which opens the log
     return db
 
 

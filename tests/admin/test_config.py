@@ -113,3 +113,15 @@ def test_doctor_names_each_fault_with_its_remedy(bench, install_gpus):
     assert "hpctl rm" in faults["disk"]
     (bench.home / "config.toml").write_text("cpu = 1")
     assert "Did you mean cpus" in findings(bench, 1)["config"]
+
+
+def test_a_card_that_has_gone_since_it_was_configured_stops_nothing(bench, install_gpus):
+    gpus = install_gpus(8, 8)
+    bench.home.mkdir()
+    (bench.home / "config.toml").write_text('gpus = "5,1"')
+    assert "GPU 1" in bench.start()
+    assert "no GPU '5'" in findings(bench, 1)["driver"]
+    bench.run("hpd", "stop")
+    gpus.set("driver", count=1)
+    bench.start()
+    assert "config.toml" in bench.json("submit", "--", "true")["reason"]

@@ -1,7 +1,9 @@
 """A disk that fills up, and writes that fail."""
 
+import contextlib
 import resource
 import shutil
+import sqlite3
 import subprocess
 
 import psutil
@@ -18,10 +20,10 @@ with open({path!r}, "wb", buffering=0) as file:
 
 @pytest.fixture
 def small_disk(bench, tmp_path):
-    """Puts the home on a 64 MiB file system, which only the bench's commands see."""
+    """Puts the home on a 96 MiB file system, which only the bench's commands see."""
     disk = tmp_path / "disk"
     disk.mkdir()
-    script = 'mount -t tmpfs -o size=64m small "$0" && echo mounted && read -r _'
+    script = 'mount -t tmpfs -o size=96m small "$0" && echo mounted && read -r _'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     if not shutil.which("unshare") or not shutil.which("nsenter"):
         pytest.skip("needs unshare and nsenter")
@@ -42,7 +44,7 @@ def fill(bench, path):
 
 def test_a_nearly_full_disk_holds_trials_back_until_there_is_room(bench, small_disk):
     bench.start("--min-free-disk=30MiB")
-    bench.run("fallocate", "-l", "35M", small_disk / "big")
+    bench.run("fallocate", "-l", "60M", small_disk / "big")
     until(lambda: bench.run("hpd", "doctor", status=None).returncode == 1)
     study = bench.submit("print('loss=1')", metric="loss")
     assert (study["state"], study["counts"]) == ("waiting", {})
@@ -103,6 +105,46 @@ def test_a_trial_that_meets_a_full_disk_runs_again_once_there_is_room(bench, sma
         "interrupted",
         "completed",
     ]
+
+
+def test_the_study_that_fills_the_disk_can_be_cancelled_and_removed(bench, small_disk):
+    bench.start()
+    study = bench.submit(
+        """
+        import contextlib, hpd, os, time
+        file = open(os.environ["HPD_TRIAL_DIR"] + "/model", "wb", buffering=0)
+        while True:
+            try:
+                file.write(bytes(65536))
+            except OSError:
+                open("full", "w").write("1")
+                hpd.report({f"m{x}": time.time() for x in range(900)})
+                hpd.report(loss=1)
+                time.sleep(0.01)
+        """,
+        run_cap=2,
+    )
+    bench.read("full")
+    until(lambda: "nearly full" in bench.start())
+    assert bench.json("cancel", study["id"])["counts"] == {"cancelled": 2}
+    bench.ctl("rm", study["id"])
+    bench.ctl("submit", "--wait", "--", "true")
+
+
+def test_a_running_trial_and_a_drain_outlast_a_locked_database(hpd):
+    script = "import hpd; wait_for('report'); hpd.report(loss=1); wait_for('go')"
+    study = hpd.submit(script, metric="loss", run_cap=3, max_concurrent=2)
+    until(lambda: hpd.status(study)["counts"] == {"running": 2})
+    stopping = hpd.spawn("hpd", "stop", "--drain")
+    assert "Waiting for 2" in stopping.stderr.readline()
+    with contextlib.closing(sqlite3.connect(hpd.home / "hpd.db")) as intruder:
+        intruder.execute("BEGIN IMMEDIATE")
+        hpd.touch("report")
+        until(lambda: "Close whatever else" in hpd.status(study)["reason"])
+        hpd.touch("go")
+    assert stopping.wait() == 0
+    assert hpd.query("SELECT state FROM trials") == [("completed",)] * 2
+    assert hpd.query("SELECT value FROM reports") == [(1,)] * 2
 
 
 def test_while_writes_fail_requests_are_refused_and_results_wait(hpd):

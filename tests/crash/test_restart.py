@@ -142,8 +142,8 @@ def test_after_a_power_cut_the_search_goes_on_without_repeating_itself(hpd, dama
 
 
 def test_shutdowns_never_add_up_to_a_failure(hpd):
-    """Each process gets SIGTERM, the trial's before its shim."""
-    study = hpd.submit(HOLD)
+    """Each process gets SIGTERM, the trial's before its shim. It leaves as if it were done."""
+    study = hpd.submit("import signal; signal.signal(15, lambda *_: exit())" + HOLD)
     for _ in range(3):
         trial = psutil.Process(int(hpd.read("pid")))
         (hpd.work / "pid").unlink()
@@ -226,3 +226,29 @@ def test_a_client_gives_up_on_a_daemon_that_is_stuck_and_says_what_to_do(hpd):
     complaint = hpd.run(sys.executable, "-c", impatient, "submit", "--", "true", status=3).stderr
     assert "hpd stop && hpd start" in complaint
     assert "may have taken effect" in complaint
+
+
+def test_after_a_restore_a_new_trial_gets_none_of_a_forgotten_ones_files(hpd):
+    script = "import hpd\nassert not hpd.last_checkpoint()\nwith hpd.checkpoint(1): pass"
+    hpd.study(script, run_cap=2)
+    hpd.run("hpd", "stop")
+    backup = (hpd.home / "hpd.db").read_bytes()
+    for _ in range(2):
+        (hpd.home / "hpd.db").write_bytes(backup)
+        hpd.start()
+        hpd.ctl("extend", "1", "--trials=1")
+        assert hpd.json("wait", "1")["counts"] == {"completed": 3}
+        hpd.run("hpd", "stop")
+    assert len(list(hpd.home.glob("studies/1/trials/2*/checkpoints/step-1"))) == 2
+
+
+def test_a_fresh_database_ends_the_old_ones_trials_and_spares_other_files(hpd):
+    hpd.submit(HOLD)
+    pid = hpd.read("pid")
+    hpd.run("hpd", "stop")
+    (hpd.home / "hpd.db").unlink()
+    (hpd.home / "running/mine.txt").touch()
+    assert "it is missing" in hpd.run("hpd", "doctor", status=1).stdout
+    hpd.start()
+    until(lambda: not is_alive(pid))
+    assert [path.name for path in (hpd.home / "running").iterdir()] == ["mine.txt"]

@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+from tests.support.bench import until
+
 SPY = r"""
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -73,3 +75,26 @@ def test_a_trainer_checkpoint_is_synced_before_the_older_one_is_deleted(bench, e
     )
     synced = events().index(f"synced {trial['checkpoint']}/model.safetensors")
     assert synced < events().index("deleted out/checkpoint-1")
+
+
+def test_a_checkpoint_is_synced_before_its_block_returns(bench, events):
+    (trial,) = bench.study(
+        """
+        import hpd
+        with hpd.checkpoint(1) as folder:
+            (folder / "weights").write_text("1")
+        print("counted", file=open("events", "a"), flush=True)
+        """
+    )
+    before = events()[: events().index("counted")]
+    assert any(line.endswith("/new/weights") for line in before)
+    assert before[-1] == f"synced {trial['dir']}/checkpoints"
+
+
+def test_with_no_daemon_the_shim_syncs_the_exit(bench, events):
+    bench.submit("open('began', 'w').write('1'); wait_for('go')")
+    bench.read("began")
+    bench.run("hpd", "stop")
+    bench.touch("go")
+    until(lambda: not bench.processes())
+    assert f"synced {bench.home}/running/1.0.0.journal" in events()

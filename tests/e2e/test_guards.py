@@ -163,3 +163,8 @@ def test_32_trials_report_while_others_watch_and_no_report_is_lost(bench):
     assert bench.query("SELECT count(*), sum(value) FROM reports GROUP BY trial") == (
         [(200, sum(range(200)))] * 32
     )
+
+
+def test_a_command_that_cannot_run_is_named_without_its_variables(hpd):
+    study = hpd.submit(command=["${envvar:TOKEN}/x"], wait=True, status=1, env={"TOKEN": TOKEN})
+    assert "cannot run ${envvar:TOKEN}/x" in study["reason"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpd.trial import codec
+from hpd.trial.process import libc
 
 MOST_NAMES = 1000
 LONGEST_NAME = 200
@@ -17,11 +19,14 @@ MOST_NOTES = 50
 #: Past this many reports, and more than this many a second, reports are merged. A large one
 #: counts once for every ten values.
 BURST, RATE = 20_000, 200
+_KEEP_SIZE = 1
 
 
 class Journal:
     def __init__(self, path: str, wanted: Sequence[str]) -> None:
         self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Room for the exit record, should the trial fill the disk. The file's length stays.
+        libc.fallocate(self.fd, _KEEP_SIZE, ctypes.c_long(0), ctypes.c_long(2**18))
         self._unwritten = bytearray()
         self._wanted = set(wanted)
         self._printed: set[str] = set()
@@ -31,8 +36,10 @@ class Journal:
         self._peak = 0
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
-        # While merging: the last, lowest and highest value of each name, each with its step.
-        self._held: dict[str, list[tuple[float, int | None]]] = {}
+        # While merging: the last, lowest and highest value of each name, each with its step and
+        # its place in the order of arrival.
+        self._held: dict[str, list[tuple[float, int | None, int]]] = {}
+        self._arrivals = 0
 
     @property
     def has_direct_reports(self) -> bool:
@@ -81,8 +88,9 @@ class Journal:
             self._allowance -= max(len(values) / 10, 1)
             self.add("report", step=step, values=values)
             return
+        self._arrivals += 1
         for name, value in values.items():
-            new = (value, step)
+            new = (value, step, self._arrivals)
             low, high, _ = self._held.get(name, [new] * 3)
             self._held[name] = [
                 new if value < low[0] or math.isnan(low[0]) else low,
@@ -93,11 +101,13 @@ class Journal:
     def flush(self, everything: bool = False) -> bool:
         """Says whether all is written. What a full disk refuses is kept for next time."""
         if self._held and (everything or self._is_allowed()):
-            for name, (low, high, last) in self._held.items():
-                extremes = [low, high] if name in self._wanted else []
-                for value, step in [*(x for x in extremes if x is not last), last]:
-                    self._allowance -= 1
-                    self.add("report", step=step, values={name: value})
+            merged: dict[tuple[int, int | None], dict[str, float]] = {}
+            for name, kept in self._held.items():
+                for value, step, arrival in kept if name in self._wanted else kept[-1:]:
+                    merged.setdefault((arrival, step), {})[name] = value
+            for (_, step), values in sorted(merged.items()):
+                self._allowance -= max(len(values) / 10, 1)
+                self.add("report", step=step, values=values)
             self._held.clear()
         for kind, fields in self._latest.items():
             self.add(kind, **fields)

@@ -57,7 +57,7 @@ def serve_cold(control_fd: int) -> NoReturn:
     try:
         os.execvpe(order["argv"][0], order["argv"], {**order["env"], **order["overlay"]})
     except (OSError, ValueError) as error:
-        _give_up(f"cannot run {order['argv'][0]}", error)
+        _give_up(f"cannot run {order['program']}", error)
 
 
 def _receive(control: socket.socket) -> tuple[dict[str, Any], socket.socket] | None:

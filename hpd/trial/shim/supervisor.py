@@ -58,7 +58,7 @@ class Supervisor:
         self._grouped = False
         self._ram = 0
         self._news = NewsDesk()
-        self._is_pruned = False
+        self._is_pruned = self._was_told_to_stop = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
@@ -96,11 +96,17 @@ class Supervisor:
         self._output.finish()
         self._journal.flush(everything=True)
         self._wait_for_own_signal()
-        with contextlib.suppress(OSError):
+        try:
             self._sync_results()
+        except OSError as error:
+            self._statuses[0] = os.EX_IOERR
+            self._exceptions[0] = f"its files could not be synced: {error}", time.monotonic()
         self._record_exit()
-        while not self._journal.flush():
-            time.sleep(1)  # the disk is full, and the result must not be lost
+        # On a full disk the result waits here, unless the attempt is no longer wanted.
+        self._selector.unregister(self._signals)
+        while not self._journal.flush() and not self._was_told_to_stop:
+            for key, _ in self._selector.select(1):
+                key.data()
         if not self._daemons:  # else the end is about to be committed
             with contextlib.suppress(OSError):
                 os.fsync(self._journal.fd)
@@ -111,9 +117,10 @@ class Supervisor:
             sock.close()
 
     def _wait_for_own_signal(self) -> None:
-        """A shutdown signals every process, and may have reached the trial's first."""
+        """A shutdown signals every process, and may have reached the trial's first. A trial may
+        answer it with any status, but by then the daemon has gone."""
         statuses = {abs(status) % 128 for status in self._statuses.values()}
-        if self._stopped_for or signal.SIGTERM not in statuses:
+        if self._stopped_for or (self._daemons and signal.SIGTERM not in statuses):
             return
         deadline = time.monotonic() + LINGER
         while not self._stopped_for and time.monotonic() < deadline:
@@ -126,9 +133,14 @@ class Supervisor:
         """A trial that counts as finished must not lose its files to a power cut."""
         if self._output.tail:
             durable.sync(self._order["log"])
-        folder = self._order.get("folder")
-        if folder and not self._stopped_for and os.listdir(folder):
-            durable.sync_tree(folder)
+        for folder in (self._order["log"] + ".tail", self._order.get("folder")):
+            if (
+                folder
+                and os.access(folder, os.R_OK)
+                and os.path.isdir(folder)
+                and os.listdir(folder)
+            ):
+                durable.sync_tree(folder)
 
     def _record_exit(self) -> None:
         failed = [pid for pid, status in self._statuses.items() if status]
@@ -288,6 +300,7 @@ class Supervisor:
         if kind == "attach":
             self._daemons.add(peer)
         elif kind == "stop":
+            self._was_told_to_stop = True
             self._stop("request")
         elif kind == "busy":
             self._stalls.worked()
