@@ -226,6 +226,9 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
         notifier.status(str(refusal))
         if isinstance(refusal, Unwritable):
             refusal.exit_status = 1  # after which systemd tries again
+        if logbook.is_journal():
+            click.echo(f"<3>{one_line(str(refusal))}", err=True)
+            sys.exit(refusal.exit_status)
         if ready_fd is None:
             raise
         _tell_starter(ready_fd, str(refusal))

@@ -105,6 +105,7 @@ class Account(Struct):
     promised: int = 0  # RAM that is leased, but not in use and so still counted as available
     reservation: Reservation | None = None
     draining: bool = False
+    parked: dict[int, Holder] = {}  # the RAM of waiting drivers, by study. It is in use, not leased
 
     @property
     def free_cpus(self) -> float:
@@ -112,7 +113,8 @@ class Account(Struct):
 
     @property
     def free_ram(self) -> int:
-        return min(self.machine.memory - self.ram, self.machine.available - self.promised)
+        held = self.ram + sum(holder.ram for holder in self.parked.values())
+        return min(self.machine.memory - held, self.machine.available - self.promised)
 
     def charge(self, lease: Lease, label: str, attempt: AttemptId | None, use: Use) -> None:
         ram = max(lease.memory, use.ram or 0)
@@ -134,7 +136,7 @@ class Account(Struct):
         returned = sum(holder.ram_in_use for holder in self.holders)
         cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
         machine = replace(machine, available=machine.available + returned)
-        return Account(machine, cards, draining=self.draining)
+        return Account(machine, cards, draining=self.draining, parked=self.parked)
 
 
 def accounts(state: State) -> dict[str, Account]:
@@ -146,6 +148,10 @@ def accounts(state: State) -> dict[str, Account]:
     for study, trial, lease in state.leases():
         if trial and trial is study.waiting_driver:
             waiting.append(study)
+            ram = trial.attempts[-1].use.ram or 0
+            books[lease.node].parked[study.id] = Holder(
+                study.label(trial), trial.attempt_id, ram=ram
+            )
         elif trial:
             labels[trial.attempt_id] = label = study.label(trial)
             books[lease.node].charge(lease, label, trial.attempt_id, trial.attempts[-1].use)

@@ -64,7 +64,7 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
         case Stage():
             attempt.use.exercised_at = now
         case OutOfMemory():
-            actions += retries.on_out_of_memory(trial)
+            actions += retries.on_out_of_memory(state, trial)
         case Searching() | Wanted() | Returning():
             actions += drivers.apply(state, study, trial, event.entry, now)
         case Chosen(params=params) if study.progress.driver:

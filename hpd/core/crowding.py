@@ -28,7 +28,7 @@ def relieve(state: State) -> list[Action]:
     needs = [_next_need(books, study) for study in waiting]
     if any(need is None or _fits(books, need) for need in needs):
         return []
-    without = [_without_drivers(state, account) for account in books]
+    without = [_without_drivers(account) for account in books]
     if not any(need and _fits(without, need) for need in needs):
         return []
     oldest, *others = sorted(waiting, key=lambda study: (-study.spec.priority, study.id))
@@ -36,7 +36,7 @@ def relieve(state: State) -> list[Action]:
         return _queue_again(others[-1], oldest.id)
     (need,) = needs
     assert need is not None
-    if need.pins is not None or _fits([_without_other_people(state, x) for x in books], need):
+    if need.pins is not None or _fits([_without_other_people(x) for x in books], need):
         return []
     return drivers.give_up(oldest, _in_its_own_way(oldest, books, need))
 
@@ -53,19 +53,18 @@ def _fits(books: list[Account], need: Need) -> bool:
     return isinstance(place(books, need), Lease)
 
 
-def _drivers_ram(state: State) -> int:
-    jobs = (study.waiting_driver for study in state.studies.values())
-    return sum(job.attempts[-1].use.ram or 0 for job in jobs if job)
+def _drivers_ram(account: Account) -> int:
+    return sum(holder.ram for holder in account.parked.values())
 
 
-def _without_drivers(state: State, account: Account) -> Account:
-    machine = replace(account.machine, available=account.machine.available + _drivers_ram(state))
+def _without_drivers(account: Account) -> Account:
+    machine = replace(account.machine, available=account.machine.available + _drivers_ram(account))
     cards = {uuid: replace(card, parked={}) for uuid, card in account.cards.items()}
-    return replace(account, machine=machine, cards=cards)
+    return replace(account, machine=machine, cards=cards, parked={})
 
 
-def _without_other_people(state: State, account: Account) -> Account:
-    machine = replace(account.machine, available=account.machine.memory - _drivers_ram(state))
+def _without_other_people(account: Account) -> Account:
+    machine = replace(account.machine, available=account.machine.memory - _drivers_ram(account))
     cards = {
         uuid: replace(x, card=replace(x.card, fault=None), foreign=0, others=[], computing=False)
         for uuid, x in account.cards.items()

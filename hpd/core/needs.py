@@ -74,8 +74,10 @@ def need_to_return(study: Study, held: int) -> Need:
     """For a driver, beyond what it already holds on each card."""
     assert study.progress.driver is not None
     need = need_of(study, study.running[JOB])
-    pins = tuple(share.uuid for share in study.progress.driver.lease.cards)
-    return replace(need, memory=max(need.memory - held, 1), firm_ram=False, pins=pins)
+    shares = study.progress.driver.lease.cards
+    memory = max(min([need.memory, *(share.memory for share in shares)]) - held, 1)
+    pins = tuple(share.uuid for share in shares)
+    return replace(need, memory=memory, firm_ram=False, pins=pins)
 
 
 def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> int | None:

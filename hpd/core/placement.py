@@ -60,10 +60,11 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
         s.memory for c, s in zip(chosen, shares, strict=True) if c.card.unified and not s.whole
     )
     # An estimate never keeps a trial off a machine where nothing else of ours runs.
-    is_first = not account.holders and not need.firm_ram and not kept
+    holders = account.holders + [x for id, x in account.parked.items() if id != need.study]
+    is_first = not holders and not need.firm_ram and not kept
     if ram + on_cards > free_ram - (kept.memory if kept else 0) and not is_first:
         kept_for = kept.label if kept and ram + on_cards <= free_ram else None
-        held = tuple((holder.label, holder.ram) for holder in account.holders)
+        held = tuple((holder.label, holder.ram) for holder in holders)
         return NeedsRam(ram + on_cards, max(free_ram, 0), held, kept_for)
     return Lease(account.machine.node, shares, need.cpus, ram)
 
@@ -127,7 +128,9 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
         return "busy" if card.load >= BUSY else None
     if need.mode == "measure" and _can_measure_beside(card):
         return None
-    if need.mode == "largest":
+    if need.pins is not None and not need.firm:  # it has no other card to wait for
+        fits_alone = need.memory <= card.usable or card.parked.keys() <= {need.study}
+    elif need.mode == "largest":
         fits_alone = is_largest(account, card, need.gpus, need.study)
     else:  # a guess keeps no trial off the roomiest card: only running out shows that it can't fit
         fits_alone = need.memory <= card.usable or (

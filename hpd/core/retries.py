@@ -36,11 +36,15 @@ _NEVER_CALLED = (
 _FULL_LATELY = 60.0  # seconds before an exit. A script may delete what it could not finish
 
 
-def on_out_of_memory(trial: Trial) -> list[Action]:
+def on_out_of_memory(state: State, trial: Trial) -> list[Action]:
     """Even a script that catches the error is stopped, or packing would change its result."""
     attempt = trial.attempts[-1]
     attempt.use.ran_out = bool(attempt.lease.cards)
-    if attempt.use.alone or not attempt.lease.cards or trial.phase != Running():
+    if not attempt.lease.cards or trial.phase != Running():
+        return []
+    if attempt.use.alone and not (
+        _is_beside_a_stranger(state, trial) and not _had_the_largest(state, trial)
+    ):
         return []
     trial.phase = Running("oom")
     return [Stop(trial.attempt_id, attempt.lease.node)]
@@ -123,6 +127,13 @@ def _count_loss(trial: Trial, why: str) -> Phase:
     if trial.setbacks.losses < MOST_LOSSES:
         return Waiting()
     return Failed(f"interrupted {trial.setbacks.losses} times: {why}", own_fault=False)
+
+
+def _is_beside_a_stranger(state: State, trial: Trial) -> bool:
+    """Whether another study's driver waits on one of its cards."""
+    lease = trial.attempts[-1].lease
+    cards = accounting.accounts(state)[lease.node].cards
+    return any(cards[x.uuid].parked.keys() - {trial.study} for x in lease.cards if x.uuid in cards)
 
 
 def _had_the_largest(state: State, trial: Trial) -> bool:

@@ -86,7 +86,7 @@ def test_a_keras_script_that_leaks_has_its_memory_back_for_each_trial(bench, job
             leaked.append(model)
             card.hold(3000 * len(leaked))
             model.compile("sgd", "mse")
-            return model.fit(numpy.ones((4, 2)), numpy.ones(4), verbose=0).history["loss"][-1]
+            return model.fit(numpy.ones((4, 2)), numpy.ones((4, 1)), verbose=0).history["loss"][0]
 
         study = optuna.create_study()
         study.optimize(objective, n_trials=4)

@@ -94,6 +94,7 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
         best["checkpoint"], bench.work / f"out/run-{best['number']}/checkpoint-6"
     )
     assert "Traceback" not in bench.log({"id": 1}, 1)
+    assert "note" not in job.notes
 
 
 def test_suggested_values_are_in_force_for_their_own_trial(hpd, job):
@@ -175,14 +176,14 @@ def test_a_seq2seq_trainer_searches_by_what_it_generates(hpd, job):
         trainer = Seq2SeqTrainer(
             model_init=lambda: BartForConditionalGeneration(config),
             args=Seq2SeqTrainingArguments(
-                "out", max_steps=2, predict_with_generate=True, generation_max_length=4, report_to=[]
+                "out", max_steps=2, predict_with_generate=True, report_to=[]
             ),
             train_dataset=rows,
             eval_dataset=rows,
-            compute_metrics=lambda found: {"length": found.predictions.shape[1]},
+            compute_metrics=lambda found: {"axes": found.predictions.ndim},
         )
         space = lambda trial: {"learning_rate": trial.suggest_float("lr", 1e-4, 1e-2)}
-        assert 1 < trainer.hyperparameter_search(space, n_trials=2).objective <= 4
+        assert trainer.hyperparameter_search(space, n_trials=2).objective == 2  # logits have 3
         """
     )
     assert job.states() == ["completed"] * 2

@@ -5,14 +5,17 @@ from msgspec import msgpack
 from hpd.core import invariants, results
 from hpd.core.granting import MOST_PARKED
 from hpd.core.needs import need_of
-from hpd.core.records import Progress
+from hpd.core.records import JOB, Progress, Running
 from tests.simulation import workloads
+from tests.simulation.driving import DrivenWorld, with_drivers
 from tests.simulation.workloads import GIB
-from tests.simulation.world import RESERVED, World
+from tests.simulation.world import RESERVED
 
 
 def simulate(seed):
-    world = World(workloads.rough(seed), after_each_event).run(most_ticks=3000)
+    """Every third workload has drivers."""
+    workload = with_drivers(seed) if seed % 3 == 2 else workloads.rough(seed)
+    world = DrivenWorld(workload, after_each_event).run(most_ticks=3000)
     at_the_end(world)
     return world
 
@@ -34,7 +37,10 @@ def after_each_event(world):
 def _could_start(world, study):
     """True only where there is plainly room, with a gigabyte to spare."""
     state, machine = world.state, world.state.machines["n"]
-    held = len(study.running) + (study.sampling is not None)
+    held = len(study.running.keys() - {JOB}) + (study.sampling is not None)
+    job, driver = study.running.get(JOB), study.progress.driver
+    if driver and not (driver.stage == "searching" and job.phase == Running()):
+        return False
     # One that needs the largest card may have to wait for it, but must not hold up the others.
     waiting = sorted(study.waiting.values(), key=lambda trial: trial.setbacks.needs_largest)
     first = waiting[0] if waiting else None
@@ -62,7 +68,7 @@ def _could_start(world, study):
             continue
         if need.mode == "share" and not card.single_process:
             taken = sum(max(x.memory, (use and use.gpu) or 0) for x, use, _ in here)
-            ours = sum(p.memory for p in card.processes if p.attempt)
+            ours = sum(p.memory for p in card.processes if p.attempt and p.attempt.trial != JOB)
             load = sum(use.busy if use else s.progress.footprint.busy for _, use, s in here)
             has_room = taken + card.used - ours + need.memory + GIB <= card.capacity
             fitting += has_room and load < 80 and not any(x.whole for x, _, _ in here)
@@ -78,11 +84,13 @@ def at_the_end(world):
     for id, plan in world.plans.items():
         spec, saved = world.progress[id]
         progress = msgpack.decode(saved, type=Progress)
-        if (id, None) not in world.cancelled and progress.end.state != "failed":
-            assert progress.made == spec.run_cap, "a trial is lost"
+        if not world.cancelled & {(id, None), (id, JOB)} and progress.end.state != "failed":
+            assert progress.made == plan.spec.run_cap, "a trial is lost"
         gpus = spec.resources.gpus
         most = sorted(world.workload.sizes)[-gpus] * GIB - RESERVED
-        for number in range(progress.made):
+        if world.is_driven(id):
+            most -= _check_driver(world, id, progress)
+        for number in range(progress.made if progress.driver or not world.is_driven(id) else 0):
             trial, truth = world.trial(id, number), plan.truth(number)
             assert trial.params == truth.params
             assert sum(x.outcome in ("oom", "host_oom") for x in trial.attempts) <= 8
@@ -91,8 +99,25 @@ def at_the_end(world):
                 is_alone = trial.attempt_id not in world.crowded
                 assert world.finished[id, number] or is_alone, "packing changed a result"
             elif trial.state == "cancelled":
-                assert world.cancelled & {(id, None), (id, number)}, "a trial is lost"
+                has_no_driver = progress.driver and progress.end.state != "completed"
+                is_asked = world.cancelled & {(id, None), (id, number)}
+                assert is_asked or has_no_driver, "a trial is lost"
+            elif "cannot fit in RAM" in trial.phase.reason and world.is_driven(id):
+                is_too_much = truth.ram + plan.trials[JOB].ram > world.workload.ram
+                assert is_too_much, "a trial that fits has failed"
             elif "cannot fit" in trial.phase.reason:
                 assert bool(gpus) * truth.peak > most * 0.8, "a trial that fits has failed"
             else:
                 assert truth.crashes or "interrupted" in trial.phase.reason, trial.phase.reason
+
+
+def _check_driver(world, id, progress):
+    """Returns what it held on a card."""
+    plan, job = world.plans[id], world.trial(id, JOB)
+    holds, ask = plan.trials[JOB].peak, plan.spec.resources
+    assert len(job.attempts) < 25, "a driver is sent back without end"
+    if "the script holds" in world.faults.get(id, "") and "RAM" not in world.faults[id]:
+        room = sorted(world.workload.sizes)[-ask.gpus] * GIB - RESERVED - holds
+        wanted = ask.gpu_memory if isinstance(ask.gpu_memory, int) else GIB
+        assert room < wanted or world.workload.single_process, "a driver that fits has failed"
+    return holds

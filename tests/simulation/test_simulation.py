@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from hpd.core import accounting, granting, placement, retries
+from hpd.core import accounting, crowding, granting, placement, retries
 from hpd.core.records import Cancelled, Waiting
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
@@ -46,7 +46,17 @@ BREAKS = {
     "a reservation waits for someone else": [
         (accounting.Account, "emptied", lambda self: _without_other_people(self))
     ],
-    "packing changed a result": [(retries, "on_out_of_memory", lambda trial: [])],
+    "that was accepted never": [(crowding, "relieve", lambda state: [])],
+    "a driver that fits has failed": [
+        (
+            crowding,
+            "_fits",
+            lambda books, need: (
+                not any(x.parked for account in books for x in account.cards.values())
+            ),
+        )
+    ],
+    "packing changed a result": [(retries, "on_out_of_memory", lambda *_: [])],
     "a trial that fits has failed": [(retries, "_had_the_largest", lambda *_: True)],
 }
 

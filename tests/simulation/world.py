@@ -9,7 +9,7 @@ from msgspec import msgpack
 from hpd.core import actions, admission, events, placement, scheduler
 from hpd.core.records import Progress, Trial
 from hpd.core.state import State, Study
-from hpd.protocol.attempts import Exit, OutOfMemory, Report, Stage, Start, Usage
+from hpd.protocol.attempts import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
 from tests.simulation.workloads import GIB, MIB, Truth
@@ -70,24 +70,29 @@ class World:
 
     def post(self, event):
         for action in scheduler.step(self.state, event, self.now):
-            match action:
-                case actions.SaveStudy(study):
-                    self.progress[study.id] = study.spec, msgpack.encode(study.progress)
-                case actions.SaveTrial(trial):
-                    self.stored[trial.study, trial.number] = msgpack.encode(trial)
-                case actions.Suggest(study, number):
-                    self.asked.append((study.id, number))
-                case actions.Launch():
-                    self.launch(action)
-                case actions.Stop(attempt):
-                    self.processes[attempt].stopping = True
-                case actions.Release(attempt):
-                    process = self.processes.pop(attempt)
-                    outcome = self.trial(attempt.study, attempt.trial).attempts[-1].outcome
-                    self.gpu_ticks[outcome] += process.ticks * len(process.cards)
+            self.perform(action)
         # Journal entries short of an exit leave the scheduling to the next look.
-        self.scheduled = not isinstance(event, events.Journaled) or isinstance(event.entry, Exit)
+        self.scheduled = not isinstance(event, events.Journaled) or isinstance(
+            event.entry, Exit | OfDriver
+        )
         self.check(self)
+
+    def perform(self, action):
+        match action:
+            case actions.SaveStudy(study):
+                self.progress[study.id] = study.spec, msgpack.encode(study.progress)
+            case actions.SaveTrial(trial):
+                self.stored[trial.study, trial.number] = msgpack.encode(trial)
+            case actions.Suggest(study, number):
+                self.asked.append((study.id, number))
+            case actions.Launch():
+                self.launch(action)
+            case actions.Stop(attempt):
+                self.processes[attempt].stopping = True
+            case actions.Release(attempt):
+                process = self.processes.pop(attempt)
+                outcome = self.trial(attempt.study, attempt.trial).attempts[-1].outcome
+                self.gpu_ticks[outcome] += process.ticks * len(process.cards)
 
     def trial(self, study, number):
         return msgpack.decode(self.stored[study, number], type=Trial)
@@ -107,7 +112,10 @@ class World:
     def answer_samplers(self):
         while self.asked and not (self.workload.fault_rate and self.chance.random() < 0.2):
             study, number = self.asked.pop(0)
-            self.post(events.Suggested(study, self.plans[study].truth(number).params))
+            self.post(events.Suggested(study, self.params_of(study, number)))
+
+    def params_of(self, study, number):
+        return self.plans[study].truth(number).params
 
     def launch(self, launch):
         attempt = launch.attempt
@@ -132,6 +140,9 @@ class World:
 
     def on_card(self, index):
         return {key: x for key, x in self.processes.items() if index in x.cards and x.memory}
+
+    def crowd(self, attempt, index):
+        return self.on_card(index).keys() - {attempt}
 
     def used(self, index):
         others = self.foreign.get(index, (0,))[0] + self.lingering.get(index, (0,))[0]
@@ -191,7 +202,7 @@ class World:
                 if not truth.catches_oom:
                     return end(1, b"torch.OutOfMemoryError: CUDA out of memory.")
                 process.degraded = True
-                neighbours = {key for x in process.cards for key in self.on_card(x)} - {attempt}
+                neighbours = {key for x in process.cards for key in self.crowd(attempt, x)}
                 if (
                     neighbours
                     or process.cap < min(self.workload.sizes[x] for x in process.cards) * GIB
@@ -207,9 +218,12 @@ class World:
             return None
         if truth.crashes:
             return end(1, b"KeyError")
-        self.write(attempt, Report(None, {"y": truth.value}))
+        return self.finish(attempt, process)
+
+    def finish(self, attempt, process):
+        self.write(attempt, Report(None, {"y": process.truth.value}))
         self.finished[attempt.study, attempt.trial] += not process.degraded
-        return end(0)
+        process.exit = Exit(self.now, 0, None, b"")
 
     def look(self):
         workload, cards = self.workload, []
@@ -270,7 +284,7 @@ class World:
             study = Study(id, spec, msgpack.decode(saved, type=Progress))
             if not study.progress.end:
                 self.state.studies[id] = study
-                for number in range(study.progress.made):
+                for number in sorted(number for of, number in self.stored if of == id):
                     study.admit(self.trial(id, number))
         self.look()
         for attempt, process in list(self.processes.items()):

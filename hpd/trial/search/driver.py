@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any, Protocol
 
-from hpd.trial import search, sockets
+from hpd.trial import oom, search, sockets
 from hpd.trial.search import calls, chance, plain, record
 from hpd.trial.search.line import Line
 
@@ -146,7 +146,11 @@ class _Loop:
                 key.data()
             self._ask_for([])
         if self._news and self._news["fault"]:
-            raise RuntimeError(f"hpd ended this search: {self._news['fault']}")
+            # In other words, or the script would be taken to have run out of memory itself.
+            fault = oom.HOST.sub(
+                b"no RAM", oom.GPU.sub(b"no GPU memory", self._news["fault"].encode())
+            )
+            raise RuntimeError(f"hpd ended this search: {fault.decode()}")
 
     def come_back(self) -> None:
         self._shim.send("returning")
@@ -154,6 +158,8 @@ class _Loop:
             self._shim.send("listen")
             news = self._shim.receive()
             if news["search"] == calls.count and news["may_return"]:
+                with contextlib.suppress(Exception):
+                    sys.stdout.flush()
                 self._shim.send("returned")
                 return
 

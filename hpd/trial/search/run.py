@@ -74,7 +74,9 @@ class Run:
             state, reason, error = "pruned", str(raised) or None, raised
         except BaseException as raised:
             state, error = "failed", raised
-            below = raised.__traceback__.tb_next if raised.__traceback__ else None
+            below, ours = raised.__traceback__, os.path.dirname(__file__)
+            while below and below.tb_frame.f_code.co_filename.startswith(ours):
+                below = below.tb_next
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
         channel.look_around()

@@ -24,11 +24,15 @@ class Output:
         self._printed = PrintedMetrics(wanted)
         self._saw_trainer = False
         self.tail = b""
+        #: What a waiting driver prints comes from its trials, or is about them.
+        self.is_hearsay = False
 
     def take(self, data: bytes, has_metrics: bool) -> None:
         self._log.write(data)
         recent = self.tail[-100:] + data
         self.tail = (self.tail + data)[-_TAIL:]
+        if self.is_hearsay:
+            return
         if any(hint in recent for hint in oom.GPU_HINTS):
             lines = recent.splitlines()
             if any(oom.GPU.search(line) and not oom.HOST.search(line) for line in lines):

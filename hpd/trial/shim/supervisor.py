@@ -313,6 +313,7 @@ class Supervisor:
         elif kind == "listen":
             self._news.listen(peer)
         elif kind == "returned":
+            self._drain_output()
             self._set_waiting(False)
         else:
             self._stalls.spoke()
@@ -326,7 +327,7 @@ class Supervisor:
 
     def _set_waiting(self, is_waiting: bool) -> None:
         """A driver neither times out nor stalls while its trials run."""
-        self._is_waiting = is_waiting
+        self._is_waiting = self._output.is_hearsay = is_waiting
         self._timers.pop(self._time_out, None)
         if not is_waiting and self._order["timeout"] is not None:
             self._set_timer(self._time_out, self._order["timeout"])

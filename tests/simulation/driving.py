@@ -1,0 +1,102 @@
+"""A world in which some studies are scripts that run their own search."""
+
+import random
+from dataclasses import replace
+
+import msgspec
+
+from hpd.core import actions, admission, events
+from hpd.core.records import JOB
+from hpd.protocol.attempts import Concluded, Exit, Returning, Searching, Wanted
+from hpd.protocol.errors import Refusal
+from tests.simulation import workloads
+from tests.simulation.workloads import GIB
+from tests.simulation.world import World
+
+
+def with_drivers(seed):
+    """As `rough`, with more studies, most of them drivers that hold up to 10 GiB as they wait."""
+    workload, chance = workloads.rough(seed), random.Random(f"drivers {seed}")
+    workload.plans += [x for x in workloads.rough(-seed - 1).plans if x.spec.run_cap]
+    # Where one process takes a whole card and none can be seen, a driver passes for a stranger.
+    workload.single_process &= not workload.blind
+    for plan in workload.plans:
+        if plan.spec.run_cap and chance.random() < 0.7:
+            holds = round(chance.choice([0.5, 1, 3, 5, 10]) * GIB)
+            quick = {"ticks": 1, "loading": 0, "first_evaluation": 0, "catches_oom": False}
+            plan.trials[JOB] = replace(plan.truth(JOB), peak=holds, crashes=False, **quick)
+            plan.trials[JOB].params = {}
+    return workload
+
+
+class DrivenWorld(World):
+    def __init__(self, *arguments):
+        self.news, self.serials, self.heard, self.faults = {}, {}, {}, {}
+        super().__init__(*arguments)
+
+    def is_driven(self, study):
+        return JOB in self.plans[study].trials
+
+    def submit(self, plan):
+        if JOB not in plan.trials:
+            return super().submit(plan)
+        job = msgspec.structs.replace(plan.spec, objectives=[], parameters=[], run_cap=None)
+        try:
+            spec = admission.accept(self.state, job, 0)
+        except Refusal:
+            return None
+        self.plans[len(self.plans)] = plan
+        return self.post(events.Submitted(len(self.plans) - 1, spec, intercepts=True))
+
+    def perform(self, action):
+        if isinstance(action, actions.Inform):
+            self.news[action.attempt] = action.news
+        super().perform(action)
+
+    def params_of(self, study, number):
+        is_job = self.is_driven(study) and not self.state.studies[study].progress.driver
+        return {} if is_job else super().params_of(study, number)
+
+    def crowd(self, attempt, index):
+        """Its own driver is always there, and others' count for as much as a desktop."""
+        others = {
+            key
+            for key in super().crowd(attempt, index)
+            if key.study != attempt.study or key.trial != JOB
+        }
+        waiting = {key for key in others if key in self.serials}
+        is_little = sum(self.processes[key].memory for key in waiting) <= 2.4 * GIB
+        return others - waiting if is_little else others
+
+    def finish(self, attempt, process):
+        if attempt.trial == JOB:
+            self.drive(attempt, process)
+            return
+        if self.is_driven(attempt.study):
+            self.write(attempt, Concluded("completed", [process.truth.value]))
+        super().finish(attempt, process)
+
+    def drive(self, attempt, process):
+        spec, news = self.plans[attempt.study].spec, self.news.get(attempt)
+        heard = self.heard.setdefault(attempt.study, set())
+        if attempt not in self.serials:
+            self.serials[attempt], process.truth = 0, replace(process.truth, busy=0)
+            self.write(attempt, Searching(0, spec.run_cap, spec.objectives, held=process.memory))
+        elif news is None or news.serial != self.serials[attempt]:
+            return
+        elif news.may_return:
+            lease = self.state.studies[attempt.study].running[JOB].attempts[-1].lease
+            has_lease = [x.index for x in lease.cards] == process.cards and lease.cpus
+            assert has_lease, "a driver goes on without a lease"
+            process.exit = Exit(self.now, int(attempt.study in self.faults), None, b"")
+        elif Returning() in process.journal:
+            return
+        elif news.ended:
+            heard.update(ended.trial for ended in news.ended)
+            self.serials[attempt] += 1
+            numbers = [ended.trial for ended in news.ended]
+            self.write(attempt, Wanted(self.serials[attempt], spec.run_cap, numbers))
+        elif (news.fault or not news.is_open) and heard >= set(range(news.made)):
+            if news.fault:
+                self.faults[attempt.study] = news.fault
+            self.write(attempt, Returning())
