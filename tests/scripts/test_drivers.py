@@ -124,7 +124,7 @@ print(*(t.state.name for t in study.trials))
 
 
 @pytest.mark.parametrize("mib", [400, 2000])
-def test_several_drivers_on_one_card_and_two_cores_all_finish(bench, install_gpus, mib):
+def test_several_drivers_on_one_card_and_two_cores_all_finish(bench, job, install_gpus, mib):
     """At 2,000 MiB each, three of them leave no room for any trial."""
     install_gpus(8)
     bench.start("--cpus=2")
