@@ -98,6 +98,7 @@ class Handlers:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
                 return await self._remove(study, key)
+            assert not isinstance(request, messages.Pause | messages.Resume)
             event = self._event(request, study)
             records: list[Record] = [Receipt(key, study.id)]
             if code and isinstance(event, events.RetryAsked):

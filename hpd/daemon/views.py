@@ -92,6 +92,8 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         dir=engine.folders.trial(study.id, trial.number),
         checkpoint=trial.checkpoint,
         attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
+        member=None,
+        parent=None,
     )
 
 

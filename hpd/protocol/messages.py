@@ -97,11 +97,19 @@ class Extend(AboutStudy):
     trials: int
 
 
+class Pause(AboutStudy):
+    """Answered at once. Running trials end at their next checkpoint."""
+
+
+class Resume(AboutStudy):
+    max_size: int | None = None  # a new budget for its checkpoints
+
+
 class Remove(AboutStudy):
     pass
 
 
-Change = Submit | Cancel | Retry | Extend | Remove
+Change = Submit | Cancel | Retry | Extend | Pause | Resume | Remove
 Request = Change | GetPool | Drain | ListStudies | GetStudy | ListTrials | GetBest | GetWhy | GetLog
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2"]
+Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2", "pbt"]
 StoppingRule = Literal["hyperband", "asha", "median"]
 STALL_TIMEOUT = 600.0
 
@@ -83,6 +83,23 @@ class EarlyTerminate(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     rungs: tuple[int, ...] = ()  # ascending from min_iter; none for the median rule
     eta: float = 3.0  # at each rung, about the best 1 in eta go on
     strict: bool = False
+    brackets: int = 1  # trial k passes over the first k % brackets rungs
+    least_others: int = 3  # for the median rule
+
+
+class Pbt(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    population: int
+    interval: int  # steps from one round to the next
+    mutations: list[Parameter] = []  # a clone keeps its donor's values of the rest
+    quantile: float = 0.25
+    resample: float = 0.25
+    factors: tuple[float, ...] = (0.8, 1.2)
+    initial: list[dict[str, Any]] = []  # for the first members, by dotted name; the rest is drawn
+
+
+class Checkpoints(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    keep_best: int = 3
+    max_size: int | None = None  # None: half of what is free on the disk at submit
 
 
 class Resources(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -110,6 +127,13 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     stall_timeout: float | None = STALL_TIMEOUT
     warm_start: bool = True
     early_terminate: EarlyTerminate | None = None
+    pbt: Pbt | None = None  # with method pbt
+    checkpoints: Checkpoints = Checkpoints()
+    judged_by: Objective | None = None  # what stopping and PBT go by, if not the objective
+
+    @property
+    def yardstick(self) -> Objective | None:
+        return self.judged_by or next(iter(self.objectives), None)
 
 
 class Submitter(Struct, frozen=True):

@@ -31,6 +31,11 @@ class AttemptView(Struct):
     code_changed: list[str] = []
 
 
+class ParentView(Struct):
+    trial: int
+    step: int  # of the checkpoint that was taken over
+
+
 class TrialView(Struct):
     number: int
     state: TrialState
@@ -44,6 +49,8 @@ class TrialView(Struct):
     dir: str
     checkpoint: str | None
     attempts: list[AttemptView]
+    member: int | None  # of a PBT population
+    parent: ParentView | None
 
 
 class BestView(TrialView):
@@ -69,6 +76,9 @@ class StudyView(Struct):
     ended: float | None
     git_commit: str | None = None
     git_dirty: bool | None = None
+    checkpoints_size: int = 0
+    checkpoints_budget: int | None = None
+    round: int | None = None  # how many rounds of PBT have been decided
 
     @property
     def is_over(self) -> bool:
