@@ -12,8 +12,9 @@ def _start():
     here = os.path.dirname(os.path.abspath(__file__))
     supported = sys.version_info >= (3, 9)
     if supported:
-        from hpd.trial import hooks
+        from hpd.trial import frozen, hooks
 
+        frozen.install()
         hooks.install()
     while here in sys.path:
         sys.path.remove(here)
@@ -33,6 +34,7 @@ def _start():
 
         template.become_trial()
     if supported:
+        frozen.enter_trial()
         hooks.enter_trial()
 
 

@@ -7,6 +7,7 @@ import contextlib
 import sys
 import warnings
 
+from hpd.trial import frozen
 from hpd.trial.warm import sources
 
 #: Worth a word even inside a function, where an import of any other library may never run.
@@ -27,9 +28,13 @@ def advise(entry: str, obstacle: str | None) -> str | None:
 
 
 def parse(path: str) -> ast.Module:
-    with open(path, "rb") as source, warnings.catch_warnings():
+    source = frozen.source(path)
+    if source is None:
+        with open(path, "rb") as file:
+            source = file.read()
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the trial will show them
-        return ast.parse(source.read())
+        return ast.parse(source)
 
 
 def _missed_libraries(entry: str) -> list[str]:

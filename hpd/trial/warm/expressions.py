@@ -31,6 +31,7 @@ _HARMLESS = (
     *("collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path.", "typing."),
     *("logging.getLogger", "os.environ.get", "os.getenv", "re.compile"),
     *("time.time", "time.monotonic", "time.perf_counter", "torch.no_grad", "torch.inference_mode"),
+    *("hpd.trial.frozen.shell.shell.start_clock", "hpd.trial.frozen.shell.shell.stop_clock"),
 )
 
 

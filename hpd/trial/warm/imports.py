@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hpd.trial.frozen.script import folder_of
 from hpd.trial.warm import Unsafe, hazards, sources, stamp
 from hpd.trial.warm.prelude import Prelude
 from hpd.trial.warm.randomness import Randomness
@@ -61,7 +62,7 @@ class Imports:
     @contextlib.contextmanager
     def _as_the_script_starts(self) -> Iterator[None]:
         """Sets up, for a while, what the interpreter will set up just before it runs the script."""
-        first = os.getcwd() if self._module else os.path.dirname(os.path.realpath(self._script))
+        first = os.getcwd() if self._module else folder_of(self._script)
         if not getattr(sys.flags, "safe_path", False):
             self._settings.add_to_path(0, first)
         main, argv = vars(sys.modules["__main__"]), sys.argv

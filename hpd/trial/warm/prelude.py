@@ -13,6 +13,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import resolve_name
 
+from hpd.trial import frozen
 from hpd.trial.warm import Unsafe, sources, stamp
 from hpd.trial.warm.advice import advise, parse
 from hpd.trial.warm.expressions import Scope, Unknown
@@ -66,7 +67,8 @@ class Prelude:
         return advise(self._entry, self._obstacle) if self._entry else None
 
     def _read(self, file: _File) -> None:
-        self.files[file.path] = stamp(file.path)
+        if frozen.source(file.path) is None:
+            self.files[file.path] = stamp(file.path)
         if file.name == "__main__" or self._entry is None:
             self._entry = file.path
         try:
@@ -80,9 +82,8 @@ class Prelude:
             try:
                 self._statement(node, file)
             except (_Stop, Unknown) as stop:
-                self._obstacle = (
-                    self._obstacle or f"the line at {file.path}:{node.lineno} runs first"
-                )
+                place = frozen.locate(file.path, node.lineno)
+                self._obstacle = self._obstacle or f"the line at {place} runs first"
                 raise stop if isinstance(stop, _Stop) else _Stop from None
 
     def _statement(self, node: ast.stmt, file: _File) -> None:
