@@ -1,0 +1,134 @@
+"""Reads a command, and the shell scripts that it names, for the files and modules that it uses."""
+
+import os
+import re
+import shutil
+from itertools import pairwise
+
+from hpd.launch.gathering import located, read_small
+from hpd.protocol.command import render
+from hpd.protocol.launchers import launcher_of
+from hpd.protocol.python_command import is_python, parse_python, without_env
+from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
+from hpd.trial.frozen.snapshot import is_installed
+
+_MOST_WORDS, _LARGEST_WRAPPER = 2000, 2**18
+_WORD = re.compile(r"[\w./~+@-]+")
+_SHELL = re.compile(rb"#!.*\b(ba|da|z|k)?sh\b")
+_PYTHON = re.compile(rb"#!.*\bpython")
+#: What trials are likely to write to. That it changes says nothing about the code.
+_OUTPUT_OPTION = re.compile(r"-o|-+(\w+[-_])*(out|output|outfile|log|logfile|save|results?)\b.*")
+_OUTPUT_FILE = re.compile(r".*\.(log|out|db|sqlite3?|lock)")
+#: Of the files that a shell script names, only these are taken to be its input.
+_INPUT_FILE = re.compile(r".*\.(sh|bash|R|r|jl|js|pl|rb|lua|ya?ml|toml|ini|cfg|conf|gin|env)")
+_HIDES_HOOK = re.compile(
+    r"\bpython[\d.]*\s+(-[A-Za-z]+\s+)*?-[bBdOPqRsuv]*[IES]|\benv\s+(-i\b|-u\s*PYTHONPATH)"
+    r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
+)
+_GENERATES = re.compile(
+    r"""(?:>\s*|\btee\s+|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+\.py)["']?\s*(?:$|[;&|<])""",
+    re.M,
+)
+
+
+class Mentions:
+    def __init__(self, spec: StudySpec, submitter: Submitter) -> None:
+        self._cwd = submitter.cwd
+        self.env = {os.fsdecode(name): os.fsdecode(value) for name, value in submitter.env.items()}
+        argv = render(spec.command, {}, trial_dir="/dev/null", params_file="", env=self.env)
+        words = without_env(argv)
+        settings = argv[1 : len(argv) - len(words)]
+        self.env |= {name: value for name, _, value in (x.partition("=") for x in settings)}
+        self.scripts: list[str] = []
+        self.notebooks: dict[str, str] = {}  # with the name that the user gave
+        self.modules: list[str] = []
+        self.folders: list[str] = []
+        self.others: list[str] = []
+        #: Python files that a shell script writes.
+        self.generated: set[str] = set()
+        #: Whether a Python may start without hpd's `sitecustomize`.
+        self.hides_hook = False
+        self._budget = _MOST_WORDS
+
+        program = self._which(words[0]) if words else None
+        self.interpreter = program if is_python(argv) else self._python_beside(program)
+        if python := parse_python(words):
+            if python.is_module:
+                self.modules.append(python.target)
+            else:
+                self._file(python.target, is_run=True)
+        elif is_python(argv):
+            self.hides_hook = bool(_HIDES_HOOK.match(" ".join(["python", *words[1:]])))
+        elif program:
+            self._file(program)
+        runs_python = (is_python(argv) and not python) or launcher_of(argv) is not None
+        for before, word in pairwise(words):
+            if " " in word and re.fullmatch(r"-\w*c", before):
+                self._shell_text(word, self._cwd)
+            elif before in ("-m", "--module") or (runs_python and word.isidentifier()):
+                self.modules.append(word)
+            option, is_joined, value = word.rpartition("=")
+            option = (option if is_joined else before).replace("_", "-")
+            if not (_OUTPUT_OPTION.fullmatch(option) or _OUTPUT_FILE.fullmatch(value)):
+                self._file(value, is_run=value.endswith(".ipynb") and runs_python)
+        for parameter in spec.parameters:
+            domain = parameter.domain
+            values = domain.values if isinstance(domain, Choice) else []
+            for value in [domain.value] if isinstance(domain, Constant) else values:
+                if isinstance(value, str) and (value[-3:] == ".py" or _INPUT_FILE.fullmatch(value)):
+                    self._file(value)
+
+    def _which(self, program: str) -> str | None:
+        folders = [os.path.join(self._cwd, x) for x in self.env.get("PATH", os.defpath).split(":")]
+        if "/" in program:
+            program = os.path.join(self._cwd, program)
+        return shutil.which(program, path=":".join(folders)) if "\0" not in program else None
+
+    def _python_beside(self, program: str | None) -> str | None:
+        """A console script's is in its first line. For anything else, the one on PATH."""
+        text = (program and read_small(program, _LARGEST_WRAPPER)) or b""
+        named = re.match(rb"#!(/\S*/python[\d.]*)\s", text)
+        return os.fsdecode(named[1]) if named else self._which("python") or self._which("python3")
+
+    def _file(self, word: str, is_run: bool = False) -> None:
+        self._budget -= 1
+        path = os.path.join(self._cwd, word)
+        if self._budget < 0 or "\0" in path or "${" in word:
+            return
+        if is_run and word.endswith(".ipynb"):
+            self.notebooks[located(path)] = word
+        elif is_run and os.path.isdir(path):
+            self.folders.append(os.path.realpath(path))
+            self._file(f"{path}/__main__.py")
+        elif os.path.isfile(path):
+            path = located(path)
+            if path in (*self.scripts, *self.others, *self.notebooks):
+                return
+            text = read_small(path, _LARGEST_WRAPPER) or b""
+            is_source = is_run and b"\0" not in text and not word.endswith((".zip", ".pyz"))
+            is_source |= word.endswith(".py") or bool(_PYTHON.match(text))
+            if is_source and not is_installed(path):
+                self.scripts.append(path)
+                return
+            self.others.append(path)
+            if word.endswith((".sh", ".bash")) or _SHELL.match(text):
+                self._shell_text(text.decode(errors="replace"), os.path.dirname(path))
+
+    def _shell_text(self, text: str, folder: str) -> None:
+        text = re.sub(r"(?m)^\s*#.*", "", text)
+        self.hides_hook |= bool(_HIDES_HOOK.search(text))
+        words = _WORD.findall(re.sub(r"\$\{?\w+\}?/|\)\"?/", " ", text))[:_MOST_WORDS]
+        bases = dict.fromkeys([self._cwd, folder])
+        for before, word in zip(["", *words], words, strict=False):
+            if before == "-m":
+                self.modules.append(word)
+            for path in [os.path.join(base, word) for base in bases]:
+                if word.endswith(".py") or _INPUT_FILE.fullmatch(word):
+                    self._file(path)
+                elif word.endswith(".ipynb") and is_python([before]) and os.path.isfile(path):
+                    self._file(path, is_run=True)
+                elif before in ("cd", "PYTHONPATH") and os.path.isdir(path):
+                    self.folders.append(os.path.realpath(path))
+                    bases[path] = None
+        for name in _GENERATES.findall(text):
+            self.generated.update(located(os.path.join(base, name)) for base in bases)
