@@ -32,6 +32,7 @@ def status(study: str, as_json: bool) -> None:
             ("best", phrases.best(view)),
             ("params", view.best and phrases.pairs(view.best.params)),
             ("time", format_duration((view.ended or time.time()) - view.submitted)),
+            ("commit", view.git_commit and view.git_commit + ", dirty" * bool(view.git_dirty)),
             ("folder", view.dir),
             *(("note", note) for note in view.notes),
         ]

@@ -1,5 +1,6 @@
 """`hpctl trials`."""
 
+import os
 import time
 
 import click
@@ -26,13 +27,14 @@ def trials(study: str, as_json: bool) -> None:
     else:
         metrics = [metric.name for metric in view.metrics]
         header = ["TRIAL", "STATE", *metrics, "STEP", "TIME", "START", "GPUS", "PEAK"]
-        header += ["RETRIED", "PARAMS", "REASON"]
+        header += ["RETRIED", "CHANGED", "PARAMS", "REASON"]
         print_table(header, (_row(view, trial) for trial in found))
 
 
 def _row(study: StudyView, trial: TrialView) -> list[object]:
     so_far = [trial.metrics.get(metric.name) for metric in study.metrics]
     last = trial.attempts[-1] if trial.attempts else None
+    changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)
     return [
         trial.number,
         trial.state,
@@ -43,6 +45,7 @@ def _row(study: StudyView, trial: TrialView) -> list[object]:
         last and ",".join(map(str, last.gpus)),
         format_size(last.gpu_peak) if last and last.gpu_peak else None,
         ",".join(str(attempt.outcome) for attempt in trial.attempts[:-1]),
+        ",".join(os.path.basename(path) for path in changed),
         phrases.pairs(trial.params),
         phrases.first_line(trial.reason, 200),
     ]
