@@ -260,9 +260,10 @@ def test_a_new_study_never_gets_imports_from_before_it_was_submitted(lab):
 
 
 @pytest.mark.parametrize("change", ["edit", "kill"])
-def test_a_template_is_replaced_after_an_edit_or_its_death(lab, change):
+def test_a_template_outlasts_an_edit_and_is_replaced_after_its_death(lab, change):
     script = "import os\nos.environ['SETTING'] = '{}'\nimport lib\nprint(lib.SETTING)\nimport gate"
     lab.write("gate.py", "wait_for('go')")
+    lab.env["PYTHONDONTWRITEBYTECODE"] = "1"  # a new __pycache__ would pass for an installation
     study = lab.submit(script.format("old"), run_cap=2, max_concurrent=1)
     until(lambda: lab.log(study))
     if change == "edit":
@@ -274,7 +275,8 @@ def test_a_template_is_replaced_after_an_edit_or_its_death(lab, change):
     lab.touch("go")
     lab.ctl("wait", study["id"])
     assert [x["start"] for x in lab.trials(study)[1]["attempts"]] == ["warm"]
-    assert lab.log(study, 1).startswith("new" if change == "edit" else "old")
+    assert lab.log(study, 1).startswith("old")
+    assert lab.read("imports") == "imported\n" * (1 if change == "edit" else 2)
 
 
 def test_slow_imports_before_an_unsafe_one_stay_warm(lab):
