@@ -38,6 +38,8 @@ Cells = dict[str, dict[str, str]]
 
 def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     """Blocks. Raises Refusal."""
+    if any("\0" in word for word in spec.command):
+        return None  # it can't be run, as its first attempt will say
     cwd = os.path.realpath(submitter.cwd)
     named = Mentions(spec, submitter)
     notes = []

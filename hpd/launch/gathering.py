@@ -24,7 +24,7 @@ _IMPORT = re.compile(
     re.M,
 )
 _PATH_LINE = re.compile(rb"(?:sys\.path|addsitedir|run_line_magic\('cd',).*")
-_QUOTED = re.compile(rb"""["']([^"'\n]+)["']""")
+_QUOTED = re.compile(rb"""["']([^"'\n\0]+)["']""")
 _NAMED_FILE = re.compile(rb"""["']([\w./-]+\.py)\b""")
 _EXTENSION = re.compile(r".*\.(cpython-[\w-]+|abi3)\.so")
 

@@ -70,7 +70,7 @@ def test_a_single_job_keeps_its_output_dir(hpd):
 def test_a_trainer_that_has_lost_the_hook_is_noted(hpd):
     command = ["sh", "-c", "PYTHONPATH=. python train.py --lr=0.1"]
     study = hpd.submit(TRAINER, wait=True, command=command, metric="eval_loss")
-    assert "without hpd's hook" in study["notes"][0]
+    assert "without hpd's hook" in study["notes"][-1]
 
 
 def test_printed_lines_count_from_any_language(hpd):
