@@ -130,6 +130,26 @@ class Account(Struct):
                 if account.card.unified and not share.whole:
                     self.promised += memory - (use.gpu or 0)
 
+    def without(self, gone: set[AttemptId]) -> "Account":
+        """As it will be once these attempts have ended."""
+        staying = [holder for holder in self.holders if holder.attempt not in gone]
+        returned = sum(x.ram_in_use for x in self.holders if x.attempt in gone)
+        cards = {
+            uuid: replace(
+                x, tenants=[t for t in x.tenants if t.holder.attempt not in gone], clearing=False
+            )
+            for uuid, x in self.cards.items()
+        }
+        return replace(
+            self,
+            machine=replace(self.machine, available=self.machine.available + returned),
+            cards=cards,
+            holders=staying,
+            cpus=sum(holder.cpus for holder in staying),
+            ram=sum(holder.ram for holder in staying),
+            promised=sum(holder.ram - holder.ram_in_use for holder in staying),
+        )
+
     def emptied(self) -> "Account":
         """As it will be once all our attempts have ended."""
         machine = self.machine

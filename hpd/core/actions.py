@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpd.core.events import Standing
 from hpd.core.records import Lease, Trial
 from hpd.core.state import Study
 from hpd.protocol.attempts import News, Report
@@ -33,6 +34,36 @@ class DropReports(Struct, frozen=True):
     name: str
 
 
+class ReplaceReports(Struct, frozen=True):
+    """Drops those of the trial's earlier attempts that came after this step, or else all."""
+
+    attempt: AttemptId
+    step: int | None
+
+
+class Decide(Struct, frozen=True):
+    study: Study
+    standings: list[Standing]
+    vacant: int
+
+
+class Discard(Struct, frozen=True):
+    study: int
+    paths: list[str]
+
+
+class AskToPause(Struct, frozen=True):
+    attempt: AttemptId
+    node: str
+    is_asked: bool  # else that is taken back
+
+
+class Judge(Struct, frozen=True):
+    attempt: AttemptId
+    node: str
+    is_pruned: bool
+
+
 class Suggest(Struct, frozen=True):
     study: Study
     number: int
@@ -49,6 +80,8 @@ class Launch(Struct, frozen=True):
     study: Study
     params: dict[str, Any]
     lease: Lease
+    resume: str | None
+    founder: int  # the trial that its line began with
 
 
 class Stop(Struct, frozen=True):
@@ -82,6 +115,19 @@ class Retire(Struct, frozen=True):
     study: int
 
 
-Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports
-Effect = Suggest | Tell | Launch | Stop | Vouch | Inform | Release | Retire
+Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports | ReplaceReports
+Effect = (
+    Suggest
+    | Decide
+    | Tell
+    | Launch
+    | Stop
+    | AskToPause
+    | Judge
+    | Vouch
+    | Inform
+    | Release
+    | Discard
+    | Retire
+)
 Action = Write | Effect

@@ -16,6 +16,10 @@ MOST_TRIALS = 2**62
 def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     """The spec with its defaults filled in, `seed` among them. Raises Refusal."""
     machines = list(state.machines.values())
+    if (spec.method == "pbt") != (spec.pbt is not None) or (spec.pbt and not spec.objectives):
+        raise Refusal(
+            "`method: pbt` needs a `pbt` key and a metric, and the other methods take none."
+        )
     ask = spec.resources
     if ask.gpus is None:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
@@ -28,6 +32,8 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
 
 
 def budget_of(spec: StudySpec) -> int | None:
+    if spec.pbt:
+        return spec.pbt.population  # and one more for each clone
     if spec.method == "grid":
         return min(grid_size(spec.parameters), spec.run_cap or MOST_TRIALS)
     return spec.run_cap or (None if varies(spec) else 1)

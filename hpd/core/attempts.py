@@ -2,11 +2,15 @@
 
 import math
 
-from hpd.core import drivers, measuring, results, retries
+from msgspec.structs import replace
+
+from hpd.core import drivers, keeping, measuring, results, retries, rounds, stopping
 from hpd.core.actions import (
     Action,
     DropReports,
+    Judge,
     Release,
+    ReplaceReports,
     SaveReport,
     SaveStudy,
     SaveTrial,
@@ -14,16 +18,19 @@ from hpd.core.actions import (
 )
 from hpd.core.events import CodeChanged, Journaled, Lost
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Outcome, Phase, Pruned, Series, Trial
+from hpd.core.records import Completed, Outcome, Paused, Phase, Pruned, Running, Series, Trial
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import (
+    Asking,
     Checkpoint,
     Chosen,
     Concluded,
     Exit,
     Note,
     OutOfMemory,
+    Pausing,
     Report,
+    Resumed,
     Retract,
     Returning,
     Searching,
@@ -47,14 +54,36 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
     match event.entry:
         case Start(at=at, cold=cold):
             attempt.started, attempt.cold = at, cold
-        case Report() as report:
+        case Report() as report if trial.phase != Running("prune"):
             _record(trial, report)
-            actions.append(SaveReport(event.attempt, event.number, report))
-        case Retract(name=name):
+            keeping.take_report(study, trial, report.step)
+            actions += [
+                SaveReport(event.attempt, event.number, report),
+                *_judge(study, trial, report),
+            ]
+        case Retract(name=name) if trial.phase != Running("prune"):
+            earlier = trial.resume.metrics.get(name) if trial.resume and attempt.resumed else None
             trial.metrics.pop(name, None)
+            trial.metrics |= {name: replace(earlier)} if earlier else {}
             actions.append(DropReports(event.attempt, name))
-        case Checkpoint(path=path):
-            trial.checkpoint = path
+        case Asking():
+            actions.append(
+                Judge(event.attempt, attempt.lease.node, trial.phase == Running("prune"))
+            )
+        case Checkpoint() as checkpoint:
+            actions += keeping.take_checkpoint(study, trial, checkpoint)
+        case Resumed(step=step):
+            attempt.resumed = True
+            if trial.resume and trial.resume.step <= step:
+                trial.metrics |= {name: replace(x) for name, x in trial.resume.metrics.items()}
+                trial.step, trial.checkpoint = step, trial.resume.path
+            actions.append(ReplaceReports(event.attempt, step))
+        case Pausing() as pausing:
+            attempt.paused = pausing
+            if trial.resume and trial.step in (None, trial.resume.step):
+                trial.resume = keeping.resumption(trial, trial.resume.path, trial.resume.step)
+        case Stage(name="resumable" | "past resuming" as stage):
+            attempt.is_resumable = stage == "resumable"
         case Note() as note:
             actions += add_note(study, note)
         case Usage() as usage:
@@ -99,12 +128,26 @@ def flag_change(state: State, event: CodeChanged) -> list[Action]:
     return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 
 
+def _judge(study: Study, trial: Trial, report: Report) -> list[Action]:
+    rule, objective = study.spec.early_terminate, study.spec.yardstick
+    if not rule or not objective or objective.name not in report.values or study.is_driver(trial):
+        return []
+    attempt, series = trial.attempts[-1], trial.metrics[objective.name]
+    if trial.phase != Running() or not stopping.is_rung(rule, trial.number, series.count):
+        return []
+    attempt.pruned_for = stopping.objection(study, trial, series)
+    if attempt.pruned_for is None:
+        return [SaveStudy(study)]
+    trial.phase = Running("prune")
+    return [SaveStudy(study), Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
+
+
 def _record(trial: Trial, report: Report) -> None:
     if report.step is not None:
         trial.step = report.step
     for name, value in report.values.items():
         series = trial.metrics.setdefault(name, Series(value, value, value))
-        series.last = value
+        series.last, series.count, series.total = value, series.count + 1, series.total + value
         if value < series.low or math.isnan(series.low):
             series.low = value
         if value > series.high or math.isnan(series.high):
@@ -123,14 +166,17 @@ def _close(
         for share in last.cards
     ]
     study.move(trial, phase)
+    keeping.conclude(study, trial)
     if study.is_driver(trial):
         consequences = drivers.after_attempt(study, trial)
     else:
-        consequences = []
-        measuring.conclude(
-            study, trial, isinstance(phase, Completed | Pruned), state.watched_since or 0
-        )
+        has_shown_need = isinstance(phase, Completed | Pruned | Paused)
+        measuring.conclude(study, trial, has_shown_need, state.watched_since or 0)
         results.count_in(study, trial)
+        consequences = rounds.after_attempt(study, trial)
+    if attempt.number and attempt.started and trial.metrics and not attempt.resumed:
+        consequences.append(ReplaceReports(trial.attempt_id, None))
+    consequences += keeping.tidy(study)
     return [
         SaveTrial(trial),
         SaveStudy(study),

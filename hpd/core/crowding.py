@@ -43,6 +43,8 @@ def relieve(state: State) -> list[Action]:
 
 def _next_need(books: list[Account], study: Study) -> Need | None:
     assert study.progress.driver is not None
+    if study.progress.paused:
+        return None
     if study.progress.driver.stage == "returning":
         return need_to_return(study, accounting.parked_by(books, study.id))
     trial = next(iter(study.waiting.values()), None)

@@ -4,7 +4,8 @@ At its first search the job becomes the study's driver and leaves the trial list
 without a lease while each trial runs the script again, and takes a lease again before it goes on.
 """
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from hpd.core import requests, results
 from hpd.core.actions import Action, Inform, SaveSpec, SaveStudy, SaveTrial, Stop
@@ -25,7 +26,7 @@ from hpd.core.records import (
     Waiting,
 )
 from hpd.core.state import Clearing, State, Study
-from hpd.protocol.attempts import News, Returning, Searching, Wanted
+from hpd.protocol.attempts import News, Policy, Returning, Searching, Wanted
 from hpd.protocol.command import escape
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python
@@ -112,12 +113,17 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     driver = progress.driver
     if entry.search != driver.search:
         driver.search, driver.first, driver.unheard = entry.search, progress.made, {}
+        progress.rungs, progress.round, progress.vacant = {}, 0, []
         if not entry.continues:
             progress.front, progress.footprint, study.estimators = [], Footprint(), {}
     driver.stage, driver.attempt, driver.serial, driver.fault = "searching", attempt.number, 0, None
     driver.lease, driver.held, driver.method = attempt.lease, entry.held, entry.method
     progress.failures = Failures()
-    study.spec = _trials_spec(driver, entry)
+    try:
+        policy = msgspec.json.decode(entry.policy, type=Policy)
+    except msgspec.DecodeError as error:
+        policy, driver.fault = Policy(), f"its scheduler cannot be carried over: {error}"
+    study.spec = _trials_spec(driver, entry, policy)
     _set_limit(study, driver, entry.limit)
 
     # What it keeps on its cards is known only once they have been read again.
@@ -134,7 +140,7 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     return actions
 
 
-def _trials_spec(driver: Driver, entry: Searching) -> StudySpec:
+def _trials_spec(driver: Driver, entry: Searching, policy: Policy) -> StudySpec:
     """The job's options now apply to each trial."""
     spec, ask = driver.spec, driver.spec.resources
     if not is_python(spec.command) or launcher_of(spec.command) or not entry.is_command:
@@ -145,6 +151,7 @@ def _trials_spec(driver: Driver, entry: Searching) -> StudySpec:
         ask = replace(ask, gpus=entry.gpus, ranks=entry.gpus or ask.ranks)
     at_once = min(filter(None, [spec.max_concurrent, entry.at_once]), default=None)
     ask = replace(ask, cpus=entry.cpus or ask.cpus)
+    spec = replace(spec, **asdict(policy))
     return replace(spec, objectives=entry.objectives, resources=ask, max_concurrent=at_once)
 
 
@@ -161,7 +168,7 @@ def _hopelessness(study: Study) -> str | None:
 
 
 def _cancel_trials(study: Study) -> list[Action]:
-    live = (study.waiting | study.running).values()
+    live = study.live.values()
     return [
         action
         for trial in live

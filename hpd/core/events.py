@@ -23,6 +23,7 @@ class Submitted(Struct, frozen=True):
     notes: list[str] = []
     code: Origin | None = None
     intercepts: bool = False
+    max_size: int | None = None  # for its checkpoints, unless the spec says
 
 
 class Suggested(Struct, frozen=True):
@@ -30,6 +31,31 @@ class Suggested(Struct, frozen=True):
     params: dict[str, Any]
     trial_memo: bytes = b""
     study_memo: bytes = b""
+
+
+class Standing(Struct, frozen=True):
+    """A member at a round."""
+
+    trial: int
+    step: int
+    cost: float | None  # None if it has not reported since its last round
+    params: dict[str, Any]
+
+
+class Clone(Struct, frozen=True):
+    donor: int
+    replaces: int | None  # None for the place of a member that failed
+    params: dict[str, Any]
+
+
+class Decided(Struct, frozen=True):
+    study: int
+    clones: list[Clone]
+
+
+class Discarded(Struct, frozen=True):
+    study: int
+    paths: list[str]
 
 
 class SamplerFailed(Struct, frozen=True):
@@ -78,6 +104,15 @@ class ExtendAsked(Struct, frozen=True):
     trials: int
 
 
+class PauseAsked(Struct, frozen=True):
+    study: Study
+
+
+class ResumeAsked(Struct, frozen=True):
+    study: Study
+    max_size: int | None
+
+
 class DrainAsked(Struct, frozen=True):
     begins: bool  # else it is called off
 
@@ -95,4 +130,8 @@ Event = (
     | RetryAsked
     | ExtendAsked
     | DrainAsked
+    | PauseAsked
+    | ResumeAsked
+    | Decided
+    | Discarded
 )

@@ -35,7 +35,7 @@ def fill(state: State) -> list[Action]:
 def use_held_room(state: State, study: Study, trial: Trial, held: Lease) -> list[Action]:
     """Starts a new trial in the room that was held for it, if that is enough."""
     need, account = need_of(study, trial), accounting.accounts(state)[held.node]
-    if need.gpus and need.mode != need_of(study, None).mode:
+    if study.progress.paused or (need.gpus and need.mode != need_of(study, None).mode):
         return []
     # Asking again, for just those cards, since they may have changed while the sampler thought.
     account.cards = {x.uuid: account.cards[x.uuid] for x in held.cards if x.uuid in account.cards}
@@ -111,6 +111,9 @@ class _Round:
     def _grant_one(self, study: Study) -> bool:
         line: list[Trial | None] = list(islice(_in_line(study), LOOKAHEAD))
         driver = study.progress.driver
+        if study.progress.paused:
+            study.blocked = Closed(study.progress.paused)
+            return False
         if driver and driver.stage == "returning":
             return self._bring_back(study)
         if driver and (pause := self._pause_of_driver(study)):
@@ -246,7 +249,14 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
         *actions,
         SaveTrial(trial),
         SaveStudy(study),
-        Launch(trial.attempt_id, study, trial.params, lease),
+        Launch(
+            trial.attempt_id,
+            study,
+            trial.params,
+            lease,
+            trial.resume.path if trial.resume else None,
+            trial.parent.founder if trial.parent else trial.number,
+        ),
     ]
 
 

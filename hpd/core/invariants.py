@@ -36,12 +36,22 @@ def _of_study(study: Study) -> list[str]:
     )
     checks = {
         "has lost a trial": sum(progress.counts.values()) == progress.made
-        and (waiting, running) == live,
+        and (waiting, running) == live
+        and len(study.paused) == progress.counts.get("paused", 0),
         "files a trial wrongly": all(isinstance(t.phase, Waiting) for t in study.waiting.values())
         and all(isinstance(t.phase, Running) for t in study.running.values()),
         "is over its budget": progress.budget is None or progress.made <= progress.budget,
         "is over max_concurrent": limit is None or running + (study.sampling is not None) <= limit,
         "waits without a reason": not wants_room or study.blocked is not None,
+        "has a round that nobody decides": not study.paused
+        or bool(
+            study.is_deciding
+            or wants_room
+            or study.waiting
+            or running
+            or study.sampling
+            or progress.driver
+        ),
         "is over but still held": results.ending(study, 0) is None,
     }
     return [text for text, holds in checks.items() if not holds]

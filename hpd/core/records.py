@@ -1,11 +1,12 @@
 """What is known of studies and trials. The store keeps these as they are, so a new field needs a
 default, and any other change needs a migration."""
 
+import math
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from hpd.protocol.attempts import Concluded, Ended
+from hpd.protocol.attempts import Concluded, Ended, Pausing
 from hpd.protocol.code import Origin
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import StudySpec
@@ -18,6 +19,7 @@ Ending = Literal["completed", "failed", "cancelled"]
 Outcome = Literal[
     "completed",
     "pruned",
+    "paused",
     "failed",
     "timeout",
     "cancelled",
@@ -75,6 +77,11 @@ class Attempt(Struct):
     strayed: list[int] = []  # cards that it used without a lease
     changed: list[str] = []  # code that was not as it had been at submit
     concluded: Concluded | None = None
+    is_resumable: bool = False
+    pausing: str | None = None  # why it has been asked to
+    paused: Pausing | None = None
+    resumed: bool = False
+    pruned_for: str | None = None
 
 
 class Series(Struct):
@@ -83,6 +90,8 @@ class Series(Struct):
     last: float
     low: float
     high: float
+    count: int = 0
+    total: float = 0.0
 
 
 class Waiting(Struct, frozen=True, tag="waiting"):
@@ -90,7 +99,15 @@ class Waiting(Struct, frozen=True, tag="waiting"):
 
 
 class Running(Struct, frozen=True, tag="running"):
-    stopping: Literal["cancel", "oom", "lost card", "makes room", "script restarts"] | None = None
+    stopping: (
+        Literal["cancel", "oom", "lost card", "makes room", "script restarts", "prune"] | None
+    ) = None
+
+
+class Paused(Struct, frozen=True, tag="paused"):
+    """A member of a population, waiting for the rest to reach the round."""
+
+    step: int
 
 
 class Completed(Struct, frozen=True, tag="completed"):
@@ -111,7 +128,7 @@ class Cancelled(Struct, frozen=True, tag="cancelled"):
     pass
 
 
-Phase = Waiting | Running | Completed | Pruned | Failed | Cancelled
+Phase = Waiting | Running | Paused | Completed | Pruned | Failed | Cancelled
 
 
 class Setbacks(Struct):
@@ -126,6 +143,34 @@ class Setbacks(Struct):
     needs_all_ram: bool = False
 
 
+class Resumption(Struct, frozen=True):
+    """The checkpoint that a trial's next attempt is offered, with its metrics at that point."""
+
+    path: str
+    step: int
+    metrics: dict[str, Series]
+
+
+class Parent(Struct, frozen=True):
+    trial: int
+    step: int
+    founder: int  # the first of its line
+
+
+class Kept(Struct):
+    """A checkpoint in the study's folder."""
+
+    trial: int
+    step: int
+    size: int
+    is_ours: bool
+    twin: str | None
+    value: float  # of the first objective, when it was made
+    ending: str | None = None  # the state in which its trial ended
+    is_final: bool = False  # it is the one that stands for that trial
+    cost: float = math.inf  # of that trial's result
+
+
 class Trial(Struct):
     study: int
     number: int
@@ -137,6 +182,12 @@ class Trial(Struct):
     step: int | None = None
     metrics: dict[str, Series] = {}
     checkpoint: str | None = None
+    resume: Resumption | None = None
+    needed: str | None = None  # another checkpoint that its script will read
+    member: int | None = None
+    parent: Parent | None = None
+    judged_at: int = 0  # the step of its last round
+    judged_reports: int = 0  # how often it had reported by then
 
     @property
     def state(self) -> str:
@@ -232,3 +283,10 @@ class Progress(Struct):
     code: Origin | None = None
     intercepts: bool = False
     driver: Driver | None = None
+    paused: str | None = None  # why
+    rungs: dict[str, dict[int, float]] = {}  # costs by trial, for each bracket and count of reports
+    round: int = 0
+    vacant: list[int] = []  # members that have failed since the last round
+    kept: dict[str, Kept] = {}  # by path
+    doomed: list[str] = []
+    max_size: int | None = None

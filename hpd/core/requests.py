@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from hpd.core import keeping, pausing
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
-from hpd.core.events import CancelAsked, ExtendAsked, RetryAsked, Submitted
+from hpd.core.events import CancelAsked, ExtendAsked, PauseAsked, ResumeAsked, RetryAsked, Submitted
 from hpd.core.notes import add_note
 from hpd.core.records import (
     Cancelled,
@@ -21,13 +22,14 @@ from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size
-from hpd.protocol.units import counted
+from hpd.protocol.units import counted, format_size
 
 
 def submit(state: State, event: Submitted, now: float) -> list[Action]:
     notes = {f"file {number}": text for number, text in enumerate(event.notes)}
     study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
     study.progress.code, study.progress.intercepts = event.code, event.intercepts
+    study.progress.max_size = event.spec.checkpoints.max_size or event.max_size
     return _reopen(state, study, now)
 
 
@@ -35,7 +37,7 @@ def cancel(state: State, event: CancelAsked) -> list[Action]:
     study = state.studies.get(event.study)
     if study is None:
         return []
-    live = study.waiting | study.running
+    live = study.live
     if event.trial is None:
         study.progress.halt = Halt("cancelled", None)
     actions: list[Action] = [SaveStudy(study)]
@@ -50,7 +52,31 @@ def cancel_trial(study: Study, trial: Trial) -> list[Action]:
         trial.phase = Running("cancel")
         return [Stop(trial.attempt_id, trial.attempts[-1].lease.node), SaveTrial(trial)]
     study.move(trial, Cancelled())
+    keeping.conclude(study, trial)
     return [Tell(trial), SaveTrial(trial)]
+
+
+def pause(event: PauseAsked) -> list[Action]:
+    study = event.study
+    if study.progress.end:
+        raise Refusal(f"{study.spec.name} is over, so there is nothing to pause.")
+    return pausing.pause(study, f"paused by request. Go on with: hpctl resume {study.id}")
+
+
+def resume(event: ResumeAsked) -> list[Action]:
+    study, progress = event.study, event.study.progress
+    if progress.end:
+        raise Refusal(
+            f"{study.spec.name} is over. To go on with it, use `hpctl retry` or `hpctl extend`."
+        )
+    budget = event.max_size or progress.max_size
+    if budget is not None and (least := keeping.least_budget(study)) > budget:
+        raise Refusal(
+            f"The checkpoints that must be kept take {format_size(least)}, over the budget of "
+            f"{format_size(budget)}. Raise it: hpctl resume {study.id} --max-size SIZE"
+        )
+    progress.max_size = budget
+    return pausing.resume(study) + keeping.tidy(study)
 
 
 def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
@@ -79,6 +105,12 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         add_note(study, Note(f"code {event.code.digest}", text))
     for trial in event.trials:
         trial.setbacks = Setbacks()
+        # What other code has saved, or what led to NaN, is nothing to go on from.
+        is_spoilt = isinstance(trial.phase, Failed) and "NaN" in trial.phase.reason
+        if (event.code or is_spoilt) and not study.spec.pbt:
+            trial.resume = None
+        if trial.member in progress.vacant:
+            progress.vacant.remove(trial.member)
         study.move(trial, Waiting())
         actions += [SaveTrial(trial), Tell(trial)]
     return actions
@@ -104,6 +136,10 @@ def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
             f"The script of {study.spec.name} decides how many trials it runs. "
             "Raise its n_trials, and submit it again."
         )
+    if study.spec.pbt:
+        raise Refusal(
+            f"{study.spec.name} has a fixed population. Submit it again with a larger one."
+        )
     if not 0 < event.trials < MOST_TRIALS:
         raise Refusal("The number of trials to add must be a whole number from 1 up.")
     if progress.end or progress.halt:
@@ -125,6 +161,7 @@ def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
 
 
 def _reopen(state: State, study: Study, now: float) -> list[Action]:
+    study.progress.paused = None if study.progress.end else study.progress.paused
     study.progress.end, study.progress.opened = None, now
     if study.id not in state.studies:
         study.turn = state.next_turn()

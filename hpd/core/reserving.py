@@ -25,6 +25,7 @@ def reserve(books: Iterable[Account], study: int, label: str, need: Need) -> Res
                 {share.uuid: _limit(account.cards[share.uuid], need) for share in lease.cards},
                 max(lease.cpus - sum(holder.cpus for holder in leaving), 0),
                 max(lease.memory - sum(holder.ram for holder in leaving), 0),
+                need,
             )
     return None
 

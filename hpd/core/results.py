@@ -1,7 +1,7 @@
 """What a trial's result means for its study: the best so far, and whether to go on."""
 
 from hpd.core import verdict
-from hpd.core.records import Completed, End, Failed, Failures, Halt, Leader, Pruned, Trial
+from hpd.core.records import Completed, End, Failed, Failures, Halt, Leader, Paused, Pruned, Trial
 from hpd.core.state import Study
 
 #: A study stops once this many trials have failed alike, if none has ever completed.
@@ -10,6 +10,7 @@ ALIKE_FAILURES = 5
 SILENT_FAILURES = 3
 #: A study with no run_cap also stops after this many failures in a row, of any kind.
 ENDLESS_FAILURES = 50
+_WORKED = ("completed", "pruned", "paused")
 
 
 def count_in(study: Study, trial: Trial) -> None:
@@ -17,7 +18,7 @@ def count_in(study: Study, trial: Trial) -> None:
     if isinstance(trial.phase, Completed):
         progress.failures = Failures()
         _rank(study, trial.number, trial.phase.values)
-    elif isinstance(trial.phase, Pruned):
+    elif isinstance(trial.phase, Pruned | Paused):
         progress.failures = Failures()
     elif isinstance(trial.phase, Failed) and not (concluded and concluded.expected):
         failures, signature = progress.failures, verdict.signature(trial.phase)
@@ -36,7 +37,7 @@ def is_hopeless(study: Study) -> bool:
     progress, failures = study.progress, study.progress.failures
     if progress.budget is None and failures.count >= ENDLESS_FAILURES:
         return True
-    never_worked = not progress.counts.get("completed") and not progress.counts.get("pruned")
+    never_worked = not progress.round and not any(map(progress.counts.get, _WORKED))
     are_alike = failures.signature is not None and failures.count >= ALIKE_FAILURES
     return never_worked and (are_alike or failures.silent >= SILENT_FAILURES)
 
@@ -55,14 +56,15 @@ def wants_new_trial(study: Study) -> bool:
 
 
 def ending(study: Study, now: float) -> End | None:
-    if study.running or study.waiting or study.sampling or wants_new_trial(study):
+    is_busy = study.running or study.waiting or study.paused or study.sampling
+    if is_busy or study.progress.doomed or wants_new_trial(study):
         return None
     progress, failures = study.progress, study.progress.failures
     if progress.halt:
         return End(progress.halt.state, progress.halt.reason, now)
     if study.has_budget:
         return End("failed", why_hopeless(study), now)
-    if progress.counts.get("completed") or progress.counts.get("pruned"):
+    if progress.counts.get("completed") or (progress.counts.get("pruned") and not study.spec.pbt):
         cause = failures.latest.partition("\n")[0]
         why = f"the last {failures.count} trials failed; {cause}"
         return End("completed", why if failures.count >= ALIKE_FAILURES else None, now)

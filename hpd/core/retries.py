@@ -6,7 +6,7 @@ with twice the room, then with the most that there is, and only then fails.
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, verdict
+from hpd.core import accounting, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.placement import is_largest
@@ -66,6 +66,8 @@ def after_loss(trial: Trial, event: Lost) -> tuple[Outcome, Phase]:
         return "cancelled", Cancelled()
     if trial.phase == Running("oom"):
         return "oom", _with_more_gpu_memory(trial)
+    if trial.phase == Running("prune"):
+        return "pruned", Pruned(trial.attempts[-1].pruned_for or "")
     if trial.phase in (Running("makes room"), Running("script restarts")):
         return "interrupted", Waiting()
     return "interrupted", Waiting() if event.blameless else _count_loss(trial, event.why)
@@ -75,10 +77,20 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     assert isinstance(trial.phase, Running)
     stopping, was_cut_short = trial.phase.stopping, bool(exit.stopped_for or exit.status)
     attempt = trial.attempts[-1]
-    if stopping == "cancel" and (was_cut_short or attempt.use.ran_out):
+    if stopping == "cancel" and (
+        was_cut_short or attempt.use.ran_out or attempt.paused or attempt.pruned_for
+    ):
         return "cancelled", Cancelled()
     if stopping == "oom":
         return "oom", _with_more_gpu_memory(trial)
+    if stopping == "prune":  # even if it has run to its end meanwhile, or timing would decide
+        return "pruned", Pruned(attempt.pruned_for or "")
+    if attempt.paused:
+        trial.setbacks.losses = trial.setbacks.stalls = 0
+        if not attempt.paused.is_round or study.spec_of(trial).pbt is None:
+            return "paused", Waiting()
+        phase = rounds.on_arrival(study, trial, attempt.paused.step)
+        return ("failed" if isinstance(phase, Failed) else "paused"), phase
     if (concluded := attempt.concluded) and concluded.state == "completed":
         return "completed", Completed(concluded.values)  # whatever became of the process since
     if concluded and concluded.state == "pruned":

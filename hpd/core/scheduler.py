@@ -6,10 +6,13 @@ from hpd.core import (
     drivers,
     events,
     granting,
+    keeping,
     measuring,
+    pausing,
     requests,
     results,
     retries,
+    rounds,
     watching,
 )
 from hpd.core.actions import Action, Retire, SaveStudy, SaveTrial
@@ -27,7 +30,8 @@ def step(state: State, event: events.Event, now: float) -> list[Action]:
     actions += _retire(state, now) + granting.fill(state)
     if relief := crowding.relieve(state):
         actions += relief + granting.fill(state)
-    return actions + drivers.inform(state)
+    actions += [action for study in state.studies.values() for action in keeping.discard(study)]
+    return actions + pausing.preempt(state) + rounds.call(state) + drivers.inform(state)
 
 
 def _apply(state: State, event: events.Event, now: float) -> list[Action]:
@@ -55,6 +59,18 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return requests.retry(state, event, now)
         case events.ExtendAsked():
             return requests.extend(state, event, now)
+        case events.PauseAsked():
+            return requests.pause(event)
+        case events.ResumeAsked():
+            return requests.resume(event)
+        case events.Decided():
+            study = state.studies.get(event.study)
+            return rounds.apply(study, event) if study else []
+        case events.Discarded():
+            study = state.studies[event.study]
+            study.progress.doomed = [x for x in study.progress.doomed if x not in event.paths]
+            study.discarding -= set(event.paths)
+            return [SaveStudy(study)]
         case events.DrainAsked():
             state.drains += 1 if event.begins else -1
             return []
@@ -75,6 +91,8 @@ def _take_suggestion(
         JOB if progress.intercepts and not progress.made and not progress.driver else progress.made
     )
     trial = Trial(study.id, number, event.params, event.trial_memo)
+    if study.spec.pbt:
+        trial.member = number - (progress.driver.first if progress.driver else 0)
     progress.made += 1
     progress.memo = event.study_memo
     progress.counts["waiting"] = progress.counts.get("waiting", 0) + 1

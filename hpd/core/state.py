@@ -1,15 +1,31 @@
 """The scheduler's state: the machines, and only those studies and trials that are not over."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from hpd.core.estimates import Estimator
 from hpd.core.reasons import Reason
-from hpd.core.records import JOB, Failed, Lease, Phase, Progress, Running, Share, Trial, Waiting
+from hpd.core.records import (
+    JOB,
+    Failed,
+    Lease,
+    Paused,
+    Phase,
+    Progress,
+    Pruned,
+    Running,
+    Share,
+    Trial,
+    Waiting,
+)
 from hpd.protocol.attempts import Ended, News
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.spec import StudySpec
+
+if TYPE_CHECKING:
+    from hpd.core.needs import Need
 
 
 class Study(Struct):
@@ -18,6 +34,9 @@ class Study(Struct):
     progress: Progress
     waiting: dict[int, Trial] = {}
     running: dict[int, Trial] = {}
+    paused: dict[int, Trial] = {}
+    is_deciding: bool = False
+    discarding: set[str] = set()
     sampling: Lease | None = None  # room that is held while the sampler chooses
     turn: int = 0  # when its first in line last started, or it was submitted
     passes: int = 0  # how often its first in line has been passed by its later trials
@@ -33,19 +52,26 @@ class Study(Struct):
             self.waiting[trial.number] = trial
         elif isinstance(trial.phase, Running):
             self.running[trial.number] = trial
+        elif isinstance(trial.phase, Paused):
+            self.paused[trial.number] = trial
+
+    @property
+    def live(self) -> dict[int, Trial]:
+        return self.waiting | self.running | self.paused
 
     def move(self, trial: Trial, phase: Phase) -> None:
         counts = {} if self.is_driver(trial) else self.progress.counts  # it is not a trial
         counts[trial.state] = counts.get(trial.state, 0) - 1
         self.waiting.pop(trial.number, None)
         self.running.pop(trial.number, None)
+        self.paused.pop(trial.number, None)
         trial.phase = phase
         counts[trial.state] = counts.get(trial.state, 0) + 1
         self.admit(trial)
         if (driver := self.progress.driver) and trial.number != JOB:
             driver.unheard.pop(trial.number, None)
-            if not isinstance(phase, Waiting | Running):
-                reason = phase.reason[:500] if isinstance(phase, Failed) else trial.state
+            if not isinstance(phase, Waiting | Running | Paused):
+                reason = phase.reason[:500] if isinstance(phase, Failed | Pruned) else trial.state
                 ended = Ended(trial.number, trial.attempt_id.number, trial.state, reason)
                 driver.unheard[trial.number] = ended
 
@@ -103,6 +129,7 @@ class Reservation(Struct, frozen=True):
     cards: dict[str, Limit]  # by UUID
     cpus: float
     memory: int
+    need: "Need | None" = None
 
 
 class State(Struct):

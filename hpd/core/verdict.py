@@ -38,7 +38,7 @@ def judge(spec: StudySpec, metrics: dict[str, Series], exit: Exit) -> Completed 
     elif exit.status != 0:
         reason = _death(exit)
     elif missing := [x.name for x in spec.objectives if x.name not in metrics]:
-        reason = _never_reported(missing[0], list(metrics))
+        reason = never_reported(missing[0], list(metrics))
     else:
         values = [value_of(objective, metrics[objective.name]) for objective in spec.objectives]
         bad = [
@@ -142,7 +142,7 @@ def _detach_traceback(line: str) -> list[str]:
     return [line] if before == line or before.endswith("]: ") else [before, _TRACEBACK]
 
 
-def _never_reported(name: str, seen: list[str]) -> str:
+def never_reported(name: str, seen: list[str]) -> str:
     if not seen:
         return f"{NEVER_REPORTED} {name}. Print `{name}=VALUE`, or call hpd.report"
     close = [x for x in seen if name in x] or get_close_matches(name, seen, 1)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.core import actions
-from hpd.core.events import Event
+from hpd.core.events import Decided, Discarded, Event
 from hpd.core.placement import torch_cap
 from hpd.core.reasons import Closed
 from hpd.core.records import JOB, Running
@@ -23,6 +23,7 @@ from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card
+from hpd.search import pbt
 from hpd.search.service import Samplers, needs_sampler, next_point
 from hpd.store.database import Database, Record
 from hpd.store.disk import Disk
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class Engine:
     def __init__(self, db: Database, folders: Folders, disk: Disk, tasks: TaskGroup) -> None:
-        self.db, self.folders, self._disk = db, folders, disk
+        self.db, self.folders, self.disk = db, folders, disk
         #: Why writing has failed. From then on the engine only shows what the store holds.
         self.fault: str | None = None
         self.state = State(studies={study.id: study for study in db.live_studies()})
@@ -53,6 +54,7 @@ class Engine:
         for trial in running:
             if trial.phase != Running():
                 node.stop(trial.attempt_id)
+            node.ask_to_pause(trial.attempt_id, trial.attempts[-1].pausing is not None)
 
     def post(self, event: Event) -> None:
         """Events that arrive together share one commit."""
@@ -76,6 +78,10 @@ class Engine:
             for action in self._pending:  # grows as it is walked
                 if isinstance(action, actions.Suggest) and not needs_sampler(action.study):
                     self.post(next_point(action.study, action.number))
+                elif isinstance(action, actions.Decide):
+                    spec, round = action.study.spec, action.study.progress.round
+                    clones = pbt.decide(spec, round, action.standings, action.vacant)
+                    self.post(Decided(action.study.id, clones))
             batch, self._pending = self._pending, []
             failpoints.reach("decided", *batch)
             try:
@@ -120,7 +126,7 @@ class Engine:
         log.error("%s", self.fault)
         for study in self.state.studies.values():
             study.blocked = Closed(self.fault)
-        self._disk.drop_ballast()
+        self.disk.drop_ballast()
         self._has_pending.set()
 
     def announce(self) -> None:
@@ -146,6 +152,12 @@ class Engine:
                 self.nodes[effect.lease.node].start(self._job(effect), self._code(effect.study))
             case actions.Stop(attempt, node):
                 self.nodes[node].stop(attempt)
+            case actions.AskToPause(attempt, node, is_asked):
+                self.nodes[node].ask_to_pause(attempt, is_asked)
+            case actions.Judge(attempt, node, is_pruned):
+                self.nodes[node].judge(attempt, is_pruned)
+            case actions.Discard(study, paths):
+                self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))
             case actions.Vouch(attempt, node):
                 self.nodes[node].vouch(attempt)
             case actions.Inform(attempt, node, news):
@@ -155,6 +167,10 @@ class Engine:
             case actions.Retire(study):
                 log.info("study %d is over", study)
                 self._tasks.start_soon(self.samplers.retire, study)
+
+    async def _discard(self, order: actions.Discard, bin: str) -> None:
+        await anyio.to_thread.run_sync(self.folders.empty_bin, bin)
+        self.post(Discarded(order.study, order.paths))
 
     async def _suggest(self, study: Study, number: int) -> None:
         self.post(await self.samplers.suggest(study, number))
@@ -185,6 +201,8 @@ class Engine:
             cpus=lease.cpus,
             one_of_several=not is_job and (driver is not None or study.progress.budget != 1),
             search=self.folders.search(study.id) if is_job or driver else None,
+            resume=launch.resume,
+            founder=launch.founder,
             trial_dir=self.folders.trial(study.id, attempt.trial),
             params_file=self.folders.params_file(study.id, attempt.trial),
             log=self.folders.log(attempt),

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import hpd
 from hpd import failpoints
 from hpd.core import admission, events
-from hpd.core.records import JOB, Running, Waiting
+from hpd.core.records import JOB, Running
 from hpd.core.state import Study
 from hpd.daemon import views
 from hpd.daemon.engine import Engine
@@ -98,7 +98,6 @@ class Handlers:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
                 return await self._remove(study, key)
-            assert not isinstance(request, messages.Pause | messages.Resume)
             event = self._event(request, study)
             records: list[Record] = [Receipt(key, study.id)]
             if code and isinstance(event, events.RetryAsked):
@@ -121,8 +120,18 @@ class Handlers:
         return code if code and code.origin.digest != before.digest else None
 
     def _event(
-        self, request: messages.Cancel | messages.Retry | messages.Extend, study: Study
+        self,
+        request: messages.Cancel
+        | messages.Retry
+        | messages.Extend
+        | messages.Pause
+        | messages.Resume,
+        study: Study,
     ) -> events.Event:
+        if isinstance(request, messages.Pause):
+            return events.PauseAsked(study)
+        if isinstance(request, messages.Resume):
+            return events.ResumeAsked(study, request.max_size)
         if isinstance(request, messages.Extend):
             return events.ExtendAsked(study, request.trials)
         number = request.trial
@@ -130,7 +139,7 @@ class Handlers:
         if isinstance(request, messages.Retry):
             again = [trial] if trial else self._engine.db.trials_in(study.id, _RETRIABLE)
             return events.RetryAsked(study, again, whole=trial is None)
-        if trial and not isinstance(trial.phase, Waiting | Running) and trial.state != "cancelled":
+        if trial and trial.number not in study.live and trial.state != "cancelled":
             raise Refusal(f"Trial {number} has already {trial.state}. There is nothing to stop.")
         return events.CancelAsked(study.id, trial.number if trial else None)
 
@@ -159,7 +168,7 @@ class Handlers:
         methods.check(spec)
         code = await _freeze(spec, request.submitter)
         if request.dry_run:
-            return Studies([])
+            return Studies([], code.notes if code else [])
         try:
             self._runtimes.path(self._runtimes.current)
             id = engine.folders.create(engine.db.next_id())
@@ -170,7 +179,9 @@ class Handlers:
             ) from error
         intercepts = request.intercept and not spec.objectives and admission.budget_of(spec) == 1
         records: list[Record] = [NewStudy(id, spec, request.submitter, self._runtimes.current)]
-        event = events.Submitted(id, spec, request.notes, intercepts=intercepts)
+        event = events.Submitted(
+            id, spec, request.notes, intercepts=intercepts, max_size=engine.disk.free() // 2
+        )
         if code:
             records.append(NewCode(id, code.archive))
             event = replace(event, notes=request.notes + code.notes, code=code.origin)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from hpd.core.records import JOB, Running, Waiting
+from hpd.core.records import JOB, Paused, Running, Waiting
 from hpd.core.state import Study
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, refresh
@@ -65,7 +65,7 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
         if has_successor:
             attempt, offset = attempt + 1, 0
             yield output(f"\n[hpd: attempt {attempt}]\n".encode())
-        elif isinstance(trial.phase, Waiting | Running):
+        elif isinstance(trial.phase, Waiting | Running | Paused):
             await changed.wait()
         else:
             return

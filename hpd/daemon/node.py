@@ -37,6 +37,10 @@ class Node(Protocol):
 
     def stop(self, attempt: AttemptId) -> None: ...
 
+    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None: ...
+
+    def judge(self, attempt: AttemptId, is_pruned: bool) -> None: ...
+
     def vouch(self, attempt: AttemptId) -> None: ...
 
     def inform(self, attempt: AttemptId, news: News) -> None: ...
@@ -75,6 +79,12 @@ class LocalNode:
 
     def stop(self, attempt: AttemptId) -> None:
         self._launcher.stop(attempt)
+
+    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None:
+        self._launcher.ask_to_pause(attempt, is_asked)
+
+    def judge(self, attempt: AttemptId, is_pruned: bool) -> None:
+        self._launcher.judge(attempt, is_pruned)
 
     def vouch(self, attempt: AttemptId) -> None:
         self._launcher.vouch(attempt)

@@ -1,12 +1,13 @@
 """Builds what clients are shown from the scheduler's records."""
 
 import json
+import os
 import shlex
 from itertools import islice
 
 from msgspec.structs import asdict
 
-from hpd.core import accounting
+from hpd.core import accounting, keeping
 from hpd.core.granting import LOOKAHEAD
 from hpd.core.reasons import Closed, InLine, OnHold
 from hpd.core.records import (
@@ -15,6 +16,7 @@ from hpd.core.records import (
     Cancelled,
     Completed,
     Failed,
+    Paused,
     Pruned,
     Running,
     Trial,
@@ -26,11 +28,13 @@ from hpd.daemon.engine import Engine
 from hpd.launch.job import sweep_file
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.machine import AttemptId
+from hpd.protocol.units import counted
 from hpd.protocol.views import (
     AttemptView,
     BestView,
     CardView,
     Explanation,
+    ParentView,
     StudyState,
     StudyView,
     TrialView,
@@ -43,6 +47,9 @@ _MOST_LEADERS = 1000
 def study_view(engine: Engine, study: Study) -> StudyView:
     progress = study.progress
     state, reason = _standing(study)
+    counts = dict(progress.counts)
+    if progress.paused:
+        counts["paused"] = counts.get("paused", 0) + counts.pop("waiting", 0)
     leader = engine.db.trial(study.id, progress.front[0].trial) if progress.front else None
     return StudyView(
         id=study.id,
@@ -54,10 +61,13 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         method=progress.driver.method if progress.driver else study.spec.method,
         metrics=study.spec.objectives,
         planned=progress.budget,
-        counts={state: count for state, count in progress.counts.items() if count},
+        counts={state: count for state, count in counts.items() if count},
         notes=list(progress.notes.values()),
         submitted=progress.submitted,
         ended=progress.end.at if progress.end else None,
+        checkpoints_size=keeping.used(study),
+        checkpoints_budget=progress.max_size,
+        round=progress.round if study.spec.pbt else None,
         git_commit=progress.code.commit if progress.code else None,
         git_dirty=progress.code.dirty if progress.code else None,
     )
@@ -69,6 +79,17 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     match trial.phase:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
+        case Paused(step=step):
+            reason = f"waits at step {step} for the other members"
+        case Running(stopping="prune"):
+            reason = trial.attempts[-1].pruned_for
+        case Running(stopping=None) if (attempt := trial.attempts[-1]).pausing:
+            how = (
+                "ends at its next checkpoint"
+                if attempt.is_resumable
+                else "runs on, unless it shows that it can resume"
+            )
+            reason = f"{how}: {attempt.pausing}"
         case Pruned():
             reason = trial.phase.reason
         case Waiting():
@@ -78,10 +99,14 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
                 "being cancelled" if why == "cancel" else f"being stopped ({why}), to run again"
             )
         case Cancelled():
-            reason = "cancelled by request"
+            reason = (
+                "cancelled, or its script's search ended"
+                if study.progress.driver
+                else "cancelled by request"
+            )
     return TrialView(
         number=max(trial.number, 0),
-        state=trial.state,  # type: ignore[arg-type]
+        state="paused" if trial.state == "waiting" and study.progress.paused else trial.state,  # type: ignore[arg-type]
         params=trial.params,
         value=values[0] if values else None,
         values=values or None,
@@ -90,10 +115,10 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         step=trial.step,
         metrics={name: series.last for name, series in trial.metrics.items()},
         dir=engine.folders.trial(study.id, trial.number),
-        checkpoint=trial.checkpoint,
+        checkpoint=trial.checkpoint if os.path.isdir(trial.checkpoint or "") else None,
         attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
-        member=None,
-        parent=None,
+        member=trial.member,
+        parent=ParentView(trial.parent.trial, trial.parent.step) if trial.parent else None,
     )
 
 
@@ -125,8 +150,8 @@ def best_view(engine: Engine, study: Study) -> BestView:
         **asdict(best),
         command=words(best.dir, ""),
         cwd=cwd,
-        # A driver's command would run its whole search again.
-        rerun=None if study.progress.driver else " ".join([setup, *params, *again]),
+        # A driver's command would run its whole search, and a clone's would start from nothing.
+        rerun=None if study.progress.driver or best.parent else " ".join([setup, *params, *again]),
         pareto_front=front,
     )
 
@@ -197,6 +222,10 @@ def _standing(study: Study) -> tuple[StudyState, str | None]:
     progress = study.progress
     if progress.end:
         return progress.end.state, progress.end.reason
+    if progress.paused and not (progress.halt and progress.halt.state == "cancelled"):
+        if left := len(study.running) - bool(study.waiting_driver):
+            return "running", f"pausing, once {counted(left, 'trial')} can end; {progress.paused}"
+        return "paused", progress.paused
     if study.blocked and _is_for_the_script(study):
         return "waiting", f"its script waits to go on: {study.blocked}"
     if len(study.running) == bool(study.waiting_driver and study.blocked) and not study.sampling:

@@ -34,6 +34,8 @@ class Job(Struct, frozen=True):
     params_file: str
     log: str
     search: str | None = None  # the folder of a search that its script runs, or may
+    resume: str | None = None
+    founder: int = 0
 
     @property
     def ranks(self) -> int:
@@ -64,6 +66,11 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         HPD_ATTEMPT=job.attempt.number,
         HPD_PARAMS=json.dumps(job.params),
         HPD_TRIAL_DIR=job.trial_dir,
+        HPD_RESUME=job.resume or "",
+        HPD_FOUNDER=job.founder,
+        HPD_INTERVAL=job.spec.pbt.interval if job.spec.pbt else "",
+        HPD_METRIC=job.spec.yardstick.name if job.spec.yardstick else "",
+        HPD_JUDGED=int(job.spec.early_terminate is not None),
         HPD_CHANNEL=channel,
         HPD_GROUP=group,
         HPD_GPU_CAPS=",".join(f"{cap:.4f}" for cap in job.caps),

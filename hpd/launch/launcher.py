@@ -19,14 +19,14 @@ from hpd.launch.shims import Observer, Shim, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
 from hpd.protocol import framing
-from hpd.protocol.attempts import News, Note, Order, Ready, Stop, Unsafe
+from hpd.protocol.attempts import News, Note, Order, Ready, Stop, Unsafe, Verdict
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
 from hpd.trial import sockets
 
-_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group)")
+_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause)")
 
 
 class Frozen(NamedTuple):
@@ -75,6 +75,18 @@ class Launcher:
     def stop(self, attempt: AttemptId) -> None:
         if shim := self._shims.get(attempt):
             shim.stop()
+
+    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None:
+        """By a file, which a trial can look for at every step at next to no cost."""
+        if (shim := self._shims.get(attempt)) and is_asked:
+            with contextlib.suppress(OSError), open(shim.pause, "w"):
+                pass
+        elif shim:
+            remove(shim.pause)
+
+    def judge(self, attempt: AttemptId, is_pruned: bool) -> None:
+        if shim := self._shims.get(attempt):
+            shim.say(Verdict(is_pruned))
 
     def vouch(self, attempt: AttemptId) -> None:
         if shim := self._shims.get(attempt):
@@ -148,7 +160,7 @@ class Launcher:
             umask=job.submitter.umask,
             limits=job.submitter.limits,
             timeout=job.spec.timeout,
-            metrics=[objective.name for objective in job.spec.objectives],
+            metrics=[x.name for x in (*job.spec.objectives, job.spec.judged_by) if x],
             log=job.log,
             journal=shim.journal,
             cold=cold,

@@ -18,7 +18,7 @@ from anyio.abc import UNIXSocketStream
 
 from hpd.core.events import Event, Journaled, Lost
 from hpd.protocol import framing, streams
-from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop
+from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop, Verdict
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
@@ -50,6 +50,7 @@ class Shim:
         self.socket = f"{home.running}/{attempt}.sock"
         self.journal = f"{home.running}/{attempt}.journal"
         self.group = f"{home.running}/{attempt}.group"
+        self.pause = f"{home.running}/{attempt}.pause"
         self._pid: int | None = None
         #: Covers the wait for a template, which a stop simply cuts short.
         self.preparing = anyio.CancelScope()
@@ -114,10 +115,10 @@ class Shim:
             self._emit(Lost(self.attempt, why, blameless))
 
     def remove_files(self) -> None:
-        for path in (self.socket, self.journal, self.group):
+        for path in (self.socket, self.journal, self.group, self.pause):
             remove(path)
 
-    def say(self, message: Attach | Stop | Busy | News) -> None:
+    def say(self, message: Attach | Stop | Busy | News | Verdict) -> None:
         if self._line is not None:
             with contextlib.suppress(OSError):  # it has gone, which `follow` will find
                 self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from hpd.protocol.spec import Objective
+from hpd.protocol.spec import EarlyTerminate, Objective, Pbt
 
 
 class _Tagged(Struct, tag=str.lower, frozen=True):
@@ -62,6 +62,12 @@ class Stop(_Tagged, frozen=True):
     pass
 
 
+class Verdict(_Tagged, frozen=True):
+    """The answer to `Asking`. A trial can also be pruned without having asked."""
+
+    is_pruned: bool
+
+
 class Busy(_Tagged, frozen=True):
     """The attempt is at work on a card, however quiet it is otherwise."""
 
@@ -105,6 +111,30 @@ class Retract(_Tagged, frozen=True):
 
 class Checkpoint(_Tagged, frozen=True):
     path: str
+    step: int | None = None  # None if this only names an earlier one as the trial's
+    size: int = 0  # 0 if it is outside the trial's folder
+    resumable: bool = False
+    is_ours: bool = False  # hpd made the folder, so nothing else deletes it
+    twin: str | None = None  # the script's own folder, which shares its files
+    needed: str | None = None  # an earlier one that the script will read again
+    siblings: list[str] = []  # what is now beside it
+
+
+class Resumed(_Tagged, frozen=True):
+    """The attempt goes on from the checkpoint that it was offered."""
+
+    step: int
+
+
+class Pausing(_Tagged, frozen=True):
+    """The attempt ends at the checkpoint that it has just made."""
+
+    step: int
+    is_round: bool
+
+
+class Asking(_Tagged, frozen=True):
+    """The trial waits at its last report for a `Verdict`."""
 
 
 class Note(_Tagged, frozen=True):
@@ -123,13 +153,22 @@ class Usage(_Tagged, frozen=True):
 
 class Stage(_Tagged, frozen=True):
     """`training`: a Trainer has begun, and will say when it has evaluated. `exercised`: the trial
-    has trained and evaluated, so it has shown what memory it needs."""
+    has trained and evaluated, so it has shown what memory it needs. From `resumable` to
+    `past resuming`, it will pause if it is asked to."""
 
-    name: Literal["training", "exercised"]
+    name: Literal["training", "exercised", "resumable", "past resuming"]
 
 
 class OutOfMemory(_Tagged, frozen=True):
     """A card ran out. The script may have caught the error."""
+
+
+class Policy(Struct, frozen=True):
+    """What a Ray scheduler comes to."""
+
+    early_terminate: EarlyTerminate | None = None
+    pbt: Pbt | None = None
+    judged_by: Objective | None = None
 
 
 class Searching(_Tagged, frozen=True):
@@ -149,6 +188,7 @@ class Searching(_Tagged, frozen=True):
     gpus: int | None = None  # what the call itself asks for
     cpus: float | None = None
     at_once: int | None = None
+    policy: str = "{}"  # JSON of a `Policy`
 
 
 class Wanted(_Tagged, frozen=True):
@@ -202,4 +242,7 @@ Entry = (
     | OfDriver
     | Chosen
     | Concluded
+    | Resumed
+    | Pausing
+    | Asking
 )

@@ -123,6 +123,7 @@ class Pool(Message):
 
 class Studies(Message):
     studies: list[StudyView]
+    notes: list[str] = []  # of a dry run
 
 
 class Trials(Message):

@@ -13,6 +13,7 @@ class Past(Struct):
     over: bool
     values: list[float] | None  # None unless it completed
     failed: bool = False  # and not for any fault of the machine or the scheduler
+    reached: dict[str, tuple[int, float]] | None = None  # if pruned: each metric's count and last
 
 
 class Open(Struct, tag=True):

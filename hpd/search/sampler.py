@@ -58,6 +58,11 @@ class Search:
             # Optuna ignores a failed trial, and so would go on proposing its neighbours.
             values = self._worst if past.failed else past.values
             state = TrialState.COMPLETE if values else TrialState.FAIL
+            if past.reached and (last := past.reached.get(self._spec.objectives[0].name)):
+                self._storage.set_trial_intermediate_value(trial, *last)
+                # Only TPE learns from a pruned trial. To the rest it is as good as it had got.
+                state = TrialState.PRUNED if self._spec.method == "bayes" else TrialState.COMPLETE
+                values = self._worst if math.isnan(last[1]) else [last[1]]
             self._storage.set_trial_state_values(trial, state, values or None)
 
     def suggest(self) -> Suggestion:

@@ -11,10 +11,11 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from hpd.core.admission import varies
 from hpd.core.events import SamplerFailed, Suggested
-from hpd.core.records import Completed, Failed, Running, Trial, Waiting
+from hpd.core.records import Completed, Failed, Pruned, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.protocol import framing, streams
 from hpd.protocol.space import grid_point
+from hpd.search import pbt
 from hpd.search.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,13 @@ History = Callable[[int, int], list[Trial]]
 
 
 def needs_sampler(study: Study) -> bool:
-    return study.spec.method != "grid" and varies(study.spec)
+    return study.spec.method not in ("grid", "pbt") and varies(study.spec)
 
 
 def next_point(study: Study, number: int) -> Suggested:
     """For the other studies. Optuna's own grid would repeat points that are still running."""
+    if study.spec.method == "pbt":
+        return Suggested(study.id, pbt.founder(study.spec, number))
     return Suggested(study.id, grid_point(study.spec.parameters, number))
 
 
@@ -155,4 +158,7 @@ def _past(trial: Trial) -> Past:
         over=not isinstance(phase, Waiting | Running),
         values=phase.values if isinstance(phase, Completed) else None,
         failed=isinstance(phase, Failed) and phase.own_fault,
+        reached={name: (x.count, x.last) for name, x in trial.metrics.items()}
+        if isinstance(phase, Pruned)
+        else None,
     )

@@ -8,7 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 from msgspec import Struct, msgpack
 
-from hpd.core.actions import DropReports, SaveReport, SaveSpec, SaveStudy, SaveTrial, Write
+from hpd.core.actions import (
+    DropReports,
+    ReplaceReports,
+    SaveReport,
+    SaveSpec,
+    SaveStudy,
+    SaveTrial,
+    Write,
+)
 from hpd.core.records import Progress, Trial
 from hpd.core.state import Study
 from hpd.protocol.home import Home
@@ -112,6 +120,12 @@ class Database:
                                 for name, value in report.values.items()
                             ],
                         )
+                    case ReplaceReports(at, step):
+                        db.execute(
+                            "DELETE FROM reports WHERE (study, trial) = (?1, ?2) AND attempt < ?3 "
+                            "AND (?4 IS NULL OR step > ?4)",
+                            (at.study, at.trial, at.number, step),
+                        )
                     case DropReports(at, name):
                         db.execute(
                             "DELETE FROM reports WHERE (study, trial, attempt, name) = (?,?,?,?)",
@@ -171,7 +185,7 @@ class Database:
     def live_studies(self) -> list[Study]:
         studies = list(self._studies("WHERE live"))
         for study in studies:
-            for trial in self.trials_in(study.id, ("waiting", "running")):
+            for trial in self.trials_in(study.id, ("waiting", "running", "paused")):
                 study.admit(trial)
         return studies
 

@@ -1,7 +1,9 @@
 """The layout of a study's folder. Only numbers go into a path, so a name cannot steer one."""
 
+import contextlib
 import os
 import shutil
+import time
 
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
@@ -45,15 +47,37 @@ class Folders:
         return study
 
     def remove(self, study: int) -> None:
-        """Links are removed, never followed."""
-        folder = self.study(study)
-        if os.path.islink(folder):
-            os.unlink(folder)
-        elif os.path.exists(folder):
-            for parent, names, _ in os.walk(folder):  # a trial may have left read-only folders
-                for path in (os.path.join(parent, name) for name in names):
-                    if not os.path.islink(path) and not os.access(
-                        path, os.R_OK | os.W_OK | os.X_OK
-                    ):
-                        os.chmod(path, 0o700)
-            shutil.rmtree(folder)
+        _remove(self.study(study))
+
+    def set_aside(self, study: int, paths: list[str]) -> str:
+        """Moves checkpoints at once to where `empty_bin` finds them. Whatever a trial has named,
+        only a real folder inside the study's own is touched."""
+        root = os.path.realpath(self.study(study))
+        bin = f"{root}/.bin"
+        for path in paths:
+            real = os.path.realpath(path)
+            if real.startswith((f"{root}/trials/", f"{root}/job/")) and not os.path.islink(path):
+                try:
+                    os.makedirs(bin, exist_ok=True)
+                    os.rename(real, f"{bin}/{time.time_ns()}")
+                except OSError:  # it is gone already, or the disk is full
+                    shutil.rmtree(real, ignore_errors=True)
+        return bin
+
+    def empty_bin(self, bin: str) -> None:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(bin):
+                with contextlib.suppress(OSError):
+                    _remove(f"{bin}/{name}")
+
+
+def _remove(folder: str) -> None:
+    """Links are removed, never followed."""
+    if os.path.islink(folder):
+        os.unlink(folder)
+    elif os.path.exists(folder):
+        for parent, names, _ in os.walk(folder):  # a trial may have left read-only folders
+            for path in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                    os.chmod(path, 0o700)
+        shutil.rmtree(folder)

@@ -12,7 +12,42 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from hpd.trial import channel, durable
+from hpd.trial import channel, durable, leaving, saving
+
+
+class _Position:
+    """How far the script has come. It can pause once a step is both saved and reported."""
+
+    def __init__(self) -> None:
+        self.began_at: int | None = None  # None until it has asked what to resume from
+        self.saved: tuple[int, Path] | None = None
+        self.unreported = 0  # checkpoints since the last report
+        self.reported_at: int | None = None
+        self.names: set[str] = set()
+
+    def on_report(self, step: int | None, names: set[str]) -> None:
+        self.names |= names
+        metric = os.environ.get("HPD_METRIC")
+        if metric in names or not (metric in self.names or leaving.interval()):
+            self.reported_at = step
+            if self.unreported:
+                self._pause_if_due()
+            self.unreported = 0
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        self.saved, self.unreported = (step, path), self.unreported + 1
+        # After two with no report between them, none is to be waited for: it prints its metrics.
+        if self.reported_at == step or self.unreported > 1:
+            self._pause_if_due()
+
+    def _pause_if_due(self) -> None:
+        if self.saved and self.began_at is not None and channel.is_spokesman():
+            is_round = leaving.is_at_a_round(self.saved[0], self.began_at)
+            if is_round or leaving.is_asked_to_pause():
+                leaving.pause(self.saved[0], is_round)
+
+
+_position = _Position()
 
 
 def params() -> dict[str, Any]:
@@ -28,7 +63,10 @@ def report(
     step: int | None = None,
     **named: SupportsFloat,
 ) -> None:
-    """Records metrics: `report(step=3, loss=0.2)`, or `report({"eval/loss": 0.2})`."""
+    """Records metrics: `report(step=3, loss=0.2)`, or `report({"eval/loss": 0.2})`.
+
+    Where the trial is pruned or paused, this raises SystemExit.
+    """
     if not isinstance(metrics, (Mapping, type(None))):
         raise TypeError("hpd.report needs a name for each value, as in hpd.report(loss=0.2)")
     given: dict[str, Any] = {**(metrics or {}), **named}
@@ -41,7 +79,9 @@ def report(
                 f"hpd.report got a {type(value).__name__} for {name!r}. Pass a single number."
             )
         values[str(name)] = number
-    channel.report(None if step is None else _whole(step), values)
+    step = None if step is None else _whole(step)
+    leaving.report(step, values)
+    _position.on_report(step, set(values))
 
 
 @contextmanager
@@ -67,16 +107,20 @@ def checkpoint(step: int) -> Iterator[Path]:
             shutil.move(final, Path(scratch, "old"))
         folder.rename(final)
         durable.sync(str(root))
-    channel.send("checkpoint", path=str(final))
+    saving.announce(str(final), step, is_ours=True)
+    _position.on_checkpoint(step, final)
 
 
 def last_checkpoint() -> Path | None:
-    """The latest folder that `checkpoint` completed in any attempt of this trial."""
-    root = _checkpoints()
-    if root is None:
-        return None
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return max(found, key=lambda path: int(path.name[5:]), default=None)
+    """The folder to resume from: this trial's latest, or for a clone its donor's. Only read it."""
+    offered = Path(os.environ.get("HPD_RESUME") or "/nothing")
+    found = re.fullmatch(r"step-(\d+)", offered.name) if offered.is_dir() else None
+    if _position.began_at is None:
+        _position.began_at = int(found[1]) if found else 0
+        channel.send("stage", name="resumable")
+        if found and _position.saved is None and channel.is_spokesman():
+            channel.send("resumed", step=_position.began_at)
+    return _position.saved[1] if _position.saved else offered if found else None
 
 
 def _checkpoints() -> Path | None:

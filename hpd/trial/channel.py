@@ -19,12 +19,15 @@ _warned = False
 watchers: list[Callable[[], None]] = []
 
 
-def send(kind: str, **fields: Any) -> None:
-    """Does nothing outside a trial. Never fails the script: its training is worth more."""
+def send(kind: str, **fields: Any) -> bool:
+    """Does nothing outside a trial. Never fails the script: its training is worth more.
+
+    With `waits` among the fields, it says whether the trial has been pruned.
+    """
     global _fd, _warned
     path = os.environ.get("HPD_CHANNEL")
     if not path:
-        return
+        return False
     data = codec.frame(codec.pack({"type": kind, **fields}))
     with _lock:
         try:
@@ -35,6 +38,7 @@ def send(kind: str, **fields: Any) -> None:
             try:
                 line.settimeout(None)  # whatever the script's socket.setdefaulttimeout says
                 line.sendall(data, socket.MSG_NOSIGNAL)
+                return bool(fields.get("waits")) and line.recv(1) == b"1"
             finally:
                 line.detach()
         except OSError as error:
@@ -42,12 +46,16 @@ def send(kind: str, **fields: Any) -> None:
             if not _warned:
                 _warned = True
                 print(f"hpd: a report could not be delivered ({error})", file=sys.stderr)
+    return False
 
 
-def report(step: int | None, values: Mapping[str, float]) -> None:
+def report(step: int | None, values: Mapping[str, float], can_leave: bool = False) -> bool:
+    """Says whether the trial is pruned at this report. Unless it `can_leave`, it is signalled."""
     look_around()
-    if values and is_spokesman():
-        send("report", step=step, values=dict(values))
+    if not values or not is_spokesman():
+        return False
+    waits = os.environ.get("HPD_JUDGED") == "1" and os.environ.get("HPD_METRIC") in values
+    return send("report", step=step, values=dict(values), waits=waits and can_leave)
 
 
 def look_around() -> None:

@@ -196,3 +196,20 @@ def test_a_trial_that_catches_running_out_of_a_share_never_reaches_the_study(
         "--gpu-memory=1GiB",
     )
     assert bench.read("runs") == printed * 2
+
+
+def test_a_script_behind_a_wrapper_keeps_its_split_when_it_runs_again(hpd, job):
+    text = """
+    split = random.random()
+    open("began", "w").write("1")
+    study = optuna.create_study()
+    study.optimize(lambda trial: (trial.number and wait_for("go")) or split, n_trials=2)
+    assert [trial.value for trial in study.trials] == [split] * 2
+    """
+    hpd.write("s.py", script(GATE, text))
+    study = hpd.json("submit", "--", "sh", "-c", "python s.py && true")
+    until(lambda: hpd.status(study)["counts"] == {"completed": 1, "running": 1})
+    hpd.ctl("cancel", study["id"])
+    hpd.touch("go")
+    hpd.ctl("retry", study["id"])
+    assert hpd.json("wait", study["id"])["counts"] == {"completed": 2}

@@ -173,6 +173,7 @@ def test_only_the_driver_writes_to_the_scripts_storage(hpd, job):
         ("study.optimize(objective, timeout=0.001)", range(1, 9)),
         ("study.optimize(lambda t: (t.number > 1 and study.stop()) or 1)", range(3, 99)),
         ("study.optimize(objective, n_trials=0)", [0]),
+        ("study.optimize(objective, callbacks=[optuna.study.MaxTrialsCallback(3)])", [3]),
         (
             "study.sampler = optuna.samplers.GridSampler({'x': [0, 0.5, 1]})\n"
             "study.optimize(objective)",
@@ -318,3 +319,63 @@ def test_of_several_ranks_one_drives_and_all_hear_the_same_in_each_trial(hpd, jo
     assert printed == "after\n"
     heard = hpd.read("heard").splitlines()
     assert (len(heard), len(set(heard))) == (12, 6)
+
+
+def test_a_second_process_of_a_job_has_its_own_search_and_sees_the_real_storage(hpd, job):
+    text = """
+    study = optuna.create_study(storage="sqlite:///d.db", study_name=sys.argv[1], load_if_exists=True)
+    study.optimize(lambda trial: int(sys.argv[1]), n_trials=2)
+    print([trial.value for trial in study.trials])
+    """
+    hpd.write("s.py", script(text))
+    done = hpd.ctl("submit", "--wait", "--", "sh", "-c", "for x in 1 2 1; do python s.py $x; done")
+    assert done.stdout == "[1.0, 1.0]\n[2.0, 2.0]\n[1.0, 1.0, 1.0, 1.0]\n"
+    assert "another process of the job" in done.stderr
+
+
+def test_an_ordinary_jobs_generators_are_as_unrelated_as_ever(hpd, job):
+    hpd.write("s.py", "import random, numpy\nprint(random.random(), numpy.random.rand())")
+    printed = hpd.ctl("submit", "--wait", "--", "sh", "-c", "python s.py; python s.py").stdout
+    assert len(set(printed.split())) == 4
+
+
+def test_an_objective_may_be_an_object_that_writes_through_its_trial(hpd, job):
+    printed = job.run(
+        script("""
+        import functools, numpy as np
+
+        class Task:
+            def __init__(self):
+                self.chance = random.Random(1)
+
+            def objective(self, trial, other):
+                write = trial.storage.set_trial_user_attr
+                write(trial._trial_id, "drawn", self.chance.random() + other.random())
+                if trial.number == 0:
+                    trial.study.add_trial(optuna.trial.create_trial(value=7))
+                return 1
+
+        def main():
+            study, task = optuna.create_study(), Task()
+            objective = functools.partial(task.objective, other=np.random.default_rng(0))
+            study.optimize(objective, n_trials=3)
+            print([(trial.value, trial.user_attrs) for trial in study.trials])
+
+        main()
+        """),
+        "--max-concurrent=1",
+    )
+    assert printed == hpd.run("python", "search.py").stdout
+
+
+def test_an_objective_that_sets_a_global_is_told_that_nobody_sees_it(hpd, job):
+    text = """
+    best = 9
+    def objective(trial):
+        global best
+        best = min(best, trial.number)
+        return best
+    optuna.create_study().optimize(objective, n_trials=2)
+    """
+    job.run(script(text))
+    assert "sets the global `best`" in job.notes

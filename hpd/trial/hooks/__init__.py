@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _HOOKS = {
     "transformers.trainer_callback": ("trainer", "watch_events"),
     "transformers.training_args": ("trainer", "redirect_output"),
+    "transformers.trainer": ("resuming", "watch_training"),
     "torch.cuda": ("cuda", "watch"),
     "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
     "optuna.study.study": ("searches", "watch_optuna"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, durable, search
+from hpd.trial import channel, durable, leaving, saving, search
+from hpd.trial.hooks import resuming
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
 _saved_in: list[str | None] = [None]
@@ -23,6 +25,8 @@ def watch_events(module: ModuleType) -> None:
     def call_event(self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any) -> Any:
         # Afterwards, because callbacks may add to the logs.
         control = dispatch(self, event, args, state, *rest, **given)
+        is_followed = resuming.current and resuming.current.trainer.callback_handler is self
+        training = resuming.current if is_followed else None
         if event == "on_init_end":
             _redirect(args)  # the script may have set output_dir after making the arguments
             channel.send("stage", name="training")
@@ -30,8 +34,12 @@ def watch_events(module: ModuleType) -> None:
             channel.look_around()
             if event == "on_evaluate" and state.global_step:
                 channel.send("stage", name="exercised")
+        elif event == "on_save" and "HPD_CHANNEL" in os.environ:
+            _on_save(args, state, training)
         elif state.is_world_process_zero:
             _observe(event, args, state, given)
+        if training:
+            training.on_event(event, args, state, control)
         return control
 
     module.CallbackHandler.call_event = call_event
@@ -64,11 +72,9 @@ def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
     if event in ("on_log", "on_predict"):
         logs = given.get("logs") or given.get("metrics") or {}
         numbers = {str(name): channel.as_number(value) for name, value in logs.items()}
-        channel.report(
+        leaving.report(
             int(state.global_step), {name: x for name, x in numbers.items() if x is not None}
         )
-    elif event == "on_save":
-        _announce(os.path.join(_saved_in[0] or args.output_dir, f"checkpoint-{state.global_step}"))
     elif event == "on_train_end" and state.best_model_checkpoint:
         # Trainer may just have deleted the latest one in favour of this.
         latest = os.path.join(_saved_in[0] or args.output_dir, f"checkpoint-{state.global_step}")
@@ -76,9 +82,27 @@ def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
             _announce(state.best_model_checkpoint)
 
 
+def _on_save(args: Any, state: Any, training: resuming.Training | None) -> None:
+    distributed = sys.modules["torch"].distributed
+    is_group = args.world_size > 1 and distributed.is_initialized()
+    if is_group:
+        distributed.barrier()  # each rank saves files of its own
+    name = f"checkpoint-{state.global_step}"
+    folder = os.path.abspath(os.path.join(_saved_in[0] or args.output_dir, name))
+    if state.is_world_process_zero and os.path.isdir(folder) and _is_synced(folder):
+        if training:
+            training.on_saved(folder, args, state)
+        else:
+            needed = state.best_model_checkpoint and os.path.abspath(state.best_model_checkpoint)
+            saving.announce(folder, int(state.global_step), resumable=False, needed=needed)
+    if training:
+        training.leave_if_due(args, state)
+
+
 def _announce(folder: str) -> None:
-    if os.path.isdir(folder) and _is_synced(folder):
-        channel.send("checkpoint", path=os.path.abspath(folder))
+    if os.path.isdir(folder):
+        nothing = dict.fromkeys(["step", "twin", "needed", "resumable", "is_ours"])
+        channel.send("checkpoint", path=os.path.abspath(folder), size=0, siblings=[], **nothing)
 
 
 def _is_synced(folder: str) -> bool:

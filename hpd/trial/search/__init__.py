@@ -33,7 +33,7 @@ def enter() -> None:
     except OSError:
         role = None
         return
-    chance.fix(f"{folder}/seed" if role == "trial" or is_the_command() else None)
+    chance.fix(f"{folder}/seed" if role == "trial" or may_own_the_record() else None)
     if role == "trial":
         from hpd.trial.search import overwrites
 
@@ -51,6 +51,32 @@ def current_role() -> str | None:
 def is_the_command() -> bool:
     """Whether the shim, which leads the session, started this process itself."""
     return os.getppid() == os.getsid(0)
+
+
+def arguments() -> list[str]:
+    with open("/proc/self/cmdline", "rb") as file:
+        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+    return [sys.executable, *getattr(sys, "orig_argv", words)[1:]]
+
+
+def identity() -> bytes:
+    """Tells this process from others that the job's command starts."""
+    return b"" if is_the_command() else ascii([start[1], arguments()]).encode()
+
+
+def claim() -> str:
+    return f"{folder}/claimed-{start[2].get('HPD_ATTEMPT')}"
+
+
+def may_own_the_record() -> bool:
+    """It follows one process of a job from its first line, through every attempt."""
+    if os.path.exists(claim()) and not rank():
+        return False
+    try:
+        with open(f"{folder}/owner", "rb") as file:
+            return file.read() == identity()
+    except OSError:
+        return True
 
 
 def rank() -> int:

@@ -16,6 +16,7 @@ from hpd.trial.search import chance, plain, record
 #: How many searches the script has been through.
 count = 0
 _has_claimed = False
+_TAKEN = "another process of the job has already run a search"
 #: Called once the script is past all that its record holds, if it is being run again.
 on_caught_up: list[Callable[[], None]] = []
 
@@ -25,14 +26,16 @@ def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "dri
     role = search.current_role()
     if role is None:
         return "in place"
-    if record.has(f"done-{count}"):
+    if not is_ours():
+        obstacle = _TAKEN
+    elif record.has(f"done-{count}"):
         return "replay"
     if role == "trial":
         return "trial"
     if search.has_trained and not is_replaying():
         obstacle = obstacle or "it has trained before the call, which each trial would repeat"
     if not obstacle and search.rank() == 0 and not _claim():
-        obstacle = "another process of the job has already run a search"
+        obstacle = _TAKEN
     if obstacle:
         catch_up()
         search.role = None  # for good, or trials of a later search would repeat this one
@@ -44,7 +47,15 @@ def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "dri
 
 def is_replaying() -> bool:
     """Whether the search that comes next has been begun by a run of the driver."""
-    return search.role == "trial" or record.has(f"log-{count}")
+    return search.role == "trial" or (record.has(f"log-{count}") and is_ours())
+
+
+def is_ours() -> bool:
+    """Whether this process may go by the record."""
+    if search.role == "trial" or _has_claimed:
+        return True
+    is_free = search.may_own_the_record()
+    return is_free and (bool(search.rank()) or not record.has("owner") or _claim())
 
 
 def catch_up() -> None:
@@ -115,12 +126,12 @@ def leave(status: int) -> NoReturn:
 
 
 def _claim() -> bool:
-    """The record follows one process of a job from its first line, so only one may search."""
     global _has_claimed
     if not _has_claimed:
         os.makedirs(search.folder, 0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            open(f"{search.folder}/claimed-{os.environ.get('HPD_ATTEMPT')}", "x").close()
+            open(search.claim(), "x").close()
+            record.write_bytes("owner", search.identity())
             _has_claimed = True
             os.environ.pop("HPD_SEARCH", None)
     return _has_claimed

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 #: What tells each library from a module of the user's with the same name.
 _SIGNS = {"random": "Random", "numpy.random": "bit_generator", "torch": "default_generator"}
+_DEEPEST, _WIDEST = 6, 5000  # of the hunt for generators
 seed = b""
 _is_fixed = False
 _calls: dict[tuple[str, int], int] = {}
@@ -26,7 +27,7 @@ seeded_by_imports: set[str] = set()
 
 def fix(stored: str | None) -> None:
     global seed
-    seed = os.urandom(16)
+    seed = os.urandom(16 * len(_SIGNS))
     if stored:
         with contextlib.suppress(OSError), open(stored, "rb") as file:
             seed = file.read()
@@ -46,9 +47,10 @@ def hold(is_fixed: bool) -> None:
 def on_loaded(module: ModuleType) -> None:
     if not _is_fixed or not hasattr(module, _SIGNS[module.__name__]):
         return
-    name, number = module.__name__, int.from_bytes(seed, "big")
+    name = module.__name__
     if name not in seeded_by_imports:
-        _reseed(module, number)
+        # Each gets a seed of its own: `random` and NumPy would draw the same from the same.
+        _reseed(module, int.from_bytes(seed[16 * list(_SIGNS).index(name) :][:16], "big"))
     if name == "random":
         _fix_random(module.Random)
     elif name == "numpy.random" and hasattr(module.bit_generator, "randbits"):
@@ -68,16 +70,39 @@ def generators(objective: object = None) -> dict[str, Any]:
         + [("numpy.random", kind) for kind in ("Generator", "RandomState")]
         if name in found
     )
-    variables = {f"main {name}": x for name, x in vars(sys.modules["__main__"]).items()}
-    for attribute in ("__globals__", "__dict__"):
-        variables.update(
-            {f"own {name}": x for name, x in getattr(objective, attribute, {}).items()}
-        )
-    for at, cell in enumerate(getattr(objective, "__closure__", None) or ()):
-        with contextlib.suppress(ValueError):  # it is empty
-            variables[f"cell {at}"] = cell.cell_contents
-    own = {id(x): (name, x) for name, x in variables.items() if issubclass(type(x), kinds)}
-    return {**found, **dict(own.values())}
+    seen = {id(x) for x in found.values()}
+    level = [(f"main {name}", x) for name, x in vars(sys.modules["__main__"]).items()]
+    level.append(("objective", objective))
+    for _ in range(_DEEPEST):
+        inner = []
+        for name, item in level[:_WIDEST]:
+            if id(item) not in seen and not isinstance(item, (str, int, float, type(sys))):
+                seen.add(id(item))
+                if issubclass(type(item), kinds):
+                    found[name] = item
+                else:
+                    with contextlib.suppress(Exception):
+                        inner += [(f"{name}.{part}", x) for part, x in _parts(item)]
+        level = inner
+    return found
+
+
+def _parts(item: Any) -> list[tuple[object, Any]]:
+    """What a function, or an object of the user's, keeps. Data is not gone through."""
+    kind = type(item)
+    if kind in (list, tuple, dict):
+        return [*(item.items() if kind is dict else enumerate(item))] if len(item) <= 50 else []
+    if kind.__name__ == "partial":
+        return [("func", item.func), *enumerate(item.args), *item.keywords.items()]
+    if kind.__name__ == "method":
+        return [("self", item.__self__), ("func", item.__func__)]
+    if kind.__name__ == "cell":
+        return [("", item.cell_contents)]
+    if kind.__name__ == "function" and is_users(item.__code__.co_filename):
+        kept = enumerate((*(item.__closure__ or ()), *(item.__defaults__ or ())))
+        return [*kept, *((x, item.__globals__.get(x)) for x in item.__code__.co_names)]
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return list(vars(item).items()) if file and is_users(file) else []
 
 
 def states(objective: object = None) -> dict[str, Any]:
@@ -116,7 +141,7 @@ def branch(number: int, objective: object = None, only_cuda: bool = False) -> No
 
     sources = generators(objective)
     for name, state in states(objective).items():
-        digest = hashlib.sha256(repr((_listed(state), number)).encode()).digest()
+        digest = hashlib.sha256(repr((name, _listed(state), number)).encode()).digest()
         if not only_cuda:
             _reseed(sources[name], int.from_bytes(digest[:16], "big"))
         elif name == "torch":

@@ -84,16 +84,15 @@ def give_back_memory() -> int:
 
 def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
     _, cwd, env = search.start
-    with open("/proc/self/cmdline", "rb") as file:
-        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
     ranks = env.get("WORLD_SIZE", "") if env.get("HPD_GROUP") else ""
     return {
         **dict.fromkeys(["gpus", "cpus", "at_once"]),
         "search": calls.count,
         "limit": limit,
+        "policy": "{}",
         "held": give_back_memory(),
         "is_command": search.is_the_command(),
-        "argv": [sys.executable, *getattr(sys, "orig_argv", words)[1:]],
+        "argv": search.arguments(),
         "cwd": cwd,
         "env": {os.fsencode(k): os.fsencode(x) for k, x in env.items() if not _OF_RANKS.match(k)},
         "ranks": int(ranks) if ranks.isdigit() else 1,

@@ -30,8 +30,10 @@ class OptunaConductor:
         n_trials: int | None,
         optimize: Callable[..., None],
         names: list[str],
+        callbacks: list[Any],
     ) -> None:
-        """`optimize` is Optuna's own, with the script's callbacks."""
+        """`optimize` is Optuna's own."""
+        self._callbacks = callbacks
         self._study, self.objective, self._optimize, self._names = study, objective, optimize, names
         self._n_trials = n_trials
         self._trials: dict[int, Any] = {}
@@ -39,6 +41,7 @@ class OptunaConductor:
         self._version = 0
         self.on_folder: Callable[[Any], None] = lambda _: None
         self._grid_left = self._count_grid()
+        self._most = self._count_allowed()
 
     def describe(self) -> dict[str, Any]:
         global _last_study
@@ -48,10 +51,12 @@ class OptunaConductor:
             "objectives": [{"name": x, "goal": goal} for x, goal in zip(self._names, goals)],
             "method": type(study.sampler).__name__,
             "continues": continues,
+            # It knows which points there are only from the trials that have drawn them.
+            "at_once": 1 if type(study.sampler).__name__ == "BruteForceSampler" else None,
         }
 
     def limit(self, begun: int) -> int | None:
-        limits = [x for x in (self._n_trials, self._grid_left) if x is not None]
+        limits = [x for x in (self._n_trials, self._grid_left, self._most) if x is not None]
         return 0 if self._is_stopped else max(int(min(limits)), 0) if limits else None
 
     def save(self, index: int | None) -> Any:
@@ -73,6 +78,7 @@ class OptunaConductor:
             trial._trial_id = ids[entry["trial"]["number"]]
             if not study._storage.get_trial(trial._trial_id).state.is_finished():
                 trial.__init__(study, trial._trial_id)
+        self._most = self._count_allowed()
         if saved:
             study.sampler.reseed_rng()  # or a seeded one would draw its first points again
 
@@ -95,6 +101,13 @@ class OptunaConductor:
         if method == "study.stop":
             self._is_stopped = True
             return None
+        if method == "add":
+            return study.add_trial(studies.load_trial(arguments[0][0]))
+        if method.startswith("storage."):  # a trial's view goes by numbers, and this by ids
+            (place, *rest), id = arguments[0], study._study_id
+            if "_trial_" in method:
+                id = study._storage.get_trial_id_from_study_id_trial_number(id, place)
+            return getattr(study._storage, method.partition(".")[2])(id, *rest, **arguments[1])
         target = study if method.startswith("study.") else trial
         value = getattr(target, method.rpartition(".")[2])(*arguments[0], **arguments[1])
         if method != "suggest_categorical":
@@ -123,7 +136,7 @@ class OptunaConductor:
 
         study.ask = ask
         try:
-            self._optimize(study, result, n_trials=1, catch=(Exception,))
+            self._optimize(study, result, n_trials=1, catch=(Exception,), callbacks=self._callbacks)
         except _Unfit:
             raise RuntimeError(
                 "hpd does not fit this Optuna. Submit with --no-intercept."
@@ -131,6 +144,21 @@ class OptunaConductor:
         finally:
             vars(study).pop("ask", None)
         self._is_stopped |= study._stop_flag
+        self._most = self._count_allowed()
+
+    def _count_allowed(self) -> int | None:
+        """Under a MaxTrialsCallback, which by itself would not count the trials that are running."""
+        for callback in self._callbacks:
+            if type(callback).__name__ == "MaxTrialsCallback":
+                counted = self._study.get_trials(deepcopy=False, states=callback._states)
+                ours = {trial._trial_id for trial in self._trials.values()}
+                done = sum(trial.state.is_finished() for trial in counted)
+                over = sum(
+                    x._trial_id in ours and x.state.is_finished()
+                    for x in self._study.get_trials(deepcopy=False)
+                )
+                return over + max(int(callback._n_trials) - done, 1)
+        return None
 
     def _count_grid(self) -> int | None:
         """Asked for more, a grid would repeat the points that are still running."""

@@ -65,9 +65,9 @@ def _drive(
     given: dict[str, Any],
     taker: Callable[[OptunaConductor], None],
 ) -> None:
-    one_trial = functools.partial(original, callbacks=list(given.get("callbacks") or ()))
+    callbacks = list(given.get("callbacks") or ())
     shown = names if objective is None and names else objective_names(study)
-    conductor = OptunaConductor(study, objective, given.get("n_trials"), one_trial, shown)
+    conductor = OptunaConductor(study, objective, given.get("n_trials"), original, shown, callbacks)
     taker(conductor)
     driver.drive(conductor, given.get("timeout"))
 

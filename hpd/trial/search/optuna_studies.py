@@ -85,10 +85,13 @@ class Mirror:
     def __init__(self, fetch: Callable[[], dict[str, Any] | None]) -> None:
         """`fetch` gives None if nothing has changed."""
         self._fetch, self._copy = fetch, None
+        self.forward: Callable[[str], Any] | None = None  # gives what a write is to call instead
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if self.forward and name.startswith(("set_", "create_", "delete_")):
+            return self.forward(name)
         if (saved := self._fetch()) is not None:
             self._copy = in_memory(saved)._storage
         return getattr(self._copy, name)
@@ -106,7 +109,7 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     """Stands for `create_study` and `load_study`. Only the live driver reaches the storage."""
     global _opened
     role = "job" if inside else search.current_role()
-    if role is None or arguments:
+    if role is None or arguments or not calls.is_ours():
         return original(*arguments, **options)
     name = f"opened-{inside or _opened}"
     _opened += not inside
@@ -122,7 +125,9 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     if role == "trial" or (search.rank() and not has_process_group()):
         given = {key: options[key] for key in ("direction", "directions") if key in options}
         return _create(study_name=options.get("study_name"), **given, **policies)
-    if record.has(name):  # an earlier run made it, and ended before its search
+    if record.has(name) and (
+        inside or search.is_the_command()
+    ):  # an earlier run made it, and ended before its search
         options = {
             **options,
             "study_name": record.read(name)[0].get("name"),
@@ -136,7 +141,7 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
         raise
     record.pending[name] = snapshot(study)
     is_new = options.get("storage") is not None and not study.get_trials(deepcopy=False)
-    if (inside or is_new) and not search.rank():
+    if (inside or (is_new and search.is_the_command())) and not search.rank():
         record.write(name, record.pending.pop(name)())
     return study
 

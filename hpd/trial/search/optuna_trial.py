@@ -7,7 +7,7 @@ from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.search import plain
-from hpd.trial.search.optuna_studies import Mirror
+from hpd.trial.search.optuna_studies import Mirror, save_trial
 from hpd.trial.search.run import Run
 
 
@@ -80,7 +80,25 @@ def _connect(run: Run, study: Any) -> None:
     def forward(method: str) -> Any:
         return lambda *given, **named: _write(run, f"study.{method}", given, named)
 
-    Mirror(fetch).show_in(study)
+    def write_through(method: str) -> Any:
+        def write(place: int, *given: Any, **named: Any) -> None:
+            if method == "create_new_trial" and (
+                template := (*given, named.get("template_trial"))[0]
+            ):
+                _write(run, "add", (save_trial(template),), {})
+            elif method.endswith(("_user_attr", "_system_attr")):
+                _write(run, f"storage.{method}", (place, *given), named)
+            else:
+                raise RuntimeError(
+                    f"An objective cannot call {method} on the script's study, which is in another "
+                    "process. Do it in a callback, or submit with --no-intercept."
+                )
+
+        return write
+
+    mirror = Mirror(fetch)
+    mirror.forward = write_through
+    mirror.show_in(study)
     for method in ("stop", "set_user_attr", "set_system_attr", "enqueue_trial"):
         setattr(study, method, forward(method))
 

@@ -21,6 +21,7 @@ _EVENTS = {
     "os.remove": ("deletes", 0),
     "shutil.rmtree": ("deletes", 0),
 }
+_CALLS = "hpd.trial.search.calls"
 _watched: dict[str, tuple[str, int]] = {}
 _own: set[str] = set()
 _warning: str | None = None
@@ -47,7 +48,12 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not os.path.lexists(path):
         _own.add(path)
         return
-    if (event == "open" and not arguments[2] & os.O_TRUNC) or path in _own or _is_scratch(path):
+    if event == "open" and not arguments[2] & os.O_TRUNC:
+        # A log that is opened at the top does no harm, but results between two searches would.
+        if not arguments[2] & os.O_APPEND or not getattr(sys.modules.get(_CALLS), "count", 0):
+            return
+        verb = "appends to"
+    if path in _own or _is_scratch(path):
         return
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_users(frame.f_code.co_filename):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpd.trial import channel
+from hpd.trial.search import plain
+from hpd.trial.search.ray_schedulers import KNOWN, Schedule, refuse
+from hpd.trial.search.ray_schedulers import draw as draw_first
 
 _USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s"}
 #: These only concern how Ray itself logs, stores and restarts.
@@ -32,7 +36,11 @@ class RaySearch:
         self._grid = math.prod(len(x) for x in map(_grid_of, _leaves(space)) if x is not None)
         self._total = None if n_trials < 0 else n_trials * self._grid
         self._seed = int(sys.modules["numpy"].random.randint(2**31))
+        self.schedule = Schedule(options.get("scheduler"), self._options, direction, self._total)
         self._values: dict[int, float] = {}
+        self._changes: dict[
+            int, tuple[int, Any]
+        ] = {}  # for each clone: its founder, and its values
         self.on_folder: Callable[[Any], None] = lambda _: None
 
     @property
@@ -41,6 +49,21 @@ class RaySearch:
         return budget.total_seconds() if hasattr(budget, "total_seconds") else budget  # type: ignore[union-attr]
 
     def config(self, index: int) -> Any:
+        founder, changes = self._changes.get(index, (index, {}))
+        config = self._first_config(founder)
+        for mutation in self.schedule.policy.get("pbt", {}).get("mutations", ()) if changes else ():
+            *groups, name = mutation["path"]
+            _inside(config, groups)[name] = _inside(changes, groups)[name]
+        return config
+
+    def learn(self, index: int, founder: int, changes: Any) -> None:
+        if founder != index:
+            self._changes[index] = founder, changes
+
+    def origin(self, index: int) -> Any:
+        return self._changes.get(index, (index, {}))
+
+    def _first_config(self, index: int) -> Any:
         chance = sys.modules["numpy"].random.RandomState([self._seed, index])
         place = index % self._grid
 
@@ -55,7 +78,11 @@ class RaySearch:
                 return type(part)(map(draw, part))
             return draw(part.sample(random_state=chance)) if _is_domain(part) else _python(part)
 
-        return draw(self._space)
+        config = draw(self._space)
+        for mutation in self.schedule.mutations:
+            *groups, name = mutation["path"]
+            _inside(config, groups).setdefault(name, draw_first(mutation["domain"], chance))
+        return config
 
     def best(self) -> tuple[int, float]:
         if not self._values:
@@ -68,9 +95,15 @@ class RaySearch:
         if ignored := sorted(self._options.keys() & _NEEDLESS):
             text = f"Ray is not started, so these have no effect: {', '.join(ignored)}."
             channel.send("note", topic="ray", text=text)
+        self.schedule.tell()
         return {
+            "policy": json.dumps(self.schedule.policy),
             "objectives": [{"name": "objective", "goal": self._direction}],
-            "method": "grid" if self._grid > 1 else "random",
+            "method": "pbt"
+            if "pbt" in self.schedule.policy
+            else "grid"
+            if self._grid > 1
+            else "random",
             "continues": False,
             # A fraction of a card is a guess at memory, which hpd measures instead.
             "gpus": math.ceil(asked["gpu"]) if "gpu" in asked else None,
@@ -82,36 +115,37 @@ class RaySearch:
         return self._total
 
     def save(self, index: int | None) -> Any:
-        return None if index is None else self._values.get(index)
+        return (
+            None if index is None else plain.encode((self._values.get(index), self.origin(index)))
+        )
 
     def resume(self, start: Any, saved: dict[int, Any]) -> None:
-        self._values = {index: value for index, value in saved.items() if value is not None}
+        for index, entry in saved.items():
+            value, origin = plain.decode(entry)
+            self._values.update({} if value is None else {index: value})
+            self.learn(index, *origin)
 
     def begin(self, index: int) -> None:
         pass
 
     def answer(self, index: int, method: str, arguments: Any) -> Any:
+        if method == "origin":
+            self.learn(index, *arguments)
         return self.on_folder(arguments) if method == "folder" else None
 
     def tell(self, index: int, values: Any, error: Exception | None) -> None:
         if error is None and isinstance(values, float) and not math.isnan(values):
             self._values[index] = values
-        outcome = f"objective {values}" if error is None else repr(error)
-        print(f"Trial {index} ended with {outcome}: {self.config(index)}", file=sys.stderr)
+        outcome = f"objective {values}" if error is None else str(error) or repr(error)
+        print(f"Trial {index} ended: {outcome}. {self.config(index)}", file=sys.stderr)
 
 
 def _refuse_what_cannot_be_carried_over(
     space: Any, direction: Any, options: dict[str, Any]
 ) -> None:
-    def refuse(what: str, remedy: str) -> None:
-        raise ValueError(
-            f"hpd runs this search without Ray, and cannot carry over {what}. {remedy}, "
-            "or submit with --no-intercept to run it on Ray."
-        )
-
     for name in sorted(options.keys() - _USED - _NEEDLESS):
         kind = type(options[name]).__name__
-        if kind not in ("FIFOScheduler", "BasicVariantGenerator"):
+        if kind not in ("FIFOScheduler", "BasicVariantGenerator", *KNOWN):
             also = ' or use backend="optuna"' * (name in ("search_alg", "scheduler"))
             refuse(f"`{name}` ({kind})", f"Leave it out{also}")
     asked = options.get("resources_per_trial", {})
@@ -124,6 +158,12 @@ def _refuse_what_cannot_be_carried_over(
     for part in _leaves(space):
         if _is_domain(part) and type(part).__name__ == "Function":
             refuse("tune.sample_from", "Use a distribution such as tune.choice")
+
+
+def _inside(config: Any, groups: list[str]) -> Any:
+    for group in groups:
+        config = config.setdefault(group, {})
+    return config
 
 
 def _leaves(part: Any) -> Iterator[Any]:

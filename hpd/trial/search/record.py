@@ -1,12 +1,13 @@
 """What a driver writes down, for its trials and for its own next run.
 
 | file | holds |
+| `owner`, `claimed-ATTEMPT` | which process of the job it follows |
 | `seed` | the seed of every run |
 | `opened-KEY` | a study, as the script found it on opening it |
 | `log-N` | search N as it goes: its start, then each trial's changes |
 | `done-N` | how search N came out |
 
-Each is a series of frames. Fields may be added, but never changed.
+The last three are each a series of frames. Fields may be added, but never changed.
 """
 
 from __future__ import annotations

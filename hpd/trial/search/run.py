@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hpd.trial import channel, search, sockets
+from hpd.trial import channel, leaving, search, sockets
 from hpd.trial.search import calls, chance, overwrites, plain
 from hpd.trial.search.line import Line
 
@@ -52,17 +52,19 @@ class Run:
 
     def show(self, params: dict[str, Any]) -> None:
         if self.is_spokesman:
-            channel.send("chosen", params={str(k): _shown(x) for k, x in params.items()})
+            channel.send("chosen", params=_shown(params))
 
     def report(self, step: Any, value: Any) -> None:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            channel.report(max(int(step), 0), {self._names[0]: float(value)})
+            leaving.report(max(int(step), 0), {self._names[0]: float(value)})
 
     def complete(
         self, work: Callable[[], Any], pruned: tuple[Any, ...] = (), caught: tuple[Any, ...] = ()
     ) -> NoReturn:
         """Does the trial's work, tells the driver and hpd how it came out, and ends the process."""
         self._pass_on_output()
+        variables = getattr(self._objective, "__globals__", {})
+        before = dict(variables)
         values: Any = None
         error: BaseException | None = None
         state, reason = "completed", None
@@ -70,6 +72,8 @@ class Run:
             values = _as_numbers(work())
             reason = self._objection(values)
             state = "failed" if reason else state
+        except leaving.Leaving:
+            calls.leave(0)
         except pruned as raised:
             state, reason, error = "pruned", str(raised) or None, raised
         except BaseException as raised:
@@ -80,13 +84,23 @@ class Run:
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
         channel.look_around()
+        if changed := [
+            x for x, old in before.items() if variables.get(x) is not old and x[0] != "_"
+        ]:
+            text = (
+                f"The objective sets the global `{changed[0]}`, which no other trial will see, nor "
+                "the script. To keep a best model, save each under $HPD_TRIAL_DIR, or submit with "
+                "--no-intercept."
+            )
+            channel.send("note", topic="globals", text=text)
         if self.is_spokesman:
             self._send("print", text=self._unsent)
             states = plain.encode(chance.states(self._objective)) if self._goes_on else None
             failure = plain.encode_error(error) if error else None
             self._converse("result", values=plain.encode(values), error=failure, states=states)
             numbers = _listed(values) if state == "completed" else []
-            channel.report(None, dict(zip(self._names, numbers)))
+            if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
+                channel.report(None, dict(zip(self._names, numbers)))
             expected = isinstance(error, caught)
             channel.send("concluded", state=state, values=numbers, reason=reason, expected=expected)
         calls.leave(int(state == "failed" and error is not None))
@@ -153,6 +167,8 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _shown(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): _shown(inner) for name, inner in value.items()}
     value = value.item() if type(value).__module__ == "numpy" and value.size == 1 else value
     if value is None or isinstance(value, (bool, float, str)):
         return value

@@ -7,12 +7,14 @@ rank of the script itself waits for the result, so that it can go on to train wi
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from hpd.trial import channel
+from hpd.trial.hooks import resuming
 from hpd.trial.search import calls, driver, optuna_search, optuna_studies, plain
 from hpd.trial.search.optuna_driver import numbered
 from hpd.trial.search.optuna_trial import remote_trial
@@ -44,7 +46,7 @@ def search_with(
             driver.give_back_memory()
             return calls.replay(None, lambda saved: _load_best(saved, ray))
         best: list[Any] = []
-        with calls.driving(None, lambda: _save_best(best[0]) if best else None):
+        with calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
             if ray:
                 ray.on_folder = lambda arguments: _link(trainer, *arguments)
                 driver.drive(ray, ray.timeout)
@@ -110,14 +112,7 @@ def _run_trial(
 ) -> NoReturn:
     run, pruned = Run(None, names), ()
     if ray:
-        trial = ray.config(run.index)
-        run.show(trial)
-
-        def report(_: object, step: int, metrics: dict[str, float]) -> None:
-            trainer.objective = trainer.compute_objective(metrics.copy())
-            run.report(step, trainer.objective)
-
-        trainer._report_to_hp_search = report
+        trial = _as_rays_trial(run, ray, trainer)
     else:
         optuna = sys.modules["optuna"]
         directions = direction if isinstance(direction, list) else [direction]
@@ -144,6 +139,27 @@ def _run_trial(
         return trainer.objective
 
     run.complete(work, pruned, optuna_search.classes(options.get("catch", ())))
+
+
+def _as_rays_trial(run: Run, ray: RaySearch, trainer: Any) -> Any:
+    """Gives its configuration."""
+    founder = run.index - int(os.environ["HPD_TRIAL"]) + int(os.environ["HPD_FOUNDER"])
+    ray.learn(run.index, founder, json.loads(os.environ["HPD_PARAMS"]))
+    run.call("origin", *ray.origin(run.index))
+    run.show(ray.config(run.index))
+    count = resuming.evaluations = [0]
+
+    def report(_: object, step: int, metrics: dict[str, float]) -> None:
+        trainer.objective = trainer.compute_objective(metrics.copy())
+        count[0] += 1
+        run.report(step, trainer.objective)
+        if count[0] >= ray.schedule.most_evaluations:
+            trainer.control.should_training_stop = True
+        elif resuming.current:
+            resuming.current.on_evaluated()
+
+    trainer._report_to_hp_search = report
+    return ray.config(run.index)
 
 
 def _make_way_for(params: Any, args: Any) -> None:
@@ -189,9 +205,14 @@ def _best_run(*fields: Any) -> Any:
     return sys.modules["transformers.trainer_utils"].BestRun(*fields)
 
 
-def _save_best(best: Any) -> Any:
+def _save_best(best: Any, ray: RaySearch | None) -> Any:
     runs = best if isinstance(best, list) else [best]
-    return {"is_list": isinstance(best, list), "runs": [plain.encode(run[:3]) for run in runs]}
+    origin = plain.encode(ray.origin(int(best.run_id))) if ray else None
+    return {
+        "is_list": isinstance(best, list),
+        "origin": origin,
+        "runs": [plain.encode(run[:3]) for run in runs],
+    }
 
 
 def _load_best(saved: Any, ray: RaySearch | None) -> Any:
@@ -199,5 +220,6 @@ def _load_best(saved: Any, ray: RaySearch | None) -> Any:
         return None
     runs = [_best_run(*plain.decode(run)) for run in saved["runs"]]
     if ray:
+        ray.learn(int(runs[0].run_id), *plain.decode(saved["origin"]))
         return runs[0]._replace(hyperparameters=ray.config(int(runs[0].run_id)))
     return runs if saved["is_list"] else runs[0]

@@ -7,11 +7,12 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hpd.trial import codec
 from hpd.trial.process import libc
+from hpd.trial.shim import shapes
 
 MOST_NAMES = 1000
 LONGEST_NAME = 200
@@ -20,6 +21,7 @@ MOST_NOTES = 50
 #: counts once for every ten values.
 BURST, RATE = 20_000, 200
 _KEEP_SIZE = 1
+_STAGES = ("training", "exercised", "resumable", "past resuming")
 
 
 class Journal:
@@ -57,23 +59,23 @@ class Journal:
         """From a trial's process. It is rebuilt, so that nothing unreadable gets into the file."""
         kind = message["type"]
         if kind == "report":
-            step = None if message["step"] is None else _whole(message["step"])
+            step = None if message["step"] is None else shapes.whole(message["step"])
             values = {str(name): float(value) for name, value in message["values"].items()}
             self.report(step, values, printed=False)
-        elif kind == "checkpoint":
-            self._latest[kind] = {"path": str(message["path"])[:4096]}
         elif kind == "note" and len(self._added) < MOST_NOTES:
             self.add_once(kind, topic=str(message["topic"])[:200], text=str(message["text"])[:2000])
         elif kind == "usage":
-            self._peak = max(self._peak, _whole(message["torch"]))
+            self._peak = max(self._peak, shapes.whole(message["torch"]))
             self._latest[kind] = {"torch": self._peak}
-        elif kind == "stage" and message["name"] in ("training", "exercised"):
+        elif kind == "stage" and message["name"] in _STAGES:
             self.add_once(kind, name=message["name"])
         elif kind == "chosen":
-            self._latest[kind] = {"params": _params(message["params"])}
-        elif kind in _SHAPES:
+            self._latest[kind] = {"params": shapes.params(message["params"])}
+        elif kind in shapes.SHAPES:
             self.flush(everything=True)  # it follows from all that came before
-            self.add(kind, **{name: read(message[name]) for name, read in _SHAPES[kind].items()})
+            self.add(
+                kind, **{name: read(message[name]) for name, read in shapes.SHAPES[kind].items()}
+            )
         elif kind == "outofmemory":
             self.add_once(kind)
 
@@ -140,52 +142,3 @@ class Journal:
             self.add("retract", name=name)
         self._direct.add(name)
         return True
-
-
-def _whole(number: Any) -> int:
-    return min(max(int(number), 0), 2**62)
-
-
-def _params(given: Any) -> dict[str, Any]:
-    plain = (bool, int, float, type(None))
-    pairs = list(given.items())[:MOST_NAMES]
-    return {str(name)[:200]: x if isinstance(x, plain) else str(x)[:1000] for name, x in pairs}
-
-
-def _one_of(*words: str) -> Callable[[Any], str]:
-    return lambda word: words[words.index(word)]
-
-
-def _maybe(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if value is None else read(value)
-
-
-def _each(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda values: [read(value) for value in values]
-
-
-def _objective(given: Any) -> dict[str, str]:
-    return {"name": str(given["name"]), "goal": _one_of("minimize", "maximize")(given["goal"])}
-
-
-#: The entries of a script's own search, with what makes each field sound.
-_SHAPES: dict[str, dict[str, Callable[[Any], Any]]] = {
-    "searching": {
-        **dict.fromkeys(["search", "held", "ranks"], _whole),
-        **dict.fromkeys(["limit", "gpus", "at_once"], _maybe(_whole)),
-        **dict.fromkeys(["method", "cwd"], str),
-        **dict.fromkeys(["continues", "is_command"], bool),
-        "objectives": _each(_objective),
-        "argv": _each(str),
-        "env": lambda env: {os.fsencode(name): os.fsencode(x) for name, x in env.items()},
-        "cpus": _maybe(lambda cpus: max(0.001, float(cpus))),
-    },
-    "wanted": {"serial": _whole, "limit": _maybe(_whole), "heard": _each(_whole)},
-    "returning": {},
-    "concluded": {
-        "state": _one_of("completed", "pruned", "failed"),
-        "values": _each(float),
-        "reason": _maybe(lambda text: str(text)[:2000]),
-        "expected": bool,
-    },
-}

@@ -21,8 +21,10 @@ from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.news import NewsDesk
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.stalls import Stalls
+from hpd.trial.shim.verdicts import Verdicts
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
+LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
 #: What a message of the wrong shape raises.
 GARBLED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
@@ -57,8 +59,8 @@ class Supervisor:
         self._stall: str | None = None
         self._grouped = False
         self._ram = 0
-        self._news = NewsDesk()
-        self._is_pruned = self._was_told_to_stop = False
+        self._news, self._verdicts = NewsDesk(), Verdicts()
+        self._is_leaving = self._was_told_to_stop = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
@@ -167,8 +169,8 @@ class Supervisor:
     @property
     def _is_ending(self) -> bool:
         is_done = len(self._statuses) == len(self._ranks) or any(self._statuses.values())
-        is_pruned = self._is_pruned and self._ranks[0] in self._statuses
-        return is_done or is_pruned or self._stopped_for is not None
+        has_left = self._is_leaving and self._ranks[0] in self._statuses
+        return is_done or has_left or self._stopped_for is not None
 
     def _reap(self) -> bool:
         """Says whether any descendant is left."""
@@ -290,6 +292,8 @@ class Supervisor:
         if not data:
             self._selector.unregister(peer)
             self._daemons.discard(peer)
+            if not self._daemons:
+                self._verdicts.release(is_pruned=False)
             del self._peers[peer]
             peer.close()
         self._publish_soon()
@@ -308,6 +312,10 @@ class Supervisor:
             self._grouped = True
         elif kind == "exception":
             self._exceptions[sockets.peer(peer)[0]] = str(message["text"])[:2000], time.monotonic()
+        elif kind == "verdict":
+            was_held = self._verdicts.release(message["is_pruned"])
+            if message["is_pruned"] and not self._is_leaving:
+                self._let_leave() if was_held else self._stop("request")
         elif kind == "news":
             self._news.post(message)
         elif kind == "listen":
@@ -318,12 +326,30 @@ class Supervisor:
         else:
             self._stalls.spoke()
             self._journal.take(message)
-            if kind == "searching":
-                self._set_waiting(True)
-            if kind in ("searching", "wanted", "returning"):
-                self._publish()  # trials wait for it
-            if kind == "concluded" and message["state"] == "pruned":
-                self._is_pruned = True
+            self._follow_up(peer, message)
+
+    def _follow_up(self, peer: socket.socket, message: dict[str, Any]) -> None:
+        kind = message["type"]
+        if kind == "searching":
+            self._set_waiting(True)
+        if kind == "pausing" or (kind == "concluded" and message["state"] == "pruned"):
+            self._let_leave()
+        is_asking = message.get("waits") and self._verdicts.hold(peer, bool(self._daemons))
+        if is_asking:
+            self._journal.flush(everything=True)
+            self._journal.add("asking")
+        if is_asking or kind in ("searching", "wanted", "returning"):
+            self._publish()  # someone waits for it
+        if kind == "checkpoint" and not self._daemons and self._journal.flush():
+            os.fsync(self._journal.fd)
+
+    def _let_leave(self) -> None:
+        """The first rank ends by itself, and the others follow."""
+        self._is_leaving = True
+        self._set_timer(self._insist, LEAVING_TIME)
+
+    def _insist(self) -> None:
+        self._stop("request")
 
     def _set_waiting(self, is_waiting: bool) -> None:
         """A driver neither times out nor stalls while its trials run."""

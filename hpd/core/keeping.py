@@ -1,0 +1,177 @@
+"""Knows each trial's checkpoints, and keeps those in the study's folder inside its budget."""
+
+import math
+
+from msgspec.structs import replace
+
+from hpd.core import pausing
+from hpd.core.actions import Action, Discard, SaveStudy
+from hpd.core.notes import add_note
+from hpd.core.records import Completed, Kept, Pruned, Resumption, Running, Series, Trial
+from hpd.core.state import Study
+from hpd.core.stopping import cost
+from hpd.protocol.attempts import Checkpoint, Note
+from hpd.protocol.units import format_size
+
+
+def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Action]:
+    progress = study.progress
+    if trial.phase in (Running("oom"), Running("prune")):
+        return []  # it was made after the point at which the attempt stopped counting
+    trial.checkpoint = entry.path
+    if entry.step is None:
+        return []
+    if entry.resumable:
+        trial.resume = resumption(trial, entry.path, entry.step)
+    trial.needed = entry.needed
+    if not entry.size:  # it lies outside the trial's folder, and so is not ours
+        return []
+    folder = (entry.twin or entry.path).rpartition("/")[0]
+    for path, kept in list(progress.kept.items()):
+        parent, _, name = path.rpartition("/")
+        if parent == folder and not kept.is_ours and name not in entry.siblings:
+            del progress.kept[path]  # the script has deleted it
+    series = trial.metrics.get(study.spec.objectives[0].name) if study.spec.objectives else None
+    value = series.last if series else math.nan
+    progress.kept[entry.path] = Kept(
+        trial.number, entry.step, entry.size, entry.is_ours, entry.twin, value
+    )
+    return [SaveStudy(study), *_check_population(study, entry.size), *tidy(study)]
+
+
+def resumption(trial: Trial, path: str, step: int) -> Resumption:
+    metrics: dict[str, Series] = {name: replace(series) for name, series in trial.metrics.items()}
+    return Resumption(path, step, metrics)
+
+
+def take_report(study: Study, trial: Trial, step: int | None) -> None:
+    """A script may save first, and then report on what it has saved."""
+    if step is None or trial.resume is None or step != trial.resume.step:
+        return
+    if trial.checkpoint == trial.resume.path:
+        trial.resume = resumption(trial, trial.resume.path, step)
+    kept = study.progress.kept.get(trial.resume.path)
+    if kept and kept.trial == trial.number and study.spec.objectives:
+        series = trial.metrics.get(study.spec.objectives[0].name)
+        kept.value = series.last if series else kept.value
+
+
+def conclude(study: Study, trial: Trial) -> None:
+    """Settles which one of a trial's checkpoints stands for it, now that its attempt is over."""
+    objective = next(iter(study.spec.objectives), None)
+    own = {path: x for path, x in study.progress.kept.items() if x.trial == trial.number}
+    if isinstance(trial.phase, Completed) and objective and objective.summary == "best":
+        trial.checkpoint = _best_of(study, own) or trial.checkpoint
+    is_live = trial.number in study.live
+    for path, kept in own.items():
+        kept.ending = None if is_live else trial.state
+        latest = trial.resume.path if trial.resume else None
+        kept.is_final = trial.checkpoint in (path, kept.twin) or (
+            path == latest and not isinstance(trial.phase, Completed | Pruned)
+        )
+        if isinstance(trial.phase, Completed) and objective:
+            kept.cost = cost(objective, trial.phase.values[0])
+
+
+def used(study: Study) -> int:
+    return sum(kept.size for kept in study.progress.kept.values())
+
+
+def least_budget(study: Study) -> int:
+    return sum(study.progress.kept[path].size for path in _protected(study))
+
+
+def tidy(study: Study) -> list[Action]:
+    progress = study.progress
+    if not progress.kept:
+        return []
+    protected = _protected(study)
+    spare = [path for path in progress.kept if path not in protected]
+    doomed = _unwanted(study, spare)
+    # Room is left for the next checkpoint of each running trial.
+    largest = max(kept.size for kept in progress.kept.values())
+    total = used(study) - sum(progress.kept[path].size for path in doomed)
+    budget = math.inf if progress.max_size is None else progress.max_size
+    for path in sorted(set(spare) - doomed, key=lambda path: _worth(progress.kept[path])):
+        if total + largest * len(study.running) > budget:
+            doomed.add(path)
+            total -= progress.kept[path].size
+    for path in doomed:
+        progress.doomed += filter(None, [path, progress.kept.pop(path).twin])
+    actions: list[Action] = [SaveStudy(study), *discard(study)] if doomed else []
+    has_more_to_do = study.live or study.has_budget
+    if total > budget and has_more_to_do and not progress.paused and not progress.halt:
+        why = (
+            f"its checkpoints take {format_size(total)}, over the budget of {format_size(budget)}, "
+            "and none can go: they are the best trial's, or needed to resume. "
+            f"Raise it: hpctl resume {study.id} --max-size SIZE"
+        )
+        actions += pausing.pause(study, why)
+    return actions
+
+
+def discard(study: Study) -> list[Action]:
+    """They stay on record until they are gone, so a crash leaves none behind."""
+    fresh = [path for path in study.progress.doomed if path not in study.discarding]
+    study.discarding.update(fresh)
+    return [Discard(study.id, fresh)] if fresh else []
+
+
+def _protected(study: Study) -> set[str]:
+    kept = study.progress.kept
+    paths: set[str | None] = set()
+    for trial in study.live.values():  # a clone's is its donor's, until it has one of its own
+        paths |= {trial.resume.path if trial.resume else None, trial.checkpoint, trial.needed}
+        if study.spec.objectives and study.spec.objectives[0].summary == "best":
+            paths.add(_best_of(study, {p: x for p, x in kept.items() if x.trial == trial.number}))
+    best = {leader.trial for leader in study.progress.front}
+    return {
+        path
+        for path, x in kept.items()
+        if {path, x.twin or path} & paths
+        # With no metric, or in a script's own search, hpd cannot tell which will be wanted.
+        or (x.ending == "completed" and x.is_final and (x.trial in best or not _is_ranked(study)))
+    }
+
+
+def _is_ranked(study: Study) -> bool:
+    return bool(study.spec.objectives) and study.progress.driver is None
+
+
+def _unwanted(study: Study, spare: list[str]) -> set[str]:
+    """Those that go however much room there is."""
+    kept = study.progress.kept
+    if not _is_ranked(study):
+        return {path for path in spare if kept[path].is_ours and not kept[path].is_final}
+    finished = {(x.cost, x.trial) for x in kept.values() if x.ending == "completed" and x.is_final}
+    leading = {trial for _, trial in sorted(finished)[: study.spec.checkpoints.keep_best]}
+
+    def is_wanted(x: Kept) -> bool:
+        if x.trial in study.live:
+            return not x.is_ours  # a Trainer has `save_total_limit` for its older ones
+        return x.is_final and (x.trial in leading or x.ending in ("failed", "cancelled", None))
+
+    return {path for path in spare if not is_wanted(kept[path])}
+
+
+def _worth(kept: Kept) -> tuple[bool, float, int, int]:
+    return kept.is_final and kept.ending is not None, -kept.cost, kept.trial, kept.step
+
+
+def _best_of(study: Study, own: dict[str, Kept]) -> str | None:
+    objective = study.spec.objectives[0]
+    known = [path for path, kept in own.items() if not math.isnan(kept.value)]
+    return min(known, key=lambda path: cost(objective, own[path].value), default=None)
+
+
+def _check_population(study: Study, size: int) -> list[Action]:
+    pbt, budget = study.spec.pbt, study.progress.max_size
+    if pbt is None or budget is None or size * (pbt.population + 1) <= budget:
+        return []
+    text = (
+        f"A checkpoint takes {format_size(size)}, so a population of {pbt.population} needs "
+        f"{format_size(size * (pbt.population + 1))} or more, and the budget is "
+        f"{format_size(budget)}. The study will pause when that is used. "
+        f"Raise it: hpctl resume {study.id} --max-size SIZE"
+    )
+    return add_note(study, Note("budget", text))

@@ -1,0 +1,115 @@
+"""The rounds of population-based training.
+
+Each member trains to the round's step, saves and ends, so it waits without a lease. Once every live
+member is there, the worst are replaced by clones of the best, and all go on.
+"""
+
+from msgspec.structs import replace
+
+from hpd.core import keeping, results, verdict
+from hpd.core.actions import Action, Decide, SaveStudy, SaveTrial
+from hpd.core.events import Decided, Standing
+from hpd.core.notes import add_note
+from hpd.core.records import JOB, Completed, Failed, Parent, Paused, Phase, Pruned, Trial, Waiting
+from hpd.core.state import State, Study
+from hpd.core.stopping import cost
+from hpd.protocol.attempts import Note
+
+_NO_ROUNDS = (
+    "A member ended before its first round, so nothing was copied or perturbed. Lower "
+    "`pbt.interval`, or see that the script uses a Trainer, or hpd.last_checkpoint and "
+    "hpd.checkpoint."
+)
+
+
+def on_arrival(study: Study, trial: Trial, step: int) -> Phase:
+    """What becomes of a member that has ended at a round."""
+    objective = study.spec.yardstick
+    assert objective is not None
+    if trial.resume is None or step <= trial.judged_at:
+        return Failed(
+            f"made no progress since its last round, at step {trial.judged_at}. "
+            "A member must resume from hpd.last_checkpoint(), and count on from there"
+        )
+    if objective.name not in trial.metrics:
+        return Failed(verdict.never_reported(objective.name, list(trial.metrics)))
+    return Paused(step)
+
+
+def after_attempt(study: Study, trial: Trial) -> list[Action]:
+    if study.spec.pbt is None or trial.member is None:
+        return []
+    if isinstance(trial.phase, Failed):
+        study.progress.vacant.append(trial.member)
+    if isinstance(trial.phase, Completed) and not study.progress.round and not study.paused:
+        return add_note(study, Note("no rounds", _NO_ROUNDS))
+    return []
+
+
+def call(state: State) -> list[Action]:
+    """Asks for a decision wherever no live member is still on its way."""
+    actions: list[Action] = []
+    for study in state.studies.values():
+        objective = study.spec.yardstick
+        if not study.paused or study.is_deciding or objective is None:
+            continue
+        has_founders_left = study.has_budget and not study.progress.halt
+        is_on_its_way = (study.waiting | study.running).keys() - {JOB} or study.sampling
+        if is_on_its_way or (has_founders_left and not results.is_hopeless(study)):
+            continue
+        standings = []
+        for number, trial in sorted(study.paused.items()):
+            assert isinstance(trial.phase, Paused)
+            series = trial.metrics[objective.name]
+            is_fresh = series.count > trial.judged_reports
+            value = cost(objective, series.last) if is_fresh else None
+            standings.append(Standing(number, trial.phase.step, value, trial.params))
+        study.is_deciding = True
+        actions.append(Decide(study, standings, len(study.progress.vacant)))
+    return actions
+
+
+def apply(study: Study, event: Decided) -> list[Action]:
+    progress, objective = study.progress, study.spec.yardstick
+    assert objective is not None
+    study.is_deciding = False
+    members = list(study.paused.values())
+    for trial in members:
+        assert isinstance(trial.phase, Paused)
+        trial.judged_at, trial.judged_reports = (
+            trial.phase.step,
+            trial.metrics[objective.name].count,
+        )
+    clones = []
+    for clone in event.clones if not progress.halt else ():
+        donor, loser = study.paused.get(clone.donor), study.paused.get(clone.replaces or 0)
+        if donor is None or (clone.replaces is not None and loser is None):
+            continue
+        if clone.replaces is None or loser is None:
+            member = progress.vacant.pop(0)
+        else:
+            member = loser.member or 0
+            why = f"replaced at step {loser.judged_at} by a clone of trial {donor.number}"
+            study.move(loser, Pruned(why))
+            keeping.conclude(study, loser)
+        clones.append(_clone(study, donor, member, clone.params))
+    for trial in list(study.paused.values()):
+        study.move(trial, Waiting())
+    progress.round += 1
+    saves = [SaveTrial(trial) for trial in (*members, *clones)]
+    return [SaveStudy(study), *saves, *keeping.tidy(study)]
+
+
+def _clone(study: Study, donor: Trial, member: int, params: dict[str, object]) -> Trial:
+    progress = study.progress
+    trial = Trial(study.id, progress.made, params, member=member, resume=donor.resume)
+    trial.parent = Parent(
+        donor.number, donor.judged_at, donor.parent.founder if donor.parent else donor.number
+    )
+    trial.judged_at, trial.judged_reports = donor.judged_at, donor.judged_reports
+    trial.setbacks = replace(donor.setbacks, losses=0, stalls=0)  # it will need as much memory
+    progress.made += 1
+    progress.budget = max(progress.budget or 0, progress.made)
+    progress.counts["waiting"] = progress.counts.get("waiting", 0) + 1
+    study.admit(trial)
+    return trial

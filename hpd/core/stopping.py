@@ -1,0 +1,53 @@
+"""Decides at each report whether a trial trails the others by enough to be stopped.
+
+A decision depends only on what is stored, so a restart changes none.
+"""
+
+import math
+import statistics
+
+from hpd.core.records import Series, Trial
+from hpd.core.state import Study
+from hpd.protocol.spec import EarlyTerminate, Objective
+
+#: Trials that are remembered at each rung. The median rule has many rungs.
+_MOST_KEPT, _MOST_KEPT_FOR_MEDIAN = 500, 100
+_EVERY_REPORT_UNTIL = 32
+
+
+def cost(objective: Objective, value: float) -> float:
+    """Lower is better."""
+    return math.inf if math.isnan(value) else value * (1 if objective.goal == "minimize" else -1)
+
+
+def is_rung(rule: EarlyTerminate, trial: int, count: int) -> bool:
+    if rule.type != "median":
+        return count in rule.rungs[trial % rule.brackets :]
+    # Later on, 16 times as the count doubles.
+    gap = 1 if count <= _EVERY_REPORT_UNTIL else 2 ** (count.bit_length() - 5)
+    return count == rule.min_iter or (count > rule.min_iter and count % gap == 0)
+
+
+def objection(study: Study, trial: Trial, series: Series) -> str | None:
+    """Enters the trial at the rung that it has reached, and says why it stops there, if it does."""
+    rule, objective = study.spec.early_terminate, study.spec.yardstick
+    assert rule is not None
+    assert objective is not None
+    last = cost(objective, series.last)
+    best = min(cost(objective, series.low), cost(objective, series.high))
+    rung = study.progress.rungs.setdefault(f"{trial.number % rule.brackets} {series.count}", {})
+    rung.pop(trial.number, None)
+    others = sorted(rung.values())
+    if rule.type == "median":
+        rung[trial.number] = cost(objective, series.total / series.count)
+        trails = len(others) >= rule.least_others and best > statistics.median(others)
+        standing = f"its best is behind the median of {len(others)} other trials' means"
+    else:
+        own = rung[trial.number] = best if rule.type == "hyperband" and not rule.strict else last
+        ahead = sum(other < own for other in others)
+        trails = ahead >= max(int(len(rung) / rule.eta), 1)
+        standing = f"it is behind {ahead} of the {len(others)} other trials that got there"
+    if len(rung) > (_MOST_KEPT_FOR_MEDIAN if rule.type == "median" else _MOST_KEPT):
+        del rung[next(iter(rung))]
+    where = f"at report {series.count} of {objective.name} ({series.last:.5g})"
+    return f"stopped by {rule.type} {where}: {standing}" if trails else None

@@ -1,0 +1,231 @@
+"""Pauses a Trainer at a checkpoint and resumes it exactly, or with a clone's new values.
+
+Only a script's first `train` call is followed: what led up to a later one is not in a checkpoint.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import json
+import os
+import shutil
+import sys
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import channel, durable, leaving, saving, search
+from hpd.trial.hooks import retuning
+
+#: Written last, once the rest of a checkpoint is synced.
+MARK = "hpd-complete.json"
+#: A checkpoint is of no use to a run that differs in these.
+_SHAPING = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
+    *("max_steps", "world_size"),
+)
+_TUNING = ("learning_rate", "weight_decay", "warmup_steps", "seed")
+
+current: Training | None = None
+#: Set by a search whose rounds are counted in evaluations, which it then counts here.
+evaluations: list[int] | None = None
+_calls = 0
+
+
+def watch_training(module: ModuleType) -> None:
+    train, load = module.Trainer.train, module.Trainer._load_optimizer_and_scheduler
+
+    @functools.wraps(train)
+    def resumed_train(
+        self: Any, resume_from_checkpoint: Any = None, *rest: Any, **named: Any
+    ) -> Any:
+        global current, _calls
+        _calls += 1
+        is_in_place_search = (rest[0] if rest else named.get("trial")) is not None and not (
+            search.folder and os.environ.get("HPD_REDIRECT_OUTPUT") == "1"
+        )
+        if "HPD_CHANNEL" not in os.environ or _calls > 1 or is_in_place_search:
+            return train(self, resume_from_checkpoint, *rest, **named)
+        current = Training(self)
+        try:
+            return train(self, current.resume() or resume_from_checkpoint, *rest, **named)
+        finally:
+            current = None
+            channel.send("stage", name="past resuming")
+
+    @functools.wraps(load)
+    def load_and_retune(self: Any, checkpoint: Any, *rest: Any, **named: Any) -> Any:
+        training = current if current and current.trainer is self else None
+        if training:
+            training.settings = retuning.settings(self)
+        result = load(self, checkpoint, *rest, **named)
+        if training and training.mark and leaving.interval():
+            retuning.put_in_force(self, training.mark["settings"], training.settings)
+        return result
+
+    module.Trainer.train = resumed_train
+    module.Trainer._load_optimizer_and_scheduler = load_and_retune
+
+
+class Training:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.mark: dict[str, Any] | None = None  # of the checkpoint that it resumes from
+        self.settings: list[dict[str, Any]] = []
+        self._print = {
+            name: _plain(getattr(trainer.args, name, None)) for name in (*_SHAPING, *_TUNING)
+        }
+        self._began_at = self._evaluated_at = 0
+        self._is_round = self._is_due = self._may_leave = False
+
+    def resume(self) -> str | None:
+        path = _complete(os.environ.get("HPD_RESUME", ""))
+        if path is None:
+            return None
+        with open(os.path.join(path, MARK)) as file:
+            mark = json.load(file)
+        names = _SHAPING if leaving.interval() else (*_SHAPING, *_TUNING)
+        changed = [name for name in names if mark["arguments"].get(name) != self._print[name]]
+        if changed and leaving.interval():
+            raise ValueError(
+                f"{changed[0]} cannot change in the middle of a Trainer's run. "
+                "List only the other parameters under `pbt.mutate`."
+            )
+        if changed:
+            text = f"A trial started afresh, as its {changed[0]} is not that of its checkpoint."
+            channel.send("note", topic="afresh", text=text)
+            return None
+        self.mark, self._began_at = mark, mark["step"]
+        if evaluations is not None:
+            evaluations[0] = self._evaluated_at = mark["evaluations"]
+        if any(hasattr(x, "from_state") for x in self.trainer.callback_handler.callbacks):
+            self.trainer.args.restore_callback_states_from_checkpoint = (
+                True  # EarlyStopping's count
+            )
+        if channel.is_spokesman():
+            channel.send("resumed", step=mark["step"])
+        return path
+
+    def on_event(self, event: str, args: Any, state: Any, control: Any) -> None:
+        if event == "on_train_begin":
+            channel.send("stage", name="resumable")
+            if self.mark and leaving.interval():  # it may be a donor's, or long deleted
+                state.best_model_checkpoint = state.best_metric = state.best_global_step = None
+        elif event in ("on_step_end", "on_epoch_end"):
+            self._consider_leaving(event, args, state, control)
+
+    def on_evaluated(self) -> None:
+        """For rounds that are counted in evaluations."""
+        assert evaluations is not None
+        trainer, state = self.trainer, self.trainer.state
+        if (
+            leaving.is_at_a_round(evaluations[0], self._evaluated_at)
+            and state.global_step < state.max_steps
+        ):
+            self._is_round = self._is_due = self._may_leave = True
+            _force_save(trainer.args, trainer.control)
+
+    def on_saved(self, folder: str, args: Any, state: Any) -> None:
+        """In the first rank, once every rank's files are synced."""
+        step, path, twin = int(state.global_step), folder, None
+        if not args.save_only_model:
+            mark = {"step": step, "arguments": self._print, "settings": self.settings}
+            with open(os.path.join(folder, MARK), "w") as file:
+                json.dump({**mark, "evaluations": evaluations[0] if evaluations else 0}, file)
+            durable.sync(file.name)
+            durable.sync(folder)
+        if self._may_leave and self._is_round:  # out of the reach of `save_total_limit`
+            path, twin = saving.place_for(step), folder
+            _link(folder, path)
+        needed = state.best_model_checkpoint if args.load_best_model_at_end else None
+        saving.announce(
+            path,
+            step,
+            resumable=not args.save_only_model,
+            is_ours=twin is not None,
+            twin=twin,
+            needed=needed and os.path.abspath(needed),
+        )
+
+    def leave_if_due(self, args: Any, state: Any) -> None:
+        if not self._may_leave:
+            return
+        if args.ignore_data_skip:
+            text = "With ignore_data_skip, a resumed trial sees other data than it would have."
+            channel.send("note", topic="not exact", text=text)
+        elif args.dataloader_num_workers:
+            text = (
+                "With dataloader_num_workers, a resumed trial is exact only if its dataset draws "
+                "no random numbers, since the workers' generators are not in a checkpoint."
+            )
+            channel.send("note", topic="not exact", text=text)
+        is_counted = self._is_round and evaluations is not None
+        leaving.pause(
+            evaluations[0] if is_counted and evaluations else int(state.global_step), self._is_round
+        )
+
+    def _consider_leaving(self, event: str, args: Any, state: Any, control: Any) -> None:
+        if event == "on_step_end":
+            self._is_round = evaluations is None and leaving.is_at_a_round(
+                state.global_step, self._began_at
+            )
+            self._is_due = _agreed(leaving.is_asked_to_pause(), args) or self._is_round
+        if not self._is_due or control.should_training_stop or state.global_step >= state.max_steps:
+            return
+        if event == "on_step_end" and float(state.epoch).is_integer():
+            # A resumed run starts with the next epoch, so this one must first be ended as usual.
+            if self._is_round:
+                control.should_evaluate = control.should_save = False
+            return
+        self._may_leave = True
+        _force_save(args, control)
+        if self._is_round:
+            control.should_log = True
+            control.should_evaluate |= self.trainer.eval_dataset is not None
+
+
+def _force_save(args: Any, control: Any) -> None:
+    """The process ends after this one, so the arguments need not be put back."""
+    control.should_save, args.save_only_model = True, False
+    if args.save_strategy == "best":  # which would overrule that
+        args.save_strategy = type(args.save_strategy)("steps")
+
+
+def _agreed(wish: bool, args: Any) -> bool:
+    """Ranks must save at the same step, so all go by what the first has seen."""
+    torch = sys.modules["torch"]
+    if args.world_size < 2 or not torch.distributed.is_initialized():
+        return wish
+    shared = torch.tensor([int(wish)], device=args.device)
+    torch.distributed.broadcast(shared, 0)
+    return bool(shared.item())
+
+
+def _complete(path: str) -> str | None:
+    if not path or os.path.exists(os.path.join(path, MARK)):
+        return path or None
+    if os.path.isdir(path):
+        return None
+    # Trainer deleted it for a newer one, of which the news was lost with the machine.
+    marks = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "checkpoint-*", MARK))
+    return os.path.dirname(max(marks, key=os.path.getmtime)) if marks else None
+
+
+def _link(folder: str, place: str) -> None:
+    """No file of a finished checkpoint is written again, so the two can share them."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(place)
+    shutil.copytree(folder, place, symlinks=True, copy_function=link)
+    durable.sync_tree(place)
+
+
+def _plain(value: object) -> object:
+    return value if isinstance(value, (int, float)) else str(value)
