@@ -323,7 +323,8 @@ def test_of_several_ranks_one_drives_and_all_hear_the_same_in_each_trial(hpd, jo
 
 def test_a_second_process_of_a_job_has_its_own_search_and_sees_the_real_storage(hpd, job):
     text = """
-    study = optuna.create_study(storage="sqlite:///d.db", study_name=sys.argv[1], load_if_exists=True)
+    url = "sqlite:///d.db"
+    study = optuna.create_study(storage=url, study_name=sys.argv[1], load_if_exists=True)
     study.optimize(lambda trial: int(sys.argv[1]), n_trials=2)
     print([trial.value for trial in study.trials])
     """

@@ -79,3 +79,80 @@ def test_what_cannot_be_carried_over_is_refused_by_name(bench, ray_job):
     for name in ("`search_alg` (OptunaSearch)", "`stop`", "tune.sample_from", "'tpu'", "3 GPUs"):
         assert name in printed
     assert "BestRun(run_id='0'" in printed
+
+
+def test_its_stopping_rules_run_on_hpds_own(bench, ray_job):
+    ray_job.run(
+        script(
+            NEVER_STARTS,
+            """
+            from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule
+
+            by_count = {"time_attr": "training_iteration", "grace_period": 2}
+            by_count["min_samples_required"] = 1
+            for rule in [
+                ASHAScheduler(metric="objective", mode="min", max_t=2, reduction_factor=2),
+                MedianStoppingRule(metric="eval_loss", mode="min", **by_count),
+            ]:
+                rates = lambda _: {"learning_rate": tune.grid_search([0.3, 1e-6])}
+                best = make().hyperparameter_search(rates, None, 1, backend="ray", scheduler=rule)
+                assert best.hyperparameters == {"learning_rate": 0.3}
+            """,
+        ),
+        "--max-concurrent=1",
+    )
+    assert [(t["state"], t["step"]) for t in ray_job.trials()] == [
+        *[("completed", 4), ("pruned", 2)],
+        *[("completed", 6), ("pruned", 4)],
+    ]
+
+
+def test_its_population_is_trained_with_its_mutations(bench, ray_job):
+    ray_job.run(
+        script(
+            NEVER_STARTS,
+            """
+            import random
+            from ray.tune.schedulers import PopulationBasedTraining
+            from transformers import TrainerCallback
+
+            class Witness(TrainerCallback):
+                def on_step_begin(self, args, state, control, optimizer, **_):
+                    group = optimizer.param_groups[0]
+                    assert group["lr"] == args.learning_rate
+                    assert group["weight_decay"] == args.weight_decay
+                    print("step", file=open("steps", "a"))
+
+            scheduler = PopulationBasedTraining(
+                time_attr="training_iteration",
+                metric="eval_loss",
+                mode="min",
+                perturbation_interval=1,
+                hyperparam_mutations={
+                    "learning_rate": tune.loguniform(1e-3, 0.3),
+                    "weight_decay": lambda: random.uniform(0.1, 0.3),
+                    "per_device_train_batch_size": [2, 4],
+                },
+            )
+            trainer = make(save_total_limit=1, lr_scheduler_type="constant")
+            trainer.add_callback(Witness())
+            best = trainer.hyperparameter_search(
+                lambda _: {"learning_rate": tune.loguniform(1e-3, 0.3)},
+                n_trials=3,
+                backend="ray",
+                scheduler=scheduler,
+            )
+            tell(best=best[:3])
+            """,
+        )
+    )
+    trials, best = ray_job.trials(), bench.json("best", "search")
+    assert sorted(ray_job.states()) == ["completed"] * 3 + ["pruned"] * 2
+    assert len(bench.read("steps").split()) == 3 * 6
+    assert told(bench)["best"] == [str(best["number"]), best["value"], best["params"]]
+    for clone in trials[3:]:
+        own, donors = clone["params"], trials[clone["parent"]["trial"]]["params"]
+        assert own["weight_decay"] != donors["weight_decay"]
+        assert 0.1 <= own["weight_decay"] <= 0.3
+        assert own["per_device_train_batch_size"] == donors["per_device_train_batch_size"]
+    assert "Held fixed" in ray_job.notes

@@ -147,7 +147,7 @@ class OptunaConductor:
         self._most = self._count_allowed()
 
     def _count_allowed(self) -> int | None:
-        """Under a MaxTrialsCallback, which by itself would not count the trials that are running."""
+        """Under a MaxTrialsCallback, which itself would not count the trials that are running."""
         for callback in self._callbacks:
             if type(callback).__name__ == "MaxTrialsCallback":
                 counted = self._study.get_trials(deepcopy=False, states=callback._states)
