@@ -3,14 +3,15 @@
 import re
 
 _FIXED = re.compile(
-    r"batch|(^|[_.])bs$|epoch|max_steps|num_steps|total_steps|accumulat|seed|random_state"
-    r"|layers|hidden(?!.*drop)|(^|[_.])dim|size|width|depth|heads|channels|filters|units|embed(?!.*drop)"
-    r"|(^|[_.])(lora_)?(r|rank)$|len(gth)?$|vocab|experts"
-    r"|(^|[_.])(model|arch|architecture|backbone|optim|optimizer|scheduler|dtype|precision|dataset)"
-    r"(_name|_type|_name_or_path)?$|[fb][pf]16",
+    r"batch(?!_?norm)|epoch|accumulat|seed|random_state"
+    r"|layers|hidden|size|width|depth|heads|channels|filters|units|blocks|embed|vocab|experts"
+    r"|len(gth)?$|[fb][pf]16|(^|_)(dim|(max|n|num|total|train|training)_(steps|iters?)$"
+    r"|(bs|r|rank|n_?layer|n_?head|n_embd|d_ff|kernel|stride)$"
+    r"|(model|arch|architecture|backbone|activation|optim|optimizer|scheduler|dtype|precision"
+    r"|tokenizer|dataset)(_(name|type|name_or_path|fn|function))?$)",
     re.IGNORECASE,
 )
-_RATES = re.compile(r"(^|[_.])lr($|_(?!sched))|learning_rate|step_size|decay|drop", re.IGNORECASE)
+_RATES = re.compile(r"(^|_)lr($|_(?!sched))|learning_rate|step_size|decay|drop", re.IGNORECASE)
 #: A Trainer works out its position in the data from these, so a change derails a resumed run.
 NEVER_FOR_A_TRAINER = (
     "per_device_train_batch_size",
@@ -22,4 +23,7 @@ NEVER_FOR_A_TRAINER = (
 
 def looks_fixed(name: str) -> bool:
     """Whether its name says that it shapes the model, the optimizer or the order of the data."""
-    return bool(_FIXED.search(name)) and not _RATES.search(name)
+    group, _, last = name.replace("-", "_").rpartition(".")
+    if last in ("name", "type"):  # as in optimizer.name. Otherwise the group says nothing
+        last = f"{group.rpartition('.')[2]}_{last}"
+    return bool(_FIXED.search(last)) and not _RATES.search(last)
