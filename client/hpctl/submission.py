@@ -104,9 +104,10 @@ def rehearse(request: Submit) -> DryRun:
         notes.append("No daemon is running, so this was not checked against a pool.")
     chance = random.Random(spec.seed)
     is_grid = spec.method == "grid" or not spec.parameters
+    initial = spec.pbt.initial if spec.pbt else []
     count = min(
         _SAMPLES,
-        spec.run_cap or _SAMPLES,
+        spec.pbt.population if spec.pbt else spec.run_cap or _SAMPLES,
         space.grid_size(spec.parameters) if is_grid else _SAMPLES,
     )
     names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
@@ -115,8 +116,9 @@ def rehearse(request: Submit) -> DryRun:
         if is_grid:
             params = space.grid_point(spec.parameters, number)
         else:
-            values = [space.value_at(x.domain, chance.random()) for x in spec.parameters]
-            params = space.nest(spec.parameters, values)
+            values = {x.name: space.value_at(x.domain, chance.random()) for x in spec.parameters}
+            values |= initial[number] if number < len(initial) else {}
+            params = space.nest(spec.parameters, list(values.values()))
         words = render(
             spec.command,
             params,

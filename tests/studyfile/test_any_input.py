@@ -60,12 +60,24 @@ rules = st.fixed_dictionaries(
     {"type": words("hyperband asha median")},
     optional=dict.fromkeys(("min_iter", "max_iter", "s", "eta"), numbers),
 )
+populations = st.fixed_dictionaries(
+    {"interval": st.just(1)},
+    optional={
+        **dict.fromkeys(("population", "quantile", "resample"), numbers),
+        **dict.fromkeys(("factors", "mutate", "initial"), anything),
+    },
+) | (numbers | anything).map(lambda each: {"interval": 1, "initial": [{"a": each}]})
 commands = jumble("t", " ", "\n", "\\", "'", '"', "#", "$", "${", "}", "${p}", "${args}", "~/")
-keys = words("name command program method metric parameters run_cap seed resources timeout")
+keys = words(
+    "name command program method metric parameters run_cap seed resources timeout checkpoints"
+)
 studies = st.one_of(
     rules.map(lambda each: {"command": "t", "metric": "m", "early_terminate": each}),
     (ranges | normals | betas | anything).map(
         lambda each: {"command": "t", "parameters": {"p": each}}
+    ),
+    st.tuples(populations, ranges | normals | betas | st.just([1, "x"])).map(
+        lambda each: {"command": "t", "metric": "m", "pbt": each[0], "parameters": {"a": each[1]}}
     ),
     commands.map(lambda each: {"command": each, "parameters": {"p": 1}}),
     st.dictionaries(keys, anything, max_size=2).map(lambda each: {"command": "t"} | each),

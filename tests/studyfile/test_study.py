@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpd.protocol.spec import Objective, Resources, StudySpec
+from hpd.protocol.spec import Checkpoints, EarlyTerminate, Objective, Resources, StudySpec
 
 
 def test_a_command_alone_is_a_study_named_after_its_file(read):
@@ -58,6 +58,10 @@ def test_the_documented_example_loads_without_notes(read):
             "resources",
             Resources(2, 6 * 2**30, 0.5, 10**9, 1),
         ),
+        ("checkpoints: {keep_best: 1, max_size: 2GiB}", "checkpoints", Checkpoints(1, 2**31)),
+        ("checkpoints: {keep_best: All, max_size: auto}", "checkpoints", Checkpoints(10**9)),
+        ("checkpoints: {}", "checkpoints", Checkpoints()),
+        ("metric: a\nearly_terminate: median", "early_terminate", EarlyTerminate("median", 1)),
         ("stall_timeout: 90m", "stall_timeout", 5400),
         ("stall_timeout: off", "stall_timeout", None),
         ("resources: {gpu_memory: Exclusive}", "resources", Resources(gpu_memory="exclusive")),
@@ -75,9 +79,6 @@ def test_a_key_is_read_as_people_type_it(read, text, field, value):
     ("text", "note"),
     [
         ("owner: me", "s.yaml:2: owner: unknown key, ignored."),
-        ("early_terminate: asha\nmetric: loss", "every trial runs to its end"),
-        ("checkpoints: {keep_best: 3}", "no checkpoint is deleted"),
-        ("pbt: {population: 8}", "never copy from each other"),
         ("metric: eval_accuracy", "Did you mean `goal: maximize`?"),
         ("parameters: {a: [1, 2]}", "runs until it is cancelled"),
         ("parameters: {run_cap: 5}", "unindent it"),
@@ -105,7 +106,13 @@ def test_what_may_surprise_gets_one_note(read, text, note):
         ("metric: [a, a]", "metric[1]: 'a' is listed twice"),
         ("metric: [a, {name: b, target: 1}]", "one metric only"),
         ("method: gird", "Did you mean `grid`?"),
-        ("method: pbt", "not supported by this version"),
+        ("keep_checkpoints_num: 1", "Did you mean `checkpoints.keep_best`?"),
+        ("max_size: 1GiB", "`max_size` belongs under `checkpoints`"),
+        ("checkpoints: 3", "Write a budget, such as"),
+        ("checkpoints: {num_to_keep: 1}", "Did you mean `keep_best`?"),
+        ("checkpoints: {keep_best: 0}", "always kept"),
+        ("checkpoints: {keep_best: some}", "from 1, or `all`"),
+        ("checkpoints: {max_size: 50}", "a size with its unit"),
         *((f"method: {name}", "needs a metric") for name in ("bayes", "gp", "cmaes", "nsga2")),
         ("method: cmaes\nmetric: [a, b]", "cmaes takes one metric"),
         ("name: ''", "a name of 1 to 200 characters"),

@@ -2,13 +2,15 @@
 
 import math
 import re
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from hpd.protocol.errors import Refusal
 
 Scalar: TypeAlias = bool | int | float | str | None
+_T = TypeVar("_T")
 
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
@@ -156,6 +158,16 @@ class Node(Struct, frozen=True):
         if value > high:
             raise self.expected(f"a whole number of at most {high}")
         return int(value)
+
+    def quantity(self, parse: Callable[[str], _T], what: str) -> _T:
+        """A number with its unit."""
+        text = self.text(what)
+        if len(text) > 100:
+            raise self.expected(what)
+        try:
+            return parse(text)
+        except ValueError:
+            raise self.expected(what) from None
 
     def switch(self) -> bool:
         words = SWITCH_WORDS | {"true": True, "false": False, "1": True, "0": False}

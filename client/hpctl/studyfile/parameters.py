@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hpctl.studyfile.distributions import read_domain
-from hpctl.studyfile.keys import Keys
-from hpctl.studyfile.node import MAX_ARGUMENT, MAX_WHOLE, Node
+from hpctl.studyfile.keys import Keys, nearest
+from hpctl.studyfile.node import MAX_ARGUMENT, MAX_WHOLE, Node, shorten
 from hpctl.studyfile.values import read_choice, read_shorthand
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size, value_at
@@ -67,6 +67,14 @@ def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
 def possible_values(domain: Domain) -> list[Any]:
     """Every value of a list, or one that stands for a range."""
     return domain.values if isinstance(domain, Choice) else [value_at(domain, 0.5)]
+
+
+def no_such_parameter(node: Node, name: str, parameters: Sequence[Parameter]) -> Refusal:
+    names = [each.name for each in parameters]
+    in_a_group = (each for each in names if each.endswith(f".{name}"))
+    guess = next(in_a_group, None) or nearest(name, names)
+    hint = f"Did you mean `{shorten(guess)}`?" if guess else "Add it under `parameters`."
+    return node.refusal(f"there is no parameter {shorten(repr(name))}. {hint}")
 
 
 def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Parameter]]:

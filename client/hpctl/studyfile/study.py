@@ -1,12 +1,14 @@
 """Reads a study's own keys, and checks that they make sense together."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from msgspec import Struct
 
+from hpctl.studyfile import pbt
+from hpctl.studyfile.checkpoints import read_checkpoints
 from hpctl.studyfile.command import read_command
 from hpctl.studyfile.document import read_document
 from hpctl.studyfile.keys import Keys, one_of, squash
@@ -15,20 +17,20 @@ from hpctl.studyfile.objects import read_object
 from hpctl.studyfile.parameters import read_parameters
 from hpctl.studyfile.stopping import read_early_terminate
 from hpctl.studyfile.switches import check_switches
-from hpd.protocol.spec import STALL_TIMEOUT, Constant, Method, Objective, Resources, StudySpec
+from hpd.protocol.spec import (
+    STALL_TIMEOUT,
+    Checkpoints,
+    Constant,
+    Method,
+    Objective,
+    Resources,
+    StudySpec,
+)
 from hpd.protocol.units import parse_duration, parse_size
 
-_T = TypeVar("_T")
-
-# Known keys that this version does not act on, and what happens instead.
-_INACTIVE = {
-    "early_terminate": "every trial runs to its end",
-    "checkpoints": "no checkpoint is deleted",
-    "pbt": "trials never copy from each other",
-}
 _STUDY_NAMES = (
     "name description command program method metric parameters run_cap seed resources "
-    "max_concurrent priority timeout stall_timeout warm_start " + " ".join(_INACTIVE)
+    "max_concurrent priority timeout stall_timeout warm_start early_terminate checkpoints pbt"
 )
 _RESOURCE_NAMES = "gpus gpu_memory cpus memory ranks"
 
@@ -52,8 +54,16 @@ _STUDY = Keys(
         "max_concurrent_trials",
         "timeout": "time_limit trial_timeout",
         "early_terminate": "early_stopping early_stop pruner",
+        "checkpoints": "checkpoint_config",
+        "checkpoints.keep_best": "keep_checkpoints_num num_to_keep",
+        **{f"pbt.{key}": names for key, names in pbt.SYNONYMS.items()},
     },
-    elsewhere={"under `resources`": _RESOURCE_NAMES, "under `metric`": "goal target"},
+    elsewhere={
+        "under `resources`": _RESOURCE_NAMES,
+        "under `metric`": "goal target",
+        "under `pbt`": "population interval quantile resample mutate",
+        "under `checkpoints`": "keep_best max_size",
+    },
     silent="entity project controller job image_uri apiVersion kind $schema",
 )
 _METRIC = Keys(
@@ -72,7 +82,12 @@ _RESOURCES = Keys(
     elsewhere={"at the top level": _STUDY_NAMES},
 )
 
-_METHOD_ALIASES = {"tpe": "bayes", "bayesian": "bayes", "nsgaii": "nsga2"}
+_METHOD_ALIASES = {
+    "tpe": "bayes",
+    "bayesian": "bayes",
+    "nsgaii": "nsga2",
+    "population_based_training": "pbt",
+}
 _NEED_METRIC = ("bayes", "gp", "cmaes", "nsga2")
 _GOAL_ALIASES = {
     "min": "minimize",
@@ -114,20 +129,26 @@ def _printable(text: str) -> str:
 def _study(root: Node, default_name: str) -> StudySpec:
     keys = _STUDY.read(root, "a study's keys, such as `command: python train.py`")
     objectives = _objectives(keys["metric"]) if "metric" in keys else []
-    method = _method(keys.get("method"), objectives)
+    method = _method(keys, objectives)
     parameters = []
     if "parameters" in keys:
         parameters = read_parameters(keys["parameters"], grid=method == "grid")
     early_terminate = None
     if "early_terminate" in keys:
         early_terminate = read_early_terminate(keys["early_terminate"], objectives)
+    if early_terminate and method == "pbt":
+        raise keys["early_terminate"].refusal(
+            "this does not go with PBT, whose rounds already replace the members that trail. "
+            "Remove it, or use another method."
+        )
+    run_cap = _whole(keys.get("run_cap"), 1, _MAX_COUNT)
     spec = StudySpec(
         name=_name(keys["name"]) if "name" in keys else default_name,
         command=read_command(root, keys, parameters),
         method=method,
         objectives=objectives,
         parameters=parameters,
-        run_cap=_whole(keys.get("run_cap"), 1, _MAX_COUNT),
+        run_cap=None if method == "pbt" else run_cap,
         seed=_whole(keys.get("seed"), 0, 2**32 - 1),  # what NumPy takes
         resources=_resources(keys["resources"]) if "resources" in keys else Resources(),
         max_concurrent=_whole(keys.get("max_concurrent"), 1, _MAX_COUNT),
@@ -136,12 +157,13 @@ def _study(root: Node, default_name: str) -> StudySpec:
         stall_timeout=_stall_timeout(keys.get("stall_timeout")),
         warm_start=keys["warm_start"].switch() if "warm_start" in keys else True,
         early_terminate=early_terminate,
+        pbt=pbt.read_pbt(keys, parameters) if method == "pbt" else None,
+        checkpoints=read_checkpoints(keys["checkpoints"])
+        if "checkpoints" in keys
+        else Checkpoints(),
     )
     if parameters:
         check_switches(keys["parameters"], spec.command, parameters)
-    for key, instead in _INACTIVE.items():
-        if key in keys:
-            keys[key].note(f"this version does not act on it: {instead}.")
     if _is_endless(spec):
         root.note("this study runs until it is cancelled. To end it sooner, set `run_cap`.")
     return spec
@@ -149,7 +171,7 @@ def _study(root: Node, default_name: str) -> StudySpec:
 
 def _is_endless(spec: StudySpec) -> bool:
     return (
-        spec.method != "grid"
+        spec.method not in ("grid", "pbt")
         and spec.run_cap is None
         and all(objective.target is None for objective in spec.objectives)
         and not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
@@ -168,12 +190,22 @@ def _name(node: Node) -> str:
     return name
 
 
-def _method(node: Node | None, objectives: list[Objective]) -> Method:
+def _method(keys: dict[str, Node], objectives: list[Objective]) -> Method:
+    node = keys.get("method") or keys.get("pbt")
     if node is None:
         return "bayes" if objectives else "random"
-    if isinstance(node.value, str) and squash(node.value) == "pbt":
-        raise node.refusal("pbt is not supported by this version. Use bayes or random.")
-    method = cast(Method, one_of(node, get_args(Method), _METHOD_ALIASES))
+    method: Method = "pbt"
+    if "method" in keys:
+        method = cast(Method, one_of(node, get_args(Method), _METHOD_ALIASES))
+    if method != "pbt" and "pbt" in keys:
+        raise keys["pbt"].refusal(
+            f"this does not go with `method: {method}`. Write `method: pbt`, or remove it."
+        )
+    if method == "pbt" and len(objectives) != 1:
+        raise node.refusal(
+            "PBT ranks its members on one metric. Name exactly one, "
+            "such as `metric: {name: loss, goal: minimize}`."
+        )
     if method in _NEED_METRIC and not objectives:
         raise node.refusal(
             f"{method} needs a metric to learn from. "
@@ -244,7 +276,7 @@ def _size(node: Node | None, *words: str) -> int | str:
         return "auto"
     if isinstance(node.value, str) and squash(node.value) in words:
         return squash(node.value)
-    return _quantity(node, parse_size, f"{', '.join(words)} or a size with its unit, such as 6GiB")
+    return node.quantity(parse_size, f"{', '.join(words)} or a size with its unit, such as 6GiB")
 
 
 def _stall_timeout(node: Node | None) -> float | None:
@@ -260,17 +292,7 @@ def _timeout(node: Node, otherwise: str = "leave it out") -> float:
     if isinstance(node.value, int | float):
         seconds = float(node.number(what))
     else:
-        seconds = _quantity(node, parse_duration, what)
+        seconds = node.quantity(parse_duration, what)
     if not 0 < seconds <= _MAX_COUNT:
         raise node.expected(f"{what}, or {otherwise} for no limit")
     return seconds
-
-
-def _quantity(node: Node, parse: Callable[[str], _T], what: str) -> _T:
-    text = node.text(what)
-    if len(text) > 100:
-        raise node.expected(what)
-    try:
-        return parse(text)
-    except ValueError:
-        raise node.expected(what) from None
