@@ -1,5 +1,8 @@
 """The `pbt` key, and which parameters it may change."""
 
+import re
+from pathlib import Path
+
 import msgspec
 import pytest
 
@@ -37,6 +40,13 @@ def test_the_settings_reach_the_daemon_whole(read, text, expected):
     loaded = read(HEAD + text)
     spec = msgspec.msgpack.decode(msgspec.msgpack.encode(loaded.spec), type=StudySpec)
     assert (spec.method, spec.pbt, spec.run_cap, loaded.notes) == ("pbt", expected, None, [])
+
+
+def test_the_documented_example_loads_without_notes(read):
+    page = (Path(__file__).parents[2] / "docs/study-files.md").read_text()
+    (example,) = (x for x in re.findall(r"```yaml\n(.*?)```", page, re.DOTALL) if "pbt:" in x)
+    loaded = read(example)
+    assert (mutated(loaded), loaded.notes) == (["learning_rate", "weight_decay"], [])
 
 
 @pytest.mark.parametrize(
