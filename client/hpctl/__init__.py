@@ -16,6 +16,7 @@ __all__ = [
     "NoDaemon",
     "Options",
     "Refusal",
+    "Stage",
     "Status",
     "Study",
     "StudyFailed",
@@ -33,6 +34,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hpctl.api import dry_run, gpus, studies, study, submit
     from hpctl.handle import Study, StudyFailed
+    from hpctl.lineage import Stage
     from hpctl.options import Options
     from hpctl.results import Attempt, Best, Card, Status, Trial, Why
     from hpctl.submission import DryRun
@@ -42,6 +44,7 @@ else:
     _NAMES = {
         "hpctl.api": "dry_run gpus studies study submit",
         "hpctl.handle": "Study StudyFailed",
+        "hpctl.lineage": "Stage",
         "hpctl.options": "Options",
         "hpctl.results": "Attempt Best Card Status Trial Why",
         "hpctl.submission": "DryRun",

@@ -42,6 +42,10 @@ def _columns(
     columns: dict[str, tuple[list[Any], str | None]] = {
         "state": ([trial.state for trial in trials], None)
     }
+    if any(trial.member is not None for trial in trials):
+        columns["member"] = [x.member for x in trials], "Int64"
+        columns["parent"] = [x.parent and x.parent.trial for x in trials], "Int64"
+        columns["parent_step"] = [x.parent and x.parent.step for x in trials], "Int64"
 
     def add(prefix: str, name: str, cells: list[Any], dtype: str | None) -> None:
         while name in columns or name in last or name == "trial":
@@ -51,7 +55,7 @@ def _columns(
     for at, objective in enumerate(objectives):
         values = [x.values[at] if x.values and at < len(x.values) else None for x in trials]
         add("values", objective.name, values, "float64")
-    params = [dict(_leaves(trial.params)) for trial in trials]
+    params = [dict(leaves(trial.params)) for trial in trials]
     for path in dict.fromkeys(path for row in params for path in row):
         cells = [row.get(path) for row in params]
         add("params", ".".join(path), cells, _dtype(cells))
@@ -61,12 +65,12 @@ def _columns(
     return columns | last
 
 
-def _leaves(
+def leaves(
     group: Mapping[str, Any], path: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, value in group.items():
         if isinstance(value, dict) and value:
-            yield from _leaves(value, (*path, name))
+            yield from leaves(value, (*path, name))
         else:
             yield (*path, name), value
 

@@ -6,13 +6,14 @@ import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpctl import frames, phrases, relay, waiting
+from hpctl import frames, lineage, phrases, relay, waiting
 from hpctl.output import remark
 from hpctl.results import Best, Status, Trial, Why, recast
 from hpd.protocol import messages
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.errors import HpdError, Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.units import parse_size
 from hpd.protocol.views import StudyView
 
 if TYPE_CHECKING:
@@ -102,6 +103,13 @@ class Study:
         """The best trial on the first objective. Raises `Refusal` if none has completed."""
         return recast(ask(messages.GetBest(self._reference()), messages.Best).best, Best)
 
+    def ancestry(self, trial: int | None = None) -> list[lineage.Stage]:
+        """The schedule of a PBT trial: the trials that it descends from, and then itself.
+
+        The default is the best trial, or the leader so far while none has completed.
+        """
+        return lineage.trace(self._reference(), _number(trial))[1]
+
     def dataframe(self) -> "pandas.DataFrame":
         """A row for each trial, with a column for each objective and parameter. Needs pandas."""
         return frames.of_trials(self.status().metrics, self.trials())
@@ -119,6 +127,19 @@ class Study:
     def why(self) -> Why:
         """What its trials wait for, and its latest failures by kind."""
         return recast(ask(messages.GetWhy(self._reference()), messages.Why).why, Why)
+
+    def pause(self, *, wait: bool = False, timeout: float | None = None) -> Status:
+        """Running trials end at their next checkpoint, or finish if they can't save one.
+
+        With `wait`, returns once none runs, or raises `WaitTimeout` after `timeout` seconds.
+        """
+        timeout = _seconds(timeout)
+        status = self._ask(messages.Pause(self._reference()))
+        return recast(waiting.until_paused(status, timeout), Status) if wait else status
+
+    def resume(self, *, max_size: str | None = None) -> Status:
+        """Lets a paused study go on. `max_size`, such as "80GiB", is a new checkpoint budget."""
+        return self._ask(messages.Resume(self._reference(), _size(max_size)))
 
     def cancel(self, trial: int | None = None) -> Status:
         """Ends the study or one trial, and returns once the processes are gone."""
@@ -159,6 +180,13 @@ def _whole(number: int) -> int:
 
 def _number(number: int | None) -> int | None:
     return None if number is None else _whole(number)
+
+
+def _size(text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(str(text))
+    except ValueError as error:
+        raise Refusal(f"Invalid value for max_size: {error}") from None
 
 
 def _seconds(timeout: float | None) -> float | None:

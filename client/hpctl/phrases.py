@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpd.protocol.text import one_line
+from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import StudyView, TrialView
 
 _ENDED = ("completed", "pruned", "failed", "cancelled")
@@ -36,6 +37,28 @@ def ended(study: StudyView) -> int:
 
 def progress(study: StudyView) -> str:
     return f"{ended(study)}/{'-' if study.planned is None else study.planned}"
+
+
+def rounds(study: StudyView) -> str | None:
+    """PBT plans a new trial with each clone, so its rounds say more than its trials do."""
+    return None if study.round is None else counted(study.round, "round")
+
+
+def disk(study: StudyView) -> str | None:
+    if not study.checkpoints_size:
+        return None
+    budget = study.checkpoints_budget
+    of_budget = "" if budget is None else f", of a budget of {format_size(budget)}"
+    return f"{format_size(study.checkpoints_size)} in checkpoints{of_budget}"
+
+
+def paused(study: StudyView) -> str:
+    text = f"{title(study)} is paused" + (f": {study.reason}" if study.reason else ".")
+    return text if "hpctl resume" in text else f"{text}\n  Go on with: hpctl resume {study.id}"
+
+
+def parent(trial: TrialView) -> str | None:
+    return f"{trial.parent.trial} at step {trial.parent.step}" if trial.parent else None
 
 
 def counts(study: StudyView) -> str:

@@ -56,7 +56,7 @@ class Status(StudyView):
         head = f"Status of {phrases.title(self)} {self.state}"
         trials = f"{phrases.progress(self)} trials ({phrases.counts(self) or 'none yet'})"
         best = phrases.best(self)
-        return _shown(head, trials, best and f"best {best}", self.reason)
+        return _shown(head, phrases.rounds(self), trials, best and f"best {best}", self.reason)
 
 
 class Why(WhyView):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -98,6 +99,41 @@ def follow(
     return study
 
 
+def until_paused(study: StudyView, timeout: float | None = None) -> StudyView:
+    """After a request to pause. Also returns if the study ends, or is resumed, first."""
+    try:
+        return next(
+            news
+            for news in changes(study.id, remark, timeout)
+            if news.is_over or news.state != "running" or not news.reason
+        )
+    except WaitTimeout:
+        raise WaitTimeout(
+            f"Study {study.id} had not paused after {timeout:g} s. "
+            "Its trials will still end at their next checkpoint."
+        ) from None
+
+
+def announce_pauses(study: StudyView) -> None:
+    """For a caller that shows a job's output, which would just fall silent."""
+
+    def watch() -> None:
+        told = None
+        with contextlib.suppress(HpdError):  # the caller meets the same, and reports it
+            for news in changes(study.id, lambda text: None):
+                told = _tell_if_paused(news, told)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _tell_if_paused(study: StudyView, told: str | None) -> str | None:
+    """Once for each pause and reason."""
+    text = phrases.paused(study) if study.state == "paused" else None
+    if text and text != told:
+        remark(f"{text}\n  Waiting goes on; Ctrl-C detaches.")
+    return text
+
+
 def conclude(study: StudyView, as_json: bool, output_shown: bool = False) -> NoReturn:
     if as_json:
         print_json(study)
@@ -120,20 +156,25 @@ class _StatusLine:
         self._in_cell = kernel.is_running()
         self._live = self._in_cell or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
         self._shown: object = None
+        self._pause_told: str | None = None
 
     def show(self, study: StudyView) -> None:
-        parts = [f"{phrases.progress(study)} trials"]
+        if study.state == "paused":  # in full, as the line is cut to the terminal's width
+            self.clear()
+        self._pause_told = _tell_if_paused(study, self._pause_told)
+        parts = [*filter(None, [phrases.rounds(study)]), f"{phrases.progress(study)} trials"]
         # A line that stays would catch the count of running trials just as it dips.
         states = ("running", "failed") if self._live else ("failed",)
         parts += [f"{study.counts[x]} {x}" for x in states if x in study.counts]
         parts += [f"best {phrases.best(study)}"] * bool(study.best)
-        text = ", ".join(parts) + (f"; {one_line(study.reason)}" if study.reason else "")
+        reason = "paused" if study.state == "paused" else study.reason
+        text = ", ".join(parts) + (f"; {one_line(reason)}" if reason else "")
         if self._live:
             columns = _CELL_COLUMNS if self._in_cell else os.get_terminal_size(2).columns or 80
-            if study.planned and len(text) + _BAR + 4 <= columns:
+            if study.planned and study.round is None and len(text) + _BAR + 4 <= columns:
                 text = f"[{'#' * (_BAR * phrases.ended(study) // study.planned):-<{_BAR}}] {text}"
             self._draw(text[: columns - 1])
-        elif self._shown != (news := (phrases.ended(study), study.reason)):
+        elif self._shown != (news := (phrases.ended(study), study.round, reason)):
             self._shown = news
             remark(text)
 

@@ -15,6 +15,7 @@ from jupyter_client import KernelManager
 import hpctl
 from hpd.protocol import framing
 from hpd.protocol.messages import Envelope, Refused, Request
+from tests.e2e.test_pbt_commands import CLIMB, PAIR
 from tests.support.bench import ROOT, until
 
 ECHO = {"command": ["echo", "loss=${x}"], "metric": "loss", "method": "grid"}
@@ -141,6 +142,23 @@ def test_waiting_times_out_detaches_and_rides_through_a_restart(hpd):
     hpd.start()
     assert list(updates)[-1].state == "completed"
     assert patient.communicate()[0] == "1.0\n"
+
+
+def test_a_population_is_paused_resumed_and_traced(hpd):
+    hpd.write("train.py", CLIMB)
+    study = hpctl.submit({"command": "python train.py", **PAIR})
+    until(lambda: [trial.step for trial in study.trials()] == [1, 1])
+    with pytest.raises(hpctl.WaitTimeout, match="had not paused"):
+        study.pause(wait=True, timeout=0.1)
+    hpd.touch("go")
+    assert study.pause(wait=True).state == "paused"
+    assert "such as 6GiB" in refusal(study.resume, max_size=6)
+    assert study.resume(max_size="1GiB").checkpoints_budget == 2**30
+    assert " rounds; " in repr(study.wait())
+    assert [stage.params["rate"] for stage in study.ancestry()] == [2, 4, 8]
+    assert study.ancestry(0) == [hpctl.Stage(0, 0, 0, 4, {"rate": 2, "tag": "=1+1"})]
+    frame = study.dataframe()[["member", "parent", "parent_step"]]
+    assert frame.fillna(-1).to_numpy().tolist() == [[0, -1, -1], [1, -1, -1], [1, 0, 2], [0, 2, 4]]
 
 
 def test_the_dataframe_keeps_every_name_apart(hpd, monkeypatch):

@@ -29,6 +29,8 @@ def status(study: str, as_json: bool) -> None:
             ("reason", view.reason),
             ("search", goals and f"{view.method}, to {goals}"),
             ("trials", f"{phrases.progress(view)} ({phrases.counts(view) or 'none yet'})"),
+            ("pbt", phrases.rounds(view)),
+            ("disk", phrases.disk(view)),
             ("best", phrases.best(view)),
             ("params", view.best and phrases.pairs(view.best.params)),
             ("time", format_duration((view.ended or time.time()) - view.submitted)),

@@ -89,6 +89,7 @@ def submit(
         elif command or submission.is_notebook(files[0]):
             if study.reason:
                 remark(f"{phrases.title(study)} waits: {study.reason}")
+            waiting.announce_pauses(study)
             relay(GetLog(str(study.id), follow=True), sys.stderr if as_json else sys.stdout)
             waiting.conclude(waiting.follow(study, len(study.notes)), as_json, output_shown=True)
         else:

@@ -26,8 +26,8 @@ def trials(study: str, as_json: bool) -> None:
         say(f"{phrases.title(view)} has no trials yet.")
     else:
         metrics = [metric.name for metric in view.metrics]
-        header = ["TRIAL", "STATE", *metrics, "STEP", "TIME", "START", "GPUS", "PEAK"]
-        header += ["RETRIED", "CHANGED", "PARAMS", "REASON"]
+        header = ["TRIAL", "MEMBER", "PARENT", "STATE", *metrics, "STEP", "TIME", "START"]
+        header += ["GPUS", "PEAK", "RETRIED", "CHANGED", "PARAMS", "REASON"]
         print_table(header, (_row(view, trial) for trial in found))
 
 
@@ -37,6 +37,8 @@ def _row(study: StudyView, trial: TrialView) -> list[object]:
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)
     return [
         trial.number,
+        trial.member,
+        phrases.parent(trial),
         trial.state,
         *(None if value is None else phrases.value(value) for value in trial.values or so_far),
         trial.step,
@@ -44,7 +46,7 @@ def _row(study: StudyView, trial: TrialView) -> list[object]:
         last and last.start,
         last and ",".join(map(str, last.gpus)),
         format_size(last.gpu_peak) if last and last.gpu_peak else None,
-        ",".join(str(attempt.outcome) for attempt in trial.attempts[:-1]),
+        ",".join(str(x.outcome) for x in trial.attempts[:-1] if x.outcome != "paused"),
         ",".join(os.path.basename(path) for path in changed),
         phrases.pairs(trial.params),
         phrases.first_line(trial.reason, 200),

@@ -1,0 +1,38 @@
+"""`hpctl pause`."""
+
+import click
+
+from hpctl import phrases, waiting
+from hpctl.output import json_option, print_json, remark, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Pause, Studies
+
+
+@click.command()
+@click.argument("study")
+@click.option("--wait", is_flag=True, help="Return once none of its trials runs.")
+@json_option
+def pause(study: str, wait: bool, as_json: bool) -> None:
+    """Pause a study, and free what it holds.
+
+    Running trials end at their next checkpoint. Those that can't save one are left to finish.
+    """
+    (view,) = ask(Pause(study), Studies).studies
+    pausing = (
+        f"Pausing {phrases.title(view)}. Running trials end at their next checkpoint, "
+        "or finish if they can't save one."
+    )
+    if wait and view.state != "paused":
+        with waiting.detachable(view, as_json):
+            remark(pausing)
+            view = waiting.until_paused(view)
+    if view.is_over:
+        waiting.conclude(view, as_json)
+    elif as_json:
+        print_json(view)
+    elif view.state == "paused":
+        say(f"Paused {phrases.title(view)}. Go on with: hpctl resume {view.id}")
+    elif wait:
+        say(f"Meanwhile, {phrases.title(view)} was resumed.")
+    else:
+        say(f"{pausing} Wait for that with: hpctl pause {view.id} --wait")
