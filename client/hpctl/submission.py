@@ -99,7 +99,7 @@ def _overrule(spec: StudySpec, options: dict[str, Any]) -> StudySpec:
 def rehearse(request: Submit) -> DryRun:
     spec, notes = request.spec, list(request.notes)
     try:
-        ask(replace(request, dry_run=True), Studies)
+        notes += ask(replace(request, dry_run=True), Studies).notes
     except NoDaemon:
         notes.append("No daemon is running, so this was not checked against a pool.")
     chance = random.Random(spec.seed)
