@@ -53,8 +53,9 @@ def disk(study: StudyView) -> str | None:
 
 
 def paused(study: StudyView) -> str:
-    text = f"{title(study)} is paused" + (f": {study.reason}" if study.reason else ".")
-    return text if "hpctl resume" in text else f"{text}\n  Go on with: hpctl resume {study.id}"
+    """The reason says how to go on."""
+    reason = study.reason or "paused"
+    return f"{title(study)} is {reason if reason.startswith('paused') else f'paused: {reason}'}"
 
 
 def parent(trial: TrialView) -> str | None:

@@ -105,7 +105,7 @@ def until_paused(study: StudyView, timeout: float | None = None) -> StudyView:
         return next(
             news
             for news in changes(study.id, remark, timeout)
-            if news.is_over or news.state != "running" or not news.reason
+            if news.state != "running" or not (news.reason or "").startswith("pausing")
         )
     except WaitTimeout:
         raise WaitTimeout(

@@ -88,6 +88,7 @@ def test_the_ancestry_of_the_best_trial_accounts_for_its_score(hpd):
     assert re.search(r"\n2 +1 +2 +4 +rate=4 tag==1\+1\n", hpd.ctl("ancestry", 1).stdout)
     assert re.search(r"MEMBER +PARENT.*\n2 +1 +0 at step 2 ", hpd.ctl("trials", 1).stdout, re.S)
     assert re.search(r"\npbt +\d rounds\n", hpd.ctl("status", 1).stdout)
+    assert "hpctl ancestry 1" in hpd.ctl("best", 1).stdout
     assert "Wrote 3 rows" in hpd.ctl("ancestry", 1, "-o", "schedule.csv").stdout
     assert list(csv.reader(hpd.read("schedule.csv").splitlines()))[:2] == [
         ["trial", "member", "from_step", "to_step", "rate", "tag"],

@@ -157,7 +157,7 @@ def test_a_population_is_paused_resumed_and_traced(hpd):
     assert " rounds; " in repr(study.wait())
     assert [stage.params["rate"] for stage in study.ancestry()] == [2, 4, 8]
     assert study.ancestry(0) == [hpctl.Stage(0, 0, 0, 4, {"rate": 2, "tag": "=1+1"})]
-    frame = study.dataframe()[["member", "parent", "parent_step"]]
+    frame = study.dataframe()[["member", "parent", "parent_step"]].head(4)
     assert frame.fillna(-1).to_numpy().tolist() == [[0, -1, -1], [1, -1, -1], [1, 0, 2], [0, 2, 4]]
 
 

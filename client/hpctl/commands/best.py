@@ -30,6 +30,10 @@ def best(study: str, as_json: bool) -> None:
             ("checkpoint", trial.checkpoint),
             ("folder", trial.dir),
             ("rerun", trial.rerun),
+            (
+                "schedule",
+                trial.parent and f"these are its last parameters; see: hpctl ancestry {view.id}",
+            ),
         ]
     )
     if len(view.metrics) > 1:
