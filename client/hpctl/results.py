@@ -29,7 +29,7 @@ class Attempt(AttemptView):
         return _shown(f"Attempt {self.number} {self.outcome or 'running'}", self.start, cards)
 
 
-class Trial(TrialView):
+class Trial(TrialView, kw_only=True):
     """One set of parameters, and what had come of it when it was read."""
 
     attempts: list[Attempt]  # type: ignore[assignment]
@@ -40,7 +40,7 @@ class Trial(TrialView):
         return _shown(head, values and f"value {values}", phrases.pairs(self.params), self.reason)
 
 
-class Best(Trial, BestView):
+class Best(Trial, BestView, kw_only=True):
     """The best trial, with the command that reruns it."""
 
     attempts: list[Attempt]  # type: ignore[assignment]

@@ -102,8 +102,8 @@ def tidy(study: Study) -> list[Action]:
     has_more_to_do = study.live or study.has_budget
     if total > budget and has_more_to_do and not progress.paused and not progress.halt:
         why = (
-            f"its checkpoints take {format_size(total)}, over the budget of {format_size(budget)}, "
-            "and none can go: they are the best trial's, or needed to resume. "
+            f"its checkpoints reached {format_size(total)}, over the budget of "
+            f"{format_size(budget)}, and none could go: they were the best trial's, or needed to resume. "
             f"Raise it: hpctl resume {study.id} --max-size SIZE"
         )
         actions += pausing.pause(study, why)

@@ -155,6 +155,7 @@ class Parent(Struct, frozen=True):
     trial: int
     step: int
     founder: int  # the first of its line
+    params: dict[str, Any]
 
 
 class Kept(Struct):

@@ -60,7 +60,8 @@ def pause(event: PauseAsked) -> list[Action]:
     study = event.study
     if study.progress.end:
         raise Refusal(f"{study.spec.name} is over, so there is nothing to pause.")
-    return pausing.pause(study, f"paused by request. Go on with: hpctl resume {study.id}")
+    why = study.progress.paused or f"paused by request. Go on with: hpctl resume {study.id}"
+    return pausing.pause(study, why)
 
 
 def resume(event: ResumeAsked) -> list[Action]:

@@ -41,6 +41,15 @@ def after_attempt(study: Study, trial: Trial) -> list[Action]:
         return []
     if isinstance(trial.phase, Failed):
         study.progress.vacant.append(trial.member)
+    if (
+        isinstance(trial.phase, Completed)
+        and trial.parent
+        and trial.step == trial.parent.step
+        and not study.progress.driver
+    ):
+        trial.params = (
+            trial.parent.params
+        )  # the round came at the last step, so no new value was used
     if isinstance(trial.phase, Completed) and not study.progress.round and not study.paused:
         return add_note(study, Note("no rounds", _NO_ROUNDS))
     return []
@@ -104,7 +113,10 @@ def _clone(study: Study, donor: Trial, member: int, params: dict[str, object]) -
     progress = study.progress
     trial = Trial(study.id, progress.made, params, member=member, resume=donor.resume)
     trial.parent = Parent(
-        donor.number, donor.judged_at, donor.parent.founder if donor.parent else donor.number
+        donor.number,
+        donor.judged_at,
+        donor.parent.founder if donor.parent else donor.number,
+        donor.params,
     )
     trial.judged_at, trial.judged_reports = donor.judged_at, donor.judged_reports
     trial.setbacks = replace(donor.setbacks, losses=0, stalls=0)  # it will need as much memory

@@ -179,6 +179,8 @@ def card_views(engine: Engine) -> list[CardView]:
 
 
 def _why_waiting(study: Study, trial: Trial) -> str | None:
+    if study.progress.paused:
+        return study.progress.paused
     first = next((x for x in study.waiting if x not in study.parked), trial.number)
     reason = study.reasons.get(trial.number) or (
         study.blocked if trial.number == first else InLine(first)

@@ -36,7 +36,7 @@ class ParentView(Struct):
     step: int  # of the checkpoint that was taken over
 
 
-class TrialView(Struct):
+class TrialView(Struct, kw_only=True):
     number: int
     state: TrialState
     params: dict[str, Any]
@@ -49,11 +49,11 @@ class TrialView(Struct):
     dir: str
     checkpoint: str | None
     attempts: list[AttemptView]
-    member: int | None  # of a PBT population
-    parent: ParentView | None
+    member: int | None = None  # of a PBT population
+    parent: ParentView | None = None
 
 
-class BestView(TrialView):
+class BestView(TrialView, kw_only=True):
     command: list[str]
     cwd: str
     rerun: str | None  # for a shell

@@ -37,7 +37,7 @@ def decide(spec: StudySpec, round: int, standings: Sequence[Standing], vacant: i
         donors = [x for x in group[: max(share, 1)] if x.cost != math.inf]
         if not donors:
             continue
-        worst = [x for x in group[len(group) - share :] if x.cost != donors[0].cost]
+        worst = group[len(group) - share :]
         for replaces in [*(x.trial for x in worst), *[None] * vacant]:
             donor = chance.choice(donors)
             clones.append(Clone(donor.trial, replaces, _explore(pbt, donor.params, chance)))

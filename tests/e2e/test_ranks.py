@@ -163,5 +163,5 @@ def test_ranks_that_form_no_group_are_flagged_and_ranks_1_runs_once(cards):
     ],
 )
 def test_ranks_that_cannot_work_are_refused(cards, arguments, remedy):
-    bench.write("t.py", "")
+    cards.write("t.py", "")
     assert remedy in cards.refusal("submit", *arguments.split())

@@ -8,14 +8,16 @@ from hpd.core.needs import need_of
 from hpd.core.records import JOB, Progress, Running
 from tests.simulation import workloads
 from tests.simulation.driving import DrivenWorld, with_drivers
+from tests.simulation.training import TrainingWorld, check_training, with_checkpoints
 from tests.simulation.workloads import GIB
-from tests.simulation.world import RESERVED
+from tests.simulation.world import RESERVED, World
 
 
 def simulate(seed):
-    """Every third workload has drivers."""
-    workload = with_drivers(seed) if seed % 3 == 2 else workloads.rough(seed)
-    world = DrivenWorld(workload, after_each_event).run(most_ticks=3000)
+    """Of every four workloads, one has drivers and one has checkpoints."""
+    kinds = {2: (DrivenWorld, with_drivers), 3: (TrainingWorld, with_checkpoints)}
+    kind, workload = kinds.get(seed % 4, (World, workloads.rough))
+    world = kind(workload(seed), after_each_event).run(most_ticks=3000)
     at_the_end(world)
     return world
 
@@ -39,7 +41,9 @@ def _could_start(world, study):
     state, machine = world.state, world.state.machines["n"]
     held = len(study.running.keys() - {JOB}) + (study.sampling is not None)
     job, driver = study.running.get(JOB), study.progress.driver
-    if driver and not (driver.stage == "searching" and job.phase == Running()):
+    if study.progress.paused or (
+        driver and not (driver.stage == "searching" and job.phase == Running())
+    ):
         return False
     # One that needs the largest card may have to wait for it, but must not hold up the others.
     waiting = sorted(study.waiting.values(), key=lambda trial: trial.setbacks.needs_largest)
@@ -84,6 +88,9 @@ def at_the_end(world):
     for id, plan in world.plans.items():
         spec, saved = world.progress[id]
         progress = msgpack.decode(saved, type=Progress)
+        if isinstance(world, TrainingWorld):
+            check_training(world, id, progress)
+            continue
         if not world.cancelled & {(id, None), (id, JOB)} and progress.end.state != "failed":
             assert progress.made == plan.spec.run_cap, "a trial is lost"
         gpus = spec.resources.gpus

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from hpd.core import accounting, crowding, granting, placement, retries
+from hpd.core import accounting, crowding, granting, keeping, placement, retries, rounds
 from hpd.core.records import Cancelled, Waiting
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
@@ -56,6 +56,9 @@ BREAKS = {
             ),
         )
     ],
+    "a needed checkpoint is gone": [(keeping, "_protected", lambda study: set())],
+    "checkpoints pile up": [(keeping, "tidy", lambda study: [])],
+    "a round that nobody decides": [(rounds, "call", lambda state: [])],
     "packing changed a result": [(retries, "on_out_of_memory", lambda *_: [])],
     "a trial that fits has failed": [(retries, "_had_the_largest", lambda *_: True)],
 }

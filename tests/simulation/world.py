@@ -141,6 +141,9 @@ class World:
     def on_card(self, index):
         return {key: x for key, x in self.processes.items() if index in x.cards and x.memory}
 
+    def is_driven(self, study):
+        return False
+
     def crowd(self, attempt, index):
         return self.on_card(index).keys() - {attempt}
 

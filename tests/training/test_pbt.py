@@ -58,16 +58,19 @@ def test_a_failed_member_is_replaced_and_nobody_is_perturbed_without_training(hp
     assert len(hpd.read("steps")) == 4 * 100 - 13
     cloned = Counter((t["member"], t["parent"]["step"]) for t in trials if t["parent"])
     assert set(cloned.values()) == {1}
-    assert {step for _, step in cloned} == {25, 50, 75}
+    assert {step for _, step in cloned} == {25, 50, 75, 100}
+    last = trials[-1]  # it had nothing left to do
+    donor = trials[last["parent"]["trial"]]
+    assert (last["value"], last["params"]) == (donor["value"], donor["params"])
 
 
-def test_a_script_that_does_not_go_on_from_its_checkpoint_fails_and_the_study_ends(hpd):
+def test_members_that_never_report_the_metric_fail_at_the_first_round(hpd):
     script = """
     import hpd
     hpd.last_checkpoint()
-    for step in (5, 10):
-        with hpd.checkpoint(5): pass
-        hpd.report(step=5, accuracy=1)
+    for step in range(1, 99):
+        with hpd.checkpoint(step): pass
+        hpd.report(step=step, accuracy=1)
     """
     study = hpd.submit(
         script, wait=True, status=1, **QUADRATIC, pbt={"population": 2, "interval": 5}
@@ -91,7 +94,8 @@ class Witness(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
         if state.is_world_process_zero:
             group = optimizer.param_groups[0]
-            seen = [int(os.environ["HPD_TRIAL"]), state.global_step, group["lr"], group["weight_decay"]]
+            trial = int(os.environ["HPD_TRIAL"])
+            seen = [trial, state.global_step, group["lr"], group["weight_decay"]]
             print(json.dumps(seen), file=open("seen", "a"), flush=True)
 
 sizes = {f"{side}_{what}": size for side in ("encoder", "decoder")

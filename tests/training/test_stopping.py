@@ -70,7 +70,8 @@ def test_a_pruned_program_is_ended_at_once_and_the_sampler_goes_on(hpd):
 
 def test_a_trainer_on_two_ranks_is_stopped_at_an_evaluation(bench):
     bench.start("--simulate-gpus=2x8GiB")
-    text = "import hpd\nmake(learning_rate=hpd.params()['rate']).train()\nopen('after', 'a').write('x')"
+    text = "import hpd\nmake(learning_rate=hpd.params()['rate']).train()\n"
+    text += "open('after', 'a').write('x')"
     trials = bench.study(
         script(text),
         method="grid",

@@ -110,6 +110,7 @@ class Training:
     def on_event(self, event: str, args: Any, state: Any, control: Any) -> None:
         if event == "on_train_begin":
             channel.send("stage", name="resumable")
+            self.settings = self.settings or retuning.settings(self.trainer)
             if self.mark and leaving.interval():  # it may be a donor's, or long deleted
                 state.best_model_checkpoint = state.best_metric = state.best_global_step = None
         elif event in ("on_step_end", "on_epoch_end"):

@@ -19,6 +19,8 @@ def put_in_force(trainer: Any, donors: list[dict[str, Any]], own: list[dict[str,
     """Only what differs is touched, since some optimizers keep their state among these values."""
     groups = getattr(trainer.optimizer, "param_groups", ())
     scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+    if not len(groups) == len(donors) == len(own):
+        raise ValueError("this optimizer's parameter groups are not those of its checkpoint")
     for at, (group, old, new) in enumerate(zip(groups, donors, own)):
         for name, value in new.items():
             if name != "lr" and value != old.get(name):
