@@ -135,6 +135,9 @@ def _judge(study: Study, trial: Trial, report: Report) -> list[Action]:
     attempt, series = trial.attempts[-1], trial.metrics[objective.name]
     if trial.phase != Running() or not stopping.is_rung(rule, trial.number, series.count):
         return []
+    passed = trial.resume.metrics.get(objective.name) if trial.resume and attempt.number else None
+    if passed and not attempt.resumed and series.count <= passed.count:
+        return []  # a baseline, before it resumes
     attempt.pruned_for = stopping.objection(study, trial, series)
     if attempt.pruned_for is None:
         return [SaveStudy(study)]

@@ -21,6 +21,7 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
     trial.checkpoint = entry.path
     if entry.step is None:
         return []
+    trial.step = max(trial.step or 0, entry.step) if entry.is_ours else trial.step
     if entry.resumable:
         trial.resume = resumption(trial, entry.path, entry.step)
     trial.needed = entry.needed
@@ -29,7 +30,7 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
     folder = (entry.twin or entry.path).rpartition("/")[0]
     for path, kept in list(progress.kept.items()):
         parent, _, name = path.rpartition("/")
-        if parent == folder and not kept.is_ours and name not in entry.siblings:
+        if parent == folder and not kept.is_ours and entry.siblings and name not in entry.siblings:
             del progress.kept[path]  # the script has deleted it
     series = trial.metrics.get(study.spec.objectives[0].name) if study.spec.objectives else None
     value = series.last if series else math.nan
@@ -63,6 +64,9 @@ def conclude(study: Study, trial: Trial) -> None:
     if isinstance(trial.phase, Completed) and objective and objective.summary == "best":
         trial.checkpoint = _best_of(study, own) or trial.checkpoint
     is_live = trial.number in study.live
+    inherited = study.progress.kept.get(trial.resume.path) if trial.resume else None
+    if inherited and inherited.trial != trial.number and trial.state in ("failed", "cancelled"):
+        inherited.is_for_a_retry = True
     for path, kept in own.items():
         kept.ending = None if is_live else trial.state
         latest = trial.resume.path if trial.resume else None
@@ -103,7 +107,8 @@ def tidy(study: Study) -> list[Action]:
     if total > budget and has_more_to_do and not progress.paused and not progress.halt:
         why = (
             f"its checkpoints reached {format_size(total)}, over the budget of "
-            f"{format_size(budget)}, and none could go: they were the best trial's, or needed to resume. "
+            f"{format_size(budget)}, and none could go: they were the best trial's, or needed to "
+            "resume. "
             f"Raise it: hpctl resume {study.id} --max-size SIZE"
         )
         actions += pausing.pause(study, why)
@@ -147,6 +152,8 @@ def _unwanted(study: Study, spare: list[str]) -> set[str]:
     leading = {trial for _, trial in sorted(finished)[: study.spec.checkpoints.keep_best]}
 
     def is_wanted(x: Kept) -> bool:
+        if x.is_for_a_retry:
+            return True
         if x.trial in study.live:
             return not x.is_ours  # a Trainer has `save_total_limit` for its older ones
         return x.is_final and (x.trial in leading or x.ending in ("failed", "cancelled", None))

@@ -169,6 +169,7 @@ class Kept(Struct):
     value: float  # of the first objective, when it was made
     ending: str | None = None  # the state in which its trial ended
     is_final: bool = False  # it is the one that stands for that trial
+    is_for_a_retry: bool = False  # of a clone that ended before it had one of its own
     cost: float = math.inf  # of that trial's result
 
 

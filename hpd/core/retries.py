@@ -90,6 +90,8 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         if not attempt.paused.is_round or study.spec_of(trial).pbt is None:
             return "paused", Waiting()
         phase = rounds.on_arrival(study, trial, attempt.paused.step)
+        if isinstance(phase, Completed):
+            return "completed", phase
         return ("failed" if isinstance(phase, Failed) else "paused"), phase
     if (concluded := attempt.concluded) and concluded.state == "completed":
         return "completed", Completed(concluded.values)  # whatever became of the process since

@@ -4,6 +4,8 @@ Each member trains to the round's step, saves and ends, so it waits without a le
 member is there, the worst are replaced by clones of the best, and all go on.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from hpd.core import keeping, results, verdict
@@ -33,6 +35,10 @@ def on_arrival(study: Study, trial: Trial, step: int) -> Phase:
         )
     if objective.name not in trial.metrics:
         return Failed(verdict.never_reported(objective.name, list(trial.metrics)))
+    pbt, first = study.spec.pbt, study.spec.objectives[0]
+    if pbt and step // pbt.interval >= pbt.rounds and first.name in trial.metrics:
+        value = verdict.value_of(first, trial.metrics[first.name])
+        return Failed(f"reported NaN for {first.name}") if math.isnan(value) else Completed([value])
     return Paused(step)
 
 
@@ -41,15 +47,14 @@ def after_attempt(study: Study, trial: Trial) -> list[Action]:
         return []
     if isinstance(trial.phase, Failed):
         study.progress.vacant.append(trial.member)
-    if (
-        isinstance(trial.phase, Completed)
-        and trial.parent
-        and trial.step == trial.parent.step
-        and not study.progress.driver
-    ):
-        trial.params = (
-            trial.parent.params
-        )  # the round came at the last step, so no new value was used
+    if isinstance(trial.phase, Completed) and trial.parent and _has_not_trained(study, trial):
+        trial.params = trial.parent.params  # the round came at the last step
+    if isinstance(trial.phase, Completed) and trial.attempts[-1].paused:
+        text = (
+            f"Members ended after {study.spec.pbt.rounds} rounds, before their script did. "
+            "For more, raise `pbt.rounds`."
+        )
+        return add_note(study, Note("rounds", text))
     if isinstance(trial.phase, Completed) and not study.progress.round and not study.paused:
         return add_note(study, Note("no rounds", _NO_ROUNDS))
     return []
@@ -67,14 +72,15 @@ def call(state: State) -> list[Action]:
         if is_on_its_way or (has_founders_left and not results.is_hopeless(study)):
             continue
         standings = []
-        for number, trial in sorted(study.paused.items()):
+        for trial in _at_the_round(study):
             assert isinstance(trial.phase, Paused)
             series = trial.metrics[objective.name]
             is_fresh = series.count > trial.judged_reports
             value = cost(objective, series.last) if is_fresh else None
-            standings.append(Standing(number, trial.phase.step, value, trial.params))
+            standings.append(Standing(trial.number, trial.phase.step, value, trial.params))
         study.is_deciding = True
-        actions.append(Decide(study, standings, len(study.progress.vacant)))
+        vacant = len(study.progress.vacant) * (len(standings) == len(study.paused))
+        actions.append(Decide(study, standings, vacant))
     return actions
 
 
@@ -82,7 +88,7 @@ def apply(study: Study, event: Decided) -> list[Action]:
     progress, objective = study.progress, study.spec.yardstick
     assert objective is not None
     study.is_deciding = False
-    members = list(study.paused.values())
+    members = _at_the_round(study)
     for trial in members:
         assert isinstance(trial.phase, Paused)
         trial.judged_at, trial.judged_reports = (
@@ -102,16 +108,39 @@ def apply(study: Study, event: Decided) -> list[Action]:
             study.move(loser, Pruned(why))
             keeping.conclude(study, loser)
         clones.append(_clone(study, donor, member, clone.params))
-    for trial in list(study.paused.values()):
-        study.move(trial, Waiting())
+    for trial in members:
+        if trial.number in study.paused:
+            study.move(trial, Waiting())
     progress.round += 1
     saves = [SaveTrial(trial) for trial in (*members, *clones)]
     return [SaveStudy(study), *saves, *keeping.tidy(study)]
 
 
+def _has_not_trained(study: Study, clone: Trial) -> bool:
+    objective = study.spec.yardstick
+    assert objective is not None
+    assert clone.parent is not None
+    series = clone.metrics.get(objective.name)
+    is_silent = series is not None and series.count == clone.judged_reports
+    return is_silent and clone.judged_at == clone.parent.step and not study.progress.driver
+
+
+def _at_the_round(study: Study) -> list[Trial]:
+    """A member that has got a round ahead of the others, through a retry, waits for them."""
+    assert study.spec.pbt is not None
+    interval = study.spec.pbt.interval
+    steps = {n: x.phase.step for n, x in study.paused.items() if isinstance(x.phase, Paused)}
+    first = min(steps.values(), default=0) // interval
+    return [study.paused[n] for n in sorted(steps) if steps[n] // interval == first]
+
+
 def _clone(study: Study, donor: Trial, member: int, params: dict[str, object]) -> Trial:
     progress = study.progress
-    trial = Trial(study.id, progress.made, params, member=member, resume=donor.resume)
+    assert donor.resume is not None
+    # Its best so far is what it has been given, and not what its ancestors once reached.
+    metrics = {k: replace(x, low=x.last, high=x.last) for k, x in donor.resume.metrics.items()}
+    resume = replace(donor.resume, metrics=metrics)
+    trial = Trial(study.id, progress.made, params, member=member, resume=resume)
     trial.parent = Parent(
         donor.number,
         donor.judged_at,

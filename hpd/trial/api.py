@@ -14,40 +14,8 @@ from typing import Any, SupportsFloat
 
 from hpd.trial import channel, durable, leaving, saving
 
-
-class _Position:
-    """How far the script has come. It can pause once a step is both saved and reported."""
-
-    def __init__(self) -> None:
-        self.began_at: int | None = None  # None until it has asked what to resume from
-        self.saved: tuple[int, Path] | None = None
-        self.unreported = 0  # checkpoints since the last report
-        self.reported_at: int | None = None
-        self.names: set[str] = set()
-
-    def on_report(self, step: int | None, names: set[str]) -> None:
-        self.names |= names
-        metric = os.environ.get("HPD_METRIC")
-        if metric in names or not (metric in self.names or leaving.interval()):
-            self.reported_at = step
-            if self.unreported:
-                self._pause_if_due()
-            self.unreported = 0
-
-    def on_checkpoint(self, step: int, path: Path) -> None:
-        self.saved, self.unreported = (step, path), self.unreported + 1
-        # After two with no report between them, none is to be waited for: it prints its metrics.
-        if self.reported_at == step or self.unreported > 1:
-            self._pause_if_due()
-
-    def _pause_if_due(self) -> None:
-        if self.saved and self.began_at is not None and channel.is_spokesman():
-            is_round = leaving.is_at_a_round(self.saved[0], self.began_at)
-            if is_round or leaving.is_asked_to_pause():
-                leaving.pause(self.saved[0], is_round)
-
-
-_position = _Position()
+_began_at: int | None = None  # the step, once the script has asked what to resume from
+_latest: Path | None = None
 
 
 def params() -> dict[str, Any]:
@@ -81,14 +49,15 @@ def report(
         values[str(name)] = number
     step = None if step is None else _whole(step)
     leaving.report(step, values)
-    _position.on_report(step, set(values))
 
 
 @contextmanager
 def checkpoint(step: int) -> Iterator[Path]:
     """An empty folder to save into. It counts only once the block ends without an error."""
+    global _latest
     step = _whole(step)
     root = _checkpoints()
+    leaving.before_saving()
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=root) as scratch:
@@ -108,19 +77,29 @@ def checkpoint(step: int) -> Iterator[Path]:
         folder.rename(final)
         durable.sync(str(root))
     saving.announce(str(final), step, is_ours=True)
-    _position.on_checkpoint(step, final)
+    _latest = final
+    if _began_at is not None:
+        is_round = leaving.is_at_a_round(step, _began_at)
+        if is_round or leaving.is_asked_to_pause():
+            leaving.offer(step, is_round)
 
 
 def last_checkpoint() -> Path | None:
     """The folder to resume from: this trial's latest, or for a clone its donor's. Only read it."""
-    offered = Path(os.environ.get("HPD_RESUME") or "/nothing")
-    found = re.fullmatch(r"step-(\d+)", offered.name) if offered.is_dir() else None
-    if _position.began_at is None:
-        _position.began_at = int(found[1]) if found else 0
-        channel.send("stage", name="resumable")
-        if found and _position.saved is None and channel.is_spokesman():
-            channel.send("resumed", step=_position.began_at)
-    return _position.saved[1] if _position.saved else offered if found else None
+    global _began_at, _latest
+    if _began_at is None:
+        offered = Path(os.environ.get("HPD_RESUME", ""))
+        found = re.fullmatch(r"step-(\d+)", offered.name)
+        if found and not offered.is_dir():
+            leaving.lost(str(offered))
+            found = None
+        _began_at = int(found[1]) if found else 0
+        channel.send("stage", name="resumable", waits=True)
+        if found and _latest is None:
+            _latest = offered
+            if channel.is_spokesman():
+                channel.send("resumed", step=_began_at)
+    return _latest
 
 
 def _checkpoints() -> Path | None:

@@ -22,7 +22,7 @@ watchers: list[Callable[[], None]] = []
 def send(kind: str, **fields: Any) -> bool:
     """Does nothing outside a trial. Never fails the script: its training is worth more.
 
-    With `waits` among the fields, it says whether the trial has been pruned.
+    With `waits` among the fields, it says whether the trial is to end here.
     """
     global _fd, _warned
     path = os.environ.get("HPD_CHANNEL")
@@ -49,13 +49,17 @@ def send(kind: str, **fields: Any) -> bool:
     return False
 
 
-def report(step: int | None, values: Mapping[str, float], can_leave: bool = False) -> bool:
-    """Says whether the trial is pruned at this report. Unless it `can_leave`, it is signalled."""
+def report(
+    step: int | None, values: Mapping[str, float], can_leave: bool = False, may_pause: bool = False
+) -> bool:
+    """Says whether the trial is to end at this report. Unless it `can_leave`, it is signalled."""
     look_around()
     if not values or not is_spokesman():
         return False
-    waits = os.environ.get("HPD_JUDGED") == "1" and os.environ.get("HPD_METRIC") in values
-    return send("report", step=step, values=dict(values), waits=waits and can_leave)
+    is_judged = os.environ.get("HPD_JUDGED") == "1" and os.environ.get("HPD_METRIC") in values
+    terms = {"is_judged": is_judged, "may_pause": may_pause}
+    waits = can_leave and (is_judged or may_pause)
+    return send("report", step=step, values=dict(values), waits=waits, **terms)
 
 
 def look_around() -> None:

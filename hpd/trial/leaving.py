@@ -7,6 +7,8 @@ from typing import NoReturn
 
 from hpd.trial import channel
 
+_has_offered = False
+
 
 class Leaving(SystemExit):
     """The trial has been pruned, or has paused at a checkpoint."""
@@ -36,5 +38,27 @@ def pause(step: int, is_round: bool) -> NoReturn:
 
 
 def report(step: int | None, values: dict[str, float]) -> None:
-    if channel.report(step, values, can_leave=True):
+    if channel.report(step, values, can_leave=True, may_pause=_has_offered):
         raise Leaving(0)
+
+
+def offer(step: int, is_round: bool) -> None:
+    """After a checkpoint. The shim, which also sees what is printed, knows whether the step has
+    been reported. If it hasn't, the pause comes with that report."""
+    global _has_offered
+    _has_offered = True
+    channel.look_around()
+    if channel.send("may pause", step=step, is_round=is_round, waits=True):
+        raise Leaving(0)
+
+
+def before_saving() -> None:
+    if _has_offered and channel.send("saving", waits=True):
+        raise Leaving(0)
+
+
+def lost(path: str) -> None:
+    """The checkpoint that this attempt was offered is not there."""
+    if interval():
+        raise FileNotFoundError(f"{path}, from which this member goes on, has been deleted")
+    channel.send("note", topic="lost", text=f"A trial started afresh, as {path} has been deleted.")

@@ -29,7 +29,8 @@ def announce(
         is_ours=is_ours,
         twin=twin,
         needed=needed,
-        siblings=[] if is_ours else os.listdir(os.path.dirname(path))[:5000],
+        waits=True,  # so that the shim can tell what was printed before it from what follows
+        siblings=[] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000],
     )
 
 

@@ -182,3 +182,18 @@ def test_a_trainer_resumes_from_its_last_whole_checkpoint_and_says_what_is_not_e
     until(lambda: hpd.status(study)["state"] == "paused")
     assert hpd.read("steps").split() == list("0123234")
     assert "ignore_data_skip" in hpd.status(study)["notes"][-1]
+
+
+def test_a_later_folds_checkpoint_is_never_taken_for_the_firsts(hpd):
+    text = """
+    for fold in range(2):
+        trainer = make(learning_rate=0.1 * (fold + 1), max_steps=2)
+        trainer.train()
+        print(fold, trainer.model.layer.weight.tolist(), file=open("folds", "a"), flush=True)
+    assert os.environ["HPD_ATTEMPT"] == "1"
+    """
+    hpd.study(script(text), status=1)
+    hpd.ctl("retry", "1")
+    hpd.ctl("wait", "1")
+    folds = hpd.read("folds").splitlines()
+    assert folds[:2] == folds[2:]

@@ -85,6 +85,51 @@ def test_a_budget_too_small_for_the_population_is_told_at_the_first_checkpoint(h
     assert "a population of 8 needs" in hpd.status(study)["notes"][-1]
 
 
+ORDERS = """
+import hpd, json, os
+start, rate = hpd.last_checkpoint(), hpd.params()["h0"]
+first, score = json.loads((start / "state").read_text()) if start else (0, 0)
+
+def save(every=1):
+    if step % every == 0:
+        with hpd.checkpoint(step) as folder:
+            (folder / "state").write_text(json.dumps([step, score]))
+
+for step in range(first + 1, 21):
+    score = step + rate / 10
+    BODY
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "save(); step % 5 or hpd.report(step=step, score=score)",
+        "save(); step % 2 or hpd.report(step=step, score=score)",
+        "save(5); hpd.report(score=score)",
+        "hpd.report(score=score); save()",
+        "save(); print(f'score={score}')",
+        "print(f'step={step} score={score}'); save(5)",
+    ],
+)
+def test_saving_and_reporting_may_come_in_any_order_and_rhythm(hpd, body):
+    pbt = {"population": 2, "interval": 5}
+    trials = hpd.study(ORDERS.replace("BODY", body), **QUADRATIC, pbt=pbt, seed=0)
+    completed = [trial for trial in trials if trial["state"] == "completed"]
+    assert (len(completed), len(trials) >= 4) == (2, True)
+    for trial in completed:
+        assert trial["value"] == pytest.approx(20 + trial["params"]["h0"] / 10)
+
+
+def test_a_member_that_misses_a_round_waits_for_the_rest_and_rounds_have_an_end(hpd):
+    miss = "os.environ['HPD_TRIAL'] + os.environ['HPD_ATTEMPT'] == '00' and step == 5"
+    body = f"save(5); {miss} and exit('MemoryError'); hpd.report(step=step, score=score)"
+    pbt = {"population": 2, "interval": 5, "rounds": 3}
+    trials = hpd.study(ORDERS.replace("BODY", body), **QUADRATIC, pbt=pbt)
+    assert [trial["parent"]["step"] for trial in trials[2:]] == [10]
+    assert [trial["step"] for trial in trials if trial["state"] == "completed"] == [15, 15]
+
+
 BART = """
 import json, os, torch
 from transformers import BartConfig, BartForConditionalGeneration, HfArgumentParser
@@ -158,6 +203,8 @@ def test_an_unchanged_seq2seq_script_on_two_ranks_outlasts_a_kill_inside_its_bud
         is_over.set()
         watcher.join()
     assert 8e6 < max(peaks) <= 18e6
+    left = on_disk(bench.home / "studies/1/trials")
+    assert left == bench.status(study)["checkpoints_size"] < 3 * 2.5e6
     trials, seen = bench.trials(study), list(map(json.loads, bench.read("seen").splitlines()))
     assert len(seen) == 4 * 9
     for number, step, rate, decay in seen:

@@ -84,3 +84,15 @@ def test_a_trainer_on_two_ranks_is_stopped_at_an_evaluation(bench):
     assert endings(trials) == ["completed", 4]
     assert bench.read("after") == "xx"
     assert [trial["checkpoint"] is None for trial in trials] == [False, True]
+
+
+def test_a_baseline_before_resuming_is_not_judged_again(hpd):
+    text = """
+    import hpd, os
+    hpd.report(loss=9 + (os.environ["HPD_ATTEMPT"] == "1"))
+    if not hpd.last_checkpoint() and os.environ["HPD_TRIAL"] == "1":
+        with hpd.checkpoint(1): pass
+        exit("MemoryError")
+    """
+    trials = hpd.study(text, metric="loss", run_cap=2, max_concurrent=1, early_terminate="asha")
+    assert [trial["state"] for trial in trials] == ["completed"] * 2

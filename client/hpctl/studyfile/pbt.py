@@ -12,6 +12,7 @@ from hpd.protocol.spec import Constant, Parameter, Pbt
 SYNONYMS = {
     "population": "population_size pop_size n_population num_members members",
     "interval": "perturbation_interval perturb_interval exploit_interval length_per_round",
+    "rounds": "max_rounds num_rounds generations",
     "quantile": "quantile_fraction truncate_fraction truncation_threshold",
     "resample": "resample_probability resample_prob",
     "factors": "perturbation_factors perturb_factors perturb_factor",
@@ -57,6 +58,7 @@ def read_pbt(study: Mapping[str, Node], parameters: Sequence[Parameter]) -> Pbt:
         usual.population,
         keys["interval"].whole(1),
         mutations,
+        rounds=keys["rounds"].whole(1) if "rounds" in keys else usual.rounds,
         quantile=_quantile(keys["quantile"]) if "quantile" in keys else usual.quantile,
         resample=_chance(keys["resample"]) if "resample" in keys else usual.resample,
         factors=_factors(keys["factors"]) if "factors" in keys else usual.factors,

@@ -46,6 +46,7 @@ def watch_training(module: ModuleType) -> None:
             search.folder and os.environ.get("HPD_REDIRECT_OUTPUT") == "1"
         )
         if "HPD_CHANNEL" not in os.environ or _calls > 1 or is_in_place_search:
+            _unmark(self.args.output_dir)
             return train(self, resume_from_checkpoint, *rest, **named)
         current = Training(self)
         try:
@@ -82,6 +83,8 @@ class Training:
     def resume(self) -> str | None:
         path = _complete(os.environ.get("HPD_RESUME", ""))
         if path is None:
+            if (offered := os.environ.get("HPD_RESUME")) and not os.path.isdir(offered):
+                leaving.lost(offered)
             return None
         with open(os.path.join(path, MARK)) as file:
             mark = json.load(file)
@@ -99,10 +102,6 @@ class Training:
         self.mark, self._began_at = mark, mark["step"]
         if evaluations is not None:
             evaluations[0] = self._evaluated_at = mark["evaluations"]
-        if any(hasattr(x, "from_state") for x in self.trainer.callback_handler.callbacks):
-            self.trainer.args.restore_callback_states_from_checkpoint = (
-                True  # EarlyStopping's count
-            )
         if channel.is_spokesman():
             channel.send("resumed", step=mark["step"])
         return path
@@ -111,8 +110,8 @@ class Training:
         if event == "on_train_begin":
             channel.send("stage", name="resumable")
             self.settings = self.settings or retuning.settings(self.trainer)
-            if self.mark and leaving.interval():  # it may be a donor's, or long deleted
-                state.best_model_checkpoint = state.best_metric = state.best_global_step = None
+            if self.mark:
+                self._take_over(state)
         elif event in ("on_step_end", "on_epoch_end"):
             self._consider_leaving(event, args, state, control)
 
@@ -166,6 +165,18 @@ class Training:
             evaluations[0] if is_counted and evaluations else int(state.global_step), self._is_round
         )
 
+    def _take_over(self, state: Any) -> None:
+        """Trainer's way to restore callbacks makes them anew, which a subclass may not allow."""
+        for callback in self.trainer.callback_handler.callbacks:
+            saved = (getattr(state, "stateful_callbacks", None) or {}).get(type(callback).__name__)
+            if isinstance(saved, dict):
+                vars(callback).update(saved.get("attributes", {}))
+        best = state.best_model_checkpoint
+        if leaving.interval() and not (
+            best and os.path.isdir(best) and saving.is_in_trial_folder(best)
+        ):
+            state.best_model_checkpoint = state.best_global_step = None  # a donor's, or deleted
+
     def _consider_leaving(self, event: str, args: Any, state: Any, control: Any) -> None:
         if event == "on_step_end":
             self._is_round = evaluations is None and leaving.is_at_a_round(
@@ -203,13 +214,26 @@ def _agreed(wish: bool, args: Any) -> bool:
     return bool(shared.item())
 
 
+def _unmark(folder: str) -> None:
+    """A later `train` call, as for the next fold, may write over the first one's checkpoints."""
+    if "HPD_CHANNEL" in os.environ:
+        for mark in _marks_in(folder):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(mark)
+            durable.sync(os.path.dirname(mark))
+
+
+def _marks_in(folder: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(folder), "checkpoint-*", MARK))
+
+
 def _complete(path: str) -> str | None:
     if not path or os.path.exists(os.path.join(path, MARK)):
         return path or None
     if os.path.isdir(path):
         return None
     # Trainer deleted it for a newer one, of which the news was lost with the machine.
-    marks = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "checkpoint-*", MARK))
+    marks = _marks_in(os.path.dirname(path))
     return os.path.dirname(max(marks, key=os.path.getmtime)) if marks else None
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from hpd.trial import codec
 from hpd.trial.process import libc
 from hpd.trial.shim import shapes
+from hpd.trial.shim.steps import Steps
 
 MOST_NAMES = 1000
 LONGEST_NAME = 200
@@ -36,6 +37,7 @@ class Journal:
         self._added: set[tuple[object, ...]] = set()
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
+        self.steps = Steps(wanted[-1] if wanted else None)
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
         # While merging: the last, lowest and highest value of each name, each with its step and
@@ -83,6 +85,7 @@ class Journal:
         values = {name: value for name, value in values.items() if self._counts(name, printed)}
         if not values:
             return
+        self.steps.on_report(step, values)
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")

@@ -21,7 +21,7 @@ from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.news import NewsDesk
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.stalls import Stalls
-from hpd.trial.shim.verdicts import Verdicts
+from hpd.trial.shim.verdicts import Verdicts, answer
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
 LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
@@ -251,10 +251,13 @@ class Supervisor:
 
     def _drain_output(self) -> None:
         for pipe in list(self._pipes):
-            while self._read_output(pipe):
-                pass
+            for _ in range(64):  # bounded, as another process may print without end
+                if not self._read_output(pipe):
+                    break
 
     def _read_output(self, pipe: int) -> bool:
+        if pipe not in self._pipes:
+            return False
         try:
             data = os.read(pipe, _CHUNK)
         except BlockingIOError:
@@ -266,6 +269,9 @@ class Supervisor:
         self._output.take(data, has_metrics=self._pipes[pipe])
         self._stalls.spoke()
         self._publish_soon()
+        if self._journal.steps.due and not self._is_leaving:  # it has printed what was awaited
+            self._pause_if_due()
+            self._stop("request")
         return True
 
     def _accept(self) -> None:
@@ -316,6 +322,14 @@ class Supervisor:
             was_held = self._verdicts.release(message["is_pruned"])
             if message["is_pruned"] and not self._is_leaving:
                 self._let_leave() if was_held else self._stop("request")
+        elif kind in ("may pause", "saving"):
+            self._drain_output()
+            steps = self._journal.steps
+            if kind == "saving":
+                steps.before_next_checkpoint()
+            else:
+                steps.offer(int(message["step"]), bool(message["is_round"]))
+            answer(peer, self._pause_if_due())
         elif kind == "news":
             self._news.post(message)
         elif kind == "listen":
@@ -325,6 +339,8 @@ class Supervisor:
             self._set_waiting(False)
         else:
             self._stalls.spoke()
+            if kind == "checkpoint":
+                self._drain_output()  # what was printed before it belongs before it
             self._journal.take(message)
             self._follow_up(peer, message)
 
@@ -332,9 +348,18 @@ class Supervisor:
         kind = message["type"]
         if kind == "searching":
             self._set_waiting(True)
+        if kind == "stage" and message["name"] == "resumable":
+            self._drain_output()
+            self._journal.steps.on_resumable()
+        if kind == "checkpoint":
+            self._journal.steps.on_checkpoint()
+        if kind == "report" and message.get("may_pause") and self._pause_if_due():
+            answer(peer, True)
+            return
         if kind == "pausing" or (kind == "concluded" and message["state"] == "pruned"):
             self._let_leave()
-        is_asking = message.get("waits") and self._verdicts.hold(peer, bool(self._daemons))
+        can_ask = bool(self._daemons) and bool(message.get("is_judged"))
+        is_asking = message.get("waits") and self._verdicts.hold(peer, can_ask)
         if is_asking:
             self._journal.flush(everything=True)
             self._journal.add("asking")
@@ -342,6 +367,13 @@ class Supervisor:
             self._publish()  # someone waits for it
         if kind == "checkpoint" and not self._daemons and self._journal.flush():
             os.fsync(self._journal.fd)
+
+    def _pause_if_due(self) -> bool:
+        due = self._journal.steps.due
+        if due and not self._is_leaving:
+            self._journal.take({"type": "pausing", **due})
+            self._let_leave()
+        return due is not None
 
     def _let_leave(self) -> None:
         """The first rank ends by itself, and the others follow."""

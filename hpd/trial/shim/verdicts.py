@@ -21,7 +21,7 @@ class Verdicts:
         """Says whether the daemon is to be asked. If not, the trial has been let go."""
         now = time.monotonic()
         if not can_ask or (self._count > _ALWAYS and self._spent > (now - self._began) * _SHARE):
-            _answer(peer, False)
+            answer(peer, False)
             return False
         self._held.append(peer)
         self._count, self._since = self._count + 1, now
@@ -32,10 +32,10 @@ class Verdicts:
         held, self._held = self._held, []
         self._spent += (time.monotonic() - self._since) * bool(held)
         for peer in held:
-            _answer(peer, is_pruned)
+            answer(peer, is_pruned)
         return bool(held)
 
 
-def _answer(peer: socket.socket, is_pruned: bool) -> None:
+def answer(peer: socket.socket, is_to_leave: bool) -> None:
     with contextlib.suppress(OSError):
-        peer.send(b"1" if is_pruned else b"0", socket.MSG_NOSIGNAL)
+        peer.send(b"1" if is_to_leave else b"0", socket.MSG_NOSIGNAL)
