@@ -87,7 +87,8 @@ def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
             except Unanswered:
                 raise
             except NoDaemon:
-                running = orphans.count(home)
+                # A daemon that is just starting has yet to take in their results.
+                running = orphans.count(home) or told * _is_locked(home)
             if not running:
                 yield
                 return

@@ -1,5 +1,6 @@
 """The daemon's life, from taking its home to leaving it."""
 
+import asyncio
 import contextlib
 import fcntl
 import logging
@@ -7,6 +8,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable
+from typing import Any
 
 import anyio
 from anyio.abc import SocketListener
@@ -72,6 +74,13 @@ def _settle_in(home: Home) -> None:
         raise AlreadyRunning(f"A daemon is already running for {home.path}.") from None
 
 
+def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # anyio wakes a socket's reader even if it was cancelled just then, which does no harm.
+    is_late = isinstance(context.get("exception"), asyncio.InvalidStateError)
+    if not (is_late and "Future.set_result" in context["message"]):
+        loop.default_exception_handler(context)
+
+
 class _Daemon:
     def __init__(
         self, home: Home, options: Options, db: Database, disk: Disk, notifier: Notifier
@@ -81,6 +90,7 @@ class _Daemon:
         self._runtimes = Runtimes(home.runtimes)
 
     async def run(self, on_ready: Callable[[PoolView], None]) -> None:
+        asyncio.get_running_loop().set_exception_handler(_on_loop_error)
         options, path = self._options, self._home.socket
         source = await open_source(options.gpus, options.simulate_gpus, os.environ, strict=False)
         try:

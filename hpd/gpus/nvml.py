@@ -37,7 +37,7 @@ def main() -> None:
     reader = _Reader()
     if problem is None:
         reader.read()  # distances are found at the second reading
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(ConnectionError):
         while os.read(0, 1):
             sys.stdout.buffer.write(framing.encode(problem or reader.read()))
             sys.stdout.buffer.flush()

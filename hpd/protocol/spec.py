@@ -91,11 +91,11 @@ class Pbt(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     population: int
     interval: int  # steps from one round to the next
     mutations: list[Parameter] = []  # a clone keeps its donor's values of the rest
-    rounds: int = 1000  # after which members end, even if their script would go on
     quantile: float = 0.25
     resample: float = 0.25
     factors: tuple[float, ...] = (0.8, 1.2)
     initial: list[dict[str, Any]] = []  # for the first members, by dotted name; the rest is drawn
+    rounds: int = 1000  # after which members end, even if their script would go on
 
 
 class Checkpoints(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -38,7 +38,9 @@ def holds(now, then):
 def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, version):
     then = json.loads((HOMES / f"v{version}.json").read_text())
     restore(bench, version)
-    reports = bench.query("SELECT * FROM reports")
+    reports = bench.query(
+        "SELECT * FROM reports WHERE (study, trial) != (3, 2)"
+    )  # that one runs again
     bench.write("train.py", SCRIPT)
     bench.touch("never")
     bench.start("--simulate-gpus=2x8GiB")

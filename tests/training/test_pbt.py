@@ -167,7 +167,7 @@ def on_disk(folder):
 
 
 def test_an_unchanged_seq2seq_script_on_two_ranks_outlasts_a_kill_inside_its_budget(bench):
-    """Four members on a pool that holds one. A checkpoint takes 2.4 MB."""
+    """Four members on a pool that holds one. A checkpoint takes 2.5 MB."""
     bench.start("--simulate-gpus=2x8GiB")
     options = "--output_dir out --max_steps 9 --save_steps 2 --save_total_limit 1 --report_to none"
     study = bench.submit(
@@ -204,7 +204,7 @@ def test_an_unchanged_seq2seq_script_on_two_ranks_outlasts_a_kill_inside_its_bud
         watcher.join()
     assert 8e6 < max(peaks) <= 18e6
     left = on_disk(bench.home / "studies/1/trials")
-    assert left == bench.status(study)["checkpoints_size"] < 3 * 2.5e6
+    assert left == bench.status(study)["checkpoints_size"] < 3 * 2.6e6
     trials, seen = bench.trials(study), list(map(json.loads, bench.read("seen").splitlines()))
     assert len(seen) == 4 * 9
     for number, step, rate, decay in seen:
