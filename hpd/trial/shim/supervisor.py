@@ -18,13 +18,11 @@ from hpd.trial import codec, durable, sockets
 from hpd.trial.shim import family
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.news import NewsDesk
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.stalls import Stalls
-from hpd.trial.shim.verdicts import Verdicts, answer
+from hpd.trial.shim.steering import Steering
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
-LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
 #: What a message of the wrong shape raises.
 GARBLED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
@@ -59,13 +57,13 @@ class Supervisor:
         self._stall: str | None = None
         self._grouped = False
         self._ram = 0
-        self._news, self._verdicts = NewsDesk(), Verdicts()
-        self._is_leaving = self._was_told_to_stop = False
+        self._steering = Steering(journal, self)
+        self._was_told_to_stop = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
-        self._set_waiting(False)
-        self._set_timer(self._look, 0.2)
+        self.set_waiting(False)
+        self.set_timer(self._look, 0.2)
 
         self._selector = selectors.DefaultSelector()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -94,7 +92,7 @@ class Supervisor:
         for peer in list(self._peers):
             while self._read_peer(peer):
                 pass
-        self._drain_output()
+        self.drain_output()
         self._output.finish()
         self._journal.flush(everything=True)
         self._wait_for_own_signal()
@@ -169,7 +167,7 @@ class Supervisor:
     @property
     def _is_ending(self) -> bool:
         is_done = len(self._statuses) == len(self._ranks) or any(self._statuses.values())
-        has_left = self._is_leaving and self._ranks[0] in self._statuses
+        has_left = self._steering.is_leaving and self._ranks[0] in self._statuses
         return is_done or has_left or self._stopped_for is not None
 
     def _reap(self) -> bool:
@@ -184,7 +182,7 @@ class Supervisor:
             if pid in self._ranks:
                 self._statuses.setdefault(pid, os.waitstatus_to_exitcode(status))
                 if self._is_ending:
-                    self._set_timer(self._end_family, LINGER)
+                    self.set_timer(self._end_family, LINGER)
 
     def _look(self) -> None:
         if self._is_ending:
@@ -203,53 +201,53 @@ class Supervisor:
         self._stall = self._stalls.check(pids)
         if self._stall:
             self._save_stacks()
-            self._stop("stall")
-        self._set_timer(self._look, min(max((self._order["stall_timeout"] or 60) / 8, 0.25), 1))
+            self.stop("stall")
+        self.set_timer(self._look, min(max((self._order["stall_timeout"] or 60) / 8, 0.25), 1))
 
     def _save_stacks(self) -> None:
         heading = f"\n[hpd: stalled: {self._stall}]\n".encode()
         self._output.take(heading, has_metrics=False)
         of_ranks = self._stalls.dump()
-        self._drain_output()
+        self.drain_output()
         self._output.take(of_ranks, has_metrics=False)
         with contextlib.suppress(OSError), open(self._order["stacks"], "wb") as file:
             file.write(self._output.tail.rpartition(heading)[2])
 
-    def _stop(self, cause: str) -> None:
+    def stop(self, cause: str) -> None:
         if not self._is_ending:
             self._stopped_for = cause
             self._end_family()
 
     def _time_out(self) -> None:
-        self._stop("timeout")
+        self.stop("timeout")
 
     def _end_family(self) -> None:
         family.signal_all(self._signal)
         # SIGKILL is repeated, since a process may fork between being listed and being killed.
-        self._set_timer(self._end_family, GRACE if self._signal == signal.SIGTERM else _TICK)
+        self.set_timer(self._end_family, GRACE if self._signal == signal.SIGTERM else _TICK)
         self._signal = signal.SIGKILL
 
-    def _set_timer(self, action: Callable[[], None], delay: float) -> None:
+    def set_timer(self, action: Callable[[], None], delay: float) -> None:
         self._timers.setdefault(action, time.monotonic() + delay)
 
     def _watch(self, source: int | socket.socket, action: Callable[[], object]) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
     def _publish_soon(self) -> None:
-        self._set_timer(self._publish, _TICK)
+        self.set_timer(self.publish, _TICK)
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         if not self._journal.flush():
-            self._set_timer(self._publish_soon, 0.5)
+            self.set_timer(self._publish_soon, 0.5)
         for daemon in self._daemons:
             with contextlib.suppress(OSError):  # a full socket has wake-ups enough in it
                 daemon.send(b"!", socket.MSG_NOSIGNAL)
 
     def _on_signals(self) -> None:
         if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
-            self._stop("signal")
+            self.stop("signal")
 
-    def _drain_output(self) -> None:
+    def drain_output(self) -> None:
         for pipe in list(self._pipes):
             for _ in range(64):  # bounded, as another process may print without end
                 if not self._read_output(pipe):
@@ -269,9 +267,7 @@ class Supervisor:
         self._output.take(data, has_metrics=self._pipes[pipe])
         self._stalls.spoke()
         self._publish_soon()
-        if self._journal.steps.due and not self._is_leaving:  # it has printed what was awaited
-            self._pause_if_due()
-            self._stop("request")
+        self._steering.on_output()
         return True
 
     def _accept(self) -> None:
@@ -299,7 +295,7 @@ class Supervisor:
             self._selector.unregister(peer)
             self._daemons.discard(peer)
             if not self._daemons:
-                self._verdicts.release(is_pruned=False)
+                self._steering.let_go()
             del self._peers[peer]
             peer.close()
         self._publish_soon()
@@ -311,81 +307,25 @@ class Supervisor:
             self._daemons.add(peer)
         elif kind == "stop":
             self._was_told_to_stop = True
-            self._stop("request")
+            self.stop("request")
         elif kind == "busy":
             self._stalls.worked()
         elif kind == "grouped":
             self._grouped = True
         elif kind == "exception":
             self._exceptions[sockets.peer(peer)[0]] = str(message["text"])[:2000], time.monotonic()
-        elif kind == "verdict":
-            was_held = self._verdicts.release(message["is_pruned"])
-            if message["is_pruned"] and not self._is_leaving:
-                self._let_leave() if was_held else self._stop("request")
-        elif kind in ("may pause", "saving"):
-            self._drain_output()
-            steps = self._journal.steps
-            if kind == "saving":
-                steps.before_next_checkpoint()
-            else:
-                steps.offer(int(message["step"]), bool(message["is_round"]))
-            answer(peer, self._pause_if_due())
-        elif kind == "news":
-            self._news.post(message)
-        elif kind == "listen":
-            self._news.listen(peer)
-        elif kind == "returned":
-            self._drain_output()
-            self._set_waiting(False)
         else:
-            self._stalls.spoke()
-            if kind == "checkpoint":
-                self._drain_output()  # what was printed before it belongs before it
-            self._journal.take(message)
-            self._follow_up(peer, message)
+            if peer not in self._daemons:
+                self._stalls.spoke()
+            self._steering.obey(peer, message)
 
-    def _follow_up(self, peer: socket.socket, message: dict[str, Any]) -> None:
-        kind = message["type"]
-        if kind == "searching":
-            self._set_waiting(True)
-        if kind == "stage" and message["name"] == "resumable":
-            self._drain_output()
-            self._journal.steps.on_resumable()
-        if kind == "checkpoint":
-            self._journal.steps.on_checkpoint()
-        if kind == "report" and message.get("may_pause") and self._pause_if_due():
-            answer(peer, True)
-            return
-        if kind == "pausing" or (kind == "concluded" and message["state"] == "pruned"):
-            self._let_leave()
-        can_ask = bool(self._daemons) and bool(message.get("is_judged"))
-        is_asking = message.get("waits") and self._verdicts.hold(peer, can_ask)
-        if is_asking:
-            self._journal.flush(everything=True)
-            self._journal.add("asking")
-        if is_asking or kind in ("searching", "wanted", "returning"):
-            self._publish()  # someone waits for it
-        if kind == "checkpoint" and not self._daemons and self._journal.flush():
-            os.fsync(self._journal.fd)
+    @property
+    def has_daemon(self) -> bool:
+        return bool(self._daemons)
 
-    def _pause_if_due(self) -> bool:
-        due = self._journal.steps.due
-        if due and not self._is_leaving:
-            self._journal.take({"type": "pausing", **due})
-            self._let_leave()
-        return due is not None
-
-    def _let_leave(self) -> None:
-        """The first rank ends by itself, and the others follow."""
-        self._is_leaving = True
-        self._set_timer(self._insist, LEAVING_TIME)
-
-    def _insist(self) -> None:
-        self._stop("request")
-
-    def _set_waiting(self, is_waiting: bool) -> None:
+    def set_waiting(self, is_waiting: bool) -> None:
         """A driver neither times out nor stalls while its trials run."""
         self._is_waiting = self._output.is_hearsay = is_waiting
         self._timers.pop(self._time_out, None)
         if not is_waiting and self._order["timeout"] is not None:
-            self._set_timer(self._time_out, self._order["timeout"])
+            self.set_timer(self._time_out, self._order["timeout"])

@@ -27,6 +27,10 @@ class Verdicts:
         self._count, self._since = self._count + 1, now
         return True
 
+    def waited(self) -> float:
+        """Seconds since the last one was held."""
+        return time.monotonic() - self._since
+
     def release(self, is_pruned: bool) -> bool:
         """Says whether anyone was waiting."""
         held, self._held = self._held, []
