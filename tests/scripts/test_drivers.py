@@ -1,5 +1,7 @@
 """A script that runs its own search, among other work and through crashes."""
 
+import json
+
 import pytest
 
 from tests.scripts.test_optuna import SIMPLE, script
@@ -213,3 +215,21 @@ def test_a_script_behind_a_wrapper_keeps_its_split_when_it_runs_again(hpd, job):
     hpd.touch("go")
     hpd.ctl("retry", study["id"])
     assert hpd.json("wait", study["id"])["counts"] == {"completed": 2}
+
+
+def test_a_notebooks_search_runs_as_trials_of_the_cells_as_they_were_submitted(hpd, job):
+    def save(value):
+        sources = [
+            f"import optuna, threading\n%matplotlib inline\nlock = threading.Lock(){GATE}",
+            f"def objective(trial):\n    with lock:\n        return {value}",
+            "wait_for('go')\nstudy = optuna.create_study()\nstudy.optimize(objective, n_trials=2)",
+        ]
+        cells = [{"cell_type": "code", "source": source} for source in sources]
+        (hpd.work / "search.ipynb").write_text(json.dumps({"nbformat": 4, "cells": cells}))
+
+    save(1)
+    study = hpd.json("submit", "search.ipynb")
+    save(2)
+    hpd.touch("go")
+    hpd.ctl("wait", study["id"])
+    assert [trial["value"] for trial in job.trials()] == [1, 1]

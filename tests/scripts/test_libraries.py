@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 ENCODER = """
 import os
 from datasets import Dataset
@@ -46,7 +48,11 @@ def test_sentence_transformers_searches_on_two_ranks(bench, job):
     assert bench.read("best-0") == bench.read("best-1") == str(bench.json("best", "1")["value"])
 
 
-def test_setfit_searches_and_then_trains_with_the_best(hpd, job):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_setfit_searches_and_then_trains_with_the_best(bench, job, ranks):
+    bench.start("--simulate-gpus=2x8GiB")
+    if ranks > 1:  # or they would both make it
+        bench.run("python", bench.write("make.py", ENCODER), env=OFFLINE)
     search = """
     from setfit import SetFitModel, Trainer, TrainingArguments
 
@@ -62,11 +68,11 @@ def test_setfit_searches_and_then_trains_with_the_best(hpd, job):
     best = trainer.hyperparameter_search(hp_space=space, n_trials=2, direction="maximize")
     trainer.apply_hyperparameters(best.hyperparameters, final_model=True)
     trainer.train()
-    open("best", "w").write(str(best.objective))
+    print(best.objective, file=open("best", "a"), flush=True)
     """
-    job.run(ENCODER + textwrap.dedent(search), env=OFFLINE)
+    job.run(ENCODER + textwrap.dedent(search), f"--gpus={ranks}", env=OFFLINE)
     assert job.states() == ["completed"] * 2
-    assert hpd.read("best") == str(hpd.json("best", "1")["value"])
+    assert bench.read("best").split() == [str(bench.json("best", "1")["value"])] * ranks
 
 
 def test_a_keras_script_that_leaks_has_its_memory_back_for_each_trial(bench, job, install_gpus):

@@ -36,14 +36,16 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
         _drive(original, study, None, given, taker)
         return
     obstacle = unfit(study)
-    if studies.has_process_group():
+    # SetFit has a Trainer of its own, which forms a group but whose ranks all come here.
+    is_setfit = str(getattr(objective, "__module__", "")).startswith("setfit.")
+    if studies.has_process_group() and not is_setfit:
         obstacle = "it has formed a process group, and so leads its ranks through the search itself"
     meaning = calls.meaning(obstacle)
     if meaning == "in place":
         original(*arguments, **options)
-    elif meaning == "follow":
+    elif meaning == "follow" and not studies.has_process_group():
         calls.leave(0)  # one rank is enough to drive
-    elif meaning == "replay":
+    elif meaning in ("replay", "follow"):
         calls.replay(objective, functools.partial(_take_result, study))
     elif meaning == "trial":
         run = Run(objective, objective_names(study))
