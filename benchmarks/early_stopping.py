@@ -3,6 +3,7 @@
 Run it as `python -m benchmarks.early_stopping`.
 """
 
+import itertools
 import json
 import statistics
 from pathlib import Path
@@ -13,6 +14,7 @@ from benchmarks.harness import Workspace, daemon
 
 DEMO = Path(__file__).parents[1] / "examples/digits"
 SEEDS = range(6)
+RULES = {"unpruned": None, **{f"eta {x}": {"type": "asha", "eta": x} for x in (3, 4)}}
 
 
 def search(workspace: Workspace, seed: int, **more: object) -> tuple[float, int]:
@@ -25,18 +27,19 @@ def search(workspace: Workspace, seed: int, **more: object) -> tuple[float, int]
 
 
 def main() -> None:
-    rows = []
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in RULES}
     with daemon("--gpus=none", "--cpus=2") as workspace:
         (workspace.folder / "train.py").write_text((DEMO / "train.py").read_text())
-        print("seed  unpruned (steps)  ASHA (steps)")
-        for seed in SEEDS:
-            whole, pruned = search(workspace, seed), search(workspace, seed, early_terminate="asha")
-            rows.append((*whole, *pruned))
-            print("{:4}  {:.4f} ({:5})    {:.4f} ({:5})".format(seed, *rows[-1]), flush=True)
-    best, steps, best_pruned, steps_pruned = zip(*rows, strict=True)
-    for name, values in (("unpruned", best), ("ASHA", best_pruned)):
-        print(f"{name}: {statistics.mean(values):.4f}, deviation {statistics.stdev(values):.4f}")
-    print(f"ASHA trained {sum(steps_pruned) / sum(steps):.0%} of the steps")
+        for seed, (name, rule) in itertools.product(SEEDS, RULES.items()):
+            results[name].append(search(workspace, seed, early_terminate=rule))
+            print(
+                "seed {}, {}: {:.4f} in {} steps".format(seed, name, *results[name][-1]), flush=True
+            )
+    whole = sum(steps for _, steps in results["unpruned"])
+    for name, runs in results.items():
+        best, steps = zip(*runs, strict=True)
+        spread = f"{statistics.mean(best):.4f}, deviation {statistics.stdev(best):.4f}"
+        print(f"{name}: {spread}, on {sum(steps) / whole:.0%} of the steps")
 
 
 if __name__ == "__main__":
