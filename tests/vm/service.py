@@ -122,6 +122,7 @@ def watchdog(user):
 
 def oom(user):
     """The kernel's OOM killer takes one trial, which runs again. The service and the rest go on."""
+    user.drop_in("WatchdogSec=0")  # an emulated machine can thrash for longer than its period
     bystander, daemon = HeldTrial(user, "bystander"), user.await_service()
     hog = HeldTrial(user, "hog", "--hog")
     until("the hog is dead", lambda: not user.is_alive(hog.pid))
@@ -130,6 +131,7 @@ def oom(user):
     bystander.completes()
     hog.completes(after=["host_oom"])
     same(user.await_service(), daemon)
+    user.drop_in(None)
 
 
 def reboot(user):
