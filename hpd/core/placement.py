@@ -90,6 +90,8 @@ def is_largest(
     sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
     if len(sizes) < count:
         return True
+    if card.parked.keys() - {study}:  # another study's driver will end, or be made to
+        return False
     # A desktop will not give its memory back, nor will the system where memory is unified.
     lasting = sum(process.memory or 0 for process in card.others if process.graphics)
     lasting += unexplained(card.card) if card.card.unified else 0

@@ -58,15 +58,9 @@ class DrivenWorld(World):
         return {} if is_job else super().params_of(study, number)
 
     def crowd(self, attempt, index):
-        """Its own driver is always there, and others' count for as much as a desktop."""
-        others = {
-            key
-            for key in super().crowd(attempt, index)
-            if key.study != attempt.study or key.trial != JOB
-        }
-        waiting = {key for key in others if key in self.serials}
-        is_little = sum(self.processes[key].memory for key in waiting) <= 2.4 * GIB
-        return others - waiting if is_little else others
+        """Its own driver is always there."""
+        others = super().crowd(attempt, index)
+        return {key for key in others if key.study != attempt.study or key.trial != JOB}
 
     def finish(self, attempt, process):
         if attempt.trial == JOB:

@@ -81,6 +81,7 @@ def _submit(user, name, planned, seed=0, prefix=""):
         "metric": "score",
         "parameters": {"x": {"min": 0.0, "max": 1.0}, "pause": {"min": 0.2, "max": 1.5}},
         "run_cap": planned,
+        "checkpoints": {"keep_best": "all"},
         "resources": {"memory": "64MiB"},  # or the small guest would run one at a time
     }
     user.write(f"{name}.json", json.dumps(spec).encode())

@@ -22,7 +22,9 @@ def losses(user, shown):
             now = {trial["number"]: trial for trial in user.hpctl(f"trials {name}")}
             for trial in trials:
                 found += _in_records(trial, now.get(trial["number"]))
-        found += _in_files(user, trials)
+            found += _in_files(user, name, trials)
+            notes = user.hpctl(f"status {name}")["notes"]
+            found += [Loss("checkpoint", note) for note in notes if "afresh" in note]
     return found
 
 
@@ -40,7 +42,7 @@ def _result(trial):
     return trial["state"], trial["value"], outcomes(trial), trial["checkpoint"]
 
 
-def _in_files(user, trials):
+def _in_files(user, name, trials):
     results = {f"{t['dir']}/result": t for t in trials if t["state"] == "completed"}
     checkpoints = {f"{t['checkpoint']}/state": t for t in trials if t["checkpoint"]}
     if not (paths := [*results, *checkpoints]):
@@ -50,7 +52,10 @@ def _in_files(user, trials):
         attempt = trial["attempts"][-1]["number"]
         if held[path] != {"params": trial["params"], "score": trial["value"], "attempt": attempt}:
             yield Loss("result file", f"{path} holds {held[path]}")
+    latest = {trial["number"]: trial["checkpoint"] for trial in user.hpctl(f"trials {name}")}
     for path, trial in checkpoints.items():
+        if (latest.get(trial["number"]) or "") > trial["checkpoint"]:
+            continue  # hpd deletes one that has a successor
         # One that a later attempt has written again was lost too.
         if held[path] is None or held[path]["attempt"] > trial["attempts"][-1]["number"]:
             yield Loss("checkpoint", f"{path} holds {held[path]}")
