@@ -13,8 +13,8 @@ from hpd.protocol.errors import HpdError
 from hpd.protocol.text import lines
 
 COMMANDS = (
-    *("submit", "ls", "status", "trials", "best", "ancestry", "logs", "why", "gpus"),
-    *("wait", "pause", "resume", "cancel", "retry", "extend", "rm"),
+    *("init", "submit", "top", "ls", "status", "trials", "best", "ancestry", "logs", "why", "gpus"),
+    *("wait", "pause", "resume", "priority", "cancel", "retry", "extend", "rm", "report", "export"),
 )
 
 

@@ -41,6 +41,13 @@ class ReplaceReports(Struct, frozen=True):
     step: int | None
 
 
+class OweNotice(Struct, frozen=True):
+    """Whether the study's `on_end` has yet to be started."""
+
+    study: int
+    is_owed: bool
+
+
 class Decide(Struct, frozen=True):
     study: Study
     standings: list[Standing]
@@ -109,13 +116,17 @@ class Release(Struct, frozen=True):
     lease: Lease
 
 
+class Notify(Struct, frozen=True):
+    study: int
+
+
 class Retire(Struct, frozen=True):
     """Whatever is kept in memory for this study can go."""
 
     study: int
 
 
-Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports | ReplaceReports
+Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports | ReplaceReports | OweNotice
 Effect = (
     Suggest
     | Decide
@@ -128,6 +139,7 @@ Effect = (
     | Inform
     | Release
     | Discard
+    | Notify
     | Retire
 )
 Action = Write | Effect

@@ -123,7 +123,7 @@ def flag_change(state: State, event: CodeChanged) -> list[Action]:
     trial.attempts[-1].changed = event.files[:10]
     text = (
         f"{event.files[0]} has changed since the study was submitted, and hpd could not freeze it. "
-        f"Trial {max(trial.number, 0)} is the first to run other code; `hpctl trials` marks each."
+        f"Trial {trial.shown_number} is the first to run other code; `hpctl trials` marks each."
     )
     return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 

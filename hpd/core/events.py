@@ -113,6 +113,11 @@ class ResumeAsked(Struct, frozen=True):
     max_size: int | None
 
 
+class PriorityAsked(Struct, frozen=True):
+    study: Study
+    priority: int
+
+
 class DrainAsked(Struct, frozen=True):
     begins: bool  # else it is called off
 
@@ -132,6 +137,7 @@ Event = (
     | DrainAsked
     | PauseAsked
     | ResumeAsked
+    | PriorityAsked
     | Decided
     | Discarded
 )

@@ -140,7 +140,7 @@ def _flag_strays(state: State, card: Card) -> list[Action]:
         if card.index not in [*attempt.strayed, *(share.index for share in attempt.lease.cards)]:
             attempt.strayed.append(card.index)
             text = (
-                f"Trial {max(trial.number, 0)} uses GPU {card.index}, which it was not leased. "
+                f"Trial {trial.shown_number} uses GPU {card.index}, which it was not leased. "
                 "Its memory is counted there. Remove whatever sets CUDA_VISIBLE_DEVICES in the "
                 "script."
             )

@@ -196,6 +196,10 @@ class Trial(Struct):
         return str(self.phase.__struct_config__.tag)
 
     @property
+    def shown_number(self) -> int:
+        return max(self.number, 0)
+
+    @property
     def attempt_id(self) -> AttemptId:
         return AttemptId(self.study, self.number, len(self.attempts) - 1)
 

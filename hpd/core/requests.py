@@ -3,9 +3,17 @@
 from msgspec.structs import replace
 
 from hpd.core import keeping, pausing
-from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop, Tell
+from hpd.core.actions import Action, SaveSpec, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
-from hpd.core.events import CancelAsked, ExtendAsked, PauseAsked, ResumeAsked, RetryAsked, Submitted
+from hpd.core.events import (
+    CancelAsked,
+    ExtendAsked,
+    PauseAsked,
+    PriorityAsked,
+    ResumeAsked,
+    RetryAsked,
+    Submitted,
+)
 from hpd.core.notes import add_note
 from hpd.core.records import (
     Cancelled,
@@ -80,6 +88,18 @@ def resume(event: ResumeAsked) -> list[Action]:
     return pausing.resume(study) + keeping.tidy(study)
 
 
+def prioritize(event: PriorityAsked) -> list[Action]:
+    study, driver = event.study, event.study.progress.driver
+    if study.progress.end:
+        raise Refusal(f"{study.spec.name} is over, so its priority no longer matters.")
+    if abs(event.priority) > 2**31:
+        raise Refusal(f"A priority must lie between {-(2**31)} and {2**31}.")
+    study.spec = replace(study.spec, priority=event.priority)
+    if driver:
+        driver.spec = replace(driver.spec, priority=event.priority)
+    return [SaveSpec(study), SaveStudy(study)]
+
+
 def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     study, progress = event.study, event.study.progress
     if progress.driver:
@@ -87,7 +107,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     for trial in event.trials:
         if not isinstance(trial.phase, Failed | Cancelled):
             raise Refusal(
-                f"Trial {max(trial.number, 0)} is {trial.state}. "
+                f"Trial {trial.shown_number} is {trial.state}. "
                 "Only a failed or cancelled trial can be retried."
             )
     was_cut_short = progress.halt is not None and progress.halt.state != "completed"

@@ -23,7 +23,7 @@ def count_in(study: Study, trial: Trial) -> None:
     elif isinstance(trial.phase, Failed) and not (concluded and concluded.expected):
         failures, signature = progress.failures, verdict.signature(trial.phase)
         alike = failures.count == 0 or failures.signature == signature
-        text = f"trial {max(trial.number, 0)}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
+        text = f"trial {trial.shown_number}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
         is_silent = trial.phase.reason.startswith(verdict.NEVER_REPORTED)
         if failures.silent >= SILENT_FAILURES and not is_silent:
             text = failures.latest

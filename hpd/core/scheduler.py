@@ -15,7 +15,7 @@ from hpd.core import (
     rounds,
     watching,
 )
-from hpd.core.actions import Action, Retire, SaveStudy, SaveTrial
+from hpd.core.actions import Action, Notify, OweNotice, Retire, SaveStudy, SaveTrial
 from hpd.core.notes import add_note
 from hpd.core.records import JOB, Halt, Trial
 from hpd.core.state import State, Study
@@ -63,6 +63,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return requests.pause(event)
         case events.ResumeAsked():
             return requests.resume(event)
+        case events.PriorityAsked():
+            return requests.prioritize(event)
         case events.Decided():
             study = state.studies.get(event.study)
             return rounds.apply(study, event) if study else []
@@ -110,4 +112,6 @@ def _retire(state: State, now: float) -> list[Action]:
             study.blocked = None
             del state.studies[study.id]
             actions += [SaveStudy(study), Retire(study.id)]
+            if study.spec.on_end:
+                actions += [OweNotice(study.id, True), Notify(study.id)]
     return actions

@@ -90,7 +90,7 @@ class Study(Struct):
     def label(self, trial: Trial | None) -> str:
         if self.is_driver(trial):
             return f"{self.spec.name}'s script"
-        return f"{self.spec.name} #{max(trial.number, 0) if trial else self.progress.made}"
+        return f"{self.spec.name} #{trial.shown_number if trial else self.progress.made}"
 
     @property
     def has_budget(self) -> bool:

@@ -19,6 +19,7 @@ from hpd.core.records import JOB, Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.node import Node
+from hpd.daemon.notices import Notices
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
 from hpd.protocol.errors import Refusal
@@ -45,6 +46,9 @@ class Engine:
         self._pending: list[actions.Action | Record] = []
         self._has_pending = anyio.Event()
         self._changed = anyio.Event()
+        self._notices = Notices(self)
+        for study in db.owed_notices():
+            tasks.start_soon(self._notices.give, study)
 
     def attach(self, name: str, node: Node) -> None:
         """Adopts whatever the store says is running there."""
@@ -61,6 +65,13 @@ class Engine:
         if not self.fault:
             self._pending += step(self.state, event, time.time())
             self._has_pending.set()
+
+    def record(self, *records: Record) -> None:
+        """For what the scheduler has no part in."""
+        if not self.fault:
+            self._pending += records
+            self._has_pending.set()
+            self.settle()
 
     def carry_out(self, request: Event, *records: Record) -> None:
         """On return it is on disk, with the records. Raises Refusal."""
@@ -164,6 +175,8 @@ class Engine:
                 self.nodes[node].inform(attempt, news)
             case actions.Release(attempt, lease):
                 self.nodes[lease.node].release(attempt, bool(lease.cards))
+            case actions.Notify(study):
+                self._tasks.start_soon(self._notices.give, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
                 self._tasks.start_soon(self.samplers.retire, study)

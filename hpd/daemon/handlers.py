@@ -16,7 +16,7 @@ from hpd import failpoints
 from hpd.core import admission, events
 from hpd.core.records import JOB, Running
 from hpd.core.state import Study
-from hpd.daemon import views
+from hpd.daemon import curves, views, watching
 from hpd.daemon.engine import Engine
 from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
@@ -55,6 +55,9 @@ class Handlers:
                 async with contextlib.aclosing(self._drain()) as progress:
                     async for news in progress:
                         yield news
+            case messages.Watch():
+                async for update in watching.updates(engine, request.focus, self.pool):
+                    yield messages.Watched(update)
             case messages.ListStudies():
                 last = 0
                 while page := engine.db.studies_after(last):
@@ -70,6 +73,11 @@ class Handlers:
                 while trials := engine.db.trials_from(study.id, number):
                     number = trials[-1].number + 1
                     yield messages.Trials([views.trial_view(engine, study, x) for x in trials])
+            case messages.GetSpec():
+                yield messages.Spec(find_study(engine, request.study).spec)
+            case messages.ListCurves():
+                for found in curves.pages(engine, find_study(engine, request.study), request.names):
+                    yield messages.Curves(found)
             case messages.GetBest():
                 yield self._best(find_study(engine, request.study))
             case messages.GetWhy():
@@ -125,13 +133,16 @@ class Handlers:
         | messages.Retry
         | messages.Extend
         | messages.Pause
-        | messages.Resume,
+        | messages.Resume
+        | messages.Prioritize,
         study: Study,
     ) -> events.Event:
         if isinstance(request, messages.Pause):
             return events.PauseAsked(study)
         if isinstance(request, messages.Resume):
             return events.ResumeAsked(study, request.max_size)
+        if isinstance(request, messages.Prioritize):
+            return events.PriorityAsked(study, request.priority)
         if isinstance(request, messages.Extend):
             return events.ExtendAsked(study, request.trials)
         number = request.trial
@@ -218,7 +229,7 @@ class Handlers:
             while True:
                 changed = engine.next_change()
                 engine.settle()
-                running = sum(len(study.running) for study in engine.state.studies.values())
+                running = sum(map(_still_to_end, engine.state.studies.values()))
                 if running != told:
                     yield messages.Draining(told := running)
                 await changed.wait()
@@ -253,6 +264,11 @@ class Handlers:
 
 async def _freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     return await anyio.to_thread.run_sync(freezing.freeze, spec, submitter, abandon_on_cancel=True)
+
+
+def _still_to_end(study: Study) -> int:
+    """The driver of a paused study would wait for ever."""
+    return len(study.running) - bool(study.progress.paused and study.waiting_driver)
 
 
 def _is_being_cancelled(study: Study, number: int | None) -> bool:

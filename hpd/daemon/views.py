@@ -68,6 +68,7 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         checkpoints_size=keeping.used(study),
         checkpoints_budget=progress.max_size,
         round=progress.round if study.spec.pbt else None,
+        priority=study.spec.priority,
         git_commit=progress.code.commit if progress.code else None,
         git_dirty=progress.code.dirty if progress.code else None,
     )
@@ -105,7 +106,7 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
                 else "cancelled by request"
             )
     return TrialView(
-        number=max(trial.number, 0),
+        number=trial.shown_number,
         state="paused" if trial.state == "waiting" and study.progress.paused else trial.state,  # type: ignore[arg-type]
         params=trial.params,
         value=values[0] if values else None,
@@ -171,6 +172,7 @@ def card_views(engine: Engine) -> list[CardView]:
             foreign=account.foreign,
             free=account.free,
             utilization=account.card.utilization,
+            temperature=account.card.temperature,
             trials=[tenant.holder.label for tenant in (*account.tenants, *account.parked.values())],
         )
         for node, books in accounting.accounts(engine.state).items()
@@ -191,9 +193,7 @@ def _why_waiting(study: Study, trial: Trial) -> str | None:
 def why_view(engine: Engine, study: Study) -> WhyView:
     state, reason = _standing(study)
     line = list(islice((x for x in study.waiting.values() if not study.is_driver(x)), LOOKAHEAD))
-    waiting = [
-        Explanation(max(trial.number, 0), _why_waiting(study, trial) or "") for trial in line
-    ]
+    waiting = [Explanation(trial.shown_number, _why_waiting(study, trial) or "") for trial in line]
     if not line and study.blocked and not _is_for_the_script(study):
         waiting = [Explanation(study.progress.made, str(study.blocked))]
     failures: dict[str, Explanation] = {}
@@ -201,7 +201,7 @@ def why_view(engine: Engine, study: Study) -> WhyView:
         assert isinstance(trial.phase, Failed)
         if study.is_driver(trial):
             continue
-        new = Explanation(max(trial.number, 0), trial.phase.reason, 0)
+        new = Explanation(trial.shown_number, trial.phase.reason, 0)
         failures.setdefault(signature(trial.phase), new).count += 1
     reservation = engine.state.reservation
     return WhyView(

@@ -40,6 +40,7 @@ class Card(Struct, frozen=True):
     unified: bool = False  # its memory is the machine's RAM
     distances: dict[str, int] = {}  # to other cards, by UUID; lower is closer
     simulated: bool = False
+    temperature: int | None = None  # Celsius
 
     @property
     def capacity(self) -> int:

@@ -7,7 +7,8 @@ Requests travel without their defaults, so an older daemon refuses only what it 
 from msgspec import Raw, Struct
 
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.protocol.views import BestView, PoolView, StudyView, TrialView, WhyView
+from hpd.protocol.views import BestView, Curve, PoolView, StudyView, TrialView, WhyView
+from hpd.protocol.watching import Focus, Update
 
 VERSION = 1
 
@@ -27,7 +28,7 @@ class Message(Struct, tag=True):
 class _Request(Message, omit_defaults=True, forbid_unknown_fields=True):
     @property
     def may_take_long(self) -> bool:
-        return isinstance(self, Cancel | Remove | Drain) or getattr(self, "follow", False)
+        return isinstance(self, Cancel | Remove | Drain | Watch) or getattr(self, "follow", False)
 
 
 class GetPool(_Request):
@@ -44,6 +45,12 @@ class Submit(_Request):
     notes: list[str] = []
     dry_run: bool = False
     intercept: bool = False  # it is a job, and a search that its script starts is hpd's to run
+
+
+class Watch(_Request):
+    """Answered at once and at each change, for as long as the connection lasts."""
+
+    focus: Focus
 
 
 class ListStudies(_Request):
@@ -66,6 +73,14 @@ class GetStudy(AboutStudy):
 
 class ListTrials(AboutStudy):
     pass
+
+
+class GetSpec(AboutStudy):
+    pass
+
+
+class ListCurves(AboutStudy):
+    names: list[str] | None = None  # of metrics; None for all
 
 
 class GetBest(AboutStudy):
@@ -105,12 +120,17 @@ class Resume(AboutStudy):
     max_size: int | None = None  # a new budget for its checkpoints
 
 
+class Prioritize(AboutStudy):
+    priority: int
+
+
 class Remove(AboutStudy):
     pass
 
 
-Change = Submit | Cancel | Retry | Extend | Pause | Resume | Remove
-Request = Change | GetPool | Drain | ListStudies | GetStudy | ListTrials | GetBest | GetWhy | GetLog
+Change = Submit | Cancel | Retry | Extend | Pause | Resume | Prioritize | Remove
+_Question = GetStudy | GetSpec | ListTrials | ListCurves | GetBest | GetWhy | GetLog
+Request = Change | GetPool | Drain | Watch | ListStudies | _Question
 
 
 class Draining(Message):
@@ -128,6 +148,18 @@ class Studies(Message):
 
 class Trials(Message):
     trials: list[TrialView]
+
+
+class Spec(Message):
+    spec: StudySpec
+
+
+class Curves(Message):
+    curves: list[Curve]  # a long one comes in several pieces, in order
+
+
+class Watched(Message):
+    update: Update
 
 
 class Best(Message):
@@ -151,4 +183,5 @@ class Done(Message):
     pass
 
 
-Answer = Pool | Draining | Studies | Trials | Best | Why | Output | Refused | Done
+_About = Studies | Trials | Spec | Curves | Best | Why | Output
+Answer = Pool | Draining | Watched | _About | Refused | Done

@@ -131,6 +131,7 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     pbt: Pbt | None = None  # with method pbt
     checkpoints: Checkpoints = Checkpoints()
     judged_by: Objective | None = None  # what stopping and PBT go by, if not the objective
+    on_end: list[str] = []  # a command, word for word, to run each time that the study ends
 
     @property
     def yardstick(self) -> Objective | None:

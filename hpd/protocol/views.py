@@ -53,6 +53,15 @@ class TrialView(Struct, kw_only=True):
     parent: ParentView | None = None
 
 
+class Curve(Struct):
+    """The reports of one metric that count for a trial, oldest first."""
+
+    trial: int
+    name: str
+    steps: list[int | None]
+    values: list[float]
+
+
 class BestView(TrialView, kw_only=True):
     command: list[str]
     cwd: str
@@ -79,6 +88,7 @@ class StudyView(Struct):
     checkpoints_size: int = 0
     checkpoints_budget: int | None = None
     round: int | None = None  # how many rounds of PBT have been decided
+    priority: int = 0
 
     @property
     def is_over(self) -> bool:
@@ -115,6 +125,7 @@ class CardView(Struct):
     free: int
     utilization: int | None
     trials: list[str]
+    temperature: int | None = None  # Celsius
 
 
 class PoolView(Struct):

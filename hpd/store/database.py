@@ -1,6 +1,7 @@
 """Reads and writes studies, trials and reports. Nothing counts until `commit` returns."""
 
 import contextlib
+import math
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from msgspec import Struct, msgpack
 
 from hpd.core.actions import (
     DropReports,
+    OweNotice,
     ReplaceReports,
     SaveReport,
     SaveSpec,
@@ -105,6 +107,10 @@ class Database:
                         db.execute("REPLACE INTO code VALUES (?, ?)", (id, archive))
                     case Receipt():
                         self._keep(write)
+                    case OweNotice(id, True):
+                        db.execute("REPLACE INTO notices VALUES (?)", (id,))
+                    case OweNotice(id, False):
+                        db.execute("DELETE FROM notices WHERE study = ?", (id,))
                     case SaveSpec(study):
                         changed = msgpack.encode(study.spec), study.id
                         db.execute("UPDATE studies SET spec = ? WHERE id = ?", changed)
@@ -218,6 +224,25 @@ class Database:
     def trials_in(self, study: int, states: Sequence[str]) -> list[Trial]:
         found = [trial for state in states for trial in self._trials("state = ?", study, state)]
         return sorted(found, key=lambda trial: trial.number)
+
+    def reports(
+        self, study: int, trial: int, name: str, last: int = -1
+    ) -> list[tuple[int | None, float]]:
+        """Steps and values, oldest first: all, or only the last so many."""
+        attempts = "SELECT max(attempt) FROM reports WHERE study = ? AND trial = ?"
+        (newest,) = self._db.execute(attempts, (study, trial)).fetchone()
+        query = (
+            "SELECT step, value FROM reports WHERE (study, trial, attempt, name) = (?, ?, ?, ?) "
+            "ORDER BY number DESC LIMIT ?"
+        )
+        rows: list[tuple[int | None, float | None]] = []
+        for attempt in range(-1 if newest is None else newest, -1, -1):
+            most = last - len(rows) if last >= 0 else -1
+            rows += self._db.execute(query, (study, trial, attempt, name, most))
+        return [(step, math.nan if value is None else value) for step, value in reversed(rows)]
+
+    def owed_notices(self) -> list[int]:
+        return [study for (study,) in self._db.execute("SELECT study FROM notices")]
 
     def _trials(self, condition: str, *arguments: object) -> list[Trial]:
         query = f"SELECT record FROM trials WHERE study = ? AND {condition}"

@@ -59,6 +59,11 @@ _STEPS = [
         archive BLOB NOT NULL
     );
     """,
+    """
+    CREATE TABLE notices (  -- studies that have ended, and whose on_end has yet to be started
+        study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE
+    );
+    """,
 ]
 VERSION = len(_STEPS)
 LOG_SIZE = 8 * 2**20

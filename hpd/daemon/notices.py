@@ -1,0 +1,77 @@
+"""Runs a study's `on_end` command. A crash may repeat it, but never leaves it out."""
+
+import json
+import os
+import subprocess
+from typing import TYPE_CHECKING
+
+import anyio
+
+from hpd.core.actions import OweNotice, SaveStudy
+from hpd.core.records import Completed
+from hpd.core.state import Study
+
+if TYPE_CHECKING:
+    from hpd.daemon.engine import Engine
+
+
+class Notices:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    async def give(self, id: int) -> None:
+        engine = self._engine
+        engine.settle()
+        if (study := engine.db.study(id)) is None:
+            return
+        log = f"{engine.folders.study(id)}/logs/on-end.log"
+        try:
+            process = self._start(study, log) if study.progress.end else None
+        except (OSError, ValueError) as error:
+            process = None
+            self._note(id, f"on_end could not be started: {error}")
+        engine.record(OweNotice(id, False))
+        while process and process.poll() is None:  # not awaited, as a cancel would kill it
+            await anyio.sleep(0.2)
+        if process and process.returncode:
+            self._note(id, f"on_end exited with status {process.returncode}. See {log}")
+
+    def _start(self, study: Study, log: str) -> "subprocess.Popen[bytes]":
+        submitter, _ = self._engine.db.submitter(study.id)
+        own = {os.fsencode(name): os.fsencode(x) for name, x in self._variables(study).items()}
+        os.makedirs(os.path.dirname(log), exist_ok=True)
+        with open(log, "ab") as output:
+            return subprocess.Popen(
+                study.spec.on_end,
+                cwd=submitter.cwd,
+                env=submitter.env | own,
+                umask=submitter.umask,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def _variables(self, study: Study) -> dict[str, str]:
+        end, front = study.progress.end, study.progress.front
+        assert end is not None
+        best = self._engine.db.trial(study.id, front[0].trial) if front else None
+        values = best.phase.values if best and isinstance(best.phase, Completed) else []
+        return {
+            "HPD_STUDY": str(study.id),
+            "HPD_STUDY_NAME": study.spec.name,
+            "HPD_STUDY_STATE": end.state,
+            "HPD_STUDY_REASON": (end.reason or "").replace("\0", ""),
+            "HPD_STUDY_DIR": self._engine.folders.study(study.id),
+            "HPD_BEST_TRIAL": str(best.shown_number) if best else "",
+            "HPD_BEST_VALUE": str(values[0]) if values else "",
+            "HPD_BEST_PARAMS": json.dumps(best.params) if best else "",
+            "HPD_BEST_CHECKPOINT": (best and best.checkpoint) or "",
+        }
+
+    def _note(self, id: int, text: str) -> None:
+        engine = self._engine
+        engine.settle()
+        if study := engine.state.studies.get(id) or engine.db.study(id):
+            study.progress.notes["on_end"] = text
+            engine.record(SaveStudy(study))
