@@ -24,8 +24,8 @@ def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
     Trials run in the current directory, with the current environment. Notes go to stderr.
 
     The options are those of `hpctl submit`, and overrule the file or dict: name, gpus, ranks,
-    gpu_memory, cpus, memory, max_concurrent, priority, timeout, stall_timeout, warm_start and
-    intercept.
+    gpu_memory, cpus, memory, max_concurrent, priority, timeout, stall_timeout, warm_start,
+    intercept and on_end.
     """
     (view,) = ask(_request(work, options), Studies).studies
     for note in view.notes:

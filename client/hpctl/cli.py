@@ -1,9 +1,9 @@
 """The `hpctl` command. Each subcommand's module loads only when it is used, for a quick start."""
 
+import gc
 import importlib
 import io
 import os
-import signal
 import sys
 
 import click
@@ -15,7 +15,21 @@ from hpd.protocol.text import lines
 COMMANDS = (
     *("init", "submit", "top", "ls", "status", "trials", "best", "ancestry", "logs", "why", "gpus"),
     *("wait", "pause", "resume", "priority", "cancel", "retry", "extend", "rm", "report", "export"),
+    *("schema", "completion"),
 )
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_SYNONYMS = {
+    "list": "ls",
+    "ps": "ls",
+    "run": "submit",
+    "show": "status",
+    "watch": "top",
+    "stop": "cancel",
+    "kill": "cancel",
+    "remove": "rm",
+    "delete": "rm",
+    "help": "--help",
+}
 
 
 class _Commands(click.Group):
@@ -28,7 +42,15 @@ class _Commands(click.Group):
         found: click.Command = getattr(
             importlib.import_module(f"hpctl.commands.{cmd_name}"), cmd_name
         )
+        gc.freeze()  # or the exit spends a tenth of the run on searching modules for garbage
         return found
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"There is no command {args[0]!r}. {_instead_of(args[0])}".rstrip())
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -37,9 +59,18 @@ class _Commands(click.Group):
             click.echo(f"hpctl: {lines(str(error))}", err=True)
             sys.exit(error.exit_status)
         except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
+            sys.exit(_INTERRUPTED)
         except BrokenPipeError:  # as with `| head`
-            os._exit(128 + signal.SIGPIPE)
+            os._exit(_PIPE_CLOSED)
+
+
+def _instead_of(typed: str) -> str:
+    from difflib import get_close_matches
+
+    if typed in ("start", "doctor", "service"):
+        return f"Did you mean `hpd {typed}`?"
+    meant = [_SYNONYMS[typed]] if typed in _SYNONYMS else get_close_matches(typed, COMMANDS, 1)
+    return f"Did you mean `hpctl {meant[0]}`?" if meant else ""
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,7 +78,14 @@ class _Commands(click.Group):
 def cli() -> None:
     """Submit and follow hyperparameter searches. Start the daemon first, with `hpd start`.
 
-    STUDY is an id, or a name, which means the newest study that has it.
+    \b
+    From a script to its best checkpoint:
+      hpctl init train.py              # drafts study.yaml
+      hpctl submit study.yaml --wait
+      hpctl best train
+
+    `hpctl COMMAND --help` has examples. STUDY is an id, or a name, which means the newest study
+    that has it.
 
     Exit status: 0 done, 1 the awaited study failed or was cancelled, 2 refused, 3 no daemon.
     """
@@ -56,4 +94,9 @@ def cli() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    cli(prog_name="hpctl")
+    if sys.argv[1:2] == ["__complete"]:
+        from hpctl import completing
+
+        completing.answer(cli, *sys.argv[2:])
+    else:
+        cli(prog_name="hpctl")

@@ -1,7 +1,8 @@
 """The options of a submission, which the command line and Python read by the same rules."""
 
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
@@ -28,6 +29,7 @@ class Options(TypedDict, total=False):
     stall_timeout: float | str | None
     warm_start: bool | None
     intercept: bool | None
+    on_end: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
 def _size_or(*words: str) -> Callable[[str], int | str]:
@@ -57,16 +59,19 @@ TYPES: dict[str, Any] = {
     "stall_timeout": _patience,
     "warm_start": click.BOOL,
     "intercept": click.BOOL,
+    "on_end": click.STRING,
 }
 
 
 def read_options(given: Mapping[str, object]) -> dict[str, Any]:
     """Python's values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in given.items():
         if name not in TYPES:
             raise Refusal(f"There is no option {name!r}. {_instead_of(name)}")
-        if value is not None:
+        if name == "on_end" and value is not None:
+            settings[name] = value  # it may be a list, and is read as a study file's is
+        elif value is not None:
             try:
                 settings[name] = TYPES[name](str(value))
             except (ValueError, click.BadParameter) as error:

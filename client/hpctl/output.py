@@ -2,7 +2,6 @@
 
 import math
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,8 +16,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 def print_json(value: object) -> None:
     import json
 
-    # ASCII only, so that no control character reaches a terminal.
-    click.echo(json.dumps(_finite(msgspec.to_builtins(value)), indent=2))
+    plain = msgspec.to_builtins(value)
+    try:  # ASCII only, so that no control character reaches a terminal
+        text = json.dumps(plain, allow_nan=False)
+    except ValueError:
+        text = json.dumps(_finite(plain))
+    click.echo(msgspec.json.format(text, indent=2))  # json's own indenting is several times slower
 
 
 def say(text: str) -> None:
@@ -51,6 +54,8 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
+    import unicodedata
+
     spacing = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 

@@ -80,8 +80,22 @@ def _name_of(command: list[str]) -> str:
 
 def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
     here = submitter.capture()
-    spec = replace(_overrule(spec, dict(settings)), command=kernel.with_its_python(spec.command))
+    options = dict(settings)
+    if options.get("on_end") in ("", []):  # overrules the file's with none
+        options["on_end"] = []
+    elif "on_end" in options:
+        from hpctl import studyfile
+
+        options["on_end"], more = studyfile.load_on_end(options["on_end"])
+        notes = [*notes, *more]
+    spec = replace(_overrule(spec, options), command=kernel.with_its_python(spec.command))
     submitter.check_command(spec.command, here)
+    if spec.on_end:
+        spec = replace(spec, on_end=kernel.with_its_python(spec.on_end))
+        try:
+            submitter.check_command([escape(word) for word in spec.on_end], here)
+        except Refusal as error:
+            raise Refusal(f"on_end: {error}") from None
     return Submit(spec, here, notes)
 
 

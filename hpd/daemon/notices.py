@@ -33,8 +33,9 @@ class Notices:
         engine.record(OweNotice(id, False))
         while process and process.poll() is None:  # not awaited, as a cancel would kill it
             await anyio.sleep(0.2)
-        if process and process.returncode:
-            self._note(id, f"on_end exited with status {process.returncode}. See {log}")
+        if process:
+            status = process.returncode
+            self._note(id, f"on_end exited with status {status}. See {log}" if status else None)
 
     def _start(self, study: Study, log: str) -> "subprocess.Popen[bytes]":
         submitter, _ = self._engine.db.submitter(study.id)
@@ -69,9 +70,12 @@ class Notices:
             "HPD_BEST_CHECKPOINT": (best and best.checkpoint) or "",
         }
 
-    def _note(self, id: int, text: str) -> None:
+    def _note(self, id: int, text: str | None) -> None:
+        """None takes back what was noted of an earlier run."""
         engine = self._engine
         engine.settle()
-        if study := engine.state.studies.get(id) or engine.db.study(id):
-            study.progress.notes["on_end"] = text
+        study = engine.state.studies.get(id) or engine.db.study(id)
+        if study and study.progress.notes.get("on_end") != text:
+            study.progress.notes.pop("on_end", None)
+            study.progress.notes |= {"on_end": text} if text else {}
             engine.record(SaveStudy(study))

@@ -188,9 +188,15 @@ def test_escape_sequences_never_reach_a_terminal(hpd):
 
 
 def test_listing_loads_nothing_heavy(hpd):
-    result = hpd.run(
-        sys.executable, "-X", "importtime", "-c", "import hpctl.cli as c; c.main()", "ls"
-    )
-    loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "hpd.protocol.connection" in loaded
-    assert not loaded & {"anyio", "asyncio", "optuna", "numpy", "yaml", "sqlite3", "psutil"}
+    def loaded(code, *arguments):
+        show = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+        return set(hpd.run(sys.executable, "-c", f"{show}; {code}", *arguments).stderr.split())
+
+    floor = loaded("import click, msgspec, json, locale, socket, struct, fcntl, gc")
+    more = loaded("import hpctl.cli as c; c.main()", "ls", "--json") - floor
+    assert "hpd.protocol.connection" in more
+    assert {name for name in more if not name.startswith("hpd.protocol")} == {
+        *("hpctl", "hpctl.cli", "hpctl.commands", "hpctl.commands.ls", "hpctl.output"),
+        *("hpd", "hpd.trial", "hpd.trial.codec", "hpd.trial.sockets"),
+    }
+    assert len(more) <= 21

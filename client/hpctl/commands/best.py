@@ -16,6 +16,11 @@ def best(study: str, as_json: bool) -> None:
     """Show the best trial, and how to rerun it.
 
     With several objectives, it is the best on the first, and the Pareto front follows.
+
+    \b
+    Examples:
+      hpctl best spam
+      hpctl best spam --json | jq -r .checkpoint
     """
     (view,) = ask(GetStudy(study), Studies).studies
     trial = ask(GetBest(str(view.id)), Best).best

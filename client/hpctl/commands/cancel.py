@@ -16,6 +16,11 @@ def cancel(study: str, trial: int | None, as_json: bool) -> None:
     """End a study or a trial, with all its processes.
 
     Results so far are kept, and `hpctl retry` takes it up again.
+
+    \b
+    Examples:
+      hpctl cancel spam
+      hpctl cancel spam 7    # only trial 7; the search goes on
     """
     (view,) = ask(Cancel(study, trial), Studies).studies
     if as_json:

@@ -13,7 +13,12 @@ from hpd.protocol.messages import Extend, Studies
 @click.option("--trials", type=int, required=True, metavar="N", help="How many more.")
 @json_option
 def extend(study: str, trials: int, as_json: bool) -> None:
-    """Add trials to a study, also a finished one."""
+    """Add trials to a study, also a finished one.
+
+    \b
+    Examples:
+      hpctl extend spam --trials 20
+    """
     (view,) = ask(Extend(study, trials), Studies).studies
     if as_json:
         print_json(view)

@@ -11,7 +11,13 @@ from hpd.protocol.units import format_size
 @click.command()
 @json_option
 def gpus(as_json: bool) -> None:
-    """Show the cards, and who holds them."""
+    """Show the cards, and who holds them.
+
+    \b
+    Examples:
+      hpctl gpus
+      hpctl gpus --json | jq '.[].free'
+    """
     pool = ask(GetPool(), Pool).pool
     if as_json:
         print_json(pool.cards)
@@ -19,13 +25,25 @@ def gpus(as_json: bool) -> None:
         say(pool.without_cards)
     else:
         print_table(
-            ["GPU", "NAME", "TOTAL", "LEASED", "FOREIGN", "FREE", "BUSY", "TRIALS", "FAULT"],
+            [
+                "GPU",
+                "NAME",
+                "TOTAL",
+                "LEASED",
+                "FOREIGN",
+                "FREE",
+                "BUSY",
+                "TEMP",
+                "TRIALS",
+                "FAULT",
+            ],
             (
                 [
                     card.index,
                     card.name,
                     *map(format_size, (card.total, card.leased, card.foreign, card.free)),
                     None if card.utilization is None else f"{card.utilization}%",
+                    None if card.temperature is None else f"{card.temperature}C",
                     ", ".join(card.trials),
                     card.fault,
                 ]

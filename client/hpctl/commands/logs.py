@@ -17,7 +17,16 @@ from hpd.protocol.messages import GetLog, GetStudy, Studies
 @click.option("--attempt", type=int, metavar="N", help="An earlier attempt, counted from 0.")
 @json_option
 def logs(study: str, trial: int | None, follow: bool, attempt: int | None, as_json: bool) -> None:
-    """Show a trial's output, by default the latest trial's."""
+    """Show a trial's output.
+
+    With no TRIAL, it is the submitted command's own, or else the latest trial's.
+
+    \b
+    Examples:
+      hpctl logs spam -f
+      hpctl logs spam 7
+      hpctl logs spam 7 --attempt 0    # before it was retried
+    """
     (view,) = ask(GetStudy(study), Studies).studies
     request = GetLog(str(view.id), trial, attempt, follow)
     if as_json:

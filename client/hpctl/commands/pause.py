@@ -16,6 +16,11 @@ def pause(study: str, wait: bool, as_json: bool) -> None:
     """Pause a study, and free what it holds.
 
     Running trials end at their next checkpoint. Those that can't save one are left to finish.
+
+    \b
+    Examples:
+      hpctl pause spam
+      hpctl pause spam --wait && python other_work.py
     """
     (view,) = ask(Pause(study), Studies).studies
     pausing = (

@@ -14,7 +14,13 @@ from hpd.protocol.units import parse_size
 @click.option("--max-size", type=parse_size, metavar="SIZE", help="A new budget for checkpoints.")
 @json_option
 def resume(study: str, max_size: int | None, as_json: bool) -> None:
-    """Let a paused study go on from its checkpoints."""
+    """Let a paused study go on from its checkpoints.
+
+    \b
+    Examples:
+      hpctl resume spam
+      hpctl resume spam --max-size 100GiB
+    """
     (view,) = ask(Resume(study, max_size), Studies).studies
     if as_json:
         print_json(view)

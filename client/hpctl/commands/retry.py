@@ -16,6 +16,11 @@ def retry(study: str, trial: int | None, as_json: bool) -> None:
     """Run failed and cancelled trials again.
 
     They keep their parameters. Without TRIAL, a search that was cut short also goes on.
+
+    \b
+    Examples:
+      hpctl retry spam      # after mending the script
+      hpctl retry spam 7
     """
     (view,) = ask(Retry(study, trial), Studies).studies
     if as_json:

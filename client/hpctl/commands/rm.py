@@ -12,7 +12,13 @@ from hpd.protocol.messages import Remove, Studies
 @click.argument("study")
 @json_option
 def rm(study: str, as_json: bool) -> None:
-    """Delete a finished study and its files."""
+    """Delete a finished study and its files.
+
+    \b
+    Examples:
+      hpctl rm spam
+      hpctl rm 4    # by id, to reach an older study of that name
+    """
     (view,) = ask(Remove(study), Studies).studies
     if as_json:
         print_json(view)

@@ -16,7 +16,13 @@ from hpd.protocol.units import format_duration
 @click.argument("study")
 @json_option
 def status(study: str, as_json: bool) -> None:
-    """Sum up a study."""
+    """Sum up a study.
+
+    \b
+    Examples:
+      hpctl status spam
+      hpctl status spam --json | jq -r .state
+    """
     (view,) = ask(GetStudy(study), Studies).studies
     if as_json:
         print_json(view)
@@ -29,6 +35,7 @@ def status(study: str, as_json: bool) -> None:
             ("reason", view.reason),
             ("search", goals and f"{view.method}, to {goals}"),
             ("trials", f"{phrases.progress(view)} ({phrases.counts(view) or 'none yet'})"),
+            ("priority", view.priority or None),
             ("pbt", phrases.rounds(view)),
             ("disk", phrases.disk(view)),
             ("best", phrases.best(view)),

@@ -45,6 +45,7 @@ class _SplitAtDashes(click.Command):
 @click.option("--timeout", type=TYPES["timeout"], metavar="90m", help="For each trial.")
 @click.option("--stall-timeout", type=TYPES["stall_timeout"], metavar="10m", help="Or `off`.")
 @click.option("--warm-start/--no-warm-start", default=None, help="Fork trials from a template.")
+@click.option("--on-end", metavar="COMMAND", help="Run this when the study ends. No shell.")
 @click.option(
     "--no-intercept",
     is_flag=True,
@@ -62,13 +63,17 @@ def submit(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Submit a study file, or one command or notebook as a job.
+    """Submit a study file, a command or a notebook.
 
     Trials run in the current directory, with the current environment. Options overrule the file.
 
     \b
+    Examples:
       hpctl submit study.yaml --wait
+      hpctl submit study.yaml --dry-run
+      hpctl submit study.yaml --on-end 'notify-send "Search over"'
       hpctl submit --gpus 1 --timeout 2h -- python train.py --lr 3e-4
+      hpctl submit --wait -- python my_optuna_search.py
       hpctl submit search.ipynb
     """
     settings = {name: value for name, value in options.items() if value is not None}

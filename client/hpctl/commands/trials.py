@@ -17,7 +17,13 @@ from hpd.protocol.views import StudyView, TrialView
 @click.argument("study")
 @json_option
 def trials(study: str, as_json: bool) -> None:
-    """List a study's trials."""
+    """List a study's trials.
+
+    \b
+    Examples:
+      hpctl trials spam
+      hpctl trials spam --json | jq '.[].value'
+    """
     (view,) = ask(GetStudy(study), Studies).studies
     found = [trial for page in collect(ListTrials(str(view.id)), Trials) for trial in page.trials]
     if as_json:

@@ -12,7 +12,13 @@ from hpd.protocol.messages import GetStudy, Studies
 @click.argument("study")
 @json_option
 def wait(study: str, as_json: bool) -> None:
-    """Follow a study to its end. Ctrl-C detaches."""
+    """Follow a study to its end. Ctrl-C detaches.
+
+    \b
+    Examples:
+      hpctl wait spam
+      hpctl wait spam && hpctl best spam
+    """
     (view,) = ask(GetStudy(study), Studies).studies
     with waiting.detachable(view, as_json):
         waiting.conclude(waiting.follow(view), as_json)

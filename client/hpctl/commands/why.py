@@ -12,7 +12,12 @@ from hpd.protocol.text import one_line
 @click.argument("study")
 @json_option
 def why(study: str, as_json: bool) -> None:
-    """Say what a study waits for, or why it failed."""
+    """Say what a study waits for, or why it failed.
+
+    \b
+    Examples:
+      hpctl why spam
+    """
     view = ask(GetWhy(study), Why).why
     if as_json:
         print_json(view)

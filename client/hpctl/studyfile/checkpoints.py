@@ -8,7 +8,7 @@ from hpd.protocol.units import parse_size
 #: As many as a study can have trials.
 _ALL = 10**9
 
-_KEYS = Keys(
+KEYS = Keys(
     "keep_best max_size",
     synonyms={
         "keep_best": "keep keep_checkpoints_num num_to_keep save_top_k top_k save_total_limit "
@@ -20,7 +20,7 @@ _KEYS = Keys(
 
 
 def read_checkpoints(node: Node) -> Checkpoints:
-    keys = _KEYS.read(node, "a budget, such as {keep_best: 3, max_size: 50GiB}")
+    keys = KEYS.read(node, "a budget, such as {keep_best: 3, max_size: 50GiB}")
     return Checkpoints(
         keep_best=_count(keys["keep_best"]) if "keep_best" in keys else Checkpoints().keep_best,
         max_size=_size(keys["max_size"]) if "max_size" in keys else None,

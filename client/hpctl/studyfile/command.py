@@ -22,7 +22,7 @@ from hpd.protocol.command import (
 from hpd.protocol.spec import Parameter
 
 _DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
-_SHELLS = ("sh", "bash", "dash", "zsh")
+SHELLS = ("sh", "bash", "dash", "zsh")
 _SHELL_ONLY = ("cd", "source", ".", "export", "set")
 _OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>&1")
 
@@ -34,8 +34,8 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
             "there is nothing to run. Add a command, such as `command: python train.py`, "
             "or `program: train.py`."
         )
-    typed = _words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
-    _check_first_word(node, typed[0][1] if typed else "")
+    typed = typed_words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
+    check_first_word(node, typed[0][1] if typed else "")
 
     names = _parameter_macros(parameters)
     fixed = {"env": "/usr/bin/env", "interpreter": interpreter()}
@@ -46,7 +46,7 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
     for item, word in typed:
         words.append(_resolve(item, word, fixed, names))
         size += len(words[-1].encode(errors="replace"))
-        _check_size(node, size)
+        check_size(node, size)
         if "env" in names:  # a common name in reinforcement learning
             fixed.pop("env", None)
 
@@ -65,12 +65,12 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
     return words
 
 
-def _words(node: Node) -> list[tuple[Node, str]]:
+def typed_words(node: Node, literal_remedy: str | None = None) -> list[tuple[Node, str]]:
     """Each word, with the node to blame for it."""
     if not isinstance(node.value, list):
         text = node.text("a command, as one string or a list of words")
-        _check_size(node, len(text))
-        return [(node, word) for word in split(node, text)]
+        check_size(node, len(text))
+        return [(node, word) for word in split(node, text, literal_remedy)]
     words = [(item, item.text("one word, in quotes if it holds `: `")) for item in node.value]
     for item, word in words:
         if word in _OPERATORS:
@@ -78,12 +78,12 @@ def _words(node: Node) -> list[tuple[Node, str]]:
     return words
 
 
-def _check_size(node: Node, size: int) -> None:
+def check_size(node: Node, size: int) -> None:
     if size > MAX_ARGUMENT:
         raise node.refusal(f"this is longer than {MAX_ARGUMENT:,} bytes. Put it in a script.")
 
 
-def _check_first_word(node: Node, word: str) -> None:
+def check_first_word(node: Node, word: str, remedy: str = SHELL_REMEDY) -> None:
     if not word.strip():
         raise node.refusal("this names no program. Write one, such as `python train.py`.")
     if re.match(r"[A-Za-z_]\w*=", word):
@@ -92,9 +92,7 @@ def _check_first_word(node: Node, word: str) -> None:
             f"Put `env` before it: env {shorten(word)} ..."
         )
     if word in _SHELL_ONLY:
-        raise node.refusal(
-            f"`{word}` needs a shell, and the command runs without one. {SHELL_REMEDY}"
-        )
+        raise node.refusal(f"`{word}` needs a shell, and the command runs without one. {remedy}")
 
 
 def _program(node: Node) -> str:
@@ -128,7 +126,7 @@ def _resolve(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> s
             f"${{envvar:{variable}}} for an environment variable, or $${{ for a literal ${{."
         )
 
-    _check_size(node, len(word))
+    check_size(node, len(word))
     if "${" in MACRO.sub(" ", word):
         raise node.refusal(
             f"a macro in {shorten(repr(word))} is not closed. "
@@ -161,7 +159,7 @@ def _shared_keys(name: str, values: list[Any]) -> set[str]:
 def _shell_drops_arguments(words: list[str]) -> bool:
     """After `bash -c SCRIPT`, arguments reach nothing unless the script names them."""
     return any(
-        PurePath(program).name in _SHELLS
+        PurePath(program).name in SHELLS
         and re.fullmatch(r"-[a-z]*c", option)
         and not re.search(r"\$\{?[@*1-9]", script)
         for program, option, script in zip(words, words[1:], words[2:], strict=False)

@@ -10,7 +10,7 @@ from hpd.protocol.space import multiples, snap
 from hpd.protocol.spec import Beta, Constant, Domain, FloatRange, IntRange, Normal
 
 # The keys that each distribution needs, and those that it may have.
-_KEYS = {
+KEYS = {
     "constant": ("value", ""),
     "categorical": ("values", "probabilities"),
     "categorical_w_probabilities": ("values probabilities", ""),
@@ -76,7 +76,7 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
 def _distribution(node: Node, keys: dict[str, Node]) -> str:
     """Its name, once the keys are known to suit it."""
     if given := keys.get("distribution"):
-        name = one_of(given, _KEYS)
+        name = one_of(given, KEYS)
         chosen_by = f"distribution: {name}"
     elif chosen_by := next((key for key in _IMPLIED if key in keys), ""):
         name = _IMPLIED[chosen_by]
@@ -85,7 +85,7 @@ def _distribution(node: Node, keys: dict[str, Node]) -> str:
             "this gives no values. Write `values`, `value`, or `min` and `max`; "
             "for a group of parameters, put them under an inner `parameters` key."
         )
-    needed, optional = (names.split() for names in _KEYS[name])
+    needed, optional = (names.split() for names in KEYS[name])
     for key, child in keys.items():
         if key not in ("distribution", *needed, *optional):
             raise child.refusal(f"this does not go with `{chosen_by}`. Remove one of them.")

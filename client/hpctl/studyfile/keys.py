@@ -56,9 +56,10 @@ class Keys:
         silent: str = "",
     ) -> None:
         """`synonyms` gives other tools' names for each key, `elsewhere` the keys of each place."""
-        self._known = {squash(key): key for key in known.split()}
-        self._silent = {squash(key) for key in silent.split()}
-        self._hints = {key: f"Did you mean `{key}`?" for key in known.split()}
+        self.known, self.silent = known.split(), silent.split()
+        self._known = {squash(key): key for key in self.known}
+        self._silent = {squash(key) for key in self.silent}
+        self._hints = {key: f"Did you mean `{key}`?" for key in self.known}
         self._synonyms = {
             squash(name): f"Did you mean `{key}`?"
             for key, names in synonyms.items()

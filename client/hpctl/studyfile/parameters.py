@@ -13,7 +13,7 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size, value_at
 from hpd.protocol.spec import Choice, Domain, Parameter
 
-_KEYS = Keys(
+KEYS = Keys(
     "distribution value values probabilities min max log q step mu sigma a b parameters",
     synonyms={
         "distribution": "type dist",
@@ -87,7 +87,7 @@ def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Paramete
         if isinstance(node.value, list):
             yield node, Parameter(path, read_choice(node))
         elif isinstance(node.value, dict):
-            keys = _KEYS.read(node, "a mapping", keep_empty=["value"])
+            keys = KEYS.read(node, "a mapping", keep_empty=["value"])
             if "parameters" in keys:
                 yield from _walk(_inner_group(keys), path)
             else:

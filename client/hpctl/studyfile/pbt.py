@@ -19,7 +19,7 @@ SYNONYMS = {
     "mutate": "hyperparam_mutations mutations",
     "initial": "points_to_evaluate initial_points",
 }
-_KEYS = Keys(
+KEYS = Keys(
     " ".join(SYNONYMS),
     synonyms={
         **SYNONYMS,
@@ -40,7 +40,7 @@ _LARGEST_FACTOR = 1000
 def read_pbt(study: Mapping[str, Node], parameters: Sequence[Parameter]) -> Pbt:
     """`study` holds the study's own keys, and `method` if not `pbt`."""
     node = study.get("pbt") or study["method"]
-    keys = _KEYS.read(node, f"its settings, such as {_EXAMPLE}") if "pbt" in study else {}
+    keys = KEYS.read(node, f"its settings, such as {_EXAMPLE}") if "pbt" in study else {}
     if "interval" not in keys:
         raise node.refusal(
             "PBT needs an `interval`: the steps from one round to the next, in the numbers that "

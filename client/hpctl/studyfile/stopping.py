@@ -8,7 +8,7 @@ from hpctl.studyfile.keys import Keys, one_of
 from hpctl.studyfile.node import Node
 from hpd.protocol.spec import EarlyTerminate, Objective, StoppingRule
 
-_KEYS = Keys(
+KEYS = Keys(
     "type min_iter max_iter s eta strict",
     synonyms={
         "type": "name method kind algorithm",
@@ -19,7 +19,7 @@ _KEYS = Keys(
     },
     elsewhere={"at the top level": "run_cap metric parameters command program"},
 )
-_ALIASES = {"successive_halving": "asha", "async_hyperband": "asha", "median_stopping": "median"}
+ALIASES = {"successive_halving": "asha", "async_hyperband": "asha", "median_stopping": "median"}
 _EXAMPLE = "{type: hyperband, min_iter: 3}"
 _MOST_REPORTS = 10**9
 _MOST_RUNGS = 100
@@ -31,10 +31,10 @@ def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTe
     if isinstance(node.value, str) and ":" not in node.value:
         keys = {"type": node}
     else:
-        keys = _KEYS.read(node, f"a rule, such as {_EXAMPLE}")
+        keys = KEYS.read(node, f"a rule, such as {_EXAMPLE}")
     if "type" not in keys:
         raise node.refusal(f"this has no `type`. Write one, as in {_EXAMPLE}.")
-    rule = cast(StoppingRule, one_of(keys["type"], get_args(StoppingRule), _ALIASES))
+    rule = cast(StoppingRule, one_of(keys["type"], get_args(StoppingRule), ALIASES))
     if len(objectives) != 1:
         raise node.refusal(
             "trials are stopped by comparing them on one metric. Name exactly one, "

@@ -14,6 +14,7 @@ from hpctl.studyfile.document import read_document
 from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Place, Source
 from hpctl.studyfile.objects import read_object
+from hpctl.studyfile.on_end import read_on_end
 from hpctl.studyfile.parameters import read_parameters
 from hpctl.studyfile.stopping import read_early_terminate
 from hpctl.studyfile.switches import check_switches
@@ -30,11 +31,12 @@ from hpd.protocol.units import parse_duration, parse_size
 
 _STUDY_NAMES = (
     "name description command program method metric parameters run_cap seed resources "
-    "max_concurrent priority timeout stall_timeout warm_start early_terminate checkpoints pbt"
+    "max_concurrent priority timeout stall_timeout warm_start early_terminate checkpoints pbt "
+    "on_end"
 )
 _RESOURCE_NAMES = "gpus gpu_memory cpus memory ranks"
 
-_STUDY = Keys(
+STUDY_KEYS = Keys(
     _STUDY_NAMES,
     synonyms={
         "name": "study_name",
@@ -54,6 +56,7 @@ _STUDY = Keys(
         "max_concurrent_trials",
         "timeout": "time_limit trial_timeout",
         "early_terminate": "early_stopping early_stop pruner",
+        "on_end": "on_finish on_complete on_done on_exit notify",
         "checkpoints": "checkpoint_config",
         "checkpoints.keep_best": "keep_checkpoints_num num_to_keep",
         **{f"pbt.{key}": names for key, names in pbt.SYNONYMS.items()},
@@ -66,12 +69,12 @@ _STUDY = Keys(
     },
     silent="entity project controller job image_uri apiVersion kind $schema",
 )
-_METRIC = Keys(
+METRIC_KEYS = Keys(
     "name goal summary target",
     synonyms={"name": "key metric", "goal": "direction mode objective", "target": "threshold"},
     elsewhere={"at the top level": _STUDY_NAMES},
 )
-_RESOURCES = Keys(
+RESOURCE_KEYS = Keys(
     _RESOURCE_NAMES,
     synonyms={
         "gpus": "num_gpus n_gpus gpus_per_trial",
@@ -82,14 +85,14 @@ _RESOURCES = Keys(
     elsewhere={"at the top level": _STUDY_NAMES},
 )
 
-_METHOD_ALIASES = {
+METHOD_ALIASES = {
     "tpe": "bayes",
     "bayesian": "bayes",
     "nsgaii": "nsga2",
     "population_based_training": "pbt",
 }
 _NEED_METRIC = ("bayes", "gp", "cmaes", "nsga2")
-_GOAL_ALIASES = {
+GOAL_ALIASES = {
     "min": "minimize",
     "minimise": "minimize",
     "max": "maximize",
@@ -121,13 +124,19 @@ def load_mapping(keys: Mapping[str, Any]) -> Loaded:
     return Loaded(spec, list(source.notes))
 
 
+def load_on_end(command: object) -> tuple[list[str], list[str]]:
+    """The words of an `on_end` that is given as an option, and the notes on them."""
+    source = Source("on_end")
+    return read_on_end(read_object(command, Place(source))), list(source.notes)
+
+
 def _printable(text: str) -> str:
     """A file's name may hold bytes that are not text."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _study(root: Node, default_name: str) -> StudySpec:
-    keys = _STUDY.read(root, "a study's keys, such as `command: python train.py`")
+    keys = STUDY_KEYS.read(root, "a study's keys, such as `command: python train.py`")
     objectives = _objectives(keys["metric"]) if "metric" in keys else []
     method = _method(keys, objectives)
     parameters = []
@@ -161,6 +170,7 @@ def _study(root: Node, default_name: str) -> StudySpec:
         checkpoints=read_checkpoints(keys["checkpoints"])
         if "checkpoints" in keys
         else Checkpoints(),
+        on_end=read_on_end(keys["on_end"]) if "on_end" in keys else [],
     )
     if parameters:
         check_switches(keys["parameters"], spec.command, parameters)
@@ -196,7 +206,7 @@ def _method(keys: dict[str, Node], objectives: list[Objective]) -> Method:
         return "bayes" if objectives else "random"
     method: Method = "pbt"
     if "method" in keys:
-        method = cast(Method, one_of(node, get_args(Method), _METHOD_ALIASES))
+        method = cast(Method, one_of(node, get_args(Method), METHOD_ALIASES))
     if method != "pbt" and "pbt" in keys:
         raise keys["pbt"].refusal(
             f"this does not go with `method: {method}`. Write `method: pbt`, or remove it."
@@ -230,7 +240,7 @@ def _objectives(node: Node) -> list[Objective]:
 
 
 def _objective(node: Node) -> Objective:
-    keys = _METRIC.read(node, "a metric") if isinstance(node.value, dict) else {"name": node}
+    keys = METRIC_KEYS.read(node, "a metric") if isinstance(node.value, dict) else {"name": node}
     if "name" not in keys:
         raise node.refusal("this has no `name`. Add the name that trials report, such as loss.")
     name = _name(keys["name"])
@@ -238,7 +248,7 @@ def _objective(node: Node) -> Objective:
         raise node.expected("`name: ` and `goal: ` with a space after the colon")
     goal = summary = None
     if "goal" in keys:
-        goal = one_of(keys["goal"], ("minimize", "maximize"), _GOAL_ALIASES)
+        goal = one_of(keys["goal"], ("minimize", "maximize"), GOAL_ALIASES)
     elif _HIGHER_IS_BETTER.search(name):
         node.note(f"{name} is minimized, as no goal is given. Did you mean `goal: maximize`?")
     if "summary" in keys:
@@ -252,7 +262,7 @@ def _objective(node: Node) -> Objective:
 
 
 def _resources(node: Node) -> Resources:
-    keys = _RESOURCES.read(node, "what one trial needs, such as {gpus: 1, cpus: 4}")
+    keys = RESOURCE_KEYS.read(node, "what one trial needs, such as {gpus: 1, cpus: 4}")
     if "gpus" in keys and 0 < keys["gpus"].number("a whole number") < 1:
         raise keys["gpus"].refusal("write 1: trials share a card by their measured memory.")
     gpus = _whole(keys.get("gpus"), 0, _MAX_COUNT)

@@ -22,7 +22,9 @@ _WORD = re.compile(rf"""(?:[^ \t\n'"\\]|{_QUOTED})++""", re.DOTALL)
 _OPERATOR = re.compile(r"[|&;<>]+|`|\$\(|^#")
 
 
-def split(node: Node, text: str) -> list[str]:
+def split(node: Node, text: str, literal_remedy: str | None = None) -> list[str]:
+    """A command that has no macros gives its own advice on how to get a shell."""
+    tilde = os.path.expanduser("~").rstrip("/") if literal_remedy else home()
     text = _join_lines(node, text)
     words: list[str] = []
     end = 0
@@ -32,9 +34,10 @@ def split(node: Node, text: str) -> list[str]:
         if operator := _OPERATOR.search(unquoted):
             raise node.refusal(
                 f"`{operator[0]}` needs a shell, and the command runs without one. "
-                f"If it is plain text, put it in quotes. Otherwise: {SHELL_REMEDY}"
+                "If it is plain text, put it in quotes. "
+                f"Otherwise: {literal_remedy or SHELL_REMEDY}"
             )
-        if variable := re.search(r"\$([A-Za-z_]\w*)", unquoted):
+        if not literal_remedy and (variable := re.search(r"\$([A-Za-z_]\w*)", unquoted)):
             node.note(
                 f"no shell expands {variable[0]}, so it is passed as it is. "
                 f"For the variable, write ${{envvar:{variable[1]}}}."
@@ -43,7 +46,7 @@ def split(node: Node, text: str) -> list[str]:
             node.note("all these lines form one command. To run several, put them in a script.")
         end = found.end()
         word = "".join(shlex.split(raw))
-        words.append(home() + word[1:] if raw.startswith("~/") else word)
+        words.append(tilde + word[1:] if raw.startswith("~/") else word)
     return words
 
 

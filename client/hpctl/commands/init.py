@@ -1,0 +1,65 @@
+"""`hpctl init`."""
+
+import contextlib
+import json
+import shlex
+from pathlib import Path
+
+import click
+
+from hpctl.output import json_option, print_json, remark, say
+from hpd.protocol.errors import Refusal
+
+SCHEMA_FILE = ".hpd-schema.json"
+
+
+@click.command()
+@click.argument("script")
+@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENT...]")
+@click.option(
+    "-o", "--output", default="study.yaml", metavar="FILE", help="Not study.yaml; - prints it."
+)
+@json_option
+def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) -> None:
+    """Draft a study file from a script's options.
+
+    The script is read, never run. Arguments after two dashes go to every trial, and are not
+    searched. No file is overwritten.
+
+    \b
+    Examples:
+      hpctl init train.py
+      hpctl init train.py -- --data messages.tsv --epochs 3
+      hpctl init train.py -o wide.yaml
+    """
+    from hpctl.drafting import draft
+
+    if output.lower().endswith((".py", ".json", ".toml")):
+        raise Refusal(f"The draft is YAML. Give a name that ends in .yaml, not {output!r}.")
+    made = draft(script, list(arguments))
+    if output != "-":
+        _write(Path(output), made.text)
+    for note in made.notes:
+        remark(f"note: {note}")
+    if as_json:
+        print_json({"file": None if output == "-" else output, "text": made.text})
+    elif output == "-":
+        say(made.text.rstrip())
+    else:
+        say(made.text)
+        say(f"Wrote this to {output}. Check the metric and the ranges, then:")
+        say(f"  hpctl submit {shlex.quote(output)} --wait")
+
+
+def _write(path: Path, text: str) -> None:
+    from hpctl.studyfile.schema import study_schema
+
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(f"# yaml-language-server: $schema={SCHEMA_FILE}\n{text}")
+    except FileExistsError:
+        raise Refusal(f"{path} exists, and is left as it is. Name another file with -o.") from None
+    except OSError as error:
+        raise Refusal(f"Cannot write {path}: {error.strerror}. Name another with -o.") from None
+    with contextlib.suppress(OSError), path.with_name(SCHEMA_FILE).open("x") as schema:
+        json.dump(study_schema(), schema, indent=2)

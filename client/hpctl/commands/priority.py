@@ -1,0 +1,32 @@
+"""`hpctl priority`."""
+
+import click
+
+from hpctl import phrases
+from hpctl.options import TYPES
+from hpctl.output import json_option, print_json, say
+from hpd.protocol.connection import ask
+from hpd.protocol.messages import Prioritize, Studies
+
+
+# Otherwise -1 would be taken for an option.
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("study")
+@click.argument("number", type=TYPES["priority"], metavar="N")
+@json_option
+def priority(study: str, number: int, as_json: bool) -> None:
+    """Move a study up or down the queue.
+
+    Higher goes first, and studies start at 0. A study that is blocked pauses the trials of lower
+    ones, if those can resume.
+
+    \b
+    Examples:
+      hpctl priority spam 10
+      hpctl priority spam -1    # use only what other studies leave
+    """
+    (view,) = ask(Prioritize(study, number), Studies).studies
+    if as_json:
+        print_json(view)
+    else:
+        say(f"Set the priority of {phrases.title(view)} to {view.priority}.")
