@@ -121,7 +121,9 @@ class _Reader:
                 return None
             fault, lost = str(error), error.value == pynvml.NVML_ERROR_GPU_IS_LOST
         card = self._known.get(index, Card(f"unknown-{index}", index, "unknown", ""))
-        return replace(card, fault=fault, lost=lost, processes=(), utilization=None)
+        return replace(
+            card, fault=fault, lost=lost, processes=(), utilization=None, temperature=None
+        )
 
     def _read_card(self, index: int) -> Card:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -141,6 +143,7 @@ class _Reader:
         return replace(
             _with_memory(card, handle),
             utilization=rates.gpu if rates else None,
+            temperature=_temperature(handle),
             processes=_processes(handle),
             single_process=mode == _EXCLUSIVE,
         )
@@ -175,6 +178,15 @@ def _with_memory(card: Card, handle: Any) -> Card:
         return replace(card, total=ram.total, used=ram.total - ram.available, unified=True)
     reserved = getattr(memory, "reserved", 0)
     return replace(card, total=memory.total, reserved=reserved, used=memory.used)
+
+
+def _temperature(handle: Any) -> int | None:
+    # Old drivers have only the first call, which NVIDIA means to remove.
+    for name in ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"):
+        call = getattr(pynvml, name, None)
+        if call and (degrees := _optional(call, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(degrees)
+    return None
 
 
 def _processes(handle: Any) -> tuple[CardProcess, ...]:

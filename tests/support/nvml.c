@@ -135,6 +135,11 @@ int nvmlDeviceGetUtilizationRates(void *card, Rates *rates) {
   return OK;
 }
 
+int nvmlDeviceGetTemperature(void *card, int sensor, unsigned *degrees) {
+  CHECK(card);
+  return (*degrees = get(card, "temperature")) ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetComputeRunningProcesses_v3(void *card, unsigned *room, Process *out) {
   return list(card, 0, room, out);
 }

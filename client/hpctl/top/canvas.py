@@ -1,0 +1,53 @@
+"""The widget that shows drawn lines, and the message that brings a feed's news to a screen."""
+
+from collections.abc import Callable
+
+from textual.geometry import Region
+from textual.message import Message
+from textual.strip import Strip
+from textual.widget import Widget
+
+from hpctl.top.feed import Feed, News
+from hpctl.top.ink import FAINT, HEADING, Line, fit, ink, join, width_of
+
+
+class Heard(Message, bubble=False):
+    def __init__(self, feed: Feed, news: News) -> None:
+        super().__init__()
+        self.feed, self.news = feed, news
+
+
+class Canvas(Widget):
+    """Only the lines that have changed are sent to the terminal."""
+
+    ALLOW_SELECT = False
+    DEFAULT_CSS = "Canvas { height: 1fr; }"
+
+    def __init__(self, draw: Callable[[int, int], list[Line]]) -> None:
+        super().__init__()
+        self._draw = draw
+        self._lines: list[Line] = []
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def redraw(self) -> None:
+        width, height = self.size
+        if width < 4 or not height:
+            return
+        old, self._lines = self._lines, self._draw(width, height)
+        for y in range(height):
+            if old[y : y + 1] != self._lines[y : y + 1]:
+                self.refresh(Region(0, y, width, 1))
+
+    def render_line(self, y: int) -> Strip:
+        line = self._lines[y] if y < len(self._lines) else []
+        return Strip(fit(line, self.size.width), self.size.width).simplify()
+
+
+def hints(keys: list[tuple[str, str]], width: int) -> Line:
+    """The last two always stay."""
+    parts = [ink(key, HEADING) + ink(f" {meaning}", FAINT) for key, meaning in keys]
+    while len(parts) > 2 and width_of(join(parts)) >= width:
+        del parts[-3]
+    return ink(" ") + join(parts)

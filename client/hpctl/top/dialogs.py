@@ -1,0 +1,93 @@
+"""What is shown over the board: a question, the help, and all the cards."""
+
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import ModalScreen
+
+from hpctl.top import layout
+from hpctl.top.board import Board
+from hpctl.top.canvas import Canvas, hints
+from hpctl.top.cards import LEGEND
+from hpctl.top.ink import BOLD, FAINT, HEADING, Line, block, fit, ink, wrap
+
+_KEYS = (
+    ("↑ ↓  j k", "move; also PgUp, PgDn, Home, End and the mouse"),
+    ("← →", "the study before or after"),
+    ("Tab", "switch between studies and trials"),
+    ("Enter", "the trial's live log and its attempts"),
+    ("s  S", "sort by the next column; reverse"),
+    ("/", "filter, as in: failed adam lr<1e-3 #12. Esc clears it"),
+    ("p", "pause or resume the study"),
+    ("r", "retry the trial, or all of the study's that failed"),
+    ("+  -", "raise or lower the study's priority"),
+    ("c", "cancel the trial or the study, after asking"),
+    ("g", "the cards, on the whole screen"),
+    ("q", "quit; the studies go on"),
+)
+_BOX = """
+{0} {{ align: center middle; }}
+{0} Canvas {{ width: 72; max-width: 100%; max-height: 100%; padding: 0 1;
+    border: round ansi_default; background: ansi_default; }}
+"""
+
+
+class Confirm(ModalScreen[bool]):
+    DEFAULT_CSS = _BOX.format("Confirm") + "Confirm Canvas { height: 8; }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y,Y", "dismiss(True)"),
+        Binding("n,N,escape,q,enter", "dismiss(False)"),
+    ]
+
+    def __init__(self, question: str, consequence: str) -> None:
+        super().__init__()
+        self._question, self._consequence = question, consequence
+
+    def compose(self) -> ComposeResult:
+        yield Canvas(self._draw)
+
+    def _draw(self, width: int, height: int) -> list[Line]:
+        lines = [*wrap(self._question, width, BOLD)[:2], [], *wrap(self._consequence, width)]
+        keys = hints([("y", "cancel it"), ("n", "leave it")], width)
+        return [*block(lines, height - 1), keys[1:]]
+
+
+class Help(ModalScreen[None]):
+    DEFAULT_CSS = _BOX.format("Help") + f"Help Canvas {{ height: {len(_KEYS) + 7}; }}"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,enter,question_mark,h", "dismiss")]
+
+    def compose(self) -> ComposeResult:
+        yield Canvas(self._draw)
+
+    def _draw(self, width: int, height: int) -> list[Line]:
+        keys = [fit(ink(key, HEADING), 11) + ink(meaning) for key, meaning in _KEYS]
+        bars = fit(ink("Memory", BOLD), 11) + LEGEND + ink("  · free", FAINT)
+        star = fit(ink("★", BOLD), 11) + ink("the study's best trial")
+        return [ink("Keys", BOLD) + ink("       Esc closes this", FAINT), [], *keys, [], bars, star]
+
+
+class AllCards(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q,g", "dismiss"),
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+    ]
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def compose(self) -> ComposeResult:
+        yield Canvas(self._draw)
+
+    def action_move(self, by: int) -> None:
+        self._board.first_card += by
+        self.query_one(Canvas).redraw()
+
+    def on_unmount(self) -> None:
+        self._board.first_card = 0
+
+    def _draw(self, width: int, height: int) -> list[Line]:
+        lines = layout.draw_cards(self._board, width, max(height - 2, 1), "scroll")
+        return [*block(lines, height - 1), hints([("↑↓", "scroll"), ("Esc", "back")], width)]

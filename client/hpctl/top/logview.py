@@ -1,0 +1,200 @@
+"""One trial on the whole screen: its attempts, and the live output of one of them."""
+
+import codecs
+import time
+from functools import partial
+from typing import ClassVar
+
+from rich.cells import chop_cells
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import ModalScreen
+
+from hpctl.top import charts, details, feed, trials
+from hpctl.top.board import Board
+from hpctl.top.canvas import Canvas, Heard, hints
+from hpctl.top.ink import (
+    ACCENT,
+    BAD,
+    FAINT,
+    GOOD,
+    HEADING,
+    WARN,
+    Line,
+    badge,
+    block,
+    ink,
+    join,
+    rule,
+    text,
+)
+from hpctl.top.table import Column, table, window
+from hpd.protocol.messages import GetLog
+from hpd.protocol.text import plain_output
+from hpd.protocol.views import AttemptView, StudyView
+from hpd.protocol.watching import TrialRow
+
+_MOST_LINES, _LONGEST = 10_000, 4000
+_MOST_ATTEMPTS = 4  # in sight
+
+
+class Transcript:
+    """The end of a program's output. A carriage return starts its line again, as in a terminal."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._lines = [""]
+
+    def add(self, data: bytes) -> int:
+        """How many lines it has grown by."""
+        new = (self._lines.pop() + self._decoder.decode(data)).split("\n")
+        for line in new[-_MOST_LINES:]:
+            latest = line.rstrip("\r").rpartition("\r")[2]
+            self._lines.append(latest[:_LONGEST] + "\r" * line.endswith("\r"))
+        del self._lines[:-_MOST_LINES]
+        return len(new) - 1
+
+    def __len__(self) -> int:
+        return len(self._lines) - (not self._lines[-1])
+
+    def ending(self, back: int, width: int, height: int) -> list[Line]:
+        end = max(len(self) - back, 0)
+        lines = (plain_output(x.rstrip("\r")) for x in self._lines[max(end - height, 0) : end])
+        safe = (text(ink(line.expandtabs())) for line in lines)
+        rows = [ink(part) for line in safe for part in chop_cells(line, width) or [""]]
+        return rows[-height:]
+
+
+class LogView(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q,enter", "dismiss"),
+        Binding("up,k", "back(1)"),
+        Binding("down,j", "back(-1)"),
+        Binding("pageup", "page(1)"),
+        Binding("pagedown,space", "page(-1)"),
+        Binding("home", f"back({_MOST_LINES})"),
+        Binding("end", f"back(-{_MOST_LINES})"),
+        Binding("left", "attempt(-1)"),
+        Binding("right", "attempt(1)"),
+    ]
+
+    def __init__(self, board: Board, study: StudyView, row: TrialRow) -> None:
+        super().__init__()
+        self._board, self._study, self._row = board, study, row
+        self._chosen: int | None = None  # None goes with the latest attempt
+        self._attempt: int | None = None
+        self._feed: feed.Feed | None = None
+        self._transcript = Transcript()
+        self._placeholder = "It has not started."
+        self._back, self._height = 0, 1
+
+    def compose(self) -> ComposeResult:
+        yield Canvas(self._draw)
+
+    def on_unmount(self) -> None:
+        if self._feed:
+            self._feed.closed.set()
+
+    def on_heard(self, message: Heard) -> None:
+        if message.feed is self._feed:
+            if isinstance(message.news, bytes):
+                grown = self._transcript.add(message.news)
+                self._back += grown if self._back else 0
+                self._placeholder = "No output so far."
+            else:
+                self._placeholder = str(message.news)
+            self.action_back(0)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_back(3)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_back(-3)
+
+    def action_back(self, by: int) -> None:
+        most = len(self._transcript) - 1
+        self._back = max(min(self._back + by, most), 0)
+        self.query_one(Canvas).redraw()
+
+    def action_page(self, by: int) -> None:
+        self.action_back(by * max(self._height - 1, 1))
+
+    def action_attempt(self, by: int) -> None:
+        wanted = max((self._attempt or 0) + by, 0)
+        self._chosen = wanted if wanted < len(self._row.trial.attempts) - 1 else None
+        self.query_one(Canvas).redraw()
+
+    def _listen(self) -> None:
+        row = self._row
+        attempt = len(row.trial.attempts) - 1 if self._chosen is None else self._chosen
+        if attempt >= 0 and attempt != self._attempt:
+            self.on_unmount()
+            self._attempt, self._transcript, self._back = attempt, Transcript(), 0
+            self._placeholder = ""
+            request = GetLog(str(self._study.id), None if row.key < 0 else row.key, attempt)
+            source = partial(feed.output, request)
+            self._feed = feed.Feed(source, lambda *news: self.post_message(Heard(*news)))
+
+    def _draw(self, width: int, height: int) -> list[Line]:
+        if self._board.study_id == self._study.id:
+            self._row = self._board.listing.rows.get(self._row.key, self._row)
+        self._listen()
+        row, study = self._row, self._study
+        title = [
+            ink(trials.name(row).capitalize(), HEADING),
+            ink(study.name),
+            badge(row.trial.state),
+        ]
+        about = details.of_trial(study, row, width - 2, max(height // 6, 2))
+        lines = [rule(join(title), [], width), *(ink(" ") + line for line in about)]
+        if row.trial.attempts:
+            lines += [rule(ink("Attempts", HEADING), [], width), *self._attempts(width)]
+        self._height = room = max(height - len(lines) - 2, 1)
+        # Once the first line is in sight, there is no further back to go.
+        while self._back and len(self._transcript.ending(self._back, width - 2, room)) < room:
+            self._back -= 1
+        state = ink(f"{self._back:,} more below; End follows", WARN) if self._back else []
+        which = [] if self._attempt is None else ink(f"attempt {self._attempt}")
+        lines.append(rule(join([ink("Output", HEADING), which]), state, width))
+        shown = self._transcript.ending(self._back, width - 2, room)
+        lines += [ink(" ") + line for line in shown or [ink(self._placeholder, FAINT)]]
+        keys = [("↑↓", "scroll"), ("←→", "attempt"), ("End", "follow"), ("Esc", "back")]
+        return [*block(lines, height - 1), hints(keys, width)]
+
+    def _attempts(self, width: int) -> list[Line]:
+        every, at = self._row.trial.attempts, self._attempt or 0
+        shown = every[window(len(every), at, _MOST_ATTEMPTS, len(every)) :][:_MOST_ATTEMPTS]
+        has_nodes = self._board.has_nodes
+
+        def cells(values: list[object]) -> list[Line]:
+            return [[] if value in (None, "") else ink(value) for value in values]
+
+        columns = [
+            Column("#", cells([x.number for x in shown]), right=True),
+            Column("OUTCOME", [_outcome(x) for x in shown]),
+            Column("GPU", cells([trials.place(x, has_nodes) for x in shown]), 1),
+            Column("PEAK/LEASE", cells([_share(x.gpu_peak, x.gpu_memory) for x in shown]), 2),
+            Column("RAM", cells([_share(x.memory_peak, x.memory) for x in shown]), 3),
+            Column("TIME", cells([_time(x) for x in shown]), 1, right=True),
+            Column("EXIT", cells([x.exit_status for x in shown]), 2, right=True),
+            Column("START", cells([x.start for x in shown]), 4),
+        ]
+        notes = [ink(x.cold_reason, FAINT) if x.cold_reason else [] for x in shown]
+        heading, *rows = table(columns, notes, width - 2, 0)
+        marks = (ink("▸" if x.number == at else " ", ACCENT) for x in shown)
+        return [ink(" ") + heading, *(a + b for a, b in zip(marks, rows, strict=True))]
+
+
+def _outcome(attempt: AttemptView) -> Line:
+    styles = {None: ACCENT, "completed": GOOD, "paused": WARN, "pruned": FAINT, "cancelled": FAINT}
+    return ink(attempt.outcome or "running", styles.get(attempt.outcome, BAD))
+
+
+def _share(peak: int | None, lease: int | None) -> str:
+    return f"{'?' if peak is None else charts.size(peak)}/{charts.size(lease)}" if lease else ""
+
+
+def _time(attempt: AttemptView) -> str:
+    if not attempt.started:
+        return ""
+    return charts.duration((attempt.ended or time.time()) - attempt.started)
