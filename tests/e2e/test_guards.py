@@ -11,6 +11,7 @@ from hpd.protocol import framing
 from hpd.protocol.messages import VERSION, Answer, Envelope, GetLog, ListStudies
 from hpd.trial import sockets
 from tests.support.bench import until
+from tests.top.terminal import Terminal
 
 TOKEN = "hf_this-must-stay-private"
 NOBODY = 65534
@@ -141,7 +142,7 @@ def test_a_huge_grid_starts_at_once(hpd):
     assert hpd.json("cancel", study["id"])["state"] == "cancelled"
 
 
-def test_32_trials_report_while_others_watch_and_no_report_is_lost(bench):
+def test_32_trials_report_while_top_is_open_and_no_report_is_lost(bench):
     bench.start("--cpus=32")
     study = bench.submit(
         """
@@ -157,8 +158,12 @@ def test_32_trials_report_while_others_watch_and_no_report_is_lost(bench):
     )
     watchers = [bench.spawn("hpctl", *x) for x in (["wait", "1"], ["logs", "-f", "1"])]
     until(lambda: len(bench.read("ready")) == 32)
-    bench.touch("go")
-    until(lambda: all(trial["state"] == "completed" for trial in bench.trials(study)))
+    with Terminal(bench) as top:
+        top.shows("0/32", "● running")
+        bench.touch("go")
+        top.shows("32/32", "199", without=["running"])
+        assert top.quit() == 0
+    assert all(trial["state"] == "completed" for trial in bench.trials(study))
     assert [watcher.wait() for watcher in watchers] == [0, 0]
     assert bench.query("SELECT count(*), sum(value) FROM reports GROUP BY trial") == (
         [(200, sum(range(200)))] * 32

@@ -1,1 +1,1 @@
-"""The live view. Its panes draw lines from a `Board`, which `app` shows and `hpctl top` prints."""
+"""The live view. Panes draw lines from a `Board`, for the screen or for a snapshot."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from textual.binding import Binding
 from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
@@ -45,9 +46,15 @@ class Canvas(Widget):
         return Strip(fit(line, self.size.width), self.size.width).simplify()
 
 
+def key(names: str, action: str) -> Binding:
+    """With priority, an action ends before the next key is routed. Otherwise a filter that is
+    typed quickly after its `/` would be taken for commands."""
+    return Binding(names, action, priority=True)
+
+
 def hints(keys: list[tuple[str, str]], width: int) -> Line:
     """The last two always stay."""
-    parts = [ink(key, HEADING) + ink(f" {meaning}", FAINT) for key, meaning in keys]
+    parts = [ink(name, HEADING) + ink(f" {meaning}", FAINT) for name, meaning in keys]
     while len(parts) > 2 and width_of(join(parts)) >= width:
         del parts[-3]
     return ink(" ") + join(parts)

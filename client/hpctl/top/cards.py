@@ -135,16 +135,13 @@ def _slice(part: Slice, cells: int) -> Line:
         return []
     style: Style = FAINT if part.study is None else hue(part.study, part.trial or 0)
     used = min(max(round(cells * part.used / max(part.leased, 1)), bool(part.used)), cells)
-    # A narrower last block keeps neighbours apart where there is no colour.
-    end = "▊" if used == cells else ""
-    solid = used - len(end)
-    room = solid or cells - used - 1
-    names = [f" {part.label} "]
+    names = [f" {part.label} "] if used else []
     if part.trial is not None:
-        names += [f" #{max(part.trial, 0)} ", f"#{max(part.trial, 0)}"]
+        short = f"#{max(part.trial, 0)}"
+        names += [f" {short} ", short] if used else [f"░{short}"]
+    # A narrower last block keeps neighbours apart where there is no colour.
+    blocks = "█" * (used - 1) + "▊" if used == cells else "█" * used + "░" * (cells - used)
+    room = min(used or cells, cells - 1)
     name = next((x for x in map(ink, names) if width_of(x) <= room), [])
-    named = ink(name[0].text, style + REVERSE if solid else style) if name else []
-    rest = "█" * solid + end + "░" * (cells - used)
-    if used and not solid:
-        return ink(rest, style)
-    return named + ink(rest[width_of(named) :], style)
+    named = ink(name[0].text, style + REVERSE if used else style) if name else []
+    return named + ink(blocks[width_of(named) :], style)

@@ -19,7 +19,7 @@ def size(amount: float) -> str:
         amount /= 1024
         if amount < 999.5 or unit == "T":
             break
-    return f"{amount:.{int(amount < 9.95 and unit in 'GT')}f}{unit}" if amount else "0"
+    return f"{amount:.{int(amount < 9.95 and unit in 'GT')}f}{unit}" if amount else "0G"
 
 
 def duration(seconds: float) -> str:
@@ -27,6 +27,8 @@ def duration(seconds: float) -> str:
         return "years"
     if seconds >= 2 * 86400:
         return f"{seconds / 86400:.0f}d"
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
     return format_duration(max(round(seconds) if seconds >= 10 else seconds, 0))
 
 

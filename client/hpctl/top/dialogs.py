@@ -3,12 +3,12 @@
 from typing import ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from hpctl.top import layout
 from hpctl.top.board import Board
-from hpctl.top.canvas import Canvas, hints
+from hpctl.top.canvas import Canvas, hints, key
 from hpctl.top.cards import LEGEND
 from hpctl.top.ink import BOLD, FAINT, HEADING, Line, block, fit, ink, wrap
 
@@ -34,10 +34,10 @@ _BOX = """
 
 
 class Confirm(ModalScreen[bool]):
-    DEFAULT_CSS = _BOX.format("Confirm") + "Confirm Canvas { height: 8; }"
+    DEFAULT_CSS = _BOX.format("Confirm") + "Confirm Canvas { height: 7; }"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y,Y", "dismiss(True)"),
-        Binding("n,N,escape,q,enter", "dismiss(False)"),
+        key("y,Y", "dismiss(True)"),
+        key("n,N,escape,q,enter", "dismiss(False)"),
     ]
 
     def __init__(self, question: str, consequence: str) -> None:
@@ -55,13 +55,13 @@ class Confirm(ModalScreen[bool]):
 
 class Help(ModalScreen[None]):
     DEFAULT_CSS = _BOX.format("Help") + f"Help Canvas {{ height: {len(_KEYS) + 7}; }}"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,enter,question_mark,h", "dismiss")]
+    BINDINGS: ClassVar[list[BindingType]] = [key("escape,q,enter,question_mark,h", "dismiss")]
 
     def compose(self) -> ComposeResult:
         yield Canvas(self._draw)
 
     def _draw(self, width: int, height: int) -> list[Line]:
-        keys = [fit(ink(key, HEADING), 11) + ink(meaning) for key, meaning in _KEYS]
+        keys = [fit(ink(name, HEADING), 11) + ink(meaning) for name, meaning in _KEYS]
         bars = fit(ink("Memory", BOLD), 11) + LEGEND + ink("  · free", FAINT)
         star = fit(ink("★", BOLD), 11) + ink("the study's best trial")
         return [ink("Keys", BOLD) + ink("       Esc closes this", FAINT), [], *keys, [], bars, star]
@@ -69,21 +69,21 @@ class Help(ModalScreen[None]):
 
 class AllCards(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q,g", "dismiss"),
-        Binding("up,k", "move(-1)"),
-        Binding("down,j", "move(1)"),
+        key("escape,q,g", "dismiss"),
+        key("up,k", "move(-1)"),
+        key("down,j", "move(1)"),
     ]
 
     def __init__(self, board: Board) -> None:
         super().__init__()
-        self._board = board
+        self._board, self._canvas = board, Canvas(self._draw)
 
     def compose(self) -> ComposeResult:
-        yield Canvas(self._draw)
+        yield self._canvas
 
     def action_move(self, by: int) -> None:
         self._board.first_card += by
-        self.query_one(Canvas).redraw()
+        self._canvas.redraw()
 
     def on_unmount(self) -> None:
         self._board.first_card = 0

@@ -25,6 +25,7 @@ _HUES = [_tone(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
 _STATES = {
     "running": ("●", ACCENT),
     "waiting": ("○", WARN),
+    "pausing": ("‖", WARN),
     "paused": ("‖", WARN),
     "completed": ("✓", GOOD),
     "pruned": ("↓", FAINT),

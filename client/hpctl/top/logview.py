@@ -7,12 +7,12 @@ from typing import ClassVar
 
 from rich.cells import chop_cells
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from hpctl.top import charts, details, feed, trials
 from hpctl.top.board import Board
-from hpctl.top.canvas import Canvas, Heard, hints
+from hpctl.top.canvas import Canvas, Heard, hints, key
 from hpctl.top.ink import (
     ACCENT,
     BAD,
@@ -67,15 +67,15 @@ class Transcript:
 
 class LogView(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q,enter", "dismiss"),
-        Binding("up,k", "back(1)"),
-        Binding("down,j", "back(-1)"),
-        Binding("pageup", "page(1)"),
-        Binding("pagedown,space", "page(-1)"),
-        Binding("home", f"back({_MOST_LINES})"),
-        Binding("end", f"back(-{_MOST_LINES})"),
-        Binding("left", "attempt(-1)"),
-        Binding("right", "attempt(1)"),
+        key("escape,q,enter", "dismiss"),
+        key("up,k", "back(1)"),
+        key("down,j", "back(-1)"),
+        key("pageup", "page(1)"),
+        key("pagedown,space", "page(-1)"),
+        key("home", f"back({_MOST_LINES})"),
+        key("end", f"back(-{_MOST_LINES})"),
+        key("left", "attempt(-1)"),
+        key("right", "attempt(1)"),
     ]
 
     def __init__(self, board: Board, study: StudyView, row: TrialRow) -> None:
@@ -87,9 +87,10 @@ class LogView(ModalScreen[None]):
         self._transcript = Transcript()
         self._placeholder = "It has not started."
         self._back, self._height = 0, 1
+        self._canvas = Canvas(self._draw)
 
     def compose(self) -> ComposeResult:
-        yield Canvas(self._draw)
+        yield self._canvas
 
     def on_unmount(self) -> None:
         if self._feed:
@@ -114,7 +115,7 @@ class LogView(ModalScreen[None]):
     def action_back(self, by: int) -> None:
         most = len(self._transcript) - 1
         self._back = max(min(self._back + by, most), 0)
-        self.query_one(Canvas).redraw()
+        self._canvas.redraw()
 
     def action_page(self, by: int) -> None:
         self.action_back(by * max(self._height - 1, 1))
@@ -122,7 +123,7 @@ class LogView(ModalScreen[None]):
     def action_attempt(self, by: int) -> None:
         wanted = max((self._attempt or 0) + by, 0)
         self._chosen = wanted if wanted < len(self._row.trial.attempts) - 1 else None
-        self.query_one(Canvas).redraw()
+        self._canvas.redraw()
 
     def _listen(self) -> None:
         row = self._row

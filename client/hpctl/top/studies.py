@@ -31,7 +31,7 @@ def draw(board: Board, rows: list[StudyRow], width: int) -> list[Line]:
     columns = [
         Column("ID", [ink(x.id, FAINT) for x in views], right=True),
         Column("STUDY", [ink(x.name, BOLD) for x in views], most=max(width // 6, 8)),
-        Column("STATE", [badge(x.state) for x in views]),
+        Column("STATE", [_state(row) for row in rows]),
         Column("TRIALS", [ink(phrases.progress(x)) for x in views], right=True),
         Column("", [_progress(x, width // 9) for x in views], rank=3),
         Column("RUN", [_count(x, "running", ACCENT) for x in views], rank=7, right=True),
@@ -53,6 +53,10 @@ def draw(board: Board, rows: list[StudyRow], width: int) -> list[Line]:
 
 def why(row: StudyRow) -> str | None:
     return row.study.reason or (row.waits_for and f"next trial: {row.waits_for}")
+
+
+def _state(row: StudyRow) -> Line:
+    return badge("pausing" if row.is_paused and row.study.state == "running" else row.study.state)
 
 
 def _note(row: StudyRow, is_wide: bool) -> Line:
