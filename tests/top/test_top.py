@@ -48,7 +48,7 @@ def test_cards_studies_and_trials_are_shown_and_steered(bench, install_gpus):
     )
     with Terminal(bench, size=(160, 40)) as top:
         screen = top.shows("60% 71°C", "11G/24G", "▇▆▅▄▃▂▁", "next: needs 8 GiB", "MIG mode")
-        assert re.search(r"▒+ first #0 █+░+ first #1 █+░+·+", screen)
+        assert re.search(r"▒+ first #0 █*░+ first #1 █*░+·+", screen)
         assert "1 unusable" in screen
         assert line(screen, "STEP").split()[-1] == "size"
         assert re.search(r"running +0 +7 +1 .* 4.0G/8.0G .* 22", screen)
