@@ -5,7 +5,6 @@ import os
 import time
 from typing import Any
 
-import yaml
 from msgspec import Struct
 
 from hpd.protocol.command import render
@@ -138,14 +137,17 @@ def prepare_folders(job: Job) -> None:
     for folder in (job.trial_dir, f"{job.log}.tail") if job.attempt.number == 0 else ():
         if os.path.isdir(folder) and os.listdir(folder):
             os.rename(folder, f"{folder}.forgotten-{time.time_ns()}")
-    os.makedirs(job.trial_dir, exist_ok=True)
-    os.makedirs(os.path.dirname(job.log), exist_ok=True)
+    for folder in (job.trial_dir, os.path.dirname(job.log)):
+        _make(folder)
     if any("${args_json_file}" in word for word in job.spec.command):
         _write(job.params_file, json.dumps(job.params))
     if job.spec.parameters:
+        import yaml  # slow to load, and the daemon starts without it
+
         # Not JSON: the YAML 1.1 reader of Weights & Biases would take its 1e-05 for text.
         entries = {name: {"value": value} for name, value in job.params.items()}
-        text = yaml.safe_dump(entries | {"wandb_version": 1}, sort_keys=False)
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        text = yaml.dump(entries | {"wandb_version": 1}, Dumper=dumper, sort_keys=False)
         _write(sweep_file(job.params_file), text)
 
 
@@ -154,10 +156,15 @@ def sweep_file(params_file: str) -> str:
     return os.path.splitext(params_file)[0] + ".yaml"
 
 
+def _make(folder: str) -> None:
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+
+
 def _write(path: str, text: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "w") as file:
-        file.write(text)
+    _make(os.path.dirname(path))
+    with open(path, "wb") as file:
+        file.write(text.encode())
 
 
 def _encoded(**variables: object) -> Env:

@@ -14,10 +14,10 @@ from typing import Protocol
 
 import anyio
 import psutil
-from anyio.abc import UNIXSocketStream
+from msgspec import DecodeError, msgpack
 
 from hpd.core.events import Event, Journaled, Lost
-from hpd.protocol import framing, streams
+from hpd.protocol import framing
 from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop, Verdict
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
@@ -25,6 +25,9 @@ from hpd.trial import sockets
 from hpd.trial.codec import Unframer
 
 log = logging.getLogger(__name__)
+
+_CHUNK = 2**16
+_entry = msgpack.Decoder(Entry).decode
 
 
 class Observer(Protocol):
@@ -37,11 +40,21 @@ class Observer(Protocol):
 
 
 def remove(path: str) -> None:
-    if os.path.isdir(path):
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except IsADirectoryError:
         shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+
+
+async def _is_woken(line: socket.socket) -> bool:
+    """False once the shim has hung up."""
+    await anyio.wait_readable(line)
+    try:
+        return bool(line.recv(_CHUNK))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
 
 
 class Shim:
@@ -100,12 +113,12 @@ class Shim:
     async def follow(self, adopted: bool = False) -> None:
         witnessed = self._line is not None
         if self._line is not None:
-            async with await UNIXSocketStream.from_socket(self._line) as stream:
-                await self._read_journal()
-                with contextlib.suppress(*streams.GONE):
-                    async for _ in stream:
-                        await self._read_journal()
-                        self._observer.on_output()
+            with self._line as line:
+                if adopted:
+                    await self._read_journal()
+                while await _is_woken(line):
+                    await self._read_journal()
+                    self._observer.on_output()
             self._line = None
         await self._read_journal()
         if not self._exited:
@@ -133,13 +146,16 @@ class Shim:
 
     async def _read_new_entries(self) -> None:
         # What can't be decoded was torn by a power cut, and nothing after it can be trusted.
-        with contextlib.suppress(FileNotFoundError, ValueError), open(self.journal, "rb") as file:
-            file.seek(self._offset)
-            while data := file.read(65536):
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, DecodeError, RecursionError),
+            open(self.journal, "rb", buffering=0) as file,
+        ):
+            while data := os.pread(file.fileno(), _CHUNK, self._offset):
                 self._offset += len(data)
                 for body in self._unframer.feed(data):
-                    await self._pass_on(framing.decode(body, Entry))
-                await anyio.lowlevel.checkpoint()
+                    await self._pass_on(_entry(body))
+                if len(data) == _CHUNK:
+                    await anyio.lowlevel.checkpoint()
 
     async def _pass_on(self, entry: Entry) -> None:
         if isinstance(entry, Exit) and entry.status and not entry.stopped_for:

@@ -1,5 +1,6 @@
 """The daemon's handle on one process that forks shims: a warm template, or the cold launcher."""
 
+import array
 import contextlib
 import logging
 import os
@@ -9,7 +10,7 @@ import subprocess
 from collections.abc import Callable
 
 import anyio
-from anyio.abc import UNIXSocketStream
+from anyio.abc import SocketAttribute, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from hpd import failpoints
@@ -31,7 +32,7 @@ class Template:
         self._answer: Ready | Unsafe = Unsafe("its template was closed")
         self._answered = anyio.Event()
         self._closing = anyio.CancelScope()
-        self._sending = anyio.Lock()
+        self._sending = anyio.Lock(fast_acquire=True)
         self._stream: UNIXSocketStream | None = None
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -87,9 +88,9 @@ class Template:
         async with self._sending:
             with contextlib.suppress(*streams.GONE, anyio.ClosedResourceError):
                 if stream := self._stream:
-                    await stream.send_fds(data[:4], [listener.fileno()])
+                    await _send(stream, data[:4], listener)
                     failpoints.reach("half sent", order)
-                    await stream.send(data[4:])
+                    await _send(stream, data[4:])
 
     def close(self) -> None:
         self._closing.cancel()
@@ -130,3 +131,16 @@ class Template:
                     await anyio.sleep(0.005)
             assert self._process.stdout is not None
             self._process.stdout.close()
+
+
+async def _send(stream: UNIXSocketStream, data: bytes, *passed: socket.socket) -> None:
+    """At once where there is room. The stream itself would first give way to every other task."""
+    fds = array.array("i", [sock.fileno() for sock in passed])
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+    try:
+        sent = stream.extra(SocketAttribute.raw_socket).sendmsg([data], rights)
+    except BlockingIOError:
+        await (stream.send_fds(data, fds) if fds else stream.send(data))
+    else:
+        if sent < len(data):
+            await stream.send(data[sent:])

@@ -6,12 +6,16 @@ import ctypes
 import os
 import signal
 import struct
+import sys
 from collections.abc import Mapping, Sequence
 
 libc = ctypes.CDLL(None)
 libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
 
 _SET_PDEATHSIG, _SET_MM, _SET_MM_MAP, _SET_CHILD_SUBREAPER = 1, 35, 14, 36
+_ZERO = ctypes.c_ulong(0)
+_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+_layout: list[int] = []  # addresses, as `show_as` last gave them
 
 
 def adopt_orphans() -> None:
@@ -24,27 +28,29 @@ def die_with_parent(enabled: bool = True) -> None:
     _prctl(_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
 
 
-def show_as(argv: Sequence[str], env: Mapping[bytes, bytes]) -> None:
+def show_as(argv: Sequence[str], env: Mapping[bytes, bytes] | None = None) -> None:
     """Sets what `ps` and /proc show, so that `pkill -f train.py` finds trials and nothing else.
+    Without `env`, the variables stay as they are shown.
 
     Where the kernel refuses (it needs CONFIG_CHECKPOINT_RESTORE), the old text stays.
     """
-    words = b"".join(os.fsencode(word) + b"\0" for word in argv)
-    text = words + b"".join(name + b"=" + value + b"\0" for name, value in env.items())
-    start = libc.malloc(ctypes.c_size_t(len(text) + 1))  # the kernel reads it for good
+    if not _layout:
+        stat = stat_fields(os.getpid())
+        _layout.extend(map(int, [*stat[26:28], *stat[45:48], b"0", stat[28], *stat[48:52]]))
+    _layout[7:9] = _place("\0".join([*argv, ""]).encode(*_FILE_NAMES))
+    if env is not None:
+        _layout[9:11] = _place(b"\0".join([*map(b"=".join, env.items()), b""]))
+    _layout[5] = libc.sbrk(_ZERO)
+    # struct prctl_mm_map, which keeps the auxiliary vector and the executable
+    layout = struct.pack("11QPIi", *_layout, 0, 0, -1)
+    libc.prctl(_SET_MM, ctypes.c_ulong(_SET_MM_MAP), layout, ctypes.c_ulong(len(layout)), _ZERO)
+
+
+def _place(text: bytes) -> tuple[int, int]:
+    """It is never freed, as `ps` may be reading it at any time."""
+    start = libc.malloc(ctypes.c_size_t(len(text) + 1))
     ctypes.memmove(start, text, len(text))
-    stat = stat_fields(os.getpid())
-    code, stack, data, heap = stat[26:28], stat[28], stat[45:47], stat[47]
-    layout = struct.pack(
-        "11QPIi",  # struct prctl_mm_map
-        *map(int, [*code, *data, heap]),
-        libc.sbrk(ctypes.c_long(0)),
-        int(stack),
-        *(start, start + len(words), start + len(words), start + len(text)),
-        *(0, 0, -1),  # keep the auxiliary vector and the executable
-    )
-    buffer = ctypes.create_string_buffer(layout)
-    _prctl(_SET_MM, _SET_MM_MAP, ctypes.addressof(buffer), len(layout))
+    return start, start + len(text)
 
 
 def stat_fields(pid: int) -> list[bytes]:

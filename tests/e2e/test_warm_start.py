@@ -45,6 +45,21 @@ PROBES = {
     "syntax error": "import lib\ndef f(:",
     "exit status": "import sys, lib; sys.exit(42)",
     "exit message": "import lib; raise SystemExit('bye')",
+    "exit with names gone": "import lib; del __file__, __cached__; raise SystemExit(3)",
+    "exit with no names": "import lib\ntry: raise SystemExit(3)\nfinally: globals().clear()",
+    "unclosed database": """
+        import lib, sqlite3
+        db = sqlite3.connect("result-main.db"); db.execute("PRAGMA journal_mode = WAL")
+        db.execute("CREATE TABLE t (x)")
+    """,
+    "last hook of an extension": """
+        import ctypes, lib
+        ctypes.pythonapi.Py_AtExit(ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p))
+    """,
+    "output that can't be flushed": """
+        import sys, lib
+        sys.stdout = open("/dev/full", "w"); print("lost")
+    """,
     "order of leaving": """
         import atexit, threading, lib
         class Last:

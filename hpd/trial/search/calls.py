@@ -115,13 +115,13 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
 def leave(status: int) -> NoReturn:
     """Ends this run at the call. An exception would set off the script's `finally` blocks, which
     are meant for the end of the whole search."""
-    from hpd.trial.warm.leaving import _flush_files_and_find_finalisers
+    from hpd.trial.warm.leaving import flush_files_and_find_finalisers
 
     with contextlib.suppress(Exception):
         atexit._run_exitfuncs()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        _flush_files_and_find_finalisers(set())
+        flush_files_and_find_finalisers(set())
     os._exit(status)
 
 

@@ -62,8 +62,8 @@ def ram(pids: list[int]) -> int:
 
 def oom_kills() -> int:
     """On the whole machine, since it started."""
-    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
-        return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+    with contextlib.suppress(OSError), open("/proc/vmstat", "rb", buffering=0) as file:
+        return int(file.read(2**14).partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
     return 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 
 from hpd.trial import oom
@@ -44,6 +45,10 @@ class Output:
         self._find_metrics(b"\n")
         if self._saw_trainer and not self._journal.has_direct_reports:
             self._journal.add("note", topic="hook", text=_NO_HOOK)
+
+    def close(self) -> None:
+        os.close(self._log.fd)
+        self.tail = b""
 
     def _find_metrics(self, data: bytes) -> None:
         for values in self._printed.feed(data):

@@ -1,53 +1,48 @@
-"""Takes orders from the daemon, and forks a shim and its command's process for each."""
+"""Takes orders from the daemon, and hands each to a shim: a spare one, or else a new fork.
+
+A shim runs none of the user's code, so after an uneventful attempt it is as good as new. Using it
+again saves each trial one of two forks.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import os
-import resource
+import select
 import signal
 import socket
-import sys
 import time
 import traceback
 from typing import Any, NoReturn
 
 from hpd.trial import codec, process
-from hpd.trial.logfile import LogWriter
-from hpd.trial.shim.group import Group
-from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.output import Output
-from hpd.trial.shim.supervisor import Supervisor
+from hpd.trial.shim import orders
+from hpd.trial.shim.shim import Shim, give_up
+from hpd.trial.shim.signals import WATCHED
+
+_SPARE_TIME = 10.0
 
 
 def serve(control: socket.socket) -> dict[str, Any] | None:
     """Returns an order in the process that is to run it, and None here once the daemon has left."""
     gc.freeze()  # or a child's first collection would copy every page that it shares with us
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shims
-    while received := _receive(control):
-        order, listener = received
-        try:
-            is_shim = os.fork() == 0
-        except OSError:
-            is_shim = False  # the daemon sees the socket close, and tries again
-        if is_shim:
-            try:
-                control.close()
-                signal.signal(signal.SIGCHLD, on_child)
-                _become_shim(order, listener)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            return order
-        listener.close()
-    return None
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    line = _Dispatcher(control).run()
+    if line is None:
+        return None
+    try:
+        return Shim(line, on_child, mask).run()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def serve_cold(control_fd: int) -> NoReturn:
     """The server for commands that start afresh. It runs in the daemon's interpreter."""
     control = socket.socket(fileno=control_fd)
-    process.show_as(["hpd launcher"], os.environb)
+    process.show_as(["hpd launcher"])
     control.sendall(codec.frame(codec.pack({"type": "ready"})))
     order = serve(control)
     if order is None:
@@ -57,86 +52,66 @@ def serve_cold(control_fd: int) -> NoReturn:
     try:
         os.execvpe(order["argv"][0], order["argv"], {**order["env"], **order["overlay"]})
     except (OSError, ValueError) as error:
-        _give_up(f"cannot run {order['program']}", error)
+        give_up(f"cannot run {order['program']}", error)
 
 
-def _receive(control: socket.socket) -> tuple[dict[str, Any], socket.socket] | None:
-    try:
-        header, fds, _, _ = socket.recv_fds(control, codec.HEADER.size, 1, socket.MSG_WAITALL)
-        if len(header) < codec.HEADER.size or not fds:
-            return None
-        listener = socket.socket(fileno=fds[0])
-        listener.set_inheritable(False)
-        (size,) = codec.HEADER.unpack(header)
-        return codec.unpack(control.recv(size, socket.MSG_WAITALL)), listener
-    except (OSError, ValueError):
-        return None
+class _Dispatcher:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._lines: dict[int, socket.socket] = {}  # to the shims
+        self._spares: dict[int, float] = {}  # since when, oldest first
+        self._poll = select.poll()
+        self._poll.register(control, select.POLLIN)
 
+    def run(self) -> socket.socket | None:
+        """Returns in a new shim, with its line."""
+        while True:
+            ready = [fd for fd, _ in self._poll.poll(1000 if self._spares else None)]
+            for fd in ready:
+                if fd in self._lines:
+                    self._hear(fd)
+            if self._control.fileno() in ready:
+                received = orders.receive(self._control)
+                if received is None:
+                    return None
+                try:
+                    # If this fails, the daemon sees the socket close, and tries again.
+                    with contextlib.suppress(OSError):
+                        if not self._spares and (line := self._fork()):
+                            return line
+                        orders.send(self._lines[self._spares.popitem()[0]], *received)
+                finally:
+                    os.close(received[1])
+            for fd, since in list(self._spares.items()):
+                if time.monotonic() - since > _SPARE_TIME:
+                    self._dismiss(fd)
 
-def _become_shim(order: dict[str, Any], listener: socket.socket) -> None:
-    """Returns only in the process of a rank, with its variables added to the order."""
-    os.setsid()
-    process.adopt_orphans()
-    journal = Journal(order["journal"], order["metrics"])
-    log = LogWriter(order["log"])
-    journal.add("start", at=time.time(), pid=os.getpid(), cold=order["cold"])
-    journal.flush()
-    group = Group(order["group"]) if order["group"] else None
-    pipes = [group.output, group.others] if group else list(os.pipe())
-    # Held back until each side has its own handlers.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    shim = os.getpid()
-    ranks: list[int] = []
-    while len(ranks) < order["ranks"] and (pid := os.fork()):
-        ranks.append(pid)
-    if len(ranks) == order["ranks"]:
-        if group is None:
-            os.close(pipes.pop())
-        os.chdir("/")
-        output = Output(log, journal, order["metrics"])
-        supervisor = Supervisor(order, listener, journal, output, ranks, pipes, group)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        process.show_as([f"hpd shim {order['title']}"], os.environb)
-        supervisor.run()
-        os._exit(0)
+    def _hear(self, fd: int) -> None:
+        with contextlib.suppress(OSError):
+            if self._lines[fd].recv(1):
+                self._spares[fd] = time.monotonic()
+                return
+        self._dismiss(fd)
 
-    process.die_with_parent()
-    if os.getppid() != shim:
-        os._exit(1)
-    os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if group:
-        rank = len(ranks) if order["ranks"] > 1 else None
-        pipes = [group.enter(rank)]
-        order["overlay"].update(group.variables(rank))
-        if order["port_at"] is not None:
-            order["argv"][order["port_at"]] = group.port
-    os.dup2(pipes[-1], 1)
-    os.dup2(pipes[-1], 2)
-    listener.close()
-    for fd in (journal.fd, log.fd, *pipes):
-        os.close(fd)
-    _take_on_submitters_settings(order)
+    def _dismiss(self, fd: int) -> None:
+        self._poll.unregister(fd)
+        self._spares.pop(fd, None)
+        self._lines.pop(fd).close()
 
-
-def _take_on_submitters_settings(order: dict[str, Any]) -> None:
-    # When RAM runs out, the kernel should take a trial, which is retried, before anything else.
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("500")
-    os.umask(order["umask"])
-    for kind, soft in order["limits"].items():
-        hard = resource.getrlimit(kind)[1]
+    def _fork(self) -> socket.socket | None:
+        ours, theirs = socket.socketpair()
+        # Before the fork, so that it also holds for any thread that a library then starts.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
         try:
-            resource.setrlimit(kind, (soft, hard))
-        except ValueError:  # more than the daemon may give
-            resource.setrlimit(kind, (hard, hard))
-    try:
-        os.chdir(order["cwd"])
-    except OSError as error:
-        _give_up(f"cannot enter {order['cwd']}, where the study was submitted", error)
-
-
-def _give_up(what: str, error: Exception) -> NoReturn:
-    cause = getattr(error, "strerror", None) or error
-    print(f"hpd: {what}: {cause}", file=sys.stderr, flush=True)
-    os._exit(127)
+            pid = os.fork()
+        except OSError:
+            pid = -1
+        if pid == 0:
+            for line in (self._control, ours, *self._lines.values()):
+                line.close()
+            return theirs
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()  # if there is no child, the order can't be sent
+        self._lines[ours.fileno()], self._spares[ours.fileno()] = ours, time.monotonic()
+        self._poll.register(ours, select.POLLIN)
+        return None

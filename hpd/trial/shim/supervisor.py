@@ -6,8 +6,7 @@ import contextlib
 import functools
 import math
 import os
-import resource
-import selectors
+import select
 import signal
 import socket
 import time
@@ -19,6 +18,7 @@ from hpd.trial.shim import family
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
 from hpd.trial.shim.steering import Steering
 
@@ -27,7 +27,7 @@ LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by them
 #: What a message of the wrong shape raises.
 GARBLED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _TICK = 0.05  # the daemon is woken at most this often
-_CHUNK = 2**20
+_CHUNK = 2**16
 _NO_GROUP = (
     "The command ran as {} ranks, which ended without forming a process group, so each did the "
     "whole job alone. If the script uses its cards by itself, set `ranks: 1` under `resources`."
@@ -39,6 +39,7 @@ class Supervisor:
         self,
         order: dict[str, Any],
         listener: socket.socket,
+        signals: Signals,
         journal: Journal,
         output: Output,
         ranks: list[int],
@@ -56,7 +57,7 @@ class Supervisor:
         self._stopped_for: str | None = None
         self._stall: str | None = None
         self._grouped = False
-        self._ram = 0
+        self._ram = self._largest_child = 0
         self._steering = Steering(journal, self)
         self._was_told_to_stop = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
@@ -65,25 +66,23 @@ class Supervisor:
         self.set_waiting(False)
         self.set_timer(self._look, 0.2)
 
-        self._selector = selectors.DefaultSelector()
-        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: None)
+        self._signals, self._group = signals, group
+        self._poll = select.poll()
+        self._actions: dict[int, Callable[[], object]] = {}
         listener.setblocking(False)
-        self._watch(self._signals, self._on_signals)
-        self._watch(listener, self._accept)
+        self._watch(signals.fd, self._on_signals)
+        self._watch(listener.fileno(), self._accept)
         for pipe in pipes:
             os.set_blocking(pipe, False)
             self._watch(pipe, functools.partial(self._read_output, pipe))
 
-    def run(self) -> None:
-        """Returns once every descendant is gone and the exit is on record."""
+    def run(self) -> bool:
+        """Returns once every descendant is gone and the exit is on record. Says whether all went
+        so plainly that this process can serve again."""
         self._publish_soon()
         while self._reap():
             due = min(self._timers.values(), default=math.inf)
-            for key, _ in self._selector.select(min(max(due - time.monotonic(), 0), 3600)):
-                key.data()
+            self._attend(min(max(due - time.monotonic(), 0), 3600))
             for action, at in list(self._timers.items()):
                 if at <= time.monotonic():
                     del self._timers[action]
@@ -103,18 +102,28 @@ class Supervisor:
             self._exceptions[0] = f"its files could not be synced: {error}", time.monotonic()
         self._record_exit()
         # On a full disk the result waits here, unless the attempt is no longer wanted.
-        self._selector.unregister(self._signals)
+        self._forget(self._signals.fd)
         while not self._journal.flush() and not self._was_told_to_stop:
-            for key, _ in self._selector.select(1):
-                key.data()
+            self._attend(1)
         if not self._daemons:  # else the end is about to be committed
             with contextlib.suppress(OSError):
                 os.fsync(self._journal.fd)
                 durable.sync_way(os.path.dirname(self._order["journal"]))
-        # The daemon learns of the end from these. Exiting would close them only after the
-        # kernel has taken apart the memory shared with the template.
+        return bool(self._daemons) and not (
+            self._stopped_for or self._was_told_to_stop or self._group
+        )
+
+    def close(self) -> None:
         for sock in [self._listener, *self._peers]:
             sock.close()
+        for fd in (self._journal.fd, *self._pipes):
+            os.close(fd)
+        self._output.close()
+
+    def _attend(self, seconds: float) -> None:
+        for fd, _ in self._poll.poll(seconds * 1000):
+            if fd in self._actions:
+                self._actions[fd]()
 
     def _wait_for_own_signal(self) -> None:
         """A shutdown signals every process, and may have reached the trial's first. A trial may
@@ -125,9 +134,8 @@ class Supervisor:
         deadline = time.monotonic() + LINGER
         while not self._stopped_for and time.monotonic() < deadline:
             time.sleep(_TICK)
-            with contextlib.suppress(BlockingIOError):
-                if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
-                    self._stopped_for = "signal"
+            if self._signals.ask_to_end():
+                self._stopped_for = "signal"
 
     def _sync_results(self) -> None:
         """A trial that counts as finished must not lose its files to a power cut."""
@@ -145,8 +153,7 @@ class Supervisor:
     def _record_exit(self) -> None:
         failed = [pid for pid, status in self._statuses.items() if status]
         if not self._ram:  # it was too short to be looked at
-            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-            self._journal.add("usage", ram=usage.ru_maxrss * 1024)
+            self._journal.add("usage", ram=self._largest_child)
         if len(self._ranks) > 1 and not self._grouped and not failed:
             self._journal.add("note", topic="ranks", text=_NO_GROUP.format(len(self._ranks)))
         # The failed process's own comes first. A launcher may take a while to follow its ranks.
@@ -174,11 +181,12 @@ class Supervisor:
         """Says whether any descendant is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self._largest_child = max(self._largest_child, usage.ru_maxrss * 1024)
             if pid in self._ranks:
                 self._statuses.setdefault(pid, os.waitstatus_to_exitcode(status))
                 if self._is_ending:
@@ -230,8 +238,13 @@ class Supervisor:
     def set_timer(self, action: Callable[[], None], delay: float) -> None:
         self._timers.setdefault(action, time.monotonic() + delay)
 
-    def _watch(self, source: int | socket.socket, action: Callable[[], object]) -> None:
-        self._selector.register(source, selectors.EVENT_READ, action)
+    def _watch(self, fd: int, action: Callable[[], object]) -> None:
+        self._poll.register(fd, select.POLLIN)
+        self._actions[fd] = action
+
+    def _forget(self, fd: int) -> None:
+        self._poll.unregister(fd)
+        del self._actions[fd]
 
     def _publish_soon(self) -> None:
         self.set_timer(self.publish, _TICK)
@@ -244,12 +257,12 @@ class Supervisor:
                 daemon.send(b"!", socket.MSG_NOSIGNAL)
 
     def _on_signals(self) -> None:
-        if set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
+        if self._signals.ask_to_end():
             self.stop("signal")
 
     def drain_output(self) -> None:
         for pipe in list(self._pipes):
-            for _ in range(64):  # bounded, as another process may print without end
+            for _ in range(1024):  # bounded, as another process may print without end
                 if not self._read_output(pipe):
                     break
 
@@ -261,8 +274,9 @@ class Supervisor:
         except BlockingIOError:
             return False
         if not data:
-            self._selector.unregister(pipe)
+            self._forget(pipe)
             del self._pipes[pipe]
+            os.close(pipe)
             return False
         self._output.take(data, has_metrics=self._pipes[pipe])
         self._stalls.spoke()
@@ -279,7 +293,7 @@ class Supervisor:
                     continue
                 peer.setblocking(False)
                 self._peers[peer] = codec.Unframer()
-                self._watch(peer, functools.partial(self._read_peer, peer))
+                self._watch(peer.fileno(), functools.partial(self._read_peer, peer))
 
     def _read_peer(self, peer: socket.socket) -> bool:
         """Says whether there may be more to read."""
@@ -292,7 +306,7 @@ class Supervisor:
         except (OSError, *GARBLED):
             data = b""  # a garbled peer loses its line, and nothing else
         if not data:
-            self._selector.unregister(peer)
+            self._forget(peer.fileno())
             self._daemons.discard(peer)
             if not self._daemons:
                 self._steering.let_go()

@@ -2,6 +2,9 @@
 
 That would cost over a second with torch. All the rest of an exit is the interpreter's own: threads
 are joined, atexit hooks run, the script's objects are finalised, and its status is kept.
+
+Even so, the interpreter ends by writing to every string that it has interned, which makes the
+kernel copy most of the template. Where the status is sure to be 0, the trial leaves before that.
 """
 
 from __future__ import annotations
@@ -12,9 +15,12 @@ import ctypes
 import gc
 import io
 import sys
-from types import GeneratorType
+import weakref
+from itertools import takewhile
+from types import GeneratorType, ModuleType
 from typing import Any
 
+from hpd.trial import frozen
 from hpd.trial.process import libc
 
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -22,6 +28,7 @@ _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
 #: The first trial to exit would delete a temporary folder that a library made for all of them,
 #: and torch would only unregister operators.
 _NOT_AT_EXIT = ("tempfile", "torch.library")
+_PLACES_AT_EXIT = 32  # of Py_AtExit
 #: Their finalisers only warn, close a descriptor or free memory.
 _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
 
@@ -29,7 +36,8 @@ _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "to
 class Plan:
     """Made in the template, once the imports are done."""
 
-    def __init__(self, at_start: set[str]) -> None:
+    def __init__(self, at_start: set[str], script: str | None) -> None:
+        """`script` is None for a module."""
         self._modules = dict(sys.modules)
         self._names = [name for name in self._modules if name not in at_start]
         self._libraries = self._modules.keys() - {"__main__"}
@@ -38,8 +46,9 @@ class Plan:
             ctypes.cast(libc.fflush, ctypes.c_void_p),
         )
         self._keep_for_ever = ctypes.pythonapi.Py_IncRef
-        finalize: Any = getattr(sys.modules.get("weakref"), "finalize", None)
-        for finalizer, info in getattr(finalize, "_registry", {}).items():
+        self._ending = _PlainEnding(script)
+        sys.modules[__name__] = sys.modules.pop(__name__)  # what comes after it is the trial's
+        for finalizer, info in getattr(weakref.finalize, "_registry", {}).items():
             if getattr(info.func, "__module__", None) in _NOT_AT_EXIT:
                 finalizer.atexit = False
 
@@ -59,13 +68,72 @@ class Plan:
         sys.ps2 = _Tripwire(self._spare_libraries)
 
     def _spare_libraries(self) -> None:
-        if _flush_files_and_find_finalisers(self._libraries):
+        if flush_files_and_find_finalisers(self._libraries):
             # A library may hold the last reference, so only a full teardown is sure to run it.
             gc.unfreeze()
             return
+        if self._ending.has_come():
+            _drop_own_modules()
+            if not flush_files_and_find_finalisers(self._libraries) and _flush_streams():
+                self._ending.leave(0)
         self._keep_for_ever(ctypes.py_object(self._modules))
         for name in self._names:
             sys.modules.pop(name, None)
+
+
+class _PlainEnding:
+    """Tells a script that has run to its last line from one that raised, or called `sys.exit`."""
+
+    def __init__(self, script: str | None) -> None:
+        self._names = vars(sys.modules["__main__"])
+        self._can_tell = False
+        if script:
+            with contextlib.suppress(OSError), open(script, "rb") as file:
+                self._can_tell = b"__cached__" not in (frozen.source(script) or file.read())
+        self._at_exit = ctypes.pythonapi.Py_AtExit
+        self._harmless = ctypes.cast(libc.getpid, ctypes.c_void_p)
+        self.leave = ctypes.PyDLL(None).exit
+
+    def has_come(self) -> bool:
+        # The interpreter lends a script two names. An exit that is asked for happens before it
+        # takes them back.
+        return (
+            self._can_tell
+            and type(self._names.get("__loader__")).__name__ == "SourceFileLoader"
+            and self._names.keys().isdisjoint(("__file__", "__cached__"))
+            and not hasattr(sys, "last_value")
+            # An extension's own last hook would be left out. None has one if all places are free.
+            and not any(self._at_exit(self._harmless) for _ in range(_PLACES_AT_EXIT))
+        )
+
+
+def _drop_own_modules() -> None:
+    """As the interpreter would, so that what they hold is closed: an HDF5 file, say."""
+    names = list(takewhile(__name__.__ne__, reversed(sys.modules)))
+    _empty(sys.modules["__main__"])
+    modules = [weakref.ref(x) for x in map(sys.modules.pop, names) if isinstance(x, ModuleType)]
+    gc.collect()
+    if survivors := [x for x in (module() for module in modules) if x and x.__name__ in names]:
+        for survivor in survivors:
+            _empty(survivor)
+        gc.collect()
+
+
+def _empty(module: ModuleType) -> None:
+    names = vars(module)
+    for name in list(names):
+        if name not in ("__builtins__", "__name__"):
+            names[name] = None
+
+
+def _flush_streams() -> bool:
+    try:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            if stream is not None:
+                stream.flush()
+    except Exception:
+        return False
+    return True
 
 
 class _Tripwire:
@@ -76,7 +144,7 @@ class _Tripwire:
         self._action()
 
 
-def _flush_files_and_find_finalisers(libraries: set[str]) -> bool:
+def flush_files_and_find_finalisers(libraries: set[str]) -> bool:
     """Says whether something that the trial made has more to do at its end than to be flushed."""
     objects = gc.get_objects()  # those of the template are frozen, and so are not listed
     kinds = {id(kind): kind for kind in map(type, objects)}

@@ -50,7 +50,7 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     answer = imports.run()
     process.die_with_parent(False)
     control.sendall(codec.frame(codec.pack(answer)))
-    exit_plan = leaving.Plan(at_start)
+    exit_plan = leaving.Plan(at_start, words[0] if len(words) == 1 else None)
     order = server.serve(control) if answer["type"] == "ready" else None
     if order is None:
         os._exit(0)
