@@ -49,7 +49,7 @@ def test_both_accept(read, text):
 @pytest.mark.parametrize(
     "text",
     [
-        "name: no command",
+        "command: []",
         *(
             START + text
             for text in [

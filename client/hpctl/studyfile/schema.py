@@ -1,7 +1,7 @@
 """The JSON Schema of study files. Its keys and words are the loader's, so the two can't drift.
 
 It is for editors: it wants each key's proper spelling, and leaves it to the loader to check that
-keys make sense together.
+keys make sense together. It does not ask for a command, which a sweep file may lack.
 """
 
 from typing import Any, TypeAlias, get_args
@@ -63,7 +63,6 @@ def study_schema() -> Schema:
             pbt=(_pbt(), "Population-based training."),
             on_end=(_COMMAND, "A command to run when the study ends, with no shell."),
         ),
-        "anyOf": [{"required": ["command"]}, {"required": ["program"]}],
         "definitions": {"metric": _metric(), "parameter": _parameter(group)},
     }
 
