@@ -32,6 +32,11 @@ class Options(TypedDict, total=False):
     on_end: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
+def _whole(low: int, high: int) -> Callable[[str], Any]:
+    """As a function, so that the help doesn't show bounds that nobody meets."""
+    return lambda text: click.IntRange(low, high)(text)
+
+
 def _size_or(*words: str) -> Callable[[str], int | str]:
     return lambda text: text.lower() if text.lower() in words else parse_size(text)
 
@@ -48,13 +53,13 @@ def _cores(text: str) -> float:
 
 TYPES: dict[str, Any] = {
     "name": click.STRING,
-    "gpus": click.IntRange(0, _WHOLE),
-    "ranks": click.IntRange(1, 1024),
+    "gpus": _whole(0, _WHOLE),
+    "ranks": _whole(1, 1024),
     "gpu_memory": _size_or("auto", "exclusive"),
     "cpus": _cores,
     "memory": _size_or("auto"),
-    "max_concurrent": click.IntRange(1, _WHOLE),
-    "priority": click.IntRange(-_WHOLE, _WHOLE),
+    "max_concurrent": _whole(1, _WHOLE),
+    "priority": _whole(-_WHOLE, _WHOLE),
     "timeout": parse_duration,
     "stall_timeout": _patience,
     "warm_start": click.BOOL,

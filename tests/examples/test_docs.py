@@ -15,9 +15,8 @@ from tests.support.bench import Bench, until
 
 #: For pages that don't show their script. It takes any arguments, and can join a population.
 STAND_IN = """
-import hpd
-start = hpd.last_checkpoint()
-if not start:
+import hpd, os
+if not hpd.last_checkpoint() and os.environ.get("RANK", "0") == "0":
     with hpd.checkpoint(1) as folder:
         (folder / "weights").touch()
     hpd.report(step=1, loss=0.5, eval_loss=0.5, eval_accuracy=0.5)

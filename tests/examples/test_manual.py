@@ -15,6 +15,8 @@ from tests.examples.pages import PAGES, blocks, our_commands, prose, spans, text
 from tests.support.bench import ROOT
 
 PROGRAMS = {"hpd": hpd, "hpctl": hpctl}
+#: Other programs' options, which the code matches by a pattern.
+FOREIGN = {"--log-file", "--num_nodes", "--save-dir"}
 
 
 def commands(command, path):
@@ -77,7 +79,8 @@ def test_commands_options_and_variables_exist(page):
             check(words, is_whole=False)
         # Other programs' options are named where the code deals with them.
         if (flag := re.match(r"--[\w-]{2,}", span)) and flag[0] not in ours:
-            assert flag[0] in source() or flag[0] in {"--log-file", "--save-dir"}, span
+            is_known = flag[0] in FOREIGN or flag[0] in source()
+            assert is_known, span
     assert [name for name in re.findall(r"HPD_[A-Z_]+", text(page)) if name not in source()] == []
 
 

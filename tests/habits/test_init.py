@@ -175,6 +175,20 @@ def test_the_examples_get_their_own_metric_and_parameters(drafted):
     assert [x.name for x in spec.parameters] == [x.name for x in own.parameters]
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import fire\ndef main(lr=0.1, name='a'): pass\nfire.Fire(main)",
+        "from absl import flags\nflags.DEFINE_float('lr', 0.1, 'The rate')",
+    ],
+)
+def test_fire_and_absl_and_a_metric_whose_line_names_its_data(drafted, source):
+    printing = "print('Train epoch: {} Loss: {:.6f}'.format(1, 2))\nprint('Test: mean loss:', 3)"
+    _, spec = drafted(f"{source}\n{printing}")
+    assert spec.command[1:] == ["train.py", "${args}"]
+    assert [x.name for x in [*spec.parameters, *spec.objectives]] == ["lr", "loss"]
+
+
 def test_a_script_with_nothing_to_search_runs_once_and_is_told_what_to_change(drafted):
     made, spec = drafted("import transformers\ntransformers.TrainingArguments(learning_rate=2e-5)")
     assert (spec.parameters, spec.objectives, spec.run_cap) == ([], [], None)

@@ -17,7 +17,7 @@ SCHEMA_FILE = ".hpd-schema.json"
 @click.argument("script")
 @click.argument("arguments", nargs=-1, metavar="[-- ARGUMENT...]")
 @click.option(
-    "-o", "--output", default="study.yaml", metavar="FILE", help="Not study.yaml; - prints it."
+    "-o", "--output", default="study.yaml", metavar="FILE", help="Instead of study.yaml; - prints."
 )
 @json_option
 def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) -> None:

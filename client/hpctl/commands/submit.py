@@ -43,7 +43,12 @@ class _SplitAtDashes(click.Command):
 @click.option("--max-concurrent", type=TYPES["max_concurrent"], metavar="N", help="Trials at once.")
 @click.option("--priority", type=TYPES["priority"], metavar="N", help="Higher goes first.")
 @click.option("--timeout", type=TYPES["timeout"], metavar="90m", help="For each trial.")
-@click.option("--stall-timeout", type=TYPES["stall_timeout"], metavar="10m", help="Or `off`.")
+@click.option(
+    "--stall-timeout",
+    type=TYPES["stall_timeout"],
+    metavar="10m",
+    help="Idle this long is stuck; or `off`.",
+)
 @click.option("--warm-start/--no-warm-start", default=None, help="Fork trials from a template.")
 @click.option("--on-end", metavar="COMMAND", help="Run this when the study ends. No shell.")
 @click.option(

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+from itertools import dropwhile
 
 import click
 from click.shell_completion import CompletionItem, ShellComplete
@@ -25,6 +26,7 @@ def answer(cli: click.Group, shell: str, line: str, replaced: str = "") -> None:
     signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
     signal.alarm(_PATIENCE)
     *words, partial = quoting.split(line)[0]
+    words = list(dropwhile(lambda word: "=" in word, words))  # fish passes on `NAME=value`
     items = _candidates(cli, words[1:], partial)
     if any(item.type != "plain" for item in items):
         lines = ["files"]

@@ -31,10 +31,14 @@ class Metric(Struct):
 
 
 def guess_metric(script: Script) -> Metric | None:
-    reported = [*_of_trainer(script), *_logged(script)]
-    names = dict.fromkeys([*reported, *_printed(script)])
-    usable = [x for x in names if x.isprintable() and 0 < len(x.strip()) <= 200]
-    ranked = sorted((x for x in usable if _is_score(x) or not _has(x, _COUNTERS)), key=_rank)
+    lines = dict.fromkeys([*_of_trainer(script), *_logged(script)], "")
+    for name, line in _printed(script):
+        lines[name] = f"{lines.get(name, '')} {line}"
+    usable = [x for x in lines if x.isprintable() and 0 < len(x.strip()) <= 200]
+    ranked = sorted(
+        (x for x in usable if _is_score(x) or not _has(x, _COUNTERS)),
+        key=lambda x: _rank(x, lines[x]),
+    )
     if not ranked:
         return None
     is_higher = _has(ranked[0], _HIGHER) and not _has(ranked[0], _LOWER)
@@ -59,9 +63,10 @@ def _is_score(name: str) -> bool:
     return _has(name, f"{_HIGHER}|{_LOWER}")
 
 
-def _rank(name: str) -> tuple[bool, int, bool]:
-    splits = (_HELD_OUT, "test", None, "train|training")
-    split = next((at for at, x in enumerate(splits) if x and _has(name, x)), 2)
+def _rank(name: str, lines: str) -> tuple[bool, int, bool]:
+    """If a name doesn't say which data it is of, the lines that print it may."""
+    splits = {_HELD_OUT: 0, "test": 1, "train|training": 3}
+    split = next((splits[x] for text in (name, lines) for x in splits if _has(text, x)), 2)
     return not _is_score(name), split, _has(name, "loss")
 
 
@@ -122,15 +127,16 @@ def _keys(script: Script, node: ast.expr) -> Iterator[str]:
         yield from [f"{name}.{key}" for key in inner] or [name]
 
 
-def _printed(script: Script) -> Iterator[str]:
+def _printed(script: Script) -> Iterator[tuple[str, str]]:
     for call in script.calls("print", "info", "warning", "echo", "write"):
         if last_name(call.func) == "write" and not re.search("std|tqdm", dotted(call.func)):
             continue
         for argument in call.args[:1]:
             is_json = isinstance(argument, ast.Call) and last_name(argument.func) == "dumps"
             shown = argument.args if isinstance(argument, ast.Call) and is_json else [argument]
-            yield from (name for each in shown for name in _keys(script, each))
-        yield from _PRINTED.findall(" ".join(map(_template, call.args)))
+            yield from ((name, "") for each in shown for name in _keys(script, each))
+        line = " ".join(map(_template, call.args))
+        yield from ((name, line) for name in _PRINTED.findall(line))
 
 
 def _template(node: ast.expr) -> str:
