@@ -31,6 +31,7 @@ class WatchedTrials:
         engine = self._engine
         study = self._study = engine.state.studies.get(self.id) or engine.db.study(self.id)
         if study is None:
+            self._queue = []
             return []
         progress = study.progress
         # A retry can change a trial that has ended, and end it again before the next look.

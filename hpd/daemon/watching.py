@@ -33,6 +33,7 @@ async def updates(
     studies = _Studies(engine, focus.study)
     watched: WatchedTrials | None = None
     rows: list[TrialRow] = []
+    is_first = True
     while True:
         engine.settle()
         began = time.thread_time()
@@ -46,8 +47,9 @@ async def updates(
         if watched:
             rows += watched.news(in_use)
         to_come = watched.to_come if watched else 0
-        update = Update(pool(), uses, listed, watched.id if watched else None, rows, to_come)
-        cost, rows = time.thread_time() - began, []
+        shown = watched.id if watched else None
+        update = Update(pool(), uses, listed, shown, rows, to_come, is_first)
+        cost, rows, is_first = time.thread_time() - began, [], False
         yield update
         if not to_come:
             await anyio.sleep(max(_BEAT, cost / _SHARE))

@@ -51,3 +51,4 @@ class Update(Struct):
     study: int | None
     trials: list[TrialRow]  # the live ones, and others that are news to this connection
     to_come: int = 0  # trials that have yet to be sent
+    is_first: bool = False  # of its connection, so earlier news of live trials is out of date

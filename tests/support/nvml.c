@@ -12,6 +12,7 @@ enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, MOS
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
 typedef struct { unsigned pid; u64 time; unsigned busy, memory, encoder, decoder; } Sample;
 typedef struct { unsigned gpu, memory; } Rates;
+typedef struct { unsigned version, sensor; int degrees; } Temperature;
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
 typedef struct { char old_id[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
@@ -137,7 +138,12 @@ int nvmlDeviceGetUtilizationRates(void *card, Rates *rates) {
 
 int nvmlDeviceGetTemperature(void *card, int sensor, unsigned *degrees) {
   CHECK(card);
-  return (*degrees = get(card, "temperature")) ? OK : NOT_SUPPORTED;
+  return !get(NULL, "new") && (*degrees = get(card, "temperature")) ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetTemperatureV(void *card, Temperature *out) {
+  CHECK(card);
+  return get(NULL, "new") && (out->degrees = get(card, "temperature")) ? OK : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(void *card, unsigned *room, Process *out) {

@@ -18,7 +18,7 @@ import card, hpd
 params, seconds = hpd.params(), float(sys.argv[1])
 chance = random.Random(os.environ["HPD_TRIAL"])
 fit = math.exp(-((math.log10(params["lr"]) + 3.8) ** 2)) + chance.gauss(0, 0.05)
-steps = 20 * params.get("epochs", 2)
+steps, pace = 20 * params.get("epochs", 2), chance.uniform(0.6, 1.4)
 for step in range(1, steps + 1):
     card.hold(float(sys.argv[2]) + 70 * params["batch"], busy=chance.randint(12, 27))
     if step == 9 and params["lr"] > 1.5e-3:
@@ -29,7 +29,7 @@ for step in range(1, steps + 1):
     if step % 20 == 0:
         with hpd.checkpoint(50 * step) as folder:
             open(f"{folder}/weights", "wb").write(bytes(6 * 2**20))
-    time.sleep(seconds)
+    time.sleep(seconds * pace)
 """
 RATE = {"min": 1e-5, "max": 3e-3, "log": True}
 
@@ -82,8 +82,7 @@ def main():
             with Terminal(bench, size=(150, 40)) as terminal:
                 until(lambda: bench.json("status", 2)["counts"].get("completed", 0) >= 7, 180)
                 terminal.press("down", "down", "down", "down")
-                terminal.shows("5 of")
-                time.sleep(1)
+                time.sleep(5)  # so that the newest trials have curves
                 path = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "docs/top.svg"
                 path.write_text(terminal.picture(svg.render))
         finally:

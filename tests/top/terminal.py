@@ -67,6 +67,9 @@ class Terminal:
         for key in keys:
             os.write(self._fd, KEYS.get(key, key).encode())
 
+    def click(self, x, y):
+        self.press(*(f"\x1b[<0;{x + 1};{y + 1}{end}" for end in "Mm"))
+
     def shows(self, *texts, without=()):
         """Waits until the screen has all of these at once, and returns it."""
 

@@ -5,6 +5,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from hpctl.top import ink, layout
 from hpctl.top.board import Board
@@ -111,3 +112,11 @@ def test_output_may_be_cut_anywhere():
     for byte in "é\r\n1%\r2%\r\x1b[31mdone\x1b[0m\n".encode():
         transcript.add(bytes([byte]))
     assert [ink.text(line) for line in transcript.ending(0, 80, 10)] == ["é", "done"]
+
+
+def test_a_trial_that_ended_during_a_gap_is_not_left_running():
+    shown = board(state="running")
+    shown.move_trial(2)
+    shown.take(replace(shown.update, trials=shown.update.trials[1:], is_first=True))
+    assert shown.listing.shown == [2, 1]
+    assert shown.focus.everything  # to learn what became of the chosen one

@@ -86,7 +86,9 @@ def test_cards_studies_and_trials_are_shown_and_steered(bench, install_gpus):
 
         top.press("escape")
         top.resize(80, 24)
-        top.shows("71°C", "first", "Trial 0", without=["sort by"])
+        gpus.set("driver", new=1)
+        gpus.set(0, temperature=91)
+        top.shows("91°C", "first", "Trial 0", without=["sort by"])
         top.press("tab", "c", "y")
         until(lambda: bench.status(study)["state"] == "cancelled")
         assert top.quit() == 0
@@ -125,6 +127,35 @@ def test_it_rides_through_a_restart_and_text_stays_text(bench):
     assert "hpd start" in bench.ctl("top", status=3).stderr
 
 
+def test_it_goes_where_the_work_is_and_shows_a_script_beside_its_trials(hpd):
+    hpd.json("submit", "--wait", "--name=job", "--", "echo", "from the job")
+    hpd.write(
+        "search.py",
+        """
+        import optuna
+
+        def objective(trial):
+            if trial.number == 2:
+                wait_for("go")
+            return trial.suggest_float("x", 0, 1)
+
+        print("from the script", flush=True)
+        optuna.create_study().optimize(objective, n_trials=40)
+        """,
+    )
+    with Terminal(hpd) as top:
+        top.shows("No GPUs", "Trials  job")
+        hpd.json("submit", "--name=search", "--max-concurrent=1", "--", "python", "search.py")
+        screen = top.shows("Trials  search", "2/40", "script  ● running", "LEFT")
+        assert re.search(r"search .* ~\d", screen)
+        top.press("down", "enter")
+        top.shows("Script  search", "from the script")
+        top.press("escape", "right")
+        top.shows("Trials  job", "Trial 0")
+        top.press("enter")
+        top.shows("from the job")
+
+
 def multiply(bench, count):
     """Copies the one trial of a study that has ended. Trial 1234 gets the lowest loss."""
     with contextlib.closing(sqlite3.connect(bench.home / "hpd.db")) as db, db:
@@ -147,8 +178,10 @@ def test_a_large_study_is_sent_only_as_far_as_it_is_needed(hpd, monkeypatch):
         keys = sorted(row.key for row in next(watch).update.trials)
         assert keys == list(range(10_000 - NEWEST, 10_000))
         with Terminal(hpd, size=(80, 24)) as top:
-            top.shows("9999  ✓", "10,000 in all")
+            top.shows("9999  ✓", "9996  ✓", "10,000 in all")
             assert next(watch).update.trials == []
+            top.click(10, top.text.splitlines().index(line(top.text, "9996  ✓")))
+            top.shows("4 of 10,000", "Trial 9996")
             top.press("end")
             top.shows("10,000 of 10,000", "Trial 0")
             top.press("s")

@@ -44,7 +44,7 @@ def top(study: str | None, once: bool, as_json: bool) -> None:
         from hpctl.top.app import Top
 
         os.dup2(1, 2)  # Textual draws on standard error
-        app = Top(first)
+        app = Top(first, is_roaming=not study)
         if error := app.run():
             raise error
         sys.exit(app.return_code)

@@ -17,12 +17,15 @@ class Top(App[HpdError]):
     """It returns the error that ended it, if one did."""
 
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [key("ctrl+c", "quit")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("ctrl+c", "quit"),
+        key("ctrl+z", "suspend_process"),
+    ]
 
-    def __init__(self, first: Update) -> None:
+    def __init__(self, first: Update, is_roaming: bool) -> None:
         super().__init__(ansi_color=True)
         self._board = Board(first, has_colour=not self.no_color)
-        self._board.pane = "trials"
+        self._board.pane, self._board.is_roaming = "trials", is_roaming
 
     def get_default_screen(self) -> Screen[None]:
         return Main(self._board)

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from typing import Literal
 
 from hpctl import phrases
-from hpctl.top.listing import Listing
+from hpctl.top.listing import Listing, is_live
 from hpd.protocol.watching import NEWEST, Focus, StudyRow, TrialRow, Update
 
 _HISTORY = 120  # seconds
@@ -21,6 +21,9 @@ class Board:
         self.pane: Literal["studies", "trials"] | None = None  # where the keys act
         self.pinned: int | None = None  # the chosen trial; None stays with the top row
         self.is_deep = False  # the cursor has gone beyond the newest trials
+        self.is_roaming = False  # no study has been chosen, so go where the work is
+        self.room = 1  # for rows of trials
+        self._nodes: set[str] = set()
         self.first_study = self.first_trial = self.first_card = 0
         self.loads: dict[tuple[str, str], deque[int]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self._ends: dict[int, deque[tuple[float, int]]] = {}
@@ -29,7 +32,8 @@ class Board:
 
     @property
     def focus(self) -> Focus:
-        return Focus(self.study_id, self.is_deep or self.listing.needs_everything)
+        everything = self.is_deep or self.room > NEWEST or self.listing.needs_everything
+        return Focus(self.study_id, everything)
 
     @property
     def study(self) -> StudyRow | None:
@@ -51,18 +55,20 @@ class Board:
 
     @property
     def has_nodes(self) -> bool:
-        nodes = {card.node for card in self.update.pool.cards}
-        nodes.update(x.node for row in self.listing.rows.values() for x in row.trial.attempts[-1:])
-        return len(nodes) > 1
+        return len(self._nodes) > 1
 
     def take(self, update: Update) -> None:
         self.update = update
         if update.study != self.study_id:
             self._turn_to(update.study)
-        self.listing.metrics = self.study.study.metrics if self.study else []
-        self.listing.take(update.trials)
-        if not self.focus.everything:
-            self.listing.trim(self.pinned)
+        self._nodes.update(card.node for card in update.pool.cards)
+        self._nodes.update(x.node for row in update.trials for x in row.trial.attempts)
+        self._take_trials(update)
+        is_untouched = self.is_roaming and self.pinned is None and not self.focus.everything
+        if is_untouched and self.study and self.study.study.is_over:
+            first = update.studies[0].study
+            if not first.is_over:
+                self._turn_to(first.id)
         if (now := time.monotonic()) - self._sampled > 0.8:
             self._sampled = now
             self._sample(now)
@@ -80,12 +86,27 @@ class Board:
             id = studies[max(min(self.study_at + by, len(studies) - 1), 0)].study.id
             if id != self.study_id:
                 self._turn_to(id)
+                self.is_roaming = False
 
     def move_trial(self, by: int) -> None:
         if shown := self.listing.shown:
             at = max(min(self.trial_at + by, len(shown) - 1), 0)
             self.pinned = shown[at] if at or not by else None
             self.is_deep = self.pinned is not None and (self.is_deep or at > NEWEST // 2)
+
+    def _take_trials(self, update: Update) -> None:
+        listing = self.listing
+        listing.metrics = self.study.study.metrics if self.study else []
+        if update.is_first:
+            listing.forget([key for key, row in listing.rows.items() if is_live(row)])
+        listing.take(update.trials)
+        if self.pinned is not None and self.pinned not in listing.rows:
+            self.is_deep = True  # it ended while nobody was looking, and is not among the newest
+        if not self.focus.everything:
+            # There may be gaps before the newest, so older ones are not shown at all.
+            oldest = max(listing.rows, default=0) - NEWEST
+            old = (x for x in listing.rows.values() if 0 <= x.key <= oldest and not is_live(x))
+            listing.forget([row.key for row in old if row.key != self.pinned])
 
     def _turn_to(self, id: int | None) -> None:
         old, self.listing = self.listing, Listing()

@@ -32,7 +32,6 @@ _EMPTY = "No studies yet. Submit one with: hpctl submit study.yaml"
 class Page:
     lines: list[Line] = field(default_factory=list)
     rows: dict[int, tuple[str, int]] = field(default_factory=dict)  # by line: its pane and index
-    trials: int = 1  # how many there is room for
 
 
 def draw(board: Board, width: int, height: int) -> Page:
@@ -48,7 +47,7 @@ def draw(board: Board, width: int, height: int) -> Page:
         _add_studies(page, board, width, max(height // 6, 1, min(spare, height // 3)))
         page.lines += gap
         room = height - len(page.lines)
-        below = 0 if room < 9 else min(room // 4, 10) + 1 if is_tall else 3
+        below = 0 if room < 9 else min(room // 4, 10) + 2 if is_tall else 3
         _add_trials(page, board, width, room - below)
         page.lines = block(page.lines, height - below) + _details(board, width, below)
     page.lines = block(page.lines, height)
@@ -98,7 +97,7 @@ def _add_trials(page: Page, board: Board, width: int, height: int) -> None:
     study, listing, at = board.study.study, board.listing, board.trial_at
     # The next trial is made only once there is room for it, so it has no row of its own.
     has_next = board.study.waits_for and listing.shown and "waiting" not in study.counts
-    page.trials = height = max(height - 2 - bool(has_next), 1)
+    board.room = height = max(height - 2 - bool(has_next), 1)
     first = board.first_trial = window(board.first_trial, at, height, len(listing.shown))
     total = sum(study.counts.values())
     order = listing.order.removeprefix("=") + ", reversed" * listing.is_reversed
@@ -149,5 +148,5 @@ def _details(board: Board, width: int, height: int) -> list[Line]:
         return []
     study, trial = board.study.study, board.trial if board.pane == "trials" else None
     title = trials.name(trial).capitalize() if trial else f"Study {study.id}"
-    lines = details.draw(board, board.study, trial, width - 2, height - 1)
+    lines = details.draw(board, board.study, trial, width - 2, height - 1 - (height > 6))
     return [rule(ink(title, BOLD), [], width), *(ink(" ") + line for line in lines)]

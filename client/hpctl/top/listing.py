@@ -8,7 +8,7 @@ from typing import Any
 
 from hpctl import phrases
 from hpd.protocol.spec import Objective
-from hpd.protocol.watching import NEWEST, TrialRow
+from hpd.protocol.watching import TrialRow
 
 #: A built-in order, or `=` and the name of a parameter.
 ORDERS = ("newest", "best", "time", "memory")
@@ -88,13 +88,10 @@ class Listing:
                         self._varied.add(name)
         self.shown = sorted(self._places, key=self._places.__getitem__)
 
-    def trim(self, spared: int | None) -> None:
-        """Forgets all but the live and the newest, since there may be gaps before those."""
-        oldest = max(self.rows, default=0) - NEWEST
-        for key, row in list(self.rows.items()):
-            if 0 <= key <= oldest and key != spared and not is_live(row):
-                del self.rows[key]
-                self._places.pop(key, None)
+    def forget(self, keys: list[int]) -> None:
+        for key in keys:
+            del self.rows[key]
+            self._places.pop(key, None)
         self.take([])
 
     def arrange(self, order: str, is_reversed: bool, filter: str) -> None:

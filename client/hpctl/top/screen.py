@@ -153,7 +153,7 @@ class Main(Screen[None]):
         self._changed()
 
     def action_page(self, by: int) -> None:
-        self.action_move(by * self._page.trials)
+        self.action_move(by * self._board.room)
 
     def action_study(self, by: int) -> None:
         self._board.move_study(by)
