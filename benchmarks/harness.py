@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 
 class Workspace:
     def __init__(self, folder: Path, env: dict[str, str]) -> None:
@@ -24,6 +26,15 @@ class Workspace:
         if done.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
         return done.stdout
+
+    def processes(self) -> list[psutil.Process]:
+        """All that hpd has started for this home."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("HPD_HOME") == self._env["HPD_HOME"]:
+                    found.append(process)
+        return found
 
     def study(self, script: str, **study: Any) -> list[dict[str, Any]]:
         """Runs it to its end, and returns its trials, all of which have completed."""

@@ -1,0 +1,1 @@
+"""hpd and its peers on the same work, in the same run."""

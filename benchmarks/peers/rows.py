@@ -1,0 +1,164 @@
+"""The rows of the table: the work, who does it, what is read from it, and the targets."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from benchmarks.harness import daemon
+from benchmarks.peers import contenders, idle
+from benchmarks.peers.contenders import CONTENDERS
+from benchmarks.peers.table import Figure
+from benchmarks.peers.work import SLOTS, TORCH, Run, Work
+
+DEMO = Path(__file__).parents[2] / "examples/digits"
+
+_TRAIN = """\
+out = os.path.join(os.environ.get("HPD_TRIAL_DIR", "."), "out" + arguments[0][4:])
+    sys.argv[1:] = ["--output_dir", out, *{points!r}[int(arguments[0][4:])]]
+    train.main()
+    with open(*glob.glob(out + "/checkpoint-*/trainer_state.json")) as file:
+        loss = 1 - json.load(file)["log_history"][-1]["eval_accuracy"]"""
+
+
+@dataclass
+class Row:
+    figures: list[Figure]
+    contenders: list[str]
+    #: Runs one contender once, and gives its samples for each figure.
+    measure: Callable[[str], list[list[float]]]
+    once: tuple[str, ...] = ()  # those that are too slow to repeat by default
+
+
+def _run(who: str, count: float, *more: object, **work: object) -> Run:
+    rounds = max(round(count / SLOTS), 2)
+    return CONTENDERS[who][1](Work(rounds * SLOTS, **work), *more)
+
+
+def torch(scale: float) -> Row:
+    counts = {"hpd": 150, "ray": 6, "optuna-subprocess": 6, "fork": 150}
+
+    def measure(who: str) -> list[list[float]]:
+        run = _run(who, counts[who] * scale, imports=TORCH)
+        return [[1000 * run.cost()], [run.to_first_line()]]
+
+    targets = {"ray": ("at most", 1 / 60), "fork": ("at most", 2)}
+    figures = [
+        Figure("a trial that imports torch and `Trainer`, steady state", "ms", targets),
+        Figure("the one-off import: from nothing running until such a trial is past it", "s"),
+    ]
+    return Row(figures, list(counts), measure)
+
+
+def empty(scale: float) -> Row:
+    counts = {"hpd": 400, "ray-reuse": 400, "ray-reuse-logs": 200, "ray": 6, "optuna": 100}
+    counts |= {"optuna-subprocess": 60, "tsp": 200, "fork": 1000}
+    targets = dict.fromkeys(["ray-reuse", "ray-reuse-logs"], ("at least", 5))
+    return Row(
+        [Figure("empty Python trials a second", "/s", targets)],
+        list(counts),
+        lambda who: [[1 / _run(who, counts[who] * scale).cost()]],
+    )
+
+
+def first(scale: float) -> Row:
+    title = "from nothing running to the first trial's first line, no torch"
+    return Row(
+        [Figure(title, "s", {"ray": ("at most", 1 / 8)})],
+        ["hpd", "ray", "optuna-subprocess"],
+        lambda who: [[CONTENDERS[who][1](Work(SLOTS)).to_first_line()]],
+    )
+
+
+def gap(scale: float) -> Row:
+    def measure(who: str) -> list[list[float]]:
+        work = {
+            "body": "card.hold(4000, busy=90); time.sleep(0.05)",
+            "study": {"resources": {"gpu_memory": "exclusive"}},
+        }
+        with contenders.stand_in_cards() as cards:
+            run = _run(who, 40 * scale, cards, imports=f"{TORCH}\nimport card", **work)
+        return [[1000 * run.gap()]]
+
+    title = "from a torch trial's last line to the next one's first on its card (simulated cards)"
+    return Row([Figure(title, "ms")], ["hpd", "fork"], measure)
+
+
+def idling(scale: float) -> Row:
+    figures = [
+        Figure(f"idle {what}, {when} (simulated cards)", unit, {"hpd": ("under", bound)})
+        for when in ("fresh", "after a torch study")
+        for what, unit, bound in [("memory", "MB", 100), ("CPU", "% of a core", 1)]
+    ]
+    ways = {"hpd": idle.hpd, "ray": idle.ray}
+    return Row(figures, list(ways), lambda who: ways[who](2 * scale), once=tuple(ways))
+
+
+def listing(scale: float) -> Row:
+    floor = "importing click and msgspec"
+    commands = {"hpd": ["hpctl", "ls", "--json"], floor: ["python", "-c", "import click, msgspec"]}
+
+    def measure(who: str) -> list[list[float]]:
+        times = []
+        with daemon(*contenders.HPD_OPTIONS) as workspace:
+            contenders.submit(workspace, Work(SLOTS))
+            for _ in range(1 + max(round(10 * scale), 1)):
+                began = time.monotonic()
+                workspace.run(*commands[who])
+                times.append(1000 * (time.monotonic() - began))
+        return [times[1:]]
+
+    figure = Figure("`hpctl ls --json`", "ms", {floor: ("at most", 1.5)})
+    return Row([figure], list(commands), measure)
+
+
+def demo(scale: float) -> Row:
+    study = yaml.safe_load((DEMO / "study.yaml").read_text())
+    chance = random.Random(study["seed"])
+    points = [
+        [f"--{name}={_draw(domain, chance)}" for name, domain in study["parameters"].items()]
+        for _ in range(max(round(study["run_cap"] * scale), SLOTS))
+    ]
+    work = Work(
+        len(points),
+        imports="import glob, json\nimport train",
+        body=_TRAIN.format(points=points),
+        grid=True,
+        beside=(DEMO / "train.py",),
+        study={"metric": study["metric"]},
+    )
+    errors: dict[str, float] = {}
+
+    def measure(who: str) -> list[list[float]]:
+        run = CONTENDERS[who][1](work)
+        for stamp in run.stamps:
+            if abs(errors.setdefault(stamp.argument, stamp.loss) - stamp.loss) > 1e-9:
+                raise SystemExit(f"Trial {stamp.argument} came out differently under {who}.")
+        return [[run.finished - run.started]]
+
+    slow = ("ray", "optuna-subprocess")
+    peers = ["ray-reuse", "optuna", "optuna-workers", *slow]
+    targets = {who: ("under", 1) for who in peers if who != "optuna-workers"}
+    title = f"the demo study, the same {len(points)} trials, start to finish"
+    return Row([Figure(title, "s", targets)], ["hpd", *peers], measure, once=slow)
+
+
+def _draw(domain: list[float] | dict[str, float], chance: random.Random) -> float:
+    if isinstance(domain, list):
+        return chance.choice(domain)
+    low, high, share = domain["min"], domain["max"], chance.random()
+    return low * (high / low) ** share if domain.get("log") else low + (high - low) * share
+
+
+ROWS = {
+    "torch": torch,
+    "empty": empty,
+    "first": first,
+    "idle": idling,
+    "ls": listing,
+    "demo": demo,
+    "gap": gap,
+}
