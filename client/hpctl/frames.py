@@ -1,7 +1,7 @@
-"""Lays a study's trials out as a pandas DataFrame."""
+"""Lays a study's trials out in columns, for a DataFrame or CSV."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hpd.protocol.spec import Objective
@@ -21,36 +21,36 @@ def of_trials(objectives: Sequence[Objective], trials: Sequence[TrialView]) -> "
             name="pandas",
         ) from None
     index = pandas.Index([trial.number for trial in trials], name="trial", dtype="int64")
-    columns = {
+    series = {
         name: pandas.Series(cells, index=index, dtype=dtype)
-        for name, (cells, dtype) in _columns(objectives, trials).items()
+        for name, (cells, dtype) in columns(objectives, trials).items()
     }
-    return pandas.DataFrame(columns, index=index)
+    return pandas.DataFrame(series, index=index)
 
 
-def _columns(
+def columns(
     objectives: Sequence[Objective], trials: Sequence[TrialView]
 ) -> dict[str, tuple[list[Any], str | None]]:
     """Each column's cells and dtype, in order."""
     last: dict[str, tuple[list[Any], str | None]] = {
         "step": ([trial.step for trial in trials], "Int64"),
-        "seconds": ([_seconds(trial) for trial in trials], "float64"),
+        "seconds": ([seconds(trial) for trial in trials], "float64"),
         "reason": ([trial.reason for trial in trials], None),
         "checkpoint": ([trial.checkpoint for trial in trials], None),
         "dir": ([trial.dir for trial in trials], None),
     }
-    columns: dict[str, tuple[list[Any], str | None]] = {
+    found: dict[str, tuple[list[Any], str | None]] = {
         "state": ([trial.state for trial in trials], None)
     }
     if any(trial.member is not None for trial in trials):
-        columns["member"] = [x.member for x in trials], "Int64"
-        columns["parent"] = [x.parent and x.parent.trial for x in trials], "Int64"
-        columns["parent_step"] = [x.parent and x.parent.step for x in trials], "Int64"
+        found["member"] = [x.member for x in trials], "Int64"
+        found["parent"] = [x.parent and x.parent.trial for x in trials], "Int64"
+        found["parent_step"] = [x.parent and x.parent.step for x in trials], "Int64"
 
     def add(prefix: str, name: str, cells: list[Any], dtype: str | None) -> None:
-        while name in columns or name in last or name == "trial":
+        while name in found or name in last or name == "trial":
             name = f"{prefix}.{name}"
-        columns[name] = cells, dtype
+        found[name] = cells, dtype
 
     for at, objective in enumerate(objectives):
         values = [x.values[at] if x.values and at < len(x.values) else None for x in trials]
@@ -62,15 +62,16 @@ def _columns(
     # Always prefixed, as a Trainer reports `learning_rate`, which is also the commonest parameter.
     for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
         add("metrics", f"metrics.{name}", [x.metrics.get(name) for x in trials], "float64")
-    return columns | last
+    return found | last
 
 
 def leaves(
-    group: Mapping[str, Any], path: tuple[str, ...] = ()
+    group: Mapping[str, Any], path: tuple[str, ...] = (), whole: Container[tuple[str, ...]] = ()
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Spreads nested groups out, except the dicts at the paths in `whole`."""
     for name, value in group.items():
-        if isinstance(value, dict) and value:
-            yield from leaves(value, (*path, name))
+        if isinstance(value, dict) and value and (*path, name) not in whole:
+            yield from leaves(value, (*path, name), whole)
         else:
             yield (*path, name), value
 
@@ -82,6 +83,6 @@ def _dtype(cells: list[Any]) -> str | None:
     return "Int64" if has_gaps and all(type(x) is int and x < 2**63 for x in given) else None
 
 
-def _seconds(trial: TrialView) -> float | None:
+def seconds(trial: TrialView) -> float | None:
     spans = [x.ended - x.started for x in trial.attempts if x.started and x.ended]
     return sum(spans) if spans else None

@@ -3,10 +3,12 @@
 import codecs
 import math
 import operator
+import os
+import pathlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpctl import frames, lineage, phrases, relay, waiting
+from hpctl import export, frames, lineage, phrases, relay, waiting
 from hpctl.output import remark
 from hpctl.results import Best, Status, Trial, Why, recast
 from hpd.protocol import messages
@@ -114,6 +116,22 @@ class Study:
         """A row for each trial, with a column for each objective and parameter. Needs pandas."""
         return frames.of_trials(self.status().metrics, self.trials())
 
+    def report(self, path: str | os.PathLike[str], *, force: bool = False) -> pathlib.Path:
+        """Writes its charts as one HTML file that opens offline, and gives that file's path.
+
+        Without `force`, only an earlier report of this study is replaced.
+        """
+        from hpctl import report
+
+        return _announced(report.write(self._reference(), path, force))
+
+    def export(self, path: str | os.PathLike[str], *, force: bool = False) -> pathlib.Path:
+        """Writes its trials as `.csv` or as an Optuna `.db`, and gives that file's path.
+
+        Without `force`, only an untouched earlier export of this study is replaced.
+        """
+        return _announced(export.write(self._reference(), path, force))
+
     def logs(self, trial: int | None = None, *, attempt: int | None = None) -> str:
         """A trial's output so far. The default is that of `hpctl logs`."""
         request = messages.GetLog(self._reference(), _number(trial), _number(attempt))
@@ -169,6 +187,12 @@ class Study:
         if Home.current().path != self._home:
             raise Refusal(f"Study {self.id} belongs to {self._home}. Set HPD_HOME back to that.")
         return str(self.id)
+
+
+def _announced(written: export.Written) -> pathlib.Path:
+    for note in written.notes:
+        remark(f"note: {note}")
+    return pathlib.Path(written.path)
 
 
 def _whole(number: int) -> int:

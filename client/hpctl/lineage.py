@@ -1,14 +1,13 @@
 """Traces a PBT trial back through its donors, which gives the schedule that it was trained on."""
 
-import csv
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from msgspec import Struct
 
 from hpctl import phrases
+from hpctl.export import sheet
 from hpctl.frames import leaves
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.errors import Refusal
@@ -34,17 +33,21 @@ def trace(study: str, number: int | None) -> tuple[StudyView, list[Stage]]:
     pages = collect(ListTrials(str(view.id)), Trials)
     trials = {trial.number: trial for page in pages for trial in page.trials}
     if number is None:
-        number = (view.best or _leader(view, list(trials.values()))).number
+        number = (view.best or leader(view, list(trials.values()))).number
     if number not in trials:
         raise Refusal(
             f"There is no trial {number} in {phrases.title(view)}. See: hpctl trials {view.id}"
         )
+    return view, schedule(trials, number)
+
+
+def schedule(trials: Mapping[int, TrialView], number: int) -> list[Stage]:
     trial = trials[number]
     stages = [_stage(trial, trial.step)]
     while parent := trial.parent:
         trial = trials[parent.trial]
         stages.append(_stage(trial, parent.step))
-    return view, stages[::-1]
+    return stages[::-1]
 
 
 def _stage(trial: TrialView, to_step: int | None) -> Stage:
@@ -52,7 +55,7 @@ def _stage(trial: TrialView, to_step: int | None) -> Stage:
     return Stage(trial.number, trial.member, from_step, to_step, trial.params)
 
 
-def _leader(study: StudyView, trials: Sequence[TrialView]) -> TrialView:
+def leader(study: StudyView, trials: Sequence[TrialView]) -> TrialView:
     """By the latest reports. A trial that was replaced or failed leads only if no other can."""
     for metric in study.metrics[:1]:
         sign = -1 if metric.goal == "maximize" else 1
@@ -67,6 +70,10 @@ def _leader(study: StudyView, trials: Sequence[TrialView]) -> TrialView:
     )
 
 
+def is_schedule(start: bytes) -> bool:
+    return start.startswith(",".join(f'"{column}"' for column in _COLUMNS).encode())
+
+
 def write_csv(stages: Sequence[Stage], file: TextIO) -> None:
     rows = [dict(leaves(stage.params)) for stage in stages]
     paths = list(dict.fromkeys(path for row in rows for path in row))
@@ -75,20 +82,8 @@ def write_csv(stages: Sequence[Stage], file: TextIO) -> None:
         while name in header:
             name = f"params.{name}"
         header.append(name)
-    # Text is always quoted, or a spreadsheet that splits at `;` would find new cells inside it.
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, header))
-    for stage, row in zip(stages, rows, strict=True):
-        cells = [*(getattr(stage, column) for column in _COLUMNS), *map(row.get, paths)]
-        writer.writerow(map(_cell, cells))
-
-
-def _cell(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (
-        value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(("=", "+", "-", "@"))
-    ):
-        return f"'{value}"
-    return value
+    cells = (
+        [*(getattr(stage, column) for column in _COLUMNS), *map(row.get, paths)]
+        for stage, row in zip(stages, rows, strict=True)
+    )
+    sheet.write(file, header, cells)

@@ -3,8 +3,9 @@
 import click
 
 from hpctl import lineage, phrases
+from hpctl.export import sheet
+from hpctl.export.target import Target
 from hpctl.output import json_option, print_json, print_table, say
-from hpd.protocol.errors import Refusal
 from hpd.protocol.units import counted
 
 
@@ -12,20 +13,25 @@ from hpd.protocol.units import counted
 @click.argument("study")
 @click.argument("trial", type=int, required=False)
 @click.option("-o", "--output", metavar="FILE.csv", help="Write the schedule to this file.")
+@click.option("-f", "--force", is_flag=True, help="Replace the file even if it is no schedule.")
 @json_option
-def ancestry(study: str, trial: int | None, output: str | None, as_json: bool) -> None:
+def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_json: bool) -> None:
     """Show the trials that a PBT trial descends from.
 
     Their steps and parameters are its schedule. The default is the best trial, or the leader so
     far while none has completed.
+
+    \b
+    Examples:
+      hpctl ancestry spam
+      hpctl ancestry spam 12 -o schedule.csv
     """
-    if output is not None and not output.lower().endswith(".csv"):
-        raise Refusal(
-            f"-o writes CSV. Give a name that ends in .csv, not {output!r}, or use --json."
-        )
+    remedy = "Give a name that ends in .csv, or use --json."
+    target = None if output is None else Target(output, [".csv"], remedy, force)
     view, stages = lineage.trace(study, trial)
-    if output:
-        _write(stages, output)
+    if target:
+        with target.draft(lineage.is_schedule) as draft, sheet.create(draft) as file:
+            lineage.write_csv(stages, file)
     which = f"trial {stages[-1].trial} of {phrases.title(view)}"
     if trial is None:
         which += ", the best" if view.best else ", the leader so far"
@@ -39,11 +45,3 @@ def ancestry(study: str, trial: int | None, output: str | None, as_json: bool) -
             ["TRIAL", "MEMBER", "FROM STEP", "TO STEP", "PARAMS"],
             ([x.trial, x.member, x.from_step, x.to_step, phrases.pairs(x.params)] for x in stages),
         )
-
-
-def _write(stages: list[lineage.Stage], path: str) -> None:
-    try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            lineage.write_csv(stages, file)
-    except OSError as error:
-        raise Refusal(f"Cannot write {path}: {error.strerror}. Name another file.") from None

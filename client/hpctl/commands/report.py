@@ -1,0 +1,40 @@
+"""`hpctl report`."""
+
+import pathlib
+
+import click
+
+from hpctl.output import json_option, print_json, remark, say
+from hpd.protocol.text import one_line
+
+
+@click.command()
+@click.argument("study")
+@click.option(
+    "-o", "--output", metavar="FILE.html", type=click.Path(), required=True, help="Where to write."
+)
+@click.option("-f", "--force", is_flag=True, help="Replace the file, whatever it holds.")
+@json_option
+def report(study: str, output: str, force: bool, as_json: bool) -> None:
+    """Draw a study's charts in one HTML file that opens offline.
+
+    It has the best so far, learning curves, parameter importance, parallel coordinates, the Pareto
+    front, PBT ancestry, and which trial sat on which card. The study may still be running.
+
+    The file is replaced only if it is a report of the same study, or with --force.
+
+    \b
+    Examples:
+      hpctl report spam -o spam.html
+      hpctl wait spam && hpctl report spam -o spam.html && xdg-open spam.html
+    """
+    from hpctl.report import write
+
+    written = write(study, output, force)
+    if as_json:
+        print_json(written)
+        return
+    for note in written.notes:
+        remark(f"note: {note}")
+    title = f"study {written.id} ({one_line(written.name)})"
+    say(f"Wrote the report of {title}: {pathlib.Path(written.path).as_uri()}")

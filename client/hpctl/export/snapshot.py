@@ -1,0 +1,46 @@
+"""Reads a study from the daemon, for an export or a report."""
+
+import time
+from collections.abc import Container
+
+from msgspec import Struct
+
+from hpd.protocol import messages
+from hpd.protocol.connection import answers, ask, collect
+from hpd.protocol.spec import StudySpec
+from hpd.protocol.views import StudyView, TrialView
+
+Points = list[tuple[int, float]]
+
+
+class Snapshot(Struct):
+    study: StudyView
+    spec: StudySpec
+    trials: list[TrialView]
+    at: float
+
+    def values(self, trial: TrialView) -> list[float] | None:
+        """One for each objective. A script's earlier search may have had other objectives."""
+        fits = trial.values is not None and len(trial.values) == len(self.study.metrics)
+        return trial.values if fits else None
+
+
+def take(study: str) -> Snapshot:
+    (view,) = ask(messages.GetStudy(study), messages.Studies).studies
+    spec = ask(messages.GetSpec(str(view.id)), messages.Spec).spec
+    pages = collect(messages.ListTrials(str(view.id)), messages.Trials)
+    return Snapshot(view, spec, [trial for page in pages for trial in page.trials], time.time())
+
+
+def curves(study: int, names: list[str], trials: Container[int]) -> dict[str, dict[int, Points]]:
+    """By metric, then by trial. A report that names no step comes one after the last."""
+    found: dict[str, dict[int, Points]] = {name: {} for name in names}
+    # Page by page, since the curves that are not wanted may be far too many to hold.
+    for page in answers(messages.ListCurves(str(study), names), messages.Curves):
+        for curve in page.curves:
+            if curve.trial in trials:
+                points = found[curve.name].setdefault(curve.trial, [])
+                for step, value in zip(curve.steps, curve.values, strict=True):
+                    following = points[-1][0] + 1 if points else 1
+                    points.append((following if step is None else step, value))
+    return found
