@@ -33,14 +33,23 @@ def take(study: str) -> Snapshot:
 
 
 def curves(study: int, names: list[str], trials: Container[int]) -> dict[str, dict[int, Points]]:
-    """By metric, then by trial. A report that names no step comes one after the last."""
-    found: dict[str, dict[int, Points]] = {name: {} for name in names}
+    """By metric, then by trial."""
+    found: dict[str, dict[int, list[tuple[int | None, float]]]] = {name: {} for name in names}
     # Page by page, since the curves that are not wanted may be far too many to hold.
     for page in answers(messages.ListCurves(str(study), names), messages.Curves):
         for curve in page.curves:
             if curve.trial in trials:
-                points = found[curve.name].setdefault(curve.trial, [])
-                for step, value in zip(curve.steps, curve.values, strict=True):
-                    following = points[-1][0] + 1 if points else 1
-                    points.append((following if step is None else step, value))
-    return found
+                reports = found[curve.name].setdefault(curve.trial, [])
+                reports += zip(curve.steps, curve.values, strict=True)
+    return {name: {n: _points(x.pop(n)) for n in list(x)} for name, x in found.items()}
+
+
+def _points(reports: list[tuple[int | None, float]]) -> Points:
+    """A report that names no step comes one after the last."""
+    if len(reports) > 1 and reports[-1][0] is None and reports[-2][0] is not None:
+        reports = reports[:-1]  # that is the result, such as an objective returns
+    points: Points = []
+    for step, value in reports:
+        following = points[-1][0] + 1 if points else 1
+        points.append((following if step is None else step, value))
+    return points

@@ -15,12 +15,18 @@ def write(study: str, path: Path, force: bool) -> Written:
     taken = snapshot.take(study)
     view, mark = taken.study, page.mark(taken.study).encode()
     with target.draft(lambda start: mark in start) as draft:
-        standings = Standings(taken)
-        sections = _sections(standings)
+        text, notes = draw(taken)
         with open(draft, "w", encoding="utf-8", newline="") as file:
-            file.write(page.render(standings, sections))
-    notes = [f"{x.title}: {x.thinned}" for x in sections if x.thinned]
+            file.write(text)
     return Written(view.id, view.name, target.path, "html", len(taken.trials), notes)
+
+
+def draw(taken: snapshot.Snapshot) -> tuple[str, list[str]]:
+    """The page, and notes on what it leaves out."""
+    standings = Standings(taken)
+    sections = _sections(standings)
+    notes = [f"{x.title}: {x.thinned}" for x in sections if x.thinned]
+    return page.render(standings, sections), notes
 
 
 def _sections(standings: Standings) -> list[Section]:

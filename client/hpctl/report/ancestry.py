@@ -8,6 +8,7 @@ from hpctl.report.drawing import (
     GREY,
     ORANGE,
     Chart,
+    Path,
     Section,
     axis,
     counting_axis,
@@ -22,19 +23,18 @@ from hpd.protocol.views import TrialView
 
 _MOST_TRIALS = 2000
 _MOST_PARAMETERS = 24
-_Path = list[tuple[float, float | None]]
 
 
 def family(standings: Standings) -> Section | None:
     if not standings.is_pbt:
         return None
     trials = _shown(standings)
-    lives: list[tuple[int, _Path]] = [(x.number, _life(x, x.member or 0)) for x in trials]
+    lives: list[tuple[int, Path]] = [(x.number, _life(x, x.member or 0)) for x in trials]
     clones = [(x, x.parent) for x in trials if x.parent]
     reach = max(_span(x)[1] for x in trials)
     # Slanted, or the clones of one round would hide each other's.
     lean = min(reach / 40, standings.taken.spec.pbt.interval / 3 if standings.taken.spec.pbt else 0)
-    links: list[tuple[int, _Path]] = [
+    links: list[tuple[int, Path]] = [
         (x.number, [(at.step - lean, standings.trials[at.trial].member), (at.step, x.member)])
         for x, at in clones
     ]
@@ -44,7 +44,7 @@ def family(standings: Standings) -> Section | None:
         lines("takes a checkpoint", links, line={"color": GREY, "width": 1.2, "dash": "dot"}),
     ]
     if standings.line:
-        best: _Path = []
+        best: Path = []
         for stage in standings.line:
             end = stage.from_step if stage.to_step is None else stage.to_step
             end_shown = end if stage is standings.line[-1] else end - lean
@@ -107,7 +107,7 @@ def _span(trial: TrialView) -> tuple[int, int]:
     return start, max(trial.step or 0, start)
 
 
-def _life(trial: TrialView, height: float) -> _Path:
+def _life(trial: TrialView, height: float) -> Path:
     return [(step, height) for step in _span(trial)]
 
 

@@ -10,6 +10,7 @@ from hpctl.report.drawing import (
     STATE_COLOURS,
     Chart,
     Json,
+    Path,
     Section,
     axis,
     counting_axis,
@@ -67,7 +68,7 @@ def _chosen(standings: Standings, reporting: list[int]) -> set[int]:
 
 
 def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int) -> Chart:
-    def path(number: int, until: float = math.inf) -> list[tuple[float, float | None]]:
+    def path(number: int, until: float = math.inf) -> Path:
         points = curves.get(number, [])
         if parent := standings.trials[number].parent:  # it goes on from its donor's last report
             points = [x for x in curves.get(parent.trial, []) if x[0] <= parent.step][-1:] + points
@@ -99,7 +100,7 @@ def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int
     return Chart(name, data, layout, 440)
 
 
-def _lone(points: list[tuple[float, float | None]]) -> list[tuple[float, float | None]]:
+def _lone(points: Path) -> Path:
     values = [None, *(y for _, y in points), None]
     return [
         point

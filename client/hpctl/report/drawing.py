@@ -10,12 +10,12 @@ from hpctl.export.space import is_number, looks_logarithmic
 from hpd.protocol.text import one_line
 
 Json = dict[str, Any]
+Path = list[tuple[float, float | None]]  # None leaves a gap
 _T = TypeVar("_T")
 
 # Legible on white and on the dark page.
-BLUE, ORANGE, GREY, RED, GREEN, PURPLE = (
-    *("#3b82d6", "#f08a12", "#939ba6", "#dc4446", "#1fa37a", "#9a6fd8"),
-)
+BLUE, ORANGE, GREY = "#3b82d6", "#f08a12", "#939ba6"
+RED, GREEN, PURPLE = "#dc4446", "#1fa37a", "#9a6fd8"
 STATE_COLOURS = {
     "completed": BLUE,
     "running": GREEN,
@@ -66,9 +66,7 @@ def drawable(value: float) -> float | None:
     return value if is_number(value) else None
 
 
-def lines(
-    name: str, paths: Iterable[tuple[int, Sequence[tuple[float, float | None]]]], **style: Any
-) -> Json:
+def lines(name: str, paths: Iterable[tuple[int, Path]], **style: Any) -> Json:
     """Many trials' paths as one trace, which draws far faster than a trace for each."""
     rows: list[tuple[float | None, float | None, int | None]] = []
     for trial, points in paths:

@@ -11,6 +11,8 @@ from hpctl.report.standings import Standings
 
 _FEWEST = 6
 _SOUND = 50  # trials, below which chance has a large say
+#: Optuna's default of a tenth leaves too few trials in a small study, and often ranks noise first.
+_BEST = 0.4
 _MOST_TRIALS = 2000
 _MOST_BARS = 30
 
@@ -26,7 +28,9 @@ def section(standings: Standings) -> Section | None:
         n for n, x in standings.trials.items() if n in standings.values or x.state == "pruned"
     ]
     if len(judged) < _FEWEST or len(standings.values) < 2:
-        found.caption = f"It takes {_FEWEST} completed or pruned trials, two of them completed."
+        found.caption = (
+            f"This needs {_FEWEST} results. Pruned trials count, once two have completed."
+        )
         return found
     numbers = spread(judged, _MOST_TRIALS)
     for at, objective in enumerate(standings.objectives):
@@ -35,7 +39,9 @@ def section(standings: Standings) -> Section | None:
     if not found.charts:
         found.caption = "The results are too much alike to tell the parameters apart."
         return found
-    found.caption = "How much each parameter sets the best trials apart from the rest (PED-ANOVA)."
+    found.caption = (
+        "How much each parameter sets the better trials apart from the rest (PED-ANOVA)."
+    )
     if len(judged) > len(standings.values):
         found.caption += " Pruned trials count among the rest."
     if len(judged) < _SOUND:
@@ -59,7 +65,7 @@ def importances(standings: Standings, numbers: list[int], objective: int) -> dic
     ahead = sum(rank < worst for rank in ranks.values())
     if not ahead:
         return {}
-    best = min(max(len(numbers) // 10, min(5, len(numbers) // 3)), ahead)
+    best = min(round(len(numbers) * _BEST), ahead)
     with quietly():
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
         for number, rank in ranks.items():

@@ -33,6 +33,7 @@ function theme() {
     gridcolor: colour("rule"),
     zeroline: false,
     exponentformat: "e",
+    minorloglabels: "complete",
     ticklabelstandoff: 6,
     title: { standoff: 12 },
   };
@@ -128,8 +129,8 @@ function compare(a, b) {
   return kind(x) - kind(y) || listing.sign * (x < y ? -1 : x > y ? 1 : 0);
 }
 
-function heading(name, at) {
-  const cell = element("th", "", element("button", name));
+function heading(at) {
+  const cell = element("th", "", element("button", table.header[at]));
   if (at === listing.column) cell.ariaSort = listing.sign > 0 ? "ascending" : "descending";
   cell.addEventListener("click", () => {
     listing.sign = at === listing.column ? -listing.sign : 1;
@@ -145,9 +146,12 @@ function listTrials() {
   const matches = (row) => !words || row.some((x) => shown(x).toLowerCase().includes(words));
   const rows = table.rows.filter((row) => (listing.picked?.has(row[0]) ?? true) && matches(row));
   if (listing.column !== null) rows.sort(compare);
+  const page = rows.slice(0, listing.most);
+  const isUsed = (at) => at < 2 || at === listing.column || page.some((row) => row[at] !== null);
+  const used = [...table.header.keys()].filter(isUsed);
   const cell = (x) => Object.assign(element("td", shown(x)), { title: x ?? "" });
-  const body = rows.slice(0, listing.most).map((row) => element("tr", "", ...row.map(cell)));
-  const head = element("thead", "", element("tr", "", ...table.header.map(heading)));
+  const body = page.map((row) => element("tr", "", ...used.map((at) => cell(row[at]))));
+  const head = element("thead", "", element("tr", "", ...used.map(heading)));
   section.querySelector("table").replaceChildren(head, element("tbody", "", ...body));
   const which = listing.picked ? " picked in the parallel coordinates" : "";
   section.querySelector("p").textContent =
