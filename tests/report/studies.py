@@ -64,6 +64,7 @@ _SEARCH = {
 KINDS = {
     "pruned": _SEARCH
     | {
+        "name": "spam",
         "metric": "loss",
         "run_cap": 24,
         "early_terminate": {"type": "asha", "min_iter": 2, "eta": 2},

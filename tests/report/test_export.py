@@ -5,7 +5,9 @@ import io
 import json
 import math
 import os
+import re
 import resource
+import shlex
 import sys
 import time
 from wsgiref.util import setup_testing_defaults
@@ -13,11 +15,14 @@ from wsgiref.util import setup_testing_defaults
 import optuna
 import optuna_dashboard
 import pytest
+from click.testing import CliRunner
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 import hpctl
+from hpctl.cli import cli
 from hpctl.export import bulk, database
 from tests.report.studies import MARKUP, NAME
+from tests.support.bench import ROOT
 
 STATES = {"completed": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 
@@ -162,6 +167,7 @@ def test_bad_paths_are_refused_with_a_remedy(lab, finished):
     assert "not a regular file" in refusal(study.export, "pipe.csv", force=True)
     assert "Make the folder" in refusal(study.report, "gone/a.html")
     assert "Not a directory" in refusal(study.export, "train.py/a.db")
+    assert "--force" in lab.refusal("ancestry", study.id, 0, "-o", lab.write("data.csv", "a,b"))
     assert "not a file's name" in refusal(study.export, None)
 
 
@@ -176,6 +182,16 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(lab, finished, 
     said = lab.refusal("export", study.id, "-fo", path, preexec_fn=limit, env=env)
     assert said.startswith("hpctl: Cannot write")
     assert (os.listdir(path.parent), path.read_text()) == ([name], "old")
+
+
+def test_the_commands_in_the_docs_work(lab, finished):
+    finished("pruned")
+    for line in re.search(r"```sh\n(.*?)\n```", (ROOT / "docs/reports.md").read_text(), re.S)[
+        1
+    ].split("\n"):
+        _, *words = shlex.split(line, comments=True)
+        assert CliRunner().invoke(cli, words).stdout.startswith("Wrote")
+        assert (lab.work / words[-1]).stat().st_size > 1000
 
 
 def test_only_a_report_or_a_database_loads_optuna_or_plotly(lab, finished):

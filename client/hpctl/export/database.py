@@ -13,7 +13,6 @@ from urllib.parse import quote
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import DBAPIError
 
 from hpctl.export import bulk, snapshot, space
 from hpctl.export.snapshot import Points, Snapshot
@@ -62,9 +61,13 @@ def write(taken: Snapshot, target: Target) -> list[str]:
         try:
             _fill(draft, taken)
             _seal(draft, mark)
-        except (DBAPIError, sqlite3.Error, optuna.exceptions.StorageInternalError) as error:
-            cause = error.__cause__ or error
-            raise OSError(str(getattr(cause, "orig", cause))) from None
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__:  # SQLAlchemy wraps what SQLite says, and Optuna wraps that
+                cause = cause.__cause__
+            if isinstance(cause, sqlite3.OperationalError):
+                raise target.refusal(str(cause), "See that its disk has room.") from None
+            raise
     return _notes(taken)
 
 

@@ -15,7 +15,7 @@ from hpctl.report.drawing import (
     dots,
     label,
     lines,
-    spread,
+    sample,
 )
 from hpctl.report.parallel import scale_of
 from hpctl.report.standings import Standings
@@ -55,6 +55,7 @@ def family(standings: Standings) -> Section | None:
     if len(trials) <= 80:
         numbers = [str(x.number) for x in trials]
         data[-1] |= {"mode": "markers+text", "text": numbers, "textposition": "top right"}
+        data[-1]["cliponaxis"] = False
     members = 1 + max(x.member or 0 for x in trials)
     layout = {
         "xaxis": counting_axis("step", reach),
@@ -112,13 +113,13 @@ def _life(trial: TrialView, height: float) -> Path:
 
 
 def _shown(standings: Standings) -> list[TrialView]:
-    return spread([x for x in standings.trials.values() if x.member is not None], _MOST_TRIALS)
+    return sample([x for x in standings.trials.values() if x.member is not None], _MOST_TRIALS)
 
 
 def _thinned(standings: Standings) -> str | None:
     if len(standings.trials) <= _MOST_TRIALS:
         return None
     return (
-        f"An even sample of {_MOST_TRIALS:,} of the {len(standings.trials):,} trials is drawn, "
+        f"A sample of {_MOST_TRIALS:,} of the {len(standings.trials):,} trials is drawn, "
         "and the whole line of the best."
     )

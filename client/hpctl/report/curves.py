@@ -16,6 +16,7 @@ from hpctl.report.drawing import (
     counting_axis,
     drawable,
     lines,
+    sample,
     spread,
 )
 from hpctl.report.standings import Standings
@@ -44,7 +45,7 @@ def section(standings: Standings) -> Section:
     thinned = []
     if len(numbers) < len(reporting):
         thinned.append(
-            f"Of {len(reporting):,} trials, {len(numbers)} are drawn: the best, and an even sample."
+            f"Of {len(reporting):,} trials, {len(numbers)} are drawn: the best, and a sample."
         )
     if any(len(points) > most for x in curves.values() for points in x.values()):
         thinned.append(f"Long curves are cut to {most:,} points, keeping their peaks and dips.")
@@ -64,7 +65,7 @@ def _metrics(standings: Standings) -> list[str]:
 def _chosen(standings: Standings, reporting: list[int]) -> set[int]:
     best = {*standings.ranked[:_SURELY_SHOWN], *(stage.trial for stage in standings.line)}
     rest = [n for n in reporting if n not in best]
-    return {*best, *spread(rest, max(_MOST_TRIALS - len(best), _SURELY_SHOWN))}
+    return {*best, *sample(rest, max(_MOST_TRIALS - len(best), _SURELY_SHOWN))}
 
 
 def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int) -> Chart:

@@ -1,6 +1,7 @@
 """What the charts share. They are plain plotly.js figures, with `customdata` naming the trial."""
 
 import html
+import random
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -59,7 +60,7 @@ def axis(title: str, values: Iterable[float | None] = ()) -> Json:
 
 def counting_axis(title: str, span: float) -> Json:
     """Has no tick between whole numbers."""
-    return axis(title) | ({"dtick": 1} if span < 10 else {})
+    return axis(title) | {"exponentformat": "none"} | ({"dtick": 1} if span < 10 else {})
 
 
 def drawable(value: float) -> float | None:
@@ -82,6 +83,12 @@ def dots(name: str, rows: Sequence[tuple[float, float, int]], **marker: Any) -> 
 def _trace(name: str, rows: Sequence[tuple[float | None, float | None, int | None]]) -> Json:
     x, y, trials = ([row[at] for row in rows] for at in range(3))
     return {"type": "scatter", "name": name, "x": x, "y": y, "customdata": trials}
+
+
+def sample(items: Sequence[_T], most: int) -> list[_T]:
+    """At most so many, in order. At random, as even strides would fall in step with a grid."""
+    chosen = random.Random(0).sample(range(len(items)), min(most, len(items)))
+    return [items[at] for at in sorted(chosen)]
 
 
 def spread(items: Sequence[_T], most: int) -> list[_T]:

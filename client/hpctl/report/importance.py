@@ -6,7 +6,7 @@ import optuna
 from optuna.importance import PedAnovaImportanceEvaluator
 
 from hpctl.export.database import quietly
-from hpctl.report.drawing import BLUE, Chart, Section, label, spread
+from hpctl.report.drawing import BLUE, Chart, Section, label, sample
 from hpctl.report.standings import Standings
 
 _FEWEST = 6
@@ -32,7 +32,7 @@ def section(standings: Standings) -> Section | None:
             f"This needs {_FEWEST} results. Pruned trials count, once two have completed."
         )
         return found
-    numbers = spread(judged, _MOST_TRIALS)
+    numbers = sample(judged, _MOST_TRIALS)
     for at, objective in enumerate(standings.objectives):
         if shares := importances(standings, numbers, at):
             found.charts.append(_chart(objective.name, shares))
@@ -48,7 +48,7 @@ def section(standings: Standings) -> Section | None:
         found.caption += f" With only {len(judged)} trials, take it as a hint."
     thinned = []
     if len(numbers) < len(judged):
-        thinned.append(f"It rests on an even sample of {len(numbers):,} of {len(judged):,} trials.")
+        thinned.append(f"It rests on a sample of {len(numbers):,} of {len(judged):,} trials.")
     if len(standings.varying) > _MOST_BARS:
         thinned.append(f"Only the {_MOST_BARS} parameters that matter most are drawn.")
     found.thinned = " ".join(thinned) or None

@@ -33,6 +33,7 @@ function theme() {
     gridcolor: colour("rule"),
     zeroline: false,
     exponentformat: "e",
+    minexponent: 5,
     minorloglabels: "complete",
     ticklabelstandoff: 6,
     title: { standoff: 12 },

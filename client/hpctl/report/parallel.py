@@ -10,7 +10,18 @@ from optuna.distributions import CategoricalDistribution
 
 from hpctl import phrases
 from hpctl.export.space import Dimension, is_number, looks_logarithmic
-from hpctl.report.drawing import GREY, ORANGE, Chart, Json, Path, Section, label, lines, spread
+from hpctl.report.drawing import (
+    GREY,
+    ORANGE,
+    Chart,
+    Json,
+    Path,
+    Section,
+    label,
+    lines,
+    sample,
+    spread,
+)
 from hpctl.report.standings import Standings
 
 _MOST_LINES = 500
@@ -43,22 +54,24 @@ def section(standings: Standings) -> Section | None:
     ranked = standings.ranked
     if not ranked:
         return found
-    shown = ranked[:_SURELY_SHOWN] + spread(ranked[_SURELY_SHOWN:], _MOST_LINES - _SURELY_SHOWN)
+    shown = ranked[:_SURELY_SHOWN] + sample(ranked[_SURELY_SHOWN:], _MOST_LINES - _SURELY_SHOWN)
     scales = [scale_of(x) for x in standings.varying[:_MOST_AXES]]
     for at, objective in enumerate(standings.objectives):
         values = {n: x[at] for n, x in standings.values.items() if is_number(x[at])}
         scales.append(_numeric(objective.name, values, looks_logarithmic(list(values.values()))))
     pruned = [n for n, trial in standings.trials.items() if trial.state == "pruned"]
-    found.charts = [_chart(standings, scales, shown, spread(pruned, _MOST_PRUNED))]
+    found.charts = [_chart(standings, scales, shown, sample(pruned, _MOST_PRUNED))]
     found.caption = (
         "A line for each trial. Drag a box over part of an axis to pick out the trials "
         "that pass through it, and double-click to let go."
     )
+    if len(standings.objectives) > 1:
+        found.caption += " The colours go by the first objective."
     thinned = []
     if len(shown) < len(ranked):
         thinned.append(
             f"Of {len(ranked):,} completed trials, {len(shown)} are drawn: the best "
-            f"{_SURELY_SHOWN}, and an even sample of the rest."
+            f"{_SURELY_SHOWN}, and a sample of the rest."
         )
     if len(pruned) > _MOST_PRUNED:
         thinned.append(f"Of {len(pruned):,} pruned trials, {_MOST_PRUNED} are drawn.")

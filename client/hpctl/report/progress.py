@@ -13,7 +13,7 @@ from hpctl.report.drawing import (
     axis,
     counting_axis,
     dots,
-    spread,
+    sample,
 )
 from hpctl.report.standings import Standings
 from hpd.protocol.units import counted
@@ -32,7 +32,7 @@ def best_so_far(standings: Standings) -> Section | None:
     section.caption = f"Each trial's result, and the best up to it.{_infinities(standings)}"
     if len(standings.trials) > _MOST_DOTS:
         section.thinned = (
-            f"The dots are an even sample of {_MOST_DOTS:,} of the {len(standings.trials):,} "
+            f"The dots are a sample of {_MOST_DOTS:,} of the {len(standings.trials):,} "
             "trials, with each that set a record. The line takes in all."
         )
     return section
@@ -45,7 +45,7 @@ def _history(standings: Standings, at: int) -> Chart:
     for number in values:
         if not records or standings.costs[number][at] < standings.costs[records[-1]][at]:
             records.append(number)
-    shown = sorted({*spread(list(standings.trials), _MOST_DOTS), *records})
+    shown = sorted({*sample(list(standings.trials), _MOST_DOTS), *records})
     completed = [(n, values[n], n) for n in shown if n in values]
     pruned = [
         (n, last, n)
@@ -98,7 +98,7 @@ def pareto_front(standings: Standings) -> Section | None:
 def _pair(standings: Standings, across: int, up: int) -> Chart:
     def points(numbers: list[int]) -> list[tuple[float, float, int]]:
         rows = [(standings.values[n][across], standings.values[n][up], n) for n in numbers]
-        return spread([row for row in rows if all(map(is_number, row))], _MOST_DOTS)
+        return sample([row for row in rows if all(map(is_number, row))], _MOST_DOTS)
 
     front = points(standings.front)
     others = points(sorted(standings.values.keys() - set(standings.front)))

@@ -11,6 +11,7 @@ from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import AttemptView, CardView
 
 _PAGE = 1000  # attempts in one chart
+_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _SIMULATED = "GPU-simulated-"
 _COLOURS = STATE_COLOURS | {"oom": "#e0457b", "host_oom": "#b5306a", "interrupted": "#c9a227"}
 _OUTCOMES = {"oom": "out of GPU memory", "host_oom": "out of RAM"}
@@ -90,10 +91,8 @@ def _lanes(stays: list[_Stay]) -> dict[_Place, list[list[_Stay]]]:
 
 
 def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: float) -> Chart:
-    span = max(stay.end for stay in stays) - origin
-    unit, seconds = (
-        ("hours", 3600) if span > 10_800 else ("minutes", 60) if span > 300 else ("seconds", 1)
-    )
+    start, end = stays[0].start - origin, max(stay.end for stay in stays) - origin
+    unit, seconds = next(x for x in _UNITS if end >= x[1] * 5 or x[1] == 1)
     bars: dict[str, list[tuple[_Stay, float]]] = {}
     middles, rules, top = {}, [], 0.0
     for place, lanes in _lanes(stays).items():
@@ -105,7 +104,7 @@ def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: floa
         middles[place] = top + height / 2
         top += height + 0.5
         rules.append(top - 0.25)
-    data = [_bars(outcome, rows, origin, seconds) for outcome, rows in bars.items()]
+    data = [_bars(outcome, rows, origin, seconds, end - start) for outcome, rows in bars.items()]
     since = time.strftime("%b %d %H:%M:%S", time.localtime(origin))
     rule = {
         "type": "line",
@@ -115,7 +114,8 @@ def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: floa
         "line": {"color": GREY, "width": 0.6},
     }
     layout = {
-        "xaxis": axis(f"{unit} since {since}"),
+        "xaxis": axis(f"{unit} since {since}")
+        | {"range": [start / seconds, (end + 0.01) / seconds]},
         "yaxis": {
             "tickvals": list(middles.values()),
             "ticktext": [names[place] for place in middles],
@@ -131,7 +131,9 @@ def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: floa
     return Chart(name, data, layout, round(110 + lane_height * top))
 
 
-def _bars(outcome: str, rows: list[tuple[_Stay, float]], origin: float, unit: int) -> Json:
+def _bars(
+    outcome: str, rows: list[tuple[_Stay, float]], origin: float, unit: int, span: float
+) -> Json:
     return {
         "type": "bar",
         "orientation": "h",
@@ -140,7 +142,8 @@ def _bars(outcome: str, rows: list[tuple[_Stay, float]], origin: float, unit: in
         "x": [round((x.end - x.start) / unit, 6) for x, _ in rows],
         "y": [row for _, row in rows],
         "width": 0.86,
-        "text": [str(x.trial) for x, _ in rows],
+        # Plotly is slow to find out that a number does not fit.
+        "text": [str(x.trial) if x.end - x.start > span / 150 else "" for x, _ in rows],
         "textposition": "inside",
         "insidetextanchor": "middle",
         "textangle": 0,
