@@ -1,5 +1,6 @@
 """Which parameters set the best trials apart, by Optuna's PED-ANOVA, which needs only NumPy."""
 
+import math
 from bisect import bisect_left
 
 import optuna
@@ -43,7 +44,7 @@ def section(standings: Standings) -> Section | None:
         "How much each parameter sets the better trials apart from the rest (PED-ANOVA)."
     )
     if len(judged) > len(standings.values):
-        found.caption += " Pruned trials count among the rest."
+        found.caption += " Pruned trials count by their last report."
     if len(judged) < _SOUND:
         found.caption += f" With only {len(judged)} trials, take it as a hint."
     thinned = []
@@ -57,10 +58,10 @@ def section(standings: Standings) -> Section | None:
 
 def importances(standings: Standings, numbers: list[int], objective: int) -> dict[str, float]:
     """Shares of 1, the largest first. Empty if the results don't single out any trials."""
-    costs = {n: standings.costs[n][objective] for n in numbers if n in standings.costs}
+    costs = {n: _cost(standings, n, objective) for n in numbers}
     order = sorted(costs.values())
-    # Only the order matters, and ranks have room for infinities and for the pruned.
-    ranks = {n: bisect_left(order, costs[n]) if n in costs else len(order) for n in numbers}
+    # Only the order matters, and ranks have room for infinities.
+    ranks = {n: bisect_left(order, cost) for n, cost in costs.items()}
     worst = max(ranks.values())
     ahead = sum(rank < worst for rank in ranks.values())
     if not ahead:
@@ -82,6 +83,15 @@ def importances(standings: Standings, numbers: list[int], objective: int) -> dic
         weights = evaluator.evaluate(study)
     total = sum(weights.values())
     return {name: weight / total for name, weight in weights.items()} if total > 1e-12 else {}
+
+
+def _cost(standings: Standings, number: int, at: int) -> float:
+    """A pruned trial goes by its last report: a poor one may complete just by being early."""
+    if number in standings.costs:
+        return standings.costs[number][at]
+    objective = standings.objectives[at]
+    last = standings.trials[number].metrics.get(objective.name, math.nan)
+    return math.inf if math.isnan(last) else last if objective.goal == "minimize" else -last
 
 
 def _chart(objective: str, shares: dict[str, float]) -> Chart:
