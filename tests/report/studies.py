@@ -11,8 +11,8 @@ SCRIPTS = {
         if params["layers"] == 4:
             raise ValueError("<i>too deep</i>")
         floor = (math.log10(params["optimizer"]["lr"]) + 3) ** 2
-        for step in range(1, 7):
-            hpd.report(step=10 * step, loss=floor + 1 / step, size=params["layers"])
+        for step in range(1, 7):  # when it is pruned varies, so that hardly changes its loss
+            hpd.report(step=10 * step, loss=floor + 0.001 / step, size=params["layers"])
     """,
     "odd.py": f"""
         import math, hpd
