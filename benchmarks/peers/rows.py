@@ -146,6 +146,23 @@ def demo(scale: float) -> Row:
     return Row([Figure(title, "s", targets)], ["hpd", *peers], measure, once=slow)
 
 
+def search_quality(scale: float) -> Row:
+    # Not earlier, or the idle processes would share their libraries' pages with this one.
+    from benchmarks import quality
+
+    seeds = max(round(40 * scale), 2)
+
+    def measure(who: str) -> list[list[float]]:
+        bests = [quality.on_a_virtual_clock(each, seeds) for each in (who, "optuna")]
+        chance = quality.chance_of_winning(*bests)
+        return [[100 * chance.estimate], [100 * chance.low]]
+
+    title = f"chance of beating Optuna's TPE, 8 in flight, {seeds} seeds a function (50% is equal)"
+    target = {"hpd": ("at least", 100 * quality.LEAST_CHANCE)}
+    figures = [Figure(title, "%"), Figure("that chance's lower 95% bound", "%", target)]
+    return Row(figures, ["hpd"], measure, once=("hpd",))
+
+
 def _draw(domain: list[float] | dict[str, float], chance: random.Random) -> float:
     if isinstance(domain, list):
         return chance.choice(domain)
@@ -161,4 +178,5 @@ ROWS = {
     "ls": listing,
     "demo": demo,
     "gap": gap,
+    "quality": search_quality,
 }

@@ -31,7 +31,7 @@ class NoNamespace(Exception):
 
 
 class Island:
-    """Only loopback, on which any number of nodes can run. Closing it ends all that is inside."""
+    """It has only loopback. Closing it ends all that is inside."""
 
     address = f"127.0.0.1:{_PORT}"
 
@@ -57,11 +57,18 @@ class Island:
     def start_head(self, *options, env=None):
         """Options are those of `ray start`. The node's workers inherit `env`."""
         quiet = ["--include-dashboard=false", "--disable-usage-stats"]
-        self._start("--head", f"--port={_PORT}", *quiet, *options, env=env)
-
-    def start_node(self, *options, env=None):
-        """Another node of the head's cluster."""
-        self._start(f"--address={self.address}", *options, env=env)
+        ours = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+        # A file, since the node would hold a pipe open.
+        with tempfile.TemporaryFile("w+") as output:
+            status = subprocess.call(
+                [*self.prefix, *_RAY, "start", "--head", f"--port={_PORT}", *quiet, *options],
+                env=ours | (env or {}) | self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+            output.seek(0)
+            assert status == 0, f"ray start failed:\n{output.read()}"
 
     def processes(self):
         """All that is running inside."""
@@ -85,20 +92,6 @@ class Island:
 
     def __exit__(self, *_):
         self.close()
-
-    def _start(self, *options, env):
-        ours = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-        # A file, since the node would hold a pipe open.
-        with tempfile.TemporaryFile("w+") as output:
-            status = subprocess.call(
-                [*self.prefix, *_RAY, "start", *map(str, options)],
-                env=ours | (env or {}) | self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-            output.seek(0)
-            assert status == 0, f"ray start failed:\n{output.read()}"
 
 
 def _keep_namespace():
