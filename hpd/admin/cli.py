@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -16,9 +17,9 @@ from hpd.admin import control, orphans
 from hpd.admin.homes import make_home
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
-from hpd.daemon.options import Options
 from hpd.protocol.errors import HpdError, Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.options import Options
 from hpd.protocol.text import lines, one_line
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
@@ -33,6 +34,8 @@ _POOL_OPTIONS = [
         help="Also use cards that others compute on.",
     ),
     click.option("--min-free-disk", metavar="1GiB", help="With less, no trial starts."),
+    click.option("--ray", metavar="ADDRESS", help="Use every node of this Ray cluster."),
+    click.option("--node-timeout", metavar="60s", help="Give up on a node that is silent so long."),
 ]
 
 
@@ -48,6 +51,11 @@ def cli() -> None:
     """The daemon that runs hyperparameter searches on this machine's GPUs.
 
     HPD_HOME names its folder (default ~/.local/state/hpd). Submit work with hpctl.
+
+    \b
+    Examples:
+      hpd start
+      hpd doctor
     """
 
 
@@ -59,6 +67,12 @@ def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
     """Start the daemon, and print the pool that it found.
 
     Options overrule config.toml in the home. With the service installed, they are saved there.
+
+    \b
+    Examples:
+      hpd start --gpus 0,2
+      hpd start --simulate-gpus 2x24GiB
+      hpd start --ray auto
     """
     home, given = Home.current(), Options(**pool_options)
     if foreground:
@@ -90,7 +104,13 @@ def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
 @click.option("--drain", is_flag=True, help="Start no more trials, and wait for those that run.")
 @click.option("--kill", is_flag=True, help="End running trials. They run again at the next start.")
 def stop(drain: bool, kill: bool) -> None:
-    """Stop the daemon. Trials run on, and the next `hpd start` adopts them."""
+    """Stop the daemon. Trials run on, and the next `hpd start` adopts them.
+
+    \b
+    Examples:
+      hpd stop && hpd start
+      hpd stop --drain
+    """
     if drain and kill:
         raise Refusal("--drain waits for trials, and --kill ends them. Choose one.")
     home = Home.current()
@@ -101,13 +121,16 @@ def stop(drain: bool, kill: bool) -> None:
         )
 
     try:
-        with control.drained(home, tell) if drain else contextlib.nullcontext():
+        with contextlib.ExitStack() as held:
+            if drain:
+                held.enter_context(control.drained(home, tell))
+            ended = held.enter_context(control.nodes_emptied()) if kill else 0
             was_running = control.stop(home)
     except KeyboardInterrupt:
         click.echo("Called off. If the daemon is still running, trials start again.", err=True)
         sys.exit(128 + signal.SIGINT)
     click.echo("hpd stopped." if was_running else f"No daemon is running for {home.path}.")
-    if kill and (ended := orphans.end(home)):
+    if kill and (ended := ended + orphans.end(home)):
         click.echo(f"Ended {counted(ended, 'trial')}, to run again at the next `hpd start`.")
     elif not kill and not drain and (left := orphans.count(home)):
         click.echo(f"Still running: {counted(left, 'trial')}, which `hpd stop --kill` would end.")
@@ -116,7 +139,12 @@ def stop(drain: bool, kill: bool) -> None:
 @cli.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 def doctor(as_json: bool) -> None:
-    """Check the driver, the disk and the service. Exits with 1 on a fault."""
+    """Check the driver, the disk and the service. Exits with 1 on a fault.
+
+    \b
+    Examples:
+      hpd doctor --json
+    """
     from hpd.admin.doctor import examine
 
     findings = []
@@ -131,7 +159,12 @@ def doctor(as_json: bool) -> None:
 
 @cli.group()
 def service() -> None:
-    """Have systemd keep the daemon running."""
+    """Have systemd keep the daemon running.
+
+    \b
+    Examples:
+      hpd service install --gpus 0,1
+    """
 
 
 @service.command()
@@ -140,6 +173,10 @@ def install(**pool_options: Any) -> None:
     """Install, enable and start the user unit. Running trials are spared.
 
     The options, and those of a daemon that is running, are kept in config.toml.
+
+    \b
+    Examples:
+      hpd service install --gpus 0,1
     """
     home, given = Home.current(), Options(**pool_options)
     if fault := manager_fault():
@@ -166,7 +203,12 @@ def install(**pool_options: Any) -> None:
 
 @service.command()
 def uninstall() -> None:
-    """Stop the service and remove its unit. Trials run on, and studies are kept."""
+    """Stop the service and remove its unit. Trials run on, and studies are kept.
+
+    \b
+    Examples:
+      hpd service uninstall
+    """
     home = Home.current()
     unit = Service(home)
     if unit.is_installed:
@@ -188,7 +230,12 @@ def _prepare(home: Home, given: Options) -> Options:
     config.check(given)
     if note := make_home(home):
         _note(note)
-    return given.over(config.load(home))
+    options = given.over(config.load(home))
+    if options.ray and find_spec("ray") is None:
+        raise Refusal(
+            '--ray needs Ray. In a clone of hpd: pip install ".[ray]", here and on every node.'
+        )
+    return options
 
 
 def _options_of(pool: PoolView) -> Options:
@@ -218,13 +265,14 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
 
     try:
         options = _prepare(home, given)
-        if given.gpus:  # a card in config.toml may have gone since, and must not keep the rest idle
+        # A card in config.toml may have gone since, and must not keep the rest idle.
+        if given.gpus and not options.ray:
             control.check_cards(options)
         logbook.set_up(home, detached=ready_fd is not None)
         daemon.run(home, options, notifier, on_ready)
     except Refusal as refusal:
         notifier.status(str(refusal))
-        if isinstance(refusal, Unwritable):
+        if isinstance(refusal, Unwritable | daemon.NoCluster):
             refusal.exit_status = 1  # after which systemd tries again
         if logbook.is_journal():
             click.echo(f"<3>{one_line(str(refusal))}", err=True)
@@ -246,13 +294,19 @@ def _note(text: str) -> None:
 
 
 def _describe(pool: PoolView, verb: str) -> None:
-    text = [
-        f"hpd {pool.version} {verb} (pid {pool.pid}, home {pool.home})",
-        f"  {counted(pool.cpus, 'core')}, {format_size(pool.memory)} of RAM",
-    ]
-    for card in pool.cards:
-        fault = f" (unusable: {card.fault})" if card.fault else ""
-        text.append(f"  GPU {card.index}: {card.name}, {format_size(card.total)}{fault}")
+    text = [f"hpd {pool.version} {verb} (pid {pool.pid}, home {pool.home})"]
+    for node in pool.nodes:
+        size = f"{counted(node.cpus, 'core')}, {format_size(node.memory)} of RAM"
+        indent = "    " if pool.options.get("ray") else "  "
+        if pool.options.get("ray") or len(pool.nodes) > 1:
+            size = ", ".join(filter(None, [size if node.memory else "", node.fault]))
+            size = f"node {node.name}: {size}"
+        text.append(f"  {size}")
+        for card in (card for card in pool.cards if card.node == node.name):
+            fault = f" (unusable: {card.fault})" if card.fault else ""
+            text.append(f"{indent}GPU {card.index}: {card.name}, {format_size(card.total)}{fault}")
+    if pool.cluster_fault:
+        text.append(f"  {pool.cluster_fault}.")
     if not pool.cards:
         text.append(f"  {pool.without_cards}")
     if pool.disk_fault:

@@ -8,14 +8,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from hpd.admin import orphans
 from hpd.admin.service import Service, manager_fault
-from hpd.daemon.options import Options
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home, is_locked
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
+from hpd.protocol.options import Options
 from hpd.protocol.views import PoolView
 from hpd.trial import sockets
 
@@ -35,6 +36,8 @@ def running_pool() -> PoolView | None:
 
 def check_cards(options: Options) -> None:
     """Raises Refusal if a daemon would, so that no such option gets saved."""
+    if options.ray:
+        return  # the cards are the nodes'
     import anyio
 
     from hpd.gpus.selection import open_source
@@ -72,6 +75,19 @@ def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
             held.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield from _wait_for_trials(home, tell)
+
+
+@contextlib.contextmanager
+def nodes_emptied() -> Iterator[int]:
+    """Only a daemon can end the trials on other machines. Gives how many it ended."""
+    with contextlib.ExitStack() as held:
+        counts = [0]
+        with contextlib.suppress(NoDaemon, Refusal):
+            if (pool := running_pool()) and pool.options.get("ray"):
+                progress = answers(Drain(ends_them=True), Draining)
+                news = held.enter_context(contextlib.closing(progress))
+                counts += takewhile(bool, (x.running for x in news))
+        yield max(counts)
 
 
 def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:

@@ -14,13 +14,13 @@ import hpd
 from hpd.admin import orphans
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
-from hpd.daemon.options import Options
 from hpd.gpus.selection import open_source
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home
 from hpd.protocol.machine import Cards
 from hpd.protocol.messages import GetPool, Pool
+from hpd.protocol.options import Options
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 
-from hpd.daemon.options import Options
 from hpd.gpus.simulated import simulated_cards
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
-from hpd.protocol.units import parse_size
+from hpd.protocol.options import Options
+from hpd.protocol.units import parse_duration, parse_size
 from hpd.trial import durable
 
 _LARGEST = 2**16
@@ -129,10 +129,27 @@ def _size(value: object) -> str:
     return str(value)
 
 
+def _ray(value: object) -> str:
+    if not re.fullmatch(r"|auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}", str(value)):
+        raise ValueError(
+            f"{value!r} is not the address of a Ray head. Give HOST:PORT, as `ray start --head` "
+            "prints it, or `auto` for the cluster that this machine has joined."
+        )
+    return str(value)
+
+
+def _node_timeout(value: object) -> str:
+    if parse_duration(str(value)) < 3:
+        raise ValueError(f"{value!r} would give up on healthy nodes. Give 3s or more.")
+    return str(value)
+
+
 _READERS: dict[str, Callable[[object], object]] = {
     "gpus": _gpus,
     "cpus": _cpus,
     "simulate_gpus": _simulate_gpus,
     "share_busy_gpus": _switch,
     "min_free_disk": _size,
+    "ray": _ray,
+    "node_timeout": _node_timeout,
 }

@@ -18,12 +18,12 @@ from hpd.core.reasons import Closed
 from hpd.core.records import JOB, Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
-from hpd.daemon.node import Node
 from hpd.daemon.notices import Notices
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
+from hpd.node.interface import Node
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import Card
+from hpd.protocol.machine import AttemptId, Card
 from hpd.search import pbt
 from hpd.search.service import Samplers, needs_sampler, next_point
 from hpd.store.database import Database, Record
@@ -52,7 +52,10 @@ class Engine:
 
     def attach(self, name: str, node: Node) -> None:
         """Adopts whatever the store says is running there."""
+        self.settle()
         self.nodes[name] = node
+        for study in self.state.studies.values():
+            study.told = None  # its driver may have missed the last news
         running = [t for _, t, lease in self.state.leases() if t and lease.node == name]
         node.adopt(trial.attempt_id for trial in running)
         for trial in running:
@@ -65,6 +68,15 @@ class Engine:
         if not self.fault:
             self._pending += step(self.state, event, time.time())
             self._has_pending.set()
+
+    def emit(self, event: Event) -> None:
+        self.post(event)
+
+    def on_output(self, attempt: AttemptId) -> None:
+        self.announce()
+
+    async def provide(self, job: Job) -> None:
+        """All is here already."""
 
     def record(self, *records: Record) -> None:
         """For what the scheduler has no part in."""
@@ -168,6 +180,8 @@ class Engine:
             case actions.Judge(attempt, node, is_pruned):
                 self.nodes[node].judge(attempt, is_pruned)
             case actions.Discard(study, paths):
+                for each in self.nodes.values():
+                    each.discard(study, paths)
                 self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))
             case actions.Vouch(attempt, node):
                 self.nodes[node].vouch(attempt)
@@ -179,6 +193,8 @@ class Engine:
                 self._tasks.start_soon(self._notices.give, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
+                for each in self.nodes.values():
+                    each.forget(study)
                 self._tasks.start_soon(self.samplers.retire, study)
 
     async def _discard(self, order: actions.Discard, bin: str) -> None:
@@ -192,6 +208,14 @@ class Engine:
         code = study.progress.code
         place = self.folders.code(study.id, code.digest) if code else None
         return Frozen(place, lambda: self.db.code(study.id)) if place else None
+
+    def job_of(self, attempt: AttemptId) -> Job | None:
+        """Of one that is running."""
+        if (found := self.state.running_trial(attempt)) is None:
+            return None
+        study, trial = found
+        lease = trial.attempts[-1].lease
+        return self._job(actions.Launch(attempt, study, trial.params, lease, None, trial.number))
 
     def _job(self, launch: actions.Launch) -> Job:
         attempt, study, lease = launch.attempt, launch.study, launch.lease

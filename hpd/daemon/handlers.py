@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import sqlite3
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 import anyio
 from msgspec import msgpack
@@ -20,8 +20,6 @@ from hpd.daemon import curves, views, watching
 from hpd.daemon.engine import Engine
 from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
-from hpd.daemon.node import LOCAL
-from hpd.daemon.options import Options
 from hpd.launch import freezing
 from hpd.launch.runtime import Runtimes
 from hpd.protocol import messages
@@ -29,8 +27,9 @@ from hpd.protocol.code import Code
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.messages import Answer, Studies
+from hpd.protocol.options import Options
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.protocol.views import PoolView
+from hpd.protocol.views import NodeView, PoolView
 from hpd.search import methods
 from hpd.store.database import NewCode, NewStudy, Receipt, Record
 
@@ -44,6 +43,7 @@ class Handlers:
     def __init__(self, engine: Engine, home: Home, options: Options, runtimes: Runtimes) -> None:
         self._engine, self._home, self._options, self._runtimes = engine, home, options, runtimes
         self._removing: set[int] = set()
+        self.cluster_fault: Callable[[], str | None] = lambda: None
 
     async def answers(self, request: messages.Request, key: bytes) -> AsyncGenerator[Answer, None]:
         engine = self._engine
@@ -52,7 +52,7 @@ class Handlers:
             case messages.GetPool():
                 yield messages.Pool(self.pool())
             case messages.Drain():
-                async with contextlib.aclosing(self._drain()) as progress:
+                async with contextlib.aclosing(self._drain(request.ends_them)) as progress:
                     async for news in progress:
                         yield news
             case messages.Watch():
@@ -155,18 +155,27 @@ class Handlers:
         return events.CancelAsked(study.id, trial.number if trial else None)
 
     def pool(self) -> PoolView:
-        machine = self._engine.state.machines[LOCAL]
+        machines = self._engine.state.machines.values()
+        present = [machine for machine in machines if not machine.away]
+        faults = [machine.gpus.fault for machine in present]
+        absences = [machine.gpus.absent for machine in present] or ["no node has joined"]
+        shortages = [machine.disk_fault for machine in present] or [None]
         return PoolView(
             pid=os.getpid(),
             version=hpd.__version__,
             home=self._home.path,
             options=self._options.given(),
-            cpus=machine.cpus,
-            memory=machine.memory,
+            cpus=sum(machine.cpus for machine in present),
+            memory=sum(machine.memory for machine in present),
             cards=views.card_views(self._engine),
-            absent=machine.gpus.absent,
-            fault=machine.gpus.fault,
-            disk_fault=self._engine.fault or machine.disk_fault,
+            absent=absences[0] if all(absences) else None,
+            fault=next(filter(None, faults), None),
+            disk_fault=self._engine.fault or (shortages[0] if all(shortages) else None),
+            nodes=[
+                NodeView(x.node, x.cpus, x.memory, x.away or x.disk_fault or x.gpus.fault)
+                for x in machines
+            ],
+            cluster_fault=self.cluster_fault(),
         )
 
     def _show(self, *studies: Study) -> Studies:
@@ -222,7 +231,7 @@ class Handlers:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
         return messages.Best(views.best_view(self._engine, study))
 
-    async def _drain(self) -> AsyncGenerator[messages.Draining, None]:
+    async def _drain(self, ends_them: bool) -> AsyncGenerator[messages.Draining, None]:
         engine, told = self._engine, None
         engine.post(events.DrainAsked(begins=True))
         try:
@@ -230,6 +239,11 @@ class Handlers:
                 changed = engine.next_change()
                 engine.settle()
                 running = sum(map(_still_to_end, engine.state.studies.values()))
+                if ends_them:
+                    held = [(trial, x) for _, trial, x in engine.state.leases() if trial]
+                    for trial, lease in held:
+                        engine.nodes[lease.node].stop(trial.attempt_id)
+                    running = len(held)
                 if running != told:
                     yield messages.Draining(told := running)
                 await changed.wait()

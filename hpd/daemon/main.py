@@ -5,27 +5,29 @@ import contextlib
 import fcntl
 import logging
 import os
-import resource
 import signal
 from collections.abc import Callable
 from typing import Any
 
 import anyio
-from anyio.abc import SocketListener
+from anyio.abc import SocketListener, TaskGroup
 
 import hpd
+from hpd.cluster import places
 from hpd.core.events import DrainAsked
 from hpd.daemon.engine import Engine
 from hpd.daemon.handlers import Handlers
-from hpd.daemon.node import LOCAL, LocalNode
 from hpd.daemon.notify import Notifier
-from hpd.daemon.options import Options
 from hpd.daemon.server import serve
 from hpd.gpus.selection import open_source
 from hpd.gpus.sources import Source
 from hpd.launch.runtime import Runtimes
+from hpd.node.habits import settle_in
+from hpd.node.local import LocalNode
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home, is_locked
+from hpd.protocol.machine import LOCAL
+from hpd.protocol.options import Options
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database
 from hpd.store.disk import Disk
@@ -35,8 +37,16 @@ from hpd.trial import sockets
 log = logging.getLogger(__name__)
 
 
+#: Seconds that a start waits for Ray to answer, and for its nodes to join.
+_TO_GATHER = 45.0
+
+
 class AlreadyRunning(Refusal):
     pass
+
+
+class NoCluster(Refusal):
+    """This may pass, as when Ray starts after hpd does."""
 
 
 def run(
@@ -48,24 +58,24 @@ def run(
     signal.signal(
         signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
     )
+    places.check_not_a_copy(home)
     disk = Disk(home, options.min_free_disk)
     if disk.is_full():
         disk.drop_ballast()
     with contextlib.closing(Database(home)) as db:
-        anyio.run(_Daemon(home, options, db, disk, notifier).run, on_ready)
+        try:
+            anyio.run(_Daemon(home, options, db, disk, notifier).run, on_ready)
+        except* NoCluster as group:
+            cause: BaseException = group
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            raise cause from None
 
 
 def _settle_in(home: Home) -> None:
-    os.umask(0o077)
-    os.chdir("/")
+    settle_in()
     if os.environ.get("HPD_HOME"):
         os.environ["HPD_HOME"] = home.path
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
-        if signal.getsignal(number) == signal.SIG_IGN:  # as under nohup; trials would inherit it
-            signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # trials get their submitter's
     # The lock is never closed, so whoever waits for it waits until this process is gone.
     lock = os.open(home.lock, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
@@ -88,6 +98,7 @@ class _Daemon:
         self._home, self._options, self._db, self._disk = home, options, db, disk
         self._notifier = notifier
         self._runtimes = Runtimes(home.runtimes)
+        self._has_served = False
 
     async def run(self, on_ready: Callable[[PoolView], None]) -> None:
         asyncio.get_running_loop().set_exception_handler(_on_loop_error)
@@ -128,27 +139,49 @@ class _Daemon:
     ) -> None:
         """Returns once a write has failed and writing works again. Whatever was lost with it is
         then recovered as after a restart: from the store and the attempts' journals."""
-        home, options, runtimes = self._home, self._options, self._runtimes
         async with anyio.create_task_group() as tasks:
-            engine = Engine(self._db, Folders(home), self._disk, tasks)
-            handlers = Handlers(engine, home, options, runtimes)
-            node = LocalNode(
-                home, runtimes, source, self._disk, options, tasks, engine.post, engine.announce
-            )
+            engine = Engine(self._db, Folders(self._home), self._disk, tasks)
+            handlers = Handlers(engine, self._home, self._options, self._runtimes)
             try:
-                reading = await node.read()
-                engine.attach(LOCAL, node)
-                if is_locked(home.drain):
+                if is_locked(self._home.drain):
                     engine.state.drains += 1
                     tasks.start_soon(self._outlast_drain, engine)
-                engine.post(node.describe(*reading))
-                tasks.start_soon(node.watch)
+                await self._attach_nodes(engine, handlers, source, tasks)
                 tasks.start_soon(serve, listener, handlers)
                 on_ready(handlers.pool())
+                self._has_served = True
                 await engine.run()
             finally:
                 tasks.cancel_scope.cancel()
                 await engine.samplers.aclose()
+
+    async def _attach_nodes(
+        self, engine: Engine, handlers: Handlers, source: Source, tasks: TaskGroup
+    ) -> None:
+        home, options, runtimes = self._home, self._options, self._runtimes
+        names = {lease.node for _, _, lease in engine.state.leases()}
+        if options.ray or names - {LOCAL}:  # without Ray, those are waited for and given up on
+            from hpd.cluster.members import Cluster
+
+            cluster = Cluster(engine, home, options, runtimes, tasks)
+            for name in names if options.ray else names - {LOCAL}:
+                cluster.node(name)
+        if not options.ray:
+            node = LocalNode(LOCAL, home, runtimes, source, self._disk, options, tasks, engine)
+            reading = await node.read()
+            engine.attach(LOCAL, node)
+            engine.post(node.describe(*reading))
+            tasks.start_soon(node.watch)
+            return
+        handlers.cluster_fault = lambda: cluster.fault
+        tasks.start_soon(cluster.run, options.ray)
+        with anyio.move_on_after(_TO_GATHER):
+            while not cluster.is_gathered:
+                engine.settle()
+                await anyio.sleep(0.05)
+        if not self._has_served and (cluster.fault or not engine.nodes):
+            silence = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
+            raise NoCluster(f"{cluster.fault or silence}.")
 
     async def _outlast_drain(self, engine: Engine) -> None:
         while is_locked(self._home.drain):

@@ -12,6 +12,7 @@ import stat
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import msgpack
@@ -82,6 +83,11 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     return Code(origin, zlib.compress(packed, 1), [_printable(note) for note in notes])
 
 
+def provide(place: str, fetch: Callable[[], bytes]) -> None:
+    if not os.path.exists(place):
+        unpack(fetch(), place)
+
+
 def unpack(archive: bytes, place: str) -> None:
     """Makes `place`, whole or not at all."""
     parent = os.path.dirname(place)
@@ -94,13 +100,28 @@ def unpack(archive: bytes, place: str) -> None:
             (root / name).write_bytes(content)
             durable.sync(str(root / name))
         durable.sync(str(root))
-        root.rename(place)  # if a power cut undoes this, it is made again
+        try:
+            root.rename(place)  # if a power cut undoes this, it is made again
+        except OSError:
+            if not os.path.isdir(place):  # else another node that shares the disk was quicker
+                raise
 
 
-def changed(place: str) -> list[str]:
-    """Files that an attempt would now read as they are, and that differ from those at submit."""
-    watched: dict[str, str] = marshal.loads(Path(place, "watched").read_bytes())
-    return [_printable(path) for path, before in watched.items() if _fingerprint(path) != before]
+def watched(place: str) -> dict[str, str]:
+    with open(f"{place}/watched", "rb") as file:
+        prints: dict[str, str] = marshal.loads(file.read())
+    return prints
+
+
+def changed(place: str, by_time: bool) -> list[str]:
+    """Files that an attempt would now read as they are, and that differ from those at submit.
+    Times say nothing of a copy on another machine."""
+    parts = 2 if by_time else 1
+    return [
+        _printable(path)
+        for path, before in watched(place).items()
+        if _fingerprint(path).split(" ", 1)[:parts] != before.split(" ", 1)[:parts]
+    ]
 
 
 def _gather(

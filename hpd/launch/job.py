@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import time
+from itertools import filterfalse
 from typing import Any
 
 from msgspec import Struct
@@ -35,6 +37,7 @@ class Job(Struct, frozen=True):
     search: str | None = None  # the folder of a search that its script runs, or may
     resume: str | None = None
     founder: int = 0
+    driver: str | None = None  # the socket that leads to its driver, if that is on another node
 
     @property
     def ranks(self) -> int:
@@ -60,6 +63,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
     return _encoded(
         **sweep,
         **({"HPD_SEARCH": f"{role}:{job.search}"} if job.search else {}),
+        **({"HPD_DRIVER": job.driver} if job.driver else {}),
         HPD_STUDY=job.attempt.study,
         HPD_TRIAL=max(job.attempt.trial, 0),
         HPD_ATTEMPT=job.attempt.number,
@@ -102,12 +106,11 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
         env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
     if b"HPD_TRIAL" in env:  # that trial's parameters are not this job's
         env.pop(_SWEEP_VARIABLE.encode(), None)
-    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH"):
+    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH", b"HPD_DRIVER"):
         env.pop(name, None)  # it may have been submitted from inside a trial
-    runtimes = os.fsencode(home.runtimes)
+    ours = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
-    paths = [os.fsencode(runtime), *(path for path in paths if os.path.dirname(path) != runtimes)]
-    env[b"PYTHONPATH"] = b":".join(paths)
+    env[b"PYTHONPATH"] = b":".join([os.fsencode(runtime), *filterfalse(ours.fullmatch, paths)])
     if job.search and env.get(b"PYTHONHASHSEED", b"random") in (b"", b"random"):
         # So that a set of strings has the same order in every run of the script.
         env[b"PYTHONHASHSEED"] = str((job.spec.seed or 0) % (2**32 - 1) + 1).encode()

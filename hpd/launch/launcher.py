@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from hpd.launch import freezing
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
 from hpd.launch.runtime import Runtimes
-from hpd.launch.shims import Observer, Shim, remove
+from hpd.launch.shims import Observer, Shim, is_woken, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
 from hpd.protocol import framing
@@ -26,7 +27,12 @@ from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
 from hpd.trial import sockets
 
-_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause)")
+_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause|driver)")
+_STRAY_TIME = 15.0  # for one to end, which is well over a shim's grace
+
+
+class Unfit(Exception):
+    """This machine lacks something that the attempt needs."""
 
 
 class Frozen(NamedTuple):
@@ -43,7 +49,11 @@ class Launcher:
         runtimes: Runtimes,
         tasks: TaskGroup,
         observer: Observer,
+        is_home: bool,
     ) -> None:
+        """`is_home`: studies are submitted on this machine."""
+        self._is_home = is_home
+        self._strays: list[tuple[int, anyio.Event]] = []  # with their studies
         self._home, self._runtimes, self._tasks = home, runtimes, tasks
         self._observer, self._emit = observer, observer.emit
         self._templates = Templates(tasks)
@@ -65,12 +75,18 @@ class Launcher:
             shim.connect()
             self._tasks.start_soon(shim.follow, True)
         for path in litter:
-            if path.endswith(
-                ".sock"
-            ):  # a shim that no record knows would hold its card for nothing
-                with contextlib.suppress(OSError), sockets.connect(path, 1) as line:
-                    line.sendall(framing.encode(Stop()))
+            # A shim that no record knows would hold its card for nothing.
+            if path.endswith(".sock"):
+                with contextlib.suppress(OSError):
+                    line, study = sockets.connect(path, 1), os.path.basename(path).partition(".")[0]
+                    self._strays.append((int(study), gone := anyio.Event()))
+                    self._tasks.start_soon(_end_stray, line, gone)
             remove(path)
+
+    async def strays_gone(self, study: int) -> None:
+        """Until then they may write to its folder."""
+        for gone in [gone for id, gone in self._strays if id == study and not gone.is_set()]:
+            await gone.wait()
 
     def stop(self, attempt: AttemptId) -> None:
         if shim := self._shims.get(attempt):
@@ -107,6 +123,9 @@ class Launcher:
         async with contextlib.AsyncExitStack() as kept:
             try:
                 await self._begin(job, code, shim, kept)
+            except Unfit as why:
+                self._emit(Lost(job.attempt, str(why), blameless=True))
+                return
             except (OSError, ValueError) as error:
                 await anyio.sleep(1)  # a lack of descriptors or disk may pass
                 self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
@@ -116,6 +135,11 @@ class Launcher:
     async def _begin(
         self, job: Job, code: Frozen | None, shim: Shim, kept: contextlib.AsyncExitStack
     ) -> None:
+        with shim.preparing():
+            await self.strays_gone(job.attempt.study)
+            await self._observer.provide(job)
+        if shim.is_stopping:
+            return
         runtime = self._runtimes.path(job.runtime)
         shared = jobs.shared_variables(job, self._home, runtime)
         group = shim.group if jobs.is_group(job) else None
@@ -125,13 +149,12 @@ class Launcher:
         jobs.prepare_folders(job)
         shared.pop(b"HPD_CODE", None)  # it may have been submitted from inside a trial
         if code:
-            if not os.path.exists(code.place):
-                freezing.unpack(code.fetch(), code.place)
+            freezing.provide(code.place, code.fetch)
             shared[b"HPD_CODE"] = os.fsencode(code.place)
 
         template: Template | None = None
         answer: Ready | Unsafe
-        with shim.preparing:
+        with shim.preparing():
             if not job.spec.warm_start:
                 answer = Unsafe("warm_start is off")
             elif command is None:
@@ -145,9 +168,9 @@ class Launcher:
                 template, answer = await kept.enter_async_context(self._templates.cold(runtime))
                 if isinstance(answer, Unsafe):
                     raise OSError(answer.reason)
-        if template is None or shim.preparing.cancel_called:
+        if template is None or shim.is_stopping:
             return
-        if code and (files := freezing.changed(code.place)):
+        if code and (files := freezing.changed(code.place, by_time=self._is_home)):
             self._emit(CodeChanged(job.attempt, files))
         env: Env = shared if cold else {}
         order = Order(
@@ -187,3 +210,10 @@ class Launcher:
             return
         if job.one_of_several:
             self._emit(Noted(job.attempt.study, note))
+
+
+async def _end_stray(line: socket.socket, gone: anyio.Event) -> None:
+    with line, anyio.move_on_after(_STRAY_TIME), contextlib.suppress(OSError):
+        line.sendall(framing.encode(Stop()))
+        await is_woken(line)
+    gone.set()

@@ -50,7 +50,7 @@ class Mentions:
         self.hides_hook = False
         self._budget = _MOST_WORDS
 
-        program = self._which(words[0]) if words else None
+        program = self.program = self._which(words[0]) if words else None
         self.interpreter = program if is_python(argv) else self._python_beside(program)
         if python := parse_python(words):
             if python.is_module:

@@ -5,6 +5,7 @@ of the daemon's dependencies reach the user's path.
 """
 
 import hashlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -27,21 +28,30 @@ class Runtimes:
 
     def path(self, name: str) -> str:
         """If that copy has been deleted, the current one stands in."""
-        if not (self._folder / name).is_dir():
+        if not self.has(name):
             name = self.current
-            if not (self._folder / name).is_dir():
-                self._install()
+            if not self.has(name):
+                self.install(name, self._files)
         return str(self._folder / name)
 
-    def _install(self) -> None:
+    def has(self, name: str) -> bool:
+        return os.path.isdir(f"{self._folder}/{name}")
+
+    def files(self, name: str) -> dict[str, bytes]:
+        root = Path(self.path(name))
+        return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*.py")}
+
+    def install(self, name: str, files: dict[str, bytes]) -> None:
+        if self.has(name):
+            return
         self._folder.mkdir(exist_ok=True)
         for unfinished in self._folder.glob(".unfinished-*"):
             shutil.rmtree(unfinished, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=self._folder, prefix=".unfinished-") as scratch:
             root = Path(scratch, "new")
-            for name, content in self._files.items():
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                (root / name).write_bytes(content)
+            for path, content in files.items():
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
+                (root / path).write_bytes(content)
             durable.sync_tree(str(root))
-            root.rename(self._folder / self.current)
+            root.rename(self._folder / name)
         durable.sync(str(self._folder))

@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 import anyio
@@ -17,6 +18,7 @@ import psutil
 from msgspec import DecodeError, msgpack
 
 from hpd.core.events import Event, Journaled, Lost
+from hpd.launch.job import Job
 from hpd.protocol import framing
 from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop, Verdict
 from hpd.protocol.home import Home
@@ -31,9 +33,15 @@ _entry = msgpack.Decoder(Entry).decode
 
 
 class Observer(Protocol):
-    def emit(self, event: Event) -> None: ...
+    @property
+    def emit(self) -> Callable[[Event], None]: ...
 
-    def on_output(self) -> None: ...
+    @property
+    def on_output(self) -> Callable[[AttemptId], None]: ...
+
+    @property
+    def provide(self) -> Callable[[Job], Awaitable[None]]:
+        """Puts in place what an attempt needs from another machine."""
 
     async def before_failure(self) -> None:
         """A chance to look at the cards, which may be what is to blame."""
@@ -48,7 +56,7 @@ def remove(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-async def _is_woken(line: socket.socket) -> bool:
+async def is_woken(line: socket.socket) -> bool:
     """False once the shim has hung up."""
     await anyio.wait_readable(line)
     try:
@@ -65,11 +73,10 @@ class Shim:
         self.group = f"{home.running}/{attempt}.group"
         self.pause = f"{home.running}/{attempt}.pause"
         self._pid: int | None = None
-        #: Covers the wait for a template, which a stop simply cuts short.
-        self.preparing = anyio.CancelScope()
+        self._preparing: anyio.CancelScope | None = None
         self._observer, self._emit = observer, observer.emit
         self._line: socket.socket | None = None
-        self._stopping = False
+        self.is_stopping = False
         self._unframer = Unframer()
         self._offset = self._entries = 0
         self._exited = False
@@ -85,6 +92,13 @@ class Shim:
                 self._pid = framing.read(file, Start).pid
         return self._pid
 
+    def preparing(self) -> anyio.CancelScope:
+        """Covers a wait for files or a template, which a stop simply cuts short."""
+        self._preparing = anyio.CancelScope()
+        if self.is_stopping:
+            self._preparing.cancel()
+        return self._preparing
+
     def listen(self) -> socket.socket:
         """The socket to hand to a new shim, with our line already waiting on it."""
         listener = sockets.listen(self.socket)
@@ -99,12 +113,13 @@ class Shim:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             self._line = sockets.connect(self.socket, timeout=0)
         self.say(Attach())
-        if self._stopping:
+        if self.is_stopping:
             self.say(Stop())
 
     def stop(self) -> None:
-        self._stopping = True
-        self.preparing.cancel()
+        self.is_stopping = True
+        if self._preparing:
+            self._preparing.cancel()
         self.say(Stop())
 
     def vouch(self) -> None:
@@ -116,9 +131,10 @@ class Shim:
             with self._line as line:
                 if adopted:
                     await self._read_journal()
-                while await _is_woken(line):
+                    self._observer.on_output(self.attempt)
+                while await is_woken(line):
                     await self._read_journal()
-                    self._observer.on_output()
+                    self._observer.on_output(self.attempt)
             self._line = None
         await self._read_journal()
         if not self._exited:

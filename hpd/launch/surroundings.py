@@ -43,6 +43,12 @@ def ask_interpreter(python: str, cwd: str, env: dict[str, str]) -> Interpreter |
     return None
 
 
+def module_path(python: str | None, name: str, cwd: str, env: dict[str, str]) -> str | None:
+    question = "import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).origin or '')"
+    answer = python and _output([python, "-c", question, name], cwd, env)
+    return answer.splitlines()[-1] if answer else None
+
+
 def ancestor_with(folder: str, *names: str) -> str | None:
     while not any(os.path.lexists(f"{folder}/{name}") for name in names):
         if folder == "/":

@@ -5,7 +5,8 @@ import os
 
 
 class Home:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, node: str | None = None) -> None:
+        """Another `node` of a cluster has the same path, which may even be the same folder."""
         self.path = os.path.abspath(os.path.expanduser(path))
         self.socket = f"{self.path}/hpd.sock"
         self.lock = f"{self.path}/hpd.lock"
@@ -15,8 +16,9 @@ class Home:
         self.log = f"{self.path}/hpd.log"
         self.database = f"{self.path}/hpd.db"
         self.studies = f"{self.path}/studies"
-        self.runtimes = f"{self.path}/runtimes"
-        self.running = f"{self.path}/running"
+        own = f"{self.path}/nodes/{node}" if node else self.path
+        self.runtimes = f"{own}/runtimes"
+        self.running = f"{own}/running"
 
     @classmethod
     def current(cls) -> "Home":

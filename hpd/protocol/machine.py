@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+#: The node that the daemon runs on.
+LOCAL = "local"
+
 
 class AttemptId(Struct, frozen=True, order=True, array_like=True):
     study: int
@@ -61,3 +64,5 @@ class Machine(Struct, frozen=True):
     available: int  # RAM
     share_busy: bool = False  # use cards that other people are computing on
     disk_fault: str | None = None  # why its disk can take no more trials
+    away: str | None = None  # why it takes none at all, as in "has left". If for long, it is empty
+    unfit: dict[int, str] = {}  # by study, why it takes none of that one's, as in "lacks /data"

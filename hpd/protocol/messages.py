@@ -38,6 +38,8 @@ class GetPool(_Request):
 class Drain(_Request):
     """No trial starts while this connection lasts. Answered whenever fewer are running."""
 
+    ends_them: bool = False  # to run again later
+
 
 class Submit(_Request):
     spec: StudySpec

@@ -128,6 +128,13 @@ class CardView(Struct):
     temperature: int | None = None  # Celsius
 
 
+class NodeView(Struct):
+    name: str
+    cpus: int
+    memory: int
+    fault: str | None  # why it takes no trials, or none that need a card
+
+
 class PoolView(Struct):
     pid: int
     version: str
@@ -139,6 +146,8 @@ class PoolView(Struct):
     absent: str | None  # why the machine is CPU-only
     fault: str | None  # why its driver cannot be read
     disk_fault: str | None = None
+    nodes: list[NodeView] = []
+    cluster_fault: str | None = None  # why Ray cannot be reached
 
     @property
     def without_cards(self) -> str:

@@ -33,7 +33,11 @@ class Folders:
         return f"{self.study(study)}/code-{digest}"
 
     def has_studies(self) -> bool:
-        return os.path.isdir(self._root) and bool(os.listdir(self._root))
+        return bool(self.numbers())
+
+    def numbers(self) -> set[int]:
+        names = os.listdir(self._root) if os.path.isdir(self._root) else []
+        return {int(name) for name in names if name.isdecimal()}
 
     def create(self, study: int) -> int:
         """Passes over ids whose folders an earlier database has left. An empty one is from a
@@ -62,6 +66,14 @@ class Folders:
                     os.rename(real, f"{bin}/{time.time_ns()}")
                 except OSError:  # it is gone already, or the disk is full
                     shutil.rmtree(real, ignore_errors=True)
+        return bin
+
+    def set_study_aside(self, study: int) -> str:
+        """A node's copy of one."""
+        bin = f"{self._root}/.bin"
+        with contextlib.suppress(OSError):
+            os.makedirs(bin, exist_ok=True)
+            os.rename(self.study(study), f"{bin}/{time.time_ns()}")
         return bin
 
     def empty_bin(self, bin: str) -> None:

@@ -56,5 +56,18 @@ def read_log(path: str, offset: int, limit: int) -> tuple[int, bytes]:
     return offset, b""
 
 
+def write_log(path: str, offset: int, data: bytes) -> None:
+    """Puts what `read_log` gave on another machine where it lies there."""
+    start = 0 if offset < HEAD else offset - (offset - HEAD) % PIECE
+    piece = f"{path}.tail/{start}" if start else path
+    os.makedirs(os.path.dirname(piece), 0o700, exist_ok=True)
+    with open(os.open(piece, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.seek(offset - start)
+        file.write(data)
+    for name in filter(str.isdigit, os.listdir(f"{path}.tail")) if start else ():
+        if int(name) < start - PIECE:
+            os.unlink(f"{path}.tail/{name}")
+
+
 def _create(path: str) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)

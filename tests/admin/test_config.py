@@ -6,9 +6,9 @@ import os
 import pytest
 
 from hpd.daemon import config, logbook
-from hpd.daemon.options import Options
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.options import Options
 from tests.support.bench import until
 
 

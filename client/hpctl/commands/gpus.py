@@ -2,7 +2,7 @@
 
 import click
 
-from hpctl.output import json_option, print_json, print_table, say
+from hpctl.output import json_option, print_json, print_table, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetPool, Pool
 from hpd.protocol.units import format_size
@@ -26,6 +26,7 @@ def gpus(as_json: bool) -> None:
     else:
         print_table(
             [
+                "NODE",
                 "GPU",
                 "NAME",
                 "TOTAL",
@@ -39,6 +40,7 @@ def gpus(as_json: bool) -> None:
             ],
             (
                 [
+                    card.node if len(pool.nodes) > 1 else None,
                     card.index,
                     card.name,
                     *map(format_size, (card.total, card.leased, card.foreign, card.free)),
@@ -50,3 +52,8 @@ def gpus(as_json: bool) -> None:
                 for card in pool.cards
             ),
         )
+    for node in pool.nodes if pool.options.get("ray") or len(pool.nodes) > 1 else ():
+        if node.fault:
+            remark(f"node {node.name}: {node.fault}")
+    if pool.cluster_fault:
+        remark(pool.cluster_fault)

@@ -8,6 +8,7 @@ import click
 from hpctl import phrases
 from hpctl.output import json_option, print_json, print_table, say
 from hpd.protocol.connection import ask, collect
+from hpd.protocol.machine import LOCAL
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
@@ -33,11 +34,12 @@ def trials(study: str, as_json: bool) -> None:
     else:
         metrics = [metric.name for metric in view.metrics]
         header = ["TRIAL", "MEMBER", "PARENT", "STATE", *metrics, "STEP", "TIME", "START"]
-        header += ["GPUS", "PEAK", "RETRIED", "CHANGED", "PARAMS", "REASON"]
-        print_table(header, (_row(view, trial) for trial in found))
+        header += ["NODE", "GPUS", "PEAK", "RETRIED", "CHANGED", "PARAMS", "REASON"]
+        has_nodes = any(x.node != LOCAL for trial in found for x in trial.attempts)
+        print_table(header, (_row(view, trial, has_nodes) for trial in found))
 
 
-def _row(study: StudyView, trial: TrialView) -> list[object]:
+def _row(study: StudyView, trial: TrialView, has_nodes: bool) -> list[object]:
     so_far = [trial.metrics.get(metric.name) for metric in study.metrics]
     last = trial.attempts[-1] if trial.attempts else None
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)
@@ -50,6 +52,7 @@ def _row(study: StudyView, trial: TrialView) -> list[object]:
         trial.step,
         last and last.started and format_duration((last.ended or time.time()) - last.started),
         last and last.start,
+        last.node if last and has_nodes else None,
         last and ",".join(map(str, last.gpus)),
         format_size(last.gpu_peak) if last and last.gpu_peak else None,
         ",".join(str(x.outcome) for x in trial.attempts[:-1] if x.outcome != "paused"),

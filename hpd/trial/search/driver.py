@@ -101,13 +101,21 @@ def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
 
 
 class _Peer:
-    """One rank of one attempt."""
+    """A line from one rank of one attempt."""
 
     def __init__(self, line: Line) -> None:
         self.line = line
         self.index = self.attempt = self.rank = -1
-        self.asked = 0  # how often, whether to prune
         self.waits_with: dict[str, Any] | None = None
+
+
+class _Past:
+    """What a rank has been told, on whichever line."""
+
+    def __init__(self) -> None:
+        self.asked = 0  # how often, whether to prune
+        self.serial = 0
+        self.reply: dict[str, Any] = {}
 
 
 class _Loop:
@@ -123,6 +131,7 @@ class _Loop:
         self._told: set[int] = set()
         self._results: dict[int, dict[str, Any]] = {}
         self._verdicts: dict[tuple[int, int], list[Any]] = {}  # on pruning, by index and attempt
+        self._pasts: dict[tuple[int, int, int], _Past] = {}  # by index, attempt and rank
         self._borrower: int | None = None  # the trial that goes on with the script's generators
         self._spent = 0.0
         self._since: float | None = None
@@ -243,6 +252,7 @@ class _Loop:
         """Only now is the result final: hpd may have voided an attempt that gave one."""
         result, objective = self._results.pop(index, {}), self._conductor.objective
         self._verdicts = {key: x for key, x in self._verdicts.items() if key[0] != index}
+        self._pasts = {key: x for key, x in self._pasts.items() if key[0] != index}
         if result.get("attempt") != ended["attempt"] or ended["state"] == "cancelled":
             result = {"error": plain.encode_error(TrialFailed(ended["reason"]))}
         if self._borrower == index:
@@ -287,12 +297,22 @@ class _Loop:
 
     def _reply(self, peer: _Peer, message: dict[str, Any]) -> dict[str, Any] | None:
         """None for not yet."""
-        if message["type"] == "hello":
-            peer.index = message["trial"] - self._news["first"] if self._news else -1
-            peer.attempt, peer.rank = message["attempt"], message["rank"]
-        index = peer.index
-        if not 0 <= index < self._begun or index in self._told:
+        trial, peer.attempt, peer.rank = message["who"]
+        peer.index = trial - self._news["first"] if self._news else -1
+        if not 0 <= peer.index < self._begun or peer.index in self._told:
             return None
+        past = self._pasts.setdefault((peer.index, peer.attempt, peer.rank), _Past())
+        if message["serial"] > past.serial:  # else it asks again, as its line broke
+            reply = self._first_reply(peer, past, message)
+            if reply is None:
+                return None
+            past.serial, past.reply = message["serial"], reply
+        return past.reply
+
+    def _first_reply(
+        self, peer: _Peer, past: _Past, message: dict[str, Any]
+    ) -> dict[str, Any] | None:
+        index = peer.index
         if message["type"] == "hello":
             if self._borrower is None and self._begun - len(self._told) == 1 and not peer.rank:
                 self._borrower = index
@@ -303,15 +323,17 @@ class _Loop:
             self._results[index] = {**message, "attempt": peer.attempt}
             self._note_down(index, result={**self._results[index], "states": None})
             return {}
-        return self._answer(peer, message["method"], message["arguments"])
+        return self._answer(peer, past, message["method"], message["arguments"])
 
-    def _answer(self, peer: _Peer, method: str, arguments: Any) -> dict[str, Any] | None:
+    def _answer(
+        self, peer: _Peer, past: _Past, method: str, arguments: Any
+    ) -> dict[str, Any] | None:
         verdicts = self._verdicts.setdefault((peer.index, peer.attempt), [])
         if method == "should_prune" and peer.rank:  # all ranks must hear the same
-            if peer.asked >= len(verdicts):
+            if past.asked >= len(verdicts):
                 return None
-            peer.asked += 1
-            return {"value": verdicts[peer.asked - 1]}
+            past.asked += 1
+            return {"value": verdicts[past.asked - 1]}
         try:
             value = self._conductor.answer(peer.index, method, plain.decode(arguments))
         except Exception as error:

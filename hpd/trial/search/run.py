@@ -26,12 +26,11 @@ class Run:
         self._unsent = ""
         self.is_spokesman = search.rank() == 0
         number = int(os.environ["HPD_TRIAL"])
-        try:
-            self._line = Line(sockets.connect(f"{search.folder}/driver.sock"))
-        except OSError:
-            _wait_to_be_stopped()
-        attempt = int(os.environ["HPD_ATTEMPT"])
-        welcome = self._converse("hello", trial=number, attempt=attempt, rank=search.rank())
+        self._who = [number, int(os.environ["HPD_ATTEMPT"]), search.rank()]
+        self._path = os.environ.get("HPD_DRIVER") or f"{search.folder}/driver.sock"
+        self._line: Line | None = None
+        self._serial = 0
+        welcome = self._converse("hello")
         self.index: int = welcome["index"]
         if warning := overwrites.finish():
             self._send("warn", text=warning)
@@ -136,21 +135,24 @@ class Run:
 
     def _send(self, kind: str, **fields: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
-            self._line.send(kind, **fields)
+            if self._line:
+                self._line.send(kind, **fields)
 
     def _converse(self, kind: str, **fields: Any) -> dict[str, Any]:
+        """A line to another node breaks whenever the daemon restarts, so it asks until it is
+        answered. If the driver has gone, hpd stops this trial: ending would count as a failure."""
         with self._lock:
-            try:
-                self._line.send(kind, **fields)
-                return self._line.receive()
-            except OSError:
-                _wait_to_be_stopped()
-
-
-def _wait_to_be_stopped() -> NoReturn:
-    """The driver has gone. Ending now would count as this trial's failure."""
-    while True:
-        time.sleep(60)
+            self._serial += 1
+            while True:
+                try:
+                    self._line = self._line or Line(sockets.connect(self._path))
+                    self._line.send(kind, who=self._who, serial=self._serial, **fields)
+                    return self._line.receive()
+                except OSError:
+                    if self._line:
+                        self._line.socket.close()
+                    self._line = None
+                    time.sleep(0.2)
 
 
 def _as_numbers(result: Any) -> Any:

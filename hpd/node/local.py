@@ -1,9 +1,9 @@
-"""The daemon's whole view of a machine: events come out, and start, stop and adopt go in."""
+"""This machine as a node: its launcher, and a watch on its cards, RAM and disk."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import anyio
@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd.core.events import Event, Seen
-from hpd.daemon.options import Options
 from hpd.gpus import host
 from hpd.gpus.sources import Source
 from hpd.launch.job import Job
@@ -20,52 +19,46 @@ from hpd.launch.launcher import Frozen, Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.attempts import News
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
+from hpd.protocol.machine import LOCAL, AttemptId, CardProcess, Cards, Machine
+from hpd.protocol.options import Options
 from hpd.store.disk import Disk
 
 log = logging.getLogger(__name__)
 
-LOCAL = "local"
 #: Seconds between readings: as a rule, just after an attempt starts or ends, and while NVML fails.
 _USUAL, _EAGER, _FAULTY = 0.5, 0.05, 5.0
 
 
-class Node(Protocol):
-    def start(self, job: Job, code: Frozen | None) -> None: ...
+class Client(Protocol):
+    """The engine, or a station that stands in for it."""
 
-    def adopt(self, attempts: Iterable[AttemptId]) -> None: ...
+    def emit(self, event: Event) -> None: ...
 
-    def stop(self, attempt: AttemptId) -> None: ...
+    def on_output(self, attempt: AttemptId) -> None: ...
 
-    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None: ...
-
-    def judge(self, attempt: AttemptId, is_pruned: bool) -> None: ...
-
-    def vouch(self, attempt: AttemptId) -> None: ...
-
-    def inform(self, attempt: AttemptId, news: News) -> None: ...
-
-    def release(self, attempt: AttemptId, held_cards: bool) -> None: ...
+    async def provide(self, job: Job) -> None: ...
 
 
 class LocalNode:
     def __init__(
         self,
+        name: str,
         home: Home,
         runtimes: Runtimes,
         source: Source,
         disk: Disk,
         options: Options,
         tasks: TaskGroup,
-        emit: Callable[[Event], None],
-        on_output: Callable[[], None],
+        client: Client,
     ) -> None:
-        self.emit, self.on_output = emit, on_output
-        self._launcher = Launcher(home, runtimes, tasks, self)
+        self.emit, self.on_output, self.provide = client.emit, client.on_output, client.provide
+        self._launcher = Launcher(home, runtimes, tasks, self, is_home=name == LOCAL)
+        self.strays_gone = self._launcher.strays_gone
         self._source, self._share_busy = source, bool(options.share_busy_gpus)
-        self._disk = disk
+        self._name, self._disk = name, disk
         self._shortage: str | None = None
-        self._cpus, self._memory = options.cpus or host.cores(), host.memory()
+        self._cpus = host.cores() if options.cpus is None else options.cpus
+        self._memory = host.memory()
         self._hurry = anyio.Event()
         self._next_look = anyio.Event()
 
@@ -99,6 +92,12 @@ class LocalNode:
         if held_cards:
             self._hurry.set()
 
+    def discard(self, study: int, paths: list[str]) -> None:
+        """It keeps no copies."""
+
+    def forget(self, study: int) -> None:
+        """It keeps no copies."""
+
     async def before_failure(self) -> None:
         if self._source.changes or self._disk.shortage():
             self._hurry.set()
@@ -117,7 +116,7 @@ class LocalNode:
             for card in found.cards
         )
         gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
-        machine = Machine(LOCAL, self._cpus, self._memory, gpus, available, self._share_busy)
+        machine = Machine(self._name, self._cpus, self._memory, gpus, available, self._share_busy)
         return Seen(replace(machine, disk_fault=self._look_at_disk()), asked_at)
 
     def _look_at_disk(self) -> str | None:

@@ -10,6 +10,8 @@ class Options(Struct, frozen=True):
     simulate_gpus: str | None = None
     share_busy_gpus: bool | None = None
     min_free_disk: str | None = None
+    ray: str | None = None
+    node_timeout: str | None = None
 
     def given(self) -> dict[str, str | int | bool]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -1,0 +1,1 @@
+"""Several machines, joined by Ray. Only `bridge`, in a process of its own, imports it."""

@@ -1,0 +1,221 @@
+"""Makes a folder on this machine a copy of the one at the same path on another."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+import anyio
+from msgspec import Struct
+
+from hpd.cluster.link import Link
+from hpd.cluster.messages import ListFiles, Piece, ReadFiles
+from hpd.trial import durable
+
+_PAGE = 20_000  # names
+_BATCH = 2**21  # bytes. Other messages wait behind one
+
+
+class Item(Struct, frozen=True, array_like=True):
+    name: bytes  # below the folder
+    kind: Literal["folder", "file", "link"]
+    size: int = 0
+    written: int = 0
+    mode: int = 0
+    target: bytes = b""  # of a link; for a file, an earlier name that is a hard link to it
+
+
+class Files:
+    """Only what lies in the folder of studies is shown or changed."""
+
+    def __init__(self, studies: str) -> None:
+        self._root = os.fsencode(studies)
+        self._locks: dict[bytes, anyio.Lock] = {}
+        self._users: Counter[bytes] = Counter()
+
+    async def answer(self, question: ListFiles | ReadFiles) -> object:
+        if isinstance(question, ReadFiles):
+            return await anyio.to_thread.run_sync(lambda: list(map(self._read, question.pieces)))
+        found = await anyio.to_thread.run_sync(_survey, self._checked(question.folder))
+        return found and [x for x in found if x.name > question.after][:_PAGE]
+
+    async def pull(self, link: Link, path: str) -> None:
+        """Raises OSError. A folder that the other side lacks is left as it is. Nothing here is
+        deleted until all that is new has arrived, and has been synced."""
+        folder = self._checked(os.fsencode(path))
+        self._users[folder] += 1
+        try:
+            async with self._locks.setdefault(folder, anyio.Lock()):
+                for _ in range(3):  # its script may be deleting files just now
+                    if await self._pull(link, folder):
+                        break
+        finally:
+            self._users[folder] -= 1
+            if not self._users[folder]:
+                del self._users[folder], self._locks[folder]
+
+    async def _pull(self, link: Link, folder: bytes) -> bool:
+        items = await link.ask(ListFiles(folder, b""), list[Item] | None)
+        if items is None:
+            return True
+        page = items
+        while len(page) == _PAGE:
+            page = await link.ask(ListFiles(folder, page[-1].name), list[Item] | None) or []
+            items += page
+        study = folder[len(self._root) + 1 :].partition(b"/")[0]
+        copy = _Copy(folder, items, self._root + b"/" + study)
+        try:
+            for batch in await anyio.to_thread.run_sync(copy.plan):
+                contents = await link.ask(ReadFiles(batch), list[bytes | None])
+                await anyio.to_thread.run_sync(copy.take, batch, contents)
+            return await anyio.to_thread.run_sync(copy.finish)
+        finally:
+            copy.close()
+
+    def _checked(self, path: bytes) -> bytes:
+        if not path.startswith(self._root + b"/") or os.path.normpath(path) != path:
+            raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
+        return path
+
+    def _read(self, piece: Piece) -> bytes | None:
+        path = self._checked(piece.path)
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as file:
+            return os.pread(file.fileno(), piece.size, piece.offset)
+        return None
+
+
+class _Copy:
+    def __init__(self, folder: bytes, items: list[Item], study: bytes) -> None:
+        self._folder, self._study = folder, study
+        self._items = {self._path(item): item for item in items}
+        self._old: dict[bytes, Item] = {}
+        self._scratch = b""
+        self._missed: set[bytes] = set()
+        self._has_changed = False
+
+    def plan(self) -> list[list[Piece]]:
+        """Makes the folders and links, and says what must be read."""
+        os.makedirs(self._folder, exist_ok=True)
+        self._old = {self._path(item): item for item in _survey(self._folder) or []}
+        batches: list[list[Piece]] = []
+        room = 0
+        for path, item in self._items.items():
+            old = self._old.get(path)
+            if old and _is_same(old, item):
+                continue
+            self._has_changed = True
+            if old and (old.kind != "file" or item.kind != "file"):
+                _remove(path)
+            if item.kind == "folder":
+                os.makedirs(path, 0o700, exist_ok=True)
+            elif item.kind == "link":
+                os.symlink(item.target, path)
+            elif not item.target:
+                for offset in range(0, item.size or 1, _BATCH):
+                    size = min(item.size - offset, _BATCH)
+                    if room < size + 256:
+                        batches.append([])
+                        room = _BATCH
+                    batches[-1].append(Piece(path, offset, size))
+                    room -= size + 256
+        return batches
+
+    def take(self, pieces: list[Piece], contents: list[bytes | None]) -> None:
+        """A file takes its place once it is whole."""
+        for piece, content in zip(pieces, contents, strict=True):
+            item = self._items[piece.path]
+            if content is None or len(content) < piece.size or piece.path in self._missed:
+                self._missed.add(piece.path)
+                continue
+            with open(self._unfinished(), "ab" if piece.offset else "wb") as file:
+                file.write(content)
+            if piece.offset + piece.size == item.size:
+                os.chmod(file.name, item.mode)
+                os.utime(file.name, ns=(item.written, item.written))
+                self._put(piece.path)
+
+    def finish(self) -> bool:
+        """Says whether all was still there to be read."""
+        for path, item in self._items.items():
+            old = self._old.get(path)
+            if item.kind == "file" and item.target and not (old and _is_same(old, item)):
+                first = self._folder + b"/" + item.target
+                if first not in self._items or first in self._missed:
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    _remove(self._unfinished())
+                    try:
+                        os.link(first, self._unfinished())
+                    except PermissionError:  # the file system has no hard links
+                        shutil.copy2(first, self._unfinished())
+                    self._put(path)
+        if self._has_changed:
+            durable.sync_tree(os.fsdecode(self._folder))
+        for path in self._old.keys() - self._items.keys() if not self._missed else ():
+            _remove(path)
+        return not self._missed
+
+    def close(self) -> None:
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _path(self, item: Item) -> bytes:
+        path = self._folder + b"/" + item.name
+        if os.path.normpath(path) != path:
+            raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
+        return path
+
+    def _unfinished(self) -> bytes:
+        self._scratch = self._scratch or tempfile.mkdtemp(prefix=b".arriving-", dir=self._study)
+        return self._scratch + b"/file"
+
+    def _put(self, path: bytes) -> None:
+        try:
+            os.replace(self._unfinished(), path)
+        except FileNotFoundError:  # its checkpoint has just been discarded
+            self._missed.add(path)
+            os.unlink(self._unfinished())
+
+
+def _is_same(old: Item, new: Item) -> bool:
+    if old.kind == new.kind == "file":
+        return (old.size, old.written) == (new.size, new.written)
+    return (old.kind, old.target) == (new.kind, new.target)
+
+
+def _survey(folder: bytes) -> list[Item] | None:
+    """In order of name, so each folder comes before what is in it."""
+    if not os.path.isdir(folder):
+        return None
+    items: list[Item] = []
+    firsts: dict[int, bytes] = {}
+    for path in sorted(_walk(folder)):
+        name = path[len(folder) + 1 :]
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode):
+                items.append(Item(name, "folder"))
+            elif stat.S_ISLNK(status.st_mode):
+                items.append(Item(name, "link", target=os.readlink(path)))
+            elif stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+                first = firsts.setdefault(status.st_ino, name) if status.st_nlink > 1 else name
+                mode, target = status.st_mode & 0o777, b"" if first == name else first
+                items.append(Item(name, "file", status.st_size, status.st_mtime_ns, mode, target))
+    return items
+
+
+def _walk(folder: bytes) -> Iterator[bytes]:
+    for parent, folders, files in os.walk(folder):
+        yield from (parent + b"/" + name for name in (*folders, *files))
+
+
+def _remove(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)

@@ -1,0 +1,119 @@
+"""A conversation between the daemon and a station: messages in order, and questions either way.
+
+It never resumes. Once it breaks, a new one begins as after a restart of the daemon.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+from anyio.abc import ByteReceiveStream, ByteSendStream, TaskGroup
+from msgspec import Raw, Struct, field, msgpack
+
+from hpd.cluster.messages import Ask, Message, Question, Reply, Tick
+from hpd.protocol import framing, streams
+from hpd.trial.codec import Unframer
+
+_decode = msgpack.Decoder(Message | Tick | Ask | Reply).decode
+_NOTHING = Raw(msgpack.encode(None))
+
+
+class _Wait(Struct):
+    done: anyio.Event = field(default_factory=anyio.Event)
+    reply: Reply | None = None
+
+
+class Link:
+    def __init__(
+        self,
+        on_message: Callable[[Message], None],
+        answer: Callable[[Question], Awaitable[object]],
+        patience: float,
+    ) -> None:
+        self._on_message, self._answer, self._patience = on_message, answer, patience
+        self._unsent: list[bytes] = []
+        self._has_unsent = anyio.Event()
+        self._numbers = itertools.count()
+        self._waits: dict[int, _Wait] = {}
+        self._is_broken = False
+        self.heard_at = anyio.current_time()
+        #: The other side's clock is at least this far ahead of ours.
+        self.lead = 0.0
+
+    def send(self, message: Struct) -> None:
+        if not self._is_broken:
+            self._unsent.append(framing.encode(message))
+            self._has_unsent.set()
+
+    def tick(self) -> None:
+        self.send(Tick(time.time()))
+
+    async def ask(self, question: Question, kind: Any) -> Any:
+        """Raises OSError, which is a ConnectionError if the link is broken."""
+        number, wait = next(self._numbers), _Wait()
+        if not self._is_broken:
+            self._waits[number] = wait
+            try:
+                self.send(Ask(number, question))
+                await wait.done.wait()
+            finally:
+                del self._waits[number]
+        if wait.reply is None:
+            raise ConnectionResetError("the link to the other machine is broken")
+        if wait.reply.error:
+            raise OSError(wait.reply.error)
+        return msgpack.decode(wait.reply.value, type=kind)
+
+    async def run(self, incoming: ByteReceiveStream, outgoing: ByteSendStream) -> None:
+        """Returns once the other side has hung up, or has been silent for too long."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._write, outgoing)
+                tasks.start_soon(self._keep_ticking)
+                with contextlib.suppress(*streams.GONE):
+                    await self._read(incoming, tasks)
+                tasks.cancel_scope.cancel()
+        finally:
+            self._is_broken = True
+            for wait in self._waits.values():
+                wait.done.set()
+
+    async def _read(self, stream: ByteReceiveStream, tasks: TaskGroup) -> None:
+        unframer = Unframer()
+        while True:
+            with anyio.fail_after(self._patience):
+                data = await stream.receive(2**20)
+            self.heard_at = anyio.current_time()
+            for body in unframer.feed(data):
+                match message := _decode(body):
+                    case Tick(now):
+                        self.lead = now - time.time()
+                    case Ask():
+                        tasks.start_soon(self._reply, message)
+                    case Reply(number):
+                        if wait := self._waits.get(number):
+                            wait.reply = message
+                            wait.done.set()
+                    case _:
+                        self._on_message(message)
+
+    async def _reply(self, ask: Ask) -> None:
+        try:
+            self.send(Reply(ask.number, Raw(msgpack.encode(await self._answer(ask.question)))))
+        except (OSError, ValueError) as error:
+            self.send(Reply(ask.number, _NOTHING, ascii(str(error))[1:-1] or "it failed"))
+
+    async def _write(self, stream: ByteSendStream) -> None:
+        with contextlib.suppress(*streams.GONE):  # which the reader will find too
+            while True:
+                await self._has_unsent.wait()
+                data, self._unsent, self._has_unsent = b"".join(self._unsent), [], anyio.Event()
+                await stream.send(data)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await anyio.sleep(min(self._patience / 4, 2))
+            self.tick()
