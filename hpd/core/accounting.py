@@ -160,38 +160,46 @@ class Account(Struct):
 
 
 def accounts(state: State) -> dict[str, Account]:
-    books = {
-        node: Account(machine, {card.uuid: CardAccount(card) for card in machine.gpus.cards})
-        for node, machine in state.machines.items()
-    }
+    """They are kept for the next caller, so only whoever grants a lease may write in them."""
+    return {node: account_of(state, node) for node in state.machines}
+
+
+def account_of(state: State, node: str) -> Account:
+    book = state.books.get(node)
+    if book is None or book.draining != bool(state.drains):
+        book = state.books[node] = draw_up(state, node)
+    return book
+
+
+def draw_up(state: State, node: str) -> Account:
+    machine, is_sighted = state.machines[node], node in state.sighted
+    cards = {card.uuid: CardAccount(card) for card in machine.gpus.cards}
+    book = Account(machine, cards, draining=bool(state.drains))
     labels, waiting = {}, []
-    for study, trial, lease in state.leases():
-        if trial and trial is study.waiting_driver:
+    for study, trial, lease in state.leases(node):
+        if trial is None:
+            book.charge(lease, study.label(None), None, Use(busy=study.progress.footprint.busy))
+            continue
+        attempt, label, use = trial.attempt_id, study.label(trial), trial.attempts[-1].use
+        if trial is study.waiting_driver:
             waiting.append(study)
-            ram = trial.attempts[-1].use.ram or 0
-            books[lease.node].parked[study.id] = Holder(
-                study.label(trial), trial.attempt_id, ram=ram
-            )
-        elif trial:
-            labels[trial.attempt_id] = label = study.label(trial)
-            books[lease.node].charge(lease, label, trial.attempt_id, trial.attempts[-1].use)
+            book.parked[study.id] = Holder(label, attempt, ram=use.ram or 0)
         else:
-            use = Use(busy=study.progress.footprint.busy)
-            books[lease.node].charge(lease, study.label(None), None, use)
+            labels[attempt] = label
+            book.charge(lease, label, attempt, use)
     for gone in state.clearing:
-        if account := books[gone.node].cards.get(gone.share.uuid):
+        if gone.node == node and (account := cards.get(gone.share.uuid)):
             account.clearing = True
             if not gone.looked:
                 holder = Holder(f"{gone.label} (just ended)", gone.attempt)
                 account.tenants.append(Tenant(holder, gone.share.memory, gone.share))
-    for node, book in books.items():
-        book.draining = bool(state.drains)
-        for uuid, account in book.cards.items():
-            uses = use_by_attempt(account.card)
-            _park(account, uses, waiting, node in state.sighted)
-            _take_in_use(account, uses, labels, node in state.sighted)
-            account.computing = (node, uuid) in state.spells
-    return books
+    waiting.sort(key=lambda study: study.id)
+    for uuid, account in cards.items():
+        uses = use_by_attempt(account.card)
+        _park(account, uses, waiting, is_sighted)
+        _take_in_use(account, uses, labels, is_sighted)
+        account.computing = (node, uuid) in state.spells
+    return book
 
 
 def parked_by(books: Iterable[Account], study: int) -> int:

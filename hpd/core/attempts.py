@@ -88,6 +88,7 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
             actions += add_note(study, note)
         case Usage() as usage:
             actions += measuring.take_usage(study, trial, usage, now)
+            state.books.pop(attempt.lease.node, None)
         case Stage(name="training"):
             attempt.use.trainer = True
         case Stage():
@@ -168,6 +169,7 @@ def _close(
         Clearing(last.node, trial.attempt_id, study.label(trial), share, now)
         for share in last.cards
     ]
+    state.release(study, trial)
     study.move(trial, phase)
     keeping.conclude(study, trial)
     if study.is_driver(trial):

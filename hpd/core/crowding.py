@@ -15,7 +15,7 @@ from hpd.protocol.units import format_size
 def relieve(state: State) -> list[Action]:
     """If they leave no room for any of their trials, the youngest is queued again, to wait for
     the oldest. So the oldest always gets on, unless it is in its own way, and then it fails."""
-    waiting = [study for study in state.studies.values() if study.waiting_driver]
+    waiting = [study for study in state.loose.values() if study.waiting_driver]  # never filed
     if not waiting:
         return []
     actions = [action for study in waiting for action in _if_its_cards_are_gone(state, study)]

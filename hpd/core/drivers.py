@@ -73,10 +73,10 @@ def after_attempt(study: Study, job: Trial) -> list[Action]:
     return _cancel_trials(study)
 
 
-def inform(state: State) -> list[Action]:
+def inform(studies: list[Study]) -> list[Action]:
     """Each driver is told how its search stands whenever that changes, and after a restart."""
     actions: list[Action] = []
-    for study in state.studies.values():
+    for study in studies:
         driver, job = study.progress.driver, study.running.get(JOB)
         if driver is None or job is None or driver.attempt != job.attempt_id.number:
             continue
@@ -133,6 +133,7 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     ]
     attempt.lease = Lease(attempt.lease.node, (), 0.0, 0)
     attempt.use.gpu = None
+    state.hold(study, job)
     actions: list[Action] = [SaveSpec(study), SaveStudy(study)]
     objections = [never_fits(x, study.spec.resources) for x in state.machines.values()]
     if all(objections):
@@ -168,7 +169,7 @@ def _hopelessness(study: Study) -> str | None:
 
 
 def _cancel_trials(study: Study) -> list[Action]:
-    live = study.live.values()
+    live = list(study.live.values())
     return [
         action
         for trial in live

@@ -26,6 +26,7 @@ _KINDS = re.compile(
 )
 #: Peaks within this factor of each other call for no explanation.
 _FLAT = 1.08
+_MOST_REMEMBERED = 64
 
 #: Positive numbers as their logarithms; all else as text.
 Point = dict[str, float | str]
@@ -35,7 +36,7 @@ Feature = Callable[[Point], float]
 class Estimator:
     def __init__(self, observations: Iterable[Observation]) -> None:
         observations = list(observations)
-        self.least = min(observation.peak for observation in observations)
+        self.predictions: dict[int, int | None] = {}  # by trial
         self._points = [_point(observation.params) for observation in observations]
         self._peaks = [math.log(observation.peak) for observation in observations]
         self._seen = {name: {point.get(name) for point in self._points} for name in self._points[0]}
@@ -57,6 +58,14 @@ class Estimator:
                 0.0,
                 *(peak - self._scaled(self._points[at], at) for at, peak in enumerate(self._peaks)),
             )
+
+    def predict_once(self, trial: int, params: Mapping[str, Any]) -> int | None:
+        """A waiting trial is asked about at every event."""
+        if trial not in self.predictions:
+            if len(self.predictions) >= _MOST_REMEMBERED:
+                self.predictions.clear()
+            self.predictions[trial] = self.predict(params)
+        return self.predictions[trial]
 
     def predict(self, params: Mapping[str, Any]) -> int | None:
         """None for a kind of trial that has not been seen, such as another model."""

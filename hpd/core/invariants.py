@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 
-from hpd.core import results
+from hpd.core import accounting, queues, results
+from hpd.core.placement import place_on
 from hpd.core.records import Lease, Running, Share, Waiting
+from hpd.core.reserving import reserve
 from hpd.core.state import State, Study
 
 
 def violations(state: State) -> list[str]:
     found = [f"study {x.id} {text}" for x in state.studies.values() for text in _of_study(x)]
     for node, machine in state.machines.items():
-        leases: list[Lease] = [lease for _, _, lease in state.leases() if lease.node == node]
+        leases: list[Lease] = [lease for _, _, lease in state.leases(node)]
         if sum(lease.cpus for lease in leases) > machine.cpus + 1e-6:
             found.append(f"cores are over-leased on {node}")
         if sum(lease.memory for lease in leases) > machine.memory:
@@ -23,7 +25,60 @@ def violations(state: State) -> list[str]:
             is_shared = len(here) > 1 and (card.single_process or any(x.whole for x in here))
             if is_shared or sum(share.memory for share in here) > card.capacity:
                 found.append(f"GPU {card.index} is over-leased on {node}")
+    return found + _of_nodes_caches(state) + _of_filing(state)
+
+
+def _of_nodes_caches(state: State) -> list[str]:
+    found = []
+    listed = [(x.node, study.id, t.number if t else None) for study, t, x in state.leases()]
+    held: set[tuple[str, int, int | None]] = set()
+    for id, study in state.studies.items():
+        held |= {(x.attempts[-1].lease.node, id, x.number) for x in study.running.values()}
+        held |= {(study.sampling.node, id, None)} if study.sampling else set()
+    if len(listed) != len(held) or set(listed) != held:
+        found.append("the list of leases is stale")
+    for node, book in state.books.items():
+        if book.draining == bool(state.drains) and book != accounting.draw_up(state, node):
+            found.append(f"the books of {node} are stale")
+    for need, refused in state.refused.items():
+        for node, (book, reason) in refused.now.items():
+            if book is state.books.get(node) and place_on(book, need) != reason:
+                found.append(f"a refusal by {node} is stale")
+        for node, book in refused.even_if_empty.items():
+            if book is state.books.get(node) and reserve([book], 0, "", need):
+                found.append(f"a refusal to reserve on {node} is stale")
     return found
+
+
+def _of_filing(state: State) -> list[str]:
+    found = []
+    for id, study in state.studies.items():
+        if study.part not in (None, queues.part_of_pool(state, study)):
+            found.append(f"study {id} has a stale part of the pool")
+        for estimator in study.estimators.values():
+            for number in study.waiting.keys() & estimator.predictions.keys():
+                if estimator.predictions[number] != estimator.predict(study.waiting[number].params):
+                    found.append(f"study {id} has a stale prediction")
+        if not _is_filed_rightly(state, study):
+            found.append(f"study {id} is filed wrongly")
+    filed = sorted(x.rank for x in state.studies.values() if x.queue and x.rank)
+    lists = [queue.ranks for queue in state.queues.values()]
+    are_in_order = all(ranks and ranks == sorted(ranks) for ranks in lists)
+    if not are_in_order or sorted(rank for ranks in lists for rank in ranks) != filed:
+        found.append("the queues do not hold the studies that are filed there")
+    return found + ["a loose study is over"] * bool(state.loose.keys() - state.studies.keys())
+
+
+def _is_filed_rightly(state: State, study: Study) -> bool:
+    if study.id in state.loose:
+        return study.queue is None
+    if queues.is_special(study):
+        return False
+    line = queues.line_of(study)
+    if not isinstance(line, list):
+        return study.queue is None and study.blocked == line
+    is_in_its_queue = study.queue is state.queues.get(queues.ask_of(study, line), False)
+    return is_in_its_queue and study.rank == queues.rank_of(state, study)
 
 
 def _of_study(study: Study) -> list[str]:

@@ -102,7 +102,7 @@ def tidy(study: Study) -> list[Action]:
             total -= progress.kept[path].size
     for path in doomed:
         progress.doomed += filter(None, [path, progress.kept.pop(path).twin])
-    actions: list[Action] = [SaveStudy(study), *discard(study)] if doomed else []
+    actions: list[Action] = [SaveStudy(study)] if doomed else []
     has_more_to_do = study.live or study.has_budget
     if total > budget and has_more_to_do and not progress.paused and not progress.halt:
         why = (
@@ -115,11 +115,14 @@ def tidy(study: Study) -> list[Action]:
     return actions
 
 
-def discard(study: Study) -> list[Action]:
+def discard(studies: list[Study]) -> list[Action]:
     """They stay on record until they are gone, so a crash leaves none behind."""
-    fresh = [path for path in study.progress.doomed if path not in study.discarding]
-    study.discarding.update(fresh)
-    return [Discard(study.id, fresh)] if fresh else []
+    actions: list[Action] = []
+    for study in studies:
+        if fresh := [path for path in study.progress.doomed if path not in study.discarding]:
+            study.discarding.update(fresh)
+            actions.append(Discard(study.id, fresh))
+    return actions
 
 
 def _protected(study: Study) -> set[str]:

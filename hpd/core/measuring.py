@@ -40,7 +40,7 @@ def take_usage(study: Study, trial: Trial, usage: Usage, now: float) -> list[Act
 
 def take_in(state: State, seen: Seen) -> list[Action]:
     machine, now = seen.machine, seen.asked_at
-    running = [(s, t) for s, t, lease in state.leases() if t and lease.node == machine.node]
+    running = [(s, t) for s, t, _ in state.leases(machine.node) if t]
     tenants: dict[str, list[tuple[Study, Trial, Share]]] = defaultdict(list)
     for study, trial in running:
         for share in trial.attempts[-1].lease.cards:
@@ -64,6 +64,7 @@ def take_in(state: State, seen: Seen) -> list[Action]:
         if attempt.use.measured is None and not machine.gpus.fault and _has_shown_need(trial, now):
             attempt.use.measured = attempt.use.gpu or 0
             _shrink(study, trial, single)
+            state.hold(study, trial)
             actions += [SaveTrial(trial), SaveStudy(study)]
         if attempt.use.measured is not None:
             actions += _learn(study, trial)

@@ -24,7 +24,7 @@ class Need(Struct, frozen=True):
     ram: int | None  # None if nothing is known
     firm_ram: bool
     busy: float
-    study: int = -1
+    study: int = -1  # only if it has a driver, whose memory is then its own
     finishes: bool = False  # it is for a search whose driver is running, which a drain lets end
     pins: tuple[str, ...] | None = None  # for a driver that returns: the cards that it has open
 
@@ -65,7 +65,7 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         ram=ram,
         firm_ram=ram == ask.memory,
         busy=study.progress.footprint.busy,
-        study=study.id,
+        study=study.id if study.progress.driver else -1,
         finishes=study.waiting_driver is not None,
     )
 
@@ -86,7 +86,8 @@ def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> 
         return None
     if study.progress.driver:  # a trial's parameters are not known before it starts
         return int(max(observation.peak for observation in observations.values()))
+    if trial is None:
+        return int(min([observation.peak for observation in observations.values()]))
     if kind not in study.estimators:
         study.estimators[kind] = Estimator(observations.values())
-    estimator = study.estimators[kind]
-    return estimator.predict(trial.params) if trial else estimator.least
+    return study.estimators[kind].predict_once(trial.number, trial.params)

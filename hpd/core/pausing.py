@@ -26,23 +26,23 @@ def preempt(state: State) -> list[Action]:
     if reservation is None or reservation.need is None:
         return []
     owner = state.studies[reservation.study]
-    running = [(study, trial) for study, trial, _ in state.leases() if trial]
-    leaving = {trial.attempt_id for _, trial in running if _is_leaving(trial)}
     candidates = [
         (study, trial)
-        for study, trial in running
+        for study, trial, _ in state.leases()
         if study.spec.priority < owner.spec.priority
+        and trial
         and trial.attempts[-1].is_resumable
         and trial is not study.waiting_driver
-        and trial.attempt_id not in leaving
+        and not _is_leaving(trial)
     ]
     if not candidates:
         return []
     books, need = accounting.accounts(state).values(), reservation.need
+    leaving = {trial.attempt_id for _, trial, _ in state.leases() if trial and _is_leaving(trial)}
     leaving |= {gone.attempt for gone in state.clearing}
 
     def is_enough(gone: set[AttemptId]) -> bool:
-        return isinstance(place([account.without(gone) for account in books], need), Lease)
+        return isinstance(place((account.without(gone) for account in books), need), Lease)
 
     chosen = {trial.attempt_id: trial for _, trial in candidates}
     if not is_enough(leaving | chosen.keys()):

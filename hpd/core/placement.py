@@ -27,8 +27,14 @@ Rank = Callable[[CardAccount], tuple[float, ...]]
 
 
 def place(books: Iterable[Account], need: Need) -> Lease | Reason:
-    results = [place_on(account, need) for account in books]
-    return next((result for result in results if isinstance(result, Lease)), results[0])
+    """On the first node with room, or else the first node's reason."""
+    reasons = []
+    for account in books:
+        found = place_on(account, need)
+        if isinstance(found, Lease):
+            return found
+        reasons.append(found)
+    return reasons[0]
 
 
 def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | Reason:

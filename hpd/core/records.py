@@ -200,6 +200,11 @@ class Trial(Struct):
         return max(self.number, 0)
 
     @property
+    def founder(self) -> int:
+        """The trial that its line began with."""
+        return self.parent.founder if self.parent else self.number
+
+    @property
     def attempt_id(self) -> AttemptId:
         return AttemptId(self.study, self.number, len(self.attempts) - 1)
 

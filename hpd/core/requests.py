@@ -45,13 +45,13 @@ def cancel(state: State, event: CancelAsked) -> list[Action]:
     study = state.studies.get(event.study)
     if study is None:
         return []
-    live = study.live
     if event.trial is None:
         study.progress.halt = Halt("cancelled", None)
     actions: list[Action] = [SaveStudy(study)]
-    for trial in live.values():
-        if event.trial in (None, trial.number):
-            actions += cancel_trial(study, trial)
+    live = study.live
+    for number in list(live) if event.trial is None else [event.trial]:
+        if number in live:
+            actions += cancel_trial(study, live[number])
     return actions
 
 

@@ -53,8 +53,8 @@ def on_out_of_memory(state: State, trial: Trial) -> list[Action]:
 def on_lost_cards(state: State, machine: Machine) -> list[Action]:
     lost = {card.uuid for card in machine.gpus.cards if card.lost}
     actions: list[Action] = []
-    for _, trial, lease in state.leases() if lost else ():
-        is_hit = lease.node == machine.node and any(share.uuid in lost for share in lease.cards)
+    for _, trial, lease in state.leases(machine.node) if lost else ():
+        is_hit = any(share.uuid in lost for share in lease.cards)
         if trial and is_hit and trial.phase == Running():
             trial.phase = Running("lost card")
             actions += [SaveTrial(trial), Stop(trial.attempt_id, lease.node)]
@@ -146,14 +146,14 @@ def _count_loss(trial: Trial, why: str) -> Phase:
 def _is_beside_a_stranger(state: State, trial: Trial) -> bool:
     """Whether another study's driver waits on one of its cards."""
     lease = trial.attempts[-1].lease
-    cards = accounting.accounts(state)[lease.node].cards
+    cards = accounting.account_of(state, lease.node).cards
     return any(cards[x.uuid].parked.keys() - {trial.study} for x in lease.cards if x.uuid in cards)
 
 
 def _had_the_largest(state: State, trial: Trial) -> bool:
     attempt = trial.attempts[-1]
     lease = attempt.lease
-    account = accounting.accounts(state)[lease.node]
+    account = accounting.account_of(state, lease.node)
     if not attempt.use.alone or any(share.uuid not in account.cards for share in lease.cards):
         return False
     # What else is in use now may have come since the grant. But it could also be the attempt's own,

@@ -5,6 +5,7 @@ member is there, the worst are replaced by clones of the best, and all go on.
 """
 
 import math
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from hpd.core.actions import Action, Decide, SaveStudy, SaveTrial
 from hpd.core.events import Decided, Standing
 from hpd.core.notes import add_note
 from hpd.core.records import JOB, Completed, Failed, Parent, Paused, Phase, Pruned, Trial, Waiting
-from hpd.core.state import State, Study
+from hpd.core.state import Study
 from hpd.core.stopping import cost
 from hpd.protocol.attempts import Note
 
@@ -60,15 +61,14 @@ def after_attempt(study: Study, trial: Trial) -> list[Action]:
     return []
 
 
-def call(state: State) -> list[Action]:
+def call(studies: list[Study]) -> list[Action]:
     """Asks for a decision wherever no live member is still on its way."""
     actions: list[Action] = []
-    for study in state.studies.values():
-        objective = study.spec.yardstick
-        if not study.paused or study.is_deciding or objective is None:
+    for study in studies:
+        if not study.paused or study.is_deciding or (objective := study.spec.yardstick) is None:
             continue
         has_founders_left = study.has_budget and not study.progress.halt
-        is_on_its_way = (study.waiting | study.running).keys() - {JOB} or study.sampling
+        is_on_its_way = study.sampling or any(x != JOB for x in chain(study.running, study.waiting))
         if is_on_its_way or (has_founders_left and not results.is_hopeless(study)):
             continue
         standings = []
@@ -141,12 +141,7 @@ def _clone(study: Study, donor: Trial, member: int, params: dict[str, object]) -
     metrics = {k: replace(x, low=x.last, high=x.last) for k, x in donor.resume.metrics.items()}
     resume = replace(donor.resume, metrics=metrics)
     trial = Trial(study.id, progress.made, params, member=member, resume=resume)
-    trial.parent = Parent(
-        donor.number,
-        donor.judged_at,
-        donor.parent.founder if donor.parent else donor.number,
-        donor.params,
-    )
+    trial.parent = Parent(donor.number, donor.judged_at, donor.founder, donor.params)
     trial.judged_at, trial.judged_reports = donor.judged_at, donor.judged_reports
     trial.setbacks = replace(donor.setbacks, losses=0, stalls=0)  # it will need as much memory
     progress.made += 1

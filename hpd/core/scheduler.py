@@ -25,19 +25,42 @@ from hpd.protocol.attempts import Exit, OfDriver
 def step(state: State, event: events.Event, now: float) -> list[Action]:
     """Raises Refusal, with the state untouched, for a request that cannot be met."""
     actions = _apply(state, event, now)
+    concerned = _concerned(state, event)
+    for study in concerned:
+        state.loosen(study)
+        if study.sampling:  # what is held for it is entered with the study's latest load
+            state.books.pop(study.sampling.node, None)
     if isinstance(event, events.Journaled) and not isinstance(event.entry, Exit | OfDriver):
-        return actions  # by far the commonest event, and what it changes can wait for the next look
-    actions += _retire(state, now) + granting.fill(state)
+        # By far the commonest event, and what it changes can wait for the next look.
+        return actions + keeping.discard(concerned)
+    actions += _retire(state, now)
+    studies = list(state.loose.values())  # no other can have anything new to it
+    actions += granting.fill(state)
     if relief := crowding.relieve(state):
         actions += relief + granting.fill(state)
-    actions += [action for study in state.studies.values() for action in keeping.discard(study)]
-    return actions + pausing.preempt(state) + rounds.call(state) + drivers.inform(state)
+    actions += keeping.discard(studies) + pausing.preempt(state)
+    return actions + rounds.call(studies) + drivers.inform(studies)
+
+
+def _concerned(state: State, event: events.Event) -> list[Study]:
+    """The studies that the event may have changed."""
+    if isinstance(event, events.Journaled | events.Lost | events.CodeChanged):
+        id = event.attempt.study
+    elif isinstance(event, events.Seen):
+        return list({x.id: x for x, _, _ in state.leases(event.machine.node)}.values())
+    elif isinstance(event, events.DrainAsked):
+        return []
+    elif isinstance(event, events.Submitted):
+        id = event.id
+    else:
+        id = event.study if isinstance(event.study, int) else event.study.id
+    return [state.studies[id]] if id in state.studies else []
 
 
 def _apply(state: State, event: events.Event, now: float) -> list[Action]:
     match event:
         case events.Seen():
-            state.machines[event.machine.node] = event.machine
+            state.see(event.machine)
             watching.take_in(state, event)
             return retries.on_lost_cards(state, event.machine) + measuring.take_in(state, event)
         case events.Journaled():
@@ -81,6 +104,7 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
 def _take_suggestion(
     state: State, study: Study, event: events.Suggested | events.SamplerFailed
 ) -> list[Action]:
+    state.release(study, None)
     held, study.sampling = study.sampling, None
     assert held is not None
     progress = study.progress
@@ -104,13 +128,13 @@ def _take_suggestion(
 
 def _retire(state: State, now: float) -> list[Action]:
     actions: list[Action] = []
-    for study in list(state.studies.values()):
+    for study in list(state.loose.values()):
         end = study.progress.end = results.ending(study, now)
         if end:
             if study.has_budget:
                 study.progress.halt = Halt(end.state, end.reason)
             study.blocked = None
-            del state.studies[study.id]
+            del state.studies[study.id], state.loose[study.id]
             actions += [SaveStudy(study), Retire(study.id)]
             if study.spec.on_end:
                 actions += [OweNotice(study.id, True), Notify(study.id)]

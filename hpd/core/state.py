@@ -1,9 +1,11 @@
 """The scheduler's state: the machines, and only those studies and trials that are not over."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import ChainMap, OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpd.core.estimates import Estimator
 from hpd.core.reasons import Reason
@@ -22,17 +24,40 @@ from hpd.core.records import (
 )
 from hpd.protocol.attempts import Ended, News
 from hpd.protocol.machine import AttemptId, Machine
-from hpd.protocol.spec import StudySpec
+from hpd.protocol.spec import Resources, StudySpec
 
 if TYPE_CHECKING:
+    from hpd.core.accounting import Account
     from hpd.core.needs import Need
+
+#: Lower goes first. The last part is the study's id.
+Rank = tuple[int, float, bool, int, int]
+
+
+class Ask(Struct, frozen=True):
+    """All that decides what a study with nothing special about it is granted."""
+
+    needs: "tuple[Need, ...]"  # of its line
+    draws: bool  # the last of them is for a trial that has yet to be made
+    resources: Resources
+    may_reserve: bool
+
+
+class Queue(Struct):
+    """Studies that ask for the very same, and so wait for the same reasons."""
+
+    ask: Ask
+    ranks: list[Rank] = []  # in order
+    blocked: Reason | None = None
+    reasons: list[Reason] = []  # for each waiting trial in a study's line
 
 
 class Study(Struct):
     id: int
     spec: StudySpec  # with its seed and its numbers of GPUs and ranks filled in
     progress: Progress
-    waiting: dict[int, Trial] = {}
+    # The first item of a plain dict takes longer to find with each one that has left before it.
+    waiting: OrderedDict[int, Trial] = field(default_factory=OrderedDict)
     running: dict[int, Trial] = {}
     paused: dict[int, Trial] = {}
     is_deciding: bool = False
@@ -40,8 +65,11 @@ class Study(Struct):
     sampling: Lease | None = None  # room that is held while the sampler chooses
     turn: int = 0  # when its first in line last started, or it was submitted
     passes: int = 0  # how often its first in line has been passed by its later trials
-    blocked: Reason | None = None  # for its first in line, which may not have been made yet
-    reasons: dict[int, Reason] = {}  # for each waiting trial that has been considered
+    own_blocked: Reason | None = None
+    own_reasons: dict[int, Reason] = {}
+    queue: Queue | None = None
+    rank: Rank | None = None  # its place there
+    part: float | None = None  # of the pool, that it holds. None if that has changed
     parked: set[int] = set()  # out of line, waiting for a card that our trials do not hold
     estimators: dict[str, Estimator] = {}  # derived from the footprint
     told: tuple[AttemptId, News] | None = None  # to its driver
@@ -56,8 +84,25 @@ class Study(Struct):
             self.paused[trial.number] = trial
 
     @property
-    def live(self) -> dict[int, Trial]:
-        return self.waiting | self.running | self.paused
+    def live(self) -> Mapping[int, Trial]:
+        """A view, which changes as they move."""
+        return ChainMap(self.paused, self.running, self.waiting)
+
+    @property
+    def blocked(self) -> Reason | None:
+        """For its first in line, which may not have been made yet."""
+        return self.queue.blocked if self.queue else self.own_blocked
+
+    @blocked.setter
+    def blocked(self, reason: Reason | None) -> None:
+        self.own_blocked = reason
+
+    @property
+    def reasons(self) -> Mapping[int, Reason]:
+        """For each waiting trial that has been considered."""
+        if self.queue:
+            return dict(zip(self.waiting, self.queue.reasons, strict=False))
+        return self.own_reasons
 
     def move(self, trial: Trial, phase: Phase) -> None:
         counts = {} if self.is_driver(trial) else self.progress.counts  # it is not a trial
@@ -132,32 +177,103 @@ class Reservation(Struct, frozen=True):
     need: "Need | None" = None
 
 
-class State(Struct):
-    machines: dict[str, Machine] = {}
-    studies: dict[int, Study] = {}
-    clearing: list[Clearing] = []
-    spells: dict[tuple[str, str], Spell] = {}  # by node and UUID
-    ours_at: dict[tuple[str, str], float] = {}  # when each card last had an attempt of ours
-    sighted: set[str] = set()  # nodes where NVML's figures can be traced to our processes
-    reservation: Reservation | None = None
-    watched_since: float | None = None  # the first look at the cards
-    disk_full_at: dict[str, float] = {}  # by node, when it last was
-    drains: int = 0  # how many are waiting for all trials to end
-    clock: int = 0  # counts turns
+class Refused(Struct):
+    """The accounts, by node, that had no room for one need."""
+
+    now: "dict[str, tuple[Account, Reason]]" = {}
+    even_if_empty: "dict[str, Account]" = {}
+
+
+class State:
+    """Whatever is derived, to spare work, has its check in `invariants`."""
+
+    def __init__(self, studies: dict[int, Study] | None = None) -> None:
+        self.machines: dict[str, Machine] = {}
+        self.clearing: list[Clearing] = []
+        self.spells: dict[tuple[str, str], Spell] = {}  # by node and UUID
+        self.ours_at: dict[tuple[str, str], float] = {}  # when each card last had an attempt
+        self.sighted: set[str] = set()  # nodes where NVML's figures can be traced to our processes
+        self.reservation: Reservation | None = None
+        self.watched_since: float | None = None  # the first look at the cards
+        self.disk_full_at: dict[str, float] = {}  # by node, when it last was
+        self.drains = 0  # how many are waiting for all trials to end
+        self.clock = 0  # counts turns
+        self.sizes: dict[str, dict[str, int]] = {}  # the cards' capacities, by node and UUID
+        self.studies = studies or {}
+
+    @property
+    def studies(self) -> dict[int, Study]:
+        return self._studies
+
+    @studies.setter
+    def studies(self, studies: dict[int, Study]) -> None:
+        """All that is derived from them starts afresh."""
+        self._studies = studies
+        #: Those that the next round looks at one by one. `queues` files the others.
+        self.loose = dict(studies)
+        self.queues: dict[Ask, Queue] = {}
+        self.books: dict[str, Account] = {}  # of the nodes where nothing has changed since
+        self.refused: dict[Need, Refused] = {}
+        self._holders: dict[str, dict[tuple[int, int | None], tuple[Study, Trial | None]]]
+        self._holders = defaultdict(dict)
+        for study in studies.values():
+            study.queue = None
+            for trial in study.running.values():
+                self.hold(study, trial)
+            if study.sampling:
+                self.hold(study, None)
 
     def next_turn(self) -> int:
         self.clock += 1
         return self.clock
 
-    def leases(self) -> Iterator[tuple[Study, Trial | None, Lease]]:
-        for study in self.studies.values():
-            for trial in study.running.values():
-                yield study, trial, trial.attempts[-1].lease
-            if study.sampling is not None:
-                yield study, None, study.sampling
+    def see(self, machine: Machine) -> None:
+        node, before = machine.node, self.machines.get(machine.node)
+        sizes = {card.uuid: card.capacity for card in machine.gpus.cards}
+        if before is None or before.cpus != machine.cpus or sizes != self.sizes[node]:
+            for study, _, _ in self.leases():
+                study.part = None
+                self.loosen(study)
+        self.machines[node], self.sizes[node] = machine, sizes
+        self.books.pop(node, None)
+
+    def loosen(self, study: Study) -> None:
+        """Takes it out of its queue, with the reasons that it had there."""
+        if (queue := study.queue) and study.rank:
+            study.own_blocked, study.own_reasons = queue.blocked, dict(study.reasons)
+            del queue.ranks[bisect_left(queue.ranks, study.rank)]
+            if not queue.ranks:
+                del self.queues[queue.ask]
+        study.queue = None
+        self.loose[study.id] = study
+
+    def hold(self, study: Study, trial: Trial | None) -> None:
+        """Its lease is new, or has changed. With no trial, it is the one held for the sampler."""
+        node = _lease(study, trial).node
+        self._holders[node][study.id, trial.number if trial else None] = study, trial
+        self.books.pop(node, None)
+        study.part = None
+
+    def release(self, study: Study, trial: Trial | None) -> None:
+        node = _lease(study, trial).node
+        del self._holders[node][study.id, trial.number if trial else None]
+        self.books.pop(node, None)
+        study.part = None
+
+    def leases(self, node: str | None = None) -> Iterator[tuple[Study, Trial | None, Lease]]:
+        """On one node, or on all."""
+        for holders in self._holders.values() if node is None else [self._holders[node]]:
+            for study, trial in holders.values():
+                yield study, trial, _lease(study, trial)
 
     def running_trial(self, attempt: AttemptId) -> tuple[Study, Trial] | None:
         """None for a late message about an attempt that is over."""
         study = self.studies.get(attempt.study)
         trial = study.running.get(attempt.trial) if study else None
         return (study, trial) if study and trial and trial.attempt_id == attempt else None
+
+
+def _lease(study: Study, trial: Trial | None) -> Lease:
+    lease = trial.attempts[-1].lease if trial else study.sampling
+    assert lease is not None
+    return lease

@@ -26,9 +26,7 @@ def take_in(state: State, seen: Seen) -> None:
     cards = {card.uuid: card for card in machine.gpus.cards}
     if any(use_by_attempt(card) for card in cards.values()):
         state.sighted.add(node)
-    leased = {
-        x.uuid for _, t, lease in state.leases() if t and lease.node == node for x in lease.cards
-    }
+    leased = {x.uuid for _, trial, lease in state.leases(node) if trial for x in lease.cards}
     # Utilisation is an average over up to a second, so an attempt that has just ended is in it.
     ours = leased | {gone.share.uuid for gone in state.clearing if gone.node == node}
     for uuid, card in cards.items():

@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec.structs import asdict
 
 from hpd.core import accounting, keeping
-from hpd.core.granting import LOOKAHEAD
+from hpd.core.queues import LOOKAHEAD
 from hpd.core.reasons import Closed, InLine, OnHold
 from hpd.core.records import (
     JOB,

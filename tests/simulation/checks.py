@@ -3,8 +3,8 @@
 from msgspec import msgpack
 
 from hpd.core import invariants, results
-from hpd.core.granting import MOST_PARKED
 from hpd.core.needs import need_of
+from hpd.core.queues import MOST_PARKED
 from hpd.core.records import JOB, Progress, Running
 from tests.simulation import workloads
 from tests.simulation.driving import DrivenWorld, with_drivers

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from hpd.core import accounting, crowding, granting, keeping, placement, retries, rounds
+from hpd.core import accounting, crowding, keeping, placement, queues, refusals, retries, rounds
 from hpd.core.records import Cancelled, Waiting
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
@@ -39,10 +39,10 @@ BREAKS = {
     "a trial runs twice": [(retries, "after_exit", _always("interrupted", Waiting()))],
     "waits needlessly": [
         (placement, "obstacle", _refuse_to_share),
-        (granting, "reserve", lambda *_: None),
+        (refusals.Refusals, "reserve", lambda *_: None),
     ],
-    "waits without a reason": [(granting, "AtLimit", lambda held: None)],
-    "never ends": [(granting, "reserve", lambda *_: None)],
+    "waits without a reason": [(queues, "AtLimit", lambda held: None)],
+    "never ends": [(refusals.Refusals, "reserve", lambda *_: None)],
     "a reservation waits for someone else": [
         (accounting.Account, "emptied", lambda self: _without_other_people(self))
     ],

@@ -282,13 +282,14 @@ class World:
 
     def restart(self):
         """Only what was saved survives, and the journals are read again from their start."""
-        self.state, self.asked = State(), []
+        studies = {}
         for id, (spec, saved) in self.progress.items():
             study = Study(id, spec, msgpack.decode(saved, type=Progress))
             if not study.progress.end:
-                self.state.studies[id] = study
+                studies[id] = study
                 for number in sorted(number for of, number in self.stored if of == id):
                     study.admit(self.trial(id, number))
+        self.state, self.asked = State(studies), []
         self.look()
         for attempt, process in list(self.processes.items()):
             for number, entry in enumerate(process.journal):
