@@ -19,6 +19,15 @@ class SaveSpec(Struct, frozen=True):
     study: Study
 
 
+class SaveRung(Struct, frozen=True):
+    study: Study
+    name: str
+
+
+class DropRungs(Struct, frozen=True):
+    study: int
+
+
 class SaveTrial(Struct, frozen=True):
     trial: Trial
 
@@ -126,7 +135,17 @@ class Retire(Struct, frozen=True):
     study: int
 
 
-Write = SaveStudy | SaveSpec | SaveTrial | SaveReport | DropReports | ReplaceReports | OweNotice
+Write = (
+    SaveStudy
+    | SaveSpec
+    | SaveRung
+    | DropRungs
+    | SaveTrial
+    | SaveReport
+    | DropReports
+    | ReplaceReports
+    | OweNotice
+)
 Effect = (
     Suggest
     | Decide

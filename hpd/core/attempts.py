@@ -12,6 +12,7 @@ from hpd.core.actions import (
     Release,
     ReplaceReports,
     SaveReport,
+    SaveRung,
     SaveStudy,
     SaveTrial,
     Tell,
@@ -140,10 +141,11 @@ def _judge(study: Study, trial: Trial, report: Report) -> list[Action]:
     if passed and not attempt.resumed and series.count <= passed.count:
         return []  # a baseline, before it resumes
     attempt.pruned_for = stopping.objection(study, trial, series)
+    save = SaveRung(study, stopping.rung_name(rule, trial.number, series.count))
     if attempt.pruned_for is None:
-        return [SaveStudy(study)]
+        return [save]
     trial.phase = Running("prune")
-    return [SaveStudy(study), Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
+    return [save, Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
 
 
 def _record(trial: Trial, report: Report) -> None:

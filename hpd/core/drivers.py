@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hpd.core import requests, results
-from hpd.core.actions import Action, Inform, SaveSpec, SaveStudy, SaveTrial, Stop
+from hpd.core.actions import Action, DropRungs, Inform, SaveSpec, SaveStudy, SaveTrial, Stop
 from hpd.core.admission import never_fits
 from hpd.core.records import (
     JOB,
@@ -111,9 +111,11 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     elif progress.driver.stage != "outside":
         return []
     driver = progress.driver
+    actions: list[Action] = [SaveSpec(study), SaveStudy(study)]
     if entry.search != driver.search:
         driver.search, driver.first, driver.unheard = entry.search, progress.made, {}
-        progress.rungs, progress.round, progress.vacant = {}, 0, []
+        study.rungs, progress.round, progress.vacant = {}, 0, []
+        actions.append(DropRungs(study.id))
         if not entry.continues:
             progress.front, progress.footprint, study.estimators = [], Footprint(), {}
     driver.stage, driver.attempt, driver.serial, driver.fault = "searching", attempt.number, 0, None
@@ -134,7 +136,6 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     attempt.lease = Lease(attempt.lease.node, (), 0.0, 0)
     attempt.use.gpu = None
     state.hold(study, job)
-    actions: list[Action] = [SaveSpec(study), SaveStudy(study)]
     objections = [never_fits(x, study.spec.resources) for x in state.machines.values()]
     if all(objections):
         actions += give_up(study, f"its resources_per_trial can never be met: {objections[0]}")

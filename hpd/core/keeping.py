@@ -1,13 +1,14 @@
 """Knows each trial's checkpoints, and keeps those in the study's folder inside its budget."""
 
 import math
+from collections import defaultdict
 
 from msgspec.structs import replace
 
 from hpd.core import pausing
 from hpd.core.actions import Action, Discard, SaveStudy
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Kept, Pruned, Resumption, Running, Series, Trial
+from hpd.core.records import Completed, Kept, Progress, Pruned, Resumption, Running, Series, Trial
 from hpd.core.state import Study
 from hpd.core.stopping import cost
 from hpd.protocol.attempts import Checkpoint, Note
@@ -59,6 +60,8 @@ def take_report(study: Study, trial: Trial, step: int | None) -> None:
 
 def conclude(study: Study, trial: Trial) -> None:
     """Settles which one of a trial's checkpoints stands for it, now that its attempt is over."""
+    if not study.progress.kept:
+        return
     objective = next(iter(study.spec.objectives), None)
     own = {path: x for path, x in study.progress.kept.items() if x.trial == trial.number}
     if isinstance(trial.phase, Completed) and objective and objective.summary == "best":
@@ -75,25 +78,35 @@ def conclude(study: Study, trial: Trial) -> None:
         )
         if isinstance(trial.phase, Completed) and objective:
             kept.cost = cost(objective, trial.phase.values[0])
+        # With no metric, or in a script's own search, hpd cannot tell which will be wanted.
+        if kept.is_final and kept.ending == "completed" and not _is_ranked(study):
+            _keep_for_good(study.progress, path)
+
+
+def _keep_for_good(progress: Progress, path: str) -> None:
+    size = progress.kept.pop(path).size
+    progress.for_good += size
+    progress.largest_for_good = max(progress.largest_for_good, size)
 
 
 def used(study: Study) -> int:
-    return sum(kept.size for kept in study.progress.kept.values())
+    return study.progress.for_good + sum(kept.size for kept in study.progress.kept.values())
 
 
 def least_budget(study: Study) -> int:
-    return sum(study.progress.kept[path].size for path in _protected(study))
+    progress = study.progress
+    return progress.for_good + sum(progress.kept[path].size for path in _protected(study))
 
 
 def tidy(study: Study) -> list[Action]:
     progress = study.progress
-    if not progress.kept:
+    if not progress.kept and not progress.for_good:
         return []
     protected = _protected(study)
     spare = [path for path in progress.kept if path not in protected]
     doomed = _unwanted(study, spare)
     # Room is left for the next checkpoint of each running trial.
-    largest = max(kept.size for kept in progress.kept.values())
+    largest = max([progress.largest_for_good, *(kept.size for kept in progress.kept.values())])
     total = used(study) - sum(progress.kept[path].size for path in doomed)
     budget = math.inf if progress.max_size is None else progress.max_size
     for path in sorted(set(spare) - doomed, key=lambda path: _worth(progress.kept[path])):
@@ -128,16 +141,19 @@ def discard(studies: list[Study]) -> list[Action]:
 def _protected(study: Study) -> set[str]:
     kept = study.progress.kept
     paths: set[str | None] = set()
-    for trial in study.live.values():  # a clone's is its donor's, until it has one of its own
+    live, own = study.live, defaultdict[int, dict[str, Kept]](dict)
+    for path, x in kept.items():
+        own[x.trial][path] = x
+    # A clone's is its donor's, until it has one of its own.
+    for trial in live.values() if study.spec.pbt else (live[x] for x in own if x in live):
         paths |= {trial.resume.path if trial.resume else None, trial.checkpoint, trial.needed}
         if study.spec.objectives and study.spec.objectives[0].summary == "best":
-            paths.add(_best_of(study, {p: x for p, x in kept.items() if x.trial == trial.number}))
+            paths.add(_best_of(study, own[trial.number]))
     best = {leader.trial for leader in study.progress.front}
     return {
         path
         for path, x in kept.items()
         if {path, x.twin or path} & paths
-        # With no metric, or in a script's own search, hpd cannot tell which will be wanted.
         or (x.ending == "completed" and x.is_final and (x.trial in best or not _is_ranked(study)))
     }
 
@@ -154,10 +170,12 @@ def _unwanted(study: Study, spare: list[str]) -> set[str]:
     finished = {(x.cost, x.trial) for x in kept.values() if x.ending == "completed" and x.is_final}
     leading = {trial for _, trial in sorted(finished)[: study.spec.checkpoints.keep_best]}
 
+    live = study.live
+
     def is_wanted(x: Kept) -> bool:
         if x.is_for_a_retry:
             return True
-        if x.trial in study.live:
+        if x.trial in live:
             return not x.is_ours  # a Trainer has `save_total_limit` for its older ones
         return x.is_final and (x.trial in leading or x.ending in ("failed", "cancelled", None))
 

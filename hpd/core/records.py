@@ -295,9 +295,10 @@ class Progress(Struct):
     intercepts: bool = False
     driver: Driver | None = None
     paused: str | None = None  # why
-    rungs: dict[str, dict[int, float]] = {}  # costs by trial, for each bracket and count of reports
     round: int = 0
     vacant: list[int] = []  # members that have failed since the last round
     kept: dict[str, Kept] = {}  # by path
     doomed: list[str] = []
+    for_good: int = 0  # the size of those that nothing would remove, which `kept` no longer lists
+    largest_for_good: int = 0
     max_size: int | None = None

@@ -60,6 +60,7 @@ class Study(Struct):
     waiting: OrderedDict[int, Trial] = field(default_factory=OrderedDict)
     running: dict[int, Trial] = {}
     paused: dict[int, Trial] = {}
+    rungs: dict[str, dict[int, float]] = {}  # costs by trial, for each bracket and count of reports
     is_deciding: bool = False
     discarding: set[str] = set()
     sampling: Lease | None = None  # room that is held while the sampler chooses

@@ -4,7 +4,6 @@ A decision depends only on what is stored, so a restart changes none.
 """
 
 import math
-import statistics
 
 from hpd.core.records import Series, Trial
 from hpd.core.state import Study
@@ -28,6 +27,10 @@ def is_rung(rule: EarlyTerminate, trial: int, count: int) -> bool:
     return count == rule.min_iter or (count > rule.min_iter and count % gap == 0)
 
 
+def rung_name(rule: EarlyTerminate, trial: int, count: int) -> str:
+    return f"{trial % rule.brackets} {count}"
+
+
 def objection(study: Study, trial: Trial, series: Series) -> str | None:
     """Enters the trial at the rung that it has reached, and says why it stops there, if it does."""
     rule, objective = study.spec.early_terminate, study.spec.yardstick
@@ -35,12 +38,12 @@ def objection(study: Study, trial: Trial, series: Series) -> str | None:
     assert objective is not None
     last = cost(objective, series.last)
     best = min(cost(objective, series.low), cost(objective, series.high))
-    rung = study.progress.rungs.setdefault(f"{trial.number % rule.brackets} {series.count}", {})
+    rung = study.rungs.setdefault(rung_name(rule, trial.number, series.count), {})
     rung.pop(trial.number, None)
     others = sorted(rung.values())
     if rule.type == "median":
         rung[trial.number] = cost(objective, series.total / series.count)
-        trails = len(others) >= rule.least_others and best > statistics.median(others)
+        trails = len(others) >= rule.least_others and best > _median(others)
         standing = f"its best is behind the median of {len(others)} other trials' means"
     else:
         own = rung[trial.number] = best if rule.type == "hyperband" and not rule.strict else last
@@ -51,3 +54,8 @@ def objection(study: Study, trial: Trial, series: Series) -> str | None:
         del rung[next(iter(rung))]
     where = f"at report {series.count} of {objective.name} ({series.last:.5g})"
     return f"stopped by {rule.type} {where}: {standing}" if trails else None
+
+
+def _median(ordered: list[float]) -> float:
+    middle = len(ordered) // 2
+    return ordered[middle] if len(ordered) % 2 else (ordered[middle - 1] + ordered[middle]) / 2

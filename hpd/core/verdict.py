@@ -3,7 +3,6 @@
 import math
 import re
 import signal
-from difflib import get_close_matches
 from typing import Literal
 
 from hpd.core.records import Completed, Failed, Series
@@ -145,6 +144,8 @@ def _detach_traceback(line: str) -> list[str]:
 def never_reported(name: str, seen: list[str]) -> str:
     if not seen:
         return f"{NEVER_REPORTED} {name}. Print `{name}=VALUE`, or call hpd.report"
+    from difflib import get_close_matches  # which would slow the daemon's start
+
     close = [x for x in seen if name in x] or get_close_matches(name, seen, 1)
     hint = f". Did you mean {close[0]}?" if close else ""
     return f"{NEVER_REPORTED} {name}, only {', '.join(sorted(seen)[:20])}{hint}"

@@ -1,7 +1,5 @@
 """Finds the study or trial that a request names."""
 
-from difflib import get_close_matches
-
 from hpd.core.records import JOB, Trial
 from hpd.core.state import Study
 from hpd.daemon.engine import Engine
@@ -11,18 +9,26 @@ from hpd.protocol.errors import Refusal
 def find_study(engine: Engine, reference: str) -> Study:
     engine.settle()
     is_id = reference.isdecimal() and len(reference) < 19
-    study = (engine.db.study(int(reference)) if is_id else None) or engine.db.study_named(reference)
+    study = _by_id(engine, int(reference)) if is_id else None
+    if study is None and (id := engine.db.id_named(reference)) is not None:
+        study = _by_id(engine, id)
     if study is None:
+        from difflib import get_close_matches  # which would slow the daemon's start
+
         close = get_close_matches(reference[:200], engine.db.names(), 1)
         hint = f"Did you mean {close[0]!r}?" if close else "`hpctl ls` lists them."
         raise Refusal(f"There is no study {reference!r}. {hint}")
-    return engine.state.studies.get(study.id, study)
+    return study
+
+
+def _by_id(engine: Engine, id: int) -> Study | None:
+    return engine.state.studies.get(id) or engine.db.study(id)
 
 
 def refresh(engine: Engine, study: Study) -> Study:
     """The same study, after time has passed."""
     engine.settle()
-    found = engine.state.studies.get(study.id) or engine.db.study(study.id)
+    found = _by_id(engine, study.id)
     if found is None:
         raise Refusal(f"Study {study.id} has been removed.")
     return found

@@ -6,10 +6,10 @@ rebuilt after a restart goes on exactly as it would have, and does not repeat it
 
 import json
 import math
-from typing import Any
 
 import numpy as np
 import optuna
+from msgspec.structs import replace
 from optuna import samplers
 from optuna.distributions import (
     BaseDistribution,
@@ -17,10 +17,10 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from hpd.protocol import space
 from hpd.protocol.spec import Choice, Constant, Domain, FloatRange, IntRange, StudySpec
+from hpd.search import draws, recall
 from hpd.search.messages import Past, Suggestion
 
 
@@ -32,62 +32,96 @@ class Search:
             for position, parameter in enumerate(spec.parameters)
             if not isinstance(parameter.domain, Constant)
         }
-        self._storage = optuna.storages.InMemoryStorage()
-        goals = [objective.goal for objective in spec.objectives] or ["minimize"]
-        self._study = optuna.create_study(storage=self._storage, directions=goals)
-        self._id = self._storage.get_study_id_from_name(self._study.study_name)
+        self._goals = [objective.goal for objective in spec.objectives] or ["minimize"]
+        self._worst = [math.inf if goal == "minimize" else -math.inf for goal in self._goals]
+        self._notes = json.loads(memo or b"{}")
         self._known = 0
-        self._worst = [math.inf if goal == "minimize" else -math.inf for goal in goals]
-        for key, value in json.loads(memo or b"{}").items():
-            self._storage.set_study_system_attr(self._id, key, value)
+        self._trials: dict[int, Past] = {}  # all, or those that `recall` leaves
+        self._places: dict[int, int] = {}  # Optuna's numbers for them
+        self._study: optuna.Study | None = None  # until it is needed
 
     def learn(self, past: Past) -> None:
-        if past.number == self._known:
-            memo = json.loads(past.memo)
-            self._study.add_trial(
-                optuna.trial.create_trial(
-                    state=TrialState.RUNNING,
-                    params=memo["params"],
-                    distributions=self._space,
-                    system_attrs=memo["attrs"],
-                )
-            )
-            self._known += 1
-        if past.over:
-            trial = self._storage.get_trial_id_from_study_id_trial_number(self._id, past.number)
-            # Optuna ignores a failed trial, and so would go on proposing its neighbours.
-            values = self._worst if past.failed else past.values
-            state = TrialState.COMPLETE if values else TrialState.FAIL
-            if past.reached and (last := past.reached.get(self._spec.objectives[0].name)):
-                self._storage.set_trial_intermediate_value(trial, *last)
-                # Only TPE learns from a pruned trial. To the rest it is as good as it had got.
-                state = TrialState.PRUNED if self._spec.method == "bayes" else TrialState.COMPLETE
-                values = self._worst if math.isnan(last[1]) else [last[1]]
-            self._storage.set_trial_state_values(trial, state, values or None)
+        is_new = past.number == self._known
+        if not is_new:
+            past = replace(past, memo=self._trials[past.number].memo)
+        if self._study is not None:
+            if is_new:
+                self._add(self._study, past)
+            elif past.over:
+                self._finish(past)
+        self._remember(past)
 
     def suggest(self) -> Suggestion:
-        self._study.sampler = self._sampler(self._known)
-        trial = self._study.ask(self._space)
-        self._known += 1
-        drawn = trial.params
-        values = [
-            _value(parameter.domain, drawn.get(str(position)))
-            for position, parameter in enumerate(self._spec.parameters)
-        ]
-        id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
-        memo = {"params": drawn, "attrs": self._storage.get_trial_system_attrs(id)}
-        return Suggestion(
-            space.nest(self._spec.parameters, values),
-            json.dumps(memo).encode(),
-            json.dumps(self._storage.get_study_system_attrs(self._id)).encode(),
+        study = self.prepare()
+        study.sampler = self._sampler(self._known)
+        trial = study.ask(self._space)
+        self._places[self._known] = trial.number
+        notes = self._storage.get_trial_system_attrs(self._id_of(self._known))
+        memo = draws.memo_of(trial.params, notes)
+        self._notes = self._storage.get_study_system_attrs(self._id)
+        self._remember(Past(self._known, memo, False, None))
+        params = draws.params_of(self._spec, trial.params)
+        return Suggestion(params, memo, json.dumps(self._notes).encode())
+
+    def prepare(self) -> optuna.Study:
+        """Does ahead what it can of the next suggestion's work."""
+        if self._study is None:
+            self._storage = optuna.storages.InMemoryStorage()
+            study = optuna.create_study(storage=self._storage, directions=self._goals)
+            self._id = self._storage.get_study_id_from_name(study.study_name)
+            for key, value in self._notes.items():
+                self._storage.set_study_system_attr(self._id, key, value)
+            self._places, self._lasting = {}, samplers.TPESampler()
+            for past in self._trials.values():
+                self._add(study, past)
+            self._study = study
+        return self._study
+
+    def _remember(self, past: Past) -> None:
+        self._trials[past.number] = replace(past)
+        before = recall.horizon(self._known)
+        self._known = max(self._known, past.number + 1)
+        is_due = past.number < before or recall.horizon(self._known) > before
+        if is_due and recall.is_bounded(self._spec):
+            for number in recall.forgotten(self._spec, self._trials.values(), self._known):
+                del self._trials[number]
+                self._study = None  # Optuna cannot forget a trial
+
+    def _add(self, study: optuna.Study, past: Past) -> None:
+        memo = json.loads(past.memo)
+        self._places[past.number] = len(self._places)
+        study.add_trial(
+            optuna.trial.create_trial(
+                state=TrialState.RUNNING,
+                params=memo["params"],
+                distributions=self._space,
+                system_attrs=memo["attrs"],
+            )
         )
+        if past.over:
+            self._finish(past)
+
+    def _finish(self, past: Past) -> None:
+        trial = self._id_of(past.number)
+        # Optuna ignores a failed trial, and so would go on proposing its neighbours.
+        values = self._worst if past.failed else past.values
+        state = TrialState.COMPLETE if values else TrialState.FAIL
+        if past.reached and (last := past.reached.get(self._spec.objectives[0].name)):
+            self._storage.set_trial_intermediate_value(trial, *last)
+            # Only TPE learns from a pruned trial. To the rest it is as good as it had got.
+            state = TrialState.PRUNED if self._spec.method == "bayes" else TrialState.COMPLETE
+            values = self._worst if math.isnan(last[1]) else [last[1]]
+        self._storage.set_trial_state_values(trial, state, values or None)
+
+    def _id_of(self, number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(self._id, self._places[number])
 
     def _sampler(self, number: int) -> samplers.BaseSampler:
         spec = self._spec
         seed = _seed(spec, number)
         match spec.method:
             case "bayes":
-                return samplers.TPESampler(seed=seed)
+                return _Tpe(seed, self._lasting)
             case "gp":
                 return samplers.GPSampler(seed=seed)
             case "cmaes":
@@ -106,6 +140,19 @@ class Search:
         return samplers.RandomSampler(seed)
 
 
+class _Tpe(samplers.TPESampler):
+    """Seeded for one trial. A new sampler would go through all trials to find their space."""
+
+    def __init__(self, seed: int, lasting: samplers.TPESampler) -> None:
+        super().__init__(seed=seed, n_startup_trials=draws.TPE_STARTUP)
+        self._lasting = lasting
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self._lasting.infer_relative_search_space(study, trial)
+
+
 def _seed(spec: StudySpec, number: int) -> int:
     return int(np.random.SeedSequence([(spec.seed or 0) % 2**64, number]).generate_state(1)[0])
 
@@ -120,14 +167,3 @@ def _distribution(domain: Domain) -> BaseDistribution:
         case FloatRange():
             return FloatDistribution(domain.low, domain.high, log=domain.log)
     return FloatDistribution(0, 1)
-
-
-def _value(domain: Domain, drawn: Any) -> Any:
-    match domain:
-        case Choice(weights=None):
-            return domain.values[drawn]
-        case IntRange():
-            return min(max(int(drawn), domain.low), domain.high)
-        case FloatRange():
-            return space.snap(domain, float(drawn))
-    return space.value_at(domain, drawn)

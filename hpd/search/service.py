@@ -1,6 +1,7 @@
 """Answers the scheduler's calls for parameters. A worker runs only while some study needs it."""
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from hpd.core.records import Completed, Failed, Pruned, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.protocol import framing, streams
 from hpd.protocol.space import grid_point
-from hpd.search import pbt
+from hpd.search import draws, pbt, recall
 from hpd.search.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
 
 log = logging.getLogger(__name__)
@@ -23,42 +24,67 @@ log = logging.getLogger(__name__)
 #: Gives a page of a study's trials, from a number on.
 History = Callable[[int, int], list[Trial]]
 
+#: From so many trials on, a method whose time grows with them would hold up other studies.
+_LONG = 500
+#: So many such studies, and those of `gp`, get a process each. More of them take turns in these.
+_MOST_SLOW_WORKERS = 4
+
 
 def needs_sampler(study: Study) -> bool:
-    return study.spec.method not in ("grid", "pbt") and varies(study.spec)
+    return study.spec.method not in ("grid", "pbt", "random") and varies(study.spec)
 
 
 def next_point(study: Study, number: int) -> Suggested:
     """For the other studies. Optuna's own grid would repeat points that are still running."""
     if study.spec.method == "pbt":
         return Suggested(study.id, pbt.founder(study.spec, number))
+    if study.spec.method == "random":
+        return Suggested(study.id, draws.at_random(study.spec, number))
     return Suggested(study.id, grid_point(study.spec.parameters, number))
 
 
 class Samplers:
     def __init__(self, history: History) -> None:
-        # A GP can think for seconds, which the other methods should not wait for.
-        self._gp, self._others = _Worker(history), _Worker(history)
+        self._shared = _Worker(history)
+        self._slow = [_Worker(history) for _ in range(_MOST_SLOW_WORKERS)]
+        self._workers: dict[int, _Worker] = {}  # by study
 
     async def suggest(self, study: Study, number: int) -> Suggested | SamplerFailed:
-        worker = self._gp if study.spec.method == "gp" else self._others
-        match await worker.ask(study, number):
-            case Suggestion(params, trial_memo, study_memo):
-                return Suggested(study.id, params, trial_memo, study_memo)
-            case Failure(error):
-                return SamplerFailed(study.id, error)
+        worker = await self._worker_for(study, number)
+        answer: Suggestion | Failure
+        if study.spec.method == "bayes" and number < draws.TPE_STARTUP:
+            answer = draws.for_startup(study.spec, number)
+            if (study.progress.budget or math.inf) > draws.TPE_STARTUP:
+                await worker.warm_up()  # it imports Optuna while these trials run
+        else:
+            answer = await worker.ask(study, number)
+        if isinstance(answer, Failure):
+            return SamplerFailed(study.id, answer.error)
+        return Suggested(study.id, answer.params, answer.trial_memo, answer.study_memo)
 
     def tell(self, trial: Trial) -> None:
-        for worker in (self._gp, self._others):
+        if worker := self._workers.get(trial.study):
             worker.tell(trial)
 
     async def retire(self, study: int) -> None:
-        for worker in (self._gp, self._others):
+        if worker := self._workers.pop(study, None):
             await worker.close(study)
 
     async def aclose(self) -> None:
-        for worker in (self._gp, self._others):
+        for worker in (self._shared, *self._slow):
             await worker.stop()
+
+    async def _worker_for(self, study: Study, number: int) -> "_Worker":
+        is_slow = study.spec.method == "gp" or (
+            number >= _LONG and not recall.is_bounded(study.spec)
+        )
+        if is_slow and self._workers.get(study.id) is self._shared:
+            await self.retire(study.id)
+        if study.id not in self._workers:
+            worker = min(self._slow, key=lambda x: len(x.studies)) if is_slow else self._shared
+            self._workers[study.id] = worker
+            worker.studies.add(study.id)
+        return self._workers[study.id]
 
 
 class _Copy:
@@ -77,37 +103,45 @@ class _Worker:
         self._lock = anyio.Lock()
         self._process: Process | None = None
         self._copies: dict[int, _Copy] = {}
+        self.studies: set[int] = set()  # those that it serves, for which it stays
 
     def tell(self, trial: Trial) -> None:
-        copy, past = self._copies.get(trial.study), _past(trial)
+        copy = self._copies.get(trial.study)
         if copy is None or trial.number >= copy.known:
             return
         if trial.number not in copy.running:
             copy.stale = True  # a retry, and Optuna cannot reopen a trial
-        elif past.over:
+        elif (past := _past(trial)).over:
             copy.running.remove(trial.number)
             copy.news.append(past)
 
+    async def warm_up(self) -> None:
+        if self._process is None and not self._lock.locked():
+            async with self._lock:
+                await self._start()
+
     async def ask(self, study: Study, number: int) -> Suggestion | Failure:
-        async with self._lock:
-            for _ in range(2):  # a worker that was killed is simply replaced
+        deaths = 0
+        while deaths < 2:  # a worker that was killed is simply replaced
+            async with self._lock:  # for one page of history at a time, so others get their turns
                 try:
-                    return await self._ask(study, number)
+                    if await self._catch_up(study, number):
+                        return await self._ask(study.id)
                 except (*streams.GONE, anyio.ClosedResourceError, ValueError) as error:
                     log.warning("the sampler's process went away: %r", error)
+                    deaths += 1
                     await self.stop()
-            return Failure("its process keeps dying. See hpd.log in the daemon's home")
+        return Failure("its process keeps dying. See hpd.log in the daemon's home")
 
     async def close(self, study: int) -> None:
-        if study not in self._copies:
-            return
+        self.studies.discard(study)
         async with self._lock:
             self._copies.pop(study, None)
             try:
                 await self._send(Close(study))
             except (*streams.GONE, anyio.ClosedResourceError):
-                self._copies.clear()
-            if not self._copies:
+                await self.stop()
+            if not self.studies:
                 await self.stop()
 
     async def stop(self) -> None:
@@ -119,30 +153,39 @@ class _Worker:
                     process.kill()
                 await process.aclose()
 
-    async def _ask(self, study: Study, number: int) -> Suggestion | Failure:
+    async def _start(self) -> None:
         if self._process is None:
             # The cores and the cards are the trials'.
             env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, "-P", "-m", "hpd.search.worker"]
             self._process = await anyio.open_process(command, stderr=None, env=env)
+
+    async def _catch_up(self, study: Study, number: int) -> bool:
+        """Sends a page of what the worker lacks, and says whether that was all."""
+        await self._start()
         copy = self._copies.get(study.id)
         # It knows one trial too many if the scheduler had no more use for the last suggestion.
-        if copy is None or copy.stale or copy.known != number:
+        if copy is None or copy.stale or copy.known > number:
             copy = self._copies[study.id] = _Copy()
             await self._send(Open(study.id, study.spec, study.progress.memo))
-            while copy.known < number:
-                page = [_past(trial) for trial in self._history(study.id, copy.known)]
-                copy.known += len(page)
-                copy.running |= {past.number for past in page if not past.over}
-                await self._send(Learn(study.id, page))
+        if copy.known < number:
+            page = [_past(trial) for trial in self._history(study.id, copy.known)]
+            copy.known += len(page)
+            copy.running |= {past.number for past in page if not past.over}
+            await self._send(Learn(study.id, page))
+        return copy.known == number
+
+    async def _ask(self, study: int) -> Suggestion | Failure:
+        copy = self._copies[study]
         news, copy.news = copy.news, []
-        await self._send(Learn(study.id, news), Ask(study.id))
+        await self._send(Learn(study, news), Ask(study))
+        assert self._process is not None
         assert self._process.stdout is not None
         answer: Suggestion | Failure = await streams.receive(
             BufferedByteReceiveStream(self._process.stdout), Suggestion | Failure
         )
+        copy.running.add(copy.known)
         copy.known += 1
-        copy.running.add(number)
         return answer
 
     async def _send(self, *messages: Open | Learn | Close | Ask) -> None:

@@ -32,6 +32,8 @@ def main() -> None:
                 case Ask(study):
                     answers.write(framing.encode(_suggest(searches[study])))
                     answers.flush()
+                    with contextlib.suppress(Exception):  # the next suggestion would report it
+                        searches[study].prepare()
 
 
 def _suggest(search: Search) -> Suggestion | Failure:

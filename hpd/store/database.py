@@ -11,9 +11,11 @@ from msgspec import Struct, msgpack
 
 from hpd.core.actions import (
     DropReports,
+    DropRungs,
     OweNotice,
     ReplaceReports,
     SaveReport,
+    SaveRung,
     SaveSpec,
     SaveStudy,
     SaveTrial,
@@ -24,12 +26,25 @@ from hpd.core.state import Study
 from hpd.protocol.home import Home
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.store import schema
+from hpd.store.checking import LateCheck
 from hpd.store.folders import Folders
 
 _PAGE = 200
 _MOST_RECEIPTS = 10_000
 _STUDIES = "SELECT id, spec, record FROM studies JOIN progress ON id = study"
+_SAVE_STUDY = (
+    "INSERT INTO progress VALUES (?1, ?2, ?3) "
+    "ON CONFLICT (study) DO UPDATE SET live = ?2, record = ?3"
+)
+_SAVE_TRIAL = (
+    "INSERT INTO trials VALUES (?1, ?2, ?3, ?4) "
+    "ON CONFLICT (study, number) DO UPDATE SET state = ?3, record = ?4"
+)
+_SAVE_RUNG = (
+    "INSERT INTO rungs VALUES (?1, ?2, ?3) ON CONFLICT (study, name) DO UPDATE SET costs = ?3"
+)
 _trial = msgpack.Decoder(Trial).decode
+_costs = msgpack.Decoder(dict[int, float]).decode
 
 
 class NewStudy(Struct, frozen=True):
@@ -58,19 +73,23 @@ Record = Write | NewStudy | NewCode | Receipt
 class Database:
     def __init__(self, home: Home) -> None:
         """Raises Refusal, having written nothing, unless it can be trusted."""
-        self._db = schema.open_database(home.database, self.inspect(home))
+        is_late = schema.is_checked_late(home.database)
+        self._db = schema.open_database(home.database, self.inspect(home, in_full=not is_late))
         self._log = f"{home.database}-wal"
         self.reserve_room()
+        self._check = LateCheck(home.database) if is_late else None
 
     @classmethod
-    def inspect(cls, home: Home) -> int:
+    def inspect(cls, home: Home, in_full: bool = True) -> int:
         """Its version, or 0 if there is none yet. Raises Refusal."""
         path, reader = home.database, cls.__new__(cls)
-        version = schema.inspect(path, Folders(home).has_studies())
+        version = schema.inspect(path, Folders(home).has_studies(), in_full)
         if version:
             with schema.reading(path) as reader._db:
                 try:
-                    for study in reader.live_studies():
+                    # An older version has no table of rungs.
+                    is_current = version == schema.VERSION
+                    for study in reader.live_studies() if is_current else reader._live_studies():
                         reader.submitter(study.id)
                 except (msgspec.DecodeError, ValueError, TypeError) as error:
                     is_newer = "unknown field" in str(error)
@@ -78,6 +97,8 @@ class Database:
         return version
 
     def close(self) -> None:
+        if self._check:
+            self._check.stop()
         self._db.close()
 
     def next_id(self) -> int:
@@ -90,10 +111,18 @@ class Database:
 
     def commit(self, writes: Iterable[Record]) -> None:
         """All of them or none, synced to disk."""
-        studies, trials = {}, {}  # each is written once, as it is now
-        with self._db as db:
+        studies, trials, rungs = {}, {}, {}  # each is written once, as it is now
+        with self._writing() as db:
             for write in writes:
                 match write:
+                    case SaveTrial(trial):
+                        trials[trial.study, trial.number] = trial
+                    case SaveStudy(study):
+                        studies[study.id] = study
+                    case SaveRung(study, name):
+                        rungs[study.id, name] = study
+                    case DropRungs(id):
+                        db.execute("DELETE FROM rungs WHERE study = ?", (id,))
                     case NewStudy(id, spec, submitter, runtime):
                         row = (
                             id,
@@ -114,10 +143,6 @@ class Database:
                     case SaveSpec(study):
                         changed = msgpack.encode(study.spec), study.id
                         db.execute("UPDATE studies SET spec = ? WHERE id = ?", changed)
-                    case SaveStudy(study):
-                        studies[study.id] = study
-                    case SaveTrial(trial):
-                        trials[trial.study, trial.number] = trial
                     case SaveReport(at, number, report):
                         db.executemany(
                             "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -137,22 +162,38 @@ class Database:
                             "DELETE FROM reports WHERE (study, trial, attempt, name) = (?,?,?,?)",
                             (at.study, at.trial, at.number, name),
                         )
-            db.executemany(
-                "INSERT OR REPLACE INTO progress VALUES (?, ?, ?)",
-                [(x.id, not x.progress.end, msgpack.encode(x.progress)) for x in studies.values()],
-            )
-            db.executemany(
-                "INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?)",
-                [(x.study, x.number, x.state, msgpack.encode(x)) for x in trials.values()],
-            )
+            for study in studies.values():
+                record = msgpack.encode(study.progress)
+                db.execute(_SAVE_STUDY, (study.id, not study.progress.end, record))
+            for trial in trials.values():
+                self._save(trial)
+            for (id, name), study in rungs.items():
+                if name in study.rungs:
+                    db.execute(_SAVE_RUNG, (id, name, msgpack.encode(study.rungs[name])))
+
+    def _save(self, trial: Trial) -> None:
+        """Most changes leave its state as it is, and so needn't write the index's page too."""
+        row = trial.study, trial.number, trial.state, msgpack.encode(trial)
+        update = "UPDATE trials SET record = ?4 WHERE study = ?1 AND number = ?2 AND state = ?3"
+        if not self._db.execute(update, row).rowcount:
+            self._db.execute(_SAVE_TRIAL, row)
+
+    def _writing(self) -> sqlite3.Connection:
+        if self._check and self._check.finding:
+            raise sqlite3.DatabaseError(f"the database is damaged ({self._check.finding})")
+        return self._db
 
     def remove_study(self, receipt: Receipt) -> None:
-        with self._db as db:
+        with self._writing() as db:
             db.execute("DELETE FROM studies WHERE id = ?", (receipt.study,))
             self._keep(receipt)
+        if self._check:
+            self._check.stop()  # a reader would keep the log from being emptied
         with contextlib.suppress(sqlite3.OperationalError):  # the log has copies of its pages
             self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
         self.reserve_room()
+        if self._check:
+            self._check.resume()
 
     def reserve_room(self) -> None:
         """SQLite writes its log over and over from the start, and stops reading it at zeros. With
@@ -179,17 +220,28 @@ class Database:
             self._db.execute(f"DELETE FROM receipts WHERE number < ? - {_MOST_RECEIPTS}", (number,))
 
     def study(self, id: int) -> Study | None:
-        return next(self._studies("WHERE id = ?", id), None)
+        return next(map(self._with_rungs, self._studies("WHERE id = ?", id)), None)
 
-    def study_named(self, name: str) -> Study | None:
-        return next(self._studies("WHERE name = ? ORDER BY id DESC LIMIT 1", name), None)
+    def id_named(self, name: str) -> int | None:
+        """Of the latest with that name."""
+        (id,) = self._db.execute("SELECT max(id) FROM studies WHERE name = ?", (name,)).fetchone()
+        return None if id is None else int(id)
 
     def studies_after(self, id: int) -> list[Study]:
-        """One page of them."""
+        """One page of them, to be shown: without their rungs."""
         return list(self._studies("WHERE id > ? ORDER BY id LIMIT ?", id, _PAGE))
 
     def live_studies(self) -> list[Study]:
-        studies = list(self._studies("WHERE live"))
+        return [self._with_rungs(study) for study in self._live_studies()]
+
+    def _with_rungs(self, study: Study) -> Study:
+        if study.spec.early_terminate:
+            rows = self._db.execute("SELECT name, costs FROM rungs WHERE study = ?", (study.id,))
+            study.rungs = {name: _costs(costs) for name, costs in rows}
+        return study
+
+    def _live_studies(self) -> list[Study]:
+        studies = list(self._studies("WHERE live ORDER BY study"))
         for study in studies:
             for trial in self.trials_in(study.id, ("waiting", "running", "paused")):
                 study.admit(trial)

@@ -6,6 +6,8 @@ import sqlite3
 from collections.abc import Iterator
 from urllib.parse import quote
 
+from msgspec import DecodeError, msgpack
+
 from hpd import failpoints
 from hpd.protocol.errors import Refusal
 
@@ -63,10 +65,19 @@ _STEPS = [
     CREATE TABLE notices (  -- studies that have ended, and whose on_end has yet to be started
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE
     );
+    CREATE TABLE rungs (
+        study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
+        name TEXT NOT NULL,
+        costs BLOB NOT NULL,  -- by trial
+        PRIMARY KEY (study, name)
+    );
+    CREATE INDEX live_studies ON progress (study) WHERE live;
     """,
 ]
 VERSION = len(_STEPS)
 LOG_SIZE = 8 * 2**20
+#: A larger database would delay the start if it were read in full first.
+_CHECKED_AT_ONCE = 8 * 2**20
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -95,8 +106,30 @@ def reading(path: str) -> Iterator[sqlite3.Connection]:
         yield db
 
 
-def inspect(path: str, has_studies: bool) -> int:
-    """Its version, which is 0 for a new one. Raises Refusal."""
+def suspicion(path: str) -> str:
+    """A file that is there once damage has been found after a start."""
+    return f"{path}-suspect"
+
+
+def is_checked_late(path: str) -> bool:
+    is_large = os.path.exists(path) and os.path.getsize(path) > _CHECKED_AT_ONCE
+    return is_large and not os.path.exists(suspicion(path))
+
+
+def find_damage(db: sqlite3.Connection) -> str | None:
+    """Reads every page."""
+    try:
+        finding: str = db.execute("PRAGMA quick_check(1)").fetchone()[0]
+    except sqlite3.DatabaseError as error:
+        if not is_damage(error):
+            raise
+        return str(error)
+    return None if finding == "ok" else finding.splitlines()[-1]
+
+
+def inspect(path: str, has_studies: bool, in_full: bool) -> int:
+    """Its version, which is 0 for a new one. Raises Refusal. One that is to be migrated is always
+    read in full."""
     if not os.path.exists(path) or not os.path.getsize(path):
         # SQLite would take it for new, and delete the log that may hold all that is left.
         has_log = os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal")
@@ -111,8 +144,8 @@ def inspect(path: str, has_studies: bool) -> int:
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise newer(path)
-        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-            raise damaged(path, finding.splitlines()[-1])
+        if (in_full or version < VERSION) and (finding := find_damage(db)):
+            raise damaged(path, finding)
     return version
 
 
@@ -134,10 +167,25 @@ def open_database(path: str, version: int) -> sqlite3.Connection:
         if version < VERSION:
             steps = "".join(_STEPS[version:])
             db.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION};")
+            if version < 3:
+                _move_rungs(db, path)
             failpoints.reach("migrating", db)
             db.commit()
         db.execute("SELECT 1 FROM studies").fetchone()  # which opens the log
+    with contextlib.suppress(OSError):
+        os.unlink(suspicion(path))
     return db
+
+
+def _move_rungs(db: sqlite3.Connection, path: str) -> None:
+    """They were a part of Progress."""
+    for study, record in db.execute("SELECT study, record FROM progress"):
+        try:
+            rungs = msgpack.decode(record).get("rungs", {})
+        except DecodeError as error:
+            raise damaged(path, error) from None
+        rows = [(study, name, msgpack.encode(costs)) for name, costs in rungs.items()]
+        db.executemany("INSERT INTO rungs VALUES (?, ?, ?)", rows)
 
 
 @contextlib.contextmanager
