@@ -6,11 +6,13 @@ attempts the larger of its lease and its use.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from hpd.core.needs import MIB
+from hpd.core.reasons import Obstacle
 from hpd.core.records import JOB, Lease, Share, Use
 from hpd.core.state import Reservation, State, Study
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
@@ -49,7 +51,9 @@ def use_by_attempt(card: Card) -> dict[AttemptId, int]:
     return dict(found)
 
 
-class CardAccount(Struct):
+class CardAccount(Struct, dict=True):
+    """Its sums are asked for by every waiting trial, so they are kept until a tenant is added."""
+
     card: Card
     tenants: list[Tenant] = []
     foreign: int = 0
@@ -58,35 +62,44 @@ class CardAccount(Struct):
     clearing: bool = False
     parked: dict[int, Tenant] = {}  # what waiting drivers keep, by study. It is not a lease
 
-    @property
+    @cached_property
     def usable(self) -> int:
         return max(self.card.capacity - self.foreign - self.kept_by_drivers, 0)
 
     @property
     def kept_by_drivers(self) -> int:
-        return sum(tenant.memory for tenant in self.parked.values())
+        return sum(tenant.memory for tenant in self.parked.values()) if self.parked else 0
 
     @property
     def is_idle(self) -> bool:
         return not self.tenants and not self.clearing
 
-    @property
+    @cached_property
     def is_taken(self) -> bool:
         return any(tenant.share and tenant.share.whole for tenant in self.tenants)
 
-    @property
+    @cached_property
     def leased(self) -> int:
         return self.usable if self.is_taken else sum(tenant.memory for tenant in self.tenants)
 
-    @property
+    @cached_property
     def free(self) -> int:
         if self.card.fault:
             return 0
         return max(self.usable - self.leased - HEADROOM * bool(self.tenants), 0)
 
-    @property
+    @cached_property
     def load(self) -> float:
         return sum(tenant.holder.busy for tenant in self.tenants)
+
+    @cached_property
+    def described(self) -> dict[str, Obstacle]:
+        """By kind, as far as `placement` has had to."""
+        return {}
+
+    def add(self, tenant: Tenant) -> None:
+        self.tenants.append(tenant)
+        self.__dict__.clear()
 
     @property
     def baseline(self) -> int:
@@ -126,7 +139,7 @@ class Account(Struct):
         for share in lease.cards:
             if account := self.cards.get(share.uuid):  # a restarted daemon may not manage it
                 memory = max(share.memory, use.gpu or 0)
-                account.tenants.append(Tenant(holder, memory, share))
+                account.add(Tenant(holder, memory, share))
                 if account.card.unified and not share.whole:
                     self.promised += memory - (use.gpu or 0)
 

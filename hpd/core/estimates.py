@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+from hpd.core.points import Point, flatten, point_of
 from hpd.core.records import Observation
 from hpd.core.regression import Fit
 
@@ -28,36 +29,28 @@ _KINDS = re.compile(
 _FLAT = 1.08
 _MOST_REMEMBERED = 64
 
-#: Positive numbers as their logarithms; all else as text.
-Point = dict[str, float | str]
 Feature = Callable[[Point], float]
+#: A point's kinds, and its sizes, which are NaN where they are not numbers.
+_Shape = tuple[list[float | str | None], list[float]]
 
 
 class Estimator:
     def __init__(self, observations: Iterable[Observation]) -> None:
         observations = list(observations)
         self.predictions: dict[int, int | None] = {}  # by trial
-        self._points = [_point(observation.params) for observation in observations]
+        self._points = [observation.point for observation in observations]
         self._peaks = [math.log(observation.peak) for observation in observations]
-        self._seen = {name: {point.get(name) for point in self._points} for name in self._points[0]}
-        self._ranges = {
-            name: (min(numbers), max(numbers))
-            for name, values in self._seen.items()
-            if (numbers := [value for value in values if isinstance(value, float)])
-        }
-        first = _flatten(observations[0].params)
+        first = flatten(observations[0].params)
         self._sizes = [name for name, x in first.items() if type(x) is int and _SIZES.search(name)]
         self._kinds = [name for name, x in first.items() if _is_kind(name, x)]
+        self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
+        self._shapes: dict[int, _Shape] = {}
         self._drivers: set[str] = set()
-        self._fit = Fit(self._points, self._peaks)
-        spread = max(self._peaks) - min(self._peaks)
-        self._scaling_margin = spread
+        self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
         if spread > math.log(_FLAT):
             self._find_drivers()
-            self._scaling_margin = max(
-                0.0,
-                *(peak - self._scaled(self._points[at], at) for at, peak in enumerate(self._peaks)),
-            )
+            misses = (x - self._scaled(self._shape_at(at), at) for at, x in enumerate(self._peaks))
+            self._scaling_margin = max(0.0, *misses)
 
     def predict_once(self, trial: int, params: Mapping[str, Any]) -> int | None:
         """A waiting trial is asked about at every event."""
@@ -69,14 +62,15 @@ class Estimator:
 
     def predict(self, params: Mapping[str, Any]) -> int | None:
         """None for a kind of trial that has not been seen, such as another model."""
-        point = _point(params)
+        point = point_of(params)
         for name in (*self._kinds, *self._drivers):
-            if isinstance(point.get(name), str) and point[name] not in self._seen[name]:
+            if isinstance(point.get(name), str) and point[name] not in self._seen(name):
                 return None
+        shape = self._shape(point)
         if not self._drivers:
             # Whatever made peaks differ is unexplained, but a margin must not exceed all of them.
-            ceiling = max(self._peaks) + min(self._excess(point, x) for x in self._points)
-            return _bytes(min(self._scaled(point) + self._scaling_margin, ceiling))
+            ceiling = max(self._peaks) + self._least_excess(shape)
+            return _bytes(min(self._scaled(shape) + self._scaling_margin, ceiling))
         inside, beyond = dict(point), 0.0
         for name in self._ranges.keys() & {*self._drivers, *self._sizes}:
             if isinstance(value := point.get(name), float):
@@ -85,28 +79,52 @@ class Estimator:
                 beyond += max(value - high, 0)
         fitted = self._fit(inside) + max(0.0, *self._fit.misses) + beyond
         if self._drivers <= {*self._sizes, *self._kinds}:
-            fitted = min(fitted, self._scaled(point) + self._scaling_margin)
+            fitted = min(fitted, self._scaled(shape) + self._scaling_margin)
         return _bytes(fitted)
 
-    def _scaled(self, point: Point, leave_out: int | None = None) -> float:
-        alike: list[float] = []
-        unlike: list[float] = []
-        for at, other in enumerate(self._points):
-            if at != leave_out:
-                bound = self._peaks[at] + self._excess(point, other)
-                is_alike = all(point.get(name) == other.get(name) for name in self._kinds)
-                (alike if is_alike else unlike).append(bound)
-        return min(alike) if alike else max(unlike)
+    def _seen(self, name: str) -> set[float | str | None]:
+        return {point.get(name) for point in self._points}
 
-    def _excess(self, point: Point, other: Point) -> float:
-        pairs = ((point.get(name), other.get(name)) for name in self._sizes)
-        return sum(max(a - b, 0) for a, b in pairs if isinstance(a, float) and isinstance(b, float))
+    def _shape(self, point: Point) -> _Shape:
+        sizes = [x if isinstance(x := point.get(name), float) else math.nan for name in self._sizes]
+        return [point.get(name) for name in self._kinds], sizes
+
+    def _shape_at(self, at: int) -> _Shape:
+        if at not in self._shapes:
+            self._shapes[at] = self._shape(self._points[at])
+        return self._shapes[at]
+
+    def _scaled(self, shape: _Shape, leave_out: int | None = None) -> float:
+        """The least bound that a trial of its kind gives, or else the highest of any."""
+        alike, unlike = math.inf, -math.inf
+        for at in self._ascending:
+            if self._peaks[at] >= alike:
+                break
+            if at != leave_out:
+                other = self._shape_at(at)
+                bound = self._peaks[at] + _excess(shape, other)
+                if shape[0] != other[0]:
+                    unlike = max(unlike, bound)
+                elif bound < alike:
+                    alike = bound
+        return alike if alike < math.inf else unlike
+
+    def _least_excess(self, shape: _Shape) -> float:
+        least = math.inf
+        for at in reversed(self._ascending):
+            if not (least := min(least, _excess(shape, self._shape_at(at)))):
+                break
+        return least
 
     def _find_drivers(self) -> None:
+        self._fit = Fit(self._points, self._peaks)
+        self._ranges: dict[str, tuple[float, float]] = {}
         plain: dict[Hashable, tuple[str, Feature]] = {}
-        for name, values in self._seen.items():
-            if name in self._ranges:
-                plain[name] = name, _number(name, self._ranges[name][0])
+        for name in self._points[0]:
+            values = self._seen(name)
+            if numbers := [value for value in values if isinstance(value, float)]:
+                self._ranges[name] = min(numbers), max(numbers)
+                plain[name] = name, _number(name, min(numbers))
             levels = sorted(value for value in values if isinstance(value, str))
             plain |= {(name, level): (name, _is(name, level)) for level in levels[:10]}
         candidates: dict[Hashable, Feature] = {key: feature for key, (_, feature) in plain.items()}
@@ -119,6 +137,14 @@ class Estimator:
                 # Memory is a fixed part plus products, which curves even in logarithms.
                 for at, other in enumerate(taken):
                     candidates["times", key, at] = _times(feature, other)
+
+
+def _excess(shape: _Shape, other: _Shape) -> float:
+    total = 0.0
+    for size, theirs in zip(shape[1], other[1], strict=True):
+        if size > theirs:
+            total += size - theirs
+    return total
 
 
 def _is_kind(name: str, value: object) -> bool:
@@ -135,28 +161,6 @@ def _is(name: str, level: str) -> Feature:
 
 def _times(one: Feature, other: Feature) -> Feature:
     return lambda point: one(point) * other(point)
-
-
-def _point(params: Mapping[str, Any]) -> Point:
-    return {
-        name: math.log(value) if type(value) in (int, float) and value > 0 else _level(value)
-        for name, value in _flatten(params).items()
-    }
-
-
-def _level(value: object) -> str:
-    return "negative" if isinstance(value, float) and value < 0 else repr(value)
-
-
-def _flatten(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in params.items():
-        flat |= (
-            _flatten(value, f"{prefix}{name}.")
-            if isinstance(value, dict)
-            else {prefix + name: value}
-        )
-    return flat
 
 
 def _bytes(logarithm: float) -> int:

@@ -38,7 +38,7 @@ def _of_nodes_caches(state: State) -> list[str]:
     if len(listed) != len(held) or set(listed) != held:
         found.append("the list of leases is stale")
     for node, book in state.books.items():
-        if book.draining == bool(state.drains) and book != accounting.draw_up(state, node):
+        if book.draining == bool(state.drains) and not _is_fresh(state, book):
             found.append(f"the books of {node} are stale")
     for need, refused in state.refused.items():
         for node, (book, reason) in refused.now.items():
@@ -48,6 +48,14 @@ def _of_nodes_caches(state: State) -> list[str]:
             if book is state.books.get(node) and reserve([book], 0, "", need):
                 found.append(f"a refusal to reserve on {node} is stale")
     return found
+
+
+def _is_fresh(state: State, book: accounting.Account) -> bool:
+    fresh = accounting.draw_up(state, book.machine.node)
+    return book == fresh and all(
+        (card.free, card.load) == (fresh.cards[uuid].free, fresh.cards[uuid].load)
+        for uuid, card in book.cards.items()
+    )
 
 
 def _of_filing(state: State) -> list[str]:

@@ -45,11 +45,14 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
     if need.gpus and account.machine.gpus.fault:
         return CardsUnreadable(account.machine.gpus.fault)
     cards = [x for uuid, x in account.cards.items() if need.pins is None or uuid in need.pins]
-    judged = [(card, obstacle(account, card, need)) for card in cards if need.gpus]
+    kinds = [obstacle(account, card, need) for card in cards] if need.gpus else []
+    judged = list(zip(cards, kinds, strict=False))
     fitting = [card for card, kind in judged if kind is None]
     if len(fitting) < need.gpus:
-        obstacles = tuple(_describe(account, card, kind) for card, kind in judged if kind)
-        most = max((card.card.capacity for card in account.cards.values()), default=0)
+        obstacles = tuple(
+            [x.described.get(kind) or _describe(account, x, kind) for x, kind in judged if kind]
+        )
+        most = max([card.capacity for card in account.machine.gpus.cards], default=0)
         return NeedsCards(need.gpus, min(need.memory, most or need.memory), need.mode, obstacles)
     chosen = _choose(fitting, need.gpus, rank or (lambda card: _rank(card, need)))
     shares = tuple(_share(card, need) for card in chosen)
@@ -209,7 +212,7 @@ def _choose(cards: list[CardAccount], count: int, rank: Rank) -> list[CardAccoun
 
 def _describe(account: Account, card: CardAccount, kind: str) -> Obstacle:
     kept = account.reservation
-    return Obstacle(
+    described = Obstacle(
         index=card.card.index,
         kind=kind,  # type: ignore[arg-type]
         free=card.free,
@@ -221,3 +224,6 @@ def _describe(account: Account, card: CardAccount, kind: str) -> Obstacle:
         foreign=card.foreign,
         detail=kept.label if kept and kind == "kept" else card.card.fault,
     )
+    if kind != "kept":  # which lasts only for a round
+        card.described[kind] = described
+    return described

@@ -2,10 +2,12 @@
 default, and any other change needs a migration."""
 
 import math
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from hpd.core.points import Point, point_of
 from hpd.protocol.attempts import Concluded, Ended, Pausing
 from hpd.protocol.code import Origin
 from hpd.protocol.machine import AttemptId
@@ -236,9 +238,13 @@ class Leader(Struct, frozen=True):
     costs: list[float]  # the values, signed so that lower is better
 
 
-class Observation(Struct, frozen=True):
+class Observation(Struct, frozen=True, dict=True):
     params: dict[str, Any]
     peak: int
+
+    @cached_property
+    def point(self) -> Point:
+        return point_of(self.params)
 
 
 class Footprint(Struct):

@@ -14,11 +14,12 @@ from hpd.protocol.spec import (
     Parameter,
     StudySpec,
 )
+from hpd.search import draws, recall
 from hpd.search.messages import Past
 from hpd.search.sampler import Search
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-METHODS = ["bayes", "random", "gp", "cmaes", "qmc", "nsga2"]
+METHODS = ["bayes", "gp", "cmaes", "qmc", "nsga2"]
 SPACE = [
     Parameter(("x",), FloatRange(-1, 1)),
     Parameter(("group", "lr"), FloatRange(1e-5, 1e-1, log=True)),
@@ -56,6 +57,10 @@ def test_values_keep_to_their_domains_and_a_rebuilt_search_goes_on_alike(method)
     trials = 16 if method == "gp" else 40
     drawn = run(method, trials)
     assert run(method, trials, rebuild=True) == drawn
+    check_domains(drawn)
+
+
+def check_domains(drawn):
     assert len({params["x"] for params in drawn[:4]}) == 4
     for params in drawn:
         assert -1 <= params["x"] <= 1
@@ -94,3 +99,45 @@ def test_methods_that_learn_come_to_avoid_what_fails(method):
         failed.append(x > -0.4)
         search.learn(Past(number, b"", True, None if failed[-1] else [-x], failed[-1]))
     assert statistics.mean(failed[trials // 2 :]) < 0.5  # at random, 0.7 would
+
+
+def test_draws_without_optuna_keep_to_their_distributions_and_tpe_can_learn_of_them():
+    spec = StudySpec("s", [], "bayes", [Objective("y")], SPACE, seed=0)
+    first = [draws.for_startup(spec, number) for number in range(2000)]
+    for drawn in [x.params for x in first], [draws.at_random(spec, x) for x in range(2000)]:
+        check_domains(drawn)
+        shares = [
+            (lambda p: p["x"] < -0.5, 1 / 4),
+            (lambda p: p["group"]["lr"] < 1e-4, 1 / 4),
+            (lambda p: p["layers"] == 3, 1 / 3),
+            (lambda p: p["shape"] is True, 1 / 3),
+            (lambda p: p["weighted"] == "b", 0.1),
+        ]
+        for holds, share in shares:
+            assert statistics.mean(map(holds, drawn)) == pytest.approx(share, abs=0.035)
+    search = Search(spec, b"")
+    for number, suggestion in enumerate(first[:100]):
+        search.learn(Past(number, suggestion.trial_memo, True, [suggestion.params["x"]]))
+    assert statistics.median(search.suggest().params["x"] for _ in range(5)) < -0.4
+
+
+def test_tpe_forgets_all_but_the_latest_and_the_best_and_is_still_rebuilt_alike(monkeypatch):
+    for name, value in {"LATEST": 15, "BEST": 4, "STRIDE": 5}.items():
+        monkeypatch.setattr(recall, name, value)
+    assert run("bayes", 50, SPACE[:2], rebuild=True) == run("bayes", 50, SPACE[:2])
+    spec = StudySpec("s", [], "bayes", [Objective("y", "maximize")], SPACE[:2], seed=0)
+    search = Search(spec, b"")
+    for number in range(100):
+        search.suggest()
+        if number != 50:
+            search.learn(Past(number, b"", True, [-number]))
+    assert [x.value for x in search.prepare().trials] == [
+        0,
+        -1,
+        -2,
+        -3,
+        None,
+        *range(-85, -100, -1),
+    ]
+    search.learn(Past(50, b"", True, [1]))
+    assert [x.value for x in search.prepare().trials][:5] == [0, -1, -2, 1, -85]

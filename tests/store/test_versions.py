@@ -1,5 +1,6 @@
 """What each version has stored opens whole, and what cannot be trusted is left alone."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -8,8 +9,12 @@ import sqlite3
 import pytest
 from msgspec import msgpack
 
+from hpd.core.actions import SaveStudy
+from hpd.protocol.home import Home
+from hpd.store.database import Database
 from hpd.store.schema import VERSION
 from tests.store.make_fixture import HOMES, SCRIPT, shown
+from tests.support.bench import is_alive, until
 
 
 def restore(bench, version):
@@ -117,3 +122,52 @@ def test_the_log_of_a_refused_database_is_left_too(hpd):
     before = [file.read_bytes() for file in files]
     assert "newer hpd" in hpd.run("hpd", "start", status=2).stderr
     assert [file.read_bytes() for file in files] == before
+
+
+def test_damage_in_a_large_database_is_found_after_the_start_and_then_refused(hpd):
+    hpd.study("")
+    hpd.run("hpd", "stop")
+    database = hpd.home / "hpd.db"
+    run(database, "REPLACE INTO code VALUES (1, zeroblob(9000000))")
+    sound = database.read_bytes()
+    with open(database, "r+b") as file:
+        file.seek(-20 * 4096, os.SEEK_END)
+        file.write(bytes(4096))
+    before = database.read_bytes()
+    hpd.start()
+    until(lambda: "is damaged" in (hpd.home / "hpd.log").read_text())
+    assert "damaged" in hpd.run("hpd", "doctor", status=1).stdout
+    daemon, client = hpd.daemon(), hpd.spawn("hpctl", "extend", "1", "--trials=1")
+    until(lambda: not is_alive(daemon.pid))
+    client.kill()
+    client.communicate()
+    assert "damaged" in hpd.run("hpd", "start", status=2).stderr
+    assert database.read_bytes() == before
+
+    for suffix in ("-wal", "-shm"):
+        (hpd.home / f"hpd.db{suffix}").unlink(missing_ok=True)
+    database.write_bytes(sound)
+    (hpd.home / "hpd.log").unlink()  # with the traceback of the refused write
+    hpd.start()
+    assert not (hpd.home / "hpd.db-suspect").exists()
+
+
+def test_rungs_are_carried_over_from_an_older_version(bench):
+    restore(bench, 2)
+    path, rungs = bench.home / "hpd.db", {"0 1": {7: 0.5, 2: 0.25}}
+    [(spec, progress)] = bench.query(
+        "SELECT spec, record FROM studies JOIN progress ON id = study WHERE id = 1"
+    )
+    rule = {"early_terminate": {"type": "asha", "min_iter": 1, "rungs": [1]}}
+    run(
+        path,
+        "UPDATE studies SET spec = ? WHERE id = 1",
+        (msgpack.encode(msgpack.decode(spec) | rule),),
+    )
+    progress = msgpack.encode(msgpack.decode(progress) | {"rungs": rungs})
+    run(path, "UPDATE progress SET record = ? WHERE study = 1", (progress,))
+    for _ in range(2):
+        with contextlib.closing(Database(Home(str(bench.home)))) as db:
+            study = db.study(1)
+            assert repr(study.rungs) == repr(rungs)  # in order, since the oldest is dropped first
+            db.commit([SaveStudy(study)])
