@@ -179,9 +179,15 @@ def accounts(state: State) -> dict[str, Account]:
 
 def account_of(state: State, node: str) -> Account:
     book = state.books.get(node)
-    if book is None or book.draining != bool(state.drains):
+    if book is None or not is_current(state, book):
         book = state.books[node] = draw_up(state, node)
     return book
+
+
+def is_current(state: State, book: Account) -> bool:
+    """Any other change drops it from `state.books`."""
+    is_as_seen = book.machine is state.machines.get(book.machine.node)
+    return is_as_seen and book.draining == bool(state.drains)
 
 
 def draw_up(state: State, node: str) -> Account:

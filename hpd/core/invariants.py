@@ -25,7 +25,12 @@ def violations(state: State) -> list[str]:
             is_shared = len(here) > 1 and (card.single_process or any(x.whole for x in here))
             if is_shared or sum(share.memory for share in here) > card.capacity:
                 found.append(f"GPU {card.index} is over-leased on {node}")
-    return found + _of_nodes_caches(state) + _of_filing(state)
+    return found
+
+
+def stale_caches(state: State) -> list[str]:
+    """Works out afresh all that the state keeps to spare work."""
+    return _of_nodes_caches(state) + _of_filing(state)
 
 
 def _of_nodes_caches(state: State) -> list[str]:
@@ -38,7 +43,7 @@ def _of_nodes_caches(state: State) -> list[str]:
     if len(listed) != len(held) or set(listed) != held:
         found.append("the list of leases is stale")
     for node, book in state.books.items():
-        if book.draining == bool(state.drains) and not _is_fresh(state, book):
+        if accounting.is_current(state, book) and not _is_fresh(state, book):
             found.append(f"the books of {node} are stale")
     for need, refused in state.refused.items():
         for node, (book, reason) in refused.now.items():

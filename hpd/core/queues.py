@@ -104,4 +104,5 @@ def part_of_pool(state: State, study: Study) -> float:
             size = state.sizes.get(lease.node, {}).get(share.uuid) or 2**62
             cards += 1 if share.whole else share.memory / size
     all_cards = max(sum(map(len, state.sizes.values())), 1)
-    return round(max(cards / all_cards, cores / sum(x.cpus for x in state.machines.values())), 2)
+    all_cores = max(sum(machine.cpus for machine in state.machines.values()), 1)
+    return round(max(cards / all_cards, cores / all_cores), 2)

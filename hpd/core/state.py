@@ -231,12 +231,12 @@ class State:
     def see(self, machine: Machine) -> None:
         node, before = machine.node, self.machines.get(machine.node)
         sizes = {card.uuid: card.capacity for card in machine.gpus.cards}
-        if before is None or before.cpus != machine.cpus or sizes != self.sizes[node]:
+        if before is None or before.cpus != machine.cpus or sizes != self.sizes.get(node):
             for study, _, _ in self.leases():
                 study.part = None
                 self.loosen(study)
         self.machines[node], self.sizes[node] = machine, sizes
-        self.books.pop(node, None)
+        self.books.pop(node, None)  # even the same figures say more at a later time
 
     def loosen(self, study: Study) -> None:
         """Takes it out of its queue, with the reasons that it had there."""

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.growth_pool import GIB, Pool, spec_of
 from hpd.core import accounting, events, queues, refusals, scheduler
-from hpd.core.invariants import violations
+from hpd.core.invariants import stale_caches, violations
 from hpd.core.state import State
 from hpd.protocol.spec import Resources
 
@@ -14,7 +14,7 @@ from hpd.protocol.spec import Resources
 class CheckedPool(Pool):
     def post(self, event):
         super().post(event)
-        assert violations(self.state) == []
+        assert violations(self.state) + stale_caches(self.state) == []
 
 
 def run(seed, kind=CheckedPool):
@@ -76,6 +76,11 @@ def _lower_one_that_waits(pool):
     pool.post(events.PriorityAsked(pool.state.studies[4], -1))
 
 
+def _lose_one(pool):
+    pool.post(events.PauseAsked(pool.state.studies[1]))
+    pool.post(events.Lost(next(iter(pool.running)), "", blameless=True))
+
+
 def _keeping_the_books(change):
     def broken(state, *arguments):
         books = dict(state.books)
@@ -88,7 +93,7 @@ def _keeping_the_books(change):
 @pytest.mark.parametrize(
     ("patch", "act", "complaint"),
     [
-        ((State, "see", _keeping_the_books(State.see)), lambda x: x.look("node-0"), "books of"),
+        ((State, "release", _keeping_the_books(State.release)), _lose_one, "books of"),
         ((State, "release", lambda *_: None), Pool.end_one, "list of leases is stale"),
         ((scheduler, "_concerned", lambda *_: []), _lower_one_that_waits, "filed wrongly"),
     ],
@@ -99,4 +104,4 @@ def test_a_stale_cache_is_noticed(monkeypatch, patch, act, complaint):
     pool.queue_jobs(3, 1)
     monkeypatch.setattr(*patch)
     act(pool)
-    assert complaint in "\n".join(violations(pool.state))
+    assert complaint in "\n".join(stale_caches(pool.state))

@@ -28,7 +28,8 @@ def after_each_event(world):
     assert {t.attempt_id for _, t, _ in state.leases() if t} == set(world.processes), (
         "a trial is lost"
     )
-    if world.scheduled:
+    if world.scheduled:  # which is when the caches are used
+        assert not invariants.stale_caches(state), invariants.stale_caches(state)
         if state.reservation:
             assert state.clearing or any(state.leases()), "a reservation waits for someone else"
         else:
