@@ -18,13 +18,14 @@ import sys
 import termios
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness import daemon
 from hpctl.phrases import ended
 from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetStudy, Studies
+from hpd.protocol.messages import GetPool, GetStudy, Pool, Studies
 
 STUDY = {
     "command": "python train.py",
@@ -71,19 +72,43 @@ def top(is_sorted: bool) -> Iterator[tuple[psutil.Process, Callable[[float], byt
         os.close(ours)
 
 
-def rate(wait: Callable[[float], object], seconds: float) -> float:
-    before, began = trials_ended(), time.monotonic()
-    wait(seconds)
-    return (trials_ended() - before) / (time.monotonic() - began)
+class Stretch(NamedTuple):
+    rate: float  # trials a second
+    daemon: float  # seconds of its processor time for each trial
+    top: float  # the part of a core that it took
 
 
-def stretch(kind: str, seconds: float) -> tuple[float, float]:
-    """Trials a second, and the part of a core that `top` took."""
-    if kind == "closed":
-        return rate(time.sleep, seconds), 0
-    with top(kind == "sorted") as (process, read):
-        process.cpu_percent()
-        return rate(read, seconds), process.cpu_percent() / 100
+def stretch(kind: str, seconds: float) -> Stretch:
+    processes = [psutil.Process(ask(GetPool(), Pool).pool.pid)]
+
+    def counters() -> list[float]:
+        return [time.monotonic(), trials_ended(), *(sum(x.cpu_times()[:2]) for x in processes)]
+
+    with contextlib.ExitStack() as stack:
+        wait: Callable[[float], object] = time.sleep
+        if kind != "closed":
+            process, wait = stack.enter_context(top(kind == "sorted"))
+            processes.append(process)
+        before = counters()
+        wait(seconds)
+        took, trials, daemons, *tops = (b - a for a, b in zip(before, counters(), strict=True))
+    return Stretch(trials / took, daemons / trials, sum(tops) / took)
+
+
+def report(results: dict[str, list[Stretch]]) -> None:
+    def spread(values: list[float], digits: int) -> str:
+        figures = statistics.median(values), min(values), max(values)
+        return "{} ({} to {})".format(*(f"{x:.{digits}f}" for x in figures))
+
+    print(f"closed: {spread([x.rate for x in results['closed']], 0)} trials a second")
+    for kind in ("open", "sorted"):
+        pairs = list(zip(results[kind], results["closed"], strict=True))
+        print(
+            f"{kind} / closed: trial rate {spread([a.rate / b.rate for a, b in pairs], 3)}, "
+            f"daemon's time for each trial {spread([a.daemon / b.daemon for a, b in pairs], 3)}; "
+            f"top took {statistics.mean(x.top for x in results[kind]):.1%} of a core",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -93,7 +118,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of each stretch")
     options = parser.parse_args()
     kinds = ["closed", "open", "sorted"]
-    results: dict[str, list[tuple[float, float]]] = {kind: [] for kind in kinds}
+    results: dict[str, list[Stretch]] = {kind: [] for kind in kinds}
     with daemon("--gpus=none") as workspace:
         os.environ["HPD_HOME"] = str(workspace.folder / "home")
         (workspace.folder / "train.py").write_text(SCRIPT)
@@ -104,16 +129,10 @@ def main() -> None:
         for round in range(options.rounds):
             for kind in kinds[round % 3 :] + kinds[: round % 3]:
                 results[kind].append(stretch(kind, options.seconds))
-        print(f"{options.rounds} rounds, from {options.trials} to {trials_ended()} trials")
-    rates = [rate for rate, _ in results["closed"]]
-    print(f"closed: {statistics.median(rates):.0f} trials/s ({min(rates):.0f} to {max(rates):.0f})")
-    for kind in kinds[1:]:
-        ratios = [mine / base for (mine, _), base in zip(results[kind], rates, strict=True)]
         print(
-            f"{kind} / closed: median {statistics.median(ratios):.3f} "
-            f"({min(ratios):.3f} to {max(ratios):.3f}); "
-            f"top took {statistics.mean(cpu for _, cpu in results[kind]):.1%} of a core"
+            f"{options.rounds} rounds, from {options.trials} to {trials_ended()} trials; medians:"
         )
+        report(results)
 
 
 if __name__ == "__main__":
