@@ -132,8 +132,7 @@ def test_each_help_has_examples_that_the_command_takes():
         examples = list(our_commands(re.sub(r"(?m)^\|.*", "", lines)))
         for words in examples:
             check(words, is_whole=True)
-        if path[0] == "hpctl":
-            assert any(tuple(words[: len(path)]) == path for words in examples), path
+        assert any(tuple(words[: len(path)]) == path for words in examples), path
 
 
 def test_the_version_and_a_mistyped_command(bench):
