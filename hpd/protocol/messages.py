@@ -50,7 +50,7 @@ class Submit(_Request):
 
 
 class Watch(_Request):
-    """Answered at once and at each change, for as long as the connection lasts."""
+    """Answered at once and then each second, for as long as the connection lasts."""
 
     focus: Focus
 

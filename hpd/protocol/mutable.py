@@ -12,13 +12,6 @@ _FIXED = re.compile(
     re.IGNORECASE,
 )
 _RATES = re.compile(r"(^|_)lr($|_(?!sched))|learning_rate|step_size|decay|drop", re.IGNORECASE)
-#: A Trainer works out its position in the data from these, so a change derails a resumed run.
-NEVER_FOR_A_TRAINER = (
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "num_train_epochs",
-    "max_steps",
-)
 
 
 def looks_fixed(name: str) -> bool:

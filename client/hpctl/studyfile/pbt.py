@@ -6,8 +6,9 @@ from hpctl.studyfile.initial import read_initial
 from hpctl.studyfile.keys import Keys
 from hpctl.studyfile.node import Node, shorten
 from hpctl.studyfile.parameters import no_such_parameter
-from hpd.protocol.mutable import NEVER_FOR_A_TRAINER, looks_fixed
+from hpd.protocol.mutable import looks_fixed
 from hpd.protocol.spec import Constant, Parameter, Pbt
+from hpd.trial.facts import POSITIONING
 
 SYNONYMS = {
     "population": "population_size pop_size n_population num_members members",
@@ -107,7 +108,7 @@ def _varying(parameters: Sequence[Parameter]) -> list[Parameter]:
 
 
 def _is_never_mutable(parameter: Parameter) -> bool:
-    return parameter.name.rpartition(".")[2] in NEVER_FOR_A_TRAINER
+    return parameter.name.rpartition(".")[2] in POSITIONING
 
 
 def _mutable(node: Node, parameters: Sequence[Parameter]) -> list[Parameter]:

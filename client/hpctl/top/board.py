@@ -62,6 +62,7 @@ class Board:
         if update.study != self.study_id:
             self._turn_to(update.study)
         self._nodes.update(card.node for card in update.pool.cards)
+        self._nodes.update(node.name for node in update.pool.nodes)
         self._nodes.update(x.node for row in update.trials for x in row.trial.attempts)
         self._take_trials(update)
         is_untouched = self.is_roaming and self.pinned is None and not self.focus.everything

@@ -78,7 +78,10 @@ def draw_cards(board: Board, width: int, height: int, remedy: str = "press g") -
         ]
     )
     note = ink(f"{hidden} more: {remedy}", WARN) if hidden else cards.LEGEND if pool.cards else []
-    alarm = wrap(f"✗ {pool.disk_fault}", width - 2, BAD + BOLD)[:2] if pool.disk_fault else []
+    faults = [pool.disk_fault, pool.cluster_fault]
+    faults += [f"node {x.name}: {x.fault}" for x in pool.nodes if x.fault and board.has_nodes]
+    trouble = "; ".join(filter(None, faults))
+    alarm = wrap(f"✗ {trouble}", width - 2, BAD + BOLD)[:2] if trouble else []
     return [rule(title, note, width), *(ink(" ") + line for line in (*lines, *alarm))]
 
 

@@ -16,15 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, durable, leaving, saving, search
+from hpd.trial.facts import POSITIONING
 from hpd.trial.hooks import retuning
 
 #: Written last, once the rest of a checkpoint is synced.
 MARK = "hpd-complete.json"
 #: A checkpoint is of no use to a run that differs in these.
-_SHAPING = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
-    *("max_steps", "world_size"),
-)
+_SHAPING = (*POSITIONING, "world_size")
 _TUNING = ("learning_rate", "weight_decay", "warmup_steps", "seed")
 
 current: Training | None = None

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from hpd.trial import channel
+from hpd.trial.facts import POSITIONING
 
 KNOWN = ("AsyncHyperBandScheduler", "MedianStoppingRule", "PopulationBasedTraining")
 #: A Trainer works out its position in the data from these, or they shape its checkpoint.
-_FIXED = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "num_train_epochs"),
-    *("max_steps", "seed", "optim", "lr_scheduler_type"),
-)
+_FIXED = (*POSITIONING, "seed", "optim", "lr_scheduler_type")
 _DRAWS = 500
 
 
