@@ -156,7 +156,7 @@ def _table(results: dict[str, Bests], optunas: Bests) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("--seeds", type=int, default=100, help="for each function")
-    parser.add_argument("--real-seeds", type=int, default=15, help="through the daemon; 0 for none")
+    parser.add_argument("--real-seeds", type=int, default=25, help="through the daemon; 0 for none")
     parser.add_argument("--trials", type=int, default=TRIALS, help="in each search")
     options = parser.parse_args()
     if options.seeds < 2 or options.real_seeds < 0 or options.trials < IN_FLIGHT:

@@ -90,6 +90,8 @@ def main() -> None:
             f"{SLOTS} slots, scale {options.scale:g}, {(time.monotonic() - began) / 60:.1f} "
             f"minutes; the load average was {load:.1f} at the start."
         )
+        if load > 0.5:
+            print("Other work flatters hpd, as Ray's workers lower their own priority.")
 
 
 if __name__ == "__main__":

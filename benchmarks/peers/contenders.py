@@ -103,8 +103,8 @@ def ray_tune(work: Work, how: str, env: Env = NO_LOG_FILES) -> Run:
         return drive(workspace, work, "ray_tune.py", how, *inside.prefix)
 
 
-def optuna(work: Work, how: str) -> Run:
-    with scratch(work, ONE_SLOT) as workspace:
+def optuna(work: Work, how: str, threads: int = 1) -> Run:
+    with scratch(work, ONE_SLOT | {"OMP_NUM_THREADS": str(threads)}) as workspace:
         return drive(workspace, work, "optuna_study.py", how)
 
 
@@ -135,6 +135,10 @@ CONTENDERS: dict[str, tuple[str, Callable[..., Run]]] = {
         functools.partial(ray_tune, how="reuse", env={}),
     ),
     "optuna": ("Optuna in one process†", functools.partial(optuna, how="one")),
+    "optuna-threads": (
+        "Optuna in one process, with torch on both cores†",
+        functools.partial(optuna, how="one", threads=SLOTS),
+    ),
     "optuna-workers": ("Optuna in two workers†", functools.partial(optuna, how="workers")),
     "optuna-subprocess": (
         "Optuna with subprocesses",

@@ -36,7 +36,7 @@ def ray(window: float) -> list[list[float]]:
     """A head node without the dashboard, and with no driver attached."""
     with contenders.island() as inside:
         env = contenders.NO_LOG_FILES | inside.env | {"RAY_ADDRESS": inside.address}
-        inside.start_head(f"--num-cpus={SLOTS}", "--num-gpus=0")
+        inside.start_head(f"--num-cpus={SLOTS}", "--num-gpus=0", env=contenders.ONE_SLOT)
         fresh = _watch(inside.processes, window)
         with contenders.scratch(_STUDY, env) as workspace:
             contenders.drive(workspace, _STUDY, "ray_tune.py", "isolated", *inside.prefix)

@@ -39,7 +39,7 @@ def _run(who: str, count: float, *more: object, **work: object) -> Run:
 
 
 def torch(scale: float) -> Row:
-    counts = {"hpd": 150, "ray": 6, "optuna-subprocess": 6, "fork": 150}
+    counts = {"hpd": 100, "ray": 6, "optuna-subprocess": 6, "fork": 100}
 
     def measure(who: str) -> list[list[float]]:
         run = _run(who, counts[who] * scale, imports=TORCH)
@@ -50,7 +50,7 @@ def torch(scale: float) -> Row:
         Figure("a trial that imports torch and `Trainer`, steady state", "ms", targets),
         Figure("the one-off import: from nothing running until such a trial is past it", "s"),
     ]
-    return Row(figures, list(counts), measure)
+    return Row(figures, list(counts), measure, once=("optuna-subprocess",))
 
 
 def empty(scale: float) -> Row:
@@ -61,6 +61,7 @@ def empty(scale: float) -> Row:
         [Figure("empty Python trials a second", "/s", targets)],
         list(counts),
         lambda who: [[1 / _run(who, counts[who] * scale).cost()]],
+        once=("ray", "ray-reuse-logs"),
     )
 
 
@@ -134,16 +135,15 @@ def demo(scale: float) -> Row:
 
     def measure(who: str) -> list[list[float]]:
         run = CONTENDERS[who][1](work)
-        for stamp in run.stamps:
+        for stamp in run.stamps if who != "optuna-threads" else []:  # threads may round otherwise
             if abs(errors.setdefault(stamp.argument, stamp.loss) - stamp.loss) > 1e-9:
                 raise SystemExit(f"Trial {stamp.argument} came out differently under {who}.")
         return [[run.finished - run.started]]
 
-    slow = ("ray", "optuna-subprocess")
-    peers = ["ray-reuse", "optuna", "optuna-workers", *slow]
+    peers = ("ray", "ray-reuse", "optuna", "optuna-threads", "optuna-workers", "optuna-subprocess")
     targets = {who: ("under", 1) for who in peers if who != "optuna-workers"}
     title = f"the demo study, the same {len(points)} trials, start to finish"
-    return Row([Figure(title, "s", targets)], ["hpd", *peers], measure, once=slow)
+    return Row([Figure(title, "s", targets)], ["hpd", *peers], measure, once=peers)
 
 
 def search_quality(scale: float) -> Row:
