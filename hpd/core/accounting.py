@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hpd.core.needs import MIB
 from hpd.core.reasons import Obstacle
 from hpd.core.records import JOB, Lease, Share, Use
-from hpd.core.state import Reservation, State, Study
+from hpd.core.state import Build, Reservation, State, Study
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
@@ -119,6 +119,7 @@ class Account(Struct):
     reservation: Reservation | None = None
     draining: bool = False
     parked: dict[int, Holder] = {}  # the RAM of waiting drivers, by study. It is in use, not leased
+    builds: dict[str, Build] = {}  # of all nodes
 
     @property
     def free_cpus(self) -> float:
@@ -169,7 +170,9 @@ class Account(Struct):
         returned = sum(holder.ram_in_use for holder in self.holders)
         cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
         machine = replace(machine, available=machine.available + returned)
-        return Account(machine, cards, draining=self.draining, parked=self.parked)
+        return Account(
+            machine, cards, draining=self.draining, parked=self.parked, builds=self.builds
+        )
 
 
 def accounts(state: State) -> dict[str, Account]:
@@ -193,7 +196,7 @@ def is_current(state: State, book: Account) -> bool:
 def draw_up(state: State, node: str) -> Account:
     machine, is_sighted = state.machines[node], node in state.sighted
     cards = {card.uuid: CardAccount(card) for card in machine.gpus.cards}
-    book = Account(machine, cards, draining=bool(state.drains))
+    book = Account(machine, cards, draining=bool(state.drains), builds=state.builds)
     labels, waiting = {}, []
     for study, trial, lease in state.leases(node):
         if trial is None:

@@ -15,7 +15,9 @@ MOST_TRIALS = 2**62
 
 def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     """The spec with its defaults filled in, `seed` among them. Raises Refusal."""
-    machines = list(state.machines.values())
+    machines = [machine for machine in state.machines.values() if machine.cpus]
+    if not machines:
+        raise Refusal("No node of the cluster offers a core yet. See why with: hpctl gpus")
     if (spec.method == "pbt") != (spec.pbt is not None) or (spec.pbt and not spec.objectives):
         raise Refusal(
             "`method: pbt` needs a `pbt` key and a metric, and the other methods take none."
@@ -24,9 +26,8 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     if ask.gpus is None:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
     ask = replace(ask, ranks=ranks_for(spec.command, ask))
-    objections = [never_fits(machine, ask) for machine in machines]
-    if all(objections):
-        raise Refusal(f"This study can never run here: {objections[0]}")
+    if why := objection(state, ask):
+        raise Refusal(f"This study can never run here: {why}")
     budget_of(spec)
     return replace(spec, resources=ask, seed=seed if spec.seed is None else spec.seed)
 
@@ -43,15 +44,27 @@ def varies(spec: StudySpec) -> bool:
     return not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
 
 
-def never_fits(machine: Machine, ask: Resources) -> str | None:
+def objection(state: State, ask: Resources) -> str | None:
+    """Why no node could ever meet it. One that has left doesn't count."""
+    machines = [machine for machine in state.machines.values() if machine.cpus]
+    if not machines or not all(_never_fits(machine, ask, "") for machine in machines):
+        return None
+    if len(machines) == 1:
+        return _never_fits(machines[0], ask, "the pool")
+    best = max(machines, key=lambda x: (min(len(x.gpus.cards), ask.gpus or 0), x.cpus, x.memory))
+    why = _never_fits(best, ask, f"node {best.node}")
+    return f"a trial stays on one node, and none has all that it asks for. For one, {why}"
+
+
+def _never_fits(machine: Machine, ask: Resources, where: str) -> str | None:
     if ask.cpus > machine.cpus:
         return (
-            f"a trial asks for {counted(ask.cpus, 'core')}, and the pool has {machine.cpus}. "
+            f"a trial asks for {counted(ask.cpus, 'core')}, and {where} has {machine.cpus}. "
             "Lower `cpus`, or restart the daemon with a larger --cpus."
         )
     if isinstance(ask.memory, int) and ask.memory > machine.memory:
         return (
-            f"a trial asks for {format_size(ask.memory)} of RAM, and the pool has "
+            f"a trial asks for {format_size(ask.memory)} of RAM, and {where} has "
             f"{format_size(machine.memory)}. Lower `memory`."
         )
     cards = [card for card in machine.gpus.cards if not card.disabled]
@@ -62,7 +75,7 @@ def never_fits(machine: Machine, ask: Resources) -> str | None:
         cause = machine.gpus.absent or "; ".join(disabled)
         why = f" ({cause})" if cause else ""
         return (
-            f"a trial asks for {counted(ask.gpus, 'GPU')}, and the pool has {len(cards)}{why}. "
+            f"a trial asks for {counted(ask.gpus, 'GPU')}, and {where} has {len(cards)}{why}. "
             f"Set `gpus` to {len(cards)}{' or fewer' if cards else ''}."
         )
     if isinstance(ask.gpu_memory, int) and all(card.total for card in cards):
@@ -70,6 +83,6 @@ def never_fits(machine: Machine, ask: Resources) -> str | None:
         if ask.gpu_memory > room:
             return (
                 f"a trial asks for {format_size(ask.gpu_memory)} on {counted(ask.gpus, 'GPU')}, "
-                f"and the most that the pool offers is {format_size(room)}. Lower `gpu_memory`."
+                f"and the most that {where} offers is {format_size(room)}. Lower `gpu_memory`."
             )
     return None

@@ -6,7 +6,7 @@ from hpd.core import accounting, drivers, results
 from hpd.core.accounting import Account
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Stop
 from hpd.core.needs import Need, need_of, need_to_return
-from hpd.core.placement import place
+from hpd.core.nodes import place
 from hpd.core.records import JOB, Lease, Running
 from hpd.core.state import State, Study
 from hpd.protocol.units import format_size

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from hpd.core import requests, results
 from hpd.core.actions import Action, DropRungs, Inform, SaveSpec, SaveStudy, SaveTrial, Stop
-from hpd.core.admission import never_fits
+from hpd.core.admission import objection
 from hpd.core.records import (
     JOB,
     Cancelled,
@@ -136,9 +136,8 @@ def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float)
     attempt.lease = Lease(attempt.lease.node, (), 0.0, 0)
     attempt.use.gpu = None
     state.hold(study, job)
-    objections = [never_fits(x, study.spec.resources) for x in state.machines.values()]
-    if all(objections):
-        actions += give_up(study, f"its resources_per_trial can never be met: {objections[0]}")
+    if why := objection(state, study.spec.resources):
+        actions += give_up(study, f"its resources_per_trial can never be met: {why}")
     return actions
 
 

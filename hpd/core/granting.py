@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from hpd.core import accounting, queues, results
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
-from hpd.core.admission import never_fits
+from hpd.core.admission import objection
 from hpd.core.needs import Need, need_of, need_to_return
-from hpd.core.placement import place, place_on, ram_for
+from hpd.core.placement import place_on, ram_for
 from hpd.core.reasons import Closed, InLine, NeverFits, Reason
 from hpd.core.records import JOB, Attempt, Lease, Running, Trial, Use
 from hpd.core.refusals import Refusals
@@ -131,10 +131,8 @@ class _Round:
         return False
 
     def _never_fits(self, study: Study, trial: Trial | None) -> NeverFits | None:
-        ask = study.spec_of(trial).resources
-        objections = (never_fits(machine, ask) for machine in self._state.machines.values())
-        first = next(objections)
-        return NeverFits(first) if first and all(objections) else None
+        why = objection(self._state, study.spec_of(trial).resources)
+        return NeverFits(why) if why else None
 
     def _pause_of_driver(self, study: Study) -> Closed | None:
         driver, job = study.progress.driver, study.running.get(JOB)
@@ -161,7 +159,7 @@ class _Round:
             return False
         account = self._books[driver.lease.node]
         need = need_to_return(study, accounting.parked_by([account], study.id))
-        lease = place([account], need)
+        lease = place_on(account, need)
         if not isinstance(lease, Lease):
             study.blocked = lease
             self._reserve(study, job, need)

@@ -12,6 +12,8 @@ from hpd.core.state import State, Study
 def violations(state: State) -> list[str]:
     found = [f"study {x.id} {text}" for x in state.studies.values() for text in _of_study(x)]
     for node, machine in state.machines.items():
+        if machine.away and not machine.memory:  # what it has is not known
+            continue
         leases: list[Lease] = [lease for _, _, lease in state.leases(node)]
         if sum(lease.cpus for lease in leases) > machine.cpus + 1e-6:
             found.append(f"cores are over-leased on {node}")

@@ -43,7 +43,7 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
 
 def resumption(trial: Trial, path: str, step: int) -> Resumption:
     metrics: dict[str, Series] = {name: replace(series) for name, series in trial.metrics.items()}
-    return Resumption(path, step, metrics)
+    return Resumption(path, step, metrics, trial.attempts[-1].lease.node)
 
 
 def take_report(study: Study, trial: Trial, step: int | None) -> None:

@@ -15,9 +15,8 @@ from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note, Usage
 from hpd.protocol.machine import Card
 from hpd.protocol.spec import Constant
+from hpd.trial.facts import CONTEXT
 
-#: A CUDA context and libraries' buffers, which torch's own figure leaves out.
-CONTEXT = 500 * MIB
 #: Seconds for which a peak must stand after an evaluation. One that comes before any training, as
 #: a baseline, is followed at once by growth.
 _SETTLING = 1.0

@@ -12,6 +12,7 @@ from hpd.core.state import Study
 MIB = 2**20
 #: With less than this, a card cannot even hold a CUDA context.
 LEAST_USEFUL = 512 * MIB
+ALL_RAM = 2**62
 
 
 class Need(Struct, frozen=True):
@@ -27,6 +28,8 @@ class Need(Struct, frozen=True):
     study: int = -1  # only if it has a driver, whose memory is then its own
     finishes: bool = False  # it is for a search whose driver is running, which a drain lets end
     pins: tuple[str, ...] | None = None  # for a driver that returns: the cards that it has open
+    near: str | None = None  # the node that has the checkpoint which it goes on from
+    shuns: tuple[tuple[str, str], ...] = ()  # nodes that lack something, and what
 
 
 def padded(peak: float, evidence: int = 0) -> int:
@@ -55,7 +58,7 @@ def need_of(study: Study, trial: Trial | None) -> Need:
     if ram is None and (peak := _predict(study, "ram", trial)) is not None:
         ram = padded(peak)
     if setbacks.ram_floor:
-        ram = 2**62 if setbacks.needs_all_ram else max(ram or 0, setbacks.ram_floor)
+        ram = ALL_RAM if setbacks.needs_all_ram else max(ram or 0, setbacks.ram_floor)
     return Need(
         gpus=ask.gpus or 0,
         cpus=ask.cpus,
@@ -67,6 +70,8 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         busy=study.progress.footprint.busy,
         study=study.id if study.progress.driver else -1,
         finishes=study.waiting_driver is not None,
+        near=trial.resume.node if trial and trial.resume else None,
+        shuns=tuple(study.unfit.items()),
     )
 
 
@@ -77,7 +82,7 @@ def need_to_return(study: Study, held: int) -> Need:
     shares = study.progress.driver.lease.cards
     memory = max(min([need.memory, *(share.memory for share in shares)]) - held, 1)
     pins = tuple(share.uuid for share in shares)
-    return replace(need, memory=memory, firm_ram=False, pins=pins)
+    return replace(need, memory=memory, firm_ram=False, pins=pins, shuns=())
 
 
 def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> int | None:

@@ -1,8 +1,9 @@
 """Things that a study's owner should hear once."""
 
 from hpd.core.actions import Action, SaveStudy
-from hpd.core.state import Study
+from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note
+from hpd.protocol.machine import Machine
 
 _MOST_NOTES = 50
 
@@ -13,3 +14,11 @@ def add_note(study: Study, note: Note) -> list[Action]:
         return []
     notes[note.topic] = note.text
     return [SaveStudy(study)]
+
+
+def note_unfitness(state: State, machine: Machine) -> list[Action]:
+    actions = []
+    for id in machine.unfit.keys() & state.studies.keys():
+        text = f"Node {machine.node} was passed over, as it {machine.unfit[id]}."
+        actions += add_note(state.studies[id], Note(f"unfit {machine.node}", text))
+    return actions

@@ -2,7 +2,7 @@
 
 from hpd.core import accounting
 from hpd.core.actions import Action, AskToPause, SaveStudy, SaveTrial
-from hpd.core.placement import place
+from hpd.core.nodes import place
 from hpd.core.records import Lease, Running, Trial
 from hpd.core.state import State, Study
 from hpd.protocol.machine import AttemptId

@@ -1,9 +1,9 @@
 """Finds room for one trial, or says why there is none. A lease is granted whole or not at all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 
 from hpd.core.accounting import Account, CardAccount, unexplained
-from hpd.core.needs import LEAST_USEFUL, MIB, Need
+from hpd.core.needs import ALL_RAM, LEAST_USEFUL, MIB, Need
 from hpd.core.reasons import (
     CardsUnreadable,
     Closed,
@@ -11,9 +11,11 @@ from hpd.core.reasons import (
     NeedsCores,
     NeedsRam,
     Obstacle,
+    PassedOver,
     Reason,
 )
 from hpd.core.records import Lease, Share
+from hpd.core.state import Build
 from hpd.protocol.machine import Card
 
 #: Processes on a card take turns, so from this utilisation on, another gains nothing.
@@ -26,20 +28,11 @@ _LEAST_CONTEXT = 300 * MIB  # a lease covers the CUDA context, and the cap does 
 Rank = Callable[[CardAccount], tuple[float, ...]]
 
 
-def place(books: Iterable[Account], need: Need) -> Lease | Reason:
-    """On the first node with room, or else the first node's reason."""
-    reasons = []
-    for account in books:
-        found = place_on(account, need)
-        if isinstance(found, Lease):
-            return found
-        reasons.append(found)
-    return reasons[0]
-
-
 def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | Reason:
     if account.draining and not need.finishes:
         return Closed("`hpd stop --drain` is waiting for running trials, so no more start")
+    if why := account.machine.away or _unfitness(account, need):
+        return PassedOver(account.machine.node, why)
     if account.machine.disk_fault:
         return Closed(account.machine.disk_fault)
     if need.gpus and account.machine.gpus.fault:
@@ -92,11 +85,37 @@ def ram_for(account: Account, need: Need) -> int:
     return need.ram if need.firm_ram else min(need.ram, machine.memory)
 
 
-def is_largest(
-    account: Account, card: CardAccount, count: int, study: int, had: int | None = None
-) -> bool:
-    """Whether alone on this card, a trial of `count` cards has all that it could ever have."""
+def most_ram(account: Account, need: Need) -> int:
+    return max([account.machine.memory, *(build.memory for build in _rivals(account, need))])
+
+
+def _unfitness(account: Account, need: Need) -> str | None:
+    if need.ram == ALL_RAM and account.machine.memory < most_ram(account, need) * 0.98:
+        return "has less RAM than another, and the trial has run out of it"
+    return dict(need.shuns).get(account.machine.node) if need.shuns else None
+
+
+def _rivals(account: Account, need: Need) -> Iterator[Build]:
+    """The other nodes that could take such a trial."""
+    passed_over = {account.machine.node, *(node for node, _ in need.shuns)}
+    for node, build in account.builds.items():
+        has_ram = not need.firm_ram or build.memory >= (need.ram or 0)
+        is_able = build.cpus >= need.cpus and len(build.cards) >= need.gpus and has_ram
+        if is_able and node not in passed_over:
+            yield build
+
+
+def _is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
+    rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
+    return any(card.card.capacity < build.cards[-need.gpus] * 0.98 for build in rivals)
+
+
+def is_largest(account: Account, card: CardAccount, need: Need, had: int | None = None) -> bool:
+    """Whether alone on this card, such a trial has all that it could ever have."""
+    count, study = need.gpus, need.study
     sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
+    if _is_outdone(account, card, need):
+        return False
     if len(sizes) < count:
         return True
     if card.parked.keys() - {study}:  # another study's driver will end, or be made to
@@ -142,10 +161,12 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
     if need.pins is not None and not need.firm:  # it has no other card to wait for
         fits_alone = need.memory <= card.usable or card.parked.keys() <= {need.study}
     elif need.mode == "largest":
-        fits_alone = is_largest(account, card, need.gpus, need.study)
+        fits_alone = is_largest(account, card, need)
     else:  # a guess keeps no trial off the roomiest card: only running out shows that it can't fit
         fits_alone = need.memory <= card.usable or (
-            not need.firm and _is_roomiest(account, card, need)
+            not need.firm
+            and _is_roomiest(account, card, need)
+            and not _is_outdone(account, card, need)
         )
     if not fits_alone:
         is_small = need.mode == "largest" or need.memory > card.card.capacity

@@ -8,7 +8,7 @@ from msgspec import Struct
 from hpd.protocol.machine import CardProcess
 from hpd.protocol.units import counted, format_size
 
-_MOST_NAMED = 6
+_MOST_NAMED, _MOST_NODES = 6, 4
 
 
 class AtLimit(Struct, frozen=True):
@@ -132,8 +132,32 @@ class NeverFits(Struct, frozen=True):
         return f"cannot run in the pool as it is now: {self.objection}"
 
 
+class PassedOver(Struct, frozen=True):
+    node: str
+    why: str
+
+    def __str__(self) -> str:
+        return f"node {self.node} {self.why}"
+
+
+class OnNodes(Struct, frozen=True):
+    reasons: "dict[str, Reason]"
+
+    def __str__(self) -> str:
+        """Those that a person can mend come first."""
+        if len(set(map(str, self.reasons.values()))) == 1:
+            return str(next(iter(self.reasons.values())))
+        mendable = PassedOver | Closed | CardsUnreadable
+        ranked = sorted(self.reasons.items(), key=lambda x: (not isinstance(x[1], mendable), x[0]))
+        parts = [str(x) if isinstance(x, PassedOver) else f"on {node}: {x}" for node, x in ranked]
+        rest = len(parts) - _MOST_NODES
+        return ". ".join(parts[:_MOST_NODES] + [f"And so on {counted(rest, 'node')}"] * (rest > 0))
+
+
 Reason = (
-    NeverFits
+    PassedOver
+    | OnNodes
+    | NeverFits
     | Closed
     | AtLimit
     | OnHold

@@ -151,6 +151,7 @@ class Resumption(Struct, frozen=True):
     path: str
     step: int
     metrics: dict[str, Series]
+    node: str | None = None  # the last that made or read it
 
 
 class Parent(Struct, frozen=True):

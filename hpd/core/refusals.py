@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hpd.core.accounting import Account
 from hpd.core.needs import Need
+from hpd.core.nodes import choose
 from hpd.core.placement import BUSY, place_on
 from hpd.core.reasons import Reason
 from hpd.core.records import Lease
@@ -25,19 +26,21 @@ class Refusals:
         self._known = state.refused = {}
 
     def place(self, books: Iterable[Account], need: Need) -> Lease | Reason:
-        """As `placement.place`."""
-        known, reasons = self._of(need).now, []
-        for account in books:
-            refusal = known.get(account.machine.node)
-            if refusal is None or refusal[0] is not account:
-                found = place_on(account, need)
-                if isinstance(found, Lease):
-                    return found
-                refusal = account, found
-                if account.reservation is None:
-                    known[account.machine.node] = refusal
-            reasons.append(refusal[1])
-        return reasons[0]
+        """As `nodes.place`."""
+        known, accounts = self._of(need).now, list(books)
+
+        def ask(account: Account) -> Lease | Reason:
+            found = place_on(account, need)
+            if not isinstance(found, Lease) and account.reservation is None:
+                known[account.machine.node] = account, found
+            return found
+
+        holding = {
+            node: refusal[1]
+            for account in accounts
+            if (refusal := known.get(node := account.machine.node)) and refusal[0] is account
+        }
+        return choose(accounts, need, ask, holding)
 
     def reserve(
         self, books: Iterable[Account], study: int, label: str, need: Need
@@ -53,7 +56,7 @@ class Refusals:
 
     def _of(self, need: Need) -> Refused:
         # A load changes at every look, but only beside a reservation does more than this matter.
-        need = replace(need, busy=BUSY if need.busy >= BUSY else 0)
+        need = replace(need, busy=BUSY if need.busy >= BUSY else 0, near=None)
         if need not in self._known:
             self._known[need] = self._earlier.get(need) or Refused()
         return self._known[need]

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from hpd.core import accounting, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
-from hpd.core.placement import is_largest
+from hpd.core.needs import need_of
+from hpd.core.placement import is_largest, most_ram
 from hpd.core.records import (
     Cancelled,
     Completed,
@@ -160,11 +161,12 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
     # slow to be freed, so the doubt is not endless.
     if trial.setbacks.ooms >= _MOST_OOMS:
         return True
+    need = replace(need_of(state.studies[trial.study], trial), gpus=len(lease.cards))
     for share in lease.cards:
         card = account.cards[share.uuid]
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
-        if attempt.strayed or not is_largest(account, card, len(lease.cards), trial.study, had):
+        if attempt.strayed or not is_largest(account, card, need, had):
             return False
     return True
 
@@ -180,7 +182,9 @@ def _with_more_gpu_memory(trial: Trial) -> Phase:
 def _with_more_ram(state: State, trial: Trial, failure: Failed) -> Phase:
     setbacks, attempt = trial.setbacks, trial.attempts[-1]
     total = state.machines[attempt.lease.node].memory
-    if attempt.lease.memory >= total:
+    need = need_of(state.studies[trial.study], trial)
+    is_most = total >= most_ram(accounting.account_of(state, attempt.lease.node), need) * 0.98
+    if attempt.lease.memory >= total and is_most:
         why = f"cannot fit in RAM, even alone on the machine ({format_size(total)})"
         return replace(failure, reason=f"{why}; {failure.reason}")
     setbacks.needs_all_ram = setbacks.ram_floor > 0

@@ -16,7 +16,7 @@ from hpd.core import (
     watching,
 )
 from hpd.core.actions import Action, Notify, OweNotice, Retire, SaveStudy, SaveTrial
-from hpd.core.notes import add_note
+from hpd.core.notes import add_note, note_unfitness
 from hpd.core.records import JOB, Halt, Trial
 from hpd.core.state import State, Study
 from hpd.protocol.attempts import Exit, OfDriver
@@ -62,7 +62,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
         case events.Seen():
             state.see(event.machine)
             watching.take_in(state, event)
-            return retries.on_lost_cards(state, event.machine) + measuring.take_in(state, event)
+            actions = retries.on_lost_cards(state, event.machine) + measuring.take_in(state, event)
+            return actions + note_unfitness(state, event.machine)
         case events.Journaled():
             return attempts.apply_entry(state, event, now)
         case events.CodeChanged():

@@ -73,6 +73,7 @@ class Study(Struct):
     part: float | None = None  # of the pool, that it holds. None if that has changed
     parked: set[int] = set()  # out of line, waiting for a card that our trials do not hold
     estimators: dict[str, Estimator] = {}  # derived from the footprint
+    unfit: dict[str, str] = {}  # why nodes take none of its trials
     told: tuple[AttemptId, News] | None = None  # to its driver
 
     def admit(self, trial: Trial) -> None:
@@ -178,6 +179,14 @@ class Reservation(Struct, frozen=True):
     need: "Need | None" = None
 
 
+class Build(Struct, frozen=True):
+    """What a node would offer if it were empty."""
+
+    cpus: int
+    memory: int
+    cards: tuple[int, ...]  # capacities, smallest first
+
+
 class Refused(Struct):
     """The accounts, by node, that had no room for one need."""
 
@@ -200,6 +209,7 @@ class State:
         self.drains = 0  # how many are waiting for all trials to end
         self.clock = 0  # counts turns
         self.sizes: dict[str, dict[str, int]] = {}  # the cards' capacities, by node and UUID
+        self.builds: dict[str, Build] = {}
         self.studies = studies or {}
 
     @property
@@ -237,6 +247,16 @@ class State:
                 self.loosen(study)
         self.machines[node], self.sizes[node] = machine, sizes
         self.books.pop(node, None)  # even the same figures say more at a later time
+        cards = sorted(card.capacity for card in machine.gpus.cards if not card.disabled)
+        if (build := Build(machine.cpus, machine.memory, tuple(cards))) != self.builds.get(node):
+            self.builds[node] = build
+            self.books.clear()  # which card is the largest depends on all nodes
+        for id in {*machine.unfit, *(before.unfit if before else ())} & self.studies.keys():
+            study, why = self.studies[id], machine.unfit.get(id)
+            if why != study.unfit.get(node):
+                self.loosen(study)
+                others = {name: x for name, x in study.unfit.items() if name != node}
+                study.unfit = others | ({node: why} if why else {})
 
     def loosen(self, study: Study) -> None:
         """Takes it out of its queue, with the reasons that it had there."""
