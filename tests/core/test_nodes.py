@@ -126,7 +126,7 @@ def test_a_trial_fails_for_lack_of_memory_only_on_the_largest_node(big, ending, 
 
 
 def test_a_simulated_fleet_keeps_its_cards_leased():
-    fleet = Fleet(nodes=8, cards=8, seconds=20, timed=False)
+    fleet = Fleet(nodes=8, cards=8, seconds=20, gpu_memory="exclusive", timed=False)
     fleet.run(10)
     assert fleet.run(20)[0] >= 0.95
     assert fleet.completed > 64

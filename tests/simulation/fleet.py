@@ -15,7 +15,7 @@ from hpd.core.scheduler import step
 from hpd.core.state import State
 from hpd.protocol.attempts import Exit, Report, Stage, Start, Usage
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
-from hpd.protocol.spec import Choice, Objective, Parameter, StudySpec
+from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
 
 GIB = 2**30
 #: Seconds: a message's way, the daemon's work around the core, a suggestion, a trial's start.
@@ -23,7 +23,7 @@ DELAY, HANDLING, SAMPLING, STARTING = 0.005, 0.0005, 0.04, 0.1
 
 
 class Fleet:
-    def __init__(self, nodes, cards, seconds, timed=True):
+    def __init__(self, nodes, cards, seconds, gpu_memory, timed=True):
         """Trials last about `seconds`. Unless it is `timed`, the core costs nothing."""
         self.state, self.now, self.busy = State(), 0.0, 0.0
         self.cards, self.seconds, self.timed = cards, seconds, timed
@@ -36,7 +36,8 @@ class Fleet:
             self.later(self.chance.random() / 2, self.keep_looking, node)
         for id in range(4):
             space = [Parameter(("batch_size",), Choice([8, 16, 32, 64]))]
-            spec = StudySpec(f"s{id}", [], "random", [Objective("y")], space)
+            ask = Resources(gpu_memory=gpu_memory)
+            spec = StudySpec(f"s{id}", [], "random", [Objective("y")], space, resources=ask)
             self.post(events.Submitted(id, admission.accept(self.state, spec, id)))
 
     def later(self, delay, action, *arguments):
@@ -115,15 +116,15 @@ class Fleet:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[64, 128, 256])
+    parser.add_argument("--nodes", type=int, nargs="+", default=[64, 128])
     parser.add_argument("--trial-seconds", type=float, default=60)
     options = parser.parse_args()
-    print("nodes of 8 cards  cards leased  daemon busy  trials")
-    for nodes in options.nodes:
-        fleet = Fleet(nodes, 8, options.trial_seconds)
+    print("nodes of 8 cards  gpu_memory  cards leased  daemon busy  trials")
+    for nodes, memory in itertools.product(options.nodes, ["exclusive", "auto"]):
+        fleet = Fleet(nodes, 8, options.trial_seconds, memory)
         fleet.run(options.trial_seconds / 2)  # the pool fills
         leased, busy = fleet.run(options.trial_seconds * 1.5)
-        print(f"{nodes:16}  {leased:12.1%}  {busy:11.0%}  {fleet.completed:6}", flush=True)
+        print(f"{nodes:16}  {memory:10}  {leased:12.1%}  {busy:11.0%}  {fleet.completed:6}")
 
 
 if __name__ == "__main__":
