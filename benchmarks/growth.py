@@ -125,7 +125,7 @@ def waiting_studies() -> None:
             finish(studies[-1])
             return time.perf_counter() - began
 
-        tenfold("waiting studies", 100, seconds)
+        tenfold("waiting studies", 50, seconds)
 
 
 def store_trials(home: Home, studies: int, each: int) -> None:
@@ -163,8 +163,9 @@ def stored() -> None:
         pairs = [(times(empty), times(full)) for _ in range(7)]
         what = f"{count:,} trials in {len(listed)} studies"
         what += f" ({os.path.getsize(home.database) / MIB:.0f} MiB) against none"
-        row(f"`hpd start`, {what}", [b[0] / a[0] for a, b in pairs], "x", 2)
-        row(f"`hpctl ls --json`, {what}", [b[1] / a[1] for a, b in pairs], "x", 2)
+        for at, command in enumerate(["hpd start", "hpctl ls --json"]):
+            name = f"`{command}`, {what} ({statistics.median(a[at] for a, _ in pairs):.2f} s)"
+            row(name, [b[at] / a[at] for a, b in pairs], "x", 2)
 
 
 def decisions() -> None:
@@ -213,7 +214,7 @@ def tpe() -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     spec, chance = replace(spec_of(seed=0), method="bayes"), random.Random(0)
     search, known, sizes = Search(spec, b""), 0, []
-    for count in 100, 1250, 10_000, 100_000:
+    for count in 100, 1000, 5990, 99_990:
         for number in range(known, count - 30):
             search.learn(Past(number, draws.for_startup(spec, number).trial_memo, True, [1.0]))
         search.prepare()
@@ -225,8 +226,8 @@ def tpe() -> None:
             search.learn(Past(number, b"", True, [chance.random()]))
         sizes.append(psutil.Process().memory_info().rss)
         row(f"a suggestion of TPE after {count:,} trials", costs, " ms")
-    more = (sizes[-1] - sizes[1]) / MIB
-    row("what the sampler holds after 100,000 trials beyond that after 1,250", [more], " MiB")
+    more = (sizes[-1] - sizes[-2]) / MIB
+    row("what the sampler holds after 99,990 trials beyond that after 5,990", [more], " MiB")
 
 
 PARTS = [tpe, trials, reports, waiting_studies, stored, decisions, constant]

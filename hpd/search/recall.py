@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from hpd.protocol.spec import StudySpec
 from hpd.search.messages import Past
 
-LATEST, BEST = 750, 100
+#: Showing it fewer would be quicker, but may find worse values.
+LATEST, BEST = 4000, 100
 #: Trials are forgotten so many at a time, since Optuna's study must then be made again.
-STRIDE = 250
+STRIDE = 1000
 
 
 def is_bounded(spec: StudySpec) -> bool:

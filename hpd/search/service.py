@@ -16,7 +16,7 @@ from hpd.core.records import Completed, Failed, Pruned, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.protocol import framing, streams
 from hpd.protocol.space import grid_point
-from hpd.search import draws, pbt, recall
+from hpd.search import draws, pbt
 from hpd.search.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 #: Gives a page of a study's trials, from a number on.
 History = Callable[[int, int], list[Trial]]
 
-#: From so many trials on, a method whose time grows with them would hold up other studies.
+#: From so many trials on, a study's suggestions take long enough to hold up those of others.
 _LONG = 500
 #: So many such studies, and those of `gp`, get a process each. More of them take turns in these.
 _MOST_SLOW_WORKERS = 4
@@ -75,9 +75,8 @@ class Samplers:
             await worker.stop()
 
     async def _worker_for(self, study: Study, number: int) -> "_Worker":
-        is_slow = study.spec.method == "gp" or (
-            number >= _LONG and not recall.is_bounded(study.spec)
-        )
+        has_company = bool(self._shared.studies - {study.id})
+        is_slow = study.spec.method == "gp" or (number >= _LONG and has_company)
         if is_slow and self._workers.get(study.id) is self._shared:
             await self.retire(study.id)
         if study.id not in self._workers:

@@ -2,8 +2,12 @@
 
 import statistics
 
+import anyio
+import psutil
 import pytest
 
+from hpd.core.records import Completed, Progress, Trial
+from hpd.core.state import Study
 from hpd.protocol.spec import (
     Choice,
     Constant,
@@ -14,7 +18,7 @@ from hpd.protocol.spec import (
     Parameter,
     StudySpec,
 )
-from hpd.search import draws, recall
+from hpd.search import draws, recall, service
 from hpd.search.messages import Past
 from hpd.search.sampler import Search
 
@@ -141,3 +145,31 @@ def test_tpe_forgets_all_but_the_latest_and_the_best_and_is_still_rebuilt_alike(
     ]
     search.learn(Past(50, b"", True, [1]))
     assert [x.value for x in search.prepare().trials][:5] == [0, -1, -2, 1, -85]
+
+
+def test_a_long_study_leaves_the_shared_process_to_others_and_goes_on_alike(monkeypatch):
+    spec = StudySpec("s", [], "bayes", [Objective("y")], SPACE[:2], seed=0)
+    studies, history = [Study(id, spec, Progress(0, None)) for id in (0, 1)], [[], []]
+
+    def workers():
+        return sum("hpd.search.worker" in x.cmdline() for x in psutil.Process().children())
+
+    async def search():
+        samplers = service.Samplers(lambda study, first: history[study][first : first + 4])
+        try:
+            for id, longest in (0, 100), (1, 12):
+                monkeypatch.setattr(service, "_LONG", longest)
+                for number in range(15):
+                    drawn = await samplers.suggest(studies[id], number)
+                    done = Completed([drawn.params["x"]])
+                    history[id].append(Trial(id, number, drawn.params, drawn.trial_memo, done))
+                    samplers.tell(history[id][-1])
+                assert workers() == id + 1
+            for id in (0, 1):
+                await samplers.retire(id)
+            assert workers() == 0
+        finally:
+            await samplers.aclose()
+
+    anyio.run(search)
+    assert [x.params for x in history[0]] == [x.params for x in history[1]]
