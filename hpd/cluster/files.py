@@ -1,10 +1,10 @@
 """Makes a folder on this machine a copy of the one at the same path on another."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import stat
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
@@ -18,6 +18,7 @@ from hpd.trial import durable
 
 _PAGE = 20_000  # names
 _BATCH = 2**21  # bytes. Other messages wait behind one
+_VANISHED = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
 
 class Item(Struct, frozen=True, array_like=True):
@@ -27,13 +28,14 @@ class Item(Struct, frozen=True, array_like=True):
     written: int = 0
     mode: int = 0
     target: bytes = b""  # of a link; for a file, an earlier name that is a hard link to it
+    inode: int = 0
 
 
 class Files:
     """Only what lies in the folder of studies is shown or changed."""
 
-    def __init__(self, studies: str) -> None:
-        self._root = os.fsencode(studies)
+    def __init__(self, studies: str, node: str) -> None:
+        self._root, self._node = os.fsencode(studies), node
         self._locks: dict[bytes, anyio.Lock] = {}
         self._users: Counter[bytes] = Counter()
 
@@ -44,8 +46,8 @@ class Files:
         return found and [x for x in found if x.name > question.after][:_PAGE]
 
     async def pull(self, link: Link, path: str) -> None:
-        """Raises OSError. A folder that the other side lacks is left as it is. Nothing here is
-        deleted until all that is new has arrived, and has been synced."""
+        """Raises OSError. A folder that the other side lacks is left as it is. No name here is
+        removed until all that is new has arrived, and has been synced."""
         folder = self._checked(os.fsencode(path))
         self._users[folder] += 1
         try:
@@ -67,7 +69,9 @@ class Files:
             page = await link.ask(ListFiles(folder, page[-1].name), list[Item] | None) or []
             items += page
         study = folder[len(self._root) + 1 :].partition(b"/")[0]
-        copy = _Copy(folder, items, self._root + b"/" + study)
+        # Always the same, so that what a killed copy has left is cleared by the next.
+        tag = hashlib.sha256(self._node.encode() + folder).hexdigest()[:16].encode()
+        copy = _Copy(folder, items, b"%b/%b/.arriving-%b" % (self._root, study, tag))
         try:
             for batch in await anyio.to_thread.run_sync(copy.plan):
                 contents = await link.ask(ReadFiles(batch), list[bytes | None])
@@ -83,22 +87,23 @@ class Files:
 
     def _read(self, piece: Piece) -> bytes | None:
         path = self._checked(piece.path)
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as file:
-            return os.pread(file.fileno(), piece.size, piece.offset)
+        with contextlib.suppress(*_VANISHED), open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_ino == piece.inode:  # else it has been replaced
+                return os.pread(file.fileno(), piece.size, piece.offset)
         return None
 
 
 class _Copy:
-    def __init__(self, folder: bytes, items: list[Item], study: bytes) -> None:
-        self._folder, self._study = folder, study
+    def __init__(self, folder: bytes, items: list[Item], unfinished: bytes) -> None:
+        self._folder, self._unfinished = folder, unfinished
         self._items = {self._path(item): item for item in items}
         self._old: dict[bytes, Item] = {}
-        self._scratch = b""
         self._missed: set[bytes] = set()
         self._has_changed = False
 
     def plan(self) -> list[list[Piece]]:
         """Makes the folders and links, and says what must be read."""
+        self.close()
         os.makedirs(self._folder, exist_ok=True)
         self._old = {self._path(item): item for item in _survey(self._folder) or []}
         batches: list[list[Piece]] = []
@@ -106,6 +111,9 @@ class _Copy:
         for path, item in self._items.items():
             old = self._old.get(path)
             if old and _is_same(old, item):
+                if old.mode != item.mode:
+                    with contextlib.suppress(OSError):
+                        os.chmod(path, item.mode)
                 continue
             self._has_changed = True
             if old and (old.kind != "file" or item.kind != "file"):
@@ -120,7 +128,7 @@ class _Copy:
                     if room < size + 256:
                         batches.append([])
                         room = _BATCH
-                    batches[-1].append(Piece(path, offset, size))
+                    batches[-1].append(Piece(path, item.inode, offset, size))
                     room -= size + 256
         return batches
 
@@ -131,7 +139,7 @@ class _Copy:
             if content is None or len(content) < piece.size or piece.path in self._missed:
                 self._missed.add(piece.path)
                 continue
-            with open(self._unfinished(), "ab" if piece.offset else "wb") as file:
+            with open(self._unfinished, "ab" if piece.offset else "wb") as file:
                 file.write(content)
             if piece.offset + piece.size == item.size:
                 os.chmod(file.name, item.mode)
@@ -147,21 +155,23 @@ class _Copy:
                 if first not in self._items or first in self._missed:
                     continue
                 with contextlib.suppress(FileNotFoundError):
-                    _remove(self._unfinished())
+                    self.close()
                     try:
-                        os.link(first, self._unfinished())
+                        os.link(first, self._unfinished)
                     except PermissionError:  # the file system has no hard links
-                        shutil.copy2(first, self._unfinished())
+                        shutil.copy2(first, self._unfinished)
                     self._put(path)
         if self._has_changed:
             durable.sync_tree(os.fsdecode(self._folder))
         for path in self._old.keys() - self._items.keys() if not self._missed else ():
-            _remove(path)
+            # Deeper ones go with their folders, and a link may now lie on the way to them.
+            parent = self._items.get(os.path.dirname(path))
+            if os.path.dirname(path) == self._folder or (parent and parent.kind == "folder"):
+                _remove(path)
         return not self._missed
 
     def close(self) -> None:
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        _remove(self._unfinished)
 
     def _path(self, item: Item) -> bytes:
         path = self._folder + b"/" + item.name
@@ -169,21 +179,18 @@ class _Copy:
             raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
         return path
 
-    def _unfinished(self) -> bytes:
-        self._scratch = self._scratch or tempfile.mkdtemp(prefix=b".arriving-", dir=self._study)
-        return self._scratch + b"/file"
-
     def _put(self, path: bytes) -> None:
         try:
-            os.replace(self._unfinished(), path)
+            os.replace(self._unfinished, path)
         except FileNotFoundError:  # its checkpoint has just been discarded
             self._missed.add(path)
-            os.unlink(self._unfinished())
+            self.close()
 
 
 def _is_same(old: Item, new: Item) -> bool:
     if old.kind == new.kind == "file":
-        return (old.size, old.written) == (new.size, new.written)
+        is_linked_alike = new.target in (b"", old.target)
+        return is_linked_alike and (old.size, old.written) == (new.size, new.written)
     return (old.kind, old.target) == (new.kind, new.target)
 
 
@@ -195,7 +202,7 @@ def _survey(folder: bytes) -> list[Item] | None:
     firsts: dict[int, bytes] = {}
     for path in sorted(_walk(folder)):
         name = path[len(folder) + 1 :]
-        with contextlib.suppress(FileNotFoundError, PermissionError):
+        with contextlib.suppress(*_VANISHED, PermissionError):
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode):
                 items.append(Item(name, "folder"))
@@ -204,7 +211,8 @@ def _survey(folder: bytes) -> list[Item] | None:
             elif stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
                 first = firsts.setdefault(status.st_ino, name) if status.st_nlink > 1 else name
                 mode, target = status.st_mode & 0o777, b"" if first == name else first
-                items.append(Item(name, "file", status.st_size, status.st_mtime_ns, mode, target))
+                size, written = status.st_size, status.st_mtime_ns
+                items.append(Item(name, "file", size, written, mode, target, status.st_ino))
     return items
 
 

@@ -31,6 +31,8 @@ def suspected(job: Job, exit: Exit) -> list[bytes]:
     words = "\n".join(exit.exceptions[:1] or lines)
     names = [name for found in _PATH.findall(words) for name in found if name.strip("./")]
     paths = [os.path.normpath(os.path.join(job.submitter.cwd, x)) for x in names[:_MOST_PATHS]]
+    if "No such file" not in words:  # frozen code keeps its path, but need not be there
+        paths = [path for path in paths if not path.endswith((".py", ".ipynb"))]
     if module := _MODULE.search(words):
         named = Mentions(job.spec, job.submitter)
         found = surroundings.module_path(named.interpreter, module[1], job.submitter.cwd, named.env)

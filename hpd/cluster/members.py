@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from hpd.cluster.roster import Roster
 from hpd.core.records import JOB
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.home import Home
+from hpd.protocol.machine import LOCAL
 from hpd.protocol.options import Options
 from hpd.protocol.units import parse_duration
 
@@ -28,13 +30,14 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = "60s"
 _PAUSE = 3.0  # before the bridge is started again
+_STRAGGLERS = 10.0  # how long a start waits for one more node, which may be dead
 
 
 class Cluster:
     def __init__(
         self, hub: Hub, home: Home, options: Options, runtimes: Runtimes, tasks: TaskGroup
     ) -> None:
-        self.hub, self.runtimes, self.files = hub, runtimes, Files(home.studies)
+        self.hub, self.runtimes, self.files = hub, runtimes, Files(home.studies, LOCAL)
         self.place = places.of_daemon(home)
         self.timeout = parse_duration(options.node_timeout or _TIMEOUT)
         #: Why Ray cannot be reached.
@@ -44,6 +47,7 @@ class Cluster:
         self._nodes: dict[str, RemoteNode] = {}
         self._names: dict[str, str] = {}  # by Ray's ids
         self._alive: list[str] | None = None
+        self._waits_until = math.inf
         self._excused: set[str] = set()
         self._lines: dict[int, tuple[RemoteNode, RemoteNode]] = {}
 
@@ -55,7 +59,9 @@ class Cluster:
 
     @property
     def is_gathered(self) -> bool:
-        """Whether each of Ray's nodes has joined, or has said why it won't."""
+        """Whether each of Ray's nodes has joined, has said why it won't, or lags far behind."""
+        if time.monotonic() > self._waits_until:
+            return True
         joined = {id for id, name in self._names.items() if self._nodes[name].has_joined}
         return self._alive is not None and (joined | self._excused).issuperset(self._alive)
 
@@ -74,6 +80,8 @@ class Cluster:
                     bridge.kill()  # Ray then ends its actors, and so the stations
                     with anyio.CancelScope(shield=True):
                         await anyio.to_thread.run_sync(bridge.wait)
+            for node in self._nodes.values() if not self.fault else ():
+                node.allow_for_ray()
             self._set_fault(self.fault or "the connection to Ray has ended")
             await anyio.sleep(_PAUSE)
 
@@ -82,7 +90,12 @@ class Cluster:
         if not offer.ray_id:
             self._set_fault(offer.fault)
             return
-        name = self._names[offer.ray_id] = self._roster.name(offer)
+        # Ray takes a while to see that a machine which has just rebooted is not there twice.
+        heard = [id for id, name in self._names.items() if not self._nodes[name].is_silent]
+        alive = [id for id in heard if id in offer.alive]
+        if offer.ray_id not in self._names:
+            self._waits_until = time.monotonic() + _STRAGGLERS
+        name = self._names[offer.ray_id] = self._roster.name(replace(offer, alive=alive))
         if stream is None:
             self._excused.add(offer.ray_id)
             self.node(name).excuse(f"cannot be used, as {offer.fault}")

@@ -146,6 +146,7 @@ class ListFiles(_Tagged, frozen=True):
 
 class Piece(Struct, frozen=True, array_like=True):
     path: bytes
+    inode: int
     offset: int
     size: int
 

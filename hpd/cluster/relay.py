@@ -78,10 +78,11 @@ class Relay:
                     await stream.send(data)
             tasks.cancel_scope.cancel()
 
-        async with inbox, stream, anyio.create_task_group() as tasks:
+        async with stream, anyio.create_task_group() as tasks:
             tasks.start_soon(deliver)
             with contextlib.suppress(*streams.GONE):
                 async for data in stream:
                     self._link.send(Said(line, data))
             tasks.cancel_scope.cancel()
-            self._hang_up(line)
+        self._hang_up(line)
+        inbox.close()

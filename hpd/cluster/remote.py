@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import anyio
@@ -77,32 +77,41 @@ class RemoteNode:
         self._gatherer: Gatherer | None = None
         self._session = anyio.CancelScope()
         self._one_at_a_time = anyio.Lock()
-        self._terms: Callable[[list[AttemptId]], Terms] | None = None
+        self._newcomer: tuple[Link, Terms] | None = None
         self._attempts: set[AttemptId] = set()
         self._undelivered: list[messages.Discard] = []
         self._needs: dict[int, tuple[float, list[bytes]]] = {}  # by study, with when it was opened
         self._beginning: dict[AttemptId, list[Message]] = {}
         self._machine = Machine(name, 0, 0, Cards(), 0, away="has not joined yet")
-        self._hub.state.machines[name] = self._machine
-        self._deadline = anyio.CancelScope(deadline=anyio.current_time() + _TO_JOIN + pool.timeout)
+        self._hub.state.see(self._machine)
+        #: It has been heard from, and is not now.
+        self.is_silent = False
+        self.allow_for_ray()
+        self._deadline = anyio.CancelScope(deadline=self._respite)
         tasks.start_soon(self._give_up_in_time)
 
     async def converse(self, stream: ByteStream, terms: Terms) -> None:
         """Lasts as long as that station, or until the next one comes."""
         self._session.cancel()
+        self.is_silent = False
         with anyio.CancelScope() as self._session:
             async with stream, self._one_at_a_time, anyio.create_task_group() as tasks:
-                link = self.link = Link(self._take, self._answer, terms.patience)
+                link = Link(self._take, self._answer, terms.patience)
                 self._gatherer = Gatherer(self, self._pool, link, tasks)
-                self._terms = lambda attempts: replace(
-                    terms, attempts=attempts, studies=list(self._hub.state.studies), now=time.time()
-                )
+                self._newcomer = link, terms  # it is no `link` yet, as the greeting must go first
                 try:
                     self._hub.attach(self.name, self)
                     await link.run(stream, stream)
+                    self.is_silent = True
+                    if self.has_joined:
+                        log.warning("node %s does not answer", self.name)
                 finally:
                     tasks.cancel_scope.cancel()
                     self._on_break(link)
+
+    def allow_for_ray(self) -> None:
+        """The connection to Ray is being made again, which is no fault of the node's."""
+        self._respite = anyio.current_time() + _TO_JOIN + self._pool.timeout
 
     def excuse(self, why: str) -> None:
         if not self.has_joined and why != self._machine.away:
@@ -117,8 +126,10 @@ class RemoteNode:
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         self._attempts, self._beginning = set(attempts), {}
-        if self.link and self._terms:
-            terms, self._terms = self._terms(list(self._attempts)), None
+        if self._newcomer:
+            (self.link, terms), self._newcomer = self._newcomer, None
+            studies = list(self._hub.state.studies)
+            terms = replace(terms, attempts=list(self._attempts), studies=studies, now=time.time())
             self.link.send(messages.Hello(hpd.__version__, Raw(msgpack.encode(terms))))
             for message in self._undelivered:
                 self.link.send(message)
@@ -201,7 +212,7 @@ class RemoteNode:
             case messages.Saw(machine, asked_at):
                 if not self.has_joined:
                     log.info("node %s has joined", self.name)
-                self.has_joined, self._deadline.deadline = True, math.inf
+                self.has_joined, self._respite, self._deadline.deadline = True, 0.0, math.inf
                 # What trials write there ends up on this disk.
                 fault = machine.disk_fault or self._hub.disk.shortage()
                 self._show(replace(machine, disk_fault=fault), asked_at)
@@ -235,7 +246,7 @@ class RemoteNode:
         self._pool.hang_up(self)
         if self.has_joined:
             self.has_joined, self._deadline.deadline = False, link.heard_at + self._pool.timeout
-            self.excuse("does not answer")
+            self._show(replace(self._machine, away="does not answer"), time.time())
 
     async def _give_up_in_time(self) -> None:
         while True:
@@ -243,6 +254,9 @@ class RemoteNode:
                 await anyio.sleep_forever()
             self._deadline = anyio.CancelScope()
             if self.has_joined:
+                continue
+            if anyio.current_time() < self._respite:
+                self._deadline.deadline = self._respite
                 continue
             why = self._machine.away or ""
             why = "has left" if why == "does not answer" else why

@@ -47,7 +47,7 @@ class Roster:
         if offer.is_own and (LOCAL in vacant or LOCAL not in self._holders):
             return LOCAL
         for name, old in vacant.items():
-            if (old.host, old.address) == (offer.host, offer.address):
+            if name != LOCAL and (old.host, old.address) == (offer.host, offer.address):
                 return name
         host = re.sub(r"[^\w-]", "-", offer.host.partition(".")[0], flags=re.ASCII)[:40] or "node"
         names = (host if count == 1 else f"{host}-{count}" for count in itertools.count(1))

@@ -54,7 +54,7 @@ class Station:
         os.makedirs(self._home.running, exist_ok=True)
         self.link = Link(self._take, self._answer, terms.patience)
         self.link.lead = terms.now - time.time()
-        self._folders, self._files = Folders(self._home), Files(self._home.studies)
+        self._folders, self._files = Folders(self._home), Files(self._home.studies, terms.name)
         self._runtimes, self._lacks = Runtimes(self._home.runtimes), Lacks()
         self._relay = Relay(self.link, self._home.running, self._folders, tasks)
         self._orders: dict[AttemptId, Begin] = {}

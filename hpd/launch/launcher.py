@@ -113,7 +113,8 @@ class Launcher:
             shim.say(news)
 
     def release(self, attempt: AttemptId) -> None:
-        self._shims.pop(attempt).remove_files()
+        if shim := self._shims.pop(attempt, None):  # a station may never have heard of it
+            shim.remove_files()
 
     def shim_pids(self) -> dict[int, AttemptId]:
         return {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}

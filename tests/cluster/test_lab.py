@@ -1,0 +1,105 @@
+"""A real Ray cluster of two machines: its features once over, and the three great faults."""
+
+import socket
+from pathlib import Path
+
+import psutil
+
+from tests.cluster import work
+from tests.cluster.work import finish, finish_steps, nodes_of, outcomes, seen, submit
+from tests.support.bench import is_alive, until
+
+OPTIONS = ["--node-timeout=9s"]
+
+PACKED = """
+import hpd
+card.hold(4000)
+if hpd.params()["x"] == 3:
+    gate("grow")
+    card.hold(13000)
+print("began", os.nice(0))
+tell("held")
+gate("go")
+open(os.environ["HPD_TRIAL_DIR"] + "/model", "w").write("weights")
+print("loss=1")
+"""
+
+
+def test_trials_are_packed_warm_and_followed_on_a_far_node_and_run_again_after_an_oom(lab):
+    head, far = lab.machines
+    with head.taken():
+        study = submit(lab, PACKED, 5, resources={"gpu_memory": "5GiB"})
+        until(lambda: len(seen(lab, "held")) == 3)
+        lab.open("grow")
+        until(lambda: outcomes(lab.bench.trials(study)[3])[0] == "oom")
+        follower = lab.bench.spawn("hpctl", "logs", "-f", study["id"], 0)
+        assert follower.stdout.readline() == f"began {psutil.Process().nice()}\n"
+        why = lab.bench.ctl("why", study["id"]).stdout
+        assert far.name in why
+        assert "local" in why
+        trials = finish(lab, study, 5)
+    assert follower.communicate()[0] == "loss=1\n"
+    assert outcomes(trials[3]) == ["oom", "completed"]
+    for trial in trials:
+        assert (nodes_of(trial)[-1], trial["attempts"][-1]["start"]) == (far.name, "warm")
+        assert Path(trial["dir"], "model").read_text() == "weights"
+    until(lambda: not (far.home / "studies" / str(study["id"])).exists())
+
+
+def test_names_are_unique_on_one_host_and_hpd_itself_opens_no_port(lab):
+    assert sorted(lab.nodes()) == sorted(["local", socket.gethostname().partition(".")[0]])
+    study, _, _ = work.hold_one_on_each(lab)
+    for machine in lab.machines:
+        ours = machine.processes("hpd.cluster.station") + machine.processes("train.py")
+        ours += machine.processes("hpd shim") + machine.processes("start --foreground")
+        assert len(ours) >= 3
+        tables = [Path(f"/proc/{ours[0].pid}/net/{x}") for x in ("tcp", "tcp6", "udp", "udp6")]
+        rows = [row for x in tables if x.exists() for row in x.read_text().splitlines()[1:]]
+        on_the_network = {f"socket:[{row.split()[9]}]" for row in rows}
+        assert on_the_network  # Ray's
+        for process in ours:
+            held = {fd.resolve().name for fd in Path(f"/proc/{process.pid}/fd").iterdir()}
+            assert not held & on_the_network
+    finish_steps(lab, study)
+
+
+def test_an_ask_that_no_single_node_can_meet_is_refused(lab):
+    assert "node" in lab.bench.refusal("submit", "--gpus=2", "--", "true")
+
+
+def test_clones_cross_between_nodes_that_share_no_disk(lab):
+    work.run_population(lab)
+
+
+def test_a_restart_of_the_daemon_spares_a_scripts_own_search_on_both_nodes(lab):
+    study = work.submit_search(lab)
+    until(lambda: len(seen(lab, "held")) == 4)
+    lab.bench.kill_daemon()
+    lab.open("go")
+    lab.start(*OPTIONS)
+    trials = work.finish_search(lab, study)
+    assert [outcomes(trial) for trial in trials] == [["completed"]] * 6
+    assert nodes_of(trials[2]) != nodes_of(trials[3])
+
+
+def test_after_a_long_cut_the_late_attempt_is_ended_and_its_results_ignored(lab):
+    far = lab.machines[1]
+    study, number, pid = work.hold_one_on_each(lab)
+    far.unplug()
+    until(lambda: outcomes(lab.bench.trials(study)[number])[0] == "interrupted")
+    assert is_alive(pid)
+    far.plug_in()
+    until(lambda: not is_alive(pid))
+    trials, steps = finish_steps(lab, study)
+    assert outcomes(trials[number]) == ["interrupted", "completed"]
+    assert (steps[number], steps[1 - number]) == ([0, 0, 1, 1], [0, 0, 0, 0])
+
+
+def test_the_trials_of_a_dead_node_resume_elsewhere(lab):
+    far = lab.machines[1]
+    study, number, _ = work.hold_one_on_each(lab, 3)
+    far.power_off()
+    trials, steps = finish_steps(lab, study, 3)
+    assert nodes_of(trials[number]) == [far.name, "local"]
+    assert steps[number] == [0, 0, 1, 1]
+    assert lab.nodes()[far.name]

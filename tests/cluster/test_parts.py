@@ -1,0 +1,85 @@
+"""The small parts of a cluster: marks, names, copies of logs, and staying out of the way."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpd.cluster import places
+from hpd.cluster.messages import Offer
+from hpd.cluster.roster import Roster
+from hpd.protocol.errors import Refusal
+from hpd.protocol.home import Home
+from hpd.trial import logfile
+
+
+def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tmp_path):
+    daemons, copy, others, old = (Home(str(tmp_path / name)) for name in "abcd")
+    owner = places.of_daemon(daemons)
+    assert places.of_daemon(daemons) == places.of_station(daemons, owner) == owner
+    assert places.of_station(copy, owner) == places.of_station(copy, owner) != owner
+    os.makedirs(f"{old.studies}/1")  # of a daemon that has never joined a cluster
+    for home, claimant in [(copy, places.of_daemon(others)), (others, owner), (old, owner)]:
+        with pytest.raises(Refusal, match="belongs to another daemon"):
+            places.of_station(home, claimant)
+    assert os.listdir(old.studies) == ["1"]
+    places.check_not_a_copy(daemons)
+    with pytest.raises(Refusal, match="holds copies"):
+        places.check_not_a_copy(copy)
+
+
+def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(tmp_path):
+    def names(*nodes):
+        roster, alive = Roster(Home(str(tmp_path))), [id for id, _, _ in nodes]
+        offers = [Offer(*node, is_own=node is nodes[0], alive=alive) for node in nodes]
+        return [roster.name(offer) for offer in offers]
+
+    first = [("1", "desk", "a"), ("2", "desk.lab", "b"), ("3", "desk.lab", "b")]
+    first += [("4", "local", "c"), ("5", "../\x1b", "d"), ("6", "a/b", "e")]
+    assert names(*first) == ["local", "desk", "desk-2", "local-2", "node", "a-b"]
+    assert names(first[0], first[2], first[1]) == ["local", "desk-2", "desk"]
+    again = [("7", "desk", "a"), ("8", "local", "c"), ("9", "desk", "f")]
+    assert names(*again) == ["local", "local-2", "desk-3"]
+    (tmp_path / "nodes.json").write_text("{torn")
+    assert names(*first[:2]) == ["local", "desk"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3)), max_size=8), st.integers(1, 12))
+def test_a_copy_of_a_growing_log_ends_as_the_log_does(bursts, limit):
+    def read(path):
+        found, offset = [], 0
+        while (piece := logfile.read_log(path, offset, 100))[1]:
+            found.append(piece)
+            offset = piece[0] + len(piece[1])
+        return found
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logfile, "HEAD", 10)
+        patch.setattr(logfile, "PIECE", 4)
+        path, copy, output = f"{folder}/log", f"{folder}/logs/copy", iter(range(256))
+        writer, offset = logfile.LogWriter(path), 0
+        for size, reads in [*bursts, (0, 100)]:
+            writer.write(bytes(next(output) for _ in range(size)))
+            for _ in range(reads):
+                start, data = logfile.read_log(path, offset, limit)
+                if data:
+                    logfile.write_log(copy, start, data)
+                    offset = start + len(data)
+        os.close(writer.fd)
+        assert read(copy) == read(path)
+
+
+def test_a_single_machine_never_imports_ray(bench, tmp_path):
+    (tmp_path / "ray.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    bench.env["PYTHONPATH"] = str(tmp_path)
+    bench.start()
+    bench.study("print('loss=1')", metric="loss", parameters={"x": [1, 2]}, method="grid")
+    bench.run("hpd", "doctor", status=None)
+    bench.run("hpd", "stop")
+    assert not (tmp_path / "imported").exists()
+    subprocess.run([sys.executable, "-c", "import ray"], env=bench.env, check=True)
+    assert (tmp_path / "imported").exists()
