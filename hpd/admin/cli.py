@@ -62,8 +62,7 @@ def cli() -> None:
 @cli.command()
 @click.option("--foreground", is_flag=True, help="Stay attached, and log to stderr.")
 @_pool_options
-@click.option("--ready-fd", type=int, hidden=True)
-def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
+def start(foreground: bool, **pool_options: Any) -> None:
     """Start the daemon, and print the pool that it found.
 
     Options overrule config.toml in the home. With the service installed, they are saved there.
@@ -76,7 +75,7 @@ def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
     """
     home, given = Home.current(), Options(**pool_options)
     if foreground:
-        _run(home, given, ready_fd)
+        _run(home, given, None)
         return
     options = _prepare(home, given)
     if pool := control.running_pool():
@@ -96,7 +95,7 @@ def start(foreground: bool, ready_fd: int | None, **pool_options: Any) -> None:
         _save(home, given)
         _describe(control.start_service(unit), f"started as {unit.name}")
         return
-    pool, is_new = control.start(home, given)
+    pool, is_new = control.start(home, given, lambda ready_fd: _run(home, given, ready_fd))
     _describe(pool, "started" if is_new else "is already running")
 
 

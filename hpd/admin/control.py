@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -48,11 +47,12 @@ def check_cards(options: Options) -> None:
     anyio.run(check)
 
 
-def start(home: Home, options: Options) -> tuple[PoolView, bool]:
-    """Returns once a daemon answers, and says whether it is a new one."""
+def start(home: Home, options: Options, serve: Callable[[int], None]) -> tuple[PoolView, bool]:
+    """Returns once a daemon answers, and says whether it is a new one. `serve` is the daemon's
+    life, and is given the descriptor on which to say "ready", or why not."""
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
-        is_new = _spawn(home, options)
+        is_new = _spawn(home, options, serve)
         if pool := running_pool():
             return pool, is_new
         if is_new:
@@ -145,24 +145,42 @@ def _is_locked(home: Home) -> bool:
         raise Refusal(f"{home.path} is another user's. Set HPD_HOME to your own.") from None
 
 
-def _spawn(home: Home, options: Options) -> bool:
-    """False if the home is taken."""
+def _spawn(home: Home, options: Options, serve: Callable[[int], None]) -> bool:
+    """False if the home is taken. It is a fork, which has much of the daemon imported already."""
     reader, writer = os.pipe()
-    command = [sys.executable, "-P", "-m", "hpd", "start", "--foreground", *options.words()]
-    with open(home.log, "ab") as log, open(reader, "rb") as news:
-        with open(writer, "wb"):
-            daemon = subprocess.Popen(
-                [*command, f"--ready-fd={writer}"],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[writer],
-                start_new_session=True,
-            )
+    sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            _detach(home, options, writer)
+            serve(writer)
+            status = 0
+        except SystemExit as exit:
+            status = exit.code if isinstance(exit.code, int) else 1
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(status)
+    os.close(writer)
+    with open(reader, "rb") as news:
         said = news.read().decode()
     if said == "ready":
-        daemon.returncode = 0  # it is not ours to wait for
         return True
-    if daemon.wait() == TAKEN:
+    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == TAKEN:
         return False
     raise Refusal(said or f"The daemon ended as it started. The cause is in {home.log}")
+
+
+def _detach(home: Home, options: Options, kept: int) -> None:
+    from hpd.trial import process
+
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    log = os.open(home.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.closerange(3, kept)
+    os.closerange(kept + 1, os.sysconf("SC_OPEN_MAX"))
+    if not sys.flags.safe_path:
+        del sys.path[0]  # the current folder, under `python -m hpd`
+    process.show_as(["hpd", "start", "--foreground", *options.words()])

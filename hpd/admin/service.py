@@ -6,7 +6,6 @@ import os
 import pwd
 import subprocess
 import sys
-from importlib import resources
 from pathlib import Path
 
 from hpd.daemon.config import write_whole
@@ -37,7 +36,7 @@ class Service:
         variables |= {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
         own = [f"ExecStart={_quoted(sys.executable)} -P -m hpd start --foreground"]
         own += [f"Environment={_quoted(f'{name}={x}')}" for name, x in variables.items()]
-        lines = resources.files("hpd.admin").joinpath("hpd.service").read_text().splitlines()
+        lines = Path(__file__).with_name("hpd.service").read_text().splitlines()
         lines[0] = (
             f"# Written by `hpd service install`. To change it: systemctl --user edit {self.name}"
         )

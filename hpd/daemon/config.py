@@ -2,9 +2,7 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Any
 
 from hpd.gpus.simulated import simulated_cards
@@ -20,7 +18,11 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def load(home: Home) -> Options:
-    text = _read(home)
+    if not (text := _read(home)):
+        return Options()
+    import tomllib  # these two are slow to load, and most homes have no such file
+    from difflib import get_close_matches
+
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

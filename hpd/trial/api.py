@@ -98,7 +98,8 @@ def last_checkpoint() -> Path | None:
         if found and _latest is None:
             _latest = offered
             if channel.is_spokesman():
-                channel.send("resumed", step=_began_at)
+                # It waits, or what it prints next could overtake this, and be replaced by it.
+                channel.send("resumed", step=_began_at, waits=True)
     return _latest
 
 

@@ -306,8 +306,15 @@ def test_an_oom_that_was_handled_is_not_blamed_for_another_error(bench, install_
 def test_a_trial_that_ended_unwatched_teaches_no_need(bench, install_gpus):
     install_gpus(24)
     bench.start()
-    script = "import card; print('x=1'); wait_for('go'); card.hold(10_000); time.sleep(0.7)"
-    study = bench.submit(f"import time; {script}", run_cap=4)
+    script = """
+        import card, os, time
+        while not os.path.exists("go"):
+            print("x=1")  # so that what has been seen of its memory is saved
+            time.sleep(0.05)
+        card.hold(10_000)
+        time.sleep(0.7)
+    """
+    study = bench.submit(script, run_cap=4)
     until(lambda: bench.trials(study)[0]["attempts"][0]["gpu_peak"] == 0)
     bench.run("hpd", "stop")
     bench.touch("go")

@@ -101,7 +101,7 @@ class Training:
         if evaluations is not None:
             evaluations[0] = self._evaluated_at = mark["evaluations"]
         if channel.is_spokesman():
-            channel.send("resumed", step=mark["step"])
+            channel.send("resumed", step=mark["step"], waits=True)
         return path
 
     def on_event(self, event: str, args: Any, state: Any, control: Any) -> None:
