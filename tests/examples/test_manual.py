@@ -16,7 +16,7 @@ from tests.support.bench import ROOT
 
 PROGRAMS = {"hpd": hpd, "hpctl": hpctl}
 #: Other programs' options, which the code matches by a pattern.
-FOREIGN = {"--log-file", "--num_nodes", "--save-dir"}
+FOREIGN = {"--log-file", "--num_nodes"}
 
 
 def commands(command, path):

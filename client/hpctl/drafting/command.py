@@ -6,12 +6,11 @@ import shlex
 from hpctl.drafting.metric import trainer_arguments
 from hpctl.drafting.options import Option
 from hpctl.drafting.ranges import words_of
+from hpctl.drafting.saving import own_place
 from hpctl.drafting.script import Script
 from hpctl.submitter import interpreter
 from hpd.protocol.command import escape
 from hpd.protocol.errors import Refusal
-
-_OUTPUT = re.compile(r"(out|output|save|results?|checkpoint|ckpt|log|work|run)_?(dir|folder)")
 
 
 class Command:
@@ -21,9 +20,9 @@ class Command:
         options = [x for x in options if x.subcommand in (None, self._subcommand)]
         unset = [x for x in options if x.flag and not self._has(*x.spellings)]
         positional = [x for x in options if not x.flag]
-        self._folders = [x for x in unset if _OUTPUT.fullmatch(words_of(x.name))]
+        self._outputs = [(x, place) for x in unset if (place := own_place(script, x))]
         #: The options that the draft may set.
-        self.free = [x for x in unset if x not in self._folders]
+        self.free = [x for x in unset if not own_place(script, x)]
         self._missing = [x for x in positional if x.is_required][self._positionals(options) :]
 
     def check(self, searched: list[Option]) -> None:
@@ -50,8 +49,8 @@ class Command:
         at = given.index(self._subcommand) if self._subcommand in given else None
         before, after = ([], given) if at is None else (given[:at], given[at + 1 :])
         added: dict[str | None, list[str]] = {None: [], self._subcommand: []}
-        for option in self._folders:
-            added[option.subcommand] += [str(option.flag), "${trial_dir}"]
+        for option, place in self._outputs:
+            added[option.subcommand] += [str(option.flag), place]
         for option in placed:
             if option.flag:
                 joint = "=" if option.flag.startswith("--") else " "

@@ -13,6 +13,7 @@ from hpctl.drafting.dicts import find_reads
 from hpctl.drafting.metric import Metric, guess_metric
 from hpctl.drafting.options import Option, find_options
 from hpctl.drafting.ranges import Range, is_length, suggest, words_of
+from hpctl.drafting.saving import overwriting
 from hpctl.drafting.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal
 from hpd.protocol.text import one_line
@@ -81,7 +82,9 @@ def draft(path: str, given: list[str]) -> Draft:
     if unknown:
         names = ", ".join(option.name for option in unknown)
         notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
-    if not searched:
+    if searched:
+        notes += overwriting(script, command.free)
+    else:
         notes.append(_nothing_to_search(script))
     if not metric:
         notes.append(
@@ -149,7 +152,7 @@ def _entry(option: Option, value: object) -> str:
 
 
 def _word(word: str) -> str:
-    return word if re.fullmatch(r"\$\{\w+\}", word) else shlex.quote(word)
+    return word if re.fullmatch(r"\$\{\w+\}(/[\w.-]+)?", word) else shlex.quote(word)
 
 
 def _scalar(text: str, plain: str = r"[A-Za-z_][\w./= ${}-]*(?<! )") -> str:
