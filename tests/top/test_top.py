@@ -61,6 +61,7 @@ def test_cards_studies_and_trials_are_shown_and_steered(bench, install_gpus):
         top.press("escape", "c")
         top.shows("Cancel trial 1 of study 1 (first)?")
         top.press("n", "+", "+")
+        top.shows("1 of 2")  # the cursor stays on that trial, and no longer on the top row
         until(lambda: bench.status(study)["priority"] == 2)
         assert bench.status(study)["counts"] == {"running": 2}
 
@@ -106,6 +107,9 @@ def test_it_rides_through_a_restart_and_text_stays_text(bench):
         top.shows("[red]x[/]", r"word=[bold]a[/]\x1b]0;owned\x07\x1b[35m", "● running")
         bench.kill_daemon()
         top.shows("The daemon is away")
+        top.press("enter")
+        top.shows("The output comes when it is back")
+        top.press("escape")
         bench.touch("go")
         bench.start("--simulate-gpus=2x8GiB")
         top.shows("✗ failed", without=["away", "running"])
@@ -190,7 +194,11 @@ def test_a_large_study_is_sent_only_as_far_as_it_is_needed(hpd, monkeypatch):
             top.shows("by best, reversed", "Trial 9999")
             top.press("/completed x<=1.5", "enter")  # its c and p are not commands
             top.shows("4 of 10,000 match", "Trial 0")
-            top.press("escape", "escape")
+            top.press("/ none", "enter")
+            top.shows("0 of 10,000 match")
+            top.press("c", "?")
+            top.shows("sort by the next column", without=["Cancel study"])
+            top.press("escape", "escape", "escape")
             top.shows("10,000 in all", "Trial 9999", without=["by best"])
 
 

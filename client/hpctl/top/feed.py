@@ -54,12 +54,16 @@ def updates(focus: Focus, feed: Feed) -> Iterator[Update]:
     return (answer.update for answer in ride_through(request, Watched, feed.tell))
 
 
-def output(request: GetLog, feed: Feed) -> Iterator[bytes]:
+def output(request: GetLog, feed: Feed) -> Iterator[bytes | str]:
     """Asks for the rest now and then. A follower would be woken by every event of every study."""
     is_first = True
     while not feed.closed.is_set():
-        with contextlib.suppress(NoDaemon):
+        try:
             outputs = collect(request, Output, patience=0)
+        except NoDaemon:
+            is_first = True
+            yield "The daemon is away. The output comes when it is back."
+        else:
             if outputs:
                 request = replace(request, resume=outputs[-1].reaches)
             if (data := b"".join(x.data for x in outputs)) or is_first:

@@ -105,7 +105,8 @@ class Main(Screen[None]):
         if isinstance(news, HpdError):
             self.app.exit(news)
         elif isinstance(news, Update):
-            self._away = None
+            if self._away:  # a key that was pressed meanwhile may have said so too
+                self._away = self._notice = None
             board.take(news)
             if self._seeks_end:  # the last trial may only just have come
                 board.move_trial(_FAR)
@@ -243,12 +244,15 @@ class Main(Screen[None]):
         self.app.exit()
 
     def _target(self) -> tuple[str, int | None, str] | None:
-        """The study and trial under the cursor now, since rows move while a question is open."""
+        """The study and trial under the cursor, which then stays on that trial as rows move."""
         board = self._board
         if board.study is None:
             return None
         study, row = board.study.study, board.trial
+        if board.pane == "trials" and not row and board.listing.filter:
+            return None  # a filter that matches nothing must not stand for the whole study
         if board.pane == "trials" and row and row.key >= 0:
+            board.move_trial(0)
             return str(study.id), row.key, f"{trials.name(row)} of {phrases.title(study)}"
         return str(study.id), None, phrases.title(study)
 
