@@ -34,7 +34,18 @@ class Options(TypedDict, total=False):
 
 def _whole(low: int, high: int) -> Callable[[str], Any]:
     """As a function, so that the help doesn't show bounds that nobody meets."""
-    return lambda text: click.IntRange(low, high)(text)
+
+    def read(text: str) -> int:
+        try:
+            number = int(text)
+        except ValueError:
+            raise ValueError(f"{text!r} is not a valid integer. Give a whole number.") from None
+        if not low <= number <= high:
+            limit = f"at least {low}" if number < low else f"at most {high}"
+            raise ValueError(f"{number} is out of range. Give {limit}.")
+        return number
+
+    return read
 
 
 def _size_or(*words: str) -> Callable[[str], int | str]:
