@@ -11,19 +11,30 @@ from hpd.protocol.views import Curve
 _PAGE = 10_000  # points
 
 
-def pages(engine: Engine, study: Study, names: list[str] | None) -> Iterator[list[Curve]]:
+def pages(
+    engine: Engine, study: Study, names: list[str] | None, numbers: list[int] | None
+) -> Iterator[list[Curve]]:
     page, size = [], 0
-    number = 0 if study.progress.driver else JOB
-    while trials := engine.db.trials_from(study.id, number):
-        number = trials[-1].number + 1
-        for trial in trials:
-            for curve in _pieces(engine, trial, names):
-                page.append(curve)
-                size += len(curve.values) + 10
-                if size >= _PAGE:
-                    yield page
-                    page, size = [], 0
+    for trial in _trials(engine, study, numbers):
+        for curve in _pieces(engine, trial, names):
+            page.append(curve)
+            size += len(curve.values) + 10
+            if size >= _PAGE:
+                yield page
+                page, size = [], 0
     yield page
+
+
+def _trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator[Trial]:
+    first = 0 if study.progress.driver else JOB  # a job is shown as trial 0
+    if numbers is None:
+        while trials := engine.db.trials_from(study.id, first):
+            first = trials[-1].number + 1
+            yield from trials
+    else:
+        wanted = {x for x in numbers if 0 <= x < study.progress.made}
+        wanted |= {first} if 0 in wanted else set()
+        yield from filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
 
 
 def _pieces(engine: Engine, trial: Trial, names: list[str] | None) -> Iterator[Curve]:

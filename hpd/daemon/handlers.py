@@ -76,7 +76,8 @@ class Handlers:
             case messages.GetSpec():
                 yield messages.Spec(find_study(engine, request.study).spec)
             case messages.ListCurves():
-                for found in curves.pages(engine, find_study(engine, request.study), request.names):
+                study = find_study(engine, request.study)
+                for found in curves.pages(engine, study, request.names, request.trials):
                     yield messages.Curves(found)
             case messages.GetBest():
                 yield self._best(find_study(engine, request.study))

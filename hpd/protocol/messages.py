@@ -83,6 +83,7 @@ class GetSpec(AboutStudy):
 
 class ListCurves(AboutStudy):
     names: list[str] | None = None  # of metrics; None for all
+    trials: list[int] | None = None  # None for all
 
 
 class GetBest(AboutStudy):

@@ -30,6 +30,14 @@ def is_run(language, code):
     return language == "yaml" or (language == "sh" and _RUNNABLE.fullmatch(code))
 
 
+#: The commands of reports.md are run in tests/report, on a study with more to show.
+FOLLOWED = [
+    page
+    for page in PAGES
+    if page != "docs/reports.md" and any(is_run(*x) for x in blocks(page, "yaml", "sh"))
+]
+
+
 def example(page, language):
     return blocks(page, language)[0][1]
 
@@ -46,9 +54,7 @@ def shared(tmp_path_factory):
     bench.close()
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(is_run(*x) for x in blocks(page, "yaml", "sh"))]
-)
+@pytest.mark.parametrize("page", FOLLOWED)
 def test_a_page_can_be_followed_from_top_to_bottom(shared, tmp_path, page):
     shared.work = tmp_path
     for script in ("train.py", "my_search.py"):

@@ -16,7 +16,7 @@ QUIET = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def lab(tmp_path_factory):
     """The Python client talks to this daemon too."""
     bench = Bench(tmp_path_factory.mktemp("lab"))
@@ -35,7 +35,7 @@ def lab(tmp_path_factory):
             bench.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def finished(lab):
     """Gives the study of a kind, which runs when it is first asked for."""
     known = {}

@@ -5,7 +5,6 @@ import io
 import json
 import math
 import os
-import re
 import resource
 import shlex
 import sys
@@ -21,8 +20,8 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 import hpctl
 from hpctl.cli import cli
 from hpctl.export import bulk, database
+from tests.examples.pages import blocks
 from tests.report.studies import MARKUP, NAME
-from tests.support.bench import ROOT
 
 STATES = {"completed": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 
@@ -186,15 +185,14 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(lab, finished, 
 
 def test_the_commands_in_the_docs_work(lab, finished):
     finished("pruned")
-    for line in re.search(r"```sh\n(.*?)\n```", (ROOT / "docs/reports.md").read_text(), re.S)[
-        1
-    ].split("\n"):
+    ((_, script),) = blocks("docs/reports.md", "sh")
+    for line in script.splitlines():
         _, *words = shlex.split(line, comments=True)
         assert CliRunner().invoke(cli, words).stdout.startswith("Wrote")
         assert (lab.work / words[-1]).stat().st_size > 1000
 
 
-def test_only_a_report_or_a_database_loads_optuna_or_plotly(lab, finished):
+def test_heavy_libraries_are_loaded_only_where_they_are_needed(lab, finished):
     code = f"""if True:
         import sys, hpctl.cli
         for command in ("report", "export"):
@@ -202,5 +200,7 @@ def test_only_a_report_or_a_database_loads_optuna_or_plotly(lab, finished):
         hpctl.cli.cli(["ancestry", "{finished("pbt").id}"], standalone_mode=False)
         hpctl.study({finished("job").id}).export("light.csv")
         assert not sys.modules.keys() & {{"optuna", "plotly", "numpy", "sqlalchemy"}}
+        hpctl.cli.cli(["report", "{finished("own").id}", "-o", "light.html"], standalone_mode=False)
+        assert not sys.modules.keys() & {{"sklearn", "pandas"}}
     """
     assert lab.run(sys.executable, "-c", code).stdout.count("Examples:") == 2

@@ -202,6 +202,15 @@ def test_ten_thousand_trials_on_two_nodes_are_thinned_and_it_says_so(lab, finish
     assert "20 of 10,000" in page.inner_text("#trials p")
 
 
+def test_only_the_curves_that_are_asked_for_are_sent(lab, finished):
+    study = finished("own").id
+    (name,) = (x.name for x in snapshot.take(str(study)).study.metrics)
+    every = snapshot.curves(study, [name])[name]
+    assert list(every) == list(range(6))
+    some = snapshot.curves(study, [name], [4, 0, 4, -1, 2**63])[name]
+    assert some == {0: every[0], 4: every[4]}
+
+
 def test_a_long_curve_keeps_its_ends_and_its_spikes():
     points = [(step, 1 / (1 + step)) for step in range(10_000)]
     points[4321], points[7777], points[5] = (4321, 50), (7777, -3), (5, math.nan)

@@ -1,6 +1,9 @@
 """`hpctl report`."""
 
+import contextlib
 import pathlib
+import sys
+from collections.abc import Iterator
 
 import click
 
@@ -28,7 +31,9 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
       hpctl report spam -o spam.html
       hpctl wait spam && hpctl report spam -o spam.html && xdg-open spam.html
     """
-    from hpctl.report import write
+    # Optuna would take seconds to import it, for evaluators that a report doesn't use.
+    with _hidden("sklearn"):
+        from hpctl.report import write
 
     written = write(study, output, force)
     if as_json:
@@ -38,3 +43,14 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
         remark(f"note: {note}")
     title = f"study {written.id} ({one_line(written.name)})"
     say(f"Wrote the report of {title}: {pathlib.Path(written.path).as_uri()}")
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Meanwhile it seems not to be installed, unless it has been imported already."""
+    is_hidden = sys.modules.setdefault(package, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules[package]

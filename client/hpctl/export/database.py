@@ -117,8 +117,7 @@ def _seal(path: str, mark: int) -> None:
 def _trials(taken: Snapshot) -> Iterator[FrozenTrial]:
     dimensions, curves = space.dimensions(taken), {}
     if yardstick := taken.spec.yardstick:
-        numbers = {trial.number for trial in taken.trials}
-        curves = snapshot.curves(taken.study.id, [yardstick.name], numbers)[yardstick.name]
+        curves = snapshot.curves(taken.study.id, [yardstick.name])[yardstick.name]
     for trial in taken.trials:
         points = curves.pop(trial.number, [])
         state, values = _outcome(taken, trial, points)

@@ -1,7 +1,6 @@
 """Reads a study from the daemon, for an export or a report."""
 
 import time
-from collections.abc import Container
 
 from msgspec import Struct
 
@@ -32,15 +31,15 @@ def take(study: str) -> Snapshot:
     return Snapshot(view, spec, [trial for page in pages for trial in page.trials], time.time())
 
 
-def curves(study: int, names: list[str], trials: Container[int]) -> dict[str, dict[int, Points]]:
+def curves(
+    study: int, names: list[str], trials: list[int] | None = None
+) -> dict[str, dict[int, Points]]:
     """By metric, then by trial."""
     found: dict[str, dict[int, list[tuple[int | None, float]]]] = {name: {} for name in names}
-    # Page by page, since the curves that are not wanted may be far too many to hold.
-    for page in answers(messages.ListCurves(str(study), names), messages.Curves):
+    for page in answers(messages.ListCurves(str(study), names, trials), messages.Curves):
         for curve in page.curves:
-            if curve.trial in trials:
-                reports = found[curve.name].setdefault(curve.trial, [])
-                reports += zip(curve.steps, curve.values, strict=True)
+            reports = found[curve.name].setdefault(curve.trial, [])
+            reports += zip(curve.steps, curve.values, strict=True)
     return {name: {n: _points(x.pop(n)) for n in list(x)} for name, x in found.items()}
 
 

@@ -62,10 +62,10 @@ def _metrics(standings: Standings) -> list[str]:
     return list(dict.fromkeys([*first, *reported]))
 
 
-def _chosen(standings: Standings, reporting: list[int]) -> set[int]:
+def _chosen(standings: Standings, reporting: list[int]) -> list[int]:
     best = {*standings.ranked[:_SURELY_SHOWN], *(stage.trial for stage in standings.line)}
     rest = [n for n in reporting if n not in best]
-    return {*best, *sample(rest, max(_MOST_TRIALS - len(best), _SURELY_SHOWN))}
+    return [*best, *sample(rest, max(_MOST_TRIALS - len(best), _SURELY_SHOWN))]
 
 
 def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int) -> Chart:
