@@ -87,6 +87,41 @@ PROBES = {
         LABEL = "with its globals"
         reader = rows(); next(reader)
     """,
+    "suspended asynchronous generator": """
+        import lib
+        async def rows():
+            try: yield 1
+            finally: print("cleaned up", LABEL)
+        LABEL = "with its globals"
+        reader = rows(); list(reader.__anext__())
+    """,
+    "daemon thread in the middle of a write": """
+        import os, select, threading, lib
+        out, into = os.pipe()
+        threading.Thread(target=open(into, "wb").write, args=[bytes(2**20)], daemon=True).start()
+        select.select([out], [], [])
+    """,
+    "frozen by the script": """
+        import gc, lib
+        lib.kept = open("result-kept", "w"); lib.kept.write("held by a library"); gc.freeze()
+    """,
+    "failure that a hook lets go of": """
+        import sys, lib
+        def hook(*_): del sys.last_value, sys.last_traceback
+        sys.excepthook = hook; raise ValueError
+    """,
+    "own output stream": """
+        import sys, lib
+        class Stream:
+            def write(self, text, put=sys.stdout.write): put(text)
+            def flush(self): self.write("flushed ")
+        sys.stdout = Stream()
+    """,
+    "lazy module": """
+        import importlib.util as u, sys, lib
+        spec = u.find_spec("this"); spec.loader = u.LazyLoader(spec.loader)
+        sys.modules["this"] = lib.kept = u.module_from_spec(spec); spec.loader.exec_module(lib.kept)
+    """,
     "variables before imports": """
         import os
         from os import environ
@@ -234,6 +269,12 @@ def test_interpreter_options_and_packages_agree_with_plain_python(lab, command):
     (lab.work / "link.py").symlink_to(lab.write("package/probe.py", PROBES["identity"]))
     assert_alike(lab, *command.split(), "-m", "x")
     assert "by a trial" not in lab.read("imports")
+
+
+def test_long_arguments_get_past_an_import_that_sets_a_socket_timeout(lab):
+    lab.write("site-packages/impatient.py", "import socket; socket.setdefaulttimeout(30)")
+    lab.write("probe.py", "import impatient, sys; print(sum(map(len, sys.argv)))")
+    assert_alike(lab, "python", "probe.py", *["x" * 100_000] * 4)
 
 
 def test_imports_are_done_once_and_own_code_only_in_trials(lab):

@@ -100,6 +100,8 @@ class _Dispatcher:
 
     def _fork(self) -> socket.socket | None:
         ours, theirs = socket.socketpair()
+        for line in (ours, theirs):
+            line.setblocking(True)  # an import may have set a default timeout
         # Before the fork, so that it also holds for any thread that a library then starts.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED)
         try:

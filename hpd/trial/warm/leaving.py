@@ -17,7 +17,7 @@ import io
 import sys
 import weakref
 from itertools import takewhile
-from types import GeneratorType, ModuleType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 from typing import Any
 
 from hpd.trial import frozen
@@ -28,6 +28,9 @@ _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
 #: The first trial to exit would delete a temporary folder that a library made for all of them,
 #: and torch would only unregister operators.
 _NOT_AT_EXIT = ("tempfile", "torch.library")
+_FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+#: An uncaught exception leaves these in `sys`. A hook may delete some, to free what they hold.
+_OF_A_FAILURE = ("last_type", "last_value", "last_traceback", "last_exc")
 _PLACES_AT_EXIT = 32  # of Py_AtExit
 #: Their finalisers only warn, close a descriptor or free memory.
 _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
@@ -54,6 +57,7 @@ class Plan:
 
     def arm(self) -> None:
         """Called in the trial's process, before the script starts."""
+        self._first_object: list[None] = []
         atexit.register(self._set_tripwire)
         if "torch" in self._modules and hasattr(libc, "on_exit"):
             # C exit handlers run newest first: the trial's own, then these two, which keep those
@@ -66,19 +70,24 @@ class Plan:
         # Clearing sys.ps2 is among the first steps of tearing modules down, after every atexit
         # hook. Should a later Python not do that, exits would be slow but still right.
         sys.ps2 = _Tripwire(self._spare_libraries)
+        self._has_threads = len(sys._current_frames()) > 1
 
     def _spare_libraries(self) -> None:
-        if flush_files_and_find_finalisers(self._libraries):
+        is_hidden = id(self._first_object) not in map(id, gc.get_objects())  # by `gc.freeze`
+        if is_hidden or self._find_work():
             # A library may hold the last reference, so only a full teardown is sure to run it.
             gc.unfreeze()
             return
         if self._ending.has_come():
             _drop_own_modules()
-            if not flush_files_and_find_finalisers(self._libraries) and _flush_streams():
+            if not self._find_work() and _flush_streams():
                 self._ending.leave(0)
         self._keep_for_ever(ctypes.py_object(self._modules))
         for name in self._names:
             sys.modules.pop(name, None)
+
+    def _find_work(self) -> bool:
+        return flush_files_and_find_finalisers(self._libraries, self._has_threads)
 
 
 class _PlainEnding:
@@ -101,7 +110,11 @@ class _PlainEnding:
             self._can_tell
             and type(self._names.get("__loader__")).__name__ == "SourceFileLoader"
             and self._names.keys().isdisjoint(("__file__", "__cached__"))
-            and not hasattr(sys, "last_value")
+            and vars(sys).keys().isdisjoint(_OF_A_FAILURE)
+            and getattr(sys.modules.get("__main__"), "__dict__", None) is self._names
+            # A stream of the script's may have failed its flush, or hold what must be closed.
+            and getattr(sys, "stdout", None) is sys.__stdout__
+            and getattr(sys, "stderr", None) is sys.__stderr__
             # An extension's own last hook would be left out. None has one if all places are free.
             and not any(self._at_exit(self._harmless) for _ in range(_PLACES_AT_EXIT))
         )
@@ -113,14 +126,21 @@ def _drop_own_modules() -> None:
     _empty(sys.modules["__main__"])
     modules = [weakref.ref(x) for x in map(sys.modules.pop, names) if isinstance(x, ModuleType)]
     gc.collect()
-    if survivors := [x for x in (module() for module in modules) if x and x.__name__ in names]:
+    alive = [x for module in modules if (x := module()) is not None]
+    if survivors := [x for x in alive if _names_of(x).get("__name__") in names]:
         for survivor in survivors:
             _empty(survivor)
         gc.collect()
 
 
+def _names_of(module: ModuleType) -> dict[str, Any]:
+    """`vars` would make a lazy module load."""
+    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return names
+
+
 def _empty(module: ModuleType) -> None:
-    names = vars(module)
+    names = _names_of(module)
     for name in list(names):
         if name not in ("__builtins__", "__name__"):
             names[name] = None
@@ -128,7 +148,7 @@ def _empty(module: ModuleType) -> None:
 
 def _flush_streams() -> bool:
     try:
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        for stream in (sys.__stdout__, sys.__stderr__):
             if stream is not None:
                 stream.flush()
     except Exception:
@@ -144,7 +164,7 @@ class _Tripwire:
         self._action()
 
 
-def flush_files_and_find_finalisers(libraries: set[str]) -> bool:
+def flush_files_and_find_finalisers(libraries: set[str], has_threads: bool = False) -> bool:
     """Says whether something that the trial made has more to do at its end than to be flushed."""
     objects = gc.get_objects()  # those of the template are frozen, and so are not listed
     kinds = {id(kind): kind for kind in map(type, objects)}
@@ -154,11 +174,12 @@ def flush_files_and_find_finalisers(libraries: set[str]) -> bool:
         if id(type(item)) not in notable:
             continue
         with contextlib.suppress(Exception):
-            if type(item) in _PLAIN_FILES:
+            # A daemon thread may have been stopped with a file's lock, and a flush would abort.
+            if type(item) in _PLAIN_FILES and not has_threads:
                 item.flush()
-            elif type(item) is GeneratorType:
+            elif type(item) in _FRAMES:
                 # One of the script's that stopped half way may have a `finally` to run.
-                frame = item.gi_frame
+                frame = getattr(item, _FRAMES[type(item)])
                 found |= frame is not None and frame.f_globals["__name__"] not in libraries
             elif not (issubclass(type(item), io.IOBase) and item.closed):
                 found = True
@@ -168,7 +189,7 @@ def flush_files_and_find_finalisers(libraries: set[str]) -> bool:
 def _may_have_work(kind: type) -> bool:
     if kind in _NOTHING_TO_FINISH or kind is _Tripwire:
         return False
-    if kind is GeneratorType:
+    if kind in _FRAMES:
         return True
     owners = [base for base in kind.__mro__ if "__del__" in vars(base)]
     return bool(owners) and owners[0].__module__.partition(".")[0] not in _ONLY_TIDY_UP
