@@ -53,7 +53,7 @@ def examine(home: Home) -> Iterator[Finding]:
     except NoDaemon:
         left = f", while {counted(n, 'trial')} still run" if (n := orphans.count(home)) else ""
         yield Finding("daemon", "note", f"not running{left}. Start it: hpd start")
-    yield from _cards(options)
+    yield from _nodes(pool) if pool and options.ray else _cards(options)
     yield _disk(home, options, pool)
     yield _database(home)
     yield from _service(home, pool)
@@ -84,6 +84,18 @@ def _daemon(pool: PoolView) -> Finding:
         text = f"it is hpd {pool.version}, and {hpd.__version__} is installed."
         return Finding("daemon", "note", f"{text} Restart it: hpd stop && hpd start")
     return Finding("daemon", "ok", f"hpd {pool.version}, pid {pool.pid}")
+
+
+def _nodes(pool: PoolView) -> Iterator[Finding]:
+    text = pool.cluster_fault or f"it answers at {pool.options['ray']}"
+    yield Finding("Ray", "fault" if pool.cluster_fault else "ok", text)
+    for node in pool.nodes:
+        cards = [card for card in pool.cards if card.node == node.name]
+        faults = (
+            [node.fault] if node.fault else [f"GPU {x.index}: {x.fault}" for x in cards if x.fault]
+        )
+        text = "; ".join(faults) or f"{counted(node.cpus, 'core')}, {counted(len(cards), 'GPU')}"
+        yield Finding("node", "fault" if faults else "ok", f"{node.name}: {text}")
 
 
 def _cards(options: Options) -> Iterator[Finding]:

@@ -12,8 +12,8 @@ from hpd.daemon.config import write_whole
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 
-#: Without these the service might find other libraries than `hpd start` does.
-_CARRIED = ("LD_LIBRARY_PATH",)
+#: Without these the service might find other libraries than `hpd start` does, or be refused by Ray.
+_CARRIED = ("LD_LIBRARY_PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")
 
 
 class Service:
