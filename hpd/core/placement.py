@@ -101,13 +101,20 @@ def _rivals(account: Account, need: Need) -> Iterator[Build]:
     for node, build in account.builds.items():
         has_ram = not need.firm_ram or build.memory >= (need.ram or 0)
         is_able = build.cpus >= need.cpus and len(build.cards) >= need.gpus and has_ram
+        if is_able and need.firm and need.gpus:
+            is_able = build.cards[-need.gpus] >= need.memory
         if is_able and node not in passed_over:
             yield build
 
 
 def _is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
     rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
-    return any(card.card.capacity < build.cards[-need.gpus] * 0.98 for build in rivals)
+    # One that is passed over for its RAM is no better place, and a guess waits for no repair.
+    least_ram = most_ram(account, need) * 0.98 if need.ram == ALL_RAM else 0
+    sizes = (
+        x.cards if need.mode == "largest" else x.working for x in rivals if x.memory >= least_ram
+    )
+    return any(len(x) >= need.gpus and card.card.capacity < x[-need.gpus] * 0.98 for x in sizes)
 
 
 def is_largest(account: Account, card: CardAccount, need: Need, had: int | None = None) -> bool:

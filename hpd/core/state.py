@@ -185,6 +185,7 @@ class Build(Struct, frozen=True):
     cpus: int
     memory: int
     cards: tuple[int, ...]  # capacities, smallest first
+    working: tuple[int, ...] = ()  # of those that a trial could have now
 
 
 class Refused(Struct):
@@ -248,7 +249,10 @@ class State:
         self.machines[node], self.sizes[node] = machine, sizes
         self.books.pop(node, None)  # even the same figures say more at a later time
         cards = sorted(card.capacity for card in machine.gpus.cards if not card.disabled)
-        if (build := Build(machine.cpus, machine.memory, tuple(cards))) != self.builds.get(node):
+        is_open = not (machine.away or machine.disk_fault or machine.gpus.fault)
+        working = sorted(x.capacity for x in machine.gpus.cards if is_open and not x.fault)
+        build = Build(machine.cpus, machine.memory, tuple(cards), tuple(working))
+        if build != self.builds.get(node):
             self.builds[node] = build
             self.books.clear()  # which card is the largest depends on all nodes
         for id in {*machine.unfit, *(before.unfit if before else ())} & self.studies.keys():

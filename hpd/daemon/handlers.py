@@ -20,7 +20,7 @@ from hpd.daemon import curves, views, watching
 from hpd.daemon.engine import Engine
 from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
-from hpd.launch import freezing
+from hpd.launch import bytecode, freezing
 from hpd.launch.runtime import Runtimes
 from hpd.protocol import messages
 from hpd.protocol.code import Code
@@ -43,7 +43,19 @@ class Handlers:
     def __init__(self, engine: Engine, home: Home, options: Options, runtimes: Runtimes) -> None:
         self._engine, self._home, self._options, self._runtimes = engine, home, options, runtimes
         self._removing: set[int] = set()
+        self._installing = anyio.Lock()
         self.cluster_fault: Callable[[], str | None] = lambda: None
+
+    async def prepare(self) -> None:
+        """Does ahead what the first submission would have to wait for."""
+        runtimes = self._runtimes
+        if self._engine.state.studies or self._engine.disk.shortage():
+            return  # a launch may install the runtime at any moment
+        async with self._installing:
+            with contextlib.suppress(OSError):
+                await anyio.to_thread.run_sync(
+                    lambda: bytecode.lend(runtimes.path(runtimes.current))
+                )
 
     async def answers(self, request: messages.Request, key: bytes) -> AsyncGenerator[Answer, None]:
         engine = self._engine
@@ -191,7 +203,8 @@ class Handlers:
         if request.dry_run:
             return Studies([], code.notes if code else [])
         try:
-            self._runtimes.path(self._runtimes.current)
+            async with self._installing:
+                self._runtimes.path(self._runtimes.current)
             id = engine.folders.create(engine.db.next_id())
         except OSError as error:
             raise Refusal(

@@ -150,6 +150,7 @@ class _Daemon:
                 tasks.start_soon(serve, listener, handlers)
                 on_ready(handlers.pool())
                 self._has_served = True
+                tasks.start_soon(handlers.prepare)
                 await engine.run()
             finally:
                 tasks.cancel_scope.cancel()

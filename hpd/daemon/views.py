@@ -88,7 +88,7 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
             how = (
                 "ends at its next checkpoint"
                 if attempt.is_resumable
-                else "runs on, unless it shows that it can resume"
+                else "runs on, as it has not shown that it can resume"
             )
             reason = f"{how}: {attempt.pausing}"
         case Pruned():

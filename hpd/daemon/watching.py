@@ -1,7 +1,6 @@
 """Pushes updates to a live view. They come on a beat, not at each change, and hold only a bounded
 number of trials, so a watcher costs little however large or fast the study is."""
 
-import statistics
 import time
 from collections.abc import AsyncIterator, Callable
 from itertools import islice
@@ -116,7 +115,7 @@ def _seconds_left(engine: Engine, study: Study) -> float | None:
     ]
     if not spans:
         return None
-    usual = statistics.fmean(spans)
+    usual = sum(spans) / len(spans)
     rests = [max(usual - (now - (x.attempts[-1].started or now)), 0) for x in running]
     unstarted = max(progress.budget - progress.made, 0) + len(study.waiting)
     return max((sum(rests) + unstarted * usual) / len(running), *rests) or None

@@ -1,5 +1,6 @@
 """Answers the scheduler's calls for parameters. A worker runs only while some study needs it."""
 
+import contextlib
 import logging
 import math
 import os
@@ -117,7 +118,8 @@ class _Worker:
     async def warm_up(self) -> None:
         if self._process is None and not self._lock.locked():
             async with self._lock:
-                await self._start()
+                with contextlib.suppress(OSError):  # `ask` tries again
+                    await self._start()
 
     async def ask(self, study: Study, number: int) -> Suggestion | Failure:
         deaths = 0

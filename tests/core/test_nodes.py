@@ -125,6 +125,16 @@ def test_a_trial_fails_for_lack_of_memory_only_on_the_largest_node(big, ending, 
     assert cause in trial.phase.reason
 
 
+@pytest.mark.parametrize(("ask", "host_ooms"), [(40 * GIB, 9), ("auto", 2)])
+def test_no_trial_waits_for_a_node_that_is_larger_in_one_way_and_smaller_in_another(ask, host_ooms):
+    pool = Pool(machine("local", 80), machine("roomy", 24, ram=256))
+    study = pool.submit(gpu_memory=ask)
+    endings = [Exit(0, -9, None, b"", oom_killed=True)] * host_ooms
+    while study.running:
+        pool.write(endings.pop() if endings else Exit(0, 1, None, GPU_OOM))
+    assert study.progress.counts["failed"] == 1
+
+
 def test_a_simulated_fleet_keeps_its_cards_leased():
     fleet = Fleet(nodes=8, cards=8, seconds=20, gpu_memory="exclusive", timed=False)
     fleet.run(10)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import stat
 import sys
@@ -25,7 +26,18 @@ def open_files() -> dict[int, str]:
     return found
 
 
-def check(files_before: dict[int, str]) -> None:
+def settings() -> dict[str, object]:
+    """What each trial is given afresh from its submitter."""
+    os.umask(mask := os.umask(0))
+    kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+    limits = list(map(resource.getrlimit, kinds))
+    return {"the directory": os.getcwd(), "the umask": mask, "a resource limit": limits}
+
+
+def check(files_before: dict[int, str], settings_before: dict[str, object]) -> None:
+    for name, value in settings().items():
+        if value != settings_before[name]:
+            raise Unsafe(f"an import changes {name}")
     if _cuda_is_initialised():
         raise Unsafe("an import initialises CUDA")
     if len(sys._current_frames()) > 1:

@@ -25,6 +25,7 @@ class Imports:
         self._settings = Settings(set(sys.modules) - at_start)
         self._prelude = Prelude(self._module, self._settings, self._check, limit)
         self._open_before: dict[int, str] = {}
+        self._settings_before = hazards.settings()
         self._output = b""
         self._variables: list[bytes] = []
 
@@ -48,7 +49,7 @@ class Imports:
     def _check(self) -> None:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
-        hazards.check(self._open_before)
+        hazards.check(self._open_before, self._settings_before)
 
     def hand_over(self, arguments: list[str]) -> None:
         """Makes a forked process look as if it had done the imports itself."""
