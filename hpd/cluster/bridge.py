@@ -117,8 +117,10 @@ class _Bridge:
                     runtime_env={"env_vars": _ACTOR_VARIABLES},
                 ).remote()
             )
+            has_opened = False
             try:
                 await actor.open.remote(session)
+                has_opened = True
                 ours, theirs = socket.socketpair()
                 with theirs:
                     offer(None, theirs)
@@ -132,7 +134,7 @@ class _Bridge:
                 logging.warning("the station on %s failed: %s", node["NodeManagerAddress"], words)
             if words.strip():
                 offer(_fault_from(words))
-            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if words.strip() else 0
+            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if words.strip() or not has_opened else 0
             await asyncio.sleep(pause + 0.2)
 
 

@@ -1,11 +1,12 @@
 """Makes a folder on this machine a copy of the one at the same path on another."""
 
+import asyncio
 import contextlib
 import hashlib
 import os
 import shutil
 import stat
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,7 +18,8 @@ from hpd.cluster.messages import ListFiles, Piece, ReadFiles
 from hpd.trial import durable
 
 _PAGE = 20_000  # names
-_BATCH = 2**21  # bytes. Other messages wait behind one
+_BATCH = 2**21  # bytes
+_AHEAD = 4  # batches on their way at once. Other messages wait behind them
 _VANISHED = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
 
@@ -72,12 +74,18 @@ class Files:
         # Always the same, so that what a killed copy has left is cleared by the next.
         tag = hashlib.sha256(self._node.encode() + folder).hexdigest()[:16].encode()
         copy = _Copy(folder, items, b"%b/%b/.arriving-%b" % (self._root, study, tag))
+        asked: deque[asyncio.Task[list[bytes | None]]] = deque()
         try:
-            for batch in await anyio.to_thread.run_sync(copy.plan):
-                contents = await link.ask(ReadFiles(batch), list[bytes | None])
-                await anyio.to_thread.run_sync(copy.take, batch, contents)
+            batches = await anyio.to_thread.run_sync(copy.plan)
+            for at, batch in enumerate(batches):
+                for coming in batches[at + len(asked) : at + _AHEAD]:
+                    reply = link.ask(ReadFiles(coming), list[bytes | None])
+                    asked.append(asyncio.create_task(reply))
+                await anyio.to_thread.run_sync(copy.take, batch, await asked.popleft())
             return await anyio.to_thread.run_sync(copy.finish)
         finally:
+            for task in asked:
+                task.cancel()  # which also keeps one that has failed from being logged
             copy.close()
 
     def _checked(self, path: bytes) -> bytes:

@@ -80,8 +80,8 @@ class Cluster:
                     bridge.kill()  # Ray then ends its actors, and so the stations
                     with anyio.CancelScope(shield=True):
                         await anyio.to_thread.run_sync(bridge.wait)
-            for node in self._nodes.values() if not self.fault else ():
-                node.allow_for_ray()
+            if not self.fault:
+                self._allow_for_ray()
             self._set_fault(self.fault or "the connection to Ray has ended")
             await anyio.sleep(_PAUSE)
 
@@ -129,6 +129,12 @@ class Cluster:
     def hang_up(self, node: RemoteNode) -> None:
         for line in [line for line, ends in self._lines.items() if node in ends]:
             self.route(node, Said(line, b""))
+        if [x for x in self._nodes.values() if x.has_joined] == [node]:
+            self._allow_for_ray()  # it was the last, and the bridge may take a minute to see why
+
+    def _allow_for_ray(self) -> None:
+        for node in self._nodes.values():
+            node.allow_for_ray()
 
     def _set_fault(self, fault: str | None) -> None:
         if fault != self.fault:

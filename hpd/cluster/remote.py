@@ -110,7 +110,7 @@ class RemoteNode:
                     self._on_break(link)
 
     def allow_for_ray(self) -> None:
-        """The connection to Ray is being made again, which is no fault of the node's."""
+        """While Ray itself is out of reach, there is nowhere else for its trials to go."""
         self._respite = anyio.current_time() + _TO_JOIN + self._pool.timeout
 
     def excuse(self, why: str) -> None:

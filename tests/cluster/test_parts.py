@@ -1,6 +1,7 @@
 """The small parts of a cluster: marks, names, copies of logs, and staying out of the way."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -8,10 +9,12 @@ import tempfile
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import Raw
 
 from hpd.cluster import places
-from hpd.cluster.messages import Offer
+from hpd.cluster.messages import Hello, Offer
 from hpd.cluster.roster import Roster
+from hpd.protocol import framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.trial import logfile
@@ -83,3 +86,12 @@ def test_a_single_machine_never_imports_ray(bench, tmp_path):
     assert not (tmp_path / "imported").exists()
     subprocess.run([sys.executable, "-c", "import ray"], env=bench.env, check=True)
     assert (tmp_path / "imported").exists()
+
+
+def test_a_station_of_another_version_says_which_to_install():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(framing.encode(Hello("0.0.1", Raw(b"\xc0"))))
+        command = [sys.executable, "-m", "hpd.cluster.station"]
+        done = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, text=True)
+    assert "Install 0.0.1 there" in done.stderr

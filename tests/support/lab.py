@@ -128,12 +128,12 @@ class Machine:
         if number:
             self.prefix.append("--mount")
             self.prefix += [f"--pid=/proc/{self.keeper.pid}/ns/pid_for_children"] * own_pids
-            self._mount(self.gpus.folder, lab.folder / "gpus")
-            self._mount(self.home, lab.bench.home)
-            self._mount(self.work, lab.bench.work)
+            self.mount(self.gpus.folder, lab.folder / "gpus")
+            self.mount(self.home, lab.bench.home)
+            self.mount(self.work, lab.bench.work)
             (own / "ray").mkdir()
             (own / "ray/ray_bootstrap_config.yaml").write_text("{}")
-            self._mount(own / "ray", lab.island.home)
+            self.mount(own / "ray", lab.island.home)
         lab.wire(
             f"link add port{number} type veth peer name wire netns {self.keeper.pid}",
             f"link set port{number} master switch up",
@@ -141,7 +141,7 @@ class Machine:
         inside = "link set lo up", f"address add {self.address}/24 dev wire", "link set wire up"
         lab.wire(*inside, prefix=self.prefix)
 
-    def _mount(self, folder, place):
+    def mount(self, folder, place):
         folder.mkdir(0o700, exist_ok=True)
         subprocess.run([*self.prefix, "mount", "--bind", folder, place], check=True)
 
