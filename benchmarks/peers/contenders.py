@@ -93,8 +93,10 @@ def hpd(work: Work, cards: Env | None = None) -> Run:
         return Run(started, finished, read_stamps(workspace.folder, work.count, isolated=True))
 
 
-def fork(work: Work, cards: Env | None = None) -> Run:
-    with scratch(work, ONE_SLOT | (cards or {})) as workspace:
+def fork(work: Work, cards: Env | None = None, hooks: bool = True) -> Run:
+    with scratch(
+        work, ONE_SLOT | (cards or {}) | ({} if hooks else {"NO_EXIT_HOOKS": "1"})
+    ) as workspace:
         return drive(workspace, work, "fork.py", "isolated")
 
 
@@ -146,4 +148,5 @@ CONTENDERS: dict[str, tuple[str, Callable[..., Run]]] = {
     ),
     "tsp": ("task-spooler", task_spooler),
     "fork": ("a bare fork with exit hooks", fork),
+    "fork-only": ("a bare fork without them", functools.partial(fork, hooks=False)),
 }

@@ -39,7 +39,7 @@ def _run(who: str, count: float, *more: object, **work: object) -> Run:
 
 
 def torch(scale: float) -> Row:
-    counts = {"hpd": 100, "ray": 6, "optuna-subprocess": 6, "fork": 100}
+    counts = {"hpd": 100, "ray": 6, "optuna-subprocess": 6, "fork": 100, "fork-only": 100}
 
     def measure(who: str) -> list[list[float]]:
         run = _run(who, counts[who] * scale, imports=TORCH)
@@ -85,7 +85,7 @@ def gap(scale: float) -> Row:
         return [[1000 * run.gap()]]
 
     title = "from a torch trial's last line to the next one's first on its card (simulated cards)"
-    return Row([Figure(title, "ms")], ["hpd", "fork"], measure)
+    return Row([Figure(title, "ms")], ["hpd", "fork", "fork-only"], measure)
 
 
 def idling(scale: float) -> Row:

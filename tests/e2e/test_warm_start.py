@@ -352,6 +352,7 @@ def test_slow_imports_before_an_unsafe_one_stay_warm(lab):
         ("log = open('shared.log', 'a')", "keeps .*shared.log open"),
         ("import os; os.getenv('HPD_TRIAL')", "reads HPD_TRIAL"),
         ("import sys; print(sys.argv[1:])", "reads the command's arguments"),
+        ("import os; os.umask(0o007)", "changes the umask"),
         ("import settings", "settings.py, which is your own code"),
         ("raise OSError('broken')", "importing unsafe raises OSError"),
         ("import ctypes; ctypes.string_at(0)", "exited"),

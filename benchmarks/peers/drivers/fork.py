@@ -1,4 +1,4 @@
-"""The floor: import once, then fork for each trial, run the exit hooks, and record nothing."""
+"""The floor: import once, fork for each trial, run the exit hooks or not, and record nothing."""
 
 import atexit
 import gc
@@ -29,7 +29,8 @@ def main() -> None:
         if "STAND_IN_GPUS" in os.environ:
             os.environ["CUDA_VISIBLE_DEVICES"] = str(slot)
         print(f"loss={trial.run([f'--x={number}'])}", flush=True)
-        atexit._run_exitfuncs()
+        if "NO_EXIT_HOOKS" not in os.environ:
+            atexit._run_exitfuncs()
         os._exit(0)
     while running:
         free_slot()
