@@ -88,9 +88,9 @@ class Template:
         async with self._sending:
             with contextlib.suppress(*streams.GONE, anyio.ClosedResourceError):
                 if stream := self._stream:
-                    await _send(stream, data[:4], listener)
+                    first = 4 if failpoints.is_chosen("half sent", order) else len(data)
+                    await _send(stream, data[:first], listener)
                     failpoints.reach("half sent", order)
-                    await _send(stream, data[4:])
 
     def close(self) -> None:
         self._closing.cancel()
@@ -133,14 +133,13 @@ class Template:
             self._process.stdout.close()
 
 
-async def _send(stream: UNIXSocketStream, data: bytes, *passed: socket.socket) -> None:
+async def _send(stream: UNIXSocketStream, data: bytes, passed: socket.socket) -> None:
     """At once where there is room. The stream itself would first give way to every other task."""
-    fds = array.array("i", [sock.fileno() for sock in passed])
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if fds else []
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [passed.fileno()])
     try:
-        sent = stream.extra(SocketAttribute.raw_socket).sendmsg([data], rights)
+        sent = stream.extra(SocketAttribute.raw_socket).sendmsg([data], [rights])
     except BlockingIOError:
-        await (stream.send_fds(data, fds) if fds else stream.send(data))
-    else:
-        if sent < len(data):
-            await stream.send(data[sent:])
+        sent = 1
+        await stream.send_fds(data[:sent], [passed.fileno()])
+    if sent < len(data):
+        await stream.send(data[sent:])

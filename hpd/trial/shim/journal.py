@@ -22,14 +22,18 @@ MOST_NOTES = 50
 #: counts once for every ten values.
 BURST, RATE = 20_000, 200
 _KEEP_SIZE = 1
+#: No trial writes this much before the shim's first look. Short ones are spared the cost of room.
+_PLENTY = 16 * 2**30
 _STAGES = ("training", "exercised", "resumable", "past resuming")
 
 
 class Journal:
     def __init__(self, path: str, wanted: Sequence[str]) -> None:
         self.fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        # Room for the exit record, should the trial fill the disk. The file's length stays.
-        libc.fallocate(self.fd, _KEEP_SIZE, ctypes.c_long(0), ctypes.c_long(2**18))
+        self._has_room = False
+        disk = os.fstatvfs(self.fd)
+        if disk.f_bavail * disk.f_frsize < _PLENTY:
+            self.reserve_room()
         self._unwritten = bytearray()
         self._wanted = set(wanted)
         self._printed: set[str] = set()
@@ -48,6 +52,12 @@ class Journal:
     @property
     def has_direct_reports(self) -> bool:
         return bool(self._direct)
+
+    def reserve_room(self) -> None:
+        """For the exit record, should the trial fill the disk. The file's length stays."""
+        if not self._has_room:
+            libc.fallocate(self.fd, _KEEP_SIZE, ctypes.c_long(0), ctypes.c_long(2**18))
+            self._has_room = True
 
     def add(self, kind: str, **fields: Any) -> None:
         self._unwritten += codec.frame(codec.pack({"type": kind, **fields}))

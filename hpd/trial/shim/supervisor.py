@@ -195,6 +195,7 @@ class Supervisor:
     def _look(self) -> None:
         if self._is_ending:
             return
+        self._journal.reserve_room()
         pids = family.descendants()
         self._oom_kills = [*self._oom_kills[1:], family.oom_kills()]
         ram = family.ram(pids)
