@@ -22,7 +22,7 @@ WAITING = f"""\
 import time
 import card, hpd
 
-card.hold(10_000, busy=40)
+card.hold(10_000, busy=20)  # so that four of them leave a card short of saturated
 with hpd.checkpoint(1) as folder:
     (folder / "weights").write_bytes(bytes(2**20))
 time.sleep({SECONDS})
