@@ -47,25 +47,30 @@ class Files:
         found = await anyio.to_thread.run_sync(_survey, self._checked(question.folder))
         return found and [x for x in found if x.name > question.after][:_PAGE]
 
-    async def pull(self, link: Link, path: str) -> None:
-        """Raises OSError. A folder that the other side lacks is left as it is. No name here is
-        removed until all that is new has arrived, and has been synced."""
+    async def pull(self, link: Link, path: str, spare: str | None = None) -> set[str]:
+        """Gives the folders below it that have arrived whole. Raises OSError.
+
+        If the other side lacks it, it is left as it is. No name here is removed until all that is
+        new has arrived and been synced, and the folder `spare` not even then.
+        """
         folder = self._checked(os.fsencode(path))
         self._users[folder] += 1
         try:
             async with self._locks.setdefault(folder, anyio.Lock()):
                 for _ in range(3):  # its script may be deleting files just now
-                    if await self._pull(link, folder):
+                    copy = await self._pull(link, folder, os.fsencode(spare or ""))
+                    if copy is None or not copy.missed:
                         break
+                return copy.whole_folders() if copy else set()
         finally:
             self._users[folder] -= 1
             if not self._users[folder]:
                 del self._users[folder], self._locks[folder]
 
-    async def _pull(self, link: Link, folder: bytes) -> bool:
+    async def _pull(self, link: Link, folder: bytes, spare: bytes) -> "_Copy | None":
         items = await link.ask(ListFiles(folder, b""), list[Item] | None)
         if items is None:
-            return True
+            return None
         page = items
         while len(page) == _PAGE:
             page = await link.ask(ListFiles(folder, page[-1].name), list[Item] | None) or []
@@ -82,7 +87,8 @@ class Files:
                     reply = link.ask(ReadFiles(coming), list[bytes | None])
                     asked.append(asyncio.create_task(reply))
                 await anyio.to_thread.run_sync(copy.take, batch, await asked.popleft())
-            return await anyio.to_thread.run_sync(copy.finish)
+            await anyio.to_thread.run_sync(copy.finish, spare)
+            return copy
         finally:
             for task in asked:
                 task.cancel()  # which also keeps one that has failed from being logged
@@ -106,7 +112,7 @@ class _Copy:
         self._folder, self._unfinished = folder, unfinished
         self._items = {self._path(item): item for item in items}
         self._old: dict[bytes, Item] = {}
-        self._missed: set[bytes] = set()
+        self.missed: set[bytes] = set()
         self._has_changed = False
 
     def plan(self) -> list[list[Piece]]:
@@ -144,8 +150,8 @@ class _Copy:
         """A file takes its place once it is whole."""
         for piece, content in zip(pieces, contents, strict=True):
             item = self._items[piece.path]
-            if content is None or len(content) < piece.size or piece.path in self._missed:
-                self._missed.add(piece.path)
+            if content is None or len(content) < piece.size or piece.path in self.missed:
+                self.missed.add(piece.path)
                 continue
             with open(self._unfinished, "ab" if piece.offset else "wb") as file:
                 file.write(content)
@@ -154,13 +160,13 @@ class _Copy:
                 os.utime(file.name, ns=(item.written, item.written))
                 self._put(piece.path)
 
-    def finish(self) -> bool:
-        """Says whether all was still there to be read."""
+    def finish(self, spare: bytes) -> None:
         for path, item in self._items.items():
             old = self._old.get(path)
             if item.kind == "file" and item.target and not (old and _is_same(old, item)):
                 first = self._folder + b"/" + item.target
-                if first not in self._items or first in self._missed:
+                if first not in self._items or first in self.missed:
+                    self.missed.add(path)
                     continue
                 with contextlib.suppress(FileNotFoundError):
                     self.close()
@@ -171,12 +177,17 @@ class _Copy:
                     self._put(path)
         if self._has_changed:
             durable.sync_tree(os.fsdecode(self._folder))
-        for path in self._old.keys() - self._items.keys() if not self._missed else ():
+        for path in self._old.keys() - self._items.keys() if not self.missed else ():
+            if spare and (_is_within(path, spare) or _is_within(spare, path)):
+                continue
             # Deeper ones go with their folders, and a link may now lie on the way to them.
             parent = self._items.get(os.path.dirname(path))
             if os.path.dirname(path) == self._folder or (parent and parent.kind == "folder"):
                 _remove(path)
-        return not self._missed
+
+    def whole_folders(self) -> set[str]:
+        folders = (path for path, item in self._items.items() if item.kind == "folder")
+        return {os.fsdecode(x) for x in folders if not any(_is_within(y, x) for y in self.missed)}
 
     def close(self) -> None:
         _remove(self._unfinished)
@@ -191,8 +202,12 @@ class _Copy:
         try:
             os.replace(self._unfinished, path)
         except FileNotFoundError:  # its checkpoint has just been discarded
-            self._missed.add(path)
+            self.missed.add(path)
             self.close()
+
+
+def _is_within(path: bytes, folder: bytes) -> bool:
+    return (path + b"/").startswith(folder + b"/")
 
 
 def _is_same(old: Item, new: Item) -> bool:
@@ -225,7 +240,12 @@ def _survey(folder: bytes) -> list[Item] | None:
 
 
 def _walk(folder: bytes) -> Iterator[bytes]:
-    for parent, folders, files in os.walk(folder):
+    def unless_gone(error: OSError) -> None:
+        """What is left out of a list gets deleted on the other side."""
+        if not isinstance(error, (*_VANISHED, PermissionError)):
+            raise error
+
+    for parent, folders, files in os.walk(folder, onerror=unless_gone):
         yield from (parent + b"/" + name for name in (*folders, *files))
 
 

@@ -5,7 +5,7 @@ and a node can die at any time.
 """
 
 import contextlib
-import logging
+import os
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -26,13 +26,13 @@ from hpd.trial.logfile import write_log
 if TYPE_CHECKING:
     from hpd.cluster.remote import Pool, RemoteNode
 
-log = logging.getLogger(__name__)
-
 _PAUSE = 0.2  # between copies of a growing log
 
 
 class _Backlog(Struct):
     messages: deque[Entered | Gone] = field(default_factory=deque)
+    copied_to: int = 0  # the entries before this one were here when the last copy began
+    arrived: set[str] = set()  # the folders that it brought whole
     log_offset: int = 0
     log_lock: anyio.Lock = field(default_factory=anyio.Lock)
     is_log_wanted: bool = False
@@ -68,45 +68,67 @@ class Gatherer:
     async def _work_off(self, backlog: _Backlog) -> None:
         with contextlib.suppress(ConnectionError):  # the next station will tell it all again
             while backlog.messages:
-                self._hub.post(await self._prepare(backlog.messages[0], backlog))
+                if event := await self._prepare(backlog.messages[0], backlog):
+                    self._hub.post(event)
                 backlog.messages.popleft()
 
-    async def _prepare(self, message: Entered | Gone, backlog: _Backlog) -> events.Event:
+    async def _prepare(self, message: Entered | Gone, backlog: _Backlog) -> events.Event | None:
+        """None for an entry whose files could not be had."""
         attempt = message.attempt
         entry = message.entry if isinstance(message, Entered) else None
         is_end = entry is None or isinstance(entry, Exit)
         # An attempt that never began has only what it was given, and perhaps not all of that.
         found = self._hub.state.running_trial(attempt)
-        if found and found[1].attempts[-1].started:
-            if not self._is_shared and (is_end or isinstance(entry, Checkpoint | OfDriver)):
-                await self._copy(attempt, backlog, is_end, isinstance(entry, OfDriver))
-            if isinstance(entry, Concluded):
-                await self._copy_record(attempt.study)
+        has_begun = bool(found and found[1].attempts[-1].started)
+        is_home = not has_begun or self._is_shared or await self._bring(message, backlog)
+        if isinstance(entry, Concluded):
+            await self._copy_record(attempt.study)
         why = await self._lack(attempt, entry) if isinstance(entry, Exit) else None
         if is_end:
             self._backlogs.pop(attempt, None)
         if isinstance(message, Gone):
             return events.Lost(attempt, message.why, message.blameless)
-        if why:
-            return events.Lost(attempt, why, blameless=True)
-        return events.Journaled(attempt, message.number, message.entry)
+        if why or (is_end and not is_home):
+            return events.Lost(attempt, why or "its files could not be copied", blameless=True)
+        return events.Journaled(attempt, message.number, message.entry) if is_home else None
 
-    async def _copy(
-        self, attempt: AttemptId, backlog: _Backlog, is_end: bool, only_record: bool
-    ) -> None:
-        """While the disk here won't take the files, they wait on the node, and the entry too."""
-        folders, files = self._hub.folders, self._pool.files
-        while True:
+    async def _bring(self, message: Entered | Gone, backlog: _Backlog) -> bool:
+        """Says whether what it speaks of is here."""
+        if isinstance(message, Gone) or isinstance(message.entry, Exit | OfDriver):
+            return await self._copy(message, backlog)
+        if not isinstance(message.entry, Checkpoint):
+            return True
+        if message.number >= backlog.copied_to and not await self._copy(message, backlog):
+            return False
+        # A script that saves faster than the link can copy may have deleted it by now.
+        folder = self._hub.folders.trial(message.attempt.study, message.attempt.trial)
+        below = os.path.relpath(os.path.realpath(message.entry.path), os.path.realpath(folder))
+        return not message.entry.size or f"{folder}/{below}" in backlog.arrived
+
+    async def _copy(self, message: Entered | Gone, backlog: _Backlog) -> bool:
+        """While the disk here won't take the files, they wait on the node, and the entry too.
+        False if the trial is cancelled meanwhile."""
+        folders, files, attempt = self._hub.folders, self._pool.files, message.attempt
+        entry = message.entry if isinstance(message, Entered) else None
+        while found := self._hub.state.running_trial(attempt):
+            trial, last = found[1], backlog.messages[-1]
             try:
                 if attempt.trial == JOB:
                     await files.pull(self._link, folders.search(attempt.study))
-                if not only_record:
-                    await files.pull(self._link, folders.trial(attempt.study, attempt.trial))
-                if is_end:
+                if not isinstance(entry, OfDriver):
+                    # The checkpoint on record stays until a newer one is.
+                    spare = trial.resume.path if trial.resume else None
+                    backlog.arrived = await files.pull(
+                        self._link,
+                        folders.trial(attempt.study, attempt.trial),
+                        None if isinstance(entry, Exit) else spare,
+                    )
+                    backlog.copied_to = last.number + 1 if isinstance(last, Entered) else 0
+                if entry is None or isinstance(entry, Exit):
                     await self._copy_log(attempt, backlog)
                     if backlog.log_offset:
                         await anyio.to_thread.run_sync(durable.sync, folders.log(attempt))
-                return
+                return True
             except ConnectionError:
                 raise
             except OSError as error:
@@ -115,15 +137,15 @@ class Gatherer:
                     "that wrote them waits. It goes on by itself once they can."
                 )
                 self._hub.post(events.Noted(attempt.study, Note("copying", text)))
-            found = self._hub.state.running_trial(attempt)
-            if found is None or found[1].phase == Running("cancel"):
-                return
+            if trial.phase == Running("cancel"):
+                break
             await anyio.sleep(2)
+        return False
 
     async def _copy_record(self, study: int) -> None:
         """The driver has just noted this trial's result, which its next run would need."""
         driver = self._pool.driver_of(study)
-        if driver and driver.link and driver.place != self._pool.place:
+        if driver and driver.has_joined and driver.link and driver.place != self._pool.place:
             with contextlib.suppress(OSError):
                 await self._pool.files.pull(driver.link, self._hub.folders.search(study))
 

@@ -5,18 +5,23 @@ It never resumes. Once it breaks, a new one begins as after a restart of the dae
 
 import contextlib
 import itertools
+import logging
+import sqlite3
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, TaskGroup
-from msgspec import Raw, Struct, field, msgpack
+from msgspec import DecodeError, Raw, Struct, field, msgpack
 
 from hpd.cluster.messages import Ask, Message, Question, Reply, Tick
 from hpd.protocol import framing, streams
 from hpd.trial.codec import Unframer
 
+log = logging.getLogger(__name__)
+
+_OTHER = "the other side runs another hpd ({}). Install the same on every node"
 _decode = msgpack.Decoder(Message | Tick | Ask | Reply).decode
 _NOTHING = Raw(msgpack.encode(None))
 
@@ -65,7 +70,10 @@ class Link:
             raise ConnectionResetError("the link to the other machine is broken")
         if wait.reply.error:
             raise OSError(wait.reply.error)
-        return msgpack.decode(wait.reply.value, type=kind)
+        try:
+            return msgpack.decode(wait.reply.value, type=kind)
+        except DecodeError as error:
+            raise OSError(_OTHER.format(error)) from error
 
     async def run(self, incoming: ByteReceiveStream, outgoing: ByteSendStream) -> None:
         """Returns once the other side has hung up, or has been silent for too long."""
@@ -74,7 +82,10 @@ class Link:
                 tasks.start_soon(self._write, outgoing)
                 tasks.start_soon(self._keep_ticking)
                 with contextlib.suppress(*streams.GONE):
-                    await self._read(incoming, tasks)
+                    try:
+                        await self._read(incoming, tasks)
+                    except DecodeError as error:
+                        log.warning(_OTHER.format(error))
                 tasks.cancel_scope.cancel()
         finally:
             self._is_broken = True
@@ -103,7 +114,7 @@ class Link:
     async def _reply(self, ask: Ask) -> None:
         try:
             self.send(Reply(ask.number, Raw(msgpack.encode(await self._answer(ask.question)))))
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, sqlite3.Error) as error:
             self.send(Reply(ask.number, _NOTHING, ascii(str(error))[1:-1] or "it failed"))
 
     async def _write(self, stream: ByteSendStream) -> None:

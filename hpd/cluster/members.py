@@ -103,6 +103,7 @@ class Cluster:
         options = replace(self._options, cpus=self._options.cpus or offer.cpus)
         patience = self.timeout / 3
         terms = Terms(name, self._home.path, self.place, options, [], [], patience, time.time())
+        terms = replace(terms, proof=places.new_proof(self._home, name))
         self._tasks.start_soon(self.node(name).converse, stream, terms)
 
     def driver_of(self, study: int) -> RemoteNode | None:

@@ -28,6 +28,7 @@ class Terms(Struct, frozen=True):
     studies: list[int]  # that are not over
     patience: float
     now: float
+    proof: str = ""
 
 
 class Tick(_Tagged, frozen=True):

@@ -5,6 +5,7 @@ for the daemon's, and any other folder holds only copies.
 """
 
 import contextlib
+import glob
 import os
 import secrets
 import tempfile
@@ -20,10 +21,28 @@ def of_daemon(home: Home) -> str:
     return _mark(home, token, token)[0]
 
 
-def of_station(home: Home, owner: str) -> str:
+def new_proof(home: Home, node: str) -> str:
+    """A file that only the daemon's very folder has: a copy of that has the mark too."""
+    with contextlib.suppress(OSError):
+        for old in glob.glob(f"{glob.escape(home.studies)}/.proof.{node}.*"):
+            os.unlink(old)
+        with open(f"{home.studies}/.proof.{node}.{secrets.token_hex(8)}", "x") as file:
+            return file.name
+    return ""
+
+
+def is_still(home: Home, place: str) -> bool:
+    """False once another disk has been mounted there, or unmounted."""
+    mark = _read(home)
+    return mark is not None and mark[0] == place
+
+
+def of_station(home: Home, owner: str, proof: str = "") -> str:
     """Raises Refusal, since study 1 of one daemon must never be taken for that of another."""
     if _read(home) or not (os.path.exists(home.database) or Folders(home).has_studies()):
         own, found = _mark(home, secrets.token_hex(8), owner)
+        if own == owner and proof and not os.path.exists(proof):
+            raise Refusal(f"its {home.studies} is a copy of the daemon's. Move that away")
         if found == owner:
             return own
     raise Refusal(

@@ -49,8 +49,7 @@ class Station:
     def __init__(self, terms: Terms, tasks: TaskGroup) -> None:
         self._terms, self._tasks = terms, tasks
         self._home = Home(terms.home, None if terms.name == LOCAL else terms.name)
-        self._place = places.of_station(self._home, terms.owner)
-        self._has_copies = self._place != terms.owner
+        self._place = places.of_station(self._home, terms.owner, terms.proof)
         os.makedirs(self._home.running, exist_ok=True)
         self.link = Link(self._take, self._answer, terms.patience)
         self.link.lead = terms.now - time.time()
@@ -60,6 +59,11 @@ class Station:
         self._orders: dict[AttemptId, Begin] = {}
         self._early: list[Message] | None = []
         self._seen: events.Seen | None = None
+
+    @property
+    def _has_copies(self) -> bool:
+        """Asked each time, since the daemon's own folder may be mounted over them."""
+        return self._place != self._terms.owner and places.is_still(self._home, self._place)
 
     async def serve(self) -> None:
         terms, options = self._terms, self._terms.options
@@ -102,6 +106,8 @@ class Station:
     def emit(self, event: events.Event) -> None:
         send, lead = self.link.send, self.link.lead
         match event:
+            case events.Seen() if not places.is_still(self._home, self._place):
+                self._tasks.cancel_scope.cancel()  # the next station looks afresh
             case events.Seen(machine, asked_at):
                 self._seen = event
                 send(messages.Saw(replace(machine, unfit=self._lacks.reasons()), asked_at + lead))
@@ -178,11 +184,11 @@ class Station:
                 self._relay.take(message)
 
     async def _forget(self, study: int) -> None:
-        if self._has_copies:
-            await self._node.strays_gone(study)
-            if all(attempt.study != study for attempt in self._orders):  # it may have been retried
-                bin = self._folders.set_study_aside(study)
-                await anyio.to_thread.run_sync(self._folders.empty_bin, bin)
+        await self._node.strays_gone(study)
+        is_retried = any(attempt.study == study for attempt in self._orders)
+        if self._has_copies and not is_retried:
+            bin = self._folders.set_study_aside(study)
+            await anyio.to_thread.run_sync(self._folders.empty_bin, bin)
 
     async def _answer(self, question: Question) -> object:
         match question:

@@ -149,7 +149,7 @@ class OnNodes(Struct, frozen=True):
             return str(next(iter(self.reasons.values())))
         mendable = PassedOver | Closed | CardsUnreadable
         ranked = sorted(self.reasons.items(), key=lambda x: (not isinstance(x[1], mendable), x[0]))
-        parts = [str(x) if isinstance(x, PassedOver) else f"on {node}: {x}" for node, x in ranked]
+        parts = [str(x) if isinstance(x, PassedOver) else f"node {node}: {x}" for node, x in ranked]
         rest = len(parts) - _MOST_NODES
         return ". ".join(parts[:_MOST_NODES] + [f"And so on {counted(rest, 'node')}"] * (rest > 0))
 

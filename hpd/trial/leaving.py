@@ -61,4 +61,5 @@ def lost(path: str) -> None:
     """The checkpoint that this attempt was offered is not there."""
     if interval():
         raise FileNotFoundError(f"{path}, from which this member goes on, has been deleted")
-    channel.send("note", topic="lost", text=f"A trial started afresh, as {path} has been deleted.")
+    text = f"A trial started afresh, as {path} has been deleted, or is on another node."
+    channel.send("note", topic="lost", text=text)

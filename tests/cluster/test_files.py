@@ -31,13 +31,13 @@ class Pair:
         self.fetched = 0
         self.before_reading = lambda pieces: None
 
-    def pull(self, path=None):
-        anyio.run(self._pull, str(path or self.here))
+    def pull(self, path=None, spare=None):
+        return anyio.run(self._pull, str(path or self.here), spare and str(spare))
 
     def leftovers(self):
         return sorted(set(os.listdir(self.here.parents[1])) - {"trials"})
 
-    async def _pull(self, path):
+    async def _pull(self, path, spare):
         ours, theirs = (Files(os.fsdecode(root), "local") for root in self._roots)
 
         def moved(path):
@@ -57,12 +57,13 @@ class Pair:
                 stream = await stack.enter_async_context(await UNIXSocketStream.from_socket(sock))
                 tasks.start_soon(link.run, stream, stream)
             try:
-                await ours.pull(links[0], path)
+                arrived = await ours.pull(links[0], path, spare)
             except OSError as error:
                 failure = error
             tasks.cancel_scope.cancel()
         if failure:
             raise failure
+        return arrived
 
 
 @pytest.fixture
@@ -210,3 +211,24 @@ def test_nothing_outside_the_studies_is_copied(pair, tmp_path):
     for path in (tmp_path / "elsewhere", f"{pair.here}/../../../.."):
         with pytest.raises(OSError, match="not in a study's folder"):
             pair.pull(path)
+
+
+def test_the_checkpoint_on_record_is_spared_and_a_torn_one_is_not_called_whole(pair):
+    def save(name):
+        (pair.there / name).mkdir()
+        (pair.there / name / "weights").write_text(name)
+
+    def rotate(pieces):
+        """As a script that saves faster than it can be copied."""
+        (old,) = pair.there.iterdir()
+        shutil.rmtree(old)
+        save(str(int(old.name) + 1))
+
+    save("1")
+    assert pair.pull() == {str(pair.here / "1")}
+    rotate([])
+    pair.before_reading = rotate
+    assert pair.pull(spare=pair.here / "1") == set()
+    pair.before_reading = lambda pieces: None
+    assert pair.pull(spare=pair.here / "1") == {str(pair.here / "5")}
+    assert sorted(path.read_text() for path in pair.here.glob("*/*")) == ["1", "5"]

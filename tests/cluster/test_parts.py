@@ -1,6 +1,7 @@
 """The small parts of a cluster: marks, names, copies of logs, and staying out of the way."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -33,6 +34,23 @@ def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tm
     places.check_not_a_copy(daemons)
     with pytest.raises(Refusal, match="holds copies"):
         places.check_not_a_copy(copy)
+
+
+def test_a_copied_home_does_not_pass_for_a_shared_disk_and_a_mount_is_noticed(tmp_path):
+    daemons, clone = Home(str(tmp_path / "a")), Home(str(tmp_path / "b"))
+    owner = places.of_daemon(daemons)
+    places.new_proof(daemons, "two")
+    shutil.copytree(daemons.path, clone.path)
+    proof = places.new_proof(daemons, "two")
+    assert places.of_station(daemons, owner, proof) == owner
+    with pytest.raises(Refusal, match="is a copy of the daemon's"):
+        places.of_station(clone, owner, proof.replace(daemons.path, clone.path))
+    shutil.rmtree(clone.studies)
+    place = places.of_station(clone, owner, proof.replace(daemons.path, clone.path))
+    assert places.is_still(clone, place)
+    shutil.rmtree(clone.studies)
+    os.symlink(daemons.studies, clone.studies)
+    assert not places.is_still(clone, place)
 
 
 def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(tmp_path):

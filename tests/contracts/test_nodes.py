@@ -117,7 +117,7 @@ class Daemon:
 
     def _running_trial(self, attempt):
         record = SimpleNamespace(entries=0, started=True)
-        return None, SimpleNamespace(attempts=[record], phase=Running())
+        return None, SimpleNamespace(attempts=[record], phase=Running(), resume=None)
 
     def job(self, script, trial=0, **spec):
         self.bench.write(f"train{trial}.py", script)

@@ -85,7 +85,7 @@ def test_a_node_that_is_away_or_lacks_a_file_is_passed_over_until_it_is_mended()
     assert list(study.progress.notes.values()) == ["Node b was passed over, as it lacks /data."]
     pool.see(b)
     assert pool.nodes == ["b"]
-    assert "on b: needs 1 GPU" in str(study.blocked)
+    assert "node b: needs 1 GPU" in str(study.blocked)
 
 
 def test_a_pool_that_every_node_has_left_waits_and_takes_no_study():

@@ -28,7 +28,9 @@ def why(study: str, as_json: bool) -> None:
     else:
         say(head + ("." if view.waiting or view.failures else ", and waits for nothing."))
     for waiting in view.waiting:
-        say(f"trial {waiting.trial}: " + one_line(waiting.reason).replace("; GPU", "\n  GPU"))
+        reason = one_line(waiting.reason).replace(". node ", "\nnode ").replace("; GPU", "\n  GPU")
+        between = "\n" if reason.startswith("node ") else " "
+        say(f"trial {waiting.trial}:{between}{reason}")
     if view.reserved:
         say("Room is reserved for it as running trials end.")
     for failure in view.failures:
