@@ -78,16 +78,17 @@ def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def nodes_emptied() -> Iterator[int]:
-    """Only a daemon can end the trials on other machines. Gives how many it ended."""
+def nodes_emptied() -> Iterator[int | None]:
+    """Only a daemon on Ray can end the trials on other machines. Gives how many it ended, or None
+    if there is no such daemon."""
     with contextlib.ExitStack() as held:
-        counts = [0]
+        counts = []
         with contextlib.suppress(NoDaemon, Refusal):
             if (pool := running_pool()) and pool.options.get("ray"):
                 progress = answers(Drain(ends_them=True), Draining)
                 news = held.enter_context(contextlib.closing(progress))
-                counts += takewhile(bool, (x.running for x in news))
-        yield max(counts)
+                counts = [0, *takewhile(bool, (x.running for x in news))]
+        yield max(counts, default=None)
 
 
 def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:

@@ -22,7 +22,7 @@ class _Holder(Struct, frozen=True):
 
 class Roster:
     def __init__(self, home: Home) -> None:
-        self._path = f"{home.path}/nodes.json"
+        self._path = home.roster
         self._holders: dict[str, _Holder] = {}
         with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
             self._holders = msgspec.json.decode(file.read(), type=dict[str, _Holder])

@@ -15,6 +15,7 @@ class Home:
         self.drain = f"{self.path}/drain.lock"
         self.log = f"{self.path}/hpd.log"
         self.database = f"{self.path}/hpd.db"
+        self.roster = f"{self.path}/nodes.json"
         self.studies = f"{self.path}/studies"
         own = f"{self.path}/nodes/{node}" if node else self.path
         self.runtimes = f"{own}/runtimes"

@@ -118,7 +118,11 @@ def test_a_search_whose_script_runs_on_a_far_node_repeats_no_finished_trial(hast
 
 def test_stop_drains_or_ends_the_trials_of_every_node(lab):
     study, _, pid = hold_one_on_each(lab)
-    assert "Ended 2 trials" in lab.bench.run("hpd", "stop", "--kill").stdout
+    assert "other nodes run on" in lab.bench.run("hpd", "stop").stdout
+    lab.start()
+    said = lab.bench.run("hpd", "stop", "--kill").stdout
+    assert "Ended 2 trials" in said
+    assert "run on" not in said
     assert not is_alive(pid)
     for machine in lab.machines:
         until(lambda x=machine: not x.processes("station") + x.processes("train.py"))

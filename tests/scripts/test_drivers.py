@@ -84,6 +84,18 @@ def test_a_drain_lets_the_search_end(hpd, job):
     assert hpd.status(study)["state"] == "completed"
 
 
+def test_a_drain_does_not_wait_for_the_driver_of_a_paused_search(hpd, job):
+    study = hold_two(job)
+    hpd.ctl("pause", study["id"])
+    hpd.touch("go")
+    until(lambda: job.states().count("completed") == 5)
+    hpd.run("hpd", "stop", "--drain")
+    hpd.start()
+    hpd.ctl("resume", study["id"])
+    assert hpd.json("wait", study["id"])["counts"] == {"completed": 7}
+    assert [number for number, _ in runs(hpd)] == list("012345")
+
+
 def test_one_trial_can_be_cancelled_but_not_retried_and_the_script_sets_the_count(hpd, job):
     study = job.submit(
         script(GATE, "optuna.create_study().optimize(lambda t: t.number or wait_for('never'), 2)")

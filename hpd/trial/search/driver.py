@@ -13,10 +13,10 @@ import time
 from typing import Any, Protocol
 
 from hpd.trial import oom, search, sockets
+from hpd.trial.facts import CONTEXT
 from hpd.trial.search import calls, chance, plain, record
 from hpd.trial.search.line import Line
 
-_CONTEXT = 500 * 2**20
 #: A launcher's, which would mislead ranks that hpd starts.
 _OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
 
@@ -78,8 +78,8 @@ def give_back_memory() -> int:
     gc.collect()
     with contextlib.suppress(Exception):
         cuda.empty_cache()
-        return int(cuda.memory_reserved()) + _CONTEXT
-    return _CONTEXT
+        return int(cuda.memory_reserved()) + CONTEXT
+    return CONTEXT
 
 
 def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
