@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpd.protocol.mutable import NEVER_FOR_A_TRAINER, looks_fixed
+from hpd.protocol.mutable import looks_fixed
 from hpd.protocol.spec import FloatRange, Parameter, Pbt, StudySpec
+from hpd.trial.facts import POSITIONING
 
 HEAD = "command: x\nmetric: loss\nparameters: {lr: {min: 0.0, max: 1.0}}\n"
 LR = Parameter(("lr",), FloatRange(0.0, 1.0))
@@ -130,7 +131,7 @@ def test_mutate_overrules_the_names_and_takes_groups(read):
         ("layers: [1, 2]", "", "nothing to mutate, as layers must stay fixed"),
         ("lr: 1", "mutate: [lr]", "lr is a constant"),
         ("opt: {parameters: {lr: [1, 2]}}", "mutate: [lr]", "Did you mean `opt.lr`?"),
-        *((f"{x}: [1, 2]", f"mutate: [{x}]", "can't change during") for x in NEVER_FOR_A_TRAINER),
+        *((f"{x}: [1, 2]", f"mutate: [{x}]", "can't change during") for x in POSITIONING),
     ],
 )
 def test_what_cannot_be_mutated_is_refused(refused, parameters, settings, message):
@@ -148,7 +149,7 @@ def test_names_tell_what_is_fixed():
         "adam_beta1 max_grad_norm label_smoothing warmup_steps step_size batch_norm_momentum "
         "length_penalty entropy_coef layers.temperature"
     )
-    assert [x for x in (*fixed.split(), *NEVER_FOR_A_TRAINER) if not looks_fixed(x)] == []
+    assert [x for x in (*fixed.split(), *POSITIONING) if not looks_fixed(x)] == []
     assert [x for x in free.split() if looks_fixed(x)] == []
 
 
