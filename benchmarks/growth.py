@@ -32,7 +32,7 @@ from hpd.search import draws
 from hpd.search.messages import Past
 from hpd.store.database import Database, NewStudy, Record
 
-RUNS = 3
+RUNS = 7
 _DECISIONS = ("Exit", "Seen", "Suggested")
 
 
