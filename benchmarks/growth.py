@@ -13,14 +13,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
 from msgspec.structs import replace
 
 from benchmarks.growth_pool import MIB, Pool, spec_of
-from benchmarks.harness import Workspace
+from benchmarks.harness import Workspace, daemon
 from hpd.core.actions import SaveReport, SaveStudy, SaveTrial
 from hpd.core.records import Trial
 from hpd.core.state import Study
@@ -59,14 +58,9 @@ def timed(work: Callable[[], object]) -> float:
 @contextlib.contextmanager
 def served() -> Iterator[Workspace]:
     """This process is its client, since starting `hpctl` would hide what the daemon takes."""
-    with tempfile.TemporaryDirectory(prefix="hpd-benchmark-") as folder:
-        workspace = Workspace(Path(folder), {})
-        os.environ["HPD_HOME"] = f"{folder}/home"
-        workspace.run("hpd", "start", "--gpus=none", "--cpus=2")
-        try:
-            yield workspace
-        finally:
-            workspace.run("hpd", "stop", "--kill")
+    with daemon("--gpus=none", "--cpus=2") as workspace:
+        os.environ["HPD_HOME"] = str(workspace.folder / "home")
+        yield workspace
 
 
 def submit(workspace: Workspace, spec: StudySpec) -> str:

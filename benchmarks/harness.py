@@ -54,6 +54,4 @@ def daemon(*options: str, env: dict[str, str] | None = None) -> Iterator[Workspa
         try:
             yield workspace
         finally:
-            for study in json.loads(workspace.run("hpctl", "ls", "--json")):
-                workspace.run("hpctl", "cancel", str(study["id"]))
-            workspace.run("hpd", "stop")
+            workspace.run("hpd", "stop", "--kill")

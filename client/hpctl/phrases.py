@@ -1,7 +1,7 @@
 """How studies and trials are put in words."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from hpd.protocol.text import one_line
 from hpd.protocol.units import counted, format_size
@@ -10,7 +10,12 @@ from hpd.protocol.views import StudyView, TrialView
 _ENDED = ("completed", "pruned", "failed", "cancelled")
 
 
-def title(study: StudyView) -> str:
+class _Named(Protocol):
+    id: int
+    name: str
+
+
+def title(study: _Named) -> str:
     return f"study {study.id} ({one_line(study.name)})"
 
 

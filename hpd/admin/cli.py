@@ -266,8 +266,7 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
 
     try:
         options = _prepare(home, given)
-        # A card in config.toml may have gone since, and must not keep the rest idle.
-        if given.gpus and not options.ray:
+        if given.gpus:  # a card in config.toml may have gone since, and must not keep the rest idle
             control.check_cards(options)
         logbook.set_up(home, detached=ready_fd is not None)
         daemon.run(home, options, notifier, on_ready)

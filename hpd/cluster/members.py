@@ -101,9 +101,8 @@ class Cluster:
             self.node(name).excuse(f"cannot be used, as {offer.fault}")
             return
         options = replace(self._options, cpus=self._options.cpus or offer.cpus)
-        patience = self.timeout / 3
-        terms = Terms(name, self._home.path, self.place, options, [], [], patience, time.time())
-        terms = replace(terms, proof=places.new_proof(self._home, name))
+        proof = places.new_proof(self._home, name)
+        terms = Terms(name, self._home.path, self.place, proof, options, self.timeout / 3)
         self._tasks.start_soon(self.node(name).converse, stream, terms)
 
     def driver_of(self, study: int) -> RemoteNode | None:

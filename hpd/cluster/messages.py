@@ -23,12 +23,13 @@ class Terms(Struct, frozen=True):
     name: str
     home: str
     owner: str  # the mark of the daemon's folder of studies
+    proof: str  # a file that no copy of that folder has
     options: Options
-    attempts: list[AttemptId]  # to adopt
-    studies: list[int]  # that are not over
     patience: float
-    now: float
-    proof: str = ""
+    # These are filled in as it is sent.
+    attempts: list[AttemptId] = []  # to adopt
+    studies: list[int] = []  # that are not over
+    now: float = 0.0
 
 
 class Tick(_Tagged, frozen=True):

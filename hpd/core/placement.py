@@ -20,6 +20,8 @@ from hpd.protocol.machine import Card
 
 #: Processes on a card take turns, so from this utilisation on, another gains nothing.
 BUSY = 90
+#: A card or a node with this part of another's memory counts as just as large.
+ALIKE = 0.98
 _ROOMY = 0.6
 _UNKNOWN_RAM = 1024 * MIB
 _LEAST_CONTEXT = 300 * MIB  # a lease covers the CUDA context, and the cap does not
@@ -90,7 +92,7 @@ def most_ram(account: Account, need: Need) -> int:
 
 
 def _unfitness(account: Account, need: Need) -> str | None:
-    if need.ram == ALL_RAM and account.machine.memory < most_ram(account, need) * 0.98:
+    if need.ram == ALL_RAM and account.machine.memory < most_ram(account, need) * ALIKE:
         return "has less RAM than another, and the trial has run out of it"
     return dict(need.shuns).get(account.machine.node) if need.shuns else None
 
@@ -110,11 +112,11 @@ def _rivals(account: Account, need: Need) -> Iterator[Build]:
 def _is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
     rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
     # One that is passed over for its RAM is no better place, and a guess waits for no repair.
-    least_ram = most_ram(account, need) * 0.98 if need.ram == ALL_RAM else 0
+    least_ram = most_ram(account, need) * ALIKE if need.ram == ALL_RAM else 0
     sizes = (
         x.cards if need.mode == "largest" else x.working for x in rivals if x.memory >= least_ram
     )
-    return any(len(x) >= need.gpus and card.card.capacity < x[-need.gpus] * 0.98 for x in sizes)
+    return any(len(x) >= need.gpus and card.card.capacity < x[-need.gpus] * ALIKE for x in sizes)
 
 
 def is_largest(account: Account, card: CardAccount, need: Need, had: int | None = None) -> bool:
@@ -134,7 +136,7 @@ def is_largest(account: Account, card: CardAccount, need: Need, had: int | None 
     usable = min(card.usable, card.usable if had is None else had)
     missing = card.card.capacity - usable - lasting
     is_clear = missing <= max(card.card.capacity // 10, 1536 * MIB)
-    return card.card.capacity >= sizes[-count] * 0.98 and is_clear
+    return card.card.capacity >= sizes[-count] * ALIKE and is_clear
 
 
 def obstacle(account: Account, card: CardAccount, need: Need) -> str | None:
@@ -190,7 +192,7 @@ def _is_roomiest(account: Account, card: CardAccount, need: Need) -> bool:
         for x in account.cards.values()
         if not x.card.fault and not x.computing
     ]
-    return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * 0.98, LEAST_USEFUL)
+    return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * ALIKE, LEAST_USEFUL)
 
 
 def _can_measure_beside(card: CardAccount) -> bool:

@@ -10,7 +10,7 @@ from hpd.core import accounting, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.needs import need_of
-from hpd.core.placement import is_largest, most_ram
+from hpd.core.placement import ALIKE, is_largest, most_ram
 from hpd.core.records import (
     Cancelled,
     Completed,
@@ -183,7 +183,7 @@ def _with_more_ram(state: State, trial: Trial, failure: Failed) -> Phase:
     setbacks, attempt = trial.setbacks, trial.attempts[-1]
     total = state.machines[attempt.lease.node].memory
     need = need_of(state.studies[trial.study], trial)
-    is_most = total >= most_ram(accounting.account_of(state, attempt.lease.node), need) * 0.98
+    is_most = total >= most_ram(accounting.account_of(state, attempt.lease.node), need) * ALIKE
     if attempt.lease.memory >= total and is_most:
         why = f"cannot fit in RAM, even alone on the machine ({format_size(total)})"
         return replace(failure, reason=f"{why}; {failure.reason}")

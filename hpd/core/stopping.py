@@ -57,5 +57,6 @@ def objection(study: Study, trial: Trial, series: Series) -> str | None:
 
 
 def _median(ordered: list[float]) -> float:
+    """Importing `statistics` would slow the daemon's start."""
     middle = len(ordered) // 2
     return ordered[middle] if len(ordered) % 2 else (ordered[middle - 1] + ordered[middle]) / 2

@@ -56,7 +56,7 @@ class Engine:
         self.nodes[name] = node
         for study in self.state.studies.values():
             study.told = None  # its driver may have missed the last news
-        running = [t for _, t, lease in self.state.leases() if t and lease.node == name]
+        running = [t for _, t, _ in self.state.leases(name) if t]
         node.adopt(trial.attempt_id for trial in running)
         for trial in running:
             if trial.phase != Running():

@@ -2,7 +2,7 @@
 
 import re
 
-from hpd.protocol.machine import Card, Cards
+from hpd.protocol.machine import SIMULATED, Card, Cards
 from hpd.protocol.units import parse_size
 
 
@@ -19,7 +19,7 @@ def simulated_cards(description: str) -> Cards:
                 f"{part!r} is not a count and a size. Write it like 4x24GiB."
             ) from None
     # No real card has such a UUID, so a trial that is given one sees none.
-    names = [f"GPU-simulated-{index}" for index in range(len(sizes))]
+    names = [f"{SIMULATED}{index}" for index in range(len(sizes))]
     cards = (
         Card(name, index, "Simulated GPU", name, size, simulated=True)
         for index, (name, size) in enumerate(zip(names, sizes, strict=True))

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 #: The node that the daemon runs on.
 LOCAL = "local"
+#: How the UUID of a simulated card begins.
+SIMULATED = "GPU-simulated-"
 
 
 class AttemptId(Struct, frozen=True, order=True, array_like=True):

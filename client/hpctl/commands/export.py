@@ -6,6 +6,7 @@ import click
 
 from hpctl.export import write
 from hpctl.output import json_option, print_json, remark, say
+from hpctl.phrases import title
 from hpd.protocol.text import one_line
 from hpd.protocol.units import counted
 
@@ -33,7 +34,6 @@ def export(study: str, output: str, force: bool, as_json: bool) -> None:
         return
     for note in written.notes:
         remark(f"note: {note}")
-    title = f"study {written.id} ({one_line(written.name)})"
-    say(f"Wrote {counted(written.trials, 'trial')} of {title} to {one_line(output)}.")
+    say(f"Wrote {counted(written.trials, 'trial')} of {title(written)} to {one_line(output)}.")
     if written.storage:
         say(f"Open it with: optuna-dashboard {shlex.quote(written.storage)}")

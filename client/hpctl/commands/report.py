@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 
 from hpctl.output import json_option, print_json, remark, say
-from hpd.protocol.text import one_line
+from hpctl.phrases import title
 
 
 @click.command()
@@ -41,8 +41,7 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
         return
     for note in written.notes:
         remark(f"note: {note}")
-    title = f"study {written.id} ({one_line(written.name)})"
-    say(f"Wrote the report of {title}: {pathlib.Path(written.path).as_uri()}")
+    say(f"Wrote the report of {title(written)}: {pathlib.Path(written.path).as_uri()}")
 
 
 @contextlib.contextmanager

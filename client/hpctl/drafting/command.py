@@ -20,9 +20,10 @@ class Command:
         options = [x for x in options if x.subcommand in (None, self._subcommand)]
         unset = [x for x in options if x.flag and not self._has(*x.spellings)]
         positional = [x for x in options if not x.flag]
-        self._outputs = [(x, place) for x in unset if (place := own_place(script, x))]
+        places = [(x, own_place(script, x)) for x in unset]
+        self._outputs = [(x, place) for x, place in places if place]
         #: The options that the draft may set.
-        self.free = [x for x in unset if not own_place(script, x)]
+        self.free = [x for x, place in places if not place]
         self._missing = [x for x in positional if x.is_required][self._positionals(options) :]
 
     def check(self, searched: list[Option]) -> None:

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from hpctl.export.snapshot import Snapshot
 from hpctl.report.drawing import GREY, RED, STATE_COLOURS, Chart, Json, Section, axis, label
+from hpd.protocol.machine import LOCAL, SIMULATED
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import AttemptView, CardView
 
 _PAGE = 1000  # attempts in one chart
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
-_SIMULATED = "GPU-simulated-"
 _COLOURS = STATE_COLOURS | {"oom": "#e0457b", "host_oom": "#b5306a", "interrupted": "#c9a227"}
 _OUTCOMES = {"oom": "out of GPU memory", "host_oom": "out of RAM"}
 
@@ -39,7 +39,7 @@ class _Stay(Struct):
 def is_simulated(taken: Snapshot) -> bool:
     """By the attempts, since the daemon may have been started with other cards since."""
     attempts = (attempt for trial in taken.trials for attempt in trial.attempts)
-    return any(_SIMULATED in uuid for attempt in attempts for uuid in attempt.gpu_uuids)
+    return any(SIMULATED in uuid for attempt in attempts for uuid in attempt.gpu_uuids)
 
 
 def section(taken: Snapshot, cards: Sequence[CardView]) -> Section:
@@ -54,7 +54,7 @@ def section(taken: Snapshot, cards: Sequence[CardView]) -> Section:
         return found
     stays.sort(key=lambda stay: stay.start)
     places = {place for stay in stays for place in stay.places}
-    has_nodes = {place.node for place in places} != {"local"}
+    has_nodes = {place.node for place in places} != {LOCAL}
     names = {place: _name(place, cards, has_nodes) for place in places}
     for first in range(0, len(stays), _PAGE):
         page = stays[first : first + _PAGE]
@@ -73,7 +73,7 @@ def section(taken: Snapshot, cards: Sequence[CardView]) -> Section:
 def _name(place: _Place, cards: Sequence[CardView], has_nodes: bool) -> str:
     name = "CPU" if place.index < 0 else f"GPU {place.index}"
     known = [x for x in cards if (x.node, x.uuid) == (place.node, place.uuid)]
-    model = "simulated" if _SIMULATED in place.uuid else label(known[0].name, 28) if known else None
+    model = "simulated" if SIMULATED in place.uuid else label(known[0].name, 28) if known else None
     return f"{label(place.node, 24)} · " * has_nodes + name + (f"<br>{model}" if model else "")
 
 
