@@ -129,7 +129,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         # What other code has saved, or what led to NaN, is nothing to go on from.
         is_spoilt = isinstance(trial.phase, Failed) and "NaN" in trial.phase.reason
         if (event.code or is_spoilt) and not study.spec.pbt:
-            trial.resume = None
+            trial.resume = trial.checkpoint = None
         if trial.member in progress.vacant:
             progress.vacant.remove(trial.member)
         study.move(trial, Waiting())

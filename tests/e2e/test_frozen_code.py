@@ -258,6 +258,16 @@ def test_a_retry_takes_mended_code_and_a_restart_keeps_it(hpd):
     assert "The code has changed" in study["notes"][0]
 
 
+def test_mended_code_is_not_credited_with_the_old_codes_checkpoint(hpd):
+    saves = "import hpd\nwith hpd.checkpoint(1) as folder: (folder / 'w').write_text('w')\n1 / 0"
+    study = hpd.submit(saves, metric="loss", wait=True, status=1)
+    assert hpd.trials(study)[0]["checkpoint"]
+    hpd.write("train.py", "print('loss=2')")
+    hpd.ctl("retry", study["id"])
+    best = hpd.json("wait", study["id"])["best"]
+    assert (best["value"], best["checkpoint"]) == (2, None)
+
+
 def test_the_commit_is_recorded_with_whether_the_tree_was_dirty(hpd):
     def state():
         study = hpd.submit()
