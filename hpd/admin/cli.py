@@ -129,11 +129,15 @@ def stop(drain: bool, kill: bool) -> None:
         click.echo("Called off. If the daemon is still running, trials start again.", err=True)
         sys.exit(128 + signal.SIGINT)
     click.echo("hpd stopped." if was_running else f"No daemon is running for {home.path}.")
-    if kill and (ended := (far or 0) + orphans.end(home)):
+    if kill and (ended := (far.trials if far else 0) + orphans.end(home)):
         click.echo(f"Ended {counted(ended, 'trial')}, to run again at the next `hpd start`.")
     elif not kill and not drain and (left := orphans.count(home)):
         click.echo(f"Still running: {counted(left, 'trial')}, which `hpd stop --kill` would end.")
-    if far is None and not drain and os.path.exists(home.roster):
+    for node in far.unreached if far else ():
+        click.echo(
+            f"Node {node} was out of reach. Any trial there runs on until hpd next reaches it."
+        )
+    if far is None and not (drain and was_running) and os.path.exists(home.roster):
         click.echo("Any trials on other nodes run on. --kill ends those only while hpd is on Ray.")
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import takewhile
+from typing import NamedTuple
 
 from hpd.admin import orphans
 from hpd.admin.service import Service, manager_fault
@@ -22,6 +23,11 @@ from hpd.trial import sockets
 #: The exit status of a daemon that finds its home taken.
 TAKEN = 75
 _GRACE, _PATIENCE = 15.0, 60.0
+
+
+class Emptied(NamedTuple):
+    trials: int
+    unreached: list[str]  # nodes
 
 
 def running_pool() -> PoolView | None:
@@ -78,17 +84,18 @@ def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def nodes_emptied() -> Iterator[int | None]:
-    """Only a daemon on Ray can end the trials on other machines. Gives how many it ended, or None
-    if there is no such daemon."""
+def nodes_emptied() -> Iterator[Emptied | None]:
+    """Only a daemon on Ray can end the trials on other machines. Gives None if there is none."""
     with contextlib.ExitStack() as held:
-        counts = []
+        emptied = None
         with contextlib.suppress(NoDaemon, Refusal):
             if (pool := running_pool()) and pool.options.get("ray"):
                 progress = answers(Drain(ends_them=True), Draining)
                 news = held.enter_context(contextlib.closing(progress))
-                counts = [0, *takewhile(bool, (x.running for x in news))]
-        yield max(counts, default=None)
+                ended = max(takewhile(bool, (x.running for x in news)), default=0)
+                nodes = (running_pool() or pool).nodes
+                emptied = Emptied(ended, [x.name for x in nodes if not x.memory])
+        yield emptied
 
 
 def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:

@@ -13,6 +13,7 @@ from msgspec import Struct
 import hpd
 from hpd.admin import orphans
 from hpd.admin.service import Service, linger_advice, manager_fault
+from hpd.cluster import places
 from hpd.daemon import config
 from hpd.gpus.selection import open_source
 from hpd.protocol.connection import ask
@@ -65,6 +66,10 @@ def _home(home: Home) -> Finding:
     remedy = "Set HPD_HOME to a folder of your own on a local disk."
     if not os.path.isdir(home.path) or os.stat(home.path).st_uid != os.geteuid():
         return Finding("home", "fault", f"{home.path} is not your folder. {remedy}")
+    try:
+        places.check_not_a_copy(home)
+    except Refusal as refusal:
+        return Finding("home", "fault", str(refusal))
     if os.stat(home.path).st_mode & 0o077:
         return Finding("home", "fault", f"others can open it. Close it: chmod 700 {home.path}")
     real = os.path.realpath(home.path) + "/"

@@ -22,7 +22,7 @@ from hpd.cluster.roster import Roster
 from hpd.core.records import JOB
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL
+from hpd.protocol.machine import LOCAL, Hardware
 from hpd.protocol.options import Options
 from hpd.protocol.units import parse_duration
 
@@ -43,7 +43,7 @@ class Cluster:
         #: Why Ray cannot be reached.
         self.fault: str | None = None
         self._home, self._options, self._tasks = home, options, tasks
-        self._roster = Roster(home)
+        self.roster = Roster(home)
         self._nodes: dict[str, RemoteNode] = {}
         self._names: dict[str, str] = {}  # by Ray's ids
         self._alive: list[str] | None = None
@@ -56,6 +56,13 @@ class Cluster:
             self._nodes[name] = RemoteNode(name, self, self._tasks)
             self.hub.attach(name, self._nodes[name])
         return self._nodes[name]
+
+    def expected(self) -> dict[str, Hardware]:
+        return self.roster.expected() if self._options.ray else {}
+
+    @property
+    def has_met_a_node(self) -> bool:
+        return bool(self._names)
 
     @property
     def is_gathered(self) -> bool:
@@ -95,7 +102,7 @@ class Cluster:
         alive = [id for id in heard if id in offer.alive]
         if offer.ray_id not in self._names:
             self._waits_until = time.monotonic() + _STRAGGLERS
-        name = self._names[offer.ray_id] = self._roster.name(replace(offer, alive=alive))
+        name = self._names[offer.ray_id] = self.roster.name(replace(offer, alive=alive))
         if stream is None:
             self._excused.add(offer.ray_id)
             self.node(name).excuse(f"cannot be used, as {offer.fault}")

@@ -17,6 +17,7 @@ from hpd.cluster.files import Files
 from hpd.cluster.gathering import Gatherer
 from hpd.cluster.link import Link
 from hpd.cluster.messages import Dial, Message, Question, Said, Terms
+from hpd.cluster.roster import Roster
 from hpd.core import events
 from hpd.core.records import JOB
 from hpd.core.state import State
@@ -26,7 +27,7 @@ from hpd.launch.launcher import Frozen
 from hpd.launch.runtime import Runtimes
 from hpd.node.interface import Node
 from hpd.protocol.attempts import News
-from hpd.protocol.machine import LOCAL, AttemptId, Cards, Machine
+from hpd.protocol.machine import LOCAL, AttemptId, Cards, Hardware, Machine
 from hpd.store.database import Database
 from hpd.store.disk import Disk
 from hpd.store.folders import Folders
@@ -60,6 +61,9 @@ class Pool(Protocol):
     runtimes: Runtimes
     place: str
     timeout: float
+    roster: Roster
+
+    def expected(self) -> dict[str, Hardware]: ...
 
     def driver_of(self, study: int) -> "RemoteNode | None": ...
 
@@ -82,7 +86,7 @@ class RemoteNode:
         self._undelivered: list[messages.Discard] = []
         self._needs: dict[int, tuple[float, list[bytes]]] = {}  # by study, with when it was opened
         self._beginning: dict[AttemptId, list[Message]] = {}
-        self._machine = Machine(name, 0, 0, Cards(), 0, away="has not joined yet")
+        self._machine = self._emptied("has not joined yet")
         self._hub.state.see(self._machine)
         #: It has been heard from, and is not now.
         self.is_silent = False
@@ -212,6 +216,7 @@ class RemoteNode:
             case messages.Saw(machine, asked_at):
                 if not self.has_joined:
                     log.info("node %s has joined", self.name)
+                    self._pool.roster.on_joining(machine)
                 self.has_joined, self._respite, self._deadline.deadline = True, 0.0, math.inf
                 # What trials write there ends up on this disk.
                 fault = machine.disk_fault or self._hub.disk.shortage()
@@ -241,6 +246,10 @@ class RemoteNode:
         self._machine = machine
         self._hub.post(events.Seen(machine, asked_at))
 
+    def _emptied(self, why: str) -> Machine:
+        expected = self._pool.expected().get(self.name)
+        return Machine(self.name, 0, 0, Cards(), 0, away=why, expected=expected)
+
     def _on_break(self, link: Link) -> None:
         self.link = self._gatherer = None
         self._pool.hang_up(self)
@@ -262,6 +271,12 @@ class RemoteNode:
             why = "has left" if why == "does not answer" else why
             log.warning("node %s %s, so its trials run again elsewhere", self.name, why)
             self._session.cancel()  # a station that is just joining was told to adopt them
-            self._show(Machine(self.name, 0, 0, Cards(), 0, away=why), time.time())
+            self._tasks.start_soon(self._stop_expecting, self._pool.roster.on_leaving(self.name))
+            self._show(self._emptied(why), time.time())
             for attempt in sorted(self._attempts):
                 self._hub.post(events.Lost(attempt, f"its node {why}", blameless=True))
+
+    async def _stop_expecting(self, after: float) -> None:
+        await anyio.sleep(after + 1)
+        if self._machine.expected:
+            self._show(self._emptied(self._machine.away or ""), time.time())

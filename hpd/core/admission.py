@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from hpd.core.state import State
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import ranks_for
-from hpd.protocol.machine import Machine
+from hpd.protocol.machine import Card, Cards, Machine
 from hpd.protocol.space import grid_size
 from hpd.protocol.spec import Constant, Resources, StudySpec
 from hpd.protocol.units import counted, format_size
@@ -15,7 +15,7 @@ MOST_TRIALS = 2**62
 
 def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     """The spec with its defaults filled in, `seed` among them. Raises Refusal."""
-    machines = [machine for machine in state.machines.values() if machine.cpus]
+    machines = _counted(state)
     if not machines:
         raise Refusal("No node of the cluster offers a core yet. See why with: hpctl gpus")
     if (spec.method == "pbt") != (spec.pbt is not None) or (spec.pbt and not spec.objectives):
@@ -27,7 +27,9 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
     ask = replace(ask, ranks=ranks_for(spec.command, ask))
     if why := objection(state, ask):
-        raise Refusal(f"This study can never run here: {why}")
+        left_out = [x for x in state.machines.values() if x.away and not x.hardware.cpus]
+        but = "".join(f" Node {x.node} is not counted: it {x.away}." for x in left_out[:4])
+        raise Refusal(f"This study can never run here: {why}{but}")
     budget_of(spec)
     return replace(spec, resources=ask, seed=seed if spec.seed is None else spec.seed)
 
@@ -45,8 +47,8 @@ def varies(spec: StudySpec) -> bool:
 
 
 def objection(state: State, ask: Resources) -> str | None:
-    """Why no node could ever meet it. One that has left doesn't count."""
-    machines = [machine for machine in state.machines.values() if machine.cpus]
+    """Why no node could ever meet it."""
+    machines = _counted(state)
     if not machines or not all(_never_fits(machine, ask, "") for machine in machines):
         return None
     if len(machines) == 1:
@@ -54,6 +56,19 @@ def objection(state: State, ask: Resources) -> str | None:
     best = max(machines, key=lambda x: (min(len(x.gpus.cards), ask.gpus or 0), x.cpus, x.memory))
     why = _never_fits(best, ask, f"node {best.node}")
     return f"a trial stays on one node, and none has all that it asks for. For one, {why}"
+
+
+def _counted(state: State) -> list[Machine]:
+    """A node that is expected back counts as it was."""
+    machines = []
+    for machine in state.machines.values():
+        if had := machine.expected:
+            cards = tuple(Card("", at, "", "", size) for at, size in enumerate(had.cards))
+            gpus = Cards(cards, absent=None if cards else "it had none")
+            machines.append(replace(machine, cpus=had.cpus, memory=had.memory, gpus=gpus))
+        elif machine.cpus:
+            machines.append(machine)
+    return machines
 
 
 def _never_fits(machine: Machine, ask: Resources, where: str) -> str | None:

@@ -144,11 +144,9 @@ class OnNodes(Struct, frozen=True):
     reasons: "dict[str, Reason]"
 
     def __str__(self) -> str:
-        """Those that a person can mend come first."""
         if len(set(map(str, self.reasons.values()))) == 1:
             return str(next(iter(self.reasons.values())))
-        mendable = PassedOver | Closed | CardsUnreadable
-        ranked = sorted(self.reasons.items(), key=lambda x: (not isinstance(x[1], mendable), x[0]))
+        ranked = sorted(self.reasons.items(), key=lambda x: (_dullness(x[1]), x[0]))
         parts = [str(x) if isinstance(x, PassedOver) else f"node {node}: {x}" for node, x in ranked]
         rest = len(parts) - _MOST_NODES
         return ". ".join(parts[:_MOST_NODES] + [f"And so on {counted(rest, 'node')}"] * (rest > 0))
@@ -167,6 +165,13 @@ Reason = (
     | NeedsRam
     | CardsUnreadable
 )
+
+
+def _dullness(reason: Reason) -> int:
+    """What a person can mend comes first, and a node that has too few cards last."""
+    if isinstance(reason, PassedOver | Closed | CardsUnreadable):
+        return 0
+    return 2 if isinstance(reason, NeedsCards) and not reason.obstacles else 1
 
 
 def _short_of(need: str, free: str, held: str, kept_for: str | None) -> str:

@@ -161,7 +161,9 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
     # slow to be freed, so the doubt is not endless.
     if trial.setbacks.ooms >= _MOST_OOMS:
         return True
-    need = replace(need_of(state.studies[trial.study], trial), gpus=len(lease.cards))
+    need = replace(
+        need_of(state.studies[trial.study], trial), gpus=len(lease.cards), mode="largest"
+    )
     for share in lease.cards:
         card = account.cards[share.uuid]
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)

@@ -180,7 +180,7 @@ class Reservation(Struct, frozen=True):
 
 
 class Build(Struct, frozen=True):
-    """What a node would offer if it were empty."""
+    """What a node would offer if it were empty, or once it is back."""
 
     cpus: int
     memory: int
@@ -248,10 +248,10 @@ class State:
                 self.loosen(study)
         self.machines[node], self.sizes[node] = machine, sizes
         self.books.pop(node, None)  # even the same figures say more at a later time
-        cards = sorted(card.capacity for card in machine.gpus.cards if not card.disabled)
+        hardware = machine.hardware
         is_open = not (machine.away or machine.disk_fault or machine.gpus.fault)
         working = sorted(x.capacity for x in machine.gpus.cards if is_open and not x.fault)
-        build = Build(machine.cpus, machine.memory, tuple(cards), tuple(working))
+        build = Build(hardware.cpus, hardware.memory, hardware.cards, tuple(working))
         if build != self.builds.get(node):
             self.builds[node] = build
             self.books.clear()  # which card is the largest depends on all nodes

@@ -173,6 +173,9 @@ class Handlers:
         faults = [machine.gpus.fault for machine in present]
         absences = [machine.gpus.absent for machine in present] or ["no node has joined"]
         shortages = [machine.disk_fault for machine in present] or [None]
+        cards = views.card_views(self._engine)
+        awaited = [x for x in machines if x.expected and x.expected.cards and not cards]
+        faults += [f"Node {x.node} has GPUs, but {x.away}. Start Ray there" for x in awaited]
         return PoolView(
             pid=os.getpid(),
             version=hpd.__version__,
@@ -180,8 +183,8 @@ class Handlers:
             options=self._options.given(),
             cpus=sum(machine.cpus for machine in present),
             memory=sum(machine.memory for machine in present),
-            cards=views.card_views(self._engine),
-            absent=absences[0] if all(absences) else None,
+            cards=cards,
+            absent=absences[0] if all(absences) and not awaited else None,
             fault=next(filter(None, faults), None),
             disk_fault=self._engine.fault or (shortages[0] if all(shortages) else None),
             nodes=[

@@ -165,7 +165,7 @@ class _Daemon:
             from hpd.cluster.members import Cluster
 
             cluster = Cluster(engine, home, options, runtimes, tasks)
-            for name in names if options.ray else names - {LOCAL}:
+            for name in {*names, *cluster.expected()} if options.ray else names - {LOCAL}:
                 cluster.node(name)
         if not options.ray:
             node = LocalNode(LOCAL, home, runtimes, source, self._disk, options, tasks, engine)
@@ -180,7 +180,7 @@ class _Daemon:
             while not cluster.is_gathered:
                 engine.settle()
                 await anyio.sleep(0.05)
-        if not self._has_served and (cluster.fault or not engine.nodes):
+        if not self._has_served and (cluster.fault or not (names or cluster.has_met_a_node)):
             silence = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
             raise NoCluster(f"{cluster.fault or silence}.")
 

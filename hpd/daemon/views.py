@@ -84,6 +84,8 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
             reason = f"waits at step {step} for the other members"
         case Running(stopping="prune"):
             reason = trial.attempts[-1].pruned_for
+        case Running(stopping=None) if silence := _silence(engine, trial):
+            reason = silence
         case Running(stopping=None) if (attempt := trial.attempts[-1]).pausing:
             how = (
                 "ends at its next checkpoint"
@@ -180,6 +182,13 @@ def card_views(engine: Engine) -> list[CardView]:
     ]
 
 
+def _silence(engine: Engine, trial: Trial) -> str | None:
+    machine = engine.state.machines.get(trial.attempts[-1].lease.node)
+    if machine and machine.away:
+        return f"its node {machine.node} {machine.away}. If that lasts, it runs again elsewhere"
+    return None
+
+
 def _why_waiting(study: Study, trial: Trial) -> str | None:
     if study.progress.paused:
         return study.progress.paused
@@ -196,6 +205,8 @@ def why_view(engine: Engine, study: Study) -> WhyView:
     waiting = [Explanation(trial.shown_number, _why_waiting(study, trial) or "") for trial in line]
     if not line and study.blocked and not _is_for_the_script(study):
         waiting = [Explanation(study.progress.made, str(study.blocked))]
+    silent = ((x.shown_number, _silence(engine, x)) for x in study.running.values())
+    waiting += islice((Explanation(number, why) for number, why in silent if why), LOOKAHEAD)
     failures: dict[str, Explanation] = {}
     for trial in engine.db.latest_trials(study.id, "failed"):
         assert isinstance(trial.phase, Failed)

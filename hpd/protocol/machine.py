@@ -58,6 +58,12 @@ class Cards(Struct, frozen=True):
     fault: str | None = None  # there is a driver, but it cannot be read
 
 
+class Hardware(Struct, frozen=True):
+    cpus: int
+    memory: int
+    cards: tuple[int, ...]  # capacities, smallest first
+
+
 class Machine(Struct, frozen=True):
     node: str
     cpus: int
@@ -68,3 +74,9 @@ class Machine(Struct, frozen=True):
     disk_fault: str | None = None  # why its disk can take no more trials
     away: str | None = None  # why it takes none at all, as in "has left". If for long, it is empty
     unfit: dict[int, str] = {}  # by study, why it takes none of that one's, as in "lacks /data"
+    expected: Hardware | None = None  # what it had, while it is empty but may well come back
+
+    @property
+    def hardware(self) -> Hardware:
+        cards = sorted(card.capacity for card in self.gpus.cards if not card.disabled)
+        return self.expected or Hardware(self.cpus, self.memory, tuple(cards))

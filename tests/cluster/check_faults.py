@@ -119,6 +119,7 @@ def test_a_search_whose_script_runs_on_a_far_node_repeats_no_finished_trial(hast
 def test_stop_drains_or_ends_the_trials_of_every_node(lab):
     study, _, pid = hold_one_on_each(lab)
     assert "other nodes run on" in lab.bench.run("hpd", "stop").stdout
+    assert "other nodes run on" in lab.bench.run("hpd", "stop", "--drain").stdout
     lab.start()
     said = lab.bench.run("hpd", "stop", "--kill").stdout
     assert "Ended 2 trials" in said
@@ -183,6 +184,32 @@ def test_nodes_join_and_leave_and_one_with_another_daemons_home_is_told_so(build
         trials, steps = finish_steps(lab, study, 3)
         assert (nodes_of(trials[1])[0], steps[1]) == (third.name, [0, 0, 1, 1])
         assert nodes_of(trials[2]) == [second.name]
+
+
+def test_trials_wait_for_the_only_card_that_holds_them_through_its_reboot_and_the_daemons(
+    build_lab,
+):
+    with build_lab() as lab:
+        lab.add(8)
+        big = lab.add(24)
+        lab.start(HASTY)
+        study = submit(lab, work.STEPS.replace("hold(1000)", "hold(12000)"), resources={})
+        until(lambda: seen(lab, "held"))
+
+        def why():
+            return lab.bench.ctl("why", study["id"]).stdout
+
+        big.power_off()
+        until(lambda: f"its node {big.name} does not answer" in why())
+        assert f"{big.name} was out of reach" in lab.bench.run("hpd", "stop", "--kill").stdout
+        assert f"node {big.name}: has not joined" in lab.start(HASTY)
+        until(lambda: lab.bench.status(study)["counts"] == {"waiting": 2})
+        assert big.name in why()
+        later = submit(lab, "print('loss=1')", 1, resources={"gpu_memory": "20GiB"})
+        big.start_ray()
+        trials, _ = finish_steps(lab, study)
+        trials += work.finish(lab, later, 1)
+        assert [nodes_of(trial)[-1] for trial in trials] == [big.name] * 3
 
 
 def test_a_node_that_ray_has_declared_dead_joins_again_under_its_name(build_lab):

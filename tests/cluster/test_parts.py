@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from hpd.cluster import places
+from hpd.cluster import places, roster
 from hpd.cluster.messages import Hello, Offer
 from hpd.cluster.roster import Roster
 from hpd.protocol import framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.machine import Card, Cards, Hardware, Machine
 from hpd.trial import logfile
 
 
@@ -67,6 +68,24 @@ def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(
     assert names(*again) == ["local", "local-2", "desk-3"]
     (tmp_path / "nodes.json").write_text("{torn")
     assert names(*first[:2]) == ["local", "desk"]
+
+
+def test_a_nodes_hardware_is_expected_across_restarts_until_it_has_long_left(tmp_path, monkeypatch):
+    def reopened():
+        return Roster(Home(str(tmp_path)))
+
+    name = reopened().name(Offer("1", "two", "a"))
+    machine = Machine(name, 4, 64, Cards((Card("x", 0, "card", "0", 24),)), 64)
+    assert reopened().expected() == {}
+    reopened().on_joining(machine)
+    reopened().on_joining(Machine(name, 4, 64, Cards(fault="the driver is being updated"), 64))
+    reopened().name(Offer("2", "two", "a"))
+    assert reopened().on_leaving(name) > reopened().on_leaving(name) > 0
+    assert reopened().expected() == {name: Hardware(4, 64, (24,))}
+    monkeypatch.setattr(roster, "EXPECTED_FOR", 0)
+    assert reopened().expected() == {}
+    reopened().on_joining(machine)
+    assert list(reopened().expected()) == [name]
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 3)), max_size=8), st.integers(1, 12))

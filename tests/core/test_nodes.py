@@ -22,6 +22,10 @@ def machine(name, *sizes, cpus=4, ram=64):
     return Machine(name, cpus, ram * GIB, Cards(tuple(cards)), ram * GIB)
 
 
+def gone(was):
+    return Machine(was.node, 0, 0, Cards(), 0, away="has left", expected=was.hardware)
+
+
 class Pool:
     def __init__(self, *machines):
         self.state, self.launches = State(), []
@@ -98,6 +102,36 @@ def test_a_pool_that_every_node_has_left_waits_and_takes_no_study():
         pool.submit()
     pool.see(machine("b", 24))
     assert pool.nodes == ["a", "b"]
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_trial_that_needs_an_absent_nodes_card_waits_while_that_is_expected(comes_back):
+    big = machine("big", 24)
+    pool = Pool(machine("local", 8), gone(big))
+    study = pool.submit()
+    (trial,) = study.running.values()
+    pool.write(Exit(0, 1, None, GPU_OOM))
+    assert trial.state == "waiting"
+    assert "node big has left" in str(study.reasons[0])
+    pool.see(big if comes_back else replace(gone(big), expected=None))
+    assert pool.nodes == ["local", "big" if comes_back else "local"]
+    pool.write(Exit(0, 1, None, GPU_OOM))
+    assert "largest card" in trial.phase.reason
+
+
+def test_a_study_gets_the_card_of_a_node_that_was_away_at_submit():
+    head, far = replace(machine("local"), gpus=Cards(absent="no driver")), machine("far", 24)
+    with pytest.raises(Refusal, match="Node far is not counted: it has left"):
+        Pool(head, replace(gone(far), expected=None)).submit(gpus=1)
+    pool = Pool(head, gone(far))
+    with pytest.raises(Refusal, match="2 GPUs, and node far has 1"):
+        pool.submit(gpus=2)
+    study = pool.submit(2)
+    pool.see(far)
+    assert [len(launch.lease.cards) for launch in pool.launches] == [1]
+    assert str(study.blocked).startswith("node far: needs 1 GPU")
+    pool = Pool(replace(head, node="a"), far)
+    assert str(pool.submit(2).blocked).startswith("node far: needs 1 GPU")
 
 
 def test_a_trial_resumes_on_the_node_that_has_its_checkpoint():
