@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
@@ -120,6 +121,7 @@ class _Copy:
         self.close()
         os.makedirs(self._folder, exist_ok=True)
         self._old = {self._path(item): item for item in _survey(self._folder) or []}
+        self._check_room()
         batches: list[list[Piece]] = []
         room = 0
         for path, item in self._items.items():
@@ -191,6 +193,14 @@ class _Copy:
 
     def close(self) -> None:
         _remove(self._unfinished)
+
+    def _check_room(self) -> None:
+        """A copy that cannot end would only fill the disk."""
+        new = {path: x.size for path, x in self._items.items() if not x.target}
+        growth = sum(new.values()) - sum(x.size for path, x in self._old.items() if path in new)
+        disk = os.statvfs(self._folder)
+        if disk.f_blocks and growth > disk.f_bfree * disk.f_frsize:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _path(self, item: Item) -> bytes:
         path = self._folder + b"/" + item.name

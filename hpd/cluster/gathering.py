@@ -16,7 +16,7 @@ from msgspec import Struct, field
 from hpd.cluster import lacks
 from hpd.cluster.link import Link
 from hpd.cluster.messages import CheckFiles, Entered, Gone, Printed, ReadLog
-from hpd.core import events
+from hpd.core import events, verdict
 from hpd.core.records import JOB, Running
 from hpd.protocol.attempts import Checkpoint, Concluded, Exit, Note, OfDriver
 from hpd.protocol.machine import LOCAL, AttemptId
@@ -154,7 +154,7 @@ class Gatherer:
             return None
         job = self._hub.job_of(attempt)
         paths = await anyio.to_thread.run_sync(lacks.suspected, job, exit) if job else []
-        question = CheckFiles(attempt.study, paths)
+        question = CheckFiles(attempt.study, paths, verdict.death(exit))
         why: str | None = await self._link.ask(question, str | None) if paths else None
         return why
 

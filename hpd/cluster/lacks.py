@@ -1,6 +1,6 @@
 """Finds what a study needs that the user has put on the daemon's machine, but not on a node."""
 
-import contextlib
+import glob
 import os
 import re
 import time
@@ -10,35 +10,65 @@ from hpd.launch.job import Job
 from hpd.launch.mentions import Mentions
 from hpd.protocol.attempts import Exit
 
-#: In quotes, with a slash, or as the shell and C programs put it.
-_PATH = re.compile(r"""['"`]([^'"`\n]{1,1000})['"`]|([^\s'"`:,()]*/[^\s'"`:,()]+)|(\S+): No such""")
+_QUOTED = re.compile(r"""['"`]([^'"`\n]{1,1000})['"`]""")
+_WORD = re.compile(r"""[^\s'"`:,()]+""")
+#: As the shell, C programs and NumPy put it.
+_SUBJECT = re.compile(r"(?:^|: )([^:\n]+?)(?:: No such|:? (?:command )?not found)", re.M)
+_ABSENCE = re.compile(r"No such|FileNotFoundError|OSError|: (command )?not found")
+_CAUSE = re.compile(r"^(.+)\n\n(?:The above exception was|During handling of the above)", re.M)
 _MODULE = re.compile(r"No module named '?([A-Za-z_][\w.]*)")
 _MOST_PATHS = 50
 #: Seconds after which a node is tried again, as what it lacked may have been put somewhere else.
 _MEMORY = 600.0
 
 
-def foreseen(job: Job, code: str | None) -> list[bytes]:
-    """The program, and the files that its command names. Blocks."""
+def foreseen(job: Job, code: str | None) -> tuple[list[bytes], list[bytes]]:
+    """The program and the files that its command names, and apart from them the folders that may
+    be made empty, since frozen code needs no file in them. Blocks."""
     named = Mentions(job.spec, job.submitter)
-    paths = [named.program, *named.others, *(freezing.watched(code) if code else ())]
-    return _here([path for path in paths if path])
+    paths = [named.program, *named.pythons, *named.others, *named.data]
+    paths += freezing.watched(code) if code else ()
+    folders = [job.submitter.cwd, *filter(_holds_code, named.folders)]
+    return _here([path for path in paths if path]), list(map(os.fsencode, folders))
+
+
+def linked(job: Job) -> list[bytes]:
+    """What the checkpoint that it starts from points to, and doesn't travel with it. Blocks."""
+    if not job.resume:
+        return []
+    travelling = tuple(os.path.realpath(x) + "/" for x in (job.resume, job.trial_dir))
+    names = (f"{at}/{x}" for at, folders, files in os.walk(job.resume) for x in (*folders, *files))
+    links = [x for x in names if os.path.islink(x)]
+    targets = [os.path.normpath(os.path.join(os.path.dirname(x), os.readlink(x))) for x in links]
+    return _here([x for x in targets if not (os.path.realpath(x) + "/").startswith(travelling)])
 
 
 def suspected(job: Job, exit: Exit) -> list[bytes]:
     """What a failed attempt's last words name, and is here. Blocks."""
-    lines = exit.tail.decode(errors="replace").strip().splitlines()[-3:]
-    words = "\n".join(exit.exceptions[:1] or lines)
-    names = [name for found in _PATH.findall(words) for name in found if name.strip("./")]
-    paths = [os.path.normpath(os.path.join(job.submitter.cwd, x)) for x in names[:_MOST_PATHS]]
-    if "No such file" not in words:  # frozen code keeps its path, but need not be there
-        paths = [path for path in paths if not path.endswith((".py", ".ipynb"))]
-    if module := _MODULE.search(words):
-        named = Mentions(job.spec, job.submitter)
+    tail, named = exit.tail.decode(errors="replace"), Mentions(job.spec, job.submitter)
+    last = exit.exceptions[:1] or tail.strip().splitlines()[-3:]
+    words = "\n".join([*last, *_CAUSE.findall(tail)])
+    if module := _MODULE.search("\n".join(last)):
         found = surroundings.module_path(named.interpreter, module[1], job.submitter.cwd, named.env)
-        paths = [found] if found else []
+        return _here([found] if found else [])
+    names = [*_QUOTED.findall(words), *_SUBJECT.findall(words)] if _ABSENCE.search(words) else []
+    # Anywhere else, a plain word is more likely a key or a column that is named like a folder.
+    loose = [*_QUOTED.findall(words), *(x.rstrip(".") for x in _WORD.findall(words))]
+    names += [x for x in loose if "/" in x or os.path.splitext(x)[1]]
+    names = [name for name in names if name.strip("./")][:_MOST_PATHS]
+    paths = [os.path.normpath(os.path.join(job.submitter.cwd, name)) for name in names]
+    if "No such file" in words:  # it may have been about to write there
+        paths += [x for x in map(os.path.dirname, paths) if not _holds_code(x)]
+    else:  # frozen code keeps its path, but need not be there
+        paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
+    if exit.status == 127:  # the shell's, for a program that it cannot find
+        paths += filter(None, map(named.which, _SUBJECT.findall(words)))
     studies = os.path.dirname(os.path.dirname(os.path.dirname(job.log)))
-    return _here([x for x in paths if not x.startswith((f"{studies}/", "/proc/", "/dev/"))])
+    return _here([x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))])
+
+
+def _holds_code(folder: str) -> bool:
+    return "\0" not in folder and any(glob.iglob("*.py", root_dir=folder))
 
 
 def _here(paths: list[str]) -> list[bytes]:
@@ -51,19 +81,21 @@ class Lacks:
     def __init__(self) -> None:
         self._missing: dict[int, tuple[bytes, str, float]] = {}
 
-    def check(self, study: int, paths: list[bytes], cwd: str | None = None) -> str | None:
-        """Makes the directory, as frozen code needs no file in it."""
-        if cwd:
-            with contextlib.suppress(OSError, ValueError):
-                os.makedirs(cwd, exist_ok=True)
-            paths = [*paths, os.fsencode(cwd)]
+    def check(self, study: int, paths: list[bytes], error: str | None = None) -> str | None:
+        """`error` is the one that named them, and is shown as it may be the script's own slip."""
         for path in paths:
             if not os.path.exists(path):
                 name = path.decode(errors="replace")
-                why = f"lacks {name}. Put it there, and the node will take trials"
+                sign = f", going by a trial's error ({error})" if error else ""
+                why = f"lacks {name}{sign}. Put it there, and the node will take trials"
                 self._missing[study] = path, why, time.monotonic() + _MEMORY
                 return why
         return None
+
+    def on_full_disk(self, study: int) -> str:
+        why = "lacks the disk space for a trial's files. Make room: it is tried every 10 minutes"
+        self._missing[study] = b"", why, time.monotonic() + _MEMORY
+        return why
 
     def reasons(self) -> dict[int, str]:
         self._missing = {

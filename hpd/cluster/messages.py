@@ -42,6 +42,7 @@ class Begin(_Tagged, frozen=True):
     job: Job
     code: str | None  # where its frozen code belongs
     needs: list[bytes]  # files that the user is to provide
+    bare: list[bytes]  # folders to make, if they are missing
     folders: list[str]  # to get from the daemon first
     driver_place: str | None  # the mark of its driver's folder, if that runs on another node
 
@@ -175,6 +176,7 @@ class CheckFiles(_Tagged, frozen=True):
 
     study: int
     paths: list[bytes]
+    error: str  # that names them
 
 
 Question = ListFiles | ReadFiles | ReadLog | GetCode | GetRuntime | CheckFiles

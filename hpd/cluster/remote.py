@@ -84,7 +84,9 @@ class RemoteNode:
         self._newcomer: tuple[Link, Terms] | None = None
         self._attempts: set[AttemptId] = set()
         self._undelivered: list[messages.Discard] = []
-        self._needs: dict[int, tuple[float, list[bytes]]] = {}  # by study, with when it was opened
+        self._needs: dict[
+            int, tuple[float, list[bytes], list[bytes]]
+        ] = {}  # by study, and as of when
         self._beginning: dict[AttemptId, list[Message]] = {}
         self._machine = self._emptied("has not joined yet")
         self._hub.state.see(self._machine)
@@ -193,12 +195,14 @@ class RemoteNode:
         study = job.attempt.study
         prepare_folders(job)
         is_job = job.attempt.trial == JOB
-        opened, needs = self._needs.get(study, (None, []))
+        opened, needs, bare = self._needs.get(study, (None, [], []))
         if self.name != LOCAL and (opened != job.opened or is_job):
             if code:
                 freezing.provide(code.place, code.fetch)
-            needs = await anyio.to_thread.run_sync(lacks.foreseen, job, code and code.place)
-            self._needs[study] = math.nan if is_job else job.opened, needs
+            needs, bare = await anyio.to_thread.run_sync(lacks.foreseen, job, code and code.place)
+            self._needs[study] = math.nan if is_job else job.opened, needs, bare
+        if self.name != LOCAL and job.resume:
+            needs = needs + await anyio.to_thread.run_sync(lacks.linked, job)
         folders = [job.trial_dir] if job.attempt.number else []
         if job.search and is_job and job.attempt.number:
             folders.append(job.search)
@@ -206,7 +210,7 @@ class RemoteNode:
             folders += [] if job.resume.startswith(f"{job.trial_dir}/") else [job.resume]
         driver = None if is_job else self._pool.driver_of(study)
         driver_place = driver.place or "" if driver and driver is not self else None
-        return messages.Begin(job, code and code.place, needs, folders, driver_place)
+        return messages.Begin(job, code and code.place, needs, bare, folders, driver_place)
 
     def _take(self, message: Message) -> None:
         assert self._gatherer is not None

@@ -4,6 +4,7 @@ It lasts for one conversation, on its standard input. Trials outlive it as they 
 """
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -127,7 +128,10 @@ class Station:
 
     async def provide(self, job: Job) -> None:
         order = self._orders[job.attempt]
-        if why := self._check(job.attempt.study, order.needs, job.submitter.cwd):
+        for path in order.bare:
+            with contextlib.suppress(OSError, ValueError):
+                os.makedirs(path, exist_ok=True)
+        if why := self._shown(self._lacks.check(job.attempt.study, order.needs + order.bare)):
             raise Unfit(why)
         if not self._runtimes.has(job.runtime):
             files = await self.link.ask(messages.GetRuntime(job.runtime), dict[str, bytes])
@@ -140,11 +144,15 @@ class Station:
             self._relay.listen(job.attempt)
             if job.search and order.driver_place != self._place:
                 folders = [*folders, job.search]
-        for folder in folders if self._has_copies else ():
-            await self._files.pull(self.link, folder)
+        try:
+            for folder in folders if self._has_copies else ():
+                await self._files.pull(self.link, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise Unfit(self._shown(self._lacks.on_full_disk(job.attempt.study))) from error
 
-    def _check(self, study: int, paths: list[bytes], cwd: str | None = None) -> str | None:
-        why = self._lacks.check(study, paths, cwd)
+    def _shown(self, why: str | None) -> str | None:
         if why and self._seen:  # before the attempt's end, or its trial would come straight back
             self.emit(self._seen)
         return why
@@ -196,8 +204,8 @@ class Station:
                 return await self._files.answer(question)
             case messages.ReadLog(attempt, offset):
                 return read_log(self._folders.log(attempt), offset, 2**20)
-            case messages.CheckFiles(study, paths):
-                return self._check(study, paths)
+            case messages.CheckFiles(study, paths, error):
+                return self._shown(self._lacks.check(study, paths, error))
         raise ValueError(f"a station cannot answer {type(question).__name__}")
 
 

@@ -35,7 +35,7 @@ def judge(spec: StudySpec, metrics: dict[str, Series], exit: Exit) -> Completed 
     elif exit.stall:
         reason = f"stalled: {exit.stall}. Its Python stacks are at the end of its log"
     elif exit.status != 0:
-        reason = _death(exit)
+        reason = death(exit)
     elif missing := [x.name for x in spec.objectives if x.name not in metrics]:
         reason = never_reported(missing[0], list(metrics))
     else:
@@ -82,7 +82,7 @@ def could_not_write(exit: Exit, was_disk_full: bool) -> bool:
     return bool(exit.status and not exit.stopped_for and (_NO_ROOM.search(last_words) or is_likely))
 
 
-def _death(exit: Exit) -> str:
+def death(exit: Exit) -> str:
     if exit.status < 0:
         return f"killed by {_signal_name(-exit.status)}"
     head = f"exit status {exit.status}"

@@ -19,6 +19,8 @@ _PYTHON = re.compile(rb"#!.*\bpython")
 #: What trials are likely to write to. That it changes says nothing about the code.
 _OUTPUT_OPTION = re.compile(r"-o|-+(\w+[-_])*(out|output|outfile|log|logfile|save|results?)\b.*")
 _OUTPUT_FILE = re.compile(r".*\.(log|out|db|sqlite3?|lock)")
+_DATA_OPTION = re.compile(r"data([-_]?set)?([-_]?(dir|path|root|folder))?$|input|corpus")
+_MADE = re.compile(r"cache|out(put)?\b|out(put)?_|save|metadata")
 #: Of the files that a shell script names, only these are taken to be its input.
 _INPUT_FILE = re.compile(r".*\.(sh|bash|R|r|jl|js|pl|rb|lua|ya?ml|toml|ini|cfg|conf|gin|env)")
 _HIDES_HOOK = re.compile(
@@ -44,13 +46,17 @@ class Mentions:
         self.modules: list[str] = []
         self.folders: list[str] = []
         self.others: list[str] = []
+        #: Folders of input.
+        self.data: list[str] = []
+        #: Interpreters that a shell script or a `#!` line calls for.
+        self.pythons: list[str | None] = []
         #: Python files that a shell script writes.
         self.generated: set[str] = set()
         #: Whether a Python may start without hpd's `sitecustomize`.
         self.hides_hook = False
         self._budget = _MOST_WORDS
 
-        program = self.program = self._which(words[0]) if words else None
+        program = self.program = self.which(words[0]) if words else None
         self.interpreter = program if is_python(argv) else self._python_beside(program)
         if python := parse_python(words):
             if python.is_module:
@@ -61,6 +67,7 @@ class Mentions:
             self.hides_hook = bool(_HIDES_HOOK.match(" ".join(["python", *words[1:]])))
         elif program:
             self._file(program)
+            self.pythons += [self.interpreter] if located(program) in self.scripts else []
         runs_python = (is_python(argv) and not python) or launcher_of(argv) is not None
         for before, word in pairwise(words):
             if " " in word and re.fullmatch(r"-\w*c", before):
@@ -71,14 +78,17 @@ class Mentions:
             option = (option if is_joined else before).replace("_", "-")
             if not (_OUTPUT_OPTION.fullmatch(option) or _OUTPUT_FILE.fullmatch(value)):
                 self._file(value, is_run=value.endswith(".ipynb") and runs_python)
+                self._data(option, value)
         for parameter in spec.parameters:
             domain = parameter.domain
             values = domain.values if isinstance(domain, Choice) else []
             for value in [domain.value] if isinstance(domain, Constant) else values:
                 if isinstance(value, str) and (value[-3:] == ".py" or _INPUT_FILE.fullmatch(value)):
                     self._file(value)
+                elif isinstance(value, str):
+                    self._data(parameter.path[-1], value)
 
-    def _which(self, program: str) -> str | None:
+    def which(self, program: str) -> str | None:
         folders = [os.path.join(self._cwd, x) for x in self.env.get("PATH", os.defpath).split(":")]
         if "/" in program:
             program = os.path.join(self._cwd, program)
@@ -88,7 +98,7 @@ class Mentions:
         """A console script's is in its first line. For anything else, the one on PATH."""
         text = (program and read_small(program, _LARGEST_WRAPPER)) or b""
         named = re.match(rb"#!(/\S*/python[\d.]*)\s", text)
-        return os.fsdecode(named[1]) if named else self._which("python") or self._which("python3")
+        return os.fsdecode(named[1]) if named else self.which("python") or self.which("python3")
 
     def _file(self, word: str, is_run: bool = False) -> None:
         self._budget -= 1
@@ -114,6 +124,11 @@ class Mentions:
             if word.endswith((".sh", ".bash")) or _SHELL.match(text):
                 self._shell_text(text.decode(errors="replace"), os.path.dirname(path))
 
+    def _data(self, option: str, word: str) -> None:
+        path = os.path.normpath(os.path.join(self._cwd, word))
+        if _DATA_OPTION.search(option) and not _MADE.search(option) and os.path.isdir(path):
+            self.data.append(path)
+
     def _shell_text(self, text: str, folder: str) -> None:
         text = re.sub(r"(?m)^\s*#.*", "", text)
         self.hides_hook |= bool(_HIDES_HOOK.search(text))
@@ -122,6 +137,8 @@ class Mentions:
         for before, word in zip(["", *words], words, strict=False):
             if before == "-m":
                 self.modules.append(word)
+            elif is_python([word]):
+                self.pythons.append(self.which(word))
             for path in [os.path.join(base, word) for base in bases]:
                 if word.endswith(".py") or _INPUT_FILE.fullmatch(word):
                     self._file(path)

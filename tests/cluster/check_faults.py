@@ -212,6 +212,26 @@ def test_trials_wait_for_the_only_card_that_holds_them_through_its_reboot_and_th
         assert [nodes_of(trial)[-1] for trial in trials] == [big.name] * 3
 
 
+def test_a_node_whose_disk_cannot_hold_a_checkpoint_costs_no_trial(build_lab):
+    with build_lab() as lab:
+        head, far = lab.add(24), lab.add(24)
+        small = ["mount", "-t", "tmpfs", "-o", "size=40m,mode=700", "none", lab.bench.home]
+        subprocess.run([*far.prefix, *small], check=True)
+        lab.start("--min-free-disk=1MiB")
+        heavy = '(folder / "w").write_bytes(bytes(2**26)); (folder / "done").write'
+        with far.taken():
+            study = submit(lab, work.STEPS.replace('(folder / "done").write', heavy), 1)
+            until(lambda: seen(lab, "held"))
+            lab.bench.ctl("pause", study["id"])
+            lab.open("go")
+            until(lambda: lab.bench.status(study)["state"] == "paused")
+        with head.taken():
+            lab.bench.ctl("resume", study["id"])
+            until(lambda: "lacks the disk space" in lab.bench.ctl("why", study["id"]).stdout)
+        (trial,), _ = finish_steps(lab, study, 1)
+        assert nodes_of(trial) == ["local", far.name, "local"]
+
+
 def test_a_node_that_ray_has_declared_dead_joins_again_under_its_name(build_lab):
     with build_lab(is_ray_patient=False) as lab:
         lab.add(24)

@@ -36,14 +36,17 @@ def test_frozen_code_runs_where_the_project_has_never_been(lab):
     assert not list(far.work.rglob("*.py"))
 
 
-@pytest.mark.parametrize("lack", ["interpreter", "named data", "data", "library"])
+@pytest.mark.parametrize("lack", ["interpreter", "wrapped", "named data", "data", "library"])
 def test_a_node_that_lacks_something_is_passed_over_until_it_has_it(lab, lack):
     bench, (head, far) = lab.bench, lab.machines
     folder, script, command = bench.work / lack.replace(" ", "-"), "", "python train.py"
-    if lack in ("interpreter", "library"):
+    if lack in ("interpreter", "wrapped", "library"):
         venv.create(folder, symlinks=True)
         command = f"{folder}/bin/python train.py"
-    if lack == "library":
+    if lack == "wrapped":
+        bench.write("src/go.py", "print('loss=1')")
+        command = ["sh", "-c", f"cd src && {folder}/bin/python go.py"]
+    elif lack == "library":
         shutil.copytree(folder, far.work / folder.name, symlinks=True)
         (packages,) = folder.glob("lib/python*/site-packages")
         (packages / "rare.py").touch()
@@ -58,6 +61,7 @@ def test_a_node_that_lacks_something_is_passed_over_until_it_has_it(lab, lack):
         why = bench.ctl("why", study["id"]).stdout
         assert far.name in why
         assert str(folder) in why
+        assert ("FileNotFoundError" in why) == (lack == "data")
         assert set(bench.status(study)["counts"]) == {"waiting"}
         subprocess.run(["cp", "-an", folder, far.work], check=False)
         trials = finish(lab, study, 3)
@@ -66,11 +70,18 @@ def test_a_node_that_lacks_something_is_passed_over_until_it_has_it(lab, lack):
 
 
 @pytest.mark.parametrize(
-    "slip", ["from helper import nothing", "open('nowhere/rows.csv')", "import no_such_library"]
+    "slip",
+    [
+        "from helper import nothing",
+        "open('nowhere/rows.csv')",
+        "import no_such_library",
+        "{}['model']",
+    ],
 )
 def test_a_scripts_own_slip_is_not_blamed_on_its_node(lab, slip):
     head, far = lab.machines
     lab.bench.write("helper.py", "")
+    lab.bench.write("model/__init__.py", "")
     with head.taken():
         study = submit(lab, slip, 1)
         until(lambda: lab.bench.status(study)["ended"], 30)

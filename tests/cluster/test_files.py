@@ -188,6 +188,14 @@ def test_a_copy_that_fails_keeps_the_old_checkpoint(pair):
     assert (os.listdir(pair.here), pair.leftovers()) == (["old"], [])
 
 
+def test_a_copy_that_the_disk_cannot_hold_is_not_begun(pair):
+    with open(pair.there / "weights", "wb") as file:
+        file.truncate(shutil.disk_usage(pair.there).total + 1)
+    pair.before_reading = lambda pieces: pytest.fail("it was read")
+    with pytest.raises(OSError, match="No space"):
+        pair.pull()
+
+
 def test_what_a_killed_copy_left_is_cleared_by_the_next(pair, monkeypatch):
     (pair.there / "weights").write_text("1")
     with monkeypatch.context() as patch:

@@ -1,0 +1,98 @@
+"""What a node is asked to have, going by a study's command and by a failed trial's words."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hpd.cluster import lacks
+from hpd.launch.job import Job
+from hpd.protocol.attempts import Exit
+from hpd.protocol.machine import AttemptId
+from hpd.protocol.spec import Constant, Parameter, StudySpec, Submitter
+
+FILES = ["rows.csv", "my data/rows one.csv", "data/rows.csv", "results/old", "model/__init__.py"]
+
+
+@pytest.fixture
+def home(tmp_path):
+    """The project as it is on the daemon's machine."""
+    home = tmp_path / "home"
+    for name in [*FILES, "train.py", "src/go.py", "env/bin/python", "env/bin/solver", "tool"]:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).touch(0o755)
+    (home / "tool").write_text(f"#!{home}/env/bin/python\n")
+    (home / "run.sh").write_text("python train.py\n")
+    return home
+
+
+def job_of(home, *command, parameters=(), resume=None):
+    spec = StudySpec("s", list(command), parameters=list(parameters))
+    submitter = Submitter(str(home), {b"PATH": os.fsencode(f"{home}/env/bin:/bin")}, 0o22, {})
+    study = f"{home}/studies/1"
+    places = f"{study}/trials/0", "", f"{study}/logs/0"
+    ask = {}, [], [], False, 1, True
+    return Job(AttemptId(1, 0, 0), spec, submitter, "", 0, *ask, *places, resume=resume)
+
+
+def below(home, paths):
+    return {os.path.relpath(x, home) for x in map(os.fsdecode, paths) if x.startswith(f"{home}/")}
+
+
+@pytest.mark.parametrize(
+    ("command", "needed", "made"),
+    [
+        (["bash", "run.sh"], {"run.sh", "env/bin/python"}, set()),
+        (["sh", "-c", "cd src && python go.py"], {"env/bin/python"}, {"src"}),
+        (["sh", "-c", "cd data && wc rows.csv"], set(), set()),
+        (["./tool"], {"tool", "env/bin/python"}, set()),
+        (["solver", "--data", "data", "--mode", "model"], {"env/bin/solver", "data"}, set()),
+        (["solver", "--data_cache_dir=data", "--output=results"], {"env/bin/solver"}, set()),
+    ],
+)
+def test_what_a_command_needs_is_foreseen(home, command, needed, made):
+    assert [below(home, x) for x in lacks.foreseen(job_of(home, *command), None)] == [needed, made]
+
+
+def test_a_parameter_may_name_the_data(home):
+    job = job_of(home, "true", parameters=[Parameter(("data_dir",), Constant("data"))])
+    assert below(home, lacks.foreseen(job, None)[0]) == {"data"}
+
+
+@pytest.mark.parametrize(
+    ("script", "blamed"),
+    [
+        ("import numpy; numpy.loadtxt('rows.csv')", "rows.csv"),
+        ("import numpy; numpy.loadtxt('my data/rows one.csv')", "my data/rows one.csv"),
+        ("raise SystemExit('Could not find data/rows.csv.')", "data/rows.csv"),
+        ("import os; os.listdir('data')", "data"),
+        ("try: open('rows.csv')\nexcept OSError as e: raise RuntimeError('no') from e", "rows.csv"),
+        ("open('results/new.txt', 'w')", "results"),
+        ("import os; os._exit(os.system('solver') >> 8)", "env/bin/solver"),
+        ("{}['model']", None),
+        ("raise ValueError(\"column 'data' not found\")", None),
+        ("open('model/typo.json')", None),
+        ("open('nowhere/rows.csv')", None),
+        ("open('a\\0b/c')", None),
+    ],
+)
+def test_a_failure_on_a_bare_node_names_what_is_lacking_and_nothing_else(home, script, blamed):
+    node = home.parent / "node"
+    node.mkdir()
+    run = subprocess.run([sys.executable, "-c", script], cwd=node, capture_output=True)
+    assert run.returncode
+    found = lacks.suspected(job_of(home, "true"), Exit(0, run.returncode, None, run.stderr))
+    assert min(below(home, found), key=lambda x: -len(x), default=None) == blamed
+
+
+def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
+    checkpoint = home / "studies/1/trials/7/step-1"
+    checkpoint.mkdir(parents=True)
+    for path in (checkpoint / "weights", checkpoint.parent / "base"):
+        path.touch()
+    targets = ["weights", checkpoint / "weights", "../base", home / "data", "nowhere"]
+    for number, target in enumerate(targets):
+        (checkpoint / str(number)).symlink_to(target)
+    found = lacks.linked(job_of(home, "true", resume=str(checkpoint)))
+    assert below(home, found) == {"studies/1/trials/7/base", "data"}
