@@ -119,7 +119,6 @@ def test_a_search_whose_script_runs_on_a_far_node_repeats_no_finished_trial(hast
 def test_stop_drains_or_ends_the_trials_of_every_node(lab):
     study, _, pid = hold_one_on_each(lab)
     assert "other nodes run on" in lab.bench.run("hpd", "stop").stdout
-    assert "other nodes run on" in lab.bench.run("hpd", "stop", "--drain").stdout
     lab.start()
     said = lab.bench.run("hpd", "stop", "--kill").stdout
     assert "Ended 2 trials" in said
@@ -134,6 +133,7 @@ def test_stop_drains_or_ends_the_trials_of_every_node(lab):
     lab.open("go")
     draining.communicate()
     assert (draining.returncode, len(seen(lab, "ended"))) == (0, 2)
+    assert "other nodes run on" in lab.bench.run("hpd", "stop", "--drain").stdout
     lab.start()
     assert finish_steps(lab, study)[1] == [[0, 0, 1, 1]] * 2
 
