@@ -154,8 +154,10 @@ class Gatherer:
             return None
         job = self._hub.job_of(attempt)
         paths = await anyio.to_thread.run_sync(lacks.suspected, job, exit) if job else []
+        if not paths:
+            return None
         question = CheckFiles(attempt.study, paths, verdict.death(exit))
-        why: str | None = await self._link.ask(question, str | None) if paths else None
+        why: str | None = await self._link.ask(question, str | None)
         return why
 
     async def _follow_log(self, attempt: AttemptId, backlog: _Backlog) -> None:

@@ -32,12 +32,10 @@ def foreseen(job: Job, code: str | None) -> tuple[list[bytes], list[bytes]]:
     return _here([path for path in paths if path]), list(map(os.fsencode, folders))
 
 
-def linked(job: Job) -> list[bytes]:
-    """What the checkpoint that it starts from points to, and doesn't travel with it. Blocks."""
-    if not job.resume:
-        return []
-    travelling = tuple(os.path.realpath(x) + "/" for x in (job.resume, job.trial_dir))
-    names = (f"{at}/{x}" for at, folders, files in os.walk(job.resume) for x in (*folders, *files))
+def linked(checkpoint: str, trial_dir: str) -> list[bytes]:
+    """What a checkpoint points to, and doesn't travel with it to that trial. Blocks."""
+    travelling = tuple(os.path.realpath(x) + "/" for x in (checkpoint, trial_dir))
+    names = (f"{at}/{x}" for at, folders, files in os.walk(checkpoint) for x in (*folders, *files))
     links = [x for x in names if os.path.islink(x)]
     targets = [os.path.normpath(os.path.join(os.path.dirname(x), os.readlink(x))) for x in links]
     return _here([x for x in targets if not (os.path.realpath(x) + "/").startswith(travelling)])
@@ -45,15 +43,17 @@ def linked(job: Job) -> list[bytes]:
 
 def suspected(job: Job, exit: Exit) -> list[bytes]:
     """What a failed attempt's last words name, and is here. Blocks."""
-    tail, named = exit.tail.decode(errors="replace"), Mentions(job.spec, job.submitter)
+    tail = exit.tail.decode(errors="replace")
     last = exit.exceptions[:1] or tail.strip().splitlines()[-3:]
-    words = "\n".join([*last, *_CAUSE.findall(tail)])
     if module := _MODULE.search("\n".join(last)):
+        named = Mentions(job.spec, job.submitter)
         found = surroundings.module_path(named.interpreter, module[1], job.submitter.cwd, named.env)
         return _here([found] if found else [])
-    names = [*_QUOTED.findall(words), *_SUBJECT.findall(words)] if _ABSENCE.search(words) else []
+    words = "\n".join([*last, *_CAUSE.findall(tail)])
+    quoted, subjects = _QUOTED.findall(words), _SUBJECT.findall(words)
+    names = quoted + subjects if _ABSENCE.search(words) else []
     # Anywhere else, a plain word is more likely a key or a column that is named like a folder.
-    loose = [*_QUOTED.findall(words), *(x.rstrip(".") for x in _WORD.findall(words))]
+    loose = [*quoted, *(x.rstrip(".") for x in _WORD.findall(words))]
     names += [x for x in loose if "/" in x or os.path.splitext(x)[1]]
     names = [name for name in names if name.strip("./")][:_MOST_PATHS]
     paths = [os.path.normpath(os.path.join(job.submitter.cwd, name)) for name in names]
@@ -62,7 +62,7 @@ def suspected(job: Job, exit: Exit) -> list[bytes]:
     else:  # frozen code keeps its path, but need not be there
         paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
     if exit.status == 127:  # the shell's, for a program that it cannot find
-        paths += filter(None, map(named.which, _SUBJECT.findall(words)))
+        paths += filter(None, map(Mentions(job.spec, job.submitter).which, subjects))
     studies = os.path.dirname(os.path.dirname(os.path.dirname(job.log)))
     return _here([x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))])
 

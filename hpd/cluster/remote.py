@@ -84,9 +84,8 @@ class RemoteNode:
         self._newcomer: tuple[Link, Terms] | None = None
         self._attempts: set[AttemptId] = set()
         self._undelivered: list[messages.Discard] = []
-        self._needs: dict[
-            int, tuple[float, list[bytes], list[bytes]]
-        ] = {}  # by study, and as of when
+        #: By study: when it was opened, and what was foreseen then.
+        self._needs: dict[int, tuple[float, list[bytes], list[bytes]]] = {}
         self._beginning: dict[AttemptId, list[Message]] = {}
         self._machine = self._emptied("has not joined yet")
         self._hub.state.see(self._machine)
@@ -202,7 +201,7 @@ class RemoteNode:
             needs, bare = await anyio.to_thread.run_sync(lacks.foreseen, job, code and code.place)
             self._needs[study] = math.nan if is_job else job.opened, needs, bare
         if self.name != LOCAL and job.resume:
-            needs = needs + await anyio.to_thread.run_sync(lacks.linked, job)
+            needs = needs + await anyio.to_thread.run_sync(lacks.linked, job.resume, job.trial_dir)
         folders = [job.trial_dir] if job.attempt.number else []
         if job.search and is_job and job.attempt.number:
             folders.append(job.search)

@@ -27,13 +27,13 @@ def home(tmp_path):
     return home
 
 
-def job_of(home, *command, parameters=(), resume=None):
+def job_of(home, *command, parameters=()):
     spec = StudySpec("s", list(command), parameters=list(parameters))
     submitter = Submitter(str(home), {b"PATH": os.fsencode(f"{home}/env/bin:/bin")}, 0o22, {})
     study = f"{home}/studies/1"
     places = f"{study}/trials/0", "", f"{study}/logs/0"
     ask = {}, [], [], False, 1, True
-    return Job(AttemptId(1, 0, 0), spec, submitter, "", 0, *ask, *places, resume=resume)
+    return Job(AttemptId(1, 0, 0), spec, submitter, "", 0, *ask, *places)
 
 
 def below(home, paths):
@@ -94,5 +94,5 @@ def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
     targets = ["weights", checkpoint / "weights", "../base", home / "data", "nowhere"]
     for number, target in enumerate(targets):
         (checkpoint / str(number)).symlink_to(target)
-    found = lacks.linked(job_of(home, "true", resume=str(checkpoint)))
+    found = lacks.linked(str(checkpoint), f"{home}/studies/1/trials/0")
     assert below(home, found) == {"studies/1/trials/7/base", "data"}

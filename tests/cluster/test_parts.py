@@ -37,6 +37,12 @@ def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tm
         places.check_not_a_copy(copy)
 
 
+def test_the_doctor_sends_a_nodes_user_to_the_daemons_machine(bench):
+    bench.home.mkdir(0o700)
+    places.of_station(Home(str(bench.home)), "another")
+    assert "Use hpctl there" in bench.run("hpd", "doctor", status=1).stdout
+
+
 def test_a_copied_home_does_not_pass_for_a_shared_disk_and_a_mount_is_noticed(tmp_path):
     daemons, clone = Home(str(tmp_path / "a")), Home(str(tmp_path / "b"))
     owner = places.of_daemon(daemons)
