@@ -64,8 +64,9 @@ def test_a_search_is_drawn_on_a_base_install(lab, finished, visit):
     page.check("#curves input")
     assert page.eval_on_selector("#curves .plot", "plot => plot.layout.yaxis.type") == "log"
     assert texts(page, "#importance .ytick")[0] == "optimizer.lr"
-    axes = ["optimizer.lr (log)", "layers", "dropout", "shape", "loss"]
-    assert texts(page, "#parallel .xtick") == axes
+    *axes, loss = texts(page, "#parallel .xtick")
+    assert axes == ["optimizer.lr (log)", "layers", "dropout", "shape"]
+    assert loss in ("loss", "loss (log)")  # by the spread of the trials that were not pruned
     assert {"[64, 64]", "None", "0.001"} <= set(texts(page, "#parallel .annotation-text"))
     assert texts(page, "#timeline .ytick") == ["GPU 0simulated", "GPU 1simulated"]
     assert "simulated cards" in page.inner_text("body")

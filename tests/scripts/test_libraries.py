@@ -100,6 +100,7 @@ def test_a_keras_script_that_leaks_has_its_memory_back_for_each_trial(bench, job
         study.optimize(lambda trial: len(leaked), n_trials=1)
         print(len(study.trials), study.trials[-1].value)
         """,
+        "--gpu-memory=3200MiB",  # a trial is so short that its peak may fall between two readings
         env={"KERAS_HOME": str(bench.work)},
     )
     assert printed.endswith("5 1.0\n")
