@@ -30,6 +30,7 @@ class Need(Struct, frozen=True):
     pins: tuple[str, ...] | None = None  # for a driver that returns: the cards that it has open
     near: str | None = None  # the node that has the checkpoint which it goes on from
     shuns: tuple[tuple[str, str], ...] = ()  # nodes that lack something, and what
+    tried: int = 0  # the memory on a card that it last ran out with
 
 
 def padded(peak: float, evidence: int = 0) -> int:
@@ -72,6 +73,7 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         finishes=study.waiting_driver is not None,
         near=trial.resume.node if trial and trial.resume else None,
         shuns=tuple(study.unfit.items()),
+        tried=setbacks.ran_out_with,
     )
 
 

@@ -111,11 +111,11 @@ def _rivals(account: Account, need: Need) -> Iterator[Build]:
 
 def _is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
     rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
-    # One that is passed over for its RAM is no better place, and a guess waits for no repair.
+    # One that is passed over for its RAM is no better place.
     least_ram = most_ram(account, need) * ALIKE if need.ram == ALL_RAM else 0
-    sizes = (
-        x.cards if need.mode == "largest" else x.working for x in rivals if x.memory >= least_ram
-    )
+    # A trial waits for a larger card to come back only once this one is known to be too small.
+    is_too_small = need.mode == "largest" and card.usable * ALIKE <= need.tried
+    sizes = (x.cards if is_too_small else x.working for x in rivals if x.memory >= least_ram)
     return any(len(x) >= need.gpus and card.card.capacity < x[-need.gpus] * ALIKE for x in sizes)
 
 

@@ -161,11 +161,10 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
     # slow to be freed, so the doubt is not endless.
     if trial.setbacks.ooms >= _MOST_OOMS:
         return True
-    need = replace(
-        need_of(state.studies[trial.study], trial), gpus=len(lease.cards), mode="largest"
-    )
+    need = need_of(state.studies[trial.study], trial)
     for share in lease.cards:
         card = account.cards[share.uuid]
+        need = replace(need, gpus=len(lease.cards), mode="largest", tried=card.card.capacity)
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
         if attempt.strayed or not is_largest(account, card, need, had):

@@ -119,6 +119,16 @@ def test_a_trial_that_needs_an_absent_nodes_card_waits_while_that_is_expected(co
     assert "largest card" in trial.phase.reason
 
 
+def test_a_trial_tries_all_of_the_card_that_is_here_before_it_waits_for_an_absent_one():
+    pool = Pool(machine("local", 24), gone(machine("big", 80)))
+    study = pool.submit(gpu_memory=2 * GIB)
+    (trial,) = study.running.values()
+    while trial.state == "running":
+        pool.write(Exit(0, 1, None, GPU_OOM))
+    assert [launch.lease.cards[0].whole for launch in pool.launches] == [False, False, True]
+    assert "node big has left" in str(study.reasons[0])
+
+
 def test_a_study_gets_the_card_of_a_node_that_was_away_at_submit():
     head, far = replace(machine("local"), gpus=Cards(absent="no driver")), machine("far", 24)
     with pytest.raises(Refusal, match="Node far is not counted: it has left"):
