@@ -17,6 +17,9 @@ _SUBJECT = re.compile(r"(?:^|: )([^:\n]+?)(?:: No such|:? (?:command )?not found
 _ABSENCE = re.compile(r"No such|FileNotFoundError|OSError|: (command )?not found")
 _CAUSE = re.compile(r"^(.+)\n\n(?:The above exception was|During handling of the above)", re.M)
 _MODULE = re.compile(r"No module named '?([A-Za-z_][\w.]*)")
+_LIBRARY = re.compile(r"([\w.+-]+\.so[\d.]*): cannot open shared object")
+_TORCH_FOLDER = re.compile(r"Parent directory (.+) does not exist")
+_FRAME = re.compile(r'^\s*File ".*", line \d+.*', re.M)
 _MOST_PATHS = 50
 #: Seconds after which a node is tried again, as what it lacked may have been put somewhere else.
 _MEMORY = 600.0
@@ -38,6 +41,9 @@ def linked(checkpoint: str, trial_dir: str) -> list[bytes]:
     names = (f"{at}/{x}" for at, folders, files in os.walk(checkpoint) for x in (*folders, *files))
     links = [x for x in names if os.path.islink(x)]
     targets = [os.path.normpath(os.path.join(os.path.dirname(x), os.readlink(x))) for x in links]
+    # One link may lead to another, which travels too.
+    inside = tuple(x + "/" for x in (checkpoint, trial_dir)) + travelling
+    targets = [os.path.realpath(x) if f"{x}/".startswith(inside) else x for x in targets]
     return _here([x for x in targets if not (os.path.realpath(x) + "/").startswith(travelling)])
 
 
@@ -45,26 +51,38 @@ def suspected(job: Job, exit: Exit) -> list[bytes]:
     """What a failed attempt's last words name, and is here. Blocks."""
     tail = exit.tail.decode(errors="replace")
     last = exit.exceptions[:1] or tail.strip().splitlines()[-3:]
-    if module := _MODULE.search("\n".join(last)):
-        named = Mentions(job.spec, job.submitter)
-        found = surroundings.module_path(named.interpreter, module[1], job.submitter.cwd, named.env)
-        return _here([found] if found else [])
-    words = "\n".join([*last, *_CAUSE.findall(tail)])
-    quoted, subjects = _QUOTED.findall(words), _SUBJECT.findall(words)
-    names = quoted + subjects if _ABSENCE.search(words) else []
-    # Anywhere else, a plain word is more likely a key or a column that is named like a folder.
-    loose = [*quoted, *(x.rstrip(".") for x in _WORD.findall(words))]
-    names += [x for x in loose if "/" in x or os.path.splitext(x)[1]]
-    names = [name for name in names if name.strip("./")][:_MOST_PATHS]
-    paths = [os.path.normpath(os.path.join(job.submitter.cwd, name)) for name in names]
+    words = _FRAME.sub("", "\n".join([*last, *_CAUSE.findall(tail)]))
+    modules, libraries = _MODULE.findall(words), _LIBRARY.findall(words)
+    programs = _SUBJECT.findall(words) if exit.status == 127 else []  # the shell's status for that
+    names = _file_names(words)
+    if not (modules or libraries or programs or names):
+        return []
+
+    named, cwd = Mentions(job.spec, job.submitter), job.submitter.cwd
+    # A shell script may have changed folder.
+    paths = [
+        os.path.normpath(os.path.join(x, name)) for x in (cwd, *named.folders) for name in names
+    ]
     if "No such file" in words:  # it may have been about to write there
         paths += [x for x in map(os.path.dirname, paths) if not _holds_code(x)]
     else:  # frozen code keeps its path, but need not be there
         paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
-    if exit.status == 127:  # the shell's, for a program that it cannot find
-        paths += filter(None, map(Mentions(job.spec, job.submitter).which, subjects))
+    found = [surroundings.module_path(named.interpreter, x, cwd, named.env) for x in modules[:3]]
+    found += [surroundings.library_path(x, cwd, named.env) for x in libraries[:3]]
+    paths += filter(None, [*found, *map(named.which, programs)])
     studies = os.path.dirname(os.path.dirname(os.path.dirname(job.log)))
     return _here([x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))])
+
+
+def _file_names(words: str) -> list[str]:
+    quoted = _QUOTED.findall(words)
+    names = quoted + _SUBJECT.findall(words) if _ABSENCE.search(words) else []
+    names += _TORCH_FOLDER.findall(words)
+    # Anywhere else, a plain word is more likely a key or a column that is named like a folder.
+    loose = [*quoted, *(x.rstrip(".") for x in _WORD.findall(words))]
+    loose = [x for x in loose if not x.endswith((".md", ".rst"))]  # as in "see README.md"
+    names += [x for x in loose if "/" in x or os.path.splitext(x)[1]]
+    return [name for name in names if name.strip("./")][:_MOST_PATHS]
 
 
 def _holds_code(folder: str) -> bool:

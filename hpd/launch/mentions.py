@@ -27,6 +27,8 @@ _HIDES_HOOK = re.compile(
     r"\bpython[\d.]*\s+(-[A-Za-z]+\s+)*?-[bBdOPqRsuv]*[IES]|\benv\s+(-i\b|-u\s*PYTHONPATH)"
     r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
 )
+#: After these, a bare `python` is not the one on the submitter's PATH.
+_CHOOSES_PYTHON = re.compile(r"\b(activate\b|PATH=|conda\s|uv\s+run\b|module\s+load\b)")
 _GENERATES = re.compile(
     r"""(?:>\s*|\btee\s+|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+\.py)["']?\s*(?:$|[;&|<])""",
     re.M,
@@ -75,7 +77,9 @@ class Mentions:
             elif before in ("-m", "--module") or (runs_python and word.isidentifier()):
                 self.modules.append(word)
             option, is_joined, value = word.rpartition("=")
-            option = (option if is_joined else before).replace("_", "-")
+            if not is_joined:
+                option = before if before.startswith("-") and "=" not in before else ""
+            option = option.replace("_", "-")
             if not (_OUTPUT_OPTION.fullmatch(option) or _OUTPUT_FILE.fullmatch(value)):
                 self._file(value, is_run=value.endswith(".ipynb") and runs_python)
                 self._data(option, value)
@@ -137,7 +141,7 @@ class Mentions:
         for before, word in zip(["", *words], words, strict=False):
             if before == "-m":
                 self.modules.append(word)
-            elif is_python([word]):
+            elif is_python([word]) and ("/" in word or not _CHOOSES_PYTHON.search(text)):
                 self.pythons.append(self.which(word))
             for path in [os.path.join(base, word) for base in bases]:
                 if word.endswith(".py") or _INPUT_FILE.fullmatch(word):

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 import subprocess
 
 import msgspec
@@ -19,6 +20,11 @@ print("\\nhpd " + ascii({
     "version": sys.version_info[:2], "path": sys.path[1:] if "" in sys.path[:1] else sys.path,
     "standard": os.path.dirname(os.__file__), "editable": dict(y for x in maps for y in x.items()),
 }))"""
+# Only `-c` would look in the current folder. A script that looks there has its code frozen.
+_WHERE_IS_MODULE = """import sys
+sys.path = [x for x in sys.path if x]
+import importlib.util
+print(importlib.util.find_spec(sys.argv[1]).origin or "")"""
 
 
 class Interpreter(Struct):
@@ -44,9 +50,17 @@ def ask_interpreter(python: str, cwd: str, env: dict[str, str]) -> Interpreter |
 
 
 def module_path(python: str | None, name: str, cwd: str, env: dict[str, str]) -> str | None:
-    question = "import importlib.util as u, sys; print(u.find_spec(sys.argv[1]).origin or '')"
-    answer = python and _output([python, "-c", question, name], cwd, env)
+    answer = python and _output([python, "-c", _WHERE_IS_MODULE, name], cwd, env)
     return answer.splitlines()[-1] if answer else None
+
+
+def library_path(name: str, cwd: str, env: dict[str, str]) -> str | None:
+    """Where the dynamic loader finds a shared library."""
+    folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
+    paths = [os.path.join(cwd, folder, name) for folder in folders]
+    cache = _output(["/sbin/ldconfig", "-p"], cwd, {}) or ""
+    paths += re.findall(rf"^\s*{re.escape(name)} .* => (.+)", cache, re.M)
+    return next(filter(os.path.exists, paths), None)
 
 
 def ancestor_with(folder: str, *names: str) -> str | None:

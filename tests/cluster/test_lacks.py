@@ -13,6 +13,7 @@ from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import Constant, Parameter, StudySpec, Submitter
 
 FILES = ["rows.csv", "my data/rows one.csv", "data/rows.csv", "results/old", "model/__init__.py"]
+FILES += ["README.md", "env/lib/libsolver.so.2", "src/words.txt"]
 
 
 @pytest.fixture
@@ -29,7 +30,9 @@ def home(tmp_path):
 
 def job_of(home, *command, parameters=()):
     spec = StudySpec("s", list(command), parameters=list(parameters))
-    submitter = Submitter(str(home), {b"PATH": os.fsencode(f"{home}/env/bin:/bin")}, 0o22, {})
+    env = {"PATH": f"{home}/env/bin:/bin", "LD_LIBRARY_PATH": f"{home}/env/lib"}
+    env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    submitter = Submitter(str(home), env, 0o22, {})
     study = f"{home}/studies/1"
     places = f"{study}/trials/0", "", f"{study}/logs/0"
     ask = {}, [], [], False, 1, True
@@ -38,6 +41,16 @@ def job_of(home, *command, parameters=()):
 
 def below(home, paths):
     return {os.path.relpath(x, home) for x in map(os.fsdecode, paths) if x.startswith(f"{home}/")}
+
+
+def blame(home, script, *command):
+    """The most exact of what is suspected, when the script fails on a bare node."""
+    node = home.parent / "node"
+    node.mkdir()
+    run = subprocess.run([sys.executable, "-c", script], cwd=node, capture_output=True)
+    assert run.returncode
+    found = lacks.suspected(job_of(home, *command), Exit(0, run.returncode, None, run.stderr))
+    return max(below(home, found), key=len, default=None)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +62,10 @@ def below(home, paths):
         (["./tool"], {"tool", "env/bin/python"}, set()),
         (["solver", "--data", "data", "--mode", "model"], {"env/bin/solver", "data"}, set()),
         (["solver", "--data_cache_dir=data", "--output=results"], {"env/bin/solver"}, set()),
+        (["solver", "--output=results", "rows.csv"], {"env/bin/solver", "rows.csv"}, set()),
+        (["solver", "--name=my_data", "results"], {"env/bin/solver"}, set()),
+        (["sh", "-c", ". other/bin/activate; python train.py"], set(), set()),
+        (["sh", "-c", "PYTHONPATH=$PYTHONPATH:x python train.py"], {"env/bin/python"}, set()),
     ],
 )
 def test_what_a_command_needs_is_foreseen(home, command, needed, made):
@@ -70,6 +87,9 @@ def test_a_parameter_may_name_the_data(home):
         ("try: open('rows.csv')\nexcept OSError as e: raise RuntimeError('no') from e", "rows.csv"),
         ("open('results/new.txt', 'w')", "results"),
         ("import os; os._exit(os.system('solver') >> 8)", "env/bin/solver"),
+        ("raise RuntimeError('Parent directory results does not exist.')", "results"),
+        ("import ctypes; ctypes.CDLL('libsolver.so.2')", "env/lib/libsolver.so.2"),
+        ("raise ValueError('The rate is too high: see README.md.')", None),
         ("{}['model']", None),
         ("raise ValueError(\"column 'data' not found\")", None),
         ("open('model/typo.json')", None),
@@ -78,12 +98,32 @@ def test_a_parameter_may_name_the_data(home):
     ],
 )
 def test_a_failure_on_a_bare_node_names_what_is_lacking_and_nothing_else(home, script, blamed):
-    node = home.parent / "node"
-    node.mkdir()
-    run = subprocess.run([sys.executable, "-c", script], cwd=node, capture_output=True)
-    assert run.returncode
-    found = lacks.suspected(job_of(home, "true"), Exit(0, run.returncode, None, run.stderr))
-    assert min(below(home, found), key=lambda x: -len(x), default=None) == blamed
+    assert blame(home, script, "true") == blamed
+
+
+def test_a_file_is_also_sought_where_a_shell_script_goes(home):
+    script = "open('words.txt')"
+    assert blame(home, script, "sh", "-c", "cd src && python go.py") == "src/words.txt"
+
+
+@pytest.mark.parametrize(
+    ("script", "blamed"),
+    [
+        ("import extra", "site/extra.py"),
+        ("try: import extra\nexcept ImportError: raise RuntimeError('no')", "site/extra.py"),
+        ("import train", None),
+    ],
+)
+def test_a_module_is_lacking_if_the_interpreter_here_has_it(home, script, blamed):
+    (home / "site").mkdir()
+    (home / "site/extra.py").touch()
+    command = "env", f"PYTHONPATH={home}/site", sys.executable, "src/go.py"
+    assert blame(home, script, *command) == blamed
+
+
+def test_a_frame_of_a_traceback_names_nothing_that_is_lacking(home):
+    tail = f'  File "{home}/tool", line 3, in <module>\n    1 / 0\nZeroDivisionError: no\n'
+    assert lacks.suspected(job_of(home, "true"), Exit(0, 1, None, tail.encode())) == []
 
 
 def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
@@ -94,5 +134,6 @@ def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
     targets = ["weights", checkpoint / "weights", "../base", home / "data", "nowhere"]
     for number, target in enumerate(targets):
         (checkpoint / str(number)).symlink_to(target)
+    (checkpoint / "indirect").symlink_to("3")
     found = lacks.linked(str(checkpoint), f"{home}/studies/1/trials/0")
     assert below(home, found) == {"studies/1/trials/7/base", "data"}
