@@ -97,6 +97,7 @@ def test_a_study_whose_first_trials_fail_alike_stops_early_and_can_be_retried(hp
     assert hpd.json("wait", "s")["counts"] == {"completed": 20}
 
 
+@pytest.mark.long
 def test_gigabytes_of_binary_output_are_capped_to_head_and_tail(hpd):
     study = hpd.submit(
         """

@@ -113,7 +113,12 @@ def test_torchrun_runs_the_frozen_script(project):
 
 
 @pytest.mark.parametrize(
-    "command", [["python", "probe.py"], ["python", "-P", "./probe.py"], *other_pythons()]
+    "command",
+    [
+        ["python", "probe.py"],
+        pytest.param(["python", "-P", "./probe.py"], marks=pytest.mark.long),
+        *other_pythons(),
+    ],
 )
 def test_a_deleted_script_runs_as_under_plain_python(hpd, command):
     names = ["identity", "traceback", "syntax error", "order of leaving"]

@@ -38,7 +38,11 @@ TRAINER = """
 
 
 @pytest.mark.parametrize(
-    "command", ["env PYTHONPATH=. python train.py", "sh -c 'python train.py $0'"]
+    "command",
+    [
+        "env PYTHONPATH=. python train.py",
+        pytest.param("sh -c 'python train.py $0'", marks=pytest.mark.long),
+    ],
 )
 def test_an_unchanged_trainer_reports_exactly_and_saves_in_its_own_folder(hpd, command):
     study = hpd.submit(
@@ -61,12 +65,14 @@ def test_an_unchanged_trainer_reports_exactly_and_saves_in_its_own_folder(hpd, c
     assert sum("output_dir" in note for note in study["notes"]) == 1
 
 
+@pytest.mark.long
 def test_a_single_job_keeps_its_output_dir(hpd):
     hpd.write("train.py", TRAINER)
     job = hpd.json("submit", "--wait", "--", "python", "train.py", "--lr=0.1")
     assert hpd.trials(job)[0]["checkpoint"] == str(hpd.work / "out/checkpoint-6")
 
 
+@pytest.mark.long
 def test_a_trainer_that_has_lost_the_hook_is_noted(hpd):
     command = ["sh", "-c", "PYTHONPATH=. python train.py --lr=0.1"]
     study = hpd.submit(TRAINER, wait=True, command=command, metric="eval_loss")

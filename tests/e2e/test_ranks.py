@@ -44,7 +44,13 @@ def cards(bench):
     return bench
 
 
-@pytest.mark.parametrize("command", ["python train.py", "torchrun --nproc-per-node=2 train.py"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python train.py",
+        pytest.param("torchrun --nproc-per-node=2 train.py", marks=pytest.mark.long),
+    ],
+)
 def test_two_trainer_groups_run_together_and_each_reports_once(cards, command):
     study = cards.submit(
         TRAINER,
@@ -77,6 +83,7 @@ def test_a_wrapper_script_is_given_a_port_for_its_launcher(cards):
     )
 
 
+@pytest.mark.long
 def test_accelerate_launch_runs_once_with_a_port_of_its_own(cards):
     study = cards.submit(
         """

@@ -96,7 +96,11 @@ def test_a_missing_script_is_refused(bench, key, message):
             "lambda _: {'accuracy': 1}",
             ["never reported accuracy", "eval_loss", "mean eval_accuracy?"],
         ),
-        ("'accuracy'", ["'str' object is not callable", "compute_metrics"]),
+        pytest.param(
+            "'accuracy'",
+            ["'str' object is not callable", "compute_metrics"],
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["the metric lacks its prefix", "a string stands for a function"],
 )

@@ -78,6 +78,7 @@ def test_ranks_that_spin_while_one_is_stuck_have_stalled(hpd):
     assert "in stuck_on_a_file" in Path(trial["dir"], "stacks-1.txt").read_text()
 
 
+@pytest.mark.long
 def test_a_rank_that_is_stuck_inside_torchs_wrappers_is_noticed(hpd):
     study = hpd.submit(
         """
@@ -121,6 +122,7 @@ def test_a_heartbeat_thread_hides_no_stall(hpd):
     until(lambda: "stalled" in outcomes(hpd.trials(study)[0]))
 
 
+@pytest.mark.long
 def test_ranks_that_wait_in_a_barrier_for_a_busy_one_have_not(hpd):
     (trial,) = hpd.study(
         BUSY

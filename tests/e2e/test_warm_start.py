@@ -233,6 +233,7 @@ def other_pythons():
     for version in ("3.9", "3.13"):
         found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
         marks = [] if found[0] else [pytest.mark.skip(reason=f"no Python {version} here")]
+        marks += [] if version == "3.9" else [pytest.mark.long]
         yield pytest.param([found[0], "probe.py"], id=version, marks=marks)
 
 
@@ -240,7 +241,7 @@ def other_pythons():
     "command",
     [
         pytest.param(["python", "probe.py"], id="script"),
-        pytest.param(["python", "-m", "probe"], id="module"),
+        pytest.param(["python", "-m", "probe"], id="module", marks=pytest.mark.long),
         *other_pythons(),
     ],
 )

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 ENCODER = """
 import os
 from datasets import Dataset

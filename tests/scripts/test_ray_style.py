@@ -24,6 +24,7 @@ def ray_job(bench, job):
     return job
 
 
+@pytest.mark.long
 def test_its_space_and_resources_are_carried_over(bench, ray_job):
     ray_job.run(
         script(
@@ -54,6 +55,7 @@ def test_its_space_and_resources_are_carried_over(bench, ray_job):
     assert "no effect: keep_checkpoints_num" in ray_job.notes
 
 
+@pytest.mark.long
 def test_what_cannot_be_carried_over_is_refused_by_name(bench, ray_job):
     printed = ray_job.run(
         script(
@@ -107,6 +109,7 @@ def test_its_stopping_rules_run_on_hpds_own(bench, ray_job):
     ]
 
 
+@pytest.mark.long
 def test_its_population_is_trained_with_its_mutations(bench, ray_job):
     ray_job.run(
         script(

@@ -46,7 +46,7 @@ def told(bench, rank=0):
     return json.loads(bench.read(f"told-{rank}"))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench, job, ranks):
     bench.start("--simulate-gpus=2x8GiB")
     job.run(
@@ -97,6 +97,7 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
     assert "note" not in job.notes
 
 
+@pytest.mark.long
 def test_suggested_values_are_in_force_for_their_own_trial(hpd, job):
     job.run(
         script("""
@@ -128,6 +129,7 @@ def test_suggested_values_are_in_force_for_their_own_trial(hpd, job):
     assert all(os.path.isdir(trial["checkpoint"]) for trial in job.trials())
 
 
+@pytest.mark.long
 def test_slips_in_the_space_are_named_with_their_remedy(hpd, job):
     job.run(
         script("""
@@ -148,6 +150,7 @@ def test_slips_in_the_space_are_named_with_their_remedy(hpd, job):
     assert "must return a dict" in reasons[2]
 
 
+@pytest.mark.long
 def test_a_script_that_has_trained_searches_in_place(hpd, job):
     job.run(script("make().train()\ntell(best=make().hyperparameter_search(space, n_trials=2)[1])"))
     assert told(hpd)["best"] > 0
@@ -163,6 +166,7 @@ def test_a_trainer_that_does_not_fit_says_so(hpd, job):
     assert "cannot attach to this version of transformers.hyperparameter_search" in job.notes
 
 
+@pytest.mark.long
 def test_a_seq2seq_trainer_searches_by_what_it_generates(hpd, job):
     job.run(
         """

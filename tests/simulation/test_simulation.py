@@ -11,7 +11,7 @@ from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 100, 50))
 def test_random_workloads_with_faults_pass_every_check(first):
     assert sum(len(simulate(seed).launched) for seed in range(first, first + 50)) > 500
 

@@ -128,7 +128,10 @@ json.dump([weights, evaluated], open(f"end-{hpd.params()['is_paused']}", "w"))
 
 @pytest.mark.parametrize(
     ("ranks", "saving"),
-    [(1, {"save_strategy": "no"}), (2, {"save_total_limit": 1, "save_only_model": True})],
+    [
+        (1, {"save_strategy": "no"}),
+        pytest.param(2, {"save_total_limit": 1, "save_only_model": True}, marks=pytest.mark.long),
+    ],
 )
 def test_a_trainer_that_is_paused_within_and_between_epochs_ends_bit_identical(
     bench, ranks, saving
@@ -158,6 +161,7 @@ def test_a_trainer_that_is_paused_within_and_between_epochs_ends_bit_identical(
     assert paused["value"] == straight["value"]
 
 
+@pytest.mark.long
 def test_a_trainer_resumes_from_its_last_whole_checkpoint_and_says_what_is_not_exact(hpd):
     text = """
     from transformers import TrainerCallback
@@ -184,6 +188,7 @@ def test_a_trainer_resumes_from_its_last_whole_checkpoint_and_says_what_is_not_e
     assert "ignore_data_skip" in hpd.status(study)["notes"][-1]
 
 
+@pytest.mark.long
 def test_a_later_folds_checkpoint_is_never_taken_for_the_firsts(hpd):
     text = """
     for fold in range(2):

@@ -166,6 +166,7 @@ def on_disk(folder):
     return sum(sizes.values())
 
 
+@pytest.mark.long
 def test_an_unchanged_seq2seq_script_on_two_ranks_outlasts_a_kill_inside_its_budget(bench):
     """Four members on a pool that holds one. A checkpoint takes 2.5 MB."""
     bench.start("--simulate-gpus=2x8GiB")

@@ -68,6 +68,7 @@ def test_a_pruned_program_is_ended_at_once_and_the_sampler_goes_on(hpd):
     assert not any(map(is_alive, hpd.read("pids").split()))
 
 
+@pytest.mark.long
 def test_a_trainer_on_two_ranks_is_stopped_at_an_evaluation(bench):
     bench.start("--simulate-gpus=2x8GiB")
     text = "import hpd\nmake(learning_rate=hpd.params()['rate']).train()\n"
