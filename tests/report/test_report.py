@@ -93,8 +93,8 @@ def test_a_search_is_drawn_on_a_base_install(lab, finished, visit):
     assert best.number in picked
     assert set().union(*map(visible, traces(page, "parallel").values())) == picked
     assert len(picked) < 20
-    page.mouse.dblclick(x + 60, y)
-    page.wait_for_selector("#trials p:has-text('20 of 24.')")
+    # Plotly times the clicks as it gets to them, so a starved browser may see two single ones.
+    until(lambda: page.mouse.dblclick(x + 60, y) or "20 of 24." in page.inner_text("#trials p"))
     page.fill("#trials input", "too deep")
     page.click("#trials th >> nth=0")
     page.click("#trials th >> nth=0")

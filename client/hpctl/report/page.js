@@ -9,6 +9,7 @@ const CONFIG = {
   displaylogo: false,
   showSendToCloud: false,
   showTips: false,
+  doubleClickDelay: 500, // as desktops allow. Plotly's 300 ms is missed on a busy machine
   modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
 };
 
