@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.cluster import work
 from tests.cluster.work import finish, finish_steps, nodes_of, outcomes, seen, submit
@@ -71,6 +72,7 @@ def test_clones_cross_between_nodes_that_share_no_disk(lab):
     work.run_population(lab)
 
 
+@pytest.mark.long
 def test_a_restart_of_the_daemon_spares_a_scripts_own_search_on_both_nodes(lab):
     study = work.submit_search(lab)
     until(lambda: len(seen(lab, "held")) == 4)

@@ -227,13 +227,13 @@ def assert_alike(lab, *command, start="warm"):
     return attempt
 
 
-def other_pythons():
+def other_pythons(in_ci="3.9"):
     """The oldest that trials support, and the newest, where PATH or pyenv has them."""
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser() / "versions"
     for version in ("3.9", "3.13"):
         found = [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]
         marks = [] if found[0] else [pytest.mark.skip(reason=f"no Python {version} here")]
-        marks += [] if version == "3.9" else [pytest.mark.long]
+        marks += [] if version == in_ci else [pytest.mark.long]
         yield pytest.param([found[0], "probe.py"], id=version, marks=marks)
 
 
@@ -242,7 +242,7 @@ def other_pythons():
     [
         pytest.param(["python", "probe.py"], id="script"),
         pytest.param(["python", "-m", "probe"], id="module", marks=pytest.mark.long),
-        *other_pythons(),
+        *other_pythons(in_ci=None),
     ],
 )
 def test_probes_agree_with_plain_python(lab, command):

@@ -5,6 +5,7 @@ import re
 import sys
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -157,6 +158,7 @@ def test_a_scripts_own_search_shows_its_conditional_parameters(finished, visit):
     assert traces(page, "best")["best so far"]["y"][-1] == 100
 
 
+@pytest.mark.long
 def test_studies_with_little_to_show_say_so(lab, finished, visit):
     page = visit(finished("job").report("job.html"))
     assert texts(page, "nav a") == ["Learning curves", "Timeline", "Trials"]
@@ -178,6 +180,7 @@ def test_studies_with_little_to_show_say_so(lab, finished, visit):
     assert "no trials" in visit(lab.work / "empty.html").inner_text("body")
 
 
+@pytest.mark.long
 def test_ten_thousand_trials_on_two_nodes_are_thinned_and_it_says_so(lab, finished, visit):
     """A real study's trials, repeated."""
     taken = snapshot.take(str(finished("pruned").id))

@@ -16,6 +16,7 @@ def test_random_workloads_with_faults_pass_every_check(first):
     assert sum(len(simulate(seed).launched) for seed in range(first, first + 50)) > 500
 
 
+@pytest.mark.long
 def test_time_is_near_that_with_foreknowledge_and_little_goes_to_retries():
     runs = [measure(seed, cards) for cards in (1, 2, 4) for seed in range(4)]
     assert statistics.mean(run["hpd"] for run in runs) < 1.15

@@ -26,10 +26,13 @@ def wait_for(name):
 def until(condition, seconds=60):
     """The first true result of `condition`."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"{condition} never came true"
-        time.sleep(0.02)
-    return result
+        # One that runs a command would otherwise take a whole core from what it waits for.
+        time.sleep(min(max(time.monotonic() - began, 0.02), 0.25))
 
 
 def is_alive(pid):

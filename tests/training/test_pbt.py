@@ -39,6 +39,7 @@ def toy(trouble="pass"):
     return TOY.replace("TROUBLE", trouble)
 
 
+@pytest.mark.long
 def test_on_the_papers_quadratic_it_nears_the_optimum_where_fixed_workers_stall(hpd):
     pbt = {"population": 2, "interval": 5, "initial": WORKERS}
     for seed in range(3):
