@@ -109,7 +109,7 @@ def _rivals(account: Account, need: Need) -> Iterator[Build]:
             yield build
 
 
-def _is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
+def is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
     rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
     # One that is passed over for its RAM is no better place.
     least_ram = most_ram(account, need) * ALIKE if need.ram == ALL_RAM else 0
@@ -123,7 +123,7 @@ def is_largest(account: Account, card: CardAccount, need: Need, had: int | None 
     """Whether alone on this card, such a trial has all that it could ever have."""
     count, study = need.gpus, need.study
     sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
-    if _is_outdone(account, card, need):
+    if is_outdone(account, card, need):
         return False
     if len(sizes) < count:
         return True
@@ -175,7 +175,7 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
         fits_alone = need.memory <= card.usable or (
             not need.firm
             and _is_roomiest(account, card, need)
-            and not _is_outdone(account, card, need)
+            and not is_outdone(account, card, need)
         )
     if not fits_alone:
         is_small = need.mode == "largest" or need.memory > card.card.capacity

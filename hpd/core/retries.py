@@ -10,7 +10,7 @@ from hpd.core import accounting, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.needs import need_of
-from hpd.core.placement import ALIKE, is_largest, most_ram
+from hpd.core.placement import ALIKE, is_largest, is_outdone, most_ram
 from hpd.core.records import (
     Cancelled,
     Completed,
@@ -157,14 +157,14 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
     account = accounting.account_of(state, lease.node)
     if not attempt.use.alone or any(share.uuid not in account.cards for share in lease.cards):
         return False
-    # What else is in use now may have come since the grant. But it could also be the attempt's own,
-    # slow to be freed, so the doubt is not endless.
-    if trial.setbacks.ooms >= _MOST_OOMS:
-        return True
     need = need_of(state.studies[trial.study], trial)
     for share in lease.cards:
         card = account.cards[share.uuid]
         need = replace(need, gpus=len(lease.cards), mode="largest", tried=card.card.capacity)
+        # What else is in use now may have come since the grant. But it could also be the attempt's
+        # own, slow to be freed, so the doubt is not endless.
+        if trial.setbacks.ooms >= _MOST_OOMS and not is_outdone(account, card, need):
+            continue
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
         if attempt.strayed or not is_largest(account, card, need, had):

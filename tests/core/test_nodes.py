@@ -129,6 +129,21 @@ def test_a_trial_tries_all_of_the_card_that_is_here_before_it_waits_for_an_absen
     assert "node big has left" in str(study.reasons[0])
 
 
+def test_a_small_card_that_keeps_getting_emptier_is_never_taken_for_the_largest():
+    def local(used):
+        (card,) = machine("local", 24).gpus.cards
+        return replace(machine("local"), gpus=Cards((replace(card, used=used * 2**20),)))
+
+    pool = Pool(local(2100), gone(machine("big", 80)))
+    study = pool.submit(gpu_memory=2 * GIB)
+    (trial,) = study.running.values()
+    for used in (2100, 1400, 700, 0):
+        pool.see(local(used))
+        while trial.state == "running":
+            pool.write(Exit(0, 1, None, GPU_OOM))
+    assert (len(pool.launches), trial.state) == (6, "waiting")
+
+
 def test_a_study_gets_the_card_of_a_node_that_was_away_at_submit():
     head, far = replace(machine("local"), gpus=Cards(absent="no driver")), machine("far", 24)
     with pytest.raises(Refusal, match="Node far is not counted: it has left"):
