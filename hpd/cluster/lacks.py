@@ -17,7 +17,7 @@ _SUBJECT = re.compile(r"(?:^|: )([^:\n]+?)(?:: No such|:? (?:command )?not found
 _ABSENCE = re.compile(r"No such|FileNotFoundError|OSError|: (command )?not found")
 _CAUSE = re.compile(r"^(.+)\n\n(?:The above exception was|During handling of the above)", re.M)
 _MODULE = re.compile(r"No module named '?([A-Za-z_][\w.]*)")
-_LIBRARY = re.compile(r"([\w.+-]+\.so[\d.]*): cannot open shared object")
+_LIBRARY = re.compile(r"(?<!\S)([\w.+-]+\.so[\d.]*): cannot open shared object")
 _TORCH_FOLDER = re.compile(r"Parent directory (.+) does not exist")
 _FRAME = re.compile(r'^\s*File ".*", line \d+.*', re.M)
 _MOST_PATHS = 50
@@ -59,12 +59,10 @@ def suspected(job: Job, exit: Exit) -> list[bytes]:
         return []
 
     named, cwd = Mentions(job.spec, job.submitter), job.submitter.cwd
-    # A shell script may have changed folder.
-    paths = [
-        os.path.normpath(os.path.join(x, name)) for x in (cwd, *named.folders) for name in names
-    ]
+    bases = cwd, *named.folders  # a shell script may have changed folder
+    paths = [os.path.normpath(os.path.join(base, name)) for base in bases for name in names]
     if "No such file" in words:  # it may have been about to write there
-        paths += [x for x in map(os.path.dirname, paths) if not _holds_code(x)]
+        paths += [x for x in map(os.path.dirname, paths) if not (x in bases or _holds_code(x))]
     else:  # frozen code keeps its path, but need not be there
         paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
     found = [surroundings.module_path(named.interpreter, x, cwd, named.env) for x in modules[:3]]

@@ -28,7 +28,9 @@ _HIDES_HOOK = re.compile(
     r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
 )
 #: After these, a bare `python` is not the one on the submitter's PATH.
-_CHOOSES_PYTHON = re.compile(r"\b(activate\b|PATH=|conda\s|uv\s+run\b|module\s+load\b)")
+_CHOOSES_PYTHON = re.compile(
+    r'\b(activate\b|PATH=(?!"?\$\{?PATH)|conda\s|uv\s+run\b|module\s+load\b)'
+)
 _GENERATES = re.compile(
     r"""(?:>\s*|\btee\s+|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+\.py)["']?\s*(?:$|[;&|<])""",
     re.M,

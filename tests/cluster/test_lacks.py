@@ -65,6 +65,7 @@ def blame(home, script, *command):
         (["solver", "--output=results", "rows.csv"], {"env/bin/solver", "rows.csv"}, set()),
         (["solver", "--name=my_data", "results"], {"env/bin/solver"}, set()),
         (["sh", "-c", ". other/bin/activate; python train.py"], set(), set()),
+        (["sh", "-c", "PATH=$PATH:x python train.py"], {"env/bin/python"}, set()),
         (["sh", "-c", "PYTHONPATH=$PYTHONPATH:x python train.py"], {"env/bin/python"}, set()),
     ],
 )
@@ -89,6 +90,7 @@ def test_a_parameter_may_name_the_data(home):
         ("import os; os._exit(os.system('solver') >> 8)", "env/bin/solver"),
         ("raise RuntimeError('Parent directory results does not exist.')", "results"),
         ("import ctypes; ctypes.CDLL('libsolver.so.2')", "env/lib/libsolver.so.2"),
+        ("import ctypes; ctypes.CDLL('/nowhere/libsolver.so.2')", None),
         ("raise ValueError('The rate is too high: see README.md.')", None),
         ("{}['model']", None),
         ("raise ValueError(\"column 'data' not found\")", None),
@@ -101,9 +103,11 @@ def test_a_failure_on_a_bare_node_names_what_is_lacking_and_nothing_else(home, s
     assert blame(home, script, "true") == blamed
 
 
-def test_a_file_is_also_sought_where_a_shell_script_goes(home):
-    script = "open('words.txt')"
-    assert blame(home, script, "sh", "-c", "cd src && python go.py") == "src/words.txt"
+@pytest.mark.parametrize(
+    ("folder", "name", "blamed"), [("src", "words.txt", "src/words.txt"), ("data", "typo", None)]
+)
+def test_a_file_is_also_sought_where_a_shell_script_goes(home, folder, name, blamed):
+    assert blame(home, f"open('{name}')", "sh", "-c", f"cd {folder} && python go.py") == blamed
 
 
 @pytest.mark.parametrize(
