@@ -220,7 +220,8 @@ async def test_it_adopts_the_attempts_that_it_is_given_and_ends_any_other(daemon
         daemon.bench.touch("go")
         assert (await daemon.first(kept, Exit)).status == 0
         assert [report.step for report in daemon.entries(kept, Report)] == [1, 2]
-        assert [(x.attempt, x.blameless) for x in daemon.told(Lost)] == [(never.attempt, True)]
+        lost = await until(lambda: daemon.told(Lost))
+        assert [(x.attempt, x.blameless) for x in lost] == [(never.attempt, True)]
         assert not daemon.entries(stray)
 
 
