@@ -140,10 +140,11 @@ class Mentions:
         self.hides_hook |= bool(_HIDES_HOOK.search(text))
         words = _WORD.findall(re.sub(r"\$\{?\w+\}?/|\)\"?/", " ", text))[:_MOST_WORDS]
         bases = dict.fromkeys([self._cwd, folder])
+        chooses_python = _CHOOSES_PYTHON.search(text)
         for before, word in zip(["", *words], words, strict=False):
             if before == "-m":
                 self.modules.append(word)
-            elif is_python([word]) and ("/" in word or not _CHOOSES_PYTHON.search(text)):
+            elif is_python([word]) and ("/" in word or not chooses_python):
                 self.pythons.append(self.which(word))
             for path in [os.path.join(base, word) for base in bases]:
                 if word.endswith(".py") or _INPUT_FILE.fullmatch(word):
