@@ -14,7 +14,7 @@ from optuna.distributions import FloatDistribution
 import hpctl
 from hpctl import report
 from hpctl.export import snapshot
-from hpctl.export.space import Dimension
+from hpctl.export.space import Dimension, looks_logarithmic
 from hpctl.report import curves, parallel
 from tests.report.studies import MARKUP, NAME
 from tests.support.bench import until
@@ -65,9 +65,10 @@ def test_a_search_is_drawn_on_a_base_install(lab, finished, visit):
     page.check("#curves input")
     assert page.eval_on_selector("#curves .plot", "plot => plot.layout.yaxis.type") == "log"
     assert texts(page, "#importance .ytick")[0] == "optimizer.lr"
-    *axes, loss = texts(page, "#parallel .xtick")
-    assert axes == ["optimizer.lr (log)", "layers", "dropout", "shape"]
-    assert loss in ("loss", "loss (log)")  # by the spread of the trials that were not pruned
+    # Which trials were pruned varies, and with it the spread of the rest.
+    is_log = looks_logarithmic([x.value for x in trials if x.state == "completed"])
+    axes = ["optimizer.lr (log)", "layers", "dropout", "shape", "loss (log)" if is_log else "loss"]
+    assert texts(page, "#parallel .xtick") == axes
     assert {"[64, 64]", "None", "0.001"} <= set(texts(page, "#parallel .annotation-text"))
     assert texts(page, "#timeline .ytick") == ["GPU 0simulated", "GPU 1simulated"]
     assert "simulated cards" in page.inner_text("body")
