@@ -34,22 +34,31 @@ _NVLINK = -10  # closer than any of NVML's own levels, which go from 0 to 50
 def main() -> None:
     process.die_with_parent()
     problem = _initialise()
-    reader = _Reader()
+    reader, library = _Reader(), _loaded_library()
     if problem is None:
         reader.read()  # distances are found at the second reading
     with contextlib.suppress(ConnectionError):
         while os.read(0, 1):
             sys.stdout.buffer.write(framing.encode(problem or reader.read()))
             sys.stdout.buffer.flush()
-            if _library_was_replaced():
-                # This process would carry on as before, but new CUDA processes now fail.
+            if any(_identify(path) != file for path, file in library.items()):
+                # It was replaced. This process would carry on, but new CUDA processes now fail.
                 os.execv(sys.executable, sys.orig_argv)
     os._exit(0)  # a thread may be stuck
 
 
-def _library_was_replaced() -> bool:
+def _loaded_library() -> dict[bytes, int | None]:
+    """Its path and inode. Reading the maps at every look would add a fifth to its cost."""
     maps = Path("/proc/self/maps").read_bytes()
-    return re.search(rb"libnvidia-ml\.so\S* \(deleted\)", maps) is not None
+    found = re.findall(rb"(/.*libnvidia-ml\.so\S*)( \(deleted\))?$", maps, re.MULTILINE)
+    return {path: -1 if is_gone else _identify(path) for path, is_gone in found}
+
+
+def _identify(path: bytes) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 def _initialise() -> Cards | None:
