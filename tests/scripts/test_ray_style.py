@@ -155,7 +155,10 @@ def test_its_population_is_trained_with_its_mutations(bench, ray_job):
     assert told(bench)["best"] == [str(best["number"]), best["value"], best["params"]]
     for clone in trials[3:]:
         own, donors = clone["params"], trials[clone["parent"]["trial"]]["params"]
-        assert own["weight_decay"] != donors["weight_decay"]
-        assert 0.1 <= own["weight_decay"] <= 0.3
+        decay = own["weight_decay"]
+        # An earlier clone may sit on a bound, where a push outwards leaves the value as it is.
+        is_on_bound = clone["parent"]["trial"] >= 3 and not 0.105 < decay < 0.295
+        assert decay != donors["weight_decay"] or is_on_bound
+        assert 0.1 <= decay <= 0.3
         assert own["per_device_train_batch_size"] == donors["per_device_train_batch_size"]
     assert "Held fixed" in ray_job.notes
