@@ -13,24 +13,38 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-#: For each library module, the hook module and its function that is handed it once it has loaded.
+#: For each library module, the functions of this package that are handed it once it has loaded.
 _HOOKS = {
-    "transformers.trainer_callback": ("trainer", "watch_events"),
-    "transformers.training_args": ("trainer", "redirect_output"),
-    "transformers.trainer": ("resuming", "watch_training"),
-    "torch.cuda": ("cuda", "watch"),
-    "torch.distributed.distributed_c10d": ("ranks", "watch_grouping"),
-    "optuna.study.study": ("searches", "watch_optuna"),
-    "transformers.hyperparameter_search": ("searches", "watch_backends"),
-    "ray._private.worker": ("searches", "watch_ray"),
-    "torch.optim.optimizer": ("searches", "watch_torch_steps"),
-    "keras.src.optimizers.base_optimizer": ("searches", "watch_keras_steps"),
-    "random": ("seeding", "seed"),
-    "numpy.random": ("seeding", "seed"),
-    "torch": ("seeding", "seed"),
-    "wandb.sdk": ("wandb", "watch_runs"),
-    "wandb.sdk.data_types._private": ("wandb", "separate_media"),
-    "wandb.wandb_agent": ("wandb", "replace_agent"),
+    "transformers.trainer_callback": ["trainer.watch_events"],
+    "transformers.training_args": ["trainer.redirect_output"],
+    "transformers.trainer": [
+        "resuming.watch_training",
+        "trainer_series.watch",
+        "trainer_arguments.watch",
+        "publishing.watch_trainer",
+    ],
+    "huggingface_hub.hf_api": ["publishing.watch_hub"],
+    "lightning.pytorch.trainer.call": ["lightning.watch"],
+    "pytorch_lightning.trainer.call": ["lightning.watch"],
+    "sklearn.model_selection._split": ["loops.watch_folds"],
+    "torch.cuda": ["cuda.watch"],
+    "torch.distributed.distributed_c10d": ["ranks.watch_grouping"],
+    "optuna.study.study": ["searches.watch_optuna"],
+    "transformers.hyperparameter_search": ["searches.watch_backends"],
+    "ray._private.worker": ["searches.watch_ray"],
+    "torch.optim.optimizer": [
+        "searches.watch_torch_steps",
+        "loops.watch_first_step",
+        "retuning.watch_optimizers",
+    ],
+    "torch.optim.lr_scheduler": ["retuning.watch_schedulers"],
+    "keras.src.optimizers.base_optimizer": ["searches.watch_keras_steps"],
+    "random": ["seeding.seed"],
+    "numpy.random": ["seeding.seed"],
+    "torch": ["seeding.seed"],
+    "wandb.sdk": ["wandb.watch_runs"],
+    "wandb.sdk.data_types._private": ["wandb.separate_media"],
+    "wandb.wandb_agent": ["wandb.replace_agent"],
 }
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
@@ -79,9 +93,11 @@ def _send_uncaught_exception() -> None:
         import traceback
 
         from hpd.trial import channel
+        from hpd.trial.errors import is_external
 
         lines = traceback.format_exception_only(type(error), error)
-        channel.send("exception", text="".join(x for x in lines if x[0] != " ")[:2000])
+        text = "".join(x for x in lines if x[0] != " ")[:2000]
+        channel.send("exception", text=text, is_external=is_external(error))
     except Exception:  # the script may have shadowed or broken any module
         pass
 
@@ -93,7 +109,7 @@ class _Finder:
         if name in _HOOKS:
             spec = self._ask_others(name, path)
             if spec is not None and spec.loader is not None:  # else it is a plain folder
-                _run_after_loading(spec, *_HOOKS[name])
+                _run_after_loading(spec, _HOOKS[name])
             return spec
         if name.startswith("hpd.") and name.count(".") == 1:
             # The runtime copy has only hpd.trial. A job that runs hpctl needs the installed rest.
@@ -109,7 +125,7 @@ class _Finder:
         return None
 
 
-def _run_after_loading(spec: ModuleSpec, hook: str, function: str) -> None:
+def _run_after_loading(spec: ModuleSpec, hooks: list[str]) -> None:
     loader = spec.loader
     assert loader is not None
     load = loader.exec_module
@@ -118,13 +134,19 @@ def _run_after_loading(spec: ModuleSpec, hook: str, function: str) -> None:
         load(module)
         if module.__name__ != spec.name:  # a loader may serve several modules
             return
-        try:
-            getattr(__import__(f"{__name__}.{hook}", fromlist=[function]), function)(module)
-        except AttributeError as error:
-            _unfit.append(
-                f"hpd cannot attach to this version of {spec.name} ({error}), so it runs as it "
-                "would without hpd. See the versions that fit in docs/existing-scripts.md."
-            )
-            _tell_of_unfit_hooks()
+        for hook in hooks:
+            _attach(hook, module)
 
     loader.exec_module = exec_module  # type: ignore[method-assign]
+
+
+def _attach(hook: str, module: ModuleType) -> None:
+    file, _, function = hook.partition(".")
+    try:
+        getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
+    except AttributeError as error:
+        _unfit.append(
+            f"hpd cannot attach to this version of {module.__name__} ({error}), so it runs as it "
+            "would without hpd. See the versions that fit in docs/existing-scripts.md."
+        )
+        _tell_of_unfit_hooks()

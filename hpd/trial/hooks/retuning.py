@@ -42,3 +42,11 @@ def put_in_force(trainer: Any, donors: list[dict[str, Any]], own: list[dict[str,
 def _is_setting(value: object) -> bool:
     parts = value if isinstance(value, list) and value else [value]
     return all(isinstance(part, (int, float)) for part in parts)
+
+
+def watch_optimizers(module: Any) -> None:
+    pass
+
+
+def watch_schedulers(module: Any) -> None:
+    pass
