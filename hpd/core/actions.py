@@ -43,6 +43,15 @@ class DropReports(Struct, frozen=True):
     name: str
 
 
+class RenameReports(Struct, frozen=True):
+    """Those of this attempt, and of earlier ones if it has resumed from them."""
+
+    attempt: AttemptId
+    old: str
+    new: str
+    is_resumed: bool
+
+
 class ReplaceReports(Struct, frozen=True):
     """Drops those of the trial's earlier attempts that came after this step, or else all."""
 
@@ -143,6 +152,7 @@ Write = (
     | SaveTrial
     | SaveReport
     | DropReports
+    | RenameReports
     | ReplaceReports
     | OweNotice
 )

@@ -1,25 +1,34 @@
 """Follows an attempt from its journal's entries to its trial's next state."""
 
-import math
-
 from msgspec.structs import replace
 
-from hpd.core import drivers, keeping, measuring, results, retries, rounds, stopping
+from hpd.core import (
+    divergence,
+    drivers,
+    keeping,
+    measuring,
+    objectives,
+    requests,
+    results,
+    retries,
+    rounds,
+    series,
+    stopping,
+)
 from hpd.core.actions import (
     Action,
-    DropReports,
     Judge,
     Release,
     ReplaceReports,
     SaveReport,
-    SaveRung,
+    SaveSpec,
     SaveStudy,
     SaveTrial,
     Tell,
 )
 from hpd.core.events import CodeChanged, Journaled, Lost
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Outcome, Paused, Phase, Pruned, Running, Series, Trial
+from hpd.core.records import Completed, Failed, Halt, Outcome, Paused, Phase, Pruned, Running, Trial
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import (
     Asking,
@@ -27,6 +36,7 @@ from hpd.protocol.attempts import (
     Chosen,
     Concluded,
     Exit,
+    Fault,
     Note,
     OutOfMemory,
     Pausing,
@@ -37,6 +47,7 @@ from hpd.protocol.attempts import (
     Searching,
     Stage,
     Start,
+    Summary,
     Usage,
     Wanted,
 )
@@ -56,17 +67,16 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
         case Start(at=at, cold=cold):
             attempt.started, attempt.cold = at, cold
         case Report() as report if trial.phase != Running("prune"):
-            _record(trial, report)
-            keeping.take_report(study, trial, report.step)
-            actions += [
-                SaveReport(event.attempt, event.number, report),
-                *_judge(study, trial, report),
-            ]
+            actions += _take_report(study, trial, report, event.number)
+        case Summary() as summary if trial.phase != Running("prune"):
+            series.summarize(study.spec, trial, summary)
+            if summary.is_restored:
+                attempt.diverged = None
+                keeping.take_restored(study, trial, summary.origin)
         case Retract(name=name) if trial.phase != Running("prune"):
-            earlier = trial.resume.metrics.get(name) if trial.resume and attempt.resumed else None
-            trial.metrics.pop(name, None)
-            trial.metrics |= {name: replace(earlier)} if earlier else {}
-            actions.append(DropReports(event.attempt, name))
+            actions += series.retract(trial, name)
+        case Fault() as fault:
+            attempt.fault = attempt.fault or fault
         case Asking():
             actions.append(
                 Judge(event.attempt, attempt.lease.node, trial.phase == Running("prune"))
@@ -78,6 +88,7 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
             if trial.resume and trial.resume.step <= step:
                 trial.metrics |= {name: replace(x) for name, x in trial.resume.metrics.items()}
                 trial.step, trial.checkpoint = step, trial.resume.path
+                keeping.take_resumption(study, trial, trial.resume)
             actions.append(ReplaceReports(event.attempt, step))
         case Pausing() as pausing:
             attempt.paused = pausing
@@ -103,8 +114,7 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
         case Concluded() if study.progress.driver:
             attempt.concluded = event.entry
         case Exit() as exit:
-            attempt.ended, attempt.status = exit.at, exit.status
-            return _close(state, study, trial, *retries.after_exit(state, study, trial, exit), now)
+            return _take_exit(state, study, trial, exit, now)
     return actions
 
 
@@ -130,34 +140,41 @@ def flag_change(state: State, event: CodeChanged) -> list[Action]:
     return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 
 
-def _judge(study: Study, trial: Trial, report: Report) -> list[Action]:
-    rule, objective = study.spec.early_terminate, study.spec.yardstick
-    if not rule or not objective or objective.name not in report.values or study.is_driver(trial):
-        return []
-    attempt, series = trial.attempts[-1], trial.metrics[objective.name]
-    if trial.phase != Running() or not stopping.is_rung(rule, trial.number, series.count):
-        return []
-    passed = trial.resume.metrics.get(objective.name) if trial.resume and attempt.number else None
-    if passed and not attempt.resumed and series.count <= passed.count:
-        return []  # a baseline, before it resumes
-    attempt.pruned_for = stopping.objection(study, trial, series)
-    save = SaveRung(study, stopping.rung_name(rule, trial.number, series.count))
-    if attempt.pruned_for is None:
-        return [save]
-    trial.phase = Running("prune")
-    return [save, Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
+def _take_report(study: Study, trial: Trial, report: Report, number: int) -> list[Action]:
+    divergence.watch(study.spec, trial, report)
+    report, actions = series.record(study.spec, trial, report)
+    actions.append(SaveReport(trial.attempt_id, number, report))
+    keeping.take_report(study, trial, report)
+    if study.is_driver(trial):
+        return actions
+    actions += objectives.take_report(study, trial, report)
+    if study.spec.early_terminate and objectives.may_prune(study, report):
+        actions += stopping.judge(study, trial, report)
+    return actions
 
 
-def _record(trial: Trial, report: Report) -> None:
-    if report.step is not None:
-        trial.step = report.step
-    for name, value in report.values.items():
-        series = trial.metrics.setdefault(name, Series(value, value, value))
-        series.last, series.count, series.total = value, series.count + 1, series.total + value
-        if value < series.low or math.isnan(series.low):
-            series.low = value
-        if value > series.high or math.isnan(series.high):
-            series.high = value
+def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float) -> list[Action]:
+    attempt = trial.attempts[-1]
+    attempt.ended, attempt.status = exit.at, exit.status
+    outcome, phase = retries.after_exit(state, study, trial, exit)
+    actions: list[Action] = []
+    if outcome == "interrupted" and retries.has_run_twice(study, trial, exit):
+        trial.resume = trial.checkpoint = None
+        study.spec = replace(study.spec, resources=replace(study.spec.resources, ranks=1))
+        text = f"Trials now run as one process, as {retries.RAN_TWICE}. Those runs do not count."
+        actions += [SaveSpec(study), *add_note(study, Note("ranks", text))]
+    elif exit.is_duplicated and outcome == "completed":
+        actions += add_note(study, Note("ranks", f"{retries.RAN_TWICE.capitalize()}."))
+    return actions + _close(state, study, trial, outcome, phase, now)
+
+
+def _stop_study(study: Study, trial: Trial, why: str) -> list[Action]:
+    """Every other trial would fail in the same way, or give a result that means nothing."""
+    why = f"stopped at trial {trial.shown_number}: {why}" if study.progress.budget != 1 else why
+    if study.progress.driver:
+        return drivers.give_up(study, why)
+    study.progress.halt = study.progress.halt or Halt("failed", why)
+    return [x for other in list(study.live.values()) for x in requests.cancel_trial(study, other)]
 
 
 def _close(
@@ -181,6 +198,10 @@ def _close(
         measuring.conclude(study, trial, has_shown_need, state.watched_since or 0)
         results.count_in(study, trial)
         consequences = rounds.after_attempt(study, trial)
+        if isinstance(phase, Completed):
+            consequences += objectives.note_choice(study, trial)
+        elif isinstance(phase, Failed) and phase.cause == "setup":
+            consequences += _stop_study(study, trial, phase.reason)
     if attempt.number and attempt.started and trial.metrics and not attempt.resumed:
         consequences.append(ReplaceReports(trial.attempt_id, None))
     consequences += keeping.tidy(study)

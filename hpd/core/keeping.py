@@ -5,13 +5,23 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from hpd.core import pausing
+from hpd.core import pausing, series
 from hpd.core.actions import Action, Discard, SaveStudy
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Kept, Progress, Pruned, Resumption, Running, Series, Trial
+from hpd.core.records import (
+    Completed,
+    Kept,
+    Progress,
+    Pruned,
+    Resumption,
+    Running,
+    Saved,
+    Series,
+    Trial,
+)
 from hpd.core.state import Study
 from hpd.core.stopping import cost
-from hpd.protocol.attempts import Checkpoint, Note
+from hpd.protocol.attempts import Checkpoint, Note, Origin, Report
 from hpd.protocol.units import format_size
 
 
@@ -26,6 +36,7 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
     if entry.resumable:
         trial.resume = resumption(trial, entry.path, entry.step)
     trial.needed = entry.needed
+    saved = _score(study, trial, entry.path, entry.step, entry.origin)
     if not entry.size:  # it lies outside the trial's folder, and so is not ours
         return []
     folder = (entry.twin or entry.path).rpartition("/")[0]
@@ -33,39 +44,93 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
         parent, _, name = path.rpartition("/")
         if parent == folder and not kept.is_ours and entry.siblings and name not in entry.siblings:
             del progress.kept[path]  # the script has deleted it
-    series = trial.metrics.get(study.spec.objectives[0].name) if study.spec.objectives else None
-    value = series.last if series else math.nan
     progress.kept[entry.path] = Kept(
-        trial.number, entry.step, entry.size, entry.is_ours, entry.twin, value
+        trial.number, entry.step, entry.size, entry.is_ours, entry.twin, saved.value
     )
     return [SaveStudy(study), *_check_population(study, entry.size), *tidy(study)]
 
 
 def resumption(trial: Trial, path: str, step: int) -> Resumption:
-    metrics: dict[str, Series] = {name: replace(series) for name, series in trial.metrics.items()}
+    metrics = {name: replace(x) for name, x in trial.metrics.items()}
     return Resumption(path, step, metrics, trial.attempts[-1].lease.node)
 
 
-def take_report(study: Study, trial: Trial, step: int | None) -> None:
+def take_report(study: Study, trial: Trial, report: Report) -> None:
     """A script may save first, and then report on what it has saved."""
-    if step is None or trial.resume is None or step != trial.resume.step:
+    resume, saved = trial.resume, trial.saved
+    if resume and report.step == resume.step and trial.checkpoint == resume.path:
+        trial.resume = resumption(trial, resume.path, resume.step)
+    if saved is None or not saved.is_current:
         return
-    if trial.checkpoint == trial.resume.path:
-        trial.resume = resumption(trial, trial.resume.path, step)
-    kept = study.progress.kept.get(trial.resume.path)
-    if kept and kept.trial == trial.number and study.spec.objectives:
-        series = trial.metrics.get(study.spec.objectives[0].name)
-        kept.value = series.last if series else kept.value
+    found = _objective(study, trial)
+    if report.step not in (None, saved.step):
+        saved.is_current = False
+    elif found and study.spec.objectives[0].name in report.values and _may_score(saved, found):
+        is_awaited = report.step is not None or math.isnan(saved.value)
+        if is_awaited:
+            saved.value, saved.reports = found.last, found.count
+            kept = study.progress.kept.get(saved.path)
+            if kept and kept.trial == trial.number:
+                kept.value = saved.value
+
+
+def take_restored(study: Study, trial: Trial, origin: Origin) -> None:
+    """The model is that of an earlier checkpoint again, so what is reported now is its score."""
+    if trial.checkpoint:
+        found = _objective(study, trial)
+        value = found.pick if found and isinstance(found.pick, float) else math.nan
+        trial.saved = Saved(trial.checkpoint, trial.step, origin, value)
+
+
+def take_resumption(study: Study, trial: Trial, resume: Resumption) -> None:
+    if trial.saved and trial.saved.path == resume.path:
+        trial.saved.is_current = True
+    else:
+        _score(study, trial, resume.path, resume.step, Origin())
+
+
+def scored_checkpoint(trial: Trial) -> str | None:
+    """The checkpoint to show: beside a value, only one whose model scored it."""
+    is_scored = trial.is_checkpoint_scored or not isinstance(trial.phase, Completed)
+    return trial.checkpoint if is_scored else None
+
+
+def _score(study: Study, trial: Trial, path: str, step: int, origin: Origin) -> Saved:
+    """Gives a new checkpoint the objective's last value, if that was of the same model."""
+    found = _objective(study, trial)
+    saved = Saved(path, step, origin, reports=trial.saved.reports if trial.saved else 0)
+    if found and _may_score(saved, found):
+        # Without steps, only the order tells: a report counts for one checkpoint.
+        is_new = found.count != saved.reports
+        if is_new if found.step is None else found.step >= step:
+            saved.value, saved.reports = found.last, found.count
+    trial.saved = saved
+    return saved
+
+
+def _may_score(saved: Saved, found: Series) -> bool:
+    """Of several trainings, each scores only its own checkpoints."""
+    if found.origin.claim < saved.origin.claim:
+        return not saved.origin.label
+    return found.origin == saved.origin
+
+
+def _objective(study: Study, trial: Trial) -> Series | None:
+    return trial.metrics.get(study.spec.objectives[0].name) if study.spec.objectives else None
 
 
 def conclude(study: Study, trial: Trial) -> None:
     """Settles which one of a trial's checkpoints stands for it, now that its attempt is over."""
-    if not study.progress.kept:
-        return
-    objective = next(iter(study.spec.objectives), None)
+    objective = next(iter(study.spec_of(trial).objectives), None)
     own = {path: x for path, x in study.progress.kept.items() if x.trial == trial.number}
-    if isinstance(trial.phase, Completed) and objective and objective.summary == "best":
-        trial.checkpoint = _best_of(study, own) or trial.checkpoint
+    if isinstance(trial.phase, Completed) and objective and trial.checkpoint:
+        values = {path: x.value for path, x in own.items()}
+        if trial.saved:
+            values.pop(trial.saved.path, None)
+            values[trial.saved.path] = trial.saved.value
+        scored = [path for path, value in values.items() if value == trial.phase.values[0]]
+        trial.is_checkpoint_scored = bool(scored)
+        trial.checkpoint = scored[-1] if scored else _peak(study, trial, own) or trial.checkpoint
     is_live = trial.number in study.live
     inherited = study.progress.kept.get(trial.resume.path) if trial.resume else None
     if inherited and inherited.trial != trial.number and trial.state in ("failed", "cancelled"):
@@ -147,8 +212,7 @@ def _protected(study: Study) -> set[str]:
     # A clone's is its donor's, until it has one of its own.
     for trial in live.values() if study.spec.pbt else (live[x] for x in own if x in live):
         paths |= {trial.resume.path if trial.resume else None, trial.checkpoint, trial.needed}
-        if study.spec.objectives and study.spec.objectives[0].summary == "best":
-            paths.add(_best_of(study, own[trial.number]))
+        paths.add(_peak(study, trial, own[trial.number]))
     best = {leader.trial for leader in study.progress.front}
     return {
         path
@@ -186,10 +250,15 @@ def _worth(kept: Kept) -> tuple[bool, float, int, int]:
     return kept.is_final and kept.ending is not None, -kept.cost, kept.trial, kept.step
 
 
-def _best_of(study: Study, own: dict[str, Kept]) -> str | None:
-    objective = study.spec.objectives[0]
+def _peak(study: Study, trial: Trial, own: dict[str, Kept]) -> str | None:
+    """The best checkpoint of a trial whose value is its best report."""
+    found = _objective(study, trial)
+    if found is None or series.pick_of(study.spec.objectives[0], found) not in ("min", "max"):
+        return None
     known = [path for path, kept in own.items() if not math.isnan(kept.value)]
-    return min(known, key=lambda path: cost(objective, own[path].value), default=None)
+    return min(
+        known, key=lambda path: cost(study.spec.objectives[0], own[path].value), default=None
+    )
 
 
 def _check_population(study: Study, size: int) -> list[Action]:

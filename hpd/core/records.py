@@ -8,8 +8,8 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from hpd.core.points import Point, point_of
-from hpd.protocol.attempts import Concluded, Ended, Pausing
-from hpd.protocol.code import Origin
+from hpd.protocol.attempts import Concluded, Ended, Fault, Origin, Pausing, Pick
+from hpd.protocol.code import Origin as CodeOrigin
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import StudySpec
 
@@ -66,6 +66,13 @@ class Use(Struct):
     vouched_at: float = 0.0
 
 
+class Divergence(Struct, frozen=True):
+    """A loss has stopped being a number, and nothing since has shown the model to be sound."""
+
+    sign: str  # what was seen
+    earlier: list[float]  # each series' lowest and highest value until then
+
+
 class Attempt(Struct):
     number: int
     lease: Lease
@@ -84,16 +91,22 @@ class Attempt(Struct):
     paused: Pausing | None = None
     resumed: bool = False
     pruned_for: str | None = None
+    diverged: Divergence | None = None
+    fault: Fault | None = None
 
 
-class Series(Struct):
-    """One metric of one attempt. `low` and `high` are NaN only if every value was."""
+class Series(Struct, omit_defaults=True):
+    """An attempt's reports of one metric, from one origin. `low` and `high` leave out NaN and
+    what a diverged model scored, and are NaN if nothing is left."""
 
     last: float
     low: float
     high: float
     count: int = 0
     total: float = 0.0
+    origin: Origin = Origin()
+    step: int | None = None  # of the last
+    pick: Pick = "last"
 
 
 class Waiting(Struct, frozen=True, tag="waiting"):
@@ -120,10 +133,14 @@ class Pruned(Struct, frozen=True, tag="pruned"):
     reason: str
 
 
+Cause = Literal["error", "diverged", "no metric", "overruled", "crashed", "setup", "external"]
+
+
 class Failed(Struct, frozen=True, tag="failed"):
     reason: str
     output: str = ""
     own_fault: bool = True  # so the sampler should avoid its parameters
+    cause: Cause = "error"
 
 
 class Cancelled(Struct, frozen=True, tag="cancelled"):
@@ -169,11 +186,22 @@ class Kept(Struct):
     size: int
     is_ours: bool
     twin: str | None
-    value: float  # of the first objective, when it was made
+    value: float  # what its model scored on the first objective, or NaN if that is not known
     ending: str | None = None  # the state in which its trial ended
     is_final: bool = False  # it is the one that stands for that trial
     is_for_a_retry: bool = False  # of a clone that ended before it had one of its own
     cost: float = math.inf  # of that trial's result
+
+
+class Saved(Struct):
+    """The checkpoint that a trial has last saved or restored, and what its model scored."""
+
+    path: str
+    step: int | None
+    origin: Origin
+    value: float = math.nan
+    reports: int = 0  # of the objective, when one was last taken for a checkpoint's
+    is_current: bool = True  # training has not been seen to go on since
 
 
 class Trial(Struct):
@@ -193,6 +221,8 @@ class Trial(Struct):
     parent: Parent | None = None
     judged_at: int = 0  # the step of its last round
     judged_reports: int = 0  # how often it had reported by then
+    saved: Saved | None = None
+    is_checkpoint_scored: bool = True  # once it has completed: the checkpoint has its value
 
     @property
     def state(self) -> str:
@@ -298,7 +328,7 @@ class Progress(Struct):
     end: End | None = None
     notes: dict[str, str] = {}
     memo: bytes = b""  # the sampler's
-    code: Origin | None = None
+    code: CodeOrigin | None = None
     intercepts: bool = False
     driver: Driver | None = None
     paused: str | None = None  # why
@@ -309,3 +339,4 @@ class Progress(Struct):
     for_good: int = 0  # the size of those that nothing would remove, which `kept` no longer lists
     largest_for_good: int = 0
     max_size: int | None = None
+    origins: dict[str, Origin] = {}  # for each objective, the best that any trial has had

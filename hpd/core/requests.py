@@ -1,5 +1,7 @@
 """What people ask of a study. Each request is checked in full before anything changes."""
 
+import math
+
 from msgspec.structs import replace
 
 from hpd.core import keeping, pausing
@@ -121,13 +123,15 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         progress.halt = None
     actions = _reopen(state, study, now)
     if event.code:
-        progress.code = event.code
+        progress.code, progress.origins = event.code, {}
         text = "The code has changed, and from this retry on trials run it as it is now."
         add_note(study, Note(f"code {event.code.digest}", text))
     for trial in event.trials:
         trial.setbacks = Setbacks()
         # What other code has saved, or what led to NaN, is nothing to go on from.
-        is_spoilt = isinstance(trial.phase, Failed) and "NaN" in trial.phase.reason
+        is_spoilt = isinstance(trial.phase, Failed) and (
+            trial.phase.cause in ("diverged", "setup", "overruled") or _has_nan(study, trial)
+        )
         if (event.code or is_spoilt) and not study.spec.pbt:
             trial.resume = trial.checkpoint = None
         if trial.member in progress.vacant:
@@ -135,6 +139,11 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         study.move(trial, Waiting())
         actions += [SaveTrial(trial), Tell(trial)]
     return actions
+
+
+def _has_nan(study: Study, trial: Trial) -> bool:
+    found = (trial.metrics.get(objective.name) for objective in study.spec.objectives)
+    return any(math.isnan(series.last) for series in found if series)
 
 
 def _for_a_driver(event: RetryAsked) -> RetryAsked:

@@ -24,7 +24,7 @@ def count_in(study: Study, trial: Trial) -> None:
         failures, signature = progress.failures, verdict.signature(trial.phase)
         alike = failures.count == 0 or failures.signature == signature
         text = f"trial {trial.shown_number}: {trial.phase.reason}\n{trial.phase.output}".rstrip()
-        is_silent = trial.phase.reason.startswith(verdict.NEVER_REPORTED)
+        is_silent = trial.phase.cause == "no metric"
         if failures.silent >= SILENT_FAILURES and not is_silent:
             text = failures.latest
         progress.failures = Failures(

@@ -6,12 +6,13 @@ with twice the room, then with the most that there is, and only then fails.
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, rounds, verdict
+from hpd.core import accounting, objectives, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.needs import need_of
 from hpd.core.placement import ALIKE, is_largest, is_outdone, most_ram
 from hpd.core.records import (
+    JOB,
     Cancelled,
     Completed,
     Failed,
@@ -34,6 +35,11 @@ _NEVER_CALLED = (
     "the script ended without running this trial. Each trial runs it from the top, and must reach "
     "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
 )
+RAN_TWICE = (
+    "the command ran once for each card, but formed no process group and never read its rank, so "
+    "each copy did the whole job, into the same files"
+)
+_ONE_RANK = "Set `ranks: 1` under `resources`, or submit with --ranks 1"
 _FULL_LATELY = 60.0  # seconds before an exit. A script may delete what it could not finish
 
 
@@ -84,6 +90,10 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         return "cancelled", Cancelled()
     if stopping == "oom":
         return "oom", _with_more_gpu_memory(trial)
+    if (fault := attempt.fault) and not (exit.status and fault.cause in ("crashed", "diverged")):
+        return "failed", Failed(
+            fault.text, verdict.last_output(exit), fault.cause != "setup", fault.cause
+        )
     if stopping == "prune":  # even if it has run to its end meanwhile, or timing would decide
         return "pruned", Pruned(attempt.pruned_for or "")
     if attempt.paused:
@@ -94,6 +104,10 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
         if isinstance(phase, Completed):
             return "completed", phase
         return ("failed" if isinstance(phase, Failed) else "paused"), phase
+    if has_run_twice(study, trial, exit):
+        if trial.number == JOB or (study.progress.budget == 1 and not study.progress.driver):
+            return "failed", Failed(f"{RAN_TWICE}. {_ONE_RANK}", own_fault=False, cause="setup")
+        return "interrupted", Waiting()
     if (concluded := attempt.concluded) and concluded.state == "completed":
         return "completed", Completed(concluded.values)  # whatever became of the process since
     if concluded and concluded.state == "pruned":
@@ -108,11 +122,13 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
             return "interrupted", Waiting()
         return "interrupted", _count_loss(trial, "its shim was told to stop")
 
-    result = verdict.judge(study.spec_of(trial), trial.metrics, exit)
+    crash = verdict.crash(study.spec_of(trial), exit)
+    result = crash or objectives.result(study, trial, exit.unheard)
     if study.progress.driver and not study.is_driver(trial) and not was_cut_short:
         result = Failed(concluded.reason or "" if concluded else _NEVER_CALLED)
     if not isinstance(result, Failed):
         return "completed", result
+    result = replace(result, output=verdict.last_output(exit))
     if exit.stopped_for == "stall":
         trial.setbacks.stalls += 1
         return "stalled", Waiting() if trial.setbacks.stalls < 2 else result
@@ -121,7 +137,7 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     if verdict.could_not_write(exit, was_disk_full):
         if was_disk_full:
             return "interrupted", _count_loss(trial, f"the disk was full; {result.reason}")
-        result = replace(result, own_fault=False)
+        result = replace(result, own_fault=False, cause="external")
     shortage = verdict.shortage(exit)
     if shortage == "host":
         return "host_oom", _with_more_ram(state, trial, result)
@@ -137,11 +153,18 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     return ("timeout" if exit.stopped_for else "failed"), result
 
 
+def has_run_twice(study: Study, trial: Trial, exit: Exit) -> bool:
+    """Without cards, several ranks are what the user asked for."""
+    is_ours = bool(study.spec_of(trial).resources.gpus) and not study.is_driver(trial)
+    return exit.is_duplicated and is_ours and trial.phase == Running()
+
+
 def _count_loss(trial: Trial, why: str) -> Phase:
     trial.setbacks.losses += 1
     if trial.setbacks.losses < MOST_LOSSES:
         return Waiting()
-    return Failed(f"interrupted {trial.setbacks.losses} times: {why}", own_fault=False)
+    reason = f"interrupted {trial.setbacks.losses} times: {why}"
+    return Failed(reason, own_fault=False, cause="external")
 
 
 def _is_beside_a_stranger(state: State, trial: Trial) -> bool:

@@ -9,7 +9,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from hpd.core import keeping, results, verdict
+from hpd.core import keeping, objectives, results
 from hpd.core.actions import Action, Decide, SaveStudy, SaveTrial
 from hpd.core.events import Decided, Standing
 from hpd.core.notes import add_note
@@ -35,11 +35,10 @@ def on_arrival(study: Study, trial: Trial, step: int) -> Phase:
             "A member must resume from hpd.last_checkpoint(), and count on from there"
         )
     if objective.name not in trial.metrics:
-        return Failed(verdict.never_reported(objective.name, list(trial.metrics)))
+        return objectives.never_reported(objective.name, list(trial.metrics))
     pbt, first = study.spec.pbt, study.spec.objectives[0]
     if pbt and step // pbt.interval >= pbt.rounds and first.name in trial.metrics:
-        value = verdict.value_of(first, trial.metrics[first.name])
-        return Failed(f"reported NaN for {first.name}") if math.isnan(value) else Completed([value])
+        return objectives.result(study, trial, {})
     return Paused(step)
 
 
@@ -76,7 +75,8 @@ def call(studies: list[Study]) -> list[Action]:
             assert isinstance(trial.phase, Paused)
             series = trial.metrics[objective.name]
             is_fresh = series.count > trial.judged_reports
-            value = cost(objective, series.last) if is_fresh else None
+            score = math.nan if trial.attempts[-1].diverged else series.last
+            value = cost(objective, score) if is_fresh else None
             standings.append(Standing(trial.number, trial.phase.step, value, trial.params))
         study.is_deciding = True
         vacant = len(study.progress.vacant) * (len(standings) == len(study.paused))

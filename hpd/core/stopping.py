@@ -5,8 +5,10 @@ A decision depends only on what is stored, so a restart changes none.
 
 import math
 
-from hpd.core.records import Series, Trial
+from hpd.core.actions import Action, Judge, SaveRung
+from hpd.core.records import Running, Series, Trial
 from hpd.core.state import Study
+from hpd.protocol.attempts import Report
 from hpd.protocol.spec import EarlyTerminate, Objective
 
 #: Trials that are remembered at each rung. The median rule has many rungs.
@@ -29,6 +31,25 @@ def is_rung(rule: EarlyTerminate, trial: int, count: int) -> bool:
 
 def rung_name(rule: EarlyTerminate, trial: int, count: int) -> str:
     return f"{trial % rule.brackets} {count}"
+
+
+def judge(study: Study, trial: Trial, report: Report) -> list[Action]:
+    """For a report of the series that ranks trials."""
+    rule, objective = study.spec.early_terminate, study.spec.yardstick
+    assert rule is not None
+    assert objective is not None
+    attempt, series = trial.attempts[-1], trial.metrics[objective.name]
+    if trial.phase != Running() or not is_rung(rule, trial.number, series.count):
+        return []
+    passed = trial.resume.metrics.get(objective.name) if trial.resume and attempt.number else None
+    if passed and not attempt.resumed and series.count <= passed.count:
+        return []  # a baseline, before it resumes
+    attempt.pruned_for = objection(study, trial, series)
+    save = SaveRung(study, rung_name(rule, trial.number, series.count))
+    if attempt.pruned_for is None:
+        return [save]
+    trial.phase = Running("prune")
+    return [save, Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
 
 
 def objection(study: Study, trial: Trial, series: Series) -> str | None:

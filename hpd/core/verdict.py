@@ -1,18 +1,17 @@
-"""Judges a finished attempt: its values, or the real cause of its failure."""
+"""Finds the real cause of an attempt's failure in its exit."""
 
-import math
 import re
 import signal
 from typing import Literal
 
-from hpd.core.records import Completed, Failed, Series
+from hpd.core.records import Failed
 from hpd.protocol.attempts import Exit
-from hpd.protocol.spec import Objective, StudySpec
+from hpd.protocol.spec import StudySpec
 from hpd.protocol.text import plain_output
 from hpd.protocol.units import format_duration
 from hpd.trial import oom
 
-NEVER_REPORTED = "never reported"
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TRACEBACK = "Traceback (most recent call last):"
 _EXCEPTION = re.compile(r"[\w.<>]*(?:Error|Exception|Exit|Interrupt)\b")
 # What launchers and the surviving ranks raise once one rank has failed.
@@ -29,30 +28,21 @@ _TAIL_LINES = 30
 _LONGEST_LINE = 400
 
 
-def judge(spec: StudySpec, metrics: dict[str, Series], exit: Exit) -> Completed | Failed:
+def crash(spec: StudySpec, exit: Exit) -> Failed | None:
+    """None if the command ended well."""
     if exit.stopped_for == "timeout":
-        reason = f"timed out after {format_duration(spec.timeout or 0)}"
-    elif exit.stall:
-        reason = f"stalled: {exit.stall}. Its Python stacks are at the end of its log"
-    elif exit.status != 0:
-        reason = death(exit)
-    elif missing := [x.name for x in spec.objectives if x.name not in metrics]:
-        reason = never_reported(missing[0], list(metrics))
-    else:
-        values = [value_of(objective, metrics[objective.name]) for objective in spec.objectives]
-        bad = [
-            x.name for x, value in zip(spec.objectives, values, strict=True) if math.isnan(value)
-        ]
-        if not bad:
-            return Completed(values)
-        reason = f"reported NaN for {bad[0]}"
-    return Failed(reason, "\n".join(_last_lines(exit.tail)[-_TAIL_LINES:]))
+        return Failed(f"timed out after {format_duration(spec.timeout or 0)}")
+    if exit.stall:
+        return Failed(f"stalled: {exit.stall}. Its Python stacks are at the end of its log")
+    if exit.status == 0:
+        return None
+    if exit.is_external or (-exit.status in _SENT_BY_OTHERS and not exit.oom_killed):
+        return Failed(death(exit), own_fault=False, cause="external")
+    return Failed(death(exit))
 
 
-def value_of(objective: Objective, series: Series) -> float:
-    if objective.summary == "last":
-        return series.last
-    return series.low if objective.goal == "minimize" else series.high
+def last_output(exit: Exit) -> str:
+    return "\n".join(_last_lines(exit.tail)[-_TAIL_LINES:])
 
 
 def signature(failure: Failed) -> str:
@@ -139,16 +129,6 @@ def _last_lines(tail: bytes) -> list[str]:
 def _detach_traceback(line: str) -> list[str]:
     before = line.removesuffix(_TRACEBACK)
     return [line] if before == line or before.endswith("]: ") else [before, _TRACEBACK]
-
-
-def never_reported(name: str, seen: list[str]) -> str:
-    if not seen:
-        return f"{NEVER_REPORTED} {name}. Print `{name}=VALUE`, or call hpd.report"
-    from difflib import get_close_matches  # which would slow the daemon's start
-
-    close = [x for x in seen if name in x] or get_close_matches(name, seen, 1)
-    hint = f". Did you mean {close[0]}?" if close else ""
-    return f"{NEVER_REPORTED} {name}, only {', '.join(sorted(seen)[:20])}{hint}"
 
 
 def _signal_name(number: int) -> str:

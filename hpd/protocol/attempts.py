@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hpd.protocol.spec import EarlyTerminate, Objective, Pbt
+from hpd.trial.facts import CLAIMS
 
 
 class _Tagged(Struct, tag=str.lower, frozen=True):
@@ -98,9 +99,38 @@ class Start(_Tagged, frozen=True):
     cold: str | None
 
 
+class Origin(Struct, frozen=True, array_like=True):
+    """Where a report comes from. The reports of one name and origin are a series."""
+
+    claim: int = CLAIMS["reported"]
+    label: str = ""
+    unit: str = ""  # of a printed time
+
+
 class Report(_Tagged, frozen=True):
     step: int | None
     values: dict[str, float]
+    origin: Origin = Origin()
+    progress: float | None = None  # how far training has got, if its trainer says
+
+
+#: A value, which holds until its series' next report, or a rule for picking one.
+Pick = float | Literal["min", "max", "mean", "last"]
+
+
+class Summary(_Tagged, frozen=True):
+    """The script says which value stands for each of these series."""
+
+    picks: dict[str, Pick]
+    origin: Origin = Origin()
+    is_restored: bool = False  # its model is now that of the trial's checkpoint
+
+
+class Fault(_Tagged, frozen=True):
+    """The trial fails, whatever its exit status. After `setup`, every other one would too."""
+
+    cause: Literal["setup", "overruled", "crashed", "diverged"]
+    text: str
 
 
 class Retract(_Tagged, frozen=True):
@@ -118,6 +148,7 @@ class Checkpoint(_Tagged, frozen=True):
     twin: str | None = None  # the script's own folder, which shares its files
     needed: str | None = None  # an earlier one that the script will read again
     siblings: list[str] = []  # what is now beside it
+    origin: Origin = Origin()  # the training that it is of
 
 
 class Resumed(_Tagged, frozen=True):
@@ -226,12 +257,17 @@ class Exit(_Tagged, frozen=True):
     exceptions: list[str] = []  # uncaught ones that ended Python processes just then, best first
     stall: str | None = None  # what was seen
     oom_killed: bool = False  # the kernel killed a process for lack of RAM just before
+    is_external: bool = False  # its exception came from the network or a disk
+    is_duplicated: bool = False  # each of its ranks did the whole job alone
+    unheard: dict[str, str] = {}  # objectives that were given where they do not count, and why
 
 
 OfDriver = Searching | Wanted | Returning
 Entry = (
     Start
     | Report
+    | Summary
+    | Fault
     | Retract
     | Checkpoint
     | Note

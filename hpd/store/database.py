@@ -13,6 +13,7 @@ from hpd.core.actions import (
     DropReports,
     DropRungs,
     OweNotice,
+    RenameReports,
     ReplaceReports,
     SaveReport,
     SaveRung,
@@ -156,6 +157,13 @@ class Database:
                             "DELETE FROM reports WHERE (study, trial) = (?1, ?2) AND attempt < ?3 "
                             "AND (?4 IS NULL OR step > ?4)",
                             (at.study, at.trial, at.number, step),
+                        )
+                    case RenameReports(at, old, new, is_resumed):
+                        attempts = range(0 if is_resumed else at.number, at.number + 1)
+                        db.executemany(
+                            "UPDATE OR REPLACE reports SET name = ? "
+                            "WHERE (study, trial, attempt, name) = (?, ?, ?, ?)",
+                            [(new, at.study, at.trial, attempt, old) for attempt in attempts],
                         )
                     case DropReports(at, name):
                         db.execute(

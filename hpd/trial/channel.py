@@ -8,10 +8,27 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpd.trial import codec, sockets
+from hpd.trial.facts import CLAIMS, base_name
 
+
+class Origin(NamedTuple):
+    """Where a report comes from. `kind` is a key of CLAIMS."""
+
+    kind: str = "reported"
+    label: str = ""
+
+    def plain(self) -> tuple[int, str, str]:
+        return CLAIMS[self.kind], self.label, ""
+
+
+_SCRIPT = Origin()
+_MOST_ORDERED = 1000
+_objective_reports = 0
+#: While a Trainer is at work, gives the origin and the progress of all that is reported.
+training: Callable[[], tuple[Origin, float | None]] | None = None
 _lock = threading.RLock()  # re-entrant, as a signal handler may report
 _fd: int | None = None
 _warned = False
@@ -50,16 +67,55 @@ def send(kind: str, **fields: Any) -> bool:
 
 
 def report(
-    step: int | None, values: Mapping[str, float], can_leave: bool = False, may_pause: bool = False
+    step: int | None,
+    values: Mapping[str, float],
+    can_leave: bool = False,
+    may_pause: bool = False,
+    origin: Origin = _SCRIPT,
+    progress: float | None = None,
 ) -> bool:
     """Says whether the trial is to end at this report. Unless it `can_leave`, it is signalled."""
+    global _objective_reports
     look_around()
+    metric = os.environ.get("HPD_METRIC", "")
+    has_objective = metric in values or base_name(metric) in values
+    _objective_reports += has_objective
+    if has_objective and _objective_reports == 1 and not is_spokesman():
+        send("unheard", name=metric)
     if not values or not is_spokesman():
         return False
-    is_judged = os.environ.get("HPD_JUDGED") == "1" and os.environ.get("HPD_METRIC") in values
-    terms = {"is_judged": is_judged, "may_pause": may_pause}
-    waits = can_leave and (is_judged or may_pause)
-    return send("report", step=step, values=dict(values), waits=waits, **terms)
+    is_judged = can_leave and has_objective and os.environ.get("HPD_JUDGED") == "1"
+    may_pause = can_leave and may_pause
+    # Waiting keeps it in order with what is printed next, such as the next fold's heading.
+    is_ordered = has_objective and _objective_reports <= _MOST_ORDERED
+    if training:
+        origin, progress = training()
+    return send(
+        "report",
+        step=step,
+        values=dict(values),
+        origin=origin.plain(),
+        progress=progress,
+        by_trainer=training is not None,
+        waits=is_judged or may_pause or is_ordered,
+        is_judged=is_judged,
+        may_pause=may_pause,
+    )
+
+
+def summarize(
+    picks: Mapping[str, str | float], origin: Origin = _SCRIPT, is_restored: bool = False
+) -> None:
+    """Says which value stands for each series: `min`, `max`, `mean`, `last`, or a number."""
+    if is_spokesman():
+        origin = training()[0] if training else origin
+        terms = {"is_restored": is_restored, "by_trainer": training is not None}
+        send("summary", picks=dict(picks), origin=origin.plain(), waits=True, **terms)
+
+
+def fail(cause: str, text: str) -> None:
+    """Fails the trial. With `setup` or `overruled` it is ended now, and `setup` stops the study."""
+    send("fault", cause=cause, text=text, waits=True)
 
 
 def look_around() -> None:

@@ -1,4 +1,4 @@
-"""Tells an exception that came from outside a trial from one that its parameters may have caused."""
+"""Tells an exception that came from outside a trial from one that its parameters may cause."""
 
 from __future__ import annotations
 

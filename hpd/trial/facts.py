@@ -1,4 +1,4 @@
-"""What the daemon and its trials both need to know about CUDA and `Trainer`."""
+"""What the daemon and its trials both need to know: of CUDA, `Trainer` and series."""
 
 #: About what a CUDA context takes on a card, outside torch's allocator.
 CONTEXT = 500 * 2**20
@@ -9,3 +9,29 @@ POSITIONING = (
     "num_train_epochs",
     "max_steps",
 )
+
+#: A series' claim to a metric's name, by where it comes from. The highest is the metric, and two
+#: that are equal cannot be told apart. Journals and the database hold these numbers.
+CLAIMS = {
+    "summary": 100,  # the script's own figure, after its folds
+    "reported": 90,  # by hpd.report, or by a trainer on its own validation set
+    "logged": 80,  # to a tracker
+    "other": 70,  # by a trainer, on another data set
+    "val": 60,  # from here on they are printed, with this label
+    "best val": 50,
+    "": 40,
+    "test": 40,
+    "best": 30,
+    "best test": 30,
+    "train": 20,
+    "best train": 20,
+    "baseline": 10,  # before the first step of training
+    "other baseline": 5,
+}
+#: Taken off the claim of a printed value with a word of its own, as in `balanced accuracy`.
+QUALIFIED = 5
+
+
+def base_name(objective: str) -> str:
+    """What is reported for an objective that names one series, as `loss [fold 2]` does."""
+    return objective.rpartition(" [")[0] or objective if objective.endswith("]") else objective

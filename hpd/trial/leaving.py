@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hpd.trial import channel
 
@@ -37,8 +37,9 @@ def pause(step: int, is_round: bool) -> NoReturn:
     raise Leaving(0)
 
 
-def report(step: int | None, values: dict[str, float]) -> None:
-    if channel.report(step, values, can_leave=True, may_pause=_has_offered):
+def report(step: int | None, values: dict[str, float], **source: Any) -> None:
+    """`source` may hold the `origin` and `progress` of `channel.report`."""
+    if channel.report(step, values, can_leave=True, may_pause=_has_offered, **source):
         raise Leaving(0)
 
 

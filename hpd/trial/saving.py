@@ -29,6 +29,7 @@ def announce(
         is_ours=is_ours,
         twin=twin,
         needed=needed,
+        origin=(channel.training()[0] if channel.training else channel.Origin()).plain(),
         waits=True,  # so that the shim can tell what was printed before it from what follows
         siblings=[] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000],
     )

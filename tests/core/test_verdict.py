@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpd.core.verdict import judge, signature
+from hpd.core.verdict import crash, signature
 from hpd.protocol.attempts import Exit
 from hpd.protocol.spec import StudySpec
 
@@ -11,9 +11,7 @@ RANKED = "".join(f"[rank0]: {line}\n" for line in f"{TRACEBACK}KeyError: 1".spli
 
 
 def failure(output, status=1):
-    return judge(
-        StudySpec("s", []), {}, Exit(0, status, None, output.encode(errors="surrogateescape"))
-    )
+    return crash(StudySpec("s", []), Exit(0, status, None, output.encode(errors="surrogateescape")))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,15 @@ import contextlib
 import faulthandler
 import functools
 import os
+import sys
 import time
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.hooks import ALL_STACKS, OWN_STACK
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
 
 
 def join(group: str, rank: str) -> None:
@@ -23,6 +26,37 @@ def join(group: str, rank: str) -> None:
         faulthandler.register(OWN_STACK, stacks, all_threads=False)
         if rank != "0":
             divert_output(group)
+    _watch_rank_variables()
+
+
+def _watch_rank_variables() -> None:
+    """A script that looks up its rank may share out its work without a process group."""
+    environ: Any = type(os.environ)
+    get = environ.__getitem__
+
+    def get_noting_rank(self: Any, name: Any) -> Any:
+        if name in _RANK_VARIABLES:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            # A copy of all the variables names none. Libraries ask just to keep their logs quiet.
+            if _names(frame.f_code.co_consts, name) and _is_the_scripts(frame):
+                environ.__getitem__ = get
+                channel.send("grouped")
+        return get(self, name)
+
+    environ.__getitem__ = get_noting_rank
+
+
+def _names(constants: Any, name: str) -> bool:
+    return any(_names(x, name) if isinstance(x, tuple) else x == name for x in constants)
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    main = str(getattr(sys.modules["__main__"], "__package__", "")).partition(".")[0]
+    is_library = package == "hpd" or "-packages/" in frame.f_code.co_filename
+    return package in ("__main__", main) or not is_library
 
 
 def divert_output(group: str) -> None:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, durable, leaving, saving, search
-from hpd.trial.hooks import resuming
+from hpd.trial.hooks import resuming, trainer_series
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
 _saved_in: list[str | None] = [None]
@@ -23,8 +23,16 @@ def watch_events(module: ModuleType) -> None:
 
     @functools.wraps(dispatch)
     def call_event(self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any) -> Any:
-        # Afterwards, because callbacks may add to the logs.
-        control = dispatch(self, event, args, state, *rest, **given)
+        run = trainer_series.current
+        run = run if run and run.trainer.callback_handler is self else None
+        if run:
+            run.on_event(event, args, state)
+        was_evaluating, trainer_series.is_evaluating = trainer_series.is_evaluating, False
+        try:
+            control = dispatch(self, event, args, state, *rest, **given)
+        finally:
+            trainer_series.is_evaluating = was_evaluating
+        # The rest comes afterwards, because callbacks may add to the logs.
         is_followed = resuming.current and resuming.current.trainer.callback_handler is self
         training = resuming.current if is_followed else None
         if event == "on_init_end":
@@ -37,7 +45,7 @@ def watch_events(module: ModuleType) -> None:
         elif event == "on_save" and "HPD_CHANNEL" in os.environ:
             _on_save(args, state, training)
         elif state.is_world_process_zero:
-            _observe(event, args, state, given)
+            _observe(event, args, state, given, run)
         if training:
             training.on_event(event, args, state, control)
         return control
@@ -68,18 +76,23 @@ def redirect_output(module: ModuleType) -> None:
     module.TrainingArguments.__post_init__ = post_init
 
 
-def _observe(event: str, args: Any, state: Any, given: dict[str, Any]) -> None:
+def _observe(
+    event: str, args: Any, state: Any, given: dict[str, Any], run: trainer_series.Run | None
+) -> None:
     if event in ("on_log", "on_predict"):
         logs = given.get("logs") or given.get("metrics") or {}
         numbers = {str(name): channel.as_number(value) for name, value in logs.items()}
-        leaving.report(
-            int(state.global_step), {name: x for name, x in numbers.items() if x is not None}
-        )
+        values = {name: x for name, x in numbers.items() if x is not None}
+        if run:
+            run.unmask(values)
+        leaving.report(int(state.global_step), values)
     elif event == "on_train_end" and state.best_model_checkpoint:
         # Trainer may just have deleted the latest one in favour of this.
         latest = os.path.join(_saved_in[0] or args.output_dir, f"checkpoint-{state.global_step}")
         if args.load_best_model_at_end or not os.path.isdir(latest):
             _announce(state.best_model_checkpoint)
+        if args.load_best_model_at_end and run:
+            run.on_restored(state)
 
 
 def _on_save(args: Any, state: Any, training: resuming.Training | None) -> None:
@@ -102,7 +115,8 @@ def _on_save(args: Any, state: Any, training: resuming.Training | None) -> None:
 def _announce(folder: str) -> None:
     if os.path.isdir(folder):
         nothing = dict.fromkeys(["step", "twin", "needed", "resumable", "is_ours"])
-        channel.send("checkpoint", path=os.path.abspath(folder), size=0, siblings=[], **nothing)
+        path, origin = os.path.abspath(folder), channel.Origin().plain()
+        channel.send("checkpoint", path=path, size=0, siblings=[], origin=origin, **nothing)
 
 
 def _is_synced(folder: str) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpd.trial import codec
+from hpd.trial.facts import base_name
 from hpd.trial.process import libc
 from hpd.trial.shim import shapes
+from hpd.trial.shim.labels import Origin
 from hpd.trial.shim.steps import Steps
 
-MOST_NAMES = 1000
-LONGEST_NAME = 200
 MOST_NOTES = 50
 #: Past this many reports, and more than this many a second, reports are merged. A large one
 #: counts once for every ten values.
@@ -35,23 +35,17 @@ class Journal:
         if disk.f_bavail * disk.f_frsize < _PLENTY:
             self.reserve_room()
         self._unwritten = bytearray()
-        self._wanted = set(wanted)
-        self._printed: set[str] = set()
-        self._direct: set[str] = set()
+        self._wanted = {*wanted, *map(base_name, wanted)}
         self._added: set[tuple[object, ...]] = set()
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
-        self.steps = Steps(wanted[-1] if wanted else None)
+        self.steps = Steps(base_name(wanted[-1]) if wanted else None)
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
-        # While merging: the last, lowest and highest value of each name, each with its step and
-        # its place in the order of arrival.
-        self._held: dict[str, list[tuple[float, int | None, int]]] = {}
+        # While merging: the last, lowest and highest value of each series, each with its place
+        # in the order of arrival and the other fields of its report.
+        self._held: dict[tuple[str, Origin], list[tuple[float, int, dict[str, Any]]]] = {}
         self._arrivals = 0
-
-    @property
-    def has_direct_reports(self) -> bool:
-        return bool(self._direct)
 
     def reserve_room(self) -> None:
         """For the exit record, should the trial fill the disk. The file's length stays."""
@@ -70,11 +64,7 @@ class Journal:
     def take(self, message: dict[str, Any]) -> None:
         """From a trial's process. It is rebuilt, so that nothing unreadable gets into the file."""
         kind = message["type"]
-        if kind == "report":
-            step = None if message["step"] is None else shapes.whole(message["step"])
-            values = {str(name): float(value) for name, value in message["values"].items()}
-            self.report(step, values, printed=False)
-        elif kind == "note" and len(self._added) < MOST_NOTES:
+        if kind == "note" and len(self._added) < MOST_NOTES:
             self.add_once(kind, topic=str(message["topic"])[:200], text=str(message["text"])[:2000])
         elif kind == "usage":
             self._peak = max(self._peak, shapes.whole(message["torch"]))
@@ -91,38 +81,44 @@ class Journal:
         elif kind == "outofmemory":
             self.add_once(kind)
 
-    def report(self, step: int | None, values: dict[str, float], *, printed: bool) -> None:
-        values = {name: value for name, value in values.items() if self._counts(name, printed)}
-        if not values:
-            return
+    def report(
+        self,
+        step: int | None,
+        values: dict[str, float],
+        origin: Origin,
+        progress: float | None = None,
+    ) -> None:
         self.steps.on_report(step, values)
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")
+        fields = {"step": step, "origin": origin, "progress": progress}
         if self._is_allowed() and not self._held:
-            self._allowance -= max(len(values) / 10, 1)
-            self.add("report", step=step, values=values)
+            self._add_report(values, fields)
             return
         self._arrivals += 1
         for name, value in values.items():
-            new = (value, step, self._arrivals)
-            low, high, _ = self._held.get(name, [new] * 3)
-            self._held[name] = [
+            new = (value, self._arrivals, fields)
+            low, high, _ = self._held.get((name, origin), [new] * 3)
+            self._held[name, origin] = [
                 new if value < low[0] or math.isnan(low[0]) else low,
                 new if value > high[0] or math.isnan(high[0]) else high,
                 new,
             ]
 
+    def retract(self, name: str) -> None:
+        self._held = {series: kept for series, kept in self._held.items() if series[0] != name}
+        self.add("retract", name=name)
+
     def flush(self, everything: bool = False) -> bool:
         """Says whether all is written. What a full disk refuses is kept for next time."""
         if self._held and (everything or self._is_allowed()):
-            merged: dict[tuple[int, int | None], dict[str, float]] = {}
-            for name, kept in self._held.items():
-                for value, step, arrival in kept if name in self._wanted else kept[-1:]:
-                    merged.setdefault((arrival, step), {})[name] = value
-            for (_, step), values in sorted(merged.items()):
-                self._allowance -= max(len(values) / 10, 1)
-                self.add("report", step=step, values=values)
+            merged: dict[int, tuple[dict[str, float], dict[str, Any]]] = {}
+            for (name, _), kept in self._held.items():
+                for value, arrival, fields in kept if name in self._wanted else kept[-1:]:
+                    merged.setdefault(arrival, ({}, fields))[0][name] = value
+            for arrival in sorted(merged):
+                self._add_report(*merged[arrival])
             self._held.clear()
         for kind, fields in self._latest.items():
             self.add(kind, **fields)
@@ -132,26 +128,12 @@ class Journal:
                 del self._unwritten[: os.write(self.fd, self._unwritten)]
         return not self._unwritten and not self._held
 
+    def _add_report(self, values: dict[str, float], fields: dict[str, Any]) -> None:
+        self._allowance -= max(len(values) / 10, 1)
+        self.add("report", values=values, **fields)
+
     def _is_allowed(self) -> bool:
         now = time.monotonic()
         self._allowance = min(BURST, self._allowance + (now - self._allowed_at) * RATE)
         self._allowed_at = now
         return self._allowance >= 1
-
-    def _counts(self, name: str, printed: bool) -> bool:
-        if name in self._direct:
-            return not printed
-        if name not in self._printed and name not in self._wanted:
-            known = len(self._printed) + len(self._direct)
-            if known >= MOST_NAMES or len(name) > LONGEST_NAME:
-                return False
-        if printed:
-            self._printed.add(name)
-            return True
-        if name in self._printed:
-            # The script prints what it also reports. Whichever came first, only the report counts.
-            self._printed.remove(name)
-            self._held.pop(name, None)
-            self.add("retract", name=name)
-        self._direct.add(name)
-        return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from hpd.trial import oom
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.printed import PrintedMetrics
+from hpd.trial.shim.reports import Reports
 
 _TAIL = 65536  # bytes that go into the exit record
 _NO_HOOK = (
@@ -17,12 +17,18 @@ _NO_HOOK = (
     "trials share its output_dir unless you pass ${trial_dir}. If the command sets PYTHONPATH, "
     "make it keep the old value: PYTHONPATH=$PYTHONPATH:yours"
 )
+_IN_A_BAR = "it shows only in a progress bar, which rounds it. Print it on a line of its own"
+_OTHER_RANK = "rank 1 or a later one gave it, and only rank 0 is heard. Gather it there"
 
 
 class Output:
     def __init__(self, log: LogWriter, journal: Journal, wanted: Sequence[str]) -> None:
         self._log, self._journal = log, journal
-        self._printed = PrintedMetrics(wanted)
+        self.reports = Reports(journal, wanted)
+        self._printed = PrintedMetrics(self.reports.wanted)
+        self._by_other_ranks = PrintedMetrics(self.reports.wanted)
+        #: Objectives that a rank other than the first has given.
+        self.of_other_ranks: set[str] = set()
         self._saw_trainer = False
         self.tail = b""
         #: What a waiting driver prints comes from its trials, or is about them.
@@ -40,19 +46,26 @@ class Output:
                 self._journal.add_once("outofmemory")
         if has_metrics:
             self._find_metrics(data)
+        elif self.reports.wanted and not self.of_other_ranks:
+            names = {x.name for line in self._by_other_ranks.feed(data) for x in line.readings}
+            self.of_other_ranks = names.intersection(self.reports.wanted)
 
     def finish(self) -> None:
         self._find_metrics(b"\n")
-        if self._saw_trainer and not self._journal.has_direct_reports:
+        self.reports.finish()
+        if self._saw_trainer and not self.reports.has_direct_reports:
             self._journal.add("note", topic="hook", text=_NO_HOOK)
 
     def close(self) -> None:
         os.close(self._log.fd)
         self.tail = b""
 
+    def unheard(self) -> dict[str, str]:
+        """The objectives that were given where they do not count, each with the reason."""
+        found = dict.fromkeys(self._printed.in_bars, _IN_A_BAR)
+        return {**found, **dict.fromkeys(self.of_other_ranks, _OTHER_RANK)}
+
     def _find_metrics(self, data: bytes) -> None:
-        for values in self._printed.feed(data):
-            step = values.pop("step", math.nan)
-            self._saw_trainer |= "train_steps_per_second" in values
-            whole = step.is_integer() and 0 <= step < 2**63
-            self._journal.report(int(step) if whole else None, values, printed=True)
+        for line in self._printed.feed(data):
+            self._saw_trainer |= "train_steps_per_second" in line.text
+            self.reports.take_line(line)

@@ -1,4 +1,7 @@
-"""Finds metrics in a command's output: `loss=0.31`, `loss: 0.31`, or a JSON object."""
+"""Finds metrics in a command's output: `loss=0.31`, `loss: 0.31`, or a JSON object.
+
+An objective's name is known, so it is read in looser forms too, such as `val loss 0.31`.
+"""
 
 from __future__ import annotations
 
@@ -6,42 +9,67 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 LONGEST_LINE = 65536
 
-# Bounded, since a long run of digits must not make the search backtrack. Commas count only before
-# a decimal point: 128,256 may be a list.
+# Bounded, since a long run of digits must not make the search backtrack.
 _NUMBER = (
-    r"[-+]?(?:(?:\d{1,3}(?:,\d{3}){1,6}\.\d{1,60}|\d{1,40}(?:\.\d{0,60})?|\.\d{1,60})"
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3}){1,6}(?:\.\d{1,60})?|\d{1,40}(?:\.\d{1,60})?|\.\d{1,60})"
     r"(?:e[-+]?\d{1,4})?|nan|inf(?:inity)?)"
 )
-# What reprs put around a number: tensor(0.3), np.float32(0.3), '0.3'.
-_WRAPPER = r"""(?:(?:tensor|array|np\.\w+)\(\[?|["'])?"""
-# Rules out the start of a time, a date, a version, a fraction, a word, or a decimal comma.
-_NUMBER_ENDS = r"(?![\w]|[.:/,-]\d)"
-_HINT = re.compile(
-    rb"""[=:][ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.)"""
+_NAME = r"[^\W\d][\w./@-]{0,99}(?<!\.py)(?<!\.cc)(?<!\.cpp)(?<!\bcuda)"
+_VALUE = (
+    r"(?P<where> \(\w{3,10}\)| on (?:the )?\w{3,10}(?: set| data)?)?"  # accuracy on the test set
+    r"""["']?(?:[ \t]*(?P<sign>[=:])|[ \t]+(?:[|│]|is|of|was)?)[ \t]*"""
+    r"""(?:(?:[\w.]*[Tt]ensor|[Aa]rray|np\.\w+)\(\[?|["'$€£])?"""  # tensor(0.3), '0.3', $30
+    rf"(?P<number>(?i:{_NUMBER}))(?:/(?P<whole>[1-9]\d{{0,15}}))?(?P<unit>(?<=\d)[A-Za-zµ]{{1,3}})?"
+    r"(?![\w]|[.:/,-]\d|\.[a-z])"  # the start of a time, a date, a version or a file's name
 )
+#: `0.5 -> 0.4`, or a batch's value with the average so far in brackets.
+_SUCCESSOR = re.compile(rf"(?i)%? ?(?:-+>|→) ?({_NUMBER})|%? +\( *({_NUMBER})%? *\)")
+_AVERAGING = re.compile(r"[\[(] *\d+/ *\d+[\])]|Averaged")
+_MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
+_TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|ond|ute|s)*\b(?!/)")
+_HINT = re.compile(
+    rb"""[=:][ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
+)
+#: Lines with these may be headings, or hold a loss, with no `=` or `:`.
+_KEYWORDS = ("loss", "fold", "seed", "run", "split", "repeat", "test", "val")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
-# A tqdm bar, which has no line end of its own, so that printed text may follow it directly.
-_BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]")
+# tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
+_BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
+
+
+class Reading(NamedTuple):
+    name: str
+    value: float
+    before: str = ""  # the text of its line that leads up to it
+    margin: float = 0.0  # how far rounding may have moved it
+    unit: str = ""  # if it is a time
+
+
+class Line(NamedTuple):
+    text: str
+    readings: list[Reading]
 
 
 class PrintedMetrics:
     def __init__(self, wanted: Sequence[str]) -> None:
         """`wanted` names are recognised even if they hold spaces or brackets."""
         names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
-        names.append(r"[^\W\d][\w./@-]{0,99}(?<!\.py)(?<!\.cc)(?<!\.cpp)(?<!\bcuda)")
-        self._pair = re.compile(
-            rf"""(?<![\w./@-])({"|".join(names)})["']?[ \t]*[=:][ \t]*{_WRAPPER}"""
-            rf"((?i:{_NUMBER})){_NUMBER_ENDS}"
-        )
+        self._pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
+        self._wanted = set(wanted)
+        self._loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
+        words = {*self._loose, *_KEYWORDS} if wanted else ()
+        self._keywords = [re.compile(re.escape(x.encode().lower()) + rb".*") for x in words]
         self._rest = b""
         self._overlong = False
+        #: Objectives that were seen inside a progress bar, which rounds them.
+        self.in_bars: set[str] = set()
 
-    def feed(self, data: bytes) -> Iterator[dict[str, float]]:
-        """The values on each line that `data` completes."""
+    def feed(self, data: bytes) -> Iterator[Line]:
+        """Of the lines that `data` completes, those that may hold values or head some."""
         text = self._rest + data.replace(b"\r", b"\n")
         at = 0
         if self._overlong:
@@ -51,33 +79,87 @@ class PrintedMetrics:
         end = text.rfind(b"\n") + 1
         self._overlong = len(text) - end > LONGEST_LINE
         self._rest = b"" if self._overlong else text[end:]
-        # One search over the whole block, since most output has no metric in it.
-        while hint := _HINT.search(text, at, end):
-            start = text.rfind(b"\n", 0, hint.start()) + 1
-            at = text.index(b"\n", hint.start())
-            values = self._read(text[start:at])
-            if values:
-                yield values
+        # Searches over the whole block, since most output has no metric in it.
+        lowered = text.lower()
+        searches = [(_HINT, text), *((keyword, lowered) for keyword in self._keywords)]
+        ends = {x.end() for pattern, block in searches for x in pattern.finditer(block, at, end)}
+        for stop in sorted(ends):
+            if line := self._read(text[text.rfind(b"\n", 0, stop) + 1 : stop]):
+                yield line
 
-    def _read(self, raw: bytes) -> dict[str, float]:
+    def _read(self, raw: bytes) -> Line | None:
         if len(raw) > LONGEST_LINE or b"\0" in raw:
-            return {}
+            return None
         try:
-            line = raw.decode()
+            text = raw.decode().replace("\N{MINUS SIGN}", "-")
         except UnicodeDecodeError:
-            return {}  # binary data, in which a pair could only be chance
-        line = _BAR.split(_ESCAPES.sub("", line))[-1].strip()
-        if line.startswith("{"):
+            return None  # binary data, in which a pair could only be chance
+        whole = _ESCAPES.sub("", text)
+        text = _BAR.split(whole)[-1]
+        bar, text = whole[: len(whole) - len(text)], text.strip()
+        if any(name in bar for name in self._wanted - self.in_bars):
+            self.in_bars |= {x.name for x in self._pairs(bar)} & self._wanted
+        if text.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
-                return dict(_numbers(json.loads(line, parse_int=float), ""))
-        return {name: float(number.replace(",", "")) for name, number in self._pair.findall(line)}
+                return Line(text, list(_fields(json.loads(text, parse_int=float), "")))
+        return Line(text, list(self._pairs(text))) if text else None
+
+    def _pairs(self, text: str) -> Iterator[Reading]:
+        is_echo = "Namespace(" in text  # the script's arguments
+        at = 0
+        while found := self._pair.search(text, at):
+            name, number, whole = found["name"], found["number"], found["whole"]
+            is_loose = name in self._loose or name.lower().endswith("loss")
+            is_plain = found["sign"] and not (whole or found["unit"] or found["where"])
+            if is_loose and not is_echo:
+                reading = _loose_reading(found)
+            elif is_plain and not is_loose and ("," not in number or "." in number):
+                reading = _reading(found, number)  # 128,256 may be a list
+            else:
+                reading = None
+            at = found.end() if reading else found.end("name")
+            if reading:
+                yield reading
 
 
-def _numbers(group: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def _loose_reading(found: re.Match[str]) -> Reading | None:
+    text, number, whole = found.string, found["number"], found["whole"]
+    if not found["sign"] and number.isdigit() and re.match(r" [a-z]", text[found.end() :]):
+        return None  # a count in a sentence, as in `loss of 3 batches`
+    if whole:
+        if not number.isdigit() or int(number) > int(whole):
+            return None
+        return _reading(found, number)._replace(value=int(number) / int(whole), margin=0.0)
+    after = _SUCCESSOR.match(text, found.end())
+    if after and (after[1] or _AVERAGING.search(text)):
+        number = after[1] or after[2]
+    reading, unit = _reading(found, number), _TIME.match(text, found.end("number"))
+    scale = _MULTIPLES.get(found["unit"], 1)
+    return reading._replace(
+        value=reading.value * scale, margin=reading.margin * scale, unit=unit[1] if unit else ""
+    )
+
+
+def _reading(found: re.Match[str], number: str) -> Reading:
+    before = found.string[max(found.start() - 300, 0) : found.start()]
+    if found["where"]:
+        before += f"({found['where'].strip(' ()')}) "
+    return Reading(found["name"], float(number.replace(",", "")), before, _margin(number))
+
+
+def _margin(number: str) -> float:
+    digits, _, exponent = number.lower().partition("e")
+    places = len(digits.partition(".")[2]) - int(exponent or 0)
+    return float(f"0.51e{-places}")
+
+
+def _fields(group: dict[str, Any], prefix: str) -> Iterator[Reading]:
+    """Text beside a number, as in {"split": "test", "loss": 0.3}, is its label."""
+    words = "".join(f"{x[:20]}, " for x in group.values() if isinstance(x, str))[:300]
     for name, value in group.items():
         if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{name}.")
+            yield from _fields(value, f"{prefix}{name}.")
         elif isinstance(value, float):
-            yield prefix + name, value
+            yield Reading(prefix + name, value, words, _margin(repr(value)))
         elif isinstance(value, str) and re.fullmatch(_NUMBER, value, re.IGNORECASE):
-            yield prefix + name, float(value.replace(",", ""))
+            yield Reading(prefix + name, float(value.replace(",", "")), words, _margin(value))

@@ -40,6 +40,16 @@ def _each(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda values: [read(value) for value in values]
 
 
+def origin(given: Any) -> tuple[int, str, str]:
+    claim, label, unit = given
+    return whole(claim), str(label)[:100], str(unit)[:10]
+
+
+def _picks(given: Any) -> dict[str, Any]:
+    rule = _one_of("min", "max", "mean", "last")
+    return {str(name): rule(x) if isinstance(x, str) else float(x) for name, x in given.items()}
+
+
 def _objective(given: Any) -> dict[str, str]:
     return {"name": str(given["name"]), "goal": _one_of("minimize", "maximize")(given["goal"])}
 
@@ -65,6 +75,12 @@ SHAPES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "step": _maybe(whole),
         "size": whole,
         "siblings": _each(_path),
+        "origin": origin,
+    },
+    "summary": {"picks": _picks, "origin": origin, "is_restored": bool},
+    "fault": {
+        "cause": _one_of("setup", "overruled", "crashed", "diverged"),
+        "text": lambda text: str(text)[:2000],
     },
     "resumed": {"step": whole},
     "pausing": {"step": whole, "is_round": bool},

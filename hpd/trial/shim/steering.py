@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.news import NewsDesk
+from hpd.trial.shim.reports import Reports
 from hpd.trial.shim.verdicts import Verdicts, answer
 
 LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
@@ -31,15 +32,15 @@ class Helm(Protocol):
 
 
 class Steering:
-    def __init__(self, journal: Journal, helm: Helm) -> None:
-        self._journal, self._helm = journal, helm
+    def __init__(self, journal: Journal, reports: Reports, helm: Helm) -> None:
+        self._journal, self._reports, self._helm = journal, reports, helm
         self._news, self._verdicts = NewsDesk(), Verdicts()
         #: The first rank is ending by itself, and the others are to follow.
         self.is_leaving = False
 
     def obey(self, peer: socket.socket, message: dict[str, Any]) -> None:
         kind, steps = message["type"], self._journal.steps
-        if kind in ("checkpoint", "may pause", "saving", "returned", "stage"):
+        if message.get("waits") or kind in ("returned", "stage"):
             self._helm.drain_output()  # what was printed before it belongs before it
         if kind == "verdict":
             was_held = self._verdicts.release(message["is_pruned"])
@@ -58,7 +59,8 @@ class Steering:
         elif kind == "returned":
             self._helm.set_waiting(False)
         else:
-            self._journal.take(message)
+            if not self._reports.take(message):
+                self._journal.take(message)
             self._follow_up(message)
             if message.get("waits"):
                 self._answer_or_ask(peer, message)
@@ -82,6 +84,8 @@ class Steering:
             self._journal.steps.on_resumable()
         elif kind == "pausing" or (kind == "concluded" and message["state"] == "pruned"):
             self._let_leave()
+        elif kind == "fault" and message["cause"] in ("setup", "overruled"):
+            self._insist()
         elif kind == "checkpoint":
             self._journal.steps.on_checkpoint()
             if not self._helm.has_daemon and self._journal.flush():

@@ -28,10 +28,6 @@ LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by them
 GARBLED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _TICK = 0.05  # the daemon is woken at most this often
 _CHUNK = 2**16
-_NO_GROUP = (
-    "The command ran as {} ranks, which ended without forming a process group, so each did the "
-    "whole job alone. If the script uses its cards by itself, set `ranks: 1` under `resources`."
-)
 
 
 class Supervisor:
@@ -54,11 +50,12 @@ class Supervisor:
         self._daemons: set[socket.socket] = set()
         self._statuses: dict[int, int] = {}  # in the order of ending
         self._exceptions: dict[int, tuple[str, float]] = {}  # by pid, with the time
+        self._external: set[int] = set()  # those whose exception came from outside
         self._stopped_for: str | None = None
         self._stall: str | None = None
         self._grouped = False
         self._ram = self._largest_child = 0
-        self._steering = Steering(journal, self)
+        self._steering = Steering(journal, output.reports, self)
         self._was_told_to_stop = False
         self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
@@ -154,8 +151,6 @@ class Supervisor:
         failed = [pid for pid, status in self._statuses.items() if status]
         if not self._ram:  # it was too short to be looked at
             self._journal.add("usage", ram=self._largest_child)
-        if len(self._ranks) > 1 and not self._grouped and not failed:
-            self._journal.add("note", topic="ranks", text=_NO_GROUP.format(len(self._ranks)))
         # The failed process's own comes first. A launcher may take a while to follow its ranks.
         since = time.monotonic() - (60 if self._order["group"] else 5)
         own = [self._exceptions[pid][0] for pid in failed[:1] if pid in self._exceptions]
@@ -169,6 +164,10 @@ class Supervisor:
             exceptions=(own + recent)[:16],
             stall=self._stall,
             oom_killed=bool(failed) and family.oom_kills() > self._oom_kills[0],
+            is_external=not self._external.isdisjoint(failed if own else self._exceptions)
+            and bool(own + recent),
+            is_duplicated=len(self._ranks) > 1 and not self._grouped and not failed,
+            unheard=self._output.unheard(),
         )
 
     @property
@@ -327,8 +326,12 @@ class Supervisor:
             self._stalls.worked()
         elif kind == "grouped":
             self._grouped = True
+        elif kind == "unheard":
+            self._output.of_other_ranks.add(str(message["name"])[:200])
         elif kind == "exception":
-            self._exceptions[sockets.peer(peer)[0]] = str(message["text"])[:2000], time.monotonic()
+            pid = sockets.peer(peer)[0]
+            self._exceptions[pid] = str(message["text"])[:2000], time.monotonic()
+            self._external |= {pid} if message.get("is_external") else set()
         else:
             if peer not in self._daemons:
                 self._stalls.spoke()

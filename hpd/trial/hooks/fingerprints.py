@@ -1,0 +1,60 @@
+"""Recognises a data set or a model's weights again, from a small sample of either."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_ROWS, _TENSORS, _NUMBERS = 16, 32, 8
+
+
+def is_same_data(one: Any, other: Any) -> bool:
+    """A script may build its validation set anew for each stage."""
+    if one is other or one is None or other is None:
+        return one is other
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(is_same_data(one[x], other[x]) for x in one)
+    try:
+        return len(one) == len(other) and _rows(one) == _rows(other)
+    except Exception:  # a data set may run any code, or be a stream
+        return False
+
+
+def weights(model: Any, is_trainable: bool = False) -> list[tuple[float, ...]]:
+    """A few numbers from each of its tensors, or from some of those that training changes."""
+    try:
+        tensors = [x for x in model.parameters() if x.requires_grad or not is_trainable]
+        some = tensors[:: -(len(tensors) // _TENSORS + 1)] if is_trainable else tensors
+        flat = (x.detach().flatten() for x in some)
+        return [tuple(x[:: len(x) // _NUMBERS + 1].tolist()) for x in flat]
+    except Exception:  # sharded or offloaded weights may not be there to be read
+        return []
+
+
+def _rows(data: Any) -> list[Any]:
+    with _generators_kept():
+        return [_plain(data[at]) for at in range(0, len(data), len(data) // _ROWS + 1)]
+
+
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    """Reading a row may draw random numbers, which must not change the script's result."""
+    torch, numpy = sys.modules["torch"], sys.modules["numpy"]
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _plain(row: Any) -> Any:
+    if isinstance(row, Mapping):
+        return {name: _plain(value) for name, value in row.items()}
+    if isinstance(row, (list, tuple)):
+        return [_plain(value) for value in row]
+    return repr(row.tolist()) if hasattr(row, "tolist") else row  # as text, NaN equals NaN

@@ -1,0 +1,143 @@
+"""Tells the folds and repeats of a script apart, and finds the figure that it gives after them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hpd.trial.facts import CLAIMS
+from hpd.trial.shim.labels import Origin, position
+from hpd.trial.shim.printed import Reading
+
+_COUNTER = re.compile(
+    r"(?i)(?<![\w/-])(fold|seed|run|repeat|split)(?:_id|_idx| no\.?)?[\"']?[ \t=:#\[]{0,4}"
+    r"(\d{1,10})(?:\.0)?(?![\w]|[.:-]\d)"
+)
+_MEAN = re.compile(r"(?i)(?<![a-z])(mean|avg|average|cv|oof|overall|cross.?valid\w*)(?![a-z])")
+_MOST_KEPT = 1000
+
+
+class _Figure(NamedTuple):
+    """A value that may sum the folds up. The greatest of them is taken to."""
+
+    evidence: int  # 2: it is their mean. 1: it is called that. 0: it only comes after them
+    claim: int
+    order: int
+    value: float
+    is_novel: bool  # no line or report like it came before
+
+
+class Folds:
+    """Which fold the script is in: as its splitter or its Trainer says, or else as it prints."""
+
+    def __init__(self) -> None:
+        self.label = ""
+        self._counters: dict[str, str] = {}
+        self._position: tuple[int, ...] = ()
+        self._is_in_splitter = self._has_values = False
+
+    def on_text(self, text: str) -> bool:
+        """Says whether it names a fold."""
+        before, self._position = self._position, position(text) or self._position
+        goes_on = bool(before) and self._position > before
+        counters = {word.lower(): number for word, number in _COUNTER.findall(text)}
+        for word, number in counters.items():
+            earlier, self._counters[word] = self._counters.get(word), number
+            if earlier == number or (goes_on and word != "fold"):  # say, a new seed each epoch
+                continue
+            # A first number may name the values that came before it, as in `fold 0 is done`.
+            if not self._has_values or not (earlier is None or self._is_in_splitter):
+                self._begin(f"{word} {number}")
+        return "fold" in counters
+
+    def on_split(self, number: int | None) -> None:
+        """The script's loop over a splitter has reached this fold, or has ended."""
+        self._is_in_splitter = number is not None
+        if number is not None:
+            self._begin(f"fold {number}")
+        elif not self._has_values:
+            self.label = ""
+
+    def on_training(self, label: str) -> None:
+        self.label = label
+
+    def on_value(self) -> None:
+        self._has_values = True
+
+    def _begin(self, label: str) -> None:
+        self.label, self._has_values = label, False
+
+
+class Figures:
+    """For one objective: its series so far, and the values that may be their summary."""
+
+    def __init__(self) -> None:
+        self._series: dict[Origin, list[float]] = {}  # the last, lowest, highest and kept value
+        self._shapes: set[object] = set()
+        self._figures: dict[object, _Figure] = {}
+        self._order = 0
+
+    def is_figure(self, reading: Reading, shape: object, claim: int, names_a_fold: bool) -> bool:
+        """Considers a value that no trainer gave. Says whether it belongs to none of the folds."""
+        is_novel = shape not in self._shapes and len(self._shapes) < _MOST_KEPT
+        if is_novel:
+            self._shapes.add(shape)
+        self._figures.pop(shape, None)
+        folds = self._folds()
+        if len(folds) < 2 or names_a_fold:
+            return False
+
+        def matches(value: float) -> bool:
+            return abs(value - reading.value) <= reading.margin + 1e-6 * abs(value)
+
+        is_echo = any(matches(value) for values in self._series.values() for value in values)
+        if any(matches(sum(values) / len(folds)) for values in zip(*folds)):
+            evidence = 2
+        elif is_novel and claim > CLAIMS["train"] and _MEAN.search(reading.before):
+            evidence = 1
+        elif is_novel and not is_echo and _is_unlabelled(claim, reading.before):
+            evidence = 0
+        else:
+            return False
+        self._order += 1
+        self._figures[shape] = _Figure(evidence, claim, self._order, reading.value, is_novel)
+        return is_novel
+
+    def add(self, origin: Origin, value: float, shape: object) -> None:
+        """A value of one of the series. What seemed a summary may have been part of a fold."""
+        if origin in self._series or len(self._series) < _MOST_KEPT:
+            _, low, high, _ = self._series.get(origin, [value] * 4)
+            self._series[origin] = [value, min(low, value), max(high, value), value]
+        if self._figures and origin[0] == self._best_claim():
+            for key, figure in list(self._figures.items()):
+                if key != shape and not (figure.evidence and figure.is_novel):
+                    del self._figures[key]
+
+    def keep(self, origin: Origin, value: float) -> None:
+        if origin in self._series:
+            self._series[origin][3] = value
+
+    def forget_printed(self) -> None:
+        self._series = {x: values for x, values in self._series.items() if x[0] >= CLAIMS["other"]}
+
+    def summary(self) -> Iterator[float]:
+        figures = sorted(self._figures.values())
+        if figures and (figures[-1].evidence or len(figures) == 1):
+            yield figures[-1].value
+
+    def _best_claim(self) -> int:
+        return max((origin[0] for origin in self._series), default=0)
+
+    def _folds(self) -> list[list[float]]:
+        best = self._best_claim()
+        folds = [(x, values) for x, values in self._series.items() if x[0] == best]
+        # `loss` beside `test loss` are rivals too, but nothing sums them up.
+        is_repeated = best >= CLAIMS["other"] or any(_COUNTER.search(x[1]) for x, _ in folds)
+        return [values for _, values in folds] if is_repeated else []
+
+
+def _is_unlabelled(claim: int, before: str) -> bool:
+    return claim in (CLAIMS["reported"], CLAIMS["logged"], CLAIMS["val"], CLAIMS[""]) and (
+        "test" not in before.lower()
+    )

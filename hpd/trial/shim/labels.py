@@ -1,0 +1,101 @@
+"""Reads from the words around a printed value where it comes from: `train loss`, `best val_acc`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from hpd.trial.facts import CLAIMS, QUALIFIED
+from hpd.trial.shim.printed import Line, Reading
+
+#: A claim, a label and a unit, as in the journal.
+Origin = tuple[int, str, str]
+
+_SPLITS = (
+    r"(?P<train>train(?:ing)?)|(?P<val>val|valid(?:ation|ating)?|dev)"
+    r"|(?P<test>test(?:ing)?|held-?out|hold-?out)"
+)
+_SPLIT = re.compile(
+    rf"(?i)(?<![\w./-])(?:{_SPLITS}|(?P<eval>eval|evaluation))(?:_\d)?(?![\w/]|\.\w)"
+)
+_NAMES_ITS_SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLITS}|eval)(?![a-z])")
+_AROUND = (
+    r"(?:(?:running|starting|evaluat\w+|final|on|the|set|data|results?|error|metrics|model)\W+)*"
+)
+_HEADING = re.compile(rf"(?i)\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
+_BEST = re.compile(r"(?i)\b(?:best|lowest|highest|min|max)(?: so far)?\W{1,3}$")
+_BASELINE = re.compile(r"(?i)\b(?:before (?:any )?(?:training|fine-?tuning)|initial|untrained)\b")
+_QUALIFIER = re.compile(r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|top-?\d|\w{1,20}_\d's) $")
+#: Words that may stand before a metric without making it another one.
+_FILLER = re.compile(
+    r"(?i)with|the|an|and|at|of|for|is|has|got|set|data|model|final|last|current|new|now|done"
+    r"|epoch|end|avg|average|mean|total|overall|cv|result|results|info|debug|warning|ms|secs?"
+    r"|seconds|minutes|(?!balanc|weight|smooth|normaliz|adjust|mask|calibrat)\w+ed|saving"
+)
+_POSITION = re.compile(r"(?i)(?<![a-z])(?:epoch|step|iter|iteration)\W{0,4}(\d{1,12})")
+
+
+def position(text: str) -> tuple[int, ...]:
+    """The epoch and step that a line names."""
+    return tuple(map(int, _POSITION.findall(text)))
+
+
+class Labels:
+    def __init__(self, wanted: Sequence[str]) -> None:
+        self._wanted = wanted
+        self._heading = ""
+        #: For each objective and split: its latest position, and the word at its first.
+        self._openers: dict[tuple[str, str], tuple[tuple[int, ...], str]] = {}
+
+    def read(self, line: Line) -> Iterator[tuple[Reading, Origin]]:
+        """Of several values with one name and origin, the first is the line's own."""
+        if not line.readings and len(line.text) < 100:
+            if heading := _HEADING.fullmatch(line.text + " "):
+                self._heading = "" if heading["train"] else str(heading.lastgroup)
+            return
+        seen = set()
+        for reading in line.readings:
+            for named, origin in self._origins(line, reading):
+                if (named.name, origin[:2]) not in seen:
+                    seen.add((named.name, origin[:2]))
+                    yield named, origin
+        if any(name in self._wanted for name, _ in seen):
+            self._heading = ""
+
+    def _origins(self, line: Line, reading: Reading) -> Iterator[tuple[Reading, Origin]]:
+        name, lead = reading.name, reading.before
+        marks = [] if name.lower() in ("epoch", "step") else list(_SPLIT.finditer(lead))
+        split = ""
+        if marks and not _NAMES_ITS_SPLIT.search(name):
+            mark = marks[-1]
+            if mark["eval"] and marks[1:] and not re.search(r"\d", lead[marks[-2].end() :]):
+                mark = marks[-2]  # as in `test evaluation`
+            split = "val" if mark["eval"] else str(mark.lastgroup)
+            if not lead[mark.end() :].strip():
+                lead = lead[: mark.start()]
+            name = next((x for x in self._wanted if x == f"{mark[0]} {name}"), name)
+        word = "best" if _BEST.search(lead) else ""
+        if name in self._wanted:
+            split *= name == reading.name  # else it has become a part of the name
+            split, word = self._refine(line, name, split, word, lead)
+        kind = f"{'best' * (word == 'best')} {split}".strip()
+        claim = CLAIMS[kind] - QUALIFIED * (word not in ("", "best"))
+        label = f"{word} {split}".strip()
+        if name in self._wanted and _BASELINE.search(reading.before):
+            claim, label = CLAIMS["baseline"], "before training"
+        yield reading._replace(name=name), (claim, label, reading.unit * (name in self._wanted))
+
+    def _refine(self, line: Line, name: str, split: str, word: str, lead: str) -> tuple[str, str]:
+        """An objective's label takes in a heading, and any word that makes it another metric."""
+        where, qualifier = position(line.text), _QUALIFIER.search(lead)
+        if not split and not where and not _NAMES_ITS_SPLIT.search(name):
+            split = self._heading
+        if not word and qualifier and not _FILLER.fullmatch(qualifier[1]):
+            word = qualifier[1].lower()
+        if where:
+            # The first value of each epoch is of one series, whatever remark stands before it.
+            latest, opener = self._openers.setdefault((name, split), (where, word))
+            if where > latest and len(where) == len(latest):
+                word = opener
+            self._openers[name, split] = where, opener
+        return split, word

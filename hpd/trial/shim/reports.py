@@ -1,0 +1,141 @@
+"""Gives each value that an attempt prints or reports its origin, on its way to the journal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hpd.trial.facts import CLAIMS, base_name
+from hpd.trial.shim import shapes
+from hpd.trial.shim.folds import Figures, Folds
+from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.labels import Labels, Origin
+from hpd.trial.shim.printed import Line, Reading
+
+MOST_SERIES = 1000
+LONGEST_NAME = 200
+_NUMBERS = re.compile(r"[-+\d.,\s]+(?:e[-+]?\d+)?")
+
+
+class Reports:
+    def __init__(self, journal: Journal, objectives: Sequence[str]) -> None:
+        self._journal = journal
+        #: The names under which the objectives may come.
+        self.wanted = list(dict.fromkeys([*objectives, *map(base_name, objectives)]))
+        self._labels, self._folds = Labels(self.wanted), Folds()
+        self._figures = {name: Figures() for name in self.wanted}
+        self._series: set[tuple[str, Origin]] = set()
+        self._printed: set[str] = set()
+        self._direct: set[str] = set()
+        self._origins: dict[tuple[str, int], Origin] = {}  # the latest, by name and claim
+        self._is_untrained: bool | None = None
+
+    @property
+    def has_direct_reports(self) -> bool:
+        return bool(self._direct)
+
+    def take(self, message: dict[str, Any]) -> bool:
+        """From a trial's process. Says whether the message was of a kind that belongs here."""
+        kind = message["type"]
+        if kind == "report":
+            self._take_report(message)
+        elif kind == "summary":
+            self._take_summary(message)
+        elif kind == "fold":
+            self._folds.on_split(None if message["number"] is None else int(message["number"]))
+        elif kind == "untrained":
+            self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
+        return kind in ("report", "summary", "fold", "untrained")
+
+    def take_line(self, line: Line) -> None:
+        names_a_fold = self._folds.on_text(line.text)
+        step = None
+        groups: dict[Origin, dict[str, float]] = {}
+        for reading, origin in self._labels.read(line):
+            name = reading.name
+            if name == "step":
+                is_whole = reading.value.is_integer() and 0 <= reading.value < 2**63
+                step = int(reading.value) if is_whole else None
+                continue
+            if name in self._figures:
+                shape = _NUMBERS.sub(" ", reading.before)
+                if self._figures[name].is_figure(reading, shape, origin[0], names_a_fold):
+                    continue
+                if name not in self._direct:
+                    origin = self._place(reading, origin, shape)
+            # Of a name that is both printed and reported, only the reports count.
+            if name not in self._direct and self._has_room(name, origin):
+                self._printed.add(name)
+                groups.setdefault(origin, {})[name] = reading.value
+        for origin, values in groups.items():
+            self._journal.report(step, values, origin)
+
+    def finish(self) -> None:
+        for name, figures in self._figures.items():
+            for value in figures.summary():
+                self._journal.report(None, {name: value}, (CLAIMS["summary"], "summary", ""))
+
+    def _take_report(self, message: dict[str, Any]) -> None:
+        step = None if message["step"] is None else shapes.whole(message["step"])
+        progress = None if message["progress"] is None else float(message["progress"])
+        values = {str(name): float(value) for name, value in message["values"].items()}
+        given = shapes.origin(message["origin"])
+        shape = step is None, *sorted(values)
+        names_a_fold = False
+        if message["by_trainer"]:
+            if given[0] == CLAIMS["reported"]:
+                self._folds.on_training(given[1])
+        elif self._figures:
+            counters = [f"{name.rpartition('/')[2]} {x:.0f}" for name, x in values.items()]
+            names_a_fold = self._folds.on_text(", ".join([*counters, f"step {step}"]))
+        groups: dict[Origin, dict[str, float]] = {}
+        for name, value in values.items():
+            origin, reading = given, Reading(name, value)
+            if name in self._printed:
+                self._printed.remove(name)
+                self._journal.retract(name)
+                if name in self._figures:
+                    self._figures[name].forget_printed()
+            if name in self._figures and message["by_trainer"]:
+                self._figures[name].add(origin, value, None)
+            elif name in self._figures:
+                if self._figures[name].is_figure(reading, shape, origin[0], names_a_fold):
+                    continue
+                origin = self._origins[name, given[0]] = self._place(reading, origin, shape)
+            if self._has_room(name, origin):
+                self._direct.add(name)
+                groups.setdefault(origin, {})[name] = value
+        for origin, some in groups.items():
+            self._journal.report(step, some, origin, progress)
+
+    def _take_summary(self, message: dict[str, Any]) -> None:
+        given = shapes.origin(message["origin"])
+        groups: dict[Origin, dict[str, Any]] = {given: {}}
+        for name, pick in message["picks"].items():
+            origin = given if message["by_trainer"] else self._origins.get((name, given[0]), given)
+            groups.setdefault(origin, {})[name] = pick
+            if name in self._figures and isinstance(pick, float):
+                self._figures[name].keep(origin, pick)
+        for origin, picks in groups.items():
+            self._journal.take({**message, "picks": picks, "origin": origin})
+
+    def _place(self, reading: Reading, origin: Origin, shape: object) -> Origin:
+        """Adds to an objective's origin where in the script's course it came."""
+        claim, label, unit = origin
+        if self._is_untrained and claim > CLAIMS["baseline"]:
+            claim = CLAIMS["baseline" if claim >= CLAIMS["val"] else "other baseline"]
+            label = f"{label} before training"
+        self._folds.on_value()
+        origin = claim, " ".join(f"{self._folds.label} {label}".split()), unit
+        self._figures[reading.name].add(origin, reading.value, shape)
+        return origin
+
+    def _has_room(self, name: str, origin: Origin) -> bool:
+        if (name, origin) not in self._series:
+            most = MOST_SERIES * (2 if name in self._figures else 1)
+            is_too_long = len(name) > LONGEST_NAME and name not in self._figures
+            if len(self._series) >= most or is_too_long:
+                return False
+            self._series.add((name, origin))
+        return True
