@@ -32,9 +32,12 @@ def take_report(study: Study, trial: Trial, report: Report) -> list[Action]:
                 new, old = series.full_name(name, origin), series.full_name(name, known)
                 text = f"it gives `{new}`, and earlier trials gave only `{old}`"
                 trial.attempts[-1].fault = Fault("setup", f"{text}. Name one as the metric")
-        elif known.unit and origin.unit and known.unit != origin.unit:
-            text = f"{name} is printed in {known.unit} and in {origin.unit}. Print it in one unit"
+    if report.unit and report.unit != progress.unit:
+        if progress.unit:
+            text = f"a time is printed in {progress.unit} and in {report.unit}. Keep to one unit"
             trial.attempts[-1].fault = Fault("setup", text)
+        progress.unit = report.unit
+        actions.append(SaveStudy(study))
     return actions
 
 

@@ -340,3 +340,4 @@ class Progress(Struct):
     largest_for_good: int = 0
     max_size: int | None = None
     origins: dict[str, Origin] = {}  # for each objective, the best that any trial has had
+    unit: str = ""  # in which the first objective is printed, if it is a time

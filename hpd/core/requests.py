@@ -123,7 +123,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
         progress.halt = None
     actions = _reopen(state, study, now)
     if event.code:
-        progress.code, progress.origins = event.code, {}
+        progress.code, progress.origins, progress.unit = event.code, {}, ""
         text = "The code has changed, and from this retry on trials run it as it is now."
         add_note(study, Note(f"code {event.code.digest}", text))
     for trial in event.trials:

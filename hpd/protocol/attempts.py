@@ -104,7 +104,6 @@ class Origin(Struct, frozen=True, array_like=True):
 
     claim: int = CLAIMS["reported"]
     label: str = ""
-    unit: str = ""  # of a printed time
 
 
 class Report(_Tagged, frozen=True):
@@ -112,6 +111,7 @@ class Report(_Tagged, frozen=True):
     values: dict[str, float]
     origin: Origin = Origin()
     progress: float | None = None  # how far training has got, if its trainer says
+    unit: str = ""  # of an objective that is a printed time
 
 
 #: A value, which holds until its series' next report, or a rule for picking one.

@@ -20,8 +20,8 @@ class Origin(NamedTuple):
     kind: str = "reported"
     label: str = ""
 
-    def plain(self) -> tuple[int, str, str]:
-        return CLAIMS[self.kind], self.label, ""
+    def plain(self) -> tuple[int, str]:
+        return CLAIMS[self.kind], self.label
 
 
 _SCRIPT = Origin()

@@ -14,8 +14,9 @@ from hpd.protocol.messages import Answer, Envelope, Request, Submit
 from hpd.protocol.spec import FloatRange, Parameter, StudySpec, Submitter
 from hpd.trial import codec
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.printed import PrintedMetrics
+from hpd.trial.shim.reports import Reports
 from hpd.trial.shim.supervisor import GARBLED
+from tests.support.reading import entries_of
 
 SPEC = StudySpec("s", ["true"], parameters=[Parameter(("x",), FloatRange(0, 1))])
 SOUND = msgspec.msgpack.encode(Submit(SPEC, Submitter("/", {b"A": b"b"}, 0)))
@@ -52,9 +53,11 @@ def test_the_trials_codec_gives_a_value_or_a_value_error(data):
 
 
 messages = st.fixed_dictionaries(
-    {"type": st.sampled_from(["report", "checkpoint", "note", "usage", "stage", "exit"])}
+    {"type": st.sampled_from(["report", "summary", "checkpoint", "note", "usage", "stage", "exit"])}
     | dict.fromkeys(["step", "path", "topic", "text", "torch", "name"], odd)
-    | {"values": st.dictionaries(odd, odd, max_size=2) | anything}
+    | dict.fromkeys(["progress", "by_trainer", "is_restored"], odd)
+    | dict.fromkeys(["values", "picks"], st.dictionaries(odd, odd, max_size=2) | anything)
+    | {"origin": st.lists(odd, min_size=2, max_size=2) | anything}
 )
 
 
@@ -64,9 +67,10 @@ def test_whatever_a_trial_sends_leaves_its_journal_readable(tmp_path, sent):
     path = tmp_path / "journal"
     path.unlink(missing_ok=True)
     journal = Journal(str(path), ["loss"])
+    reports = Reports(journal, ["loss"])
     for message in sent:
         with contextlib.suppress(*GARBLED):
-            journal.take(message)
+            reports.take(message) or journal.take(message)
     journal.add("retract", name="the last")
     assert journal.flush(everything=True)
     os.close(journal.fd)
@@ -74,7 +78,8 @@ def test_whatever_a_trial_sends_leaves_its_journal_readable(tmp_path, sent):
     assert Retract("the last") in entries
 
 
-PIECES = [*'=:"{}[],.-e1 \r\né', "loss", "step", "9999", "nan", "inf", "tensor(", "\x1b["]
+PIECES = [*'=:"{}[],.-e1 \r\né', "loss", "step", "9999", "nan", "inf", "tensor(", "\x1b[", "/"]
+PIECES += ["fold ", "best ", "val ", "mean ", "(", "->", "k"]
 
 
 @settings(max_examples=400)
@@ -83,5 +88,6 @@ PIECES = [*'=:"{}[],.-e1 \r\né', "loss", "step", "9999", "nan", "inf", "tensor(
 )
 def test_the_printed_metric_reader_gives_only_named_numbers(runs):
     line = "".join(piece * times for piece, times in runs).encode()
-    for values in PrintedMetrics(["loss"]).feed(line + b"\n"):
-        assert {(type(name), type(value)) for name, value in values.items()} == {(str, float)}
+    for entry in entries_of([line], "loss"):
+        for name, value in getattr(entry, "values", {}).items():
+            assert (type(name), type(value)) == (str, float)

@@ -9,7 +9,8 @@ from hpd.trial.shim.printed import LONGEST_LINE, PrintedMetrics
 
 def read(*chunks, wanted=()):
     reader = PrintedMetrics(wanted)
-    return [values for chunk in (*chunks, b"\n") for values in reader.feed(chunk)]
+    lines = [line for chunk in (*chunks, b"\n") for line in reader.feed(chunk)]
+    return [{x.name: x.value for x in line.readings} for line in lines if line.readings]
 
 
 @pytest.mark.parametrize(

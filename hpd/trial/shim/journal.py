@@ -87,12 +87,13 @@ class Journal:
         values: dict[str, float],
         origin: Origin,
         progress: float | None = None,
+        unit: str = "",
     ) -> None:
         self.steps.on_report(step, values)
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")
-        fields = {"step": step, "origin": origin, "progress": progress}
+        fields = {"step": step, "origin": origin, "progress": progress, "unit": unit}
         if self._is_allowed() and not self._held:
             self._add_report(values, fields)
             return

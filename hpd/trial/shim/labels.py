@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from hpd.trial.facts import CLAIMS, QUALIFIED
 from hpd.trial.shim.printed import Line, Reading
 
-#: A claim, a label and a unit, as in the journal.
-Origin = tuple[int, str, str]
+#: A claim and a label, as in the journal.
+Origin = tuple[int, str]
 
 _SPLITS = (
     r"(?P<train>train(?:ing)?)|(?P<val>val|valid(?:ation|ating)?|dev)"
@@ -55,14 +55,15 @@ class Labels:
             return
         seen = set()
         for reading in line.readings:
-            for named, origin in self._origins(line, reading):
-                if (named.name, origin[:2]) not in seen:
-                    seen.add((named.name, origin[:2]))
-                    yield named, origin
+            name, origin = self._origin(line, reading)
+            if (name, origin) not in seen:
+                seen.add((name, origin))
+                yield reading._replace(name=name), origin
         if any(name in self._wanted for name, _ in seen):
             self._heading = ""
 
-    def _origins(self, line: Line, reading: Reading) -> Iterator[tuple[Reading, Origin]]:
+    def _origin(self, line: Line, reading: Reading) -> tuple[str, Origin]:
+        """With its name, which takes in the label if the objective's does, as `val loss`."""
         name, lead = reading.name, reading.before
         marks = [] if name.lower() in ("epoch", "step") else list(_SPLIT.finditer(lead))
         split = ""
@@ -78,12 +79,13 @@ class Labels:
         if name in self._wanted:
             split *= name == reading.name  # else it has become a part of the name
             split, word = self._refine(line, name, split, word, lead)
+        word = "running" if reading.is_running else word
         kind = f"{'best' * (word == 'best')} {split}".strip()
         claim = CLAIMS[kind] - QUALIFIED * (word not in ("", "best"))
         label = f"{word} {split}".strip()
         if name in self._wanted and _BASELINE.search(reading.before):
             claim, label = CLAIMS["baseline"], "before training"
-        yield reading._replace(name=name), (claim, label, reading.unit * (name in self._wanted))
+        return name, (claim, label)
 
     def _refine(self, line: Line, name: str, split: str, word: str, lead: str) -> tuple[str, str]:
         """An objective's label takes in a heading, and any word that makes it another metric."""

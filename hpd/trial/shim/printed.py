@@ -47,6 +47,7 @@ class Reading(NamedTuple):
     before: str = ""  # the text of its line that leads up to it
     margin: float = 0.0  # how far rounding may have moved it
     unit: str = ""  # if it is a time
+    is_running: bool = False  # it is the average so far, of a pass that is under way
 
 
 class Line(NamedTuple):
@@ -131,13 +132,12 @@ def _loose_reading(found: re.Match[str]) -> Reading | None:
             return None
         return _reading(found, number)._replace(value=int(number) / int(whole), margin=0.0)
     after = _SUCCESSOR.match(text, found.end())
-    if after and (after[1] or _AVERAGING.search(text)):
+    is_running = bool(after and after[2] and _AVERAGING.search(text))
+    if after and (after[1] or is_running):
         number = after[1] or after[2]
-    reading, unit = _reading(found, number), _TIME.match(text, found.end("number"))
-    scale = _MULTIPLES.get(found["unit"], 1)
-    return reading._replace(
-        value=reading.value * scale, margin=reading.margin * scale, unit=unit[1] if unit else ""
-    )
+    name, value, before, margin, *_ = _reading(found, number)
+    scale, unit = _MULTIPLES.get(found["unit"], 1), _TIME.match(text, found.end("number"))
+    return Reading(name, value * scale, before, margin * scale, unit[1] if unit else "", is_running)
 
 
 def _reading(found: re.Match[str], number: str) -> Reading:

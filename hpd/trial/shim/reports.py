@@ -50,7 +50,7 @@ class Reports:
 
     def take_line(self, line: Line) -> None:
         names_a_fold = self._folds.on_text(line.text)
-        step = None
+        step, unit = None, ""
         groups: dict[Origin, dict[str, float]] = {}
         for reading, origin in self._labels.read(line):
             name = reading.name
@@ -68,13 +68,14 @@ class Reports:
             if name not in self._direct and self._has_room(name, origin):
                 self._printed.add(name)
                 groups.setdefault(origin, {})[name] = reading.value
+                unit = reading.unit if self.wanted[:1] == [name] else unit
         for origin, values in groups.items():
-            self._journal.report(step, values, origin)
+            self._journal.report(step, values, origin, unit=unit)
 
     def finish(self) -> None:
         for name, figures in self._figures.items():
             for value in figures.summary():
-                self._journal.report(None, {name: value}, (CLAIMS["summary"], "summary", ""))
+                self._journal.report(None, {name: value}, (CLAIMS["summary"], "summary"))
 
     def _take_report(self, message: dict[str, Any]) -> None:
         step = None if message["step"] is None else shapes.whole(message["step"])
@@ -122,12 +123,12 @@ class Reports:
 
     def _place(self, reading: Reading, origin: Origin, shape: object) -> Origin:
         """Adds to an objective's origin where in the script's course it came."""
-        claim, label, unit = origin
+        claim, label = origin
         if self._is_untrained and claim > CLAIMS["baseline"]:
             claim = CLAIMS["baseline" if claim >= CLAIMS["val"] else "other baseline"]
             label = f"{label} before training"
         self._folds.on_value()
-        origin = claim, " ".join(f"{self._folds.label} {label}".split()), unit
+        origin = claim, " ".join(f"{self._folds.label} {label}".split())
         self._figures[reading.name].add(origin, reading.value, shape)
         return origin
 

@@ -40,9 +40,9 @@ def _each(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda values: [read(value) for value in values]
 
 
-def origin(given: Any) -> tuple[int, str, str]:
-    claim, label, unit = given
-    return whole(claim), str(label)[:100], str(unit)[:10]
+def origin(given: Any) -> tuple[int, str]:
+    claim, label = given
+    return whole(claim), str(label)[:100]
 
 
 def _picks(given: Any) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""Takes a trial's output through the shim's reader and the scheduler, with no processes."""
+
+import os
+import tempfile
+
+from hpd.core import actions, admission, events
+from hpd.core.scheduler import step
+from hpd.core.state import State
+from hpd.protocol import framing
+from hpd.protocol.attempts import Entry, Exit
+from hpd.protocol.machine import Cards, Machine
+from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
+from hpd.trial import codec
+from hpd.trial.logfile import LogWriter
+from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.output import Output
+
+
+def entries_of(chunks, metric):
+    """What a shim writes in its journal for this output."""
+    with tempfile.TemporaryDirectory() as folder:
+        journal = Journal(f"{folder}/journal", [metric])
+        output = Output(LogWriter(f"{folder}/log"), journal, [metric])
+        for chunk in chunks:
+            output.take(chunk, has_metrics=True)
+        output.finish()
+        journal.flush(everything=True)
+        output.close()
+        os.close(journal.fd)
+        with open(f"{folder}/journal", "rb") as file:
+            entries = [framing.decode(x, Entry) for x in codec.Unframer().feed(file.read())]
+    return [*entries, Exit(0, 0, None, b"", unheard=output.unheard())]
+
+
+def run_study(outputs, metric, goal="minimize", summary="last", **keys):
+    """A trial for each output, one after another. Gives the study and the trials that ran."""
+    state, launched, trials = State(), [], []
+
+    def post(event):
+        queue = [event]
+        for event in queue:
+            for action in step(state, event, 0):
+                if isinstance(action, actions.Suggest):
+                    queue.append(events.Suggested(action.study.id, {"x": action.number}))
+                elif isinstance(action, actions.Launch):
+                    launched.append(action.attempt)
+
+    post(events.Seen(Machine("n", 1, 2**40, Cards(absent="none"), 2**40), 0))
+    spec = StudySpec(
+        "s",
+        [],
+        objectives=[Objective(metric, goal, summary)],
+        parameters=[Parameter(("x",), FloatRange(0, 1))],
+        run_cap=len(outputs),
+        **keys,
+    )
+    post(events.Submitted(0, admission.accept(state, spec, 0)))
+    study = state.studies[0]
+    for attempt, output in zip(launched, outputs, strict=False):  # the first list grows
+        trials.append(study.running[attempt.trial])
+        for number, entry in enumerate(entries_of([output.encode()], metric)):
+            post(events.Journaled(attempt, number, entry))
+    return study, trials
+
+
+def result_of(output, metric, **options):
+    """The value of a trial that prints this, or else the reason why it fails."""
+    phase = run_study([output], metric, **options)[1][0].phase
+    return phase.values[0] if hasattr(phase, "values") else phase.reason
