@@ -27,7 +27,7 @@ def take_report(study: Study, trial: Trial, report: Report) -> list[Action]:
                 continue
             study.rungs = {}
             actions.append(DropRungs(study.id))
-            if progress.front and origin.claim != CLAIMS["summary"] and not progress.driver:
+            if progress.front and _is_lesser(known, origin) and not progress.driver:
                 progress.front = []
                 new, old = series.full_name(name, origin), series.full_name(name, known)
                 text = f"it gives `{new}`, and earlier trials gave only `{old}`"
@@ -114,15 +114,20 @@ def _objection(
         return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
     if len(rivals := series.rivals(trial.metrics, name)) > 1:
         return Failed(_ambiguity(trial, name, rivals), own_fault=False, cause="setup")
-    if usual and _is_second_best(found.origin, usual):
+    if usual and _is_lesser(found.origin, usual):
         wanted, given = series.full_name(name, usual), series.full_name(name, found.origin)
         return Failed(f"never reported {wanted}, only {given}", cause="no metric")
     return None
 
 
-def _is_second_best(origin: Origin, usual: Origin) -> bool:
-    """A trial without folds has no summary, and needs none."""
-    return usual.claim != CLAIMS["summary"] and series.tier(origin) < series.tier(usual)
+def _is_lesser(one: Origin, other: Origin) -> bool:
+    """Whether it is another quantity, and not just the same one by another route."""
+    if other.claim == CLAIMS["summary"]:  # a trial without folds has none, and needs none
+        return False
+    is_plainly_printed = one.claim in (CLAIMS[""], CLAIMS["val"]) and "test" not in one.label
+    if is_plainly_printed and other.claim >= CLAIMS["other"]:
+        return False
+    return series.tier(one) < series.tier(other)
 
 
 def _ambiguity(trial: Trial, name: str, rivals: list[Series]) -> str:

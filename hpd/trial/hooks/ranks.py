@@ -37,7 +37,7 @@ def _watch_rank_variables() -> None:
     def get_noting_rank(self: Any, name: Any) -> Any:
         if name in _RANK_VARIABLES:
             frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            while frame.f_back and frame.f_code.co_name in ("get", "getenv"):
                 frame = frame.f_back
             # A copy of all the variables names none. Libraries ask just to keep their logs quiet.
             if _names(frame.f_code.co_consts, name) and _is_the_scripts(frame):

@@ -1,0 +1,149 @@
+"""Hand-written loops: their folds, baselines, checkpoints, ranks and causes of failure."""
+
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+from hpd.core.records import Trial
+
+LOSS = {"name": "loss", "goal": "minimize"}
+
+
+def by_habit(bench, script, habits, status=0, **keys):
+    keys = {"method": "grid", "metric": LOSS, "max_concurrent": 1, **keys}
+    study = bench.submit(script, wait=True, status=status, parameters={"habit": habits}, **keys)
+    return study, {trial["params"]["habit"]: trial for trial in bench.trials(study)}
+
+
+def test_a_checkpoint_is_named_only_beside_the_value_that_its_model_scored(hpd):
+    script = """
+        import hpd
+        order, by, saved = hpd.params()["habit"].split()
+
+        def report(step):
+            loss = [0.5, 0.2, 0.4][step - 1]
+            print(f"loss={loss}") if by == "print" else hpd.report(step=step, loss=loss)
+
+        def save(step):
+            if str(step) in saved:
+                with hpd.checkpoint(step) as folder:
+                    (folder / "weights").touch()
+
+        for step in (1, 2, 3):
+            for action in (report, save) if order == "report" else (save, report):
+                action(step)
+    """
+    ways = [f"{order} {by}" for order in ("report", "save") for by in ("print", "call")]
+    habits = [f"{way} {saved}" for way in ways for saved in ("123", "12")]
+
+    def named(summary):
+        keys = {"metric": {**LOSS, "summary": summary}, "checkpoints": {"keep_best": "all"}}
+        _, trials = by_habit(hpd, script, habits, **keys)
+        return [x["checkpoint"] and Path(x["checkpoint"]).name for x in map(trials.get, habits)]
+
+    assert named("last") == ["step-3", None] * 4
+    assert named("best") == ["step-2"] * 8
+
+
+def test_folds_are_told_apart_by_their_splitter_their_heading_or_their_key(hpd):
+    script = """
+        import hpd
+        from sklearn.model_selection import KFold, train_test_split
+        habit, scores = hpd.params()["habit"], [0.9, 0.8, 0.4]
+        folds = KFold(3).split(range(9)) if habit.startswith("splitter") else range(3)
+        for at, _ in enumerate(folds):
+            train_test_split(range(9))
+            if habit == "heading":
+                print(f"Fold {at + 1} of 3")
+            for step, gap in enumerate([0.2, 0]):
+                key = {"fold": at} if habit == "key" else {}
+                hpd.report(step=step, loss=scores[at] + gap, **key)
+        if habit != "splitter alone":
+            hpd.report(loss=sum(scores) / 3)
+    """
+    study, trials = by_habit(hpd, script, ["splitter", "heading", "key", "splitter alone"], 1)
+    assert "loss came from 3 series" in study["reason"]
+    assert trials.pop("splitter alone")["state"] == "failed"
+    for trial in trials.values():
+        folds = [x for name, x in trial["metrics"].items() if name.startswith("loss [fold")]
+        assert (trial["value"], sorted(folds)) == (pytest.approx(0.7), [0.4, 0.8, 0.9])
+
+
+def test_no_trial_is_pruned_for_an_evaluation_before_its_first_step(hpd):
+    script = """
+        import hpd, torch
+        start, rate = hpd.params()["habit"]
+        w = torch.nn.Parameter(torch.tensor(float(start)))
+        optimizer = torch.optim.SGD([w], rate)
+        for _ in range(3):
+            hpd.report(loss=w.item() ** 2)
+            optimizer.zero_grad()
+            (w**2).backward()
+            optimizer.step()
+    """
+    rule = {"type": "asha", "min_iter": 1, "eta": 2}
+    keys = {"method": "grid", "metric": LOSS, "max_concurrent": 1, "early_terminate": rule}
+    trials = hpd.study(script, parameters={"habit": [[1, 0.1], [2, 0.5], [3, 0.1]]}, **keys)
+    assert [x["state"] for x in trials] == ["completed", "completed", "pruned"]
+    assert trials[1]["metrics"] == {"loss": 0, "loss [before training]": 4}
+
+
+def test_a_metric_that_only_another_rank_gives_stops_the_study_and_says_so(hpd):
+    script = """
+        import os
+        if os.environ["RANK"] == "1":
+            print("loss=0.5")
+    """
+    study, trials = by_habit(hpd, script, [1, 2, 3], 1, resources={"gpus": 0, "ranks": 2})
+    assert "rank 1 or a later one gave it, and only rank 0 is heard" in study["reason"]
+    assert len(trials) == 1
+
+
+def test_a_script_that_knows_nothing_of_ranks_does_its_job_once(bench):
+    bench.start("--simulate-gpus=2x24GiB")
+    script = """
+        import hpd, logging, os, subprocess
+        subprocess.run(["true"], env=os.environ.copy())
+        if hpd.params().get("habit") == "shares its work":
+            print("I am", os.getenv("LOCAL_RANK"))
+        print("loss", os.environ.get("WORLD_SIZE", 1))
+    """
+    study, trials = by_habit(bench, script, ["a", "b"], resources={"gpus": 2})
+    assert [(x["value"], len(x["attempts"])) for x in trials.values()] == [(1, 2), (1, 1)]
+    assert any("now run as one process" in note for note in study["notes"])
+
+    _, trials = by_habit(bench, script, ["shares its work"], resources={"gpus": 2})
+    assert trials["shares its work"]["value"] == 2
+
+    job = bench.json("submit", "--wait", "--gpus=2", "--", "python", "train.py", status=1)
+    assert "--ranks 1" in job["reason"]
+    assert len(bench.trials(job)[0]["attempts"]) == 1
+
+
+def test_only_a_failure_that_the_parameters_may_have_caused_counts_against_them(hpd):
+    script = """
+        import hpd, os, signal, socket
+        habit = hpd.params()["habit"]
+        if habit == "lost connection":
+            try:
+                with socket.socket() as unheard:
+                    unheard.bind(("127.0.0.1", 0))
+                    socket.create_connection(unheard.getsockname())
+            except OSError as error:
+                raise RuntimeError("could not fetch the data") from error
+        if habit == "killed":
+            os.kill(os.getpid(), signal.SIGTERM)
+        if habit == "bug":
+            raise ValueError("NaN is no size")
+        print("loss=nan" if habit == "nan" else "loss=1")
+    """
+    by_habit(hpd, script, ["fine", "lost connection", "killed", "bug", "nan"])
+    rows = hpd.query("SELECT record FROM trials WHERE state = 'failed' ORDER BY number")
+    phases = [msgpack.decode(record, type=Trial).phase for (record,) in rows]
+    assert [(x.cause, x.own_fault) for x in phases] == [
+        ("external", False),
+        ("external", False),
+        ("error", True),
+        ("diverged", True),
+    ]
