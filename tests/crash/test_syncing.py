@@ -11,6 +11,7 @@ SPY = r"""
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static void note(const char *what, int fd) {
@@ -23,6 +24,16 @@ static void note(const char *what, int fd) {
 #define WATCH(name, what) \
     int name(int fd) { note(what, fd); return ((int (*)(int))dlsym(RTLD_NEXT, #name))(fd); }
 WATCH(fsync, "synced") WATCH(fdatasync, "synced") WATCH(syncfs, "all")
+
+int rename(const char *from, const char *to) {
+    int result = ((int (*)(const char *, const char *))dlsym(RTLD_NEXT, "rename"))(from, to);
+    if (strstr(to, "/checkpoints/")) {
+        FILE *log = fopen(getenv("SPY_LOG"), "a");
+        fprintf(log, "named %s\n", to);
+        fclose(log);
+    }
+    return result;
+}
 """
 
 
@@ -86,9 +97,13 @@ def test_a_checkpoint_is_synced_before_its_block_returns(bench, events):
         print("counted", file=open("events", "a"), flush=True)
         """
     )
-    before = events()[: events().index("counted")]
-    assert any(line.endswith("/new/weights") for line in before)
-    assert before[-1] == f"synced {trial['dir']}/checkpoints"
+    # The daemon commits the news of the checkpoint while the script goes on, so its syncs may
+    # fall anywhere among these.
+    seen, folder = events(), f"{trial['dir']}/checkpoints"
+    named, counted = seen.index(f"named {folder}/step-1"), seen.index("counted")
+    for part in ("/new/weights", "/new"):
+        assert any(line.endswith(part) for line in seen[:named])
+    assert f"synced {folder}" in seen[named:counted]
 
 
 def test_with_no_daemon_the_shim_syncs_the_exit(bench, events):
