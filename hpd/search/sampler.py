@@ -19,16 +19,30 @@ from optuna.distributions import (
 )
 from optuna.trial import FrozenTrial, TrialState
 
-from hpd.protocol.spec import Choice, Constant, Domain, FloatRange, IntRange, StudySpec
+from hpd.protocol.spec import (
+    Beta,
+    Choice,
+    Constant,
+    Domain,
+    FloatRange,
+    IntRange,
+    Method,
+    Normal,
+    StudySpec,
+)
 from hpd.search import draws, recall
 from hpd.search.messages import Past, Suggestion
+
+#: `gp` and `cmaes` try the very ends of a range, and a normal distribution has none. So they leave
+#: out this share of a distribution on each side, which ends a normal one at 2.6 sigma.
+_TAIL = 0.005
 
 
 class Search:
     def __init__(self, spec: StudySpec, memo: bytes) -> None:
         self._spec = spec
         self._space = {
-            str(position): _distribution(parameter.domain)
+            str(position): _distribution(parameter.domain, spec.method)
             for position, parameter in enumerate(spec.parameters)
             if not isinstance(parameter.domain, Constant)
         }
@@ -90,6 +104,9 @@ class Search:
     def _add(self, study: optuna.Study, past: Past) -> None:
         memo = json.loads(past.memo)
         self._places[past.number] = len(self._places)
+        for name, bounds in self._space.items():
+            if isinstance(bounds, FloatDistribution):  # older versions drew from the tails too
+                memo["params"][name] = min(max(memo["params"][name], bounds.low), bounds.high)
         study.add_trial(
             optuna.trial.create_trial(
                 state=TrialState.RUNNING,
@@ -105,12 +122,14 @@ class Search:
         trial = self._id_of(past.number)
         # Optuna ignores a failed trial, and so would go on proposing its neighbours.
         values = self._worst if past.failed else past.values
-        state = TrialState.COMPLETE if values else TrialState.FAIL
         if past.reached and (last := past.reached.get(self._spec.objectives[0].name)):
             self._storage.set_trial_intermediate_value(trial, *last)
-            # Only TPE learns from a pruned trial. To the rest it is as good as it had got.
-            state = TrialState.PRUNED if self._spec.method == "bayes" else TrialState.COMPLETE
             values = self._worst if math.isnan(last[1]) else [last[1]]
+        state = TrialState.COMPLETE if values else TrialState.FAIL
+        # TPE ranks every completed trial above the pruned ones, and those by how far they got, so a
+        # failure is a pruned trial that got nowhere. The other samplers ignore pruned trials.
+        if values and not past.values and self._spec.method == "bayes" and len(values) == 1:
+            state = TrialState.PRUNED
         self._storage.set_trial_state_values(trial, state, values or None)
 
     def _id_of(self, number: int) -> int:
@@ -125,7 +144,9 @@ class Search:
             case "gp":
                 return samplers.GPSampler(seed=seed)
             case "cmaes":
-                return samplers.CmaEsSampler(seed=seed)
+                # CMA-ES searches only ranges, and by default draws from lists at random.
+                for_lists = _Tpe(seed, self._lasting)
+                return samplers.CmaEsSampler(seed=seed, independent_sampler=for_lists)
             case "qmc":
                 # One sequence for the whole study, so its seed stays the same.
                 return samplers.QMCSampler(
@@ -136,7 +157,7 @@ class Search:
             case "nsga2":
                 # With Optuna's population of 50, a short study would never get past random.
                 population = min(max((spec.run_cap or 250) // 5, 4), 50)
-                return samplers.NSGAIISampler(seed=seed, population_size=population)
+                return NSGAIISampler(seed=seed, population_size=population)
         return samplers.RandomSampler(seed)
 
 
@@ -153,11 +174,22 @@ class _Tpe(samplers.TPESampler):
         return self._lasting.infer_relative_search_space(study, trial)
 
 
+class NSGAIISampler(samplers.NSGAIISampler):
+    """Allows for a parent that has been retried since it was chosen, and so has no values.
+
+    It keeps Optuna's name, under which its notes are stored.
+    """
+
+    def get_parent_population(self, study: optuna.Study, generation: int) -> list[FrozenTrial]:
+        parents = [x for x in super().get_parent_population(study, generation) if x.values]
+        return parents if len(parents) > 1 else []  # a crossover takes two
+
+
 def _seed(spec: StudySpec, number: int) -> int:
     return int(np.random.SeedSequence([(spec.seed or 0) % 2**64, number]).generate_state(1)[0])
 
 
-def _distribution(domain: Domain) -> BaseDistribution:
+def _distribution(domain: Domain, method: Method) -> BaseDistribution:
     match domain:
         case Choice(weights=None):
             # By position, since Optuna takes only scalars, and can't tell 1 from True.
@@ -166,4 +198,6 @@ def _distribution(domain: Domain) -> BaseDistribution:
             return IntDistribution(domain.low, domain.high, log=domain.log)
         case FloatRange():
             return FloatDistribution(domain.low, domain.high, log=domain.log)
+        case Normal() | Beta() if method in ("gp", "cmaes"):
+            return FloatDistribution(_TAIL, 1 - _TAIL)
     return FloatDistribution(0, 1)

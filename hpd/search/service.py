@@ -111,7 +111,7 @@ class _Worker:
             return
         if trial.number not in copy.running:
             copy.stale = True  # a retry, and Optuna cannot reopen a trial
-        elif (past := _past(trial)).over:
+        elif (past := past_of(trial)).over:
             copy.running.remove(trial.number)
             copy.news.append(past)
 
@@ -170,7 +170,7 @@ class _Worker:
             copy = self._copies[study.id] = _Copy()
             await self._send(Open(study.id, study.spec, study.progress.memo))
         if copy.known < number:
-            page = [_past(trial) for trial in self._history(study.id, copy.known)]
+            page = [past_of(trial) for trial in self._history(study.id, copy.known)]
             copy.known += len(page)
             copy.running |= {past.number for past in page if not past.over}
             await self._send(Learn(study.id, page))
@@ -194,7 +194,7 @@ class _Worker:
             await self._process.stdin.send(b"".join(map(framing.encode, messages)))
 
 
-def _past(trial: Trial) -> Past:
+def past_of(trial: Trial) -> Past:
     phase = trial.phase
     return Past(
         trial.number,
