@@ -4,33 +4,22 @@ A decision depends only on what is stored, so a restart changes none.
 """
 
 import math
+from bisect import bisect_right
+from itertools import accumulate
 
-from hpd.core.actions import Action, Judge, SaveRung
+from hpd.core.actions import Action, Judge
 from hpd.core.records import Running, Series, Trial
+from hpd.core.rungs import Rungs, is_sampled
 from hpd.core.state import Study
 from hpd.protocol.attempts import Report
 from hpd.protocol.spec import EarlyTerminate, Objective
 
-#: Trials that are remembered at each rung. The median rule has many rungs.
-_MOST_KEPT, _MOST_KEPT_FOR_MEDIAN = 500, 100
-_EVERY_REPORT_UNTIL = 32
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def cost(objective: Objective, value: float) -> float:
     """Lower is better."""
-    return math.inf if math.isnan(value) else value * (1 if objective.goal == "minimize" else -1)
-
-
-def is_rung(rule: EarlyTerminate, trial: int, count: int) -> bool:
-    if rule.type != "median":
-        return count in rule.rungs[trial % rule.brackets :]
-    # Later on, 16 times as the count doubles.
-    gap = 1 if count <= _EVERY_REPORT_UNTIL else 2 ** (count.bit_length() - 5)
-    return count == rule.min_iter or (count > rule.min_iter and count % gap == 0)
-
-
-def rung_name(rule: EarlyTerminate, trial: int, count: int) -> str:
-    return f"{trial % rule.brackets} {count}"
+    return math.inf if math.isnan(value) else _signed(objective, value)
 
 
 def judge(study: Study, trial: Trial, report: Report) -> list[Action]:
@@ -39,45 +28,100 @@ def judge(study: Study, trial: Trial, report: Report) -> list[Action]:
     assert rule is not None
     assert objective is not None
     attempt, series = trial.attempts[-1], trial.metrics[objective.name]
-    if trial.phase != Running() or not is_rung(rule, trial.number, series.count):
+    if trial.phase != Running():
         return []
     passed = trial.resume.metrics.get(objective.name) if trial.resume and attempt.number else None
     if passed and not attempt.resumed and series.count <= passed.count:
         return []  # a baseline, before it resumes
-    attempt.pruned_for = objection(study, trial, series)
-    save = SaveRung(study, rung_name(rule, trial.number, series.count))
-    if attempt.pruned_for is None:
-        return [save]
+    count, bracket = series.count, bracket_of(rule, trial.number)
+    rungs, rung = Rungs(study, trial.number, bracket), _rung_for(rule, bracket, count)
+    if rule.type == "median" and count < rule.min_iter:
+        if count == rule.min_iter - 1:
+            rungs.keep_warm_up(series.total)
+        return rungs.saves
+    # Between its own rungs, a trial may be at the progress of another trial's.
+    if rung == count or (report.progress is not None and is_sampled(count)):
+        rungs.enter(count, cost(objective, _entry(rule, series, rungs)), report.progress)
+    if rung is None or (standing := _objection(rule, objective, series, rungs, rung)) is None:
+        return rungs.saves
+    rungs.keep_stop(report.progress)
+    attempt.pruned_for = f"stopped by {rule.type} at report {count}: {standing}"
     trial.phase = Running("prune")
-    return [save, Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
+    return [*rungs.saves, Judge(trial.attempt_id, attempt.lease.node, is_pruned=True)]
 
 
-def objection(study: Study, trial: Trial, series: Series) -> str | None:
-    """Enters the trial at the rung that it has reached, and says why it stops there, if it does."""
-    rule, objective = study.spec.early_terminate, study.spec.yardstick
-    assert rule is not None
-    assert objective is not None
-    last = cost(objective, series.last)
-    best = min(cost(objective, series.low), cost(objective, series.high))
-    rung = study.rungs.setdefault(rung_name(rule, trial.number, series.count), {})
-    rung.pop(trial.number, None)
-    others = sorted(rung.values())
+def bracket_of(rule: EarlyTerminate, trial: int) -> int:
+    """Ray draws each bracket e times as often as the next. This deals them in those shares."""
+    edges = list(accumulate(math.exp(-bracket) for bracket in range(rule.brackets)))
+    return bisect_right(edges, trial * _GOLDEN % 1 * edges[-1])
+
+
+def _rung_for(rule: EarlyTerminate, bracket: int, count: int) -> int | None:
+    """The rung at which a trial is compared when it makes this report, if any."""
     if rule.type == "median":
-        rung[trial.number] = cost(objective, series.total / series.count)
-        trails = len(others) >= rule.least_others and best > _median(others)
-        standing = f"its best is behind the median of {len(others)} other trials' means"
+        return count if count == rule.min_iter or is_sampled(count) else None
+    reached = [rung for rung in rule.rungs[bracket:] if rung <= count]
+    # W&B goes on comparing a trial at its last rung, as other trials arrive there.
+    if count in reached or (rule.type == "hyperband" and is_sampled(count)):
+        return max(reached, default=None)
+    return None
+
+
+def _entry(rule: EarlyTerminate, series: Series, rungs: Rungs) -> float:
+    """What other trials are compared with: the latest value, or the mean from `min_iter` on."""
+    if rule.type != "median":
+        return series.last
+    if (warm_up := rungs.warm_up()) is None:
+        return series.total / series.count
+    return (series.total - warm_up) / (series.count - rule.min_iter + 1)
+
+
+def _objection(
+    rule: EarlyTerminate, objective: Objective, series: Series, rungs: Rungs, rung: int
+) -> str | None:
+    """Why the trial stops, if it does."""
+    own, others = rungs.costs_at(rung)
+    if own is None:
+        return None  # so many have come since that the rung has forgotten it
+    if rule.type != "asha" or rule.by_percentile:
+        others = [x for x in others if math.isfinite(x)]  # as W&B and Ray do
+    by_best = rule.type == "median" or (rule.type == "hyperband" and not rule.strict)
+    if by_best:
+        own = min(cost(objective, series.low), cost(objective, series.high))
+    value = _signed(objective, own) if math.isfinite(own) else math.nan
+    subject = f"{'its best ' * by_best}{objective.name} {value:.5g}"
+    if rule.type == "median":
+        if len(others) < rule.least_others or not _is_worse(own, median := _quantile(others, 0.5)):
+            return None
+        shown = f"{_signed(objective, median):.5g}"
+        return f"{subject} is worse than {shown}, the median of {len(others)} other trials' means"
+    ahead, total = sum(other < own for other in others), len(others) + 1
+    if rule.type == "hyperband":
+        trails = ahead > int(1 / rule.eta * total)
+    elif rule.by_percentile:
+        trails = bool(others) and _is_worse(own, _quantile(others, 1 / rule.eta))
     else:
-        own = rung[trial.number] = best if rule.type == "hyperband" and not rule.strict else last
-        ahead = sum(other < own for other in others)
-        trails = ahead >= max(int(len(rung) / rule.eta), 1)
-        standing = f"it is behind {ahead} of the {len(others)} other trials that got there"
-    if len(rung) > (_MOST_KEPT_FOR_MEDIAN if rule.type == "median" else _MOST_KEPT):
-        del rung[next(iter(rung))]
-    where = f"at report {series.count} of {objective.name} ({series.last:.5g})"
-    return f"stopped by {rule.type} {where}: {standing}" if trails else None
+        trails = ahead >= max(int(total / rule.eta), 1)
+    where = f" at report {rung}" * (rung != series.count)
+    return f"{subject} ranks {_ordinal(ahead + 1)} of {total}{where}" if trails else None
 
 
-def _median(ordered: list[float]) -> float:
-    """Importing `statistics` would slow the daemon's start."""
-    middle = len(ordered) // 2
-    return ordered[middle] if len(ordered) % 2 else (ordered[middle - 1] + ordered[middle]) / 2
+def _signed(objective: Objective, value: float) -> float:
+    return value if objective.goal == "minimize" else -value
+
+
+def _is_worse(own: float, limit: float) -> bool:
+    """Rounding in a mean must not break a tie."""
+    return own > limit and not math.isclose(own, limit, rel_tol=1e-12)
+
+
+def _quantile(ordered: list[float], share: float) -> float:
+    """Interpolated, as NumPy's is."""
+    position = share * (len(ordered) - 1)
+    below, above = ordered[math.floor(position)], ordered[math.ceil(position)]
+    return below + (above - below) * (position % 1)
+
+
+def _ordinal(number: int) -> str:
+    last = 0 if 11 <= number % 100 <= 13 else number % 10
+    return f"{number}{ {1: 'st', 2: 'nd', 3: 'rd'}.get(last, 'th') }"

@@ -82,9 +82,10 @@ class EarlyTerminate(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     min_iter: int  # no trial is judged before this report; the median rule judges each from here
     rungs: tuple[int, ...] = ()  # ascending from min_iter; none for the median rule
     eta: float = 3.0  # at each rung, about the best 1 in eta go on
-    strict: bool = False
-    brackets: int = 1  # trial k passes over the first k % brackets rungs
+    strict: bool = False  # hyperband goes by a trial's value at the rung, and not by its best
+    brackets: int = 1  # a trial in bracket k passes over the first k rungs
     least_others: int = 3  # for the median rule
+    by_percentile: bool = False  # asha cuts where Ray's does: at a percentile of the others
 
 
 class Pbt(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

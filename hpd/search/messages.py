@@ -13,7 +13,8 @@ class Past(Struct):
     over: bool
     values: list[float] | None  # None unless it completed
     failed: bool = False  # and not for any fault of the machine or the scheduler
-    reached: dict[str, tuple[int, float]] | None = None  # if pruned: each metric's count and last
+    # If it was pruned: its progress, or else its number of reports, and its last value.
+    reached: tuple[float, float] | None = None
 
 
 class Open(Struct, tag=True):

@@ -29,15 +29,14 @@ def horizon(known: int) -> int:
 
 
 def forgotten(spec: StudySpec, trials: Iterable[Past], known: int) -> set[int]:
-    objective, first = spec.objectives[0], horizon(known)
-    sign = 1 if objective.goal == "minimize" else -1
+    first, sign = horizon(known), 1 if spec.objectives[0].goal == "minimize" else -1
 
     def standing(past: Past) -> tuple[float, ...]:
         """As TPE ranks them: a pruned trial after every completed one, and by how far it got."""
         if past.values:
             return 0, sign * past.values[0], past.number
-        count, last = (past.reached or {}).get(objective.name, (0, math.nan))
-        return 1, -count, math.inf if math.isnan(last) else sign * last, past.number
+        progress, last = past.reached or (0, math.nan)
+        return 1, -progress, math.inf if math.isnan(last) else sign * last, past.number
 
     old = [past for past in trials if past.over and past.number < first]
     best = heapq.nsmallest(BEST, old, key=standing)

@@ -6,6 +6,7 @@ rebuilt after a restart goes on exactly as it would have, and does not repeat it
 
 import json
 import math
+from typing import cast
 
 import numpy as np
 import optuna
@@ -122,9 +123,11 @@ class Search:
         trial = self._id_of(past.number)
         # Optuna ignores a failed trial, and so would go on proposing its neighbours.
         values = self._worst if past.failed else past.values
-        if past.reached and (last := past.reached.get(self._spec.objectives[0].name)):
-            self._storage.set_trial_intermediate_value(trial, *last)
-            values = self._worst if math.isnan(last[1]) else [last[1]]
+        if past.reached:
+            progress, last = past.reached
+            # Optuna only sorts by a step, so it need not be whole.
+            self._storage.set_trial_intermediate_value(trial, cast(int, progress), last)
+            values = self._worst if math.isnan(last) else [last]
         state = TrialState.COMPLETE if values else TrialState.FAIL
         # TPE ranks every completed trial above the pruned ones, and those by how far they got, so a
         # failure is a pruned trial that got nowhere. The other samplers ignore pruned trials.

@@ -14,6 +14,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from hpd.core.admission import varies
 from hpd.core.events import SamplerFailed, Suggested
 from hpd.core.records import Completed, Failed, Pruned, Running, Trial, Waiting
+from hpd.core.rungs import stopped_at
 from hpd.core.state import Study
 from hpd.protocol import framing, streams
 from hpd.protocol.space import grid_point
@@ -93,7 +94,7 @@ class _Copy:
     def __init__(self) -> None:
         self.known = 0
         self.running: set[int] = set()
-        self.news: list[Past] = []
+        self.news: list[Trial] = []
         self.stale = False
 
 
@@ -111,9 +112,9 @@ class _Worker:
             return
         if trial.number not in copy.running:
             copy.stale = True  # a retry, and Optuna cannot reopen a trial
-        elif (past := past_of(trial)).over:
+        elif _is_over(trial):
             copy.running.remove(trial.number)
-            copy.news.append(past)
+            copy.news.append(trial)
 
     async def warm_up(self) -> None:
         if self._process is None and not self._lock.locked():
@@ -127,7 +128,7 @@ class _Worker:
             async with self._lock:  # for one page of history at a time, so others get their turns
                 try:
                     if await self._catch_up(study, number):
-                        return await self._ask(study.id)
+                        return await self._ask(study)
                 except (*streams.GONE, anyio.ClosedResourceError, ValueError) as error:
                     log.warning("the sampler's process went away: %r", error)
                     deaths += 1
@@ -170,16 +171,16 @@ class _Worker:
             copy = self._copies[study.id] = _Copy()
             await self._send(Open(study.id, study.spec, study.progress.memo))
         if copy.known < number:
-            page = [past_of(trial) for trial in self._history(study.id, copy.known)]
+            page = [past_of(study, trial) for trial in self._history(study.id, copy.known)]
             copy.known += len(page)
             copy.running |= {past.number for past in page if not past.over}
             await self._send(Learn(study.id, page))
         return copy.known == number
 
-    async def _ask(self, study: int) -> Suggestion | Failure:
-        copy = self._copies[study]
-        news, copy.news = copy.news, []
-        await self._send(Learn(study, news), Ask(study))
+    async def _ask(self, study: Study) -> Suggestion | Failure:
+        copy = self._copies[study.id]
+        news, copy.news = [past_of(study, trial) for trial in copy.news], []
+        await self._send(Learn(study.id, news), Ask(study.id))
         assert self._process is not None
         assert self._process.stdout is not None
         answer: Suggestion | Failure = await streams.receive(
@@ -194,15 +195,19 @@ class _Worker:
             await self._process.stdin.send(b"".join(map(framing.encode, messages)))
 
 
-def past_of(trial: Trial) -> Past:
-    phase = trial.phase
+def past_of(study: Study, trial: Trial) -> Past:
+    phase, reached = trial.phase, None
+    if isinstance(phase, Pruned) and (series := trial.metrics.get(study.spec.objectives[0].name)):
+        reached = stopped_at(study, trial.number) or series.count, series.last
     return Past(
         trial.number,
         trial.memo,
-        over=not isinstance(phase, Waiting | Running),
+        over=_is_over(trial),
         values=phase.values if isinstance(phase, Completed) else None,
         failed=isinstance(phase, Failed) and phase.own_fault,
-        reached={name: (x.count, x.last) for name, x in trial.metrics.items()}
-        if isinstance(phase, Pruned)
-        else None,
+        reached=reached,
     )
+
+
+def _is_over(trial: Trial) -> bool:
+    return not isinstance(trial.phase, Waiting | Running)

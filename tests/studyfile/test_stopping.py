@@ -16,7 +16,8 @@ HEAD = "command: x\nmetric: loss\nearly_terminate: "
         ("{type: hyperband, max_iter: 27, s: 2}", (3, 9)),
         ("{type: hyperband, max_iter: 10, s: 5, eta: 2}", (1, 2, 5)),
         ("{type: hyperband, min_iter: 2, max_iter: 18}", (2, 6)),
-        ("{type: hyperband, min_iter: 2, max_iter: 27, s: 3}", (3, 9)),
+        ("{type: hyperband, min_iter: 2, max_iter: 27, s: 3}", (1, 3, 9)),
+        ("{type: asha, min_iter: 2, max_iter: 27, s: 3}", (3, 9)),
         ("{type: asha, min_iter: 2, eta: 4}", (2, 8, 32, 128)),
         ("{type: asha, eta: 1e300}", (1,)),
         ("asha", (1, 3, 9, 27)),
@@ -32,8 +33,8 @@ def test_rungs_are_counted_up_from_min_iter_or_down_from_max_iter(read, text, ru
     [
         ("{type: median, min_iter: 5}", EarlyTerminate("median", 5)),
         (
-            "{type: hyperband, max_iter: 8, s: 1, eta: 2, strict: true}",
-            EarlyTerminate("hyperband", 4, (4,), 2.0, True),
+            "{type: hyperband, max_iter: 8, s: 1, eta: 2}",
+            EarlyTerminate("hyperband", 4, (4,), 2.0, strict=True),
         ),
         ("off", None),
     ],

@@ -31,7 +31,7 @@ def endings(trials):
     ("rule", "expected"),
     [
         (ASHA, ["completed", 2, "completed", 2, 4, "completed"]),
-        ({"type": "hyperband", "min_iter": 3}, ["completed", 3, "completed", 3, 3, "completed"]),
+        ({"type": "hyperband", "min_iter": 3}, ["completed", 3] * 2 + ["completed"] * 2),
         ({"type": "median", "min_iter": 4}, ["completed"] * 3 + [4, "completed", "completed"]),
     ],
     ids=["asha", "hyperband", "median"],

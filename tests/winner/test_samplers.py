@@ -5,7 +5,8 @@ import statistics
 
 import pytest
 
-from hpd.core.records import Cancelled, Completed, Failed, Trial, Waiting
+from hpd.core.records import Cancelled, Completed, Failed, Progress, Trial, Waiting
+from hpd.core.state import Study
 from hpd.protocol.spec import Beta, Choice, FloatRange, Normal, Objective, Parameter, StudySpec
 from hpd.search import service
 from hpd.search.messages import Past
@@ -18,6 +19,10 @@ UNIT = FloatRange(0.0, 1.0)
 def spec_of(method, seed=0, metrics=("loss",), run_cap=None, **domains):
     space = [Parameter((name,), domain) for name, domain in domains.items()]
     return StudySpec("s", [], method, [*map(Objective, metrics)], space, run_cap, seed)
+
+
+def past_of(spec, trial):
+    return service.past_of(Study(0, spec, Progress(0, None)), trial)
 
 
 def search_with(spec, trials, outcome):
@@ -37,19 +42,21 @@ def test_bayes_avoids_crashes_though_nearly_every_other_trial_is_pruned(seed):
         if x > 0.7:
             return {"failed": True}
         losses.append((x - 0.3) ** 2 + (y - 0.5) ** 2)
-        return {"reached": {"loss": (1, losses[-1])}} if losses[1:] else {"values": losses[:]}
+        return {"reached": (1, losses[-1])} if losses[1:] else {"values": losses[:]}
 
     drawn = search_with(spec_of("bayes", seed, x=UNIT, y=UNIT), 80, outcome)
     assert sum(params["x"] > 0.7 for params in drawn[20:]) <= 6  # by chance, 18 would
 
 
 def test_a_failure_that_is_not_the_trials_own_teaches_no_more_than_a_cancellation():
+    spec = spec_of("bayes", x=UNIT)
+
     def next_after(ending):
-        search = Search(spec_of("bayes", x=UNIT), b"")
+        search = Search(spec, b"")
         for number in range(30):
             x = search.suggest().params["x"]
             phase = ending if number % 2 else Completed([x])
-            search.learn(service.past_of(Trial(0, number, {}, phase=phase)))
+            search.learn(past_of(spec, Trial(0, number, {}, phase=phase)))
         return search.suggest().params
 
     assert next_after(Failed("lost", own_fault=False)) == next_after(Cancelled())
@@ -68,12 +75,12 @@ def test_a_search_goes_on_after_its_failures_are_retried(method, survivors, retr
         is_sound = number < survivors or number >= 6
         phase = Completed([drawn.params["x"]] * len(metrics)) if is_sound else Failed("crashed")
         trials.append(Trial(0, number, drawn.params, drawn.trial_memo, phase))
-        search.learn(service.past_of(trials[-1]))
+        search.learn(past_of(spec, trials[-1]))
         if number == 5:  # a retry has the search built again
             search = Search(spec, drawn.study_memo)
             for trial in trials:
                 trial.phase = retry if trial.state == "failed" else trial.phase
-                search.learn(service.past_of(trial))
+                search.learn(past_of(spec, trial))
     assert len({trial.params["x"] for trial in trials[6:]}) > 1
 
 

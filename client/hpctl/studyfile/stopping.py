@@ -1,7 +1,8 @@
 """Reads `early_terminate`, and works out the rungs at which trials are compared."""
 
 from collections.abc import Sequence
-from decimal import Decimal
+from itertools import accumulate, repeat
+from operator import mul, truediv
 from typing import cast, get_args
 
 from hpctl.studyfile.keys import Keys, one_of
@@ -56,21 +57,25 @@ def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTe
     eta = keys["eta"].number() if "eta" in keys else 3
     if eta <= 1:
         raise keys["eta"].expected("a number above 1: at each rung, 1 in eta trials goes on")
-    rungs = _rungs(keys, counts, Decimal(repr(eta)))
-    strict = "strict" in keys and keys["strict"].switch()
+    if rule == "hyperband" and counts.keys() == {"min_iter", "max_iter", "s"}:
+        del counts["min_iter"]
+        keys["min_iter"].note("ignored, as in W&B, since `max_iter` and `s` place the rungs.")
+    rungs = _rungs(keys, counts, float(eta))
+    strict = keys["strict"].switch() if "strict" in keys else rule == "hyperband"
     return EarlyTerminate(rule, rungs[0], rungs, float(eta), strict)
 
 
-def _rungs(keys: dict[str, Node], counts: dict[str, int], eta: Decimal) -> tuple[int, ...]:
+def _rungs(keys: dict[str, Node], counts: dict[str, int], eta: float) -> tuple[int, ...]:
+    """Step by step and in floats, which rounds as W&B does."""
     first, last = counts.get("min_iter", 1), counts.get("max_iter", _MOST_REPORTS + 1)
     if "s" in keys:
         if "max_iter" not in keys:
             raise keys["s"].refusal(
                 "this counts rungs down from `max_iter`. Add it, or remove `s`."
             )
-        points = [last / eta**k for k in range(1, counts["s"] + 1)]
+        points = accumulate(repeat(eta, counts["s"]), truediv, initial=float(last))
     else:
-        points = [first * eta**k for k in range(_MOST_RUNGS)]
+        points = accumulate(repeat(eta, _MOST_RUNGS - 1), mul, initial=float(first))
     rungs = sorted({int(point) for point in points if first <= point < last})
     if not rungs:
         raise keys["max_iter"].refusal(

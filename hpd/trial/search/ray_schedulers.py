@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -59,30 +60,41 @@ class Schedule:
             refuse(f"time_attr={clock!r}", 'Give "training_iteration"')
 
         def count(value: float) -> int:
-            return max(int(value), 1) if clock == "training_iteration" else 1
+            return max(math.ceil(value), 1) if clock == "training_iteration" else 1
 
         if kind == "MedianStoppingRule":
-            rule = {"type": "median", "min_iter": count(scheduler._grace_period)}
-            self.policy["early_terminate"] = {
-                **rule,
-                "least_others": max(scheduler._min_samples_required, 1),
-            }
+            if scheduler._hard_stop:  # without it, Ray only puts a trial off until the others end
+                self.policy["early_terminate"] = {
+                    "type": "median",
+                    "min_iter": count(scheduler._grace_period),
+                    "least_others": max(scheduler._min_samples_required, 1),
+                }
         elif kind == "PopulationBasedTraining":
             self._read_pbt(scheduler, count(scheduler._perturbation_interval), total)
         else:
-            eta = float(scheduler._reduction_factor)
-            rungs = {count(at) for at, _ in scheduler._brackets[0]._rungs if at < scheduler._max_t}
-            if clock == "training_iteration":
-                self.most_evaluations = scheduler._max_t
-            else:
-                rungs = {int(eta**k) for k in range(len(rungs))}
-            self.policy["early_terminate"] = {
-                "type": "asha",
-                "min_iter": min(rungs, default=1),
-                "rungs": sorted(rungs),
-                "eta": eta,
-                "brackets": len(scheduler._brackets),
-            }
+            self._read_asha(scheduler, clock == "training_iteration")
+
+    def _read_asha(self, scheduler: Any, counts_evaluations: bool) -> None:
+        eta, stops_last = float(scheduler._reduction_factor), scheduler._stop_last_trials
+        milestones = sorted(at for at, _ in scheduler._brackets[0]._rungs)
+        if not counts_evaluations:
+            milestones = [eta**k for k in range(len(milestones))]
+        elif stops_last:
+            self.most_evaluations = scheduler._max_t
+        rungs = [0]
+        for at in milestones:
+            # Ray takes one milestone at each report. It makes up for those that it has passed
+            # over at the next reports, but only with stop_last_trials.
+            rungs.append(max(math.ceil(at), rungs[-1] + bool(stops_last)))
+        rungs = sorted({rung for rung in rungs if 0 < rung < self.most_evaluations})
+        self.policy["early_terminate"] = {
+            "type": "asha",
+            "min_iter": min(rungs, default=1),
+            "rungs": rungs,
+            "eta": eta,
+            "brackets": len(scheduler._brackets),
+            "by_percentile": True,
+        }
 
     def _read_pbt(self, scheduler: Any, interval: int, total: int | None) -> None:
         if scheduler._custom_explore_fn is not None:
