@@ -28,7 +28,7 @@ CLAIMS = {
     "baseline": 10,  # before the first step of training
     "other baseline": 5,
 }
-#: Taken off the claim of a printed value with a word of its own, as in `balanced accuracy`.
+#: The most that a word of its own, as in `balanced accuracy`, takes off a printed value's claim.
 QUALIFIED = 5
 
 

@@ -64,6 +64,15 @@ LABELS = [
     ("val_acc", "epoch 1 val_acc=0.5\nepoch 2 best val_acc=0.6", 0.6),
     ("val_acc", "epoch 2 val_acc=0.5\nLoaded the best model: val_acc=0.93", 0.93),
     ("val_acc", "epoch 2 val_acc=0.5\nTraining finished, val_acc=0.6", 0.6),
+    ("acc", "epoch 2 acc=0.5\nTraining complete. acc=0.6", 0.6),
+    ("acc", "epoch 1 val acc: 0.8\nepoch 2 val acc: 0.7\nFinal acc: 0.8", 0.8),
+    ("acc", "epoch 1 val acc: 0.8\nepoch 2 val acc: 0.7\nFinal acc: 0.6", 0.7),
+    ("acc", "epoch 1 test acc: 0.8\nepoch 2 test acc: 0.7\nacc=0.75", 0.75),
+    ("loss", "val loss 0.9\nloss=0.5\nloss=0.4\nval loss 0.8\nloss=0.3", 0.8),
+    ("acc", "acc=0.9 split=val\nacc=0.7 split=test", 0.9),
+    ("acc", "acc: 0.9 (validation)\nacc: 0.7 on the test set", 0.9),
+    ("loss", "loss: 0.3 (val loss: 0.9)", 0.9),
+    ("acc", "Classifier acc: 0.9\nBaseline acc: 0.5", 0.9),
     ("best_acc", "best_acc 0.93\nNamespace(lr=0.1, best_acc=0)", 0.93),
 ]
 FOLDS = [

@@ -25,7 +25,8 @@ class _Figure(NamedTuple):
     claim: int
     order: int
     value: float
-    is_novel: bool  # no line or report like it came before
+    is_novel: bool = True  # no line or report like it came before
+    origin: Origin = (CLAIMS["summary"], "summary")
 
 
 class Folds:
@@ -39,9 +40,10 @@ class Folds:
 
     def on_text(self, text: str) -> bool:
         """Says whether it names a fold."""
-        before, self._position = self._position, position(text) or self._position
-        goes_on = bool(before) and self._position > before
         counters = {word.lower(): number for word, number in _COUNTER.findall(text)}
+        if counters or self._counters:
+            before, self._position = self._position, position(text) or self._position
+            goes_on = bool(before) and self._position > before
         for word, number in counters.items():
             earlier, self._counters[word] = self._counters.get(word), number
             if earlier == number or (goes_on and word != "fold"):  # say, a new seed each epoch
@@ -78,20 +80,24 @@ class Figures:
         self._figures: dict[object, _Figure] = {}
         self._order = 0
 
-    def is_figure(self, reading: Reading, shape: object, claim: int, names_a_fold: bool) -> bool:
+    def is_figure(
+        self, reading: Reading, shape: object, origin: Origin, names_a_fold: bool
+    ) -> bool:
         """Considers a value that no trainer gave. Says whether it belongs to none of the folds."""
         is_novel = shape not in self._shapes and len(self._shapes) < _MOST_KEPT
         if is_novel:
             self._shapes.add(shape)
         self._figures.pop(shape, None)
-        folds = self._folds()
-        if len(folds) < 2 or names_a_fold:
+        folds, claim = self._folds(), origin[0]
+        if names_a_fold or (len(folds) < 2 and not is_novel):
             return False
 
         def matches(value: float) -> bool:
             return abs(value - reading.value) <= reading.margin + 1e-6 * abs(value)
 
         is_echo = any(matches(value) for values in self._series.values() for value in values)
+        if len(folds) < 2:
+            return self._is_closing(reading, shape, origin, is_echo)
         if any(matches(sum(values) / len(folds)) for values in zip(*folds)):
             evidence = 2
         elif is_novel and claim > CLAIMS["train"] and _MEAN.search(reading.before):
@@ -121,15 +127,31 @@ class Figures:
     def forget_printed(self) -> None:
         self._series = {x: values for x, values in self._series.items() if x[0] >= CLAIMS["other"]}
 
-    def summary(self) -> Iterator[float]:
+    def summary(self) -> Iterator[tuple[float, Origin]]:
         figures = sorted(self._figures.values())
         if figures and (figures[-1].evidence or len(figures) == 1):
-            yield figures[-1].value
+            yield figures[-1].value, figures[-1].origin
+
+    def _is_closing(self, reading: Reading, shape: object, origin: Origin, is_echo: bool) -> bool:
+        """After lines of `val loss` or `test loss`, a script may end by giving its result under
+        the bare name. If no more follow, that is the last value of their series."""
+        leader = max(self._series, default=origin)
+        is_closing = (
+            origin == (CLAIMS[""], "")
+            and leader in ((CLAIMS["val"], "val"), (CLAIMS["test"], "test"))
+            and origin not in self._series
+            and (is_echo or not reading.before)
+        )
+        if is_closing:
+            self._figures = {shape: _Figure(0, leader[0], 0, reading.value, origin=leader)}
+        return is_closing
 
     def _best_claim(self) -> int:
         return max((origin[0] for origin in self._series), default=0)
 
     def _folds(self) -> list[list[float]]:
+        if len(self._series) < 2:
+            return []
         best = self._best_claim()
         folds = [(x, values) for x, values in self._series.items() if x[0] == best]
         # `loss` beside `test loss` are rivals too, but nothing sums them up.

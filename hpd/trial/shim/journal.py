@@ -93,7 +93,9 @@ class Journal:
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")
-        fields = {"step": step, "origin": origin, "progress": progress, "unit": unit}
+        fields: dict[str, Any] = {"step": step, "origin": origin}
+        if unit or progress is not None:
+            fields.update(unit=unit, progress=progress)
         if self._is_allowed() and not self._held:
             self._add_report(values, fields)
             return

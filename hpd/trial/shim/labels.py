@@ -10,21 +10,29 @@ from hpd.trial.shim.printed import Line, Reading
 
 #: A claim and a label, as in the journal.
 Origin = tuple[int, str]
+_PLAIN = CLAIMS[""], ""
 
 _SPLITS = (
     r"(?P<train>train(?:ing)?)|(?P<val>val|valid(?:ation|ating)?|dev)"
     r"|(?P<test>test(?:ing)?|held-?out|hold-?out)"
 )
 _SPLIT = re.compile(
-    rf"(?i)(?<![\w./-])(?:{_SPLITS}|(?P<eval>eval|evaluation))(?:_\d)?(?![\w/]|\.\w)"
+    rf"(?i)(?<![\w./-])(?:{_SPLITS}|(?P<eval>eval|evaluation))(?:_\d)?"
+    r"(?![\w/]|\.\w| (?:is )?(?:complete|finished|done|ended))"
 )
+#: A quick test that a line may hold any label at all.
+_HINT = re.compile(r"train|val|dev|est|out|min|max")
 _NAMES_ITS_SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLITS}|eval)(?![a-z])")
 _AROUND = (
     r"(?:(?:running|starting|evaluat\w+|final|on|the|set|data|results?|error|metrics|model)\W+)*"
 )
 _HEADING = re.compile(rf"(?i)\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
 _BEST = re.compile(r"(?i)\b(?:best|lowest|highest|min|max)(?: so far)?\W{1,3}$")
-_BASELINE = re.compile(r"(?i)\b(?:before (?:any )?(?:training|fine-?tuning)|initial|untrained)\b")
+_BASELINE = re.compile(
+    r"(?i)\bbefore (?:training|fine-?tuning)\b|\b(?:initial|untrained) (?:\w+ )?$"
+)
+#: Such a score is there for comparison, and gives way to that of any other model.
+_YARDSTICKS = ("baseline", "random", "majority", "dummy", "chance")
 _QUALIFIER = re.compile(r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|top-?\d|\w{1,20}_\d's) $")
 #: Words that may stand before a metric without making it another one.
 _FILLER = re.compile(
@@ -54,12 +62,15 @@ class Labels:
                 self._heading = "" if heading["train"] else str(heading.lastgroup)
             return
         seen = set()
+        has_labels = _HINT.search(line.text.lower())
         for reading in line.readings:
-            name, origin = self._origin(line, reading)
+            name, origin = reading.name, _PLAIN
+            if has_labels or name in self._wanted:
+                name, origin = self._origin(line, reading)
             if (name, origin) not in seen:
                 seen.add((name, origin))
-                yield reading._replace(name=name), origin
-        if any(name in self._wanted for name, _ in seen):
+                yield reading if name == reading.name else reading._replace(name=name), origin
+        if self._heading and any(name in self._wanted for name, _ in seen):
             self._heading = ""
 
     def _origin(self, line: Line, reading: Reading) -> tuple[str, Origin]:
@@ -81,7 +92,9 @@ class Labels:
             split, word = self._refine(line, name, split, word, lead)
         word = "running" if reading.is_running else word
         kind = f"{'best' * (word == 'best')} {split}".strip()
-        claim = CLAIMS[kind] - QUALIFIED * (word not in ("", "best"))
+        claim = CLAIMS[kind]
+        if word not in ("", "best"):
+            claim -= QUALIFIED if word in _YARDSTICKS else QUALIFIED - 1
         label = f"{word} {split}".strip()
         if name in self._wanted and _BASELINE.search(reading.before):
             claim, label = CLAIMS["baseline"], "before training"

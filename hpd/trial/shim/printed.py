@@ -28,14 +28,23 @@ _VALUE = (
 )
 #: `0.5 -> 0.4`, or a batch's value with the average so far in brackets.
 _SUCCESSOR = re.compile(rf"(?i)%? ?(?:-+>|→) ?({_NUMBER})|%? +\( *({_NUMBER})%? *\)")
+#: A label that follows its value: `0.9 (test)`, `0.9 on the test set`, `0.9 split=test`.
+_TRAILER = re.compile(
+    r"(?:%?,? (?:\(|on (?:the )?)|.{0,200}?\b(?:split|phase|mode)\W{1,4})"
+    r"((?:val|dev|test|train)[a-z]*)\b(?! ?\w*(?:[=:]| \d))"
+)
 _AVERAGING = re.compile(r"[\[(] *\d+/ *\d+[\])]|Averaged")
+_DIGIT = re.compile(r"\d|nan|inf|NaN|Inf|NAN|INF")
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 _TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|ond|ute|s)*\b(?!/)")
 _HINT = re.compile(
     rb"""[=:][ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
 )
-#: Lines with these may be headings, or hold a loss, with no `=` or `:`.
-_KEYWORDS = ("loss", "fold", "seed", "run", "split", "repeat", "test", "val")
+#: Each search is for a fixed word, which is many times quicker than one for any of them.
+_HEADINGS = [
+    *(word + rb"[^\n]{0,8}\d" for word in (b"fold", b"seed", b"run", b"split", b"repeat")),
+    *(word + rb"\b(?: \w+)?[^\w\n]*\n" for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?")),
+]
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 # tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
 _BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
@@ -62,8 +71,9 @@ class PrintedMetrics:
         self._pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
         self._wanted = set(wanted)
         self._loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
-        words = {*self._loose, *_KEYWORDS} if wanted else ()
-        self._keywords = [re.compile(re.escape(x.encode().lower()) + rb".*") for x in words]
+        loose = [re.escape(name.encode().lower()) for name in {*self._loose, "loss"}]
+        hints = [*_HEADINGS, *(name + rb".{0,80}(?:\d|nan|inf)" for name in loose)]
+        self._hints = [re.compile(hint) for hint in hints] if wanted else []
         self._rest = b""
         self._overlong = False
         #: Objectives that were seen inside a progress bar, which rounds them.
@@ -82,8 +92,12 @@ class PrintedMetrics:
         self._rest = b"" if self._overlong else text[end:]
         # Searches over the whole block, since most output has no metric in it.
         lowered = text.lower()
-        searches = [(_HINT, text), *((keyword, lowered) for keyword in self._keywords)]
-        ends = {x.end() for pattern, block in searches for x in pattern.finditer(block, at, end)}
+        searches = [(_HINT, text), *((hint, lowered) for hint in self._hints)]
+        ends = {
+            text.index(b"\n", found.end() - 1)
+            for hint, block in searches
+            for found in hint.finditer(block, at, end)
+        }
         for stop in sorted(ends):
             if line := self._read(text[text.rfind(b"\n", 0, stop) + 1 : stop]):
                 yield line
@@ -98,12 +112,12 @@ class PrintedMetrics:
         whole = _ESCAPES.sub("", text)
         text = _BAR.split(whole)[-1]
         bar, text = whole[: len(whole) - len(text)], text.strip()
-        if any(name in bar for name in self._wanted - self.in_bars):
+        if bar and any(name in bar for name in self._wanted - self.in_bars):
             self.in_bars |= {x.name for x in self._pairs(bar)} & self._wanted
         if text.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 return Line(text, list(_fields(json.loads(text, parse_int=float), "")))
-        return Line(text, list(self._pairs(text))) if text else None
+        return Line(text, list(self._pairs(text)) if _DIGIT.search(text) else []) if text else None
 
     def _pairs(self, text: str) -> Iterator[Reading]:
         is_echo = "Namespace(" in text  # the script's arguments
@@ -115,7 +129,7 @@ class PrintedMetrics:
             if is_loose and not is_echo:
                 reading = _loose_reading(found)
             elif is_plain and not is_loose and ("," not in number or "." in number):
-                reading = _reading(found, number)  # 128,256 may be a list
+                reading = Reading(name, _float(number), _before(found))  # 128,256 may be a list
             else:
                 reading = None
             at = found.end() if reading else found.end("name")
@@ -127,24 +141,29 @@ def _loose_reading(found: re.Match[str]) -> Reading | None:
     text, number, whole = found.string, found["number"], found["whole"]
     if not found["sign"] and number.isdigit() and re.match(r" [a-z]", text[found.end() :]):
         return None  # a count in a sentence, as in `loss of 3 batches`
+    name, before = found["name"], _before(found)
+    trailer = _TRAILER.match(text, found.end())
+    if where := found["where"] or (trailer and trailer[1]):
+        before += f"({where.strip(' ()')}) "
     if whole:
         if not number.isdigit() or int(number) > int(whole):
             return None
-        return _reading(found, number)._replace(value=int(number) / int(whole), margin=0.0)
+        return Reading(name, int(number) / int(whole), before)
     after = _SUCCESSOR.match(text, found.end())
     is_running = bool(after and after[2] and _AVERAGING.search(text))
     if after and (after[1] or is_running):
         number = after[1] or after[2]
-    name, value, before, margin, *_ = _reading(found, number)
+    value, margin = _float(number), _margin(number)
     scale, unit = _MULTIPLES.get(found["unit"], 1), _TIME.match(text, found.end("number"))
     return Reading(name, value * scale, before, margin * scale, unit[1] if unit else "", is_running)
 
 
-def _reading(found: re.Match[str], number: str) -> Reading:
-    before = found.string[max(found.start() - 300, 0) : found.start()]
-    if found["where"]:
-        before += f"({found['where'].strip(' ()')}) "
-    return Reading(found["name"], float(number.replace(",", "")), before, _margin(number))
+def _before(found: re.Match[str]) -> str:
+    return found.string[max(found.start() - 300, 0) : found.start()]
+
+
+def _float(number: str) -> float:
+    return float(number.replace(",", ""))
 
 
 def _margin(number: str) -> float:
@@ -162,4 +181,4 @@ def _fields(group: dict[str, Any], prefix: str) -> Iterator[Reading]:
         elif isinstance(value, float):
             yield Reading(prefix + name, value, words, _margin(repr(value)))
         elif isinstance(value, str) and re.fullmatch(_NUMBER, value, re.IGNORECASE):
-            yield Reading(prefix + name, float(value.replace(",", "")), words, _margin(value))
+            yield Reading(prefix + name, _float(value), words, _margin(value))

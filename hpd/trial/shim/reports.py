@@ -60,7 +60,7 @@ class Reports:
                 continue
             if name in self._figures:
                 shape = _NUMBERS.sub(" ", reading.before)
-                if self._figures[name].is_figure(reading, shape, origin[0], names_a_fold):
+                if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
                     continue
                 if name not in self._direct:
                     origin = self._place(reading, origin, shape)
@@ -74,8 +74,8 @@ class Reports:
 
     def finish(self) -> None:
         for name, figures in self._figures.items():
-            for value in figures.summary():
-                self._journal.report(None, {name: value}, (CLAIMS["summary"], "summary"))
+            for value, origin in figures.summary():
+                self._journal.report(None, {name: value}, origin)
 
     def _take_report(self, message: dict[str, Any]) -> None:
         step = None if message["step"] is None else shapes.whole(message["step"])
@@ -88,7 +88,7 @@ class Reports:
             if given[0] == CLAIMS["reported"]:
                 self._folds.on_training(given[1])
         elif self._figures:
-            counters = [f"{name.rpartition('/')[2]} {x:.0f}" for name, x in values.items()]
+            counters = [f"{name.rpartition('/')[2]} {x:g}" for name, x in values.items()]
             names_a_fold = self._folds.on_text(", ".join([*counters, f"step {step}"]))
         groups: dict[Origin, dict[str, float]] = {}
         for name, value in values.items():
@@ -101,7 +101,7 @@ class Reports:
             if name in self._figures and message["by_trainer"]:
                 self._figures[name].add(origin, value, None)
             elif name in self._figures:
-                if self._figures[name].is_figure(reading, shape, origin[0], names_a_fold):
+                if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
                     continue
                 origin = self._origins[name, given[0]] = self._place(reading, origin, shape)
             if self._has_room(name, origin):
