@@ -78,7 +78,7 @@ def test_thread_counts_follow_the_lease(hpd, cpus, env, first_line, threads):
         import numpy, threadpoolctl
         print("threads =", threadpoolctl.threadpool_info()[0]["num_threads"])
         """,
-        metric="threads",
+        metric={"name": "threads", "goal": "minimize"},
         resources={"cpus": cpus},
         env=env,
     )
@@ -90,7 +90,7 @@ def test_the_users_own_sitecustomize_still_runs(hpd, warm):
     hpd.write("lib/sitecustomize.py", "MARK = 7")
     (trial,) = hpd.study(
         "import sitecustomize; print('mark =', sitecustomize.MARK)",
-        metric="mark",
+        metric={"name": "mark", "goal": "minimize"},
         warm_start=warm,
         env={"PYTHONPATH": "lib"},
     )

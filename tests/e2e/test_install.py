@@ -41,7 +41,7 @@ def test_an_installed_hpd_runs_a_script_from_another_environment(bench, tmp_path
     bench.start()
     trials = bench.study(
         f"import sys, hpd; assert sys.prefix == '{user}'; hpd.report(y=hpd.params()['x'])",
-        metric="y",
+        metric={"name": "y", "goal": "minimize"},
         parameters={"x": {"min": 0.0, "max": 1.0}},
         run_cap=3,
     )

@@ -153,7 +153,9 @@ CHECKPOINTS = """
 
 
 def test_a_retry_finds_the_last_checkpoint_that_was_completed(hpd):
-    study = hpd.submit(CHECKPOINTS, wait=True, status=1, metric="first")
+    study = hpd.submit(
+        CHECKPOINTS, wait=True, status=1, metric={"name": "first", "goal": "minimize"}
+    )
     hpd.ctl("retry", study["id"])
     best = hpd.json("wait", study["id"])["best"]
     assert (best["value"], Path(best["checkpoint"], "step").read_text()) == (11, "11")

@@ -93,7 +93,7 @@ def test_accelerate_launch_runs_once_with_a_port_of_its_own(cards):
         """,
         wait=True,
         command="accelerate launch --multi_gpu --num_processes 2 train.py",
-        metric="ranks",
+        metric={"name": "ranks", "goal": "minimize"},
         resources={"gpus": 2},
     )
     assert stored(cards, "ranks") == [[None, 2]]

@@ -67,6 +67,6 @@ def test_a_method_whose_package_is_missing_says_how_to_install_it(bench, method,
     bench.write("hide/sitecustomize.py", f"import sys; sys.modules[{package!r}] = None")
     bench.start(env={"PYTHONPATH": str(bench.work / "hide")})
     bench.write(
-        "s.yaml", f"{{command: 'true', method: {method}, metric: x, parameters: {{x: [1, 2]}}}}"
+        "s.yaml", f"{{command: 'true', method: {method}, metric: loss, parameters: {{x: [1, 2]}}}}"
     )
     assert f"-m pip install {package}\n" in bench.refusal("submit", "s.yaml")

@@ -52,7 +52,7 @@ def test_the_fix_for_a_switch_works(hpd):
         PARSER,
         command="python train.py ${args_no_boolean_flags}",
         method="grid",
-        metric="augment",
+        metric={"name": "augment", "goal": "minimize"},
         parameters={"augment": [True, False]},
     )
     assert [trial["value"] for trial in trials] == [1, 0]
@@ -66,7 +66,8 @@ def test_a_script_that_may_take_its_switch_from_wandb_gets_only_a_note(bench):
 
 def test_a_number_with_an_exponent_and_no_point_reaches_the_script_as_a_float(hpd):
     hpd.write("train.py", "import hpd; hpd.report(double=hpd.params()['lr'] * 2)")
-    text = "program: train.py\nmetric: double\nrun_cap: 3\nparameters: {lr: {min: 1e-5, max: 2e-5}}"
+    text = "program: train.py\nmetric: {name: double, goal: minimize}\nrun_cap: 3\n"
+    text += "parameters: {lr: {min: 1e-5, max: 2e-5}}"
     hpd.write("s.yaml", text)
     values = [trial["value"] for trial in hpd.trials(hpd.json("submit", "s.yaml", "--wait"))]
     assert len(set(values)) == 3

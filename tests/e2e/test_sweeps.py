@@ -256,6 +256,6 @@ def test_a_job_has_no_parameter_file_and_a_folder_of_runs_is_not_taken_for_wandb
     (trial,) = hpd.study(
         "import os, wandb; print('found=%d' % ('WANDB_SWEEP_PARAM_PATH' in os.environ))",
         command=f"{tmp_path}/bare/bin/python train.py",
-        metric="found",
+        metric={"name": "found", "goal": "minimize"},
     )
     assert trial["value"] == 0

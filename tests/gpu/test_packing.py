@@ -194,7 +194,7 @@ def test_torch_is_capped_and_an_oom_that_the_script_catches_voids_the_attempt(be
         allocate(1)  # too quickly for NVML to have seen the peak
         hpd.report(size=size)
         """,
-        metric="size",
+        metric={"name": "size", "goal": "minimize"},
         resources={"gpu_memory": "2GiB"},
     )
     assert (outcomes(trial), trial["value"]) == (["oom", "completed"], 3000)
@@ -291,7 +291,7 @@ def test_an_oom_that_is_caught_alone_on_a_card_costs_nothing(bench, install_gpus
     bench.start()
     (trial,) = bench.study(
         "import card, time; card.hold(5000); print('CUDA out of memory; x=1'); time.sleep(2.5)",
-        metric="x",
+        metric={"name": "x", "goal": "minimize"},
     )
     assert outcomes(trial) == ["completed"]
 

@@ -122,7 +122,7 @@ def test_trials_that_leak_do_not_run_the_next_out_of_memory(bench, install_gpus)
         print("child =", int(os.read(done, 99)))
         """,
         run_cap=3,
-        metric="child",
+        metric={"name": "child", "goal": "minimize"},
         resources=ALONE,
     )
     assert [(trial["state"], len(trial["attempts"])) for trial in trials] == [("completed", 1)] * 3

@@ -35,7 +35,7 @@ def test_cuda_works_after_a_warm_fork(card):
         from transformers import Trainer
         print("sum =", torch.ones(1000, device="cuda").sum().item())
         """,
-        metric="sum",
+        metric={"name": "sum", "goal": "minimize"},
         run_cap=3,
     )
     assert [(t["value"], t["attempts"][0]["start"]) for t in trials] == [(1000, "warm")] * 3
@@ -49,7 +49,7 @@ def test_a_trial_is_capped_near_its_lease(card):
         total = torch.cuda.get_device_properties(0).total_memory
         print("cap =", torch.cuda.get_per_process_memory_fraction(0) * total)
         """,
-        metric="cap",
+        metric={"name": "cap", "goal": "minimize"},
         resources={"gpu_memory": "2GiB"},
     )
     assert 1500 * MIB < trial["value"] <= 2048 * MIB
@@ -76,7 +76,7 @@ def test_caps_on_two_cards_leave_the_first_one_current(cuda, bench):
         pytest.skip("needs two cards")
     (trial,) = bench.study(
         "import torch; print('device =', torch.ones(1).cuda().device.index)",
-        metric="device",
+        metric={"name": "device", "goal": "minimize"},
         resources={"gpus": 2, "ranks": 1, "gpu_memory": "2GiB"},
     )
     assert trial["value"] == 0

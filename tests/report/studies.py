@@ -80,7 +80,7 @@ KINDS = {
         "name": NAME,
         "command": ["python", "odd.py"],
         "method": "grid",
-        "metric": MARKUP,
+        "metric": {"name": MARKUP, "goal": "minimize"},
         "parameters": {
             "end": ["1", "2", "-inf", "nan"],
             "=<a href='gone'>k</a>": ["=1+1", "<br>\x1b[31m"],

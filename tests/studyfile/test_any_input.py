@@ -72,12 +72,17 @@ keys = words(
     "name command program method metric parameters run_cap seed resources timeout checkpoints"
 )
 studies = st.one_of(
-    rules.map(lambda each: {"command": "t", "metric": "m", "early_terminate": each}),
+    rules.map(lambda each: {"command": "t", "metric": "loss", "early_terminate": each}),
     (ranges | normals | betas | anything).map(
         lambda each: {"command": "t", "parameters": {"p": each}}
     ),
     st.tuples(populations, ranges | normals | betas | st.just([1, "x"])).map(
-        lambda each: {"command": "t", "metric": "m", "pbt": each[0], "parameters": {"a": each[1]}}
+        lambda each: {
+            "command": "t",
+            "metric": "loss",
+            "pbt": each[0],
+            "parameters": {"a": each[1]},
+        }
     ),
     commands.map(lambda each: {"command": each, "parameters": {"p": 1}}),
     st.dictionaries(keys, anything, max_size=2).map(lambda each: {"command": "t"} | each),

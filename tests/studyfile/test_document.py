@@ -81,7 +81,7 @@ command = [  # ]
 [[metric]]
 name = "loss"
 [[ metric ]]
-name = "size"
+name = "val_loss"
 unit = "MB"
 [parameters.lr]
 help = {x = 1}

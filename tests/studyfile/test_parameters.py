@@ -71,7 +71,6 @@ def test_a_parameter_becomes_its_domain(read, text, domain):
 @pytest.mark.parametrize(
     ("text", "domain", "note"),
     [
-        ("{min: 0, max: 1}", IntRange(0, 1), "write `min: 0.0` and `max: 1.0`"),
         ("[a, b, a]", Choice(["a", "b"]), "'a' is listed more than once"),
         ("['False', x]", Choice(["False", "x"]), "p[0]: 'False' is text"),
         ("['true', x]", Choice(["true", "x"]), "write true without quotes"),

@@ -68,6 +68,6 @@ def test_a_bad_rule_is_refused_at_its_line(refused, text, message):
     assert message in refusal
 
 
-@pytest.mark.parametrize("metric", ["", "metric: [a, b]"])
+@pytest.mark.parametrize("metric", ["", "metric: [loss, val_loss]"])
 def test_a_rule_needs_exactly_one_metric(refused, metric):
     assert "Name exactly one" in refused(f"command: x\nearly_terminate: asha\n{metric}")

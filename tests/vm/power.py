@@ -78,7 +78,7 @@ def _submit(user, name, planned, seed=0, prefix=""):
         "command": ["python", "search.py"],
         "method": "random",
         "seed": seed,
-        "metric": "score",
+        "metric": {"name": "score", "goal": "minimize"},
         "parameters": {"x": {"min": 0.0, "max": 1.0}, "pause": {"min": 0.2, "max": 1.5}},
         "run_cap": planned,
         "checkpoints": {"keep_best": "all"},

@@ -139,7 +139,10 @@ class HeldTrial:
 
     def __init__(self, user, name, flags=""):
         self._user, self.name = user, name
-        spec = {"command": f"python held.py {name} {flags}", "metric": "answer"}
+        spec = {
+            "command": f"python held.py {name} {flags}",
+            "metric": {"name": "answer", "goal": "minimize"},
+        }
         user.write(f"{name}.json", json.dumps(spec).encode())
         self.answer = user.hpctl(f"submit {name}.json")["id"] + 0.25
         self.pid = self.await_attempt(0)

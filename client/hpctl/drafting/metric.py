@@ -9,12 +9,8 @@ from msgspec import Struct
 from hpctl.drafting.options import takes_training_arguments
 from hpctl.drafting.ranges import words_of
 from hpctl.drafting.script import Script, dotted, keywords, last_name
+from hpd.protocol.metric_names import goal_of, is_timed
 
-_HIGHER = (
-    r"acc|acc1|top1|accuracy|f1|auc|auroc|bleu|rouge\w*|iou|miou|map|dice|r2|score|reward|return"
-    r"|precision|recall|pearson|spearmanr?|matthews_correlation"
-)
-_LOWER = r"loss|error|err|mse|rmse|mae|nll|perplexity|ppl|wer|cer|cost"
 _HELD_OUT = r"val|valid|validation|eval|dev"
 _COUNTERS = r"epochs?|steps?|iter|iteration|batch|seed|lr|time|size|params|parameters"
 # As hpd reads a printed line: a name, perhaps after the name of a split, and then a number.
@@ -26,7 +22,6 @@ _PRINTED = re.compile(
 
 class Metric(Struct):
     name: str
-    goal: str
     others: list[str]  # the next best
 
 
@@ -41,9 +36,8 @@ def guess_metric(script: Script) -> Metric | None:
     )
     if not ranked:
         return None
-    is_higher = _has(ranked[0], _HIGHER) and not _has(ranked[0], _LOWER)
     others = [name for name in ranked[1:] if _is_score(name)]
-    return Metric(ranked[0], "maximize" if is_higher else "minimize", others[:5])
+    return Metric(ranked[0], others[:5])
 
 
 def trainer_arguments(script: Script) -> list[str]:
@@ -60,7 +54,7 @@ def _has(name: str, pattern: str) -> bool:
 
 
 def _is_score(name: str) -> bool:
-    return _has(name, f"{_HIGHER}|{_LOWER}")
+    return _has(name, "score") or (goal_of(name) is not None and not is_timed(name))
 
 
 def _rank(name: str, lines: str) -> tuple[bool, int, bool]:

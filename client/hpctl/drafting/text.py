@@ -16,6 +16,7 @@ from hpctl.drafting.ranges import Range, is_length, suggest, words_of
 from hpctl.drafting.saving import overwriting
 from hpctl.drafting.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal
+from hpd.protocol.metric_names import goal_of
 from hpd.protocol.text import one_line
 
 _TRIALS = 20
@@ -86,6 +87,8 @@ def draft(path: str, given: list[str]) -> Draft:
         notes += overwriting(script, command.free)
     else:
         notes.append(_nothing_to_search(script))
+    if metric and goal_of(metric.name) is None:
+        notes.append(f"The name {metric.name} does not say which way is better. Check its `goal`.")
     if not metric:
         notes.append(
             f"{path} seems to report no metric. Have it print a line such as `loss=0.31`, "
@@ -116,9 +119,10 @@ def _metric(metric: Metric | None) -> list[str]:
     if metric is None:
         return ["# metric: {name: loss, goal: minimize}  # none was found in the script"]
     others = f" The script also reports {', '.join(metric.others)}." if metric.others else ""
+    goal = goal_of(metric.name) or ("maximize" if "score" in metric.name.lower() else "minimize")
     return [
         f"# The metric is a guess.{others}",
-        f"metric: {_flow({'name': metric.name, 'goal': metric.goal})}",
+        f"metric: {_flow({'name': metric.name, 'goal': goal})}",
     ]
 
 

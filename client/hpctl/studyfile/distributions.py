@@ -63,10 +63,12 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
     whole = "distribution" not in keys and isinstance(low, int) and isinstance(high, int)
     if name == "int_uniform" or (whole and q is None):
         low, high = keys["min"].whole(), keys["max"].whole()
-        if whole and (low, high) in ((0, 1), (-1, 1)):
-            node.note(
-                "whole bounds give whole numbers only. "
-                f"For the values between, write `min: {low}.0` and `max: 1.0`."
+        if whole and -1 <= low < high <= 1:
+            raise node.refusal(
+                "these bounds are ambiguous, as whole bounds give whole numbers only. "
+                f"For any number between them, write `{{min: {low}.0, max: {high}.0}}`. "
+                f"For whole numbers, write `{{values: {list(range(low, high + 1))}}}`, "
+                "or add `distribution: int_uniform`."
             )
         if q is None:
             return Constant(low) if low == high else IntRange(low, high, log)

@@ -90,8 +90,8 @@ class Keys:
             raise node.refusal(f"unknown key. {hint}")
         if guess := nearest(typed, self._hints):
             raise node.refusal(f"unknown key. {self._hints[guess]}")
-        node.place.source.unknown_keys += 1
-        if node.place.source.unknown_keys > _MAX_UNKNOWN:
+        node.place.source.ignored.append((typed, node))
+        if len(node.place.source.ignored) > _MAX_UNKNOWN:
             raise node.refusal(
                 f"more than {_MAX_UNKNOWN} keys are unknown. Check that this is a study file."
             )

@@ -49,7 +49,7 @@ class Source:
         self.name = name
         self.notes: dict[str, int] = {}  # each note's line
         self.items = 0
-        self.unknown_keys = 0
+        self.ignored: list[tuple[str, Node]] = []  # unknown keys, with their values
 
 
 class Place(Struct, frozen=True):

@@ -71,7 +71,10 @@ def _metric() -> Schema:
     return {"required": ["name"]} | _mapping(
         study.METRIC_KEYS,
         name=(_TEXT, "The name that trials report, such as eval_accuracy."),
-        goal=(_words("minimize", "maximize", *study.GOAL_ALIASES), "The default is minimize."),
+        goal=(
+            _words("minimize", "maximize", *study.GOAL_ALIASES),
+            "Required unless the name makes it plain, as eval_loss and val/acc do.",
+        ),
         summary=(_words("last", "best"), "Which report is a trial's value. The default is last."),
         target=(_number(), "Once it is reached, no more trials start."),
     )
@@ -85,7 +88,10 @@ def _parameter(group: Schema) -> Schema:
         value=({}, "A constant."),
         values=(_list({}), "The choices."),
         probabilities=(_list(_number(minimum=0)), "A weight for each of the values."),
-        min=(_number(), "The lowest value. Whole bounds give whole numbers."),
+        min=(
+            _number(),
+            "The lowest value. Whole bounds give whole numbers: for floats, write 0.0.",
+        ),
         max=(_number(), "The highest value, which is included."),
         log=(_SWITCH, "Draws on a log scale."),
         q=(positive, "Values are multiples of this."),

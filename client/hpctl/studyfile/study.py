@@ -1,5 +1,6 @@
 """Reads a study's own keys, and checks that they make sense together."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from hpctl.studyfile import pbt
 from hpctl.studyfile.checkpoints import read_checkpoints
 from hpctl.studyfile.command import read_command
 from hpctl.studyfile.document import read_document
+from hpctl.studyfile.ignored import check_no_search_is_ignored
 from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Place, Source
 from hpctl.studyfile.objects import read_object
@@ -18,6 +20,7 @@ from hpctl.studyfile.on_end import read_on_end
 from hpctl.studyfile.parameters import read_parameters
 from hpctl.studyfile.stopping import read_early_terminate
 from hpctl.studyfile.switches import check_switches
+from hpd.protocol.metric_names import goal_of, is_loss
 from hpd.protocol.spec import (
     STALL_TIMEOUT,
     Checkpoints,
@@ -98,9 +101,6 @@ GOAL_ALIASES = {
     "max": "maximize",
     "maximise": "maximize",
 }
-_HIGHER_IS_BETTER = re.compile(
-    r"(^|[^a-z])(acc|accuracy|f1|auc|auroc|precision|recall|bleu|reward)$", re.IGNORECASE
-)
 _MAX_NAME = 200
 _MAX_COUNT = 10**9
 
@@ -142,6 +142,8 @@ def _study(root: Node, default_name: str) -> StudySpec:
     parameters = []
     if "parameters" in keys:
         parameters = read_parameters(keys["parameters"], grid=method == "grid")
+    if all(isinstance(parameter.domain, Constant) for parameter in parameters):
+        check_no_search_is_ignored(root.place.source)
     early_terminate = None
     if "early_terminate" in keys:
         early_terminate = read_early_terminate(keys["early_terminate"], objectives)
@@ -246,11 +248,11 @@ def _objective(node: Node) -> Objective:
     name = _name(keys["name"])
     if re.match(r"(?i)(name|goal):", name):
         raise node.expected("`name: ` and `goal: ` with a space after the colon")
-    goal = summary = None
+    summary = None
     if "goal" in keys:
         goal = one_of(keys["goal"], ("minimize", "maximize"), GOAL_ALIASES)
-    elif _HIGHER_IS_BETTER.search(name):
-        node.note(f"{name} is minimized, as no goal is given. Did you mean `goal: maximize`?")
+    else:
+        goal = _goal_by_name(node, name)
     if "summary" in keys:
         summary = one_of(keys["summary"], ("last", "best"))
     return Objective(
@@ -259,6 +261,20 @@ def _objective(node: Node) -> Objective:
         summary="best" if summary == "best" else "last",
         target=float(keys["target"].number()) if "target" in keys else None,
     )
+
+
+def _goal_by_name(node: Node, name: str) -> str:
+    goal = goal_of(name)
+    if goal is None:
+        shown = name if re.fullmatch(r"[\w./-]+", name) else json.dumps(name, ensure_ascii=False)
+        raise node.refusal(
+            f"the name {name} does not say whether higher or lower is better. Add the goal: write "
+            f"`{{name: {shown}, goal: maximize}}` or `{{name: {shown}, goal: minimize}}`."
+        )
+    if not is_loss(name):
+        other = "minimize" if goal == "maximize" else "maximize"
+        node.note(f"{name} is {goal}d, going by its name. If that is wrong, add `goal: {other}`.")
+    return goal
 
 
 def _resources(node: Node) -> Resources:
