@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from hpd.core.needs import MIB
 from hpd.core.reasons import Obstacle
-from hpd.core.records import JOB, Lease, Share, Use
+from hpd.core.records import JOB, Lease, Share, Trial, Use
 from hpd.core.state import Build, Reservation, State, Study
+from hpd.core.timing import timed_metric
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
@@ -30,6 +31,7 @@ class Holder(Struct, frozen=True):
     ram: int = 0
     ram_in_use: int = 0
     busy: float = 0.0
+    is_timed: bool = False
 
 
 class Tenant(Struct, frozen=True):
@@ -130,9 +132,12 @@ class Account(Struct):
         held = self.ram + sum(holder.ram for holder in self.parked.values())
         return min(self.machine.memory - held, self.machine.available - self.promised)
 
-    def charge(self, lease: Lease, label: str, attempt: AttemptId | None, use: Use) -> None:
-        ram = max(lease.memory, use.ram or 0)
-        holder = Holder(label, attempt, lease.cpus, ram, use.ram or 0, use.busy)
+    def charge(
+        self, lease: Lease, study: Study, trial: Trial | None, attempt: AttemptId | None, use: Use
+    ) -> None:
+        ram, label = max(lease.memory, use.ram or 0), study.label(trial)
+        is_timed = timed_metric(study.spec_of(trial)) is not None
+        holder = Holder(label, attempt, lease.cpus, ram, use.ram or 0, use.busy, is_timed)
         self.holders.append(holder)
         self.cpus += lease.cpus
         self.ram += ram
@@ -200,7 +205,7 @@ def draw_up(state: State, node: str) -> Account:
     labels, waiting = {}, []
     for study, trial, lease in state.leases(node):
         if trial is None:
-            book.charge(lease, study.label(None), None, Use(busy=study.progress.footprint.busy))
+            book.charge(lease, study, None, None, Use(busy=study.progress.footprint.busy))
             continue
         attempt, label, use = trial.attempt_id, study.label(trial), trial.attempts[-1].use
         if trial is study.waiting_driver:
@@ -208,7 +213,7 @@ def draw_up(state: State, node: str) -> Account:
             book.parked[study.id] = Holder(label, attempt, ram=use.ram or 0)
         else:
             labels[attempt] = label
-            book.charge(lease, label, attempt, use)
+            book.charge(lease, study, trial, attempt, use)
     for gone in state.clearing:
         if gone.node == node and (account := cards.get(gone.share.uuid)):
             account.clearing = True

@@ -8,10 +8,11 @@ import heapq
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, queues, results
+from hpd.core import accounting, queues, results, timing
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
 from hpd.core.admission import objection
 from hpd.core.needs import Need, need_of, need_to_return
+from hpd.core.notes import add_note
 from hpd.core.placement import place_on, ram_for
 from hpd.core.reasons import Closed, InLine, NeverFits, Reason
 from hpd.core.records import JOB, Attempt, Lease, Running, Trial, Use
@@ -20,9 +21,12 @@ from hpd.core.state import Queue, Rank, State, Study
 
 
 def fill(state: State) -> list[Action]:
+    actions: list[Action] = []
     for study in list(state.loose.values()):
+        if note := timing.note(study.spec):  # a script's own search names its metric late
+            actions += add_note(study, note)
         queues.file(state, study)
-    return _Round(state).run()
+    return actions + _Round(state).run()
 
 
 def use_held_room(state: State, study: Study, trial: Trial, held: Lease) -> list[Action]:
@@ -170,7 +174,7 @@ class _Round:
             shares.append(replace(share, memory=share.memory + (own.memory if own else 0)))
         attempt = job.attempts[-1]
         attempt.lease, driver.stage = replace(lease, cards=tuple(shares)), "outside"
-        account.charge(attempt.lease, study.label(job), job.attempt_id, attempt.use)
+        account.charge(attempt.lease, study, job, job.attempt_id, attempt.use)
         self._books[lease.node] = replace(account)
         self._state.hold(study, job)
         self._actions += [*_join(self._state, job, attempt.lease), SaveTrial(job), SaveStudy(study)]
@@ -192,7 +196,7 @@ class _Round:
 
     def _grant(self, study: Study, trial: Trial | None, lease: Lease) -> bool:
         account = self._books[lease.node] = replace(self._books[lease.node])  # see `refusals`
-        account.charge(lease, study.label(trial), None, Use(busy=study.progress.footprint.busy))
+        account.charge(lease, study, trial, None, Use(busy=study.progress.footprint.busy))
         if trial is None:
             study.sampling = lease
             self._state.hold(study, None)

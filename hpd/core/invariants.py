@@ -7,6 +7,7 @@ from hpd.core.placement import place_on
 from hpd.core.records import Lease, Running, Share, Waiting
 from hpd.core.reserving import reserve
 from hpd.core.state import State, Study
+from hpd.core.timing import timed_metric
 
 
 def violations(state: State) -> list[str]:
@@ -17,6 +18,10 @@ def violations(state: State) -> list[str]:
         leases: list[Lease] = [lease for _, _, lease in state.leases(node)]
         if sum(lease.cpus for lease in leases) > machine.cpus + 1e-6:
             found.append(f"cores are over-leased on {node}")
+        if len([x for x in leases if x.cpus]) > 1 and any(
+            timed_metric(study.spec_of(trial)) for study, trial, _ in state.leases(node)
+        ):
+            found.append(f"a timed trial has company on {node}")
         if sum(lease.memory for lease in leases) > machine.memory:
             found.append(f"RAM is over-leased on {node}")
         shares: dict[str, list[Share]] = defaultdict(list)

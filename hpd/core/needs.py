@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hpd.core.estimates import Estimator
 from hpd.core.records import JOB, Setbacks, Trial
 from hpd.core.state import Study
+from hpd.core.timing import timed_metric
 
 MIB = 2**20
 #: With less than this, a card cannot even hold a CUDA context.
@@ -31,6 +32,7 @@ class Need(Struct, frozen=True):
     near: str | None = None  # the node that has the checkpoint which it goes on from
     shuns: tuple[tuple[str, str], ...] = ()  # nodes that lack something, and what
     tried: int = 0  # the memory on a card that it last ran out with
+    is_timed: bool = False  # it is leased every core of its node, so no trial runs beside it
 
 
 def padded(peak: float, evidence: int = 0) -> int:
@@ -41,7 +43,8 @@ def padded(peak: float, evidence: int = 0) -> int:
 
 def need_of(study: Study, trial: Trial | None) -> Need:
     """With no trial, the least that the study's next one could need."""
-    ask = study.spec_of(trial).resources
+    spec = study.spec_of(trial)
+    ask, is_timed = spec.resources, timed_metric(spec) is not None
     setbacks = trial.setbacks if trial else Setbacks()
     mode: Literal["share", "measure", "alone", "largest"] = "share"
     memory = 0
@@ -52,7 +55,8 @@ def need_of(study: Study, trial: Trial | None) -> Need:
     elif ask.gpus:
         peak = _predict(study, "gpu", trial)
         memory = padded(peak, len(study.progress.footprint.gpu)) if peak else 0
-        mode = "alone" if ask.gpu_memory == "exclusive" else "share" if peak else "measure"
+        is_alone = is_timed or ask.gpu_memory == "exclusive"
+        mode = "alone" if is_alone else "share" if peak else "measure"
     firm = isinstance(ask.gpu_memory, int) and not setbacks.ooms
 
     ram = ask.memory if isinstance(ask.memory, int) else None
@@ -74,6 +78,7 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         near=trial.resume.node if trial and trial.resume else None,
         shuns=tuple(study.unfit.items()),
         tried=setbacks.ran_out_with,
+        is_timed=is_timed,
     )
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from hpd.core.accounting import Account, CardAccount, unexplained
 from hpd.core.needs import ALL_RAM, LEAST_USEFUL, MIB, Need
 from hpd.core.reasons import (
+    BeingTimed,
     CardsUnreadable,
     Closed,
     NeedsCards,
     NeedsCores,
+    NeedsMachine,
     NeedsRam,
     Obstacle,
     PassedOver,
@@ -39,6 +41,8 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
         return Closed(account.machine.disk_fault)
     if need.gpus and account.machine.gpus.fault:
         return CardsUnreadable(account.machine.gpus.fault)
+    if timed := next((holder.label for holder in account.holders if holder.is_timed), None):
+        return BeingTimed(timed)
     cards = [x for uuid, x in account.cards.items() if need.pins is None or uuid in need.pins]
     kinds = [obstacle(account, card, need) for card in cards] if need.gpus else []
     judged = list(zip(cards, kinds, strict=False))
@@ -54,10 +58,13 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
 
     kept = account.reservation
     free_cpus = account.free_cpus
-    if need.cpus > round(free_cpus - (kept.cpus if kept else 0), 6):
-        kept_for = kept.label if kept and need.cpus <= free_cpus else None
+    cpus = float(max(need.cpus, account.machine.cpus)) if need.is_timed else need.cpus
+    if cpus > round(free_cpus - (kept.cpus if kept else 0), 6):
+        kept_for = kept.label if kept and cpus <= free_cpus else None
         cores = tuple((holder.label, holder.cpus) for holder in account.holders)
-        return NeedsCores(need.cpus, max(free_cpus, 0), cores, kept_for)
+        if need.is_timed and need.cpus <= account.machine.cpus:
+            return NeedsMachine(tuple(label for label, _ in cores), kept_for)
+        return NeedsCores(cpus, max(free_cpus, 0), cores, kept_for)
 
     ram, free_ram = ram_for(account, need), account.free_ram
     on_cards = sum(
@@ -70,7 +77,7 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
         kept_for = kept.label if kept and ram + on_cards <= free_ram else None
         held = tuple((holder.label, holder.ram) for holder in holders)
         return NeedsRam(ram + on_cards, max(free_ram, 0), held, kept_for)
-    return Lease(account.machine.node, shares, need.cpus, ram)
+    return Lease(account.machine.node, shares, cpus, ram)
 
 
 def torch_cap(share: Share, card: Card) -> float:

@@ -94,6 +94,24 @@ class NeedsCores(Struct, frozen=True):
         return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.kept_for)
 
 
+class NeedsMachine(Struct, frozen=True):
+    holders: tuple[str, ...]
+    kept_for: str | None
+
+    def __str__(self) -> str:
+        held = (
+            f"reserved for {self.kept_for}" if self.kept_for else f"in use by {_some(self.holders)}"
+        )
+        return f"needs the machine to itself, as its metric is a time or a speed; it is {held}"
+
+
+class BeingTimed(Struct, frozen=True):
+    holder: str
+
+    def __str__(self) -> str:
+        return f"{self.holder} has the machine to itself, as its metric is a time or a speed"
+
+
 class NeedsRam(Struct, frozen=True):
     need: int
     free: int
@@ -162,6 +180,8 @@ Reason = (
     | InLine
     | NeedsCards
     | NeedsCores
+    | NeedsMachine
+    | BeingTimed
     | NeedsRam
     | CardsUnreadable
 )

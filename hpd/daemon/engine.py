@@ -225,9 +225,10 @@ class Engine:
             submitter = replace(submitter, cwd=driver.program.cwd, env=driver.program.env)
         cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
         leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
+        spec = driver.spec if driver and is_job else study.spec
         return Job(
             attempt=attempt,
-            spec=driver.spec if driver and is_job else study.spec,
+            spec=spec,
             submitter=submitter,
             runtime=runtime,
             opened=study.progress.opened,
@@ -235,7 +236,7 @@ class Engine:
             devices=[card.device for _, card in leased],
             caps=[torch_cap(share, card) for share, card in leased],
             simulated=any(card.simulated for _, card in leased),
-            cpus=lease.cpus,
+            cpus=spec.resources.cpus,  # a timed trial is leased more than it asks for
             one_of_several=not is_job and (driver is not None or study.progress.budget != 1),
             search=self.folders.search(study.id) if is_job or driver else None,
             resume=launch.resume,

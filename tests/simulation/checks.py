@@ -58,7 +58,8 @@ def _could_start(world, study):
     need = need_of(study, first)
     leases = [(lease, t.attempts[-1].use if t else None, s) for s, t, lease in state.leases()]
     ram = sum(max(lease.memory, (use and use.ram) or 0) for lease, use, _ in leases)
-    if sum(lease.cpus for lease, _, _ in leases) + need.cpus > machine.cpus:
+    cores = sum(lease.cpus for lease, _, _ in leases)
+    if cores + need.cpus > machine.cpus or (cores and need.is_timed):
         return False
     if leases and ram + (need.ram or GIB) + GIB > machine.available:
         return False

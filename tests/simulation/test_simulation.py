@@ -5,7 +5,17 @@ import statistics
 
 import pytest
 
-from hpd.core import accounting, crowding, keeping, placement, queues, refusals, retries, rounds
+from hpd.core import (
+    accounting,
+    crowding,
+    keeping,
+    needs,
+    placement,
+    queues,
+    refusals,
+    retries,
+    rounds,
+)
 from hpd.core.records import Cancelled, Waiting
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
@@ -36,6 +46,7 @@ BREAKS = {
     "GPU . is over-leased": [(accounting.CardAccount, "leased", 0)],
     "cores are over-leased": [(accounting.Account, "free_cpus", 99)],
     "RAM is over-leased": [(accounting.Account, "free_ram", 2**60)],
+    "a timed trial has company": [(needs, "timed_metric", lambda spec: None)],
     "a trial is lost": [(retries, "after_loss", _always("cancelled", Cancelled()))],
     "a trial runs twice": [(retries, "after_exit", _always("interrupted", Waiting()))],
     "waits needlessly": [

@@ -86,7 +86,8 @@ class TrainingWorld(World):
         path = f"{attempt.study}/{attempt.trial}/step-{step}"
         self.trained[attempt.study] += 1
         self.disk.add(path)
-        self.write(attempt, Report(step, {"y": process.truth.value}))
+        (objective,) = self.plans[attempt.study].spec.objectives
+        self.write(attempt, Report(step, {objective.name: process.truth.value}))
         self.write(attempt, Checkpoint(path, step, SIZE, resumable=True, is_ours=True))
         rounds = self.plans[attempt.study].spec.pbt
         is_round = bool(rounds) and step % rounds.interval == 0

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hpd.protocol.spec import Choice, FloatRange, Objective, Parameter, Resources, StudySpec
 
 MIB, GIB = 2**20, 2**30
@@ -126,6 +128,9 @@ def rough(seed):
         )
     if chance.random() < 0.3:  # a stream of small trials, which must starve nobody
         plans.append(_plan(chance, "endless", most=3, rough=True, resources=Resources(gpus=1)))
+    for plan in plans:
+        if plan.spec.run_cap and plan.seed % 8 == 0:
+            plan.spec = replace(plan.spec, objectives=[Objective("latency")])
     return Workload(
         seed,
         sizes,

@@ -224,7 +224,8 @@ class World:
         return self.finish(attempt, process)
 
     def finish(self, attempt, process):
-        self.write(attempt, Report(None, {"y": process.truth.value}))
+        (objective,) = self.plans[attempt.study].spec.objectives
+        self.write(attempt, Report(None, {objective.name: process.truth.value}))
         self.finished[attempt.study, attempt.trial] += not process.degraded
         process.exit = Exit(self.now, 0, None, b"")
 
