@@ -1,9 +1,10 @@
 """Lays a study's trials out in columns, for a DataFrame or CSV."""
 
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from hpd.protocol.params import leaves
 from hpd.protocol.spec import Objective
 from hpd.protocol.views import TrialView
 
@@ -63,17 +64,6 @@ def columns(
     for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
         add("metrics", f"metrics.{name}", [x.metrics.get(name) for x in trials], "float64")
     return found | last
-
-
-def leaves(
-    group: Mapping[str, Any], path: tuple[str, ...] = (), whole: Container[tuple[str, ...]] = ()
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Spreads nested groups out, except the dicts at the paths in `whole`."""
-    for name, value in group.items():
-        if isinstance(value, dict) and value and (*path, name) not in whole:
-            yield from leaves(value, (*path, name), whole)
-        else:
-            yield (*path, name), value
 
 
 def _dtype(cells: list[Any]) -> str | None:

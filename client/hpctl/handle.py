@@ -62,13 +62,15 @@ class Study:
 
         Raises `WaitTimeout` after `timeout` seconds, and `StudyFailed` if the study failed or was
         cancelled, unless `check` is false. Neither a timeout nor Ctrl-C stops the study.
-        With `progress`, progress and new notes go to stderr.
+        With `progress`, progress, new notes and any tie for the best value go to stderr.
         """
         self._reference()
         timeout = _seconds(timeout)
         try:
             if progress:
                 view = waiting.follow(self._view, self._notes_shown, timeout, self._count_notes)
+                if tie := waiting.tie_in(view):
+                    remark(f"tie: {tie}")
             else:
                 for news in waiting.changes(self.id, lambda text: None, timeout):
                     view = news

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from hpctl import phrases
 from hpctl.export import sheet
-from hpctl.frames import leaves
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
+from hpd.protocol.params import leaves
 from hpd.protocol.views import StudyView, TrialView
 
 _COLUMNS = ("trial", "member", "from_step", "to_step")
@@ -56,13 +56,14 @@ def _stage(trial: TrialView, to_step: int | None) -> Stage:
 
 
 def leader(study: StudyView, trials: Sequence[TrialView]) -> TrialView:
-    """By the latest reports. A trial that was replaced or failed leads only if no other can."""
+    """By the latest reports. One that was replaced leads only if no other can."""
     for metric in study.metrics[:1]:
         sign = -1 if metric.goal == "maximize" else 1
-        if scored := [x for x in trials if math.isfinite(x.metrics.get(metric.name, math.nan))]:
+        sound = (x for x in trials if x.state != "failed")
+        if scored := [x for x in sound if math.isfinite(x.metrics.get(metric.name, math.nan))]:
             return min(
                 scored,
-                key=lambda x: (x.state in ("pruned", "failed"), sign * x.metrics[metric.name]),
+                key=lambda x: (x.state == "pruned", sign * x.metrics[metric.name]),
             )
     raise Refusal(
         f"No trial of {phrases.title(study)} has a value to rank it by. "

@@ -1,13 +1,14 @@
 """How studies and trials are put in words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from hpd.protocol.text import one_line
 from hpd.protocol.units import counted, format_size
-from hpd.protocol.views import StudyView, TrialView
+from hpd.protocol.views import BestView, StudyView, TrialView
 
 _ENDED = ("completed", "pruned", "failed", "cancelled")
+_MOST_NAMED = 10
 
 
 class _Named(Protocol):
@@ -34,6 +35,27 @@ def score(study: StudyView, trial: TrialView) -> str:
 
 def best(study: StudyView) -> str | None:
     return f"{score(study, study.best)} (trial {study.best.number})" if study.best else None
+
+
+def tie(best: BestView) -> str | None:
+    if not best.tied:
+        return None
+    trials = _some([best.number, *best.tied])
+    if not best.made_no_difference:
+        return f"trials {trials} have exactly the same value, and the same parameters"
+    names = _some(best.made_no_difference)
+    return f"trials {trials} have exactly the same value; among them, {names} made no difference"
+
+
+def model(best: BestView) -> str | None:
+    doubt = "\nsaved at the trial's end, after the value shown, so it may score otherwise"
+    return best.model and one_line(best.model) + doubt * best.model_may_differ
+
+
+def _some(items: Sequence[object]) -> str:
+    shown = [value(item) for item in items[:_MOST_NAMED]]
+    last = f"{len(items) - len(shown):,} more" if items[_MOST_NAMED:] else shown.pop()
+    return f"{', '.join(shown)} and {last}" if shown else last
 
 
 def ended(study: StudyView) -> int:

@@ -46,6 +46,10 @@ class Best(Trial, BestView, kw_only=True):
     attempts: list[Attempt]  # type: ignore[assignment]
     pareto_front: list[Trial]  # type: ignore[assignment]
 
+    def __repr__(self) -> str:
+        tie = phrases.tie(self)
+        return f"{super().__repr__()[:-1]}; tie: {tie}>" if tie else super().__repr__()
+
 
 class Status(StudyView):
     """A study at one moment."""

@@ -13,9 +13,9 @@ import click
 
 from hpctl import kernel, phrases
 from hpctl.output import print_json, remark, say
-from hpd.protocol.connection import ride_through
+from hpd.protocol.connection import ask, ride_through
 from hpd.protocol.errors import HpdError
-from hpd.protocol.messages import GetStudy, Studies
+from hpd.protocol.messages import Best, GetBest, GetStudy, Studies
 from hpd.protocol.text import one_line
 from hpd.protocol.views import StudyView
 
@@ -134,6 +134,13 @@ def _tell_if_paused(study: StudyView, told: str | None) -> str | None:
     return text
 
 
+def tie_in(study: StudyView) -> str | None:
+    # Its `on_end` may already have removed it, or stopped the daemon.
+    with contextlib.suppress(HpdError):
+        return phrases.tie(ask(GetBest(str(study.id)), Best).best) if study.best else None
+    return None
+
+
 def conclude(study: StudyView, as_json: bool, output_shown: bool = False) -> NoReturn:
     if as_json:
         print_json(study)
@@ -141,6 +148,8 @@ def conclude(study: StudyView, as_json: bool, output_shown: bool = False) -> NoR
         say(f"{phrases.title(study)} {study.state}: {phrases.counts(study) or 'no trials'}")
         if study.best:
             say(f"best: {phrases.best(study)}  {phrases.pairs(study.best.params)}".rstrip())
+    if tie := tie_in(study):
+        (remark if as_json or output_shown else say)(f"tie: {tie}")
     if output_shown and study.state != "completed":
         cause = phrases.first_line(study.reason, 500)
         remark(f"{phrases.title(study)} {study.state}" + (f": {cause}" if cause else ""))

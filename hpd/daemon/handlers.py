@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 import hpd
 from hpd import failpoints
-from hpd.core import admission, events
+from hpd.core import admission, events, timing
 from hpd.core.records import JOB, Running
 from hpd.core.state import Study
 from hpd.daemon import curves, views, watching
@@ -92,7 +92,7 @@ class Handlers:
                 for found in curves.pages(engine, study, request.names, request.trials):
                     yield messages.Curves(found)
             case messages.GetBest():
-                yield self._best(find_study(engine, request.study))
+                yield await self._best(find_study(engine, request.study))
             case messages.GetWhy():
                 yield messages.Why(views.why_view(engine, find_study(engine, request.study)))
             case messages.GetLog():
@@ -204,7 +204,8 @@ class Handlers:
         methods.check(spec)
         code = await _freeze(spec, request.submitter)
         if request.dry_run:
-            return Studies([], code.notes if code else [])
+            timed = timing.note(spec)
+            return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
         try:
             async with self._installing:
                 self._runtimes.path(self._runtimes.current)
@@ -238,7 +239,7 @@ class Handlers:
             await anyio.sleep(_FOLLOW_PAUSE)
             await changed.wait()
 
-    def _best(self, study: Study) -> messages.Best:
+    async def _best(self, study: Study) -> messages.Best:
         name = study.spec.name
         if not study.spec.objectives:
             raise Refusal(
@@ -246,7 +247,7 @@ class Handlers:
             )
         if not study.progress.front:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
-        return messages.Best(views.best_view(self._engine, study))
+        return messages.Best(await views.best_view(self._engine, study))
 
     async def _drain(self, ends_them: bool) -> AsyncGenerator[messages.Draining, None]:
         engine, told = self._engine, None

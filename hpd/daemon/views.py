@@ -5,6 +5,7 @@ import os
 import shlex
 from itertools import islice
 
+import anyio
 from msgspec.structs import asdict
 
 from hpd.core import accounting, keeping
@@ -24,6 +25,7 @@ from hpd.core.records import (
 )
 from hpd.core.state import Study
 from hpd.core.verdict import signature
+from hpd.daemon import saved_model, ties
 from hpd.daemon.engine import Engine
 from hpd.launch.job import sweep_file
 from hpd.protocol.command import ENVVAR, macros_in, render
@@ -125,9 +127,10 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     )
 
 
-def best_view(engine: Engine, study: Study) -> BestView:
-    leaders = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
-    front = [trial_view(engine, study, trial) for trial in leaders if trial]
+async def best_view(engine: Engine, study: Study) -> BestView:
+    stored = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
+    leaders = list(filter(None, stored))
+    front = [trial_view(engine, study, trial) for trial in leaders]
     best, cwd = front[0], engine.db.submitter(study.id)[0].cwd
     # The submitter's variables may be secrets, so they are named, never filled in.
     names = [x.removeprefix(ENVVAR) for x in macros_in(study.spec.command) if x.startswith(ENVVAR)]
@@ -149,6 +152,11 @@ def best_view(engine: Engine, study: Study) -> BestView:
         sweep = sweep_file(engine.folders.params_file(study.id, best.number))
         params.append(f"WANDB_SWEEP_PARAM_PATH={shlex.quote(sweep)}")
     setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
+    tied, differing = await ties.find(engine, leaders[0])
+    checkpoints = {*study.progress.kept, leaders[0].checkpoint}
+    model = await anyio.to_thread.run_sync(
+        saved_model.find, best.dir, checkpoints, abandon_on_cancel=True
+    )
     return BestView(
         **asdict(best),
         command=words(best.dir, ""),
@@ -156,7 +164,18 @@ def best_view(engine: Engine, study: Study) -> BestView:
         # A driver's command would run its whole search, and a clone's would start from nothing.
         rerun=None if study.progress.driver or best.parent else " ".join([setup, *params, *again]),
         pareto_front=front,
+        tied=tied,
+        made_no_difference=differing,
+        model=model,
+        model_may_differ=model is not None and _went_on_after_its_value(study, best),
     )
+
+
+def _went_on_after_its_value(study: Study, best: TrialView) -> bool:
+    objective = study.spec.objectives[0]
+    # Unless the study asks for the best report, the script has gone back to that checkpoint.
+    is_restored = best.checkpoint is not None and objective.summary == "last"
+    return best.metrics.get(objective.name, best.value) != best.value and not is_restored
 
 
 def card_views(engine: Engine) -> list[CardView]:

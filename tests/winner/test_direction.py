@@ -87,7 +87,7 @@ def test_bounds_of_0_and_1_must_say_whether_they_are_whole():
     ],
 )
 def test_a_search_under_ignored_keys_is_refused(keys):
-    with pytest.raises(Refusal, match="looks like a search.*under `parameters`"):
+    with pytest.raises(Refusal, match=r"looks like a search.*under `parameters`"):
         study(**keys)
 
 

@@ -13,14 +13,14 @@ from hpd.protocol.text import one_line
 @click.argument("study")
 @json_option
 def best(study: str, as_json: bool) -> None:
-    """Show the best trial, and how to rerun it.
+    """Show the best trial, its model, and how to rerun it.
 
     With several objectives, it is the best on the first, and the Pareto front follows.
 
     \b
     Examples:
       hpctl best spam
-      hpctl best spam --json | jq -r .checkpoint
+      hpctl best spam --json | jq -r '.checkpoint // .model'
     """
     (view,) = ask(GetStudy(study), Studies).studies
     trial = ask(GetBest(str(view.id)), Best).best
@@ -31,8 +31,10 @@ def best(study: str, as_json: bool) -> None:
         [
             ("trial", f"{trial.number} of {phrases.title(view)}"),
             ("value", phrases.score(view, trial)),
+            ("tie", phrases.tie(trial)),
             ("params", "\n".join(one_line(f"{name}={x}") for name, x in trial.params.items())),
             ("checkpoint", trial.checkpoint),
+            ("model", phrases.model(trial)),
             ("folder", trial.dir),
             ("rerun", trial.rerun),
             (

@@ -5,13 +5,15 @@ import time
 
 import click
 
-from hpctl import phrases
-from hpctl.output import json_option, print_json, print_table, say
+from hpctl import figures, phrases
+from hpctl.output import json_option, print_json, print_table, remark, say
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
+
+_MOST_SERIES, _LONGEST_NAME = 4, 40
 
 
 @click.command()
@@ -19,6 +21,8 @@ from hpd.protocol.views import StudyView, TrialView
 @json_option
 def trials(study: str, as_json: bool) -> None:
     """List a study's trials.
+
+    A number in parentheses is only the last report of a trial that has not completed.
 
     \b
     Examples:
@@ -33,14 +37,25 @@ def trials(study: str, as_json: bool) -> None:
         say(f"{phrases.title(view)} has no trials yet.")
     else:
         metrics = [metric.name for metric in view.metrics]
+        others = figures.other_series(view.metrics, found)
+        shown = others[:_MOST_SERIES]
+        metrics += [phrases.first_line(name, _LONGEST_NAME) or "" for name in shown]
         header = ["TRIAL", "MEMBER", "PARENT", "STATE", *metrics, "STEP", "TIME", "START"]
         header += ["NODE", "GPUS", "PEAK", "RETRIED", "CHANGED", "PARAMS", "REASON"]
         has_nodes = any(x.node != LOCAL for trial in found for x in trial.attempts)
-        print_table(header, (_row(view, trial, has_nodes) for trial in found))
+        print_table(header, (_row(view, trial, shown, has_nodes) for trial in found))
+        if left_out := len(others) - len(shown):
+            remark(
+                f"The table leaves out {left_out} more series. See: hpctl trials {view.id} --json"
+            )
 
 
-def _row(study: StudyView, trial: TrialView, has_nodes: bool) -> list[object]:
-    so_far = [trial.metrics.get(metric.name) for metric in study.metrics]
+def _row(study: StudyView, trial: TrialView, series: list[str], has_nodes: bool) -> list[object]:
+    values = [
+        *(trial.values or [figures.so_far(trial, metric.name) for metric in study.metrics]),
+        *(figures.so_far(trial, name) for name in series),
+    ]
+    form = "{}" if trial.state == "completed" else "({})"
     last = trial.attempts[-1] if trial.attempts else None
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)
     return [
@@ -48,7 +63,7 @@ def _row(study: StudyView, trial: TrialView, has_nodes: bool) -> list[object]:
         trial.member,
         phrases.parent(trial),
         trial.state,
-        *(None if value is None else phrases.value(value) for value in trial.values or so_far),
+        *(None if x is None else form.format(phrases.value(x)) for x in values),
         trial.step,
         last and last.started and format_duration((last.ended or time.time()) - last.started),
         last and last.start,

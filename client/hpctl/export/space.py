@@ -10,7 +10,7 @@ from msgspec import Struct
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from hpctl.export.snapshot import Snapshot
-from hpctl.frames import leaves
+from hpd.protocol.params import leaves
 from hpd.protocol.space import snap
 from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Normal
 

@@ -8,8 +8,10 @@ import numpy
 from hpctl import lineage
 from hpctl.export import space
 from hpctl.export.snapshot import Snapshot
+from hpd.protocol.connection import ask
 from hpd.protocol.errors import Refusal
-from hpd.protocol.views import TrialView
+from hpd.protocol.messages import Best, GetBest
+from hpd.protocol.views import BestView, TrialView
 
 
 class Standings:
@@ -35,6 +37,14 @@ class Standings:
         if study.is_over:  # the daemon knows which of a script's searches counts
             return study.best
         return self.trials[self.ranked[0]] if self.ranked else None
+
+    @cached_property
+    def best_in_full(self) -> BestView | None:
+        """With its ties and its model. None if another has become the best since the snapshot."""
+        if not (self.best and self.taken.study.best):
+            return None
+        found = ask(GetBest(str(self.taken.study.id)), Best).best
+        return found if found.number == self.best.number else None
 
     @cached_property
     def line(self) -> list[lineage.Stage]:

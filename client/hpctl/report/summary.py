@@ -8,11 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpctl import frames, phrases
+from hpctl import figures, frames, phrases
 from hpctl.export.space import is_number
 from hpctl.report import timeline
 from hpctl.report.drawing import Json
 from hpctl.report.standings import Standings
+from hpd.protocol.params import leaves
 from hpd.protocol.text import one_line
 from hpd.protocol.units import counted, format_duration
 
@@ -69,8 +70,16 @@ def about_best(standings: Standings) -> tuple[str, Fields] | None:
     """A study of one trial that has no result shows that trial's last reports."""
     if best := standings.best:
         title = f"Best: trial {best.number}, {phrases.score(standings.taken.study, best)}"
-        fields: Fields = [(".".join(path), _text(x)) for path, x in frames.leaves(best.params)]
-        return title, [*fields, ("checkpoint", best.checkpoint), ("folder", best.dir)]
+        fields: Fields = [(".".join(path), _text(x)) for path, x in leaves(best.params)]
+        more = standings.best_in_full
+        title += " (a tie)" * bool(more and more.tied)
+        return title, [
+            ("tie", phrases.tie(more) if more else None),
+            *fields,
+            ("checkpoint", best.checkpoint),
+            ("model", phrases.model(more) if more else None),
+            ("folder", best.dir),
+        ]
     if len(standings.trials) == 1 and (metrics := standings.taken.trials[0].metrics):
         return "Last reports", [(name, phrases.value(x)) for name, x in metrics.items()]
     return None
@@ -103,8 +112,10 @@ def table(standings: Standings) -> Json:
         columns.append((objective.name, [values.get(x.number) for x in trials]))
     reported = list(dict.fromkeys(name for x in trials for name in x.metrics))
     for name in [x.name for x in standings.objectives] or reported[:_MOST_METRICS]:
-        last = [None if x.values else x.metrics.get(name) for x in trials]
+        last = [None if x.values else figures.so_far(x, name) for x in trials]
         columns.append((f"last {name}", last))
+    for name in figures.other_series(standings.objectives, trials)[:_MOST_METRICS]:
+        columns.append((name, [figures.so_far(x, name) for x in trials]))
     for dimension in standings.varying:
         shown = {n: "None" if x is None else x for n, x in dimension.values.items()}
         columns.append((dimension.name, [shown.get(x.number) for x in trials]))

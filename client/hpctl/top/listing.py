@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpctl import phrases
+from hpctl import figures, phrases
 from hpd.protocol.spec import Objective
 from hpd.protocol.watching import TrialRow
 
@@ -38,7 +38,7 @@ def score(row: TrialRow, metrics: list[Objective], at: int = 0) -> float | None:
     """Its result, or else its latest report."""
     trial = row.trial
     if at < len(metrics):
-        return trial.values[at] if trial.values else trial.metrics.get(metrics[at].name)
+        return trial.values[at] if trial.values else figures.so_far(trial, metrics[at].name)
     return row.curve[-1] if row.curve else None
 
 

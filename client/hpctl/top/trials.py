@@ -1,6 +1,6 @@
 """The pane of trials, and the details of the chosen one."""
 
-from hpctl import phrases
+from hpctl import figures, phrases
 from hpctl.top import charts, listing
 from hpctl.top.board import Board
 from hpctl.top.ink import (
@@ -42,6 +42,10 @@ def draw(board: Board, study: StudyView, rows: list[TrialRow], width: int) -> li
         Column("TRY", [_tries(row) for row in rows], rank=7, right=True),
         Column("PARENT", [_optional(phrases.parent(row.trial)) for row in rows], rank=8),
     ]
+    for name in figures.other_series(study.metrics, (row.trial for row in rows))[:4]:
+        values = [figures.so_far(row.trial, name) for row in rows]
+        cells = [[] if x is None else ink(phrases.value(x), FAINT) for x in values]
+        columns.append(Column(name, cells, rank=7, right=True, most=24))
     given = [listing.parameters(row) for row in rows]
     for at, name in enumerate(board.listing.varying[:40]):
         cells = [ink(_brief(x[name])) if name in x else [] for x in given]

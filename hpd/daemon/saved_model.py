@@ -1,0 +1,63 @@
+"""Finds the model that a trial saved at its end: the newest weights in its own folder."""
+
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import Container, Iterator
+from itertools import islice
+
+_MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
+_WEIGHTS = re.compile(
+    r".*\.(pt|pth|pth\.tar|safetensors|ckpt|keras|onnx|gguf|cbm|ubj|skops)"
+    r"|.*(model|weights).*\.(bin|h5|hdf5|msgpack|pb|npz|zip|pkl|pickle|joblib)"
+)
+#: Anything may be saved in these, so one counts only where there are no plain weights.
+_MAYBE_WEIGHTS = re.compile(r".*\.(pkl|pickle|joblib|h5|hdf5)")
+_OTHER_STATE = re.compile(
+    r"(?<![a-z])(opt|optim|optimizer|scheduler|scaler|rng|random|args|config|params|tokenizer|vocab"
+    r"|label|preds?|predictions?|logits|history|losses|metrics|results?|scores|features|cache|data"
+    r"|dataset)(?![a-z])"
+)
+#: With one of these beside them, weights are loaded by their folder's name.
+_PRETRAINED = {"config.json", "adapter_config.json", "training_args.bin", "saved_model.pb"}
+_OF_PRETRAINED = re.compile(
+    r"((pytorch|adapter|tf|flax|saved)_)?model(-\d+-of-\d+)?\.(?!pt|pkl)\w+"
+)
+#: With one of these, the folders inside are parts of one model.
+_COMPOSITE = {"modules.json", "model_index.json"}
+_PASSED_OVER = re.compile(r"\..*|wandb|(.*-)?checkpoint[-_]\d+|step-\d+")
+
+
+def find(folder: str, checkpoints: Container[str | None]) -> str | None:
+    """Shallow folders are read first, and a huge tree only in part. Links are not followed."""
+    found: list[tuple[bool, int, str]] = []
+    queue, left = deque([folder]), _MOST_ENTRIES
+    while queue and left > 0:
+        with contextlib.suppress(OSError), os.scandir(here := queue.popleft()) as listing:
+            entries = list(islice(listing, _MOST_IN_A_FOLDER))
+            left -= len(entries) + 1
+            if parts := [x for x in entries if x.name in _COMPOSITE]:
+                found.append((True, parts[0].stat().st_mtime_ns, here))
+                continue
+            queue += [
+                x.path
+                for x in entries
+                if x.is_dir(follow_symlinks=False)
+                if x.path not in checkpoints and not _PASSED_OVER.fullmatch(x.name)
+            ]
+            found += _candidates(here, entries)
+    return max(found)[-1] if found else None
+
+
+def _candidates(folder: str, entries: list[os.DirEntry[str]]) -> Iterator[tuple[bool, int, str]]:
+    """Whether each is plainly weights, when it was written, and the path that loads it."""
+    is_pretrained = any(entry.name in _PRETRAINED for entry in entries)
+    for entry in entries:
+        name = entry.name.lower()
+        is_plain = bool(_WEIGHTS.fullmatch(name))
+        is_other = name.startswith(".") or (_OTHER_STATE.search(name) and "model" not in name)
+        is_weights = (is_plain or _MAYBE_WEIGHTS.fullmatch(name)) and not is_other
+        if is_weights and entry.is_file(follow_symlinks=False):
+            path = folder if is_pretrained and _OF_PRETRAINED.fullmatch(name) else entry.path
+            yield is_plain, entry.stat().st_mtime_ns, path
