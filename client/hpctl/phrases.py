@@ -48,7 +48,7 @@ def tie(best: BestView) -> str | None:
 
 
 def model(best: BestView) -> str | None:
-    doubt = "\nsaved at the trial's end, after the value shown, so it may score otherwise"
+    doubt = "\nThis may be from another step than the value, and so may score otherwise."
     return best.model and one_line(best.model) + doubt * best.model_may_differ
 
 

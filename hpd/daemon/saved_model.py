@@ -7,6 +7,9 @@ from collections import deque
 from collections.abc import Container, Iterator
 from itertools import islice
 
+from hpd.core.records import Completed, Trial
+from hpd.protocol.spec import Objective
+
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
 _WEIGHTS = re.compile(
     r".*\.(pt|pth|pth\.tar|safetensors|ckpt|keras|onnx|gguf|cbm|ubj|skops)"
@@ -48,6 +51,18 @@ def find(folder: str, checkpoints: Container[str | None]) -> str | None:
             ]
             found += _candidates(here, entries)
     return max(found)[-1] if found else None
+
+
+def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
+    """Whether the model of that name may be from another point of the trial than its value is."""
+    assert isinstance(trial.phase, Completed)
+    value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.saved
+    if series is None:
+        return False
+    if "best" in name.lower() and value != (series.low, series.high)[objective.goal == "maximize"]:
+        return True
+    is_restored = saved and saved.is_current and saved.value == value
+    return series.last != value and not is_restored
 
 
 def _candidates(folder: str, entries: list[os.DirEntry[str]]) -> Iterator[tuple[bool, int, str]]:

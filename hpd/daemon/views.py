@@ -78,7 +78,7 @@ def study_view(engine: Engine, study: Study) -> StudyView:
 
 def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     values = trial.phase.values if isinstance(trial.phase, Completed) else None
-    reason, output = None, ""
+    reason, output, checkpoint = None, "", keeping.scored_checkpoint(trial)
     match trial.phase:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
@@ -120,7 +120,7 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         step=trial.step,
         metrics={name: series.last for name, series in trial.metrics.items()},
         dir=engine.folders.trial(study.id, trial.number),
-        checkpoint=trial.checkpoint if os.path.isdir(trial.checkpoint or "") else None,
+        checkpoint=checkpoint if os.path.isdir(checkpoint or "") else None,
         attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
         member=trial.member,
         parent=ParentView(trial.parent.trial, trial.parent.step) if trial.parent else None,
@@ -167,15 +167,11 @@ async def best_view(engine: Engine, study: Study) -> BestView:
         tied=tied,
         made_no_difference=differing,
         model=model,
-        model_may_differ=model is not None and _went_on_after_its_value(study, best),
+        model_may_differ=model is not None
+        and saved_model.may_differ(
+            model.removeprefix(best.dir), study.spec.objectives[0], leaders[0]
+        ),
     )
-
-
-def _went_on_after_its_value(study: Study, best: TrialView) -> bool:
-    objective = study.spec.objectives[0]
-    # Unless the study asks for the best report, the script has gone back to that checkpoint.
-    is_restored = best.checkpoint is not None and objective.summary == "last"
-    return best.metrics.get(objective.name, best.value) != best.value and not is_restored
 
 
 def card_views(engine: Engine) -> list[CardView]:

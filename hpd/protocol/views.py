@@ -70,7 +70,7 @@ class BestView(TrialView, kw_only=True):
     tied: list[int] = []  # the other trials with exactly its values
     made_no_difference: list[str] = []  # the parameters that differ among all of those
     model: str | None = None  # the weights that it saved last, apart from checkpoints
-    model_may_differ: bool = False  # the value is of an earlier report than the last
+    model_may_differ: bool = False  # it may be from another step than the value
 
 
 class StudyView(Struct):

@@ -1,11 +1,15 @@
 """What is shown of the winner: its ties and its model, and that no failed trial passes for it."""
 
 import os
+import re
 
 import pytest
 
 import hpctl
+from hpd.core.records import Completed, Saved, Series, Trial
 from hpd.daemon import saved_model
+from hpd.protocol.attempts import Origin
+from hpd.protocol.spec import Objective
 from tests.e2e.test_pbt_commands import CLIMB, PAIR
 from tests.e2e.test_python_client import at_the_bench  # noqa: F401
 
@@ -14,10 +18,11 @@ SCRIPT = """
     import os, sys, hpd
 
     depth = hpd.params()["net"]["depth"]
-    hpd.report(step=1, loss=1 / depth)
-    hpd.report(step=2, loss=1.5 / depth)
+    print("val loss:", 1 / depth)
+    print("val loss:", 1.5 / depth)
+    print("test loss:", 7 / depth)
     open(os.environ["HPD_TRIAL_DIR"] + "/final.pt", "w").close()
-    sys.exit(depth == 8)
+    sys.exit("too deep" if depth == 8 else 0)
 """
 
 
@@ -38,7 +43,13 @@ def test_a_tie_the_model_and_a_failure_are_shown_for_what_they_are(hpd, capsys):
     for shown in (waited, text, page, capsys.readouterr().err, repr(study.best())):
         assert tie in shown
     assert "may score otherwise" in text
-    assert "0.1875" not in hpd.ctl("trials", id).stdout + hpd.ctl("top", id, "--once").stdout
+    table = hpd.ctl("trials", id).stdout
+    top = hpd.ctl("top", id, "--once", env={"COLUMNS": "200"}).stdout
+    sheet = study.export("trials.csv").read_text()
+    for shown in (table, top, sheet, page):
+        assert "loss [test]" in shown
+        assert "3.5" in shown
+    assert not re.search(r"0\.1875|0\.875", table + top)  # the failed trials' figures
 
 
 def test_a_clone_that_never_trained_is_no_tie(hpd):
@@ -70,3 +81,13 @@ def test_the_model_is_the_newest_weights_outside_checkpoints(tmp_path, oldest_fi
     (tmp_path / "loop").symlink_to(tmp_path)
     found = saved_model.find(str(tmp_path), {str(tmp_path / "known")})
     assert found == (model and str(tmp_path / model))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "restored", "may_differ"),
+    [("a.pt", 2, None, False), ("a.pt", 1, 2, True), ("out", 1, 1, False), ("best.pt", 2, 2, True)],
+)
+def test_a_model_from_another_step_than_the_value_is_doubted(name, value, restored, may_differ):
+    trial = Trial(1, 0, {}, phase=Completed([value]), metrics={"loss": Series(2, 1, 3)})
+    trial.saved = restored and Saved("checkpoint-1", 1, Origin(), restored)
+    assert saved_model.may_differ(name, Objective("loss"), trial) == may_differ
