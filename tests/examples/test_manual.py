@@ -122,7 +122,7 @@ def test_every_key_of_a_study_file_is_described():
             if isinstance(inner, dict | list):
                 yield from keys(inner)
 
-    page = " ".join(spans("docs/study-files.md"))
+    page = " ".join([*spans("docs/study-files.md"), *spans("docs/early-stopping.md")])
     assert [key for key in keys(study_schema()) if not re.search(rf"\b{key}\b", page)] == []
 
 

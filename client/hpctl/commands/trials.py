@@ -51,10 +51,8 @@ def trials(study: str, as_json: bool) -> None:
 
 
 def _row(study: StudyView, trial: TrialView, series: list[str], has_nodes: bool) -> list[object]:
-    values = [
-        *(trial.values or [figures.so_far(trial, metric.name) for metric in study.metrics]),
-        *(figures.so_far(trial, name) for name in series),
-    ]
+    so_far = [figures.so_far(trial, metric.name) for metric in study.metrics]
+    values = [*(trial.values or so_far), *(figures.so_far(trial, name) for name in series)]
     form = "{}" if trial.state == "completed" else "({})"
     last = trial.attempts[-1] if trial.attempts else None
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)
