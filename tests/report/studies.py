@@ -82,7 +82,7 @@ KINDS = {
         "method": "grid",
         "metric": {"name": MARKUP, "goal": "minimize"},
         "parameters": {
-            "end": ["1", "2", "-inf", "nan"],
+            "end": ["1", "inf", "-inf", "nan"],
             "=<a href='gone'>k</a>": ["=1+1", "<br>\x1b[31m"],
             "same": [1, True],
         },

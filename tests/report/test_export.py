@@ -83,8 +83,9 @@ def test_the_bulk_writer_agrees_with_optunas_own(finished, monkeypatch, far_from
         return [repr([sorted(x.items()) if type(x) is dict else x for _, x in y]) for y in fields]
 
     assert content(quick) == content(slow)
-    assert (quick.study_name, quick.best_value) == (NAME, -math.inf)
-    assert repr(quick.best_trial.intermediate_values) == "{1: 9.0, 2: nan, 3: -inf}"
+    assert (quick.study_name, quick.best_value) == (NAME, 1)
+    worst = next(trial for trial in quick.trials if trial.value == math.inf)
+    assert repr(worst.intermediate_values) == "{1: 9.0, 2: nan, 3: inf}"
     assert {trial.params["same"] for trial in quick.trials} == {"1", "true"}
 
 
@@ -126,7 +127,7 @@ def test_the_csv_has_every_trial_and_no_formula(finished):
     assert [float(x[MARKUP]) if x[MARKUP] else None for x in rows] == [
         trial.value for trial in study.trials()
     ]
-    assert {x["end"] for x in rows} == {"1", "2", "'-inf", "nan"}
+    assert {x["end"] for x in rows} == {"1", "inf", "'-inf", "nan"}
     assert "'=1+1" in rows[0].values()
 
 
