@@ -25,7 +25,8 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     ask = spec.resources
     if ask.gpus is None:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
-    ask = replace(ask, ranks=ranks_for(spec.command, ask))
+    ranks = ranks_for(spec.command, ask)
+    ask = replace(ask, ranks=ranks, are_ranks_assumed=ask.ranks is None and ranks > 1)
     if why := objection(state, ask):
         left_out = [x for x in state.machines.values() if x.away and not x.hardware.cpus]
         but = "".join(f" Node {x.node} is not counted: it {x.away}." for x in left_out[:4])

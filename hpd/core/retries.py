@@ -36,7 +36,7 @@ _NEVER_CALLED = (
     "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
 )
 RAN_TWICE = (
-    "the command ran once for each card, but formed no process group and never read its rank, so "
+    "the command ran as several ranks, but formed no process group and never read its rank, so "
     "each copy did the whole job, into the same files"
 )
 _ONE_RANK = "Set `ranks: 1` under `resources`, or submit with --ranks 1"
@@ -154,8 +154,8 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
 
 
 def has_run_twice(study: Study, trial: Trial, exit: Exit) -> bool:
-    """Without cards, several ranks are what the user asked for."""
-    is_ours = bool(study.spec_of(trial).resources.gpus) and not study.is_driver(trial)
+    """Only where it was hpd that chose to start several ranks."""
+    is_ours = study.spec_of(trial).resources.are_ranks_assumed and not study.is_driver(trial)
     return exit.is_duplicated and is_ours and trial.phase == Running()
 
 

@@ -112,6 +112,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     cpus: float = 1.0
     memory: int | Literal["auto"] = "auto"
     ranks: int | None = None  # None: one for each GPU if the command is Python, else one
+    are_ranks_assumed: bool = False  # the daemon has filled in several
 
 
 class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

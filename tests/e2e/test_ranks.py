@@ -142,20 +142,20 @@ def test_an_oom_on_any_rank_reruns_the_group(cards):
             assert os.environ["RANK"] == "0", "CUDA out of memory"
             wait_for("never")
         """,
-        resources={"gpus": 2, "gpu_memory": "2GiB"},
+        resources={"gpus": 2, "ranks": 2, "gpu_memory": "2GiB"},
     )
     assert [attempt["outcome"] for attempt in trial["attempts"]] == ["oom", "completed"]
 
 
-def test_ranks_that_form_no_group_are_flagged_and_ranks_1_runs_once(cards):
+def test_ranks_that_were_asked_for_but_form_no_group_are_noted_and_ranks_1_runs_once(cards):
     script = """
         import os, hpd
         hpd.report(x=len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")))
         print("ran")
     """
-    study = cards.submit(script, wait=True, resources={"gpus": 2})
+    study = cards.submit(script, wait=True, resources={"gpus": 2, "ranks": 2})
     assert (stored(cards, "x"), cards.log(study).count("ran")) == ([[None, 2]], 2)
-    assert "`ranks: 1`" in study["notes"][0]
+    assert "each copy did the whole job" in study["notes"][0]
     study = cards.submit(wait=True, resources={"gpus": 2, "ranks": 1})
     assert (study["notes"], cards.log(study)) == ([], "ran\n")
 

@@ -128,7 +128,7 @@ def _early_terminate() -> Schema:
         max_iter=(_whole(1), "Rungs lie below this many reports."),
         s=(_whole(1), "The number of rungs, counted down from max_iter."),
         eta=(_number(exclusiveMinimum=1), "At each rung, 1 in eta goes on. The default is 3."),
-        strict=(_SWITCH, "Has hyperband judge by the latest value, not the best."),
+        strict=(_SWITCH, "With false, hyperband judges by the best value so far, and stops fewer."),
     )
     return _either(keys | {"required": ["type"]}, _words(*rules, False))
 
