@@ -1,5 +1,6 @@
 """All that a node needs to start an attempt, and the variables that the attempt gets."""
 
+import hashlib
 import json
 import os
 import re
@@ -9,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpd.protocol.command import render
+from hpd.protocol.command import options_for, render
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import is_python, without_env
-from hpd.protocol.spec import StudySpec, Submitter
+from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
 Env = dict[bytes, bytes]
 
@@ -47,6 +48,7 @@ class Job(Struct, frozen=True):
 #: What the shim adds for each rank.
 RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
 _SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
+_RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
 
 
 def is_group(job: Job) -> bool:
@@ -62,6 +64,8 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
     role = "job" if job.attempt.trial < 0 else "trial"
     return _encoded(
         **sweep,
+        **({"HPD_ROUTES": routes(job.spec)} if job.spec.parameters and not job.search else {}),
+        **(_wandb_run(job) if _is_searching(job) else {}),
         **({"HPD_SEARCH": f"{role}:{job.search}"} if job.search else {}),
         **({"HPD_DRIVER": job.driver} if job.driver else {}),
         HPD_STUDY=job.attempt.study,
@@ -80,6 +84,29 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         HPD_REDIRECT_OUTPUT=int(job.one_of_several),
         CUDA_VISIBLE_DEVICES=",".join(job.devices),
     )
+
+
+def routes(spec: StudySpec) -> str:
+    """For each parameter or group, where the command puts it and whether it varies."""
+    varies: dict[str, bool] = {}
+    for parameter in spec.parameters:
+        domain, name = parameter.domain, parameter.path[0]
+        is_fixed = len(domain.values) == 1 if isinstance(domain, Choice) else False
+        varies[name] = varies.get(name) or not (is_fixed or isinstance(domain, Constant))
+    return json.dumps({name: [options_for(spec.command, name), x] for name, x in varies.items()})
+
+
+def _is_searching(job: Job) -> bool:
+    return job.one_of_several or (bool(job.spec.parameters) and not job.search)
+
+
+def _wandb_run(job: Job) -> dict[str, str]:
+    """A trial is a run of its own, as under `wandb agent`, and the same one in every attempt."""
+    id = hashlib.sha256(os.fsencode(f"{job.trial_dir} {job.opened}")).hexdigest()[:12]
+    stem = os.fsdecode(job.submitter.env.get(b"WANDB_NAME", b"")) or job.spec.name
+    stem = re.sub(r"[^\w.-]+", "-", stem)[:60]  # scripts name folders after it
+    name = f"{stem}-{job.attempt.study}-{job.attempt.trial}"
+    return {"HPD_RUN_ID": id, "WANDB_RUN_ID": id, "WANDB_NAME": name}
 
 
 def shared_variables(job: Job, home: Home, runtime: str) -> Env:
@@ -106,6 +133,10 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
         env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
     if b"HPD_TRIAL" in env:  # that trial's parameters are not this job's
         env.pop(_SWEEP_VARIABLE.encode(), None)
+        env.pop(b"HPD_ROUTES", None)
+    if env.pop(b"HPD_RUN_ID", None) or _is_searching(job):  # nor is any other run a trial's
+        for name in _RUN_VARIABLES:
+            env.pop(name, None)
     for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH", b"HPD_DRIVER"):
         env.pop(name, None)  # it may have been submitted from inside a trial
     ours = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")

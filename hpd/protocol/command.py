@@ -3,7 +3,7 @@ scanned for macros or split into words."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 # `$${` stands for a literal `${`.
@@ -17,13 +17,14 @@ _ARGS: dict[str, Callable[[str, Any], list[str]]] = {
     "args_no_boolean_flags": lambda name, value: (
         [f"--{name}"] * value if isinstance(value, bool) else [f"--{name}={value}"]
     ),
-    "args_append_hydra": lambda name, value: [f"+{name}={value}"],
-    "args_override_hydra": lambda name, value: [f"++{name}={value}"],
+    "args_append_hydra": lambda name, value: [f"+{name}={_for_hydra(value)}"],
+    "args_override_hydra": lambda name, value: [f"++{name}={_for_hydra(value)}"],
 }
 #: Macros that stand for any number of words, and so must be a word of their own.
 WORD_LIST_MACROS = frozenset(_ARGS)
 #: Macros that hand over all the parameters.
 ARGS_MACROS = WORD_LIST_MACROS | {"args_json", "args_json_file"}
+_OPTION_MACROS = {"args", "args_no_equals", "args_no_boolean_flags"}
 #: Every macro that `render` fills, apart from parameters and `envvar:NAME`.
 BUILT_IN_MACROS = ARGS_MACROS | {"trial_dir"}
 
@@ -35,6 +36,26 @@ def escape(word: str) -> str:
 
 def macros_in(command: Iterable[str]) -> list[str]:
     return [found[1] for word in command for found in MACRO.finditer(word) if found[1] is not None]
+
+
+def options_for(command: Sequence[str], name: str) -> list[str]:
+    """The options behind which the command puts a parameter or group. An empty one stands for a
+    place of any other kind."""
+    own = f"${{{name}}}"
+    has_options = not _OPTION_MACROS.isdisjoint(macros_in(command))
+    found = [f"--{name}"] * has_options
+    for before, word in zip(["", *command], command, strict=False):
+        macros = set(macros_in([word]))
+        if name in macros and word.rpartition("=")[2] == own:
+            option = before if word == own else word.rpartition("=")[0]
+            found.append(option if re.fullmatch(r"--?[\w.-]+", option) else "")
+        elif name in macros and has_options:
+            continue  # it only names something, as in runs/${lr}
+        elif macros & (ARGS_MACROS - _OPTION_MACROS) or any(
+            f"{x}.".startswith(f"{name}.") for x in macros
+        ):
+            found.append("")
+    return found
 
 
 def render(
@@ -67,6 +88,10 @@ def render(
         else:
             words.append(MACRO.sub(fill, word))
     return words
+
+
+def _for_hydra(value: Any) -> str:
+    return "null" if value is None else f"{value}"
 
 
 def _by_dotted_name(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from hpd.trial import channel, durable, leaving, saving
+from hpd.trial.hooks import receipts
 
 _began_at: int | None = None  # the step, once the script has asked what to resume from
 _latest: Path | None = None
@@ -20,6 +21,7 @@ _latest: Path | None = None
 
 def params() -> dict[str, Any]:
     """This trial's parameters. Empty outside hpd."""
+    receipts.arrive(receipts.parameters())
     found: dict[str, Any] = json.loads(os.environ.get("HPD_PARAMS", "{}"))
     return found
 

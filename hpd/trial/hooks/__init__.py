@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 
 #: For each library module, the functions of this package that are handed it once it has loaded.
 _HOOKS = {
+    "argparse": ["argparse_options.watch"],
+    "click.core": ["click_options.watch"],
+    "typer._click.core": ["click_options.watch"],
+    "hydra.core.override_parser.overrides_parser": ["overrides.watch_hydra"],
+    "omegaconf.basecontainer": ["overrides.watch_omegaconf"],
     "transformers.trainer_callback": ["trainer.watch_events"],
     "transformers.training_args": ["trainer.redirect_output"],
     "transformers.trainer": [
@@ -55,6 +60,8 @@ _is_in_trial = False
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+    if "argparse" in sys.modules:  # a .pth file has imported it
+        _attach(_HOOKS["argparse"][0], sys.modules["argparse"])
     atexit.register(_send_uncaught_exception)
 
 
@@ -68,6 +75,10 @@ def enter_trial() -> None:
         ranks.join(group, rank)
     elif "HPD_CHANNEL" in os.environ:
         faulthandler.register(ALL_STACKS, 2)
+    if "[[], true]" in os.environ.get("HPD_ROUTES", ""):  # a searched parameter has no place
+        from hpd.trial.hooks import receipts
+
+        atexit.register(receipts.check_unplaced)
     if "HPD_SEARCH" in os.environ:
         from hpd.trial import search
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import sys
 import tempfile
@@ -16,9 +17,12 @@ from collections.abc import Callable, Iterator
 from types import MethodType, ModuleType
 from typing import Any
 
-from hpd.trial import api, channel
+from hpd.trial import channel
 from hpd.trial.hooks import wandb_account as account
-from hpd.trial.hooks.wandb_history import Summary, history
+from hpd.trial.hooks import wandb_config
+from hpd.trial.hooks import wandb_runs as runs
+from hpd.trial.hooks.wandb_config import merged
+from hpd.trial.hooks.wandb_history import Summary
 
 _MISFIT = (AttributeError, KeyError, TypeError, ValueError)
 #: Found during the import, and told once a run starts.
@@ -29,7 +33,7 @@ _session: dict[str, str] = {}
 
 def watch_runs(sdk: ModuleType) -> None:
     """For `wandb.sdk`, from which the package goes on to take its public functions."""
-    for attach in (_watch_logs, _watch_definitions, _watch_summaries, _watch_session):
+    for attach in (_watch_methods, _watch_summaries, _watch_session, wandb_config.watch):
         try:
             attach(sdk)
         except _MISFIT as error:
@@ -89,17 +93,21 @@ def _as_a_sweeps_run(sdk: ModuleType, start: Any) -> Any:
         for fault in _faults:
             _note_misfit(fault)
         swept = _swept()
-        is_disabled = _choose_mode(keywords) == "disabled"
+        mode = _choose_mode(keywords)
+        is_disabled = mode == "disabled"
+        runs.identify(keywords, is_online=mode in (None, "online"))
         if is_disabled and swept and "config" in keywords:
             # A disabled run would drop the defaults inside a swept group, or clash with them.
             with _noting_misfit():
                 defaults = sdk.helper.parse_config(keywords["config"] or {})
                 keywords["config"] = {name: x for name, x in defaults.items() if name not in swept}
-                swept = {name: _merged(defaults.get(name), x) for name, x in swept.items()}
+                swept = {name: merged(defaults.get(name), x) for name, x in swept.items()}
         run = start(*arguments, **keywords)
         with _noting_misfit():
             if swept and (is_disabled or run.disabled):  # as in any other mode
                 run.config.update_locked(swept, user="sweep", _allow_val_change=True)
+            runs.history(run)
+            wandb_config.expect_reads()
             if run.disabled:
                 _watch_disabled(run)
             _check(sdk, run, swept)
@@ -157,19 +165,26 @@ def _watch_session(sdk: ModuleType) -> None:
     vars(sdk).update(login=login, setup=setup, sweep=sweep)
 
 
-def _watch_logs(sdk: ModuleType) -> None:
+def _watch_methods(sdk: ModuleType) -> None:
     run = sdk.wandb_run.Run
-    run.log = _followed_by(run.log, history.log)
+    for name in ("log", "define_metric", "finish"):
+        setattr(run, name, _followed_by(getattr(run, name), _to_history(name)))
+
+    def leave(run: Any, kind: Any, *_: Any) -> None:
+        runs.history(run).finish(int(kind is not None))
+
+    run.__exit__ = _followed_by(run.__exit__, leave)
 
 
-def _watch_definitions(sdk: ModuleType) -> None:
-    run = sdk.wandb_run.Run
-    run.define_metric = _followed_by(run.define_metric, history.define_metric)
+def _to_history(name: str) -> Callable[..., None]:
+    return lambda run, /, *given, **named: getattr(runs.history(run), name)(*given, **named)
 
 
 def _watch_summaries(sdk: ModuleType) -> None:
-    def listen(record: Any) -> None:
-        history.summarise({".".join(map(str, item.key)): item.value for item in record.update})
+    def listen(summary: Any, record: Any) -> None:
+        run = summary._update_callback.__self__
+        values = {".".join(map(str, item.key)): item.value for item in record.update}
+        runs.history(run).summarise(values)
 
     # Every way of setting one ends here, that of a nested key too.
     summary = sdk.wandb_summary.Summary
@@ -178,19 +193,21 @@ def _watch_summaries(sdk: ModuleType) -> None:
 
 def _watch_disabled(run: Any) -> None:
     """A disabled run has stubs in place of the methods that are watched."""
-    summary, stub = Summary(), run.define_metric
+    summary = Summary(runs.history(run))
+
+    def unbound(stub: Any) -> Any:
+        return lambda _, /, *arguments, **keywords: stub(*arguments, **keywords)
 
     def log(_: Any, data: Any, *arguments: Any, **keywords: Any) -> None:
         dict.update(summary, data)
 
-    def define(_: Any, *arguments: Any, **keywords: Any) -> Any:
-        return stub(*arguments, **keywords)
-
+    stubs = {"log": log, "define_metric": unbound(run.define_metric), "finish": unbound(run.finish)}
     package: Any = sys.modules["wandb"]
-    for owner in [run, package] if package.run is run else [run]:
-        owner.summary = summary
-        owner.log = MethodType(_followed_by(log, history.log), run)
-        owner.define_metric = MethodType(_followed_by(define, history.define_metric), run)
+    for name, stub in stubs.items():
+        setattr(run, name, MethodType(_followed_by(stub, _to_history(name)), run))
+    run.summary = summary
+    if package.run is run:
+        package.summary, package.log, package.define_metric = summary, run.log, run.define_metric
 
 
 def _followed_by(method: Any, listen: Callable[..., None]) -> Any:
@@ -200,7 +217,7 @@ def _followed_by(method: Any, listen: Callable[..., None]) -> Any:
     def followed(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = method(self, *arguments, **keywords)
         with _noting_misfit():
-            listen(*arguments, **keywords)
+            listen(self, *arguments, **keywords)
         return result
 
     vars(followed)["reports_to_hpd"] = True
@@ -215,14 +232,8 @@ def _check(sdk: ModuleType, run: Any, swept: dict[str, Any]) -> None:
     for name, value in swept.items():
         found = run.config.get(name.strip("-"))
         is_artifact = isinstance(value, str) and value.startswith("wandb-artifact://")
-        if _merged(found, value) != found and not is_artifact:
+        if merged(found, value) != found and not is_artifact:
             raise ValueError(f"wandb.config lacks the trial's value for {name}")
-
-
-def _merged(default: Any, value: Any) -> Any:
-    if not (isinstance(default, dict) and isinstance(value, dict)):
-        return value
-    return {**default, **{name: _merged(default.get(name), x) for name, x in value.items()}}
 
 
 def _in_trial() -> bool:
@@ -230,7 +241,9 @@ def _in_trial() -> bool:
 
 
 def _swept() -> dict[str, Any]:
-    return api.params() if "WANDB_SWEEP_PARAM_PATH" in os.environ else {}
+    """Not by `hpd.params()`, which would count as the script's reading them."""
+    is_swept = "WANDB_SWEEP_PARAM_PATH" in os.environ
+    return dict(json.loads(os.environ.get("HPD_PARAMS", "{}"))) if is_swept else {}
 
 
 @contextlib.contextmanager

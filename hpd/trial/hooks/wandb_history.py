@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -25,11 +25,14 @@ _AGGREGATES: dict[str, Callable[[float, float, int], float]] = {
 
 
 class History:
-    """`log` and `define_metric` take the arguments of a run's methods of those names."""
+    """Of one run. `log`, `define_metric` and `finish` take the arguments of its methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: channel.Origin) -> None:
+        self._origin = origin
         self._kinds: dict[str, list[str]] = {}  # the aggregates of each name, or `prefix*`
         self._so_far: dict[str, tuple[float, int]] = {}
+        self._rules: dict[str, str] = {}  # as last sent
+        self._open_step = 0  # W&B takes nothing for an earlier one
         self._start_afresh()
         atexit.register(self._commit)
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -44,9 +47,13 @@ class History:
         values = _new_numbers(data)
         with self._lock:
             if step is not None:
+                if step < self._open_step and not _follows_tensorboard():
+                    _note_dropped(values)
+                    return
                 if self._step not in (None, step):
                     self._commit()
-                self._step = step
+                self._step, self._open_step = step, int(step)
+            self._open_step += bool(commit or (commit is None and step is None))
             self._row.update(values)
             if commit or commit is None:
                 self._commit()
@@ -58,18 +65,37 @@ class History:
         step_sync: Any = None,
         hidden: Any = None,
         summary: str | None = None,
-        *_: Any,
-        **__: Any,
+        *more: Any,
+        goal: str | None = None,
+        **_: Any,
     ) -> None:
-        if kinds := [kind for kind in str(summary).lower().split(",") if kind in _AGGREGATES]:
-            self._kinds[name] = kinds
+        """Versions that know `best` take its `goal` next, and minimize without one."""
+        is_maximized = str(goal or [*more, None][0]).lower().startswith("max")
+        best = {"best": "max" if is_maximized else "min"}
+        wanted = [best.get(kind, kind) for kind in str(summary).lower().split(",")]
+        if kinds := [kind for kind in wanted if kind in _AGGREGATES]:
+            with self._lock:
+                self._kinds[name] = list(dict.fromkeys(kinds))
+                self._send_rules(list(self._rules))
 
     def summarise(self, data: Mapping[str, Any]) -> None:
         if values := _new_numbers(data):
             with self._lock:
                 if values.keys() & self._row.keys():  # or the older value would come last
                     self._commit()
-                channel.report(None, values)
+                channel.report(None, values, origin=self._origin)
+                if ruled := [name for name in values if self._rules.get(name, "last") != "last"]:
+                    channel.summarize({name: values[name] for name in ruled}, self._origin)
+                    self._rules.update(dict.fromkeys(ruled, "last"))
+
+    def finish(self, exit_code: Any = None, *_: Any, **__: Any) -> None:
+        self._commit()
+        # A trial that is pruned or paused leaves by SystemExit. One of the runs of a script's own
+        # search fails only that search's trial.
+        is_leaving = isinstance(sys.exc_info()[1], SystemExit)
+        is_searching = "optuna" in sys.modules and "HPD_ROUTES" not in os.environ
+        if exit_code and not (is_leaving or is_searching):
+            channel.fail("crashed", f"its W&B run was finished with exit_code={exit_code}")
 
     def _commit(self) -> None:
         with self._lock:
@@ -78,37 +104,59 @@ class History:
             steps = map(channel.as_number, [given, *map(row.get, _STEP_NAMES)])
             step = next((int(x) for x in steps if x is not None and 0 <= x < 2**63), None)
             if row:
-                channel.report(step, {**row, **dict(self._aggregated(row))})
+                channel.report(step, {**row, **dict(self._aggregated(row))}, origin=self._origin)
+                self._send_rules(row)
+
+    def _kinds_of(self, name: str) -> list[str]:
+        """A name's own definition goes before a pattern's."""
+        fitting = (y for x, y in self._kinds.items() if x[-1] == "*" and name.startswith(x[:-1]))
+        return self._kinds.get(name) or next(fitting, [])
+
+    def _send_rules(self, names: Iterable[str]) -> None:
+        """Of several aggregates, none is the one that stands for the metric."""
+        changed = {}
+        for name in names:
+            kinds = self._kinds_of(name)
+            rule = kinds[0] if len(kinds) == 1 else "last"
+            if self._rules.setdefault(name, "last") != rule:
+                changed[name] = self._rules[name] = rule
+        if changed:
+            channel.summarize(changed, self._origin)
 
     def _aggregated(self, row: dict[str, float]) -> Iterator[tuple[str, float]]:
         for name, value in row.items():
-            kinds = {
-                kind
-                for pattern, wanted in self._kinds.items()
-                if pattern == name or (pattern.endswith("*") and name.startswith(pattern[:-1]))
-                for kind in wanted
-            }
-            for kind in () if math.isnan(value) else sorted(kinds):
+            for kind in () if math.isnan(value) else self._kinds_of(name):
                 old, count = self._so_far.get(f"{name}.{kind}", (value, 0))
                 new = _AGGREGATES[kind](old, value, count + 1)
                 self._so_far[f"{name}.{kind}"] = (new, count + 1)
                 yield f"{name}.{kind}", new
 
 
-history = History()
+def _follows_tensorboard() -> bool:
+    """Then the package counts steps by itself, and drops nothing."""
+    return bool(getattr(sys.modules.get("wandb"), "patched", {}).get("tensorboard"))
+
+
+def _note_dropped(values: Mapping[str, float]) -> None:
+    if values:
+        text = (
+            f"{', '.join(list(values)[:5])} was logged for a step that had passed, so it is "
+            "dropped, as W&B drops it. To keep it, leave `step=` out."
+        )
+        channel.send("note", topic="wandb step", text=text)
 
 
 class Summary(dict):  # type: ignore[type-arg]
     """For a disabled run, whose own is a dict that tells nobody what is put in it."""
 
-    def __init__(self, items: Any = (), prefix: str = "") -> None:
+    def __init__(self, history: History, items: Any = (), prefix: str = "") -> None:
         super().__init__(items)
-        vars(self)["_prefix"] = prefix
+        vars(self).update(_history=history, _prefix=prefix)
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         if type(value) is dict:
-            value = Summary(value, f"{self._prefix}{name}.")
+            value = Summary(self._history, value, f"{self._prefix}{name}.")
             super().__setitem__(name, value)
         return value
 
@@ -128,7 +176,7 @@ class Summary(dict):  # type: ignore[type-arg]
     def update(self, *arguments: Any, **keywords: Any) -> None:
         data = dict(*arguments, **keywords)
         super().update(data)
-        history.summarise({f"{self._prefix}{name}": value for name, value in data.items()})
+        self._history.summarise({f"{self._prefix}{name}": value for name, value in data.items()})
 
 
 def _new_numbers(data: Mapping[Any, Any]) -> dict[str, float]:
