@@ -247,7 +247,7 @@ class Handlers:
             )
         if not study.progress.front:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
-        return messages.Best(await views.best_view(self._engine, study))
+        return messages.Best(await views.best_view(self._engine, study, self._home.runtimes))
 
     async def _drain(self, ends_them: bool) -> AsyncGenerator[messages.Draining, None]:
         engine, told = self._engine, None

@@ -27,7 +27,7 @@ from hpd.core.state import Study
 from hpd.core.verdict import signature
 from hpd.daemon import saved_model, ties
 from hpd.daemon.engine import Engine
-from hpd.launch.job import sweep_file
+from hpd.launch.job import routes, sweep_file
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.units import counted
@@ -42,6 +42,7 @@ from hpd.protocol.views import (
     TrialView,
     WhyView,
 )
+from hpd.trial.hooks.receipts import ADAPTED
 
 _MOST_LEADERS = 1000
 
@@ -127,11 +128,12 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     )
 
 
-async def best_view(engine: Engine, study: Study) -> BestView:
+async def best_view(engine: Engine, study: Study, runtimes: str) -> BestView:
     stored = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
     leaders = list(filter(None, stored))
     front = [trial_view(engine, study, trial) for trial in leaders]
-    best, cwd = front[0], engine.db.submitter(study.id)[0].cwd
+    submitter, runtime = engine.db.submitter(study.id)
+    best, cwd = front[0], submitter.cwd
     # The submitter's variables may be secrets, so they are named, never filled in.
     names = [x.removeprefix(ENVVAR) for x in macros_in(study.spec.command) if x.startswith(ENVVAR)]
 
@@ -151,6 +153,10 @@ async def best_view(engine: Engine, study: Study) -> BestView:
     if study.spec.parameters:
         sweep = sweep_file(engine.folders.params_file(study.id, best.number))
         params.append(f"WANDB_SWEEP_PARAM_PATH={shlex.quote(sweep)}")
+    if ADAPTED in study.progress.notes:  # the hooks must fit the values to the script again
+        hooks = shlex.quote(os.path.join(runtimes, runtime))
+        params.append(f"HPD_ROUTES={shlex.quote(routes(study.spec))}")
+        params.append(f'PYTHONPATH={hooks}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
     tied, differing = await ties.find(engine, leaders[0])
     checkpoints = {*study.progress.kept, leaders[0].checkpoint}

@@ -8,17 +8,19 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from hpd.trial import codec, sockets
 from hpd.trial.facts import CLAIMS, base_name
 
 
-class Origin(NamedTuple):
-    """Where a report comes from. `kind` is a key of CLAIMS."""
+class Origin:
+    """Where a report comes from. It is no named tuple, since making one at exit would have Python
+    forget that it is ending for a KeyboardInterrupt."""
 
-    kind: str = "reported"
-    label: str = ""
+    def __init__(self, kind: str = "reported", label: str = "") -> None:
+        """`kind` is a key of CLAIMS."""
+        self.kind, self.label = kind, label
 
     def plain(self) -> tuple[int, str]:
         return CLAIMS[self.kind], self.label

@@ -91,7 +91,7 @@ def test_the_api_example_reports(hpd):
 
 
 def test_the_printed_lines_are_read(hpd):
-    (trial,) = hpd.study(command=["echo", example("docs/trials.md", "text")])
+    (trial,) = hpd.study(command=["echo", example("docs/metrics.md", "text")])
     assert trial["metrics"] == {"loss": 0.31, "val/acc": 0.9, "eval.f1": 0.8}
 
 

@@ -62,7 +62,7 @@ def test_nothing_is_deleted_that_hpd_does_not_own(hpd):
     open(f"{folder}/result", "w")
     claim = {"size": 9, "is_ours": True, "resumable": True, "twin": None, "needed": None}
     for path in (os.path.abspath(f"mine{x}"), f"{folder}/link", f"{folder}/link/inner"):
-        channel.send("checkpoint", path=path, step=1, siblings=[], **claim)
+        channel.send("checkpoint", path=path, step=1, siblings=[], origin=(90, ""), **claim)
     hpd.report(loss=x)
     """
     hpd.study(script, **GRID, parameters={"x": [1, 2]}, checkpoints={"keep_best": 1})

@@ -15,6 +15,7 @@ from hpd.trial.facts import base_name
 from hpd.trial.process import libc
 from hpd.trial.shim import shapes
 from hpd.trial.shim.labels import Origin
+from hpd.trial.shim.receipts import Receipts
 from hpd.trial.shim.steps import Steps
 
 MOST_NOTES = 50
@@ -40,6 +41,7 @@ class Journal:
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
         self.steps = Steps(base_name(wanted[-1]) if wanted else None)
+        self.receipts = Receipts(self._wanted)
         self._allowance = float(BURST)
         self._allowed_at = time.monotonic()
         # While merging: the last, lowest and highest value of each series, each with its place
@@ -71,6 +73,8 @@ class Journal:
             self._latest[kind] = {"torch": self._peak}
         elif kind == "stage" and message["name"] in _STAGES:
             self.add_once(kind, name=message["name"])
+        elif kind in ("arrived", "doubt"):
+            self.receipts.take(message)
         elif kind == "chosen":
             self._latest[kind] = {"params": shapes.params(message["params"])}
         elif kind in shapes.SHAPES:
@@ -90,6 +94,7 @@ class Journal:
         unit: str = "",
     ) -> None:
         self.steps.on_report(step, values)
+        self.receipts.on_report(values)
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")

@@ -90,6 +90,9 @@ class Supervisor:
                 pass
         self.drain_output()
         self._output.finish()
+        is_cut_short = self._stopped_for or self._steering.is_leaving
+        self._journal.receipts.on_exit(not (is_cut_short or any(self._statuses.values())))
+        self._check_receipts()
         self._journal.flush(everything=True)
         self._wait_for_own_signal()
         try:
@@ -282,6 +285,7 @@ class Supervisor:
         self._stalls.spoke()
         self._publish_soon()
         self._steering.on_output()
+        self._check_receipts()
         return True
 
     def _accept(self) -> None:
@@ -336,6 +340,12 @@ class Supervisor:
             if peer not in self._daemons:
                 self._stalls.spoke()
             self._steering.obey(peer, message)
+            self._check_receipts()
+
+    def _check_receipts(self) -> None:
+        if text := self._journal.receipts.overdue():
+            self._journal.take({"type": "fault", "cause": "setup", "text": text})
+            self.stop("request")
 
     @property
     def has_daemon(self) -> bool:
