@@ -77,7 +77,7 @@ def note_choice(study: Study, trial: Trial) -> list[Action]:
         if others and not study.progress.driver:
             chosen = series.full_name(name, trial.metrics[name].origin)
             text = (
-                f"Trials are ranked by `{chosen}`, and not by {_listed(others)}. "
+                f"Trials are ranked by `{chosen}`, and not by {_listed(sorted(others))}. "
                 "For another series, name it as the metric."
             )
             actions += add_note(study, Note(f"series {name}", text))

@@ -21,7 +21,7 @@ INPUTS = {
     "argparse": ('parser.add_argument("--step_size", type=float, dest="rate")', "parse_args()", 0),
     "hyphens": (
         'parser.add_argument("--step-size", type=float, dest="rate", default=0.3)',
-        "parse_known_args()[0]",
+        "parse_args()",
         0,
     ),
     "misspelt": ('parser.add_argument("--rate", default=0.3)', "parse_known_args()[0]", 1),

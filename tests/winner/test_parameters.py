@@ -55,6 +55,13 @@ def wrapped(text, script=PLAIN, **files):
 
 FAULTS = {
     "dropped": (case(DROPS + NIGHT), "no option --lr"),
+    "dropped for its spelling": (
+        case(
+            PARSER + "parser.add_argument('--l-r')\nargs, _ = parser.parse_known_args()\n" + NIGHT,
+            parameters={"l_r": LR["lr"]},
+        ),
+        "the nearest is --l-r",
+    ),
     "dropped and shown": (
         case(
             PARSER + "args, rest = parser.parse_known_args(sys.argv[1:])\n"
@@ -155,9 +162,7 @@ SOUND = {
     ),
     "wrapper takes it": wrapped('python train.py\necho "loss=${1#*=}"'),
     "another spelling": case(
-        PLAIN.replace("'--lr'", "'--learning-rate', dest='lr'").replace(
-            "parse_args()", "parse_known_args()[0]"
-        ),
+        PLAIN.replace("'--lr'", "'--learning-rate', dest='lr'"),
         parameters={"learning_rate": LR["lr"]},
     ),
     "spawned worker": case(

@@ -107,9 +107,9 @@ def test_the_value_is_the_one_that_was_meant(metric, output, value):
     [
         ("acc", folds("Fold {}\n"), "acc came from 3 series"),
         ("acc", folds("Run {}/3\n", "Best acc: 0.9"), "`acc [run 0]`, `acc [run 1]`"),
-        ("acc", folds("", "").replace("epoch 3", "fold 1").replace("epoch 2", "fold 0"), "series"),
         ("acc", folds("Fold {}\n", "Mean: 0.70 +/- 0.22"), "name `Mean` as the metric"),
         ("acc", folds("Fold {}\n", "The last model has acc=0.40"), "mean acc=VALUE"),
+        ("acc", "fold 1\nacc=1.0\nacc=0.6\nfold 2\nacc=1.0\nacc=0.9\nacc=1.0", "2 series"),
         ("loss", "epoch 1 loss=0.1\nTest loss: 0.5", "`loss [printed]`, `loss [test]`"),
         ("auc", "[30] valid_0's auc: 0.98 valid_1's auc: 0.87", "2 series"),
         ("loss", "100%|██| 50/50 [00:01<00:00, 41.2it/s, loss=0.31]", "a progress bar"),

@@ -27,7 +27,7 @@ def watch(argparse: ModuleType) -> None:
         given = list.copy(args) if isinstance(args, Leftovers) else args
         words = sys.argv[1:] if given is None else list(given)
         outer = getattr(_thread, "parse", None)
-        current = _thread.parse = outer or _Parse(words)
+        current = _thread.parse = outer or _Parse(self, words, sys._getframe(1))
         declared = self._option_string_actions
         aliases = current.fit(self, words)
         declared.update(aliases)  # the words stay as they are, as a launcher passes them on
@@ -37,7 +37,7 @@ def watch(argparse: ModuleType) -> None:
             _thread.parse = outer
             for option in aliases:
                 del declared[option]
-        if outer is None and current.judge(self, namespace, rest, sys._getframe(1)):
+        if outer is None and current.judge(namespace, rest):
             rest = Leftovers(rest)
         return namespace, rest
 
@@ -61,7 +61,12 @@ def watch(argparse: ModuleType) -> None:
 class _Parse:
     """One call of a parser, with the subparsers that it goes on to."""
 
-    def __init__(self, words: list[str]) -> None:
+    def __init__(self, parser: Any, words: list[str], caller: FrameType) -> None:
+        self._is_strict = False
+        while caller.f_back and caller.f_locals.get("self") is parser:
+            self._is_strict |= _refuses_leftovers(caller)
+            caller = caller.f_back
+        self._caller = caller
         self._words = list(words)
         self._declared: list[str] = []
         self._meant: dict[Any, Parameter] = {}  # by action
@@ -79,7 +84,8 @@ class _Parse:
             found = parameter.find(words)
             option = found[0] if found else [*parameter.options, f"--{parameter.name}"][0]
             action = declared.get(option) or _by_another_spelling(declared, option)
-            if action is None:
+            # What a lenient parser leaves over may be meant for another, so it is not guessed at.
+            if action is None or (found and option not in declared and not self._is_strict):
                 continue
             self._meant[action] = parameter
             if found and option not in declared:
@@ -112,12 +118,9 @@ class _Parse:
         taken.append(is_kept or parameter.text in words or (not words and parameter.value is True))
         return parameter if words == [parameter.text] else None
 
-    def judge(self, parser: Any, namespace: Any, rest: list[str], caller: Any) -> bool:
+    def judge(self, namespace: Any, rest: list[str]) -> bool:
         """Says whether the script gets a searched parameter among the leftovers."""
-        is_strict = False
-        while caller.f_back and caller.f_locals.get("self") is parser:
-            is_strict |= _refuses_leftovers(caller)
-            caller = caller.f_back
+        caller, is_strict = self._caller, self._is_strict
         receipts.arrive([*self._spread, *(x for x, taken in self._taken.items() if taken[-1])])
         left = [x for x in receipts.awaited() if x.find(rest)]
         for parameter in left:

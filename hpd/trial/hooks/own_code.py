@@ -75,7 +75,8 @@ class OwnCode:
         of_a_run = "^(?!.*(args|model))" if "wandb" in libraries else "wandb|run|experiment|tracker"
         self.has_config = "wandb.config" in imported or any(re.search(of_a_run, x) for x in owners)
         self._keys = {*names, *strings, *fields}
-        self._options = {spelling(x) for x in strings if x.startswith("-")} | fields
+        self._options = {x.lstrip("-") for x in strings if x.startswith("-")}
+        self._fields = fields
         self._patterns = [y for x in nodes if (y := _pattern(x))]
 
     def may_look_up(self, name: str, reads_config: bool) -> bool:
@@ -85,7 +86,8 @@ class OwnCode:
 
     def may_declare(self, name: str) -> bool:
         """Whether some configuration could have a parser with such an option."""
-        return spelling(name) in self._options or self._may_compute(f"--{name}")
+        is_written = name in self._options or spelling(name) in self._fields
+        return is_written or self._may_compute(f"--{name}")
 
     def _may_compute(self, text: str) -> bool:
         return self._imports_by_name or any(re.fullmatch(x, text) for x in self._patterns)

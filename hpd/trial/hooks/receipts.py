@@ -75,7 +75,7 @@ def arrive(some: Iterable[Parameter]) -> None:
 
 def tell_adapted() -> None:
     """The command alone would not have brought a value across, so a rerun needs the hooks too."""
-    text = "hpd fits parameters to the script's parser: their spelling, and null or a list."
+    text = "hpd fits parameters to what the script expects: a spelling, a group, null or a list."
     _send("note", topic=ADAPTED, text=f"{text} The rerun line of `hpctl best` does so too.")
 
 

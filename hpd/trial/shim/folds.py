@@ -98,9 +98,16 @@ class Figures:
         is_echo = any(matches(value) for values in self._series.values() for value in values)
         if len(folds) < 2:
             return self._is_closing(reading, shape, origin, is_echo)
-        if any(matches(sum(values) / len(folds)) for values in zip(*folds)):
+        is_called_mean = _MEAN.search(reading.before)
+        if claim < min(self._best_claim(), CLAIMS[""]) and not is_called_mean:
+            return False  # its label says that it is something else
+        means = [sum(values) / len(folds) for values in zip(*folds)]
+        if not is_novel:
+            # A line like those of the folds may be the last one's own, and equal a mean by chance.
+            means = [] if position(reading.before) else means[:1] if is_echo else means
+        if any(map(matches, means)):
             evidence = 2
-        elif is_novel and claim > CLAIMS["train"] and _MEAN.search(reading.before):
+        elif is_novel and claim > CLAIMS["train"] and is_called_mean:
             evidence = 1
         elif is_novel and not is_echo and _is_unlabelled(claim, reading.before):
             evidence = 0

@@ -92,7 +92,7 @@ class Reports:
             names_a_fold = self._folds.on_text(", ".join([*counters, f"step {step}"]))
         groups: dict[Origin, dict[str, float]] = {}
         for name, value in values.items():
-            origin, reading = given, Reading(name, value)
+            origin, reading = given, Reading(name, value, f"step {step} ")
             if name in self._printed:
                 self._printed.remove(name)
                 self._journal.retract(name)
