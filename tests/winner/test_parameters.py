@@ -57,10 +57,10 @@ FAULTS = {
     "dropped": (case(DROPS + NIGHT), "no option --lr"),
     "dropped for its spelling": (
         case(
-            PARSER + "parser.add_argument('--l-r')\nargs, _ = parser.parse_known_args()\n" + NIGHT,
-            parameters={"l_r": LR["lr"]},
+            PARSER + "parser.add_argument('--lr-x')\nargs, _ = parser.parse_known_args()\n" + NIGHT,
+            parameters={"lr_x": LR["lr"]},
         ),
-        "the nearest is --l-r",
+        "the nearest is --lr-x",
     ),
     "dropped and shown": (
         case(
