@@ -1,4 +1,4 @@
-"""Pauses a Trainer at a checkpoint and resumes it exactly, or with a clone's new values.
+"""Pauses a Trainer at a checkpoint, and resumes it as if it had never stopped.
 
 Only a script's first `train` call is followed: what led up to a later one is not in a checkpoint.
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 from hpd.trial import channel, durable, leaving, saving, search
 from hpd.trial.facts import POSITIONING
-from hpd.trial.hooks import retuning
+from hpd.trial.hooks.totals import Totals
 
 #: Written last, once the rest of a checkpoint is synced.
 MARK = "hpd-complete.json"
@@ -26,13 +26,17 @@ _SHAPING = (*POSITIONING, "world_size")
 _TUNING = ("learning_rate", "weight_decay", "warmup_steps", "seed")
 
 current: Training | None = None
-#: Set by a search whose rounds are counted in evaluations, which it then counts here.
-evaluations: list[int] | None = None
+#: Set by a search whose rounds are counted in evaluations, which it then lists here.
+evaluations: list[dict[str, Any]] | None = None
 _calls = 0
 
 
 def watch_training(module: ModuleType) -> None:
-    train, load = module.Trainer.train, module.Trainer._load_optimizer_and_scheduler
+    train, save, speeds = (
+        module.Trainer.train,
+        module.Trainer._save_checkpoint,
+        module.speed_metrics,
+    )
 
     @functools.wraps(train)
     def resumed_train(
@@ -46,37 +50,50 @@ def watch_training(module: ModuleType) -> None:
         if "HPD_CHANNEL" not in os.environ or _calls > 1 or is_in_place_search:
             _unmark(self.args.output_dir)
             return train(self, resume_from_checkpoint, *rest, **named)
-        current = Training(self)
+        current, eval_on_start = Training(self), getattr(self.args, "eval_on_start", False)
         try:
             return train(self, current.resume() or resume_from_checkpoint, *rest, **named)
         finally:
-            current = None
+            current, self.args.eval_on_start = None, eval_on_start
             channel.send("stage", name="past resuming")
 
-    @functools.wraps(load)
-    def load_and_retune(self: Any, checkpoint: Any, *rest: Any, **named: Any) -> Any:
-        training = current if current and current.trainer is self else None
-        if training:
-            training.settings = retuning.settings(self)
-        result = load(self, checkpoint, *rest, **named)
-        if training and training.mark and leaving.interval():
-            retuning.put_in_force(self, training.mark["settings"], training.settings)
-        return result
+    @functools.wraps(save)
+    def save_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
+        if current and current.trainer is self:
+            current.totals.gather()
+        return save(self, *arguments, **options)
 
-    module.Trainer.train = resumed_train
-    module.Trainer._load_optimizer_and_scheduler = load_and_retune
+    @functools.wraps(speeds)
+    def speed_metrics(split: str, start_time: float, *rest: Any, **named: Any) -> Any:
+        earlier = current.totals.earlier if current and split == "train" else 0
+        return speeds(split, start_time - earlier, *rest, **named)
+
+    module.Trainer.train, module.Trainer._save_checkpoint = resumed_train, save_checkpoint
+    vars(module)["speed_metrics"] = speed_metrics
+    plan = module.Trainer.set_initial_training_values
+
+    @functools.wraps(plan)
+    def plan_what_is_left(self: Any, *arguments: Any, **options: Any) -> Any:
+        """Resumed at its last step, a Trainer would take one more, or go on past an early stop."""
+        epochs, *rest = plan(self, *arguments, **options)
+        mark = current.mark if current and current.trainer is self else None
+        is_over = mark and (mark["step"] >= rest[-1] or mark.get("has_stopped"))
+        return (0 if is_over else epochs, *rest)
+
+    module.Trainer.set_initial_training_values = plan_what_is_left
 
 
 class Training:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.mark: dict[str, Any] | None = None  # of the checkpoint that it resumes from
-        self.settings: list[dict[str, Any]] = []
+        self.totals = Totals(trainer)
         self._print = {
             name: _plain(getattr(trainer.args, name, None)) for name in (*_SHAPING, *_TUNING)
         }
         self._began_at = self._evaluated_at = 0
         self._is_round = self._is_due = self._may_leave = False
+        self._is_save_put_off = self._was_stopping = False
 
     def resume(self) -> str | None:
         path = _complete(os.environ.get("HPD_RESUME", ""))
@@ -99,7 +116,8 @@ class Training:
             return None
         self.mark, self._began_at = mark, mark["step"]
         if evaluations is not None:
-            evaluations[0] = self._evaluated_at = mark["evaluations"]
+            evaluations[:] = mark.get("results", [])
+            self._evaluated_at = len(evaluations)
         if channel.is_spokesman():
             channel.send("resumed", step=mark["step"], waits=True)
         return path
@@ -107,10 +125,12 @@ class Training:
     def on_event(self, event: str, args: Any, state: Any, control: Any) -> None:
         if event == "on_train_begin":
             channel.send("stage", name="resumable")
-            self.settings = self.settings or retuning.settings(self.trainer)
+            self.totals.begin(self.mark and self.mark.get("totals"))
             if self.mark:
-                self._take_over(state)
+                self._take_over(self.mark, args, state)
         elif event in ("on_step_end", "on_epoch_end"):
+            self._was_stopping = control.should_training_stop
+            self._save_after_the_epoch(event, args, state, control)
             self._consider_leaving(event, args, state, control)
 
     def on_evaluated(self) -> None:
@@ -118,7 +138,7 @@ class Training:
         assert evaluations is not None
         trainer, state = self.trainer, self.trainer.state
         if (
-            leaving.is_at_a_round(evaluations[0], self._evaluated_at)
+            leaving.is_at_a_round(len(evaluations), self._evaluated_at)
             and state.global_step < state.max_steps
         ):
             self._is_round = self._is_due = self._may_leave = True
@@ -128,9 +148,18 @@ class Training:
         """In the first rank, once every rank's files are synced."""
         step, path, twin = int(state.global_step), folder, None
         if not args.save_only_model:
-            mark = {"step": step, "arguments": self._print, "settings": self.settings}
+            mark = {
+                "step": step,
+                "epochs": state.num_train_epochs,
+                "arguments": self._print,
+                "totals": self.totals.saved(),
+                "results": evaluations or [],
+                "objective": getattr(self.trainer, "objective", None),
+                # Only a stop for an evaluation is final. Any other may be a script's own pause.
+                "has_stopped": self.trainer.control.should_training_stop and not self._was_stopping,
+            }
             with open(os.path.join(folder, MARK), "w") as file:
-                json.dump({**mark, "evaluations": evaluations[0] if evaluations else 0}, file)
+                json.dump(mark, file, default=channel.as_number)
             durable.sync(file.name)
             durable.sync(folder)
         if self._may_leave and self._is_round:  # out of the reach of `save_total_limit`
@@ -160,11 +189,16 @@ class Training:
             channel.send("note", topic="not exact", text=text)
         is_counted = self._is_round and evaluations is not None
         leaving.pause(
-            evaluations[0] if is_counted and evaluations else int(state.global_step), self._is_round
+            len(evaluations) if is_counted and evaluations else int(state.global_step),
+            self._is_round,
         )
 
-    def _take_over(self, state: Any) -> None:
-        """Trainer's way to restore callbacks makes them anew, which a subclass may not allow."""
+    def _take_over(self, mark: dict[str, Any], args: Any, state: Any) -> None:
+        args.eval_on_start = False  # an earlier attempt has done that
+        state.num_train_epochs = state.num_train_epochs or mark.get("epochs", 0)
+        if mark.get("objective") is not None:  # of a search, to which no evaluation may be left
+            self.trainer.objective = mark["objective"]
+        # Trainer's way to restore callbacks makes them anew, which a subclass may not allow.
         for callback in self.trainer.callback_handler.callbacks:
             saved = (getattr(state, "stateful_callbacks", None) or {}).get(type(callback).__name__)
             if isinstance(saved, dict):
@@ -174,6 +208,19 @@ class Training:
             best and os.path.isdir(best) and saving.is_in_trial_folder(best)
         ):
             state.best_model_checkpoint = state.best_global_step = None  # a donor's, or deleted
+
+    def _save_after_the_epoch(self, event: str, args: Any, state: Any, control: Any) -> None:
+        """A run that resumes from an epoch's last step skips that epoch's log and evaluation, so
+        the step's checkpoint is written after them."""
+        if event == "on_epoch_end":
+            control.should_save |= self._is_save_put_off
+            self._is_save_put_off = False
+        elif (
+            control.should_save
+            and (float(state.epoch).is_integer() or state.global_step >= state.max_steps)
+            and "epoch" in (args.logging_strategy, args.eval_strategy)
+        ):
+            control.should_save, self._is_save_put_off = False, True
 
     def _consider_leaving(self, event: str, args: Any, state: Any, control: Any) -> None:
         if event == "on_step_end":
