@@ -25,6 +25,10 @@ class TrialFailed(Exception):
     """A trial's process ended without a result."""
 
 
+class TrialStopped(TrialFailed):
+    """hpd has pruned or cancelled it."""
+
+
 class Conductor(Protocol):
     """A library's side of a search. Trials are known by their index in it."""
 
@@ -254,7 +258,8 @@ class _Loop:
         self._verdicts = {key: x for key, x in self._verdicts.items() if key[0] != index}
         self._pasts = {key: x for key, x in self._pasts.items() if key[0] != index}
         if result.get("attempt") != ended["attempt"] or ended["state"] == "cancelled":
-            result = {"error": plain.encode_error(TrialFailed(ended["reason"]))}
+            kind = TrialStopped if ended["state"] in ("pruned", "cancelled") else TrialFailed
+            result = {"error": plain.encode_error(kind(ended["reason"]))}
         if self._borrower == index:
             self._borrower = None
             if result.get("states"):

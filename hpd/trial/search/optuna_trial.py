@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from hpd.trial import channel
+from hpd.trial.hooks import trainer_arguments
 from hpd.trial.search import plain
 from hpd.trial.search.optuna_studies import Mirror, save_trial
 from hpd.trial.search.run import Run
@@ -15,6 +16,7 @@ def remote_trial(run: Run, study: Any) -> Any:
     """`study` becomes a view of the driver's."""
     _connect(run, study)
     chosen: dict[str, Any] = {}
+    trainer_arguments.drawn = chosen
 
     def choose(name: str, value: Any) -> Any:
         chosen[name] = value

@@ -10,18 +10,21 @@ from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.search import plain
+from hpd.trial.search.driver import TrialStopped
 from hpd.trial.search.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.search.ray_schedulers import draw as draw_first
 
-_USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s"}
+_USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s", "metric", "mode"}
 #: These only concern how Ray itself logs, stores and restarts.
 _NEEDLESS = {
     *("name", "verbose", "progress_reporter", "log_to_file", "local_dir", "storage_path"),
     *("trial_name_creator", "trial_dirname_creator", "sync_config", "chdir_to_trial_dir"),
     *("keep_checkpoints_num", "checkpoint_score_attr", "checkpoint_freq", "checkpoint_at_end"),
     *("checkpoint_config", "reuse_actors", "raise_on_failed_trial", "fail_fast", "max_failures"),
-    *("metric", "mode", "queue_trials"),
+    "queue_trials",
 }
+#: For each of Ray's scopes but "all", how many of a trial's last values are averaged. 0 is all.
+_SCOPES = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10}
 
 
 class RaySearch:
@@ -29,8 +32,12 @@ class RaySearch:
 
     objective: object = None
 
-    def __init__(self, space: Any, n_trials: int, direction: Any, options: dict[str, Any]) -> None:
-        self._space, self._direction = space, direction
+    def __init__(
+        self, space: Any, n_trials: int, direction: Any, options: dict[str, Any], scope: str
+    ) -> None:
+        if scope != "all" and scope not in _SCOPES:
+            raise ValueError(f"RAY_SCOPE is {scope!r}. Give all, {', '.join(_SCOPES)}.")
+        self._space, self._direction, self._scope = space, direction, scope
         self._options = {name: x for name, x in options.items() if x is not None and x != []}
         _refuse_what_cannot_be_carried_over(space, direction, self._options)
         self._grid = math.prod(len(x) for x in map(_grid_of, _leaves(space)) if x is not None)
@@ -38,9 +45,9 @@ class RaySearch:
         self._seed = int(sys.modules["numpy"].random.randint(2**31))
         self.schedule = Schedule(options.get("scheduler"), self._options, direction, self._total)
         self._values: dict[int, float] = {}
-        self._changes: dict[
-            int, tuple[int, Any]
-        ] = {}  # for each clone: its founder, and its values
+        self._changes: dict[int, tuple[int, Any]] = {}  # for each clone: its founder and values
+        #: For each trial that has begun: its folder, its evaluations, and whether it failed.
+        self._runs: dict[int, dict[str, Any]] = {}
         self.on_folder: Callable[[Any], None] = lambda _: None
 
     @property
@@ -84,11 +91,35 @@ class RaySearch:
             _inside(config, groups).setdefault(name, draw_first(mutation["domain"], chance))
         return config
 
-    def best(self) -> tuple[int, float]:
+    def searched(self) -> list[str]:
+        """The names at the top of a configuration whose values differ between trials."""
+        drawn = [
+            name
+            for name, part in self._space.items()
+            if _is_domain(part) or len(_grid_of(part) or ()) > 1
+        ]
+        return drawn + [mutation["path"][0] for mutation in self.schedule.mutations]
+
+    def value_of(self, results: list[dict[str, Any]]) -> float:
+        """What ranks a trial that has had these evaluations."""
+        return summary([x["objective"] for x in results], self._scope, self._direction[:3])
+
+    def best(self) -> tuple[str, float, Any, Any]:
+        """The fields of a BestRun. Its objective is the last one in any scope, as on Ray."""
         if not self._values:
             raise RuntimeError("No trial of the search has completed. See: hpctl why STUDY")
         choose = min if self._direction == "minimize" else max
-        return choose(sorted(self._values.items()), key=lambda pair: pair[1])
+        index = choose(sorted(self._values), key=self._values.__getitem__)
+        from hpd.trial.search.ray_analysis import Analysis, Trial
+
+        trials = [
+            Trial(str(at), self.config(at), at in self._values, **run)
+            for at, run in sorted(self._runs.items())
+        ]
+        metric, mode = self._options.get("metric"), self._options.get("mode")
+        analysis = Analysis(trials, metric or "objective", mode or self._direction[:3])
+        last = self._runs[index]["results"][-1]["objective"]
+        return str(index), last, self.config(index), analysis
 
     def describe(self) -> dict[str, Any]:
         asked = {k.lower(): x for k, x in self._options.get("resources_per_trial", {}).items()}
@@ -115,29 +146,47 @@ class RaySearch:
         return self._total
 
     def save(self, index: int | None) -> Any:
-        return (
-            None if index is None else plain.encode((self._values.get(index), self.origin(index)))
-        )
+        if index is None:
+            return None
+        return plain.encode((self._values.get(index), self.origin(index), self._runs[index]))
+
+    def save_all(self) -> list[Any]:
+        return [[index, self.save(index)] for index in self._runs]
 
     def resume(self, start: Any, saved: dict[int, Any]) -> None:
         for index, entry in saved.items():
-            value, origin = plain.decode(entry)
+            value, origin, self._runs[index] = plain.decode(entry)
             self._values.update({} if value is None else {index: value})
             self.learn(index, *origin)
 
     def begin(self, index: int) -> None:
-        pass
+        self._runs[index] = {"path": None, "results": [], "has_failed": False}
 
     def answer(self, index: int, method: str, arguments: Any) -> Any:
         if method == "origin":
             self.learn(index, *arguments)
-        return self.on_folder(arguments) if method == "folder" else None
+        elif method == "results":  # a resumed attempt's replace those after its checkpoint
+            first, results = arguments
+            self._runs[index]["results"][first:] = results
+        elif method == "folder":
+            self._runs[index]["path"] = arguments[1]
+            self.on_folder(arguments)
 
     def tell(self, index: int, values: Any, error: Exception | None) -> None:
         if error is None and isinstance(values, float) and not math.isnan(values):
             self._values[index] = values
+        was_stopped = isinstance(error, TrialStopped)
+        self._runs[index]["has_failed"] = index not in self._values and not was_stopped
         outcome = f"objective {values}" if error is None else str(error) or repr(error)
         print(f"Trial {index} ended: {outcome}. {self.config(index)}", file=sys.stderr)
+
+
+def summary(values: list[float], scope: str, mode: str) -> float:
+    if scope != "all":
+        last = values[-_SCOPES[scope] :]
+        return sum(last) / len(last)
+    sound = [value for value in values if not math.isnan(value)]
+    return (min if mode == "min" else max)(sound, default=math.nan)
 
 
 def _refuse_what_cannot_be_carried_over(

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from hpd.trial import channel, leaving, search, sockets
+from hpd.trial.hooks import trainer_arguments
 from hpd.trial.search import calls, chance, overwrites, plain
 from hpd.trial.search.line import Line
 
@@ -69,6 +70,7 @@ class Run:
         state, reason = "completed", None
         try:
             values = _as_numbers(work())
+            trainer_arguments.conclude()
             reason = self._objection(values)
             state = "failed" if reason else state
         except leaving.Leaving:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from hpd.trial import channel
-from hpd.trial.hooks import resuming
+from hpd.trial.hooks import resuming, trainer_arguments
 from hpd.trial.search import calls, driver, optuna_search, optuna_studies, plain
 from hpd.trial.search.optuna_driver import numbered
 from hpd.trial.search.optuna_trial import remote_trial
@@ -35,7 +35,11 @@ def search_with(
     meaning = calls.meaning(_obstacle(backend, trainer))
     if meaning == "in place":
         return original(trainer, n_trials, direction, **options)
-    ray = RaySearch(_ray_space(trainer), n_trials, direction, options) if backend == "ray" else None
+    ray = None
+    if backend == "ray":
+        # Transformers 4 has an argument for it.
+        scope = getattr(trainer.args, "ray_scope", None) or os.environ.get("RAY_SCOPE", "last")
+        ray = RaySearch(_ray_space(trainer), n_trials, direction, options, scope)
     names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
     if meaning == "trial":
         _run_trial(trainer, ray, names, direction, options)
@@ -50,8 +54,7 @@ def search_with(
             if ray:
                 ray.on_folder = lambda arguments: _link(trainer, *arguments)
                 driver.drive(ray, ray.timeout)
-                index, value = ray.best()
-                best.append(_best_run(str(index), value, ray.config(index)))
+                best.append(_best_run(*ray.best()))
             else:
                 with _as_the_trainers_study(trainer, names):
                     best.append(original(trainer, n_trials, direction, **options))
@@ -122,8 +125,9 @@ def _run_trial(
 
     def work() -> Any:
         params = trial if ray else trainer.hp_space(trial)
-        trainer.hp_space = lambda _: params
         _make_way_for(params, trainer.args)
+        _watch_arguments(trainer, params, ray.searched() if ray else _drawn(params, trial))
+        trainer.hp_space = lambda _: params
         name = f"run-{run.index if ray else trial.number}"
         if trainer.hp_name is not None:
             name = trainer.hp_name(trial)
@@ -134,6 +138,8 @@ def _run_trial(
             run.call("folder", name, folder)
         trainer.objective = None
         trainer.train(resume_from_checkpoint=None, trial=trial)
+        if ray:
+            return _rays_value(run, ray, trainer)
         if trainer.objective is None:
             trainer.objective = trainer.compute_objective(trainer.evaluate())
         return trainer.objective
@@ -147,19 +153,41 @@ def _as_rays_trial(run: Run, ray: RaySearch, trainer: Any) -> Any:
     ray.learn(run.index, founder, json.loads(os.environ["HPD_PARAMS"]))
     run.call("origin", *ray.origin(run.index))
     run.show(ray.config(run.index))
-    count = resuming.evaluations = [0]
+    results = resuming.evaluations = []
+    sent = 0
 
     def report(_: object, step: int, metrics: dict[str, float]) -> None:
-        trainer.objective = trainer.compute_objective(metrics.copy())
-        count[0] += 1
+        nonlocal sent
+        _add_result(trainer, results, metrics)
+        if run.is_spokesman:
+            run.call("results", sent, results[sent:])
+        sent = len(results)
         run.report(step, trainer.objective)
-        if count[0] >= ray.schedule.most_evaluations:
+        if len(results) >= ray.schedule.most_evaluations:
             trainer.control.should_training_stop = True
         elif resuming.current:
             resuming.current.on_evaluated()
 
     trainer._report_to_hp_search = report
     return ray.config(run.index)
+
+
+def _add_result(trainer: Any, results: list[dict[str, Any]], metrics: dict[str, float]) -> None:
+    trainer.objective = trainer.compute_objective(metrics.copy())
+    numbers = {str(name): channel.as_number(x) for name, x in metrics.items()}
+    result = {name: x for name, x in numbers.items() if x is not None}
+    results.append({**result, "objective": float(trainer.objective)})
+    results[-1].update(training_iteration=len(results), step=trainer.state.global_step)
+
+
+def _rays_value(run: Run, ray: RaySearch, trainer: Any) -> float:
+    results = resuming.evaluations
+    assert results is not None
+    if not results:
+        _add_result(trainer, results, trainer.evaluate())
+    if run.is_spokesman:
+        run.call("results", 0, results)
+    return ray.value_of(results)
 
 
 def _make_way_for(params: Any, args: Any) -> None:
@@ -185,6 +213,21 @@ def _make_way_for(params: Any, args: Any) -> None:
         args.seed = int(params["seed"])
 
 
+def _drawn(params: dict[str, Any], trial: Any) -> list[str]:
+    """The arguments that come from Optuna, under whatever name it was asked for them."""
+    return [name for name, x in params.items() if any(x is y for y in trial.params.values())]
+
+
+def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) -> None:
+    drawn = {name: params[name] for name in searched}
+    is_default = getattr(trainer.hp_space, "__name__", "") == "default_hp_space"
+    if is_default and trainer.args.max_steps > 0:  # the user never asked for epochs
+        drawn.pop("num_train_epochs", None)
+        text = "max_steps overrules num_train_epochs, so ignore that in the default space's result."
+        channel.send("note", topic="epochs", text=text)
+    trainer_arguments.drawn, trainer_arguments.is_only_training = drawn, True
+
+
 def _link(trainer: Any, name: str, folder: str) -> None:
     """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
     link = os.path.join(trainer.args.output_dir, name)
@@ -206,20 +249,17 @@ def _best_run(*fields: Any) -> Any:
 
 
 def _save_best(best: Any, ray: RaySearch | None) -> Any:
+    if ray:
+        return {"trials": ray.save_all()}
     runs = best if isinstance(best, list) else [best]
-    origin = plain.encode(ray.origin(int(best.run_id))) if ray else None
-    return {
-        "is_list": isinstance(best, list),
-        "origin": origin,
-        "runs": [plain.encode(run[:3]) for run in runs],
-    }
+    return {"is_list": isinstance(best, list), "runs": [plain.encode(run[:3]) for run in runs]}
 
 
 def _load_best(saved: Any, ray: RaySearch | None) -> Any:
     if saved is None:
         return None
-    runs = [_best_run(*plain.decode(run)) for run in saved["runs"]]
     if ray:
-        ray.learn(int(runs[0].run_id), *plain.decode(saved["origin"]))
-        return runs[0]._replace(hyperparameters=ray.config(int(runs[0].run_id)))
+        ray.resume(None, dict(saved["trials"]))
+        return _best_run(*ray.best())
+    runs = [_best_run(*plain.decode(run)) for run in saved["runs"]]
     return runs if saved["is_list"] else runs[0]
