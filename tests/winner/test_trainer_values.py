@@ -42,7 +42,8 @@ def own(make_optimizer, *callbacks, **settings):
     return Trainer(model, trainer.args, optimizers=(make_optimizer(model), None), **data)
 
 def resumed(crash_at, *callbacks, **settings):
-    trainer, crash = make(**{"learning_rate": rate, "logging_steps": 3, **settings}), Crash(crash_at)
+    trainer = make(**{"learning_rate": rate, "logging_steps": 3, **settings})
+    crash = Crash(crash_at)
     for callback in (crash, *callbacks):
         trainer.add_callback(callback)
     output = trainer.train()
