@@ -70,7 +70,9 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
             actions += _take_report(study, trial, report, event.number)
         case Summary() as summary if trial.phase != Running("prune"):
             series.summarize(study.spec, trial, summary)
-            if summary.is_restored:
+            if summary.weights == "changed" and trial.saved:
+                trial.saved.is_current = False
+            elif summary.weights == "restored":
                 attempt.diverged = None
                 keeping.take_restored(study, trial, summary.origin)
         case Retract(name=name) if trial.phase != Running("prune"):

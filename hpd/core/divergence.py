@@ -11,6 +11,8 @@ from hpd.protocol.spec import Objective, StudySpec
 _LOSS = re.compile(r"loss$|^loss[/.]|loss_(step|epoch)$", re.IGNORECASE)
 #: Such a value is carried over from earlier, and says nothing of the model as it is now.
 _EARLIER = re.compile(r"(?<![a-z])(best|min|max|lowest|highest|prev|last)(?![a-z])", re.IGNORECASE)
+_VALIDATION = re.compile(r"(?<![a-z])(e?val|dev)", re.IGNORECASE)
+_TEST = re.compile(r"(?<![a-z])test", re.IGNORECASE)
 
 
 def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
@@ -20,6 +22,7 @@ def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
         name: value
         for name, value in report.values.items()
         if _LOSS.search(name) and not _EARLIER.search(f"{name} {report.origin.label}")
+        if not (_TEST.search(f"{name} {report.origin.label}") and _is_validated(spec, trial))
     }
     if any(math.isfinite(value) and value != 0 for value in losses.values()):
         attempt.diverged = None
@@ -39,6 +42,12 @@ def spoils(objective: Objective, values: Series) -> bool:
     is_earlier = _EARLIER.search(f"{objective.name} {values.origin.label}")
     is_picked = series.pick_of(objective, values) not in ("last", "mean")
     return not (is_earlier or is_picked) or math.isnan(series.value_of(objective, values))
+
+
+def _is_validated(spec: StudySpec, trial: Trial) -> bool:
+    """Then a test set's loss says nothing of its value. That set may have no labels, say."""
+    known = [(x.name, trial.metrics[x.name]) for x in spec.objectives if x.name in trial.metrics]
+    return any(_VALIDATION.search(f"{name} {x.origin.label}") for name, x in known)
 
 
 def _repeats_an_earlier_score(spec: StudySpec, report: Report, diverged: Divergence) -> bool:

@@ -1,6 +1,7 @@
 """Sees that every trial of a study is ranked by the same kind of series, or says why not."""
 
 import math
+import re
 
 from hpd.core import divergence, series
 from hpd.core.actions import Action, DropRungs, SaveStudy
@@ -88,7 +89,10 @@ def never_reported(name: str, seen: list[str]) -> Failed:
     from difflib import get_close_matches  # which would slow the daemon's start
 
     if seen:
-        close = [x for x in seen if base_name(name) in x] or get_close_matches(name, seen, 1)
+        # `Val Loss: 0.3` is kept as `Loss`, which `val_loss` is not close to.
+        ending = re.split(r"[\W_]", base_name(name))[-1].lower()
+        close = [x for x in seen if base_name(name).lower() in x.lower()]
+        close += [x for x in seen if x.lower() == ending] + get_close_matches(name, seen, 1)
         hint = f". Did you mean {close[0]}?" if close else ""
         detail = f", only {', '.join(sorted(seen)[:20])}{hint}"
     else:
@@ -113,7 +117,7 @@ def _objection(
     if math.isnan(value) or value == (-math.inf if objective.goal == "minimize" else math.inf):
         return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
     if len(rivals := series.rivals(trial.metrics, name)) > 1:
-        return Failed(_ambiguity(trial, name, rivals), own_fault=False, cause="setup")
+        return Failed(_ambiguity(name, rivals), own_fault=False, cause="setup")
     if usual and _is_lesser(found.origin, usual):
         wanted, given = series.full_name(name, usual), series.full_name(name, found.origin)
         return Failed(f"never reported {wanted}, only {given}", cause="no metric")
@@ -130,24 +134,15 @@ def _is_lesser(one: Origin, other: Origin) -> bool:
     return series.tier(one) < series.tier(other)
 
 
-def _ambiguity(trial: Trial, name: str, rivals: list[Series]) -> str:
+def _ambiguity(name: str, rivals: list[Series]) -> str:
     names = [series.full_name(name, x.origin) for x in rivals]
-    mean = sum(x.last for x in rivals) / len(rivals)
-    means = [
-        key
-        for key, x in trial.metrics.items()
-        if x.count == 1 and not key.startswith(name) and math.isclose(x.last, mean, rel_tol=2e-3)
-    ]
-    for_the_mean = (
-        f"name `{means[0]}` as the metric"
-        if means
-        else f"have the script print `mean {name}=VALUE` at its end"
-    )
-    return (
+    text = (
         f"{name} came from {len(rivals)} series, and hpd cannot tell which is meant: "
-        f"{_listed(names)}. To rank by their mean, {for_the_mean}. "
-        f'To rank by one of them, name it in full, as in `name: "{names[-1]}"`'
+        f'{_listed(names)}. To rank by one of them, name it in full, as in `name: "{names[0]}"`'
     )
+    if any(map(str.isdigit, names[-1].removeprefix(name))):  # they are numbered, as folds are
+        text += f". To rank by their mean, have the script print `mean {name}=VALUE` at its end"
+    return text
 
 
 def _listed(names: list[str]) -> str:

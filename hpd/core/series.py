@@ -12,7 +12,7 @@ from hpd.core.actions import Action, DropReports, RenameReports
 from hpd.core.records import Series, Trial
 from hpd.protocol.attempts import Origin, Pick, Report, Summary
 from hpd.protocol.spec import Objective, StudySpec
-from hpd.trial.facts import CLAIMS, QUALIFIED
+from hpd.trial.facts import CLAIMS, QUALIFIED, base_name
 
 _UNLABELLED = {CLAIMS["reported"]: "training 1", CLAIMS["logged"]: "run 1"}
 
@@ -54,8 +54,16 @@ def find(spec: StudySpec, trial: Trial, name: str, origin: Origin) -> Series | N
 
 def summarize(spec: StudySpec, trial: Trial, summary: Summary) -> None:
     for name, pick in summary.picks.items():
-        if series := find(spec, trial, name, summary.origin):
+        series = find(spec, trial, name, summary.origin)
+        if series and (not summary.if_better or _is_better(spec, name, series, pick)):
             series.pick = pick
+
+
+def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:
+    if series.pick != "last" or not isinstance(pick, float) or pick == series.last:
+        return False
+    goals = {x.goal for x in spec.objectives if base_name(x.name) == name}
+    return math.isnan(series.last) or goals == {"minimize" if pick < series.last else "maximize"}
 
 
 def retract(trial: Trial, name: str) -> list[Action]:

@@ -59,8 +59,8 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.saved
     if series is None:
         return False
-    if "best" in name.lower() and value != (series.low, series.high)[objective.goal == "maximize"]:
-        return True
+    if "best" in name.lower():
+        return value != (series.low, series.high)[objective.goal == "maximize"]
     is_restored = saved and saved.is_current and saved.value == value
     return series.last != value and not is_restored
 

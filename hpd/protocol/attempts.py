@@ -123,7 +123,9 @@ class Summary(_Tagged, frozen=True):
 
     picks: dict[str, Pick]
     origin: Origin = Origin()
-    is_restored: bool = False  # its model is now that of the trial's checkpoint
+    #: Its weights are now those of the trial's checkpoint, or those of no checkpoint.
+    weights: Literal["", "restored", "changed"] = ""
+    if_better: bool = False  # than its last value. The shim does not know the goal
 
 
 class Fault(_Tagged, frozen=True):

@@ -106,12 +106,12 @@ def report(
 
 
 def summarize(
-    picks: Mapping[str, str | float], origin: Origin = _SCRIPT, is_restored: bool = False
+    picks: Mapping[str, str | float], origin: Origin = _SCRIPT, weights: str = ""
 ) -> None:
     """Says which value stands for each series: `min`, `max`, `mean`, `last`, or a number."""
     if is_spokesman():
         origin = training()[0] if training else origin
-        terms = {"is_restored": is_restored, "by_trainer": training is not None}
+        terms = {"weights": weights, "by_trainer": training is not None}
         send("summary", picks=dict(picks), origin=origin.plain(), waits=True, **terms)
 
 

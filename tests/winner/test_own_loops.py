@@ -89,6 +89,61 @@ def test_no_trial_is_pruned_for_an_evaluation_before_its_first_step(hpd):
     assert trials[1]["metrics"] == {"loss": 0, "loss [before training]": 4}
 
 
+def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
+    script = """
+        import copy, hpd, io, torch
+        habit = hpd.params()["habit"]
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+        optimizer, best = torch.optim.SGD(model.parameters(), 0.01), 9
+        for epoch, loss in enumerate([0.5, 0.2, 0.3, 0.4]):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            if habit != "copies first":
+                print(f"epoch {epoch} loss={loss}")
+            rules = {"periodic": epoch % 2 == 0, "by another": epoch == 2}
+            is_chosen = rules.get(habit, loss < best)
+            if is_chosen and habit == "pickles":
+                torch.save(model, io.BytesIO())
+            elif is_chosen:
+                state = model.state_dict()
+                state = state if habit == "forgets to copy" else copy.deepcopy(state)
+            best = min(best, loss)
+            if habit == "copies first":
+                hpd.report(loss=loss)
+        if habit in ("restores", "copies first", "forgets to copy", "by another"):
+            model.load_state_dict(state)
+        if habit in ("restores", "saves the last too"):
+            torch.save(model.state_dict(), io.BytesIO())
+    """
+    values = {
+        **dict.fromkeys(["restores", "copies first", "saves", "pickles"], 0.2),
+        "by another": 0.3,
+        **dict.fromkeys(["forgets to copy", "saves the last too"], 0.4),
+        "periodic": 0.4,
+    }
+    _, trials = by_habit(hpd, script, list(values))
+    assert {habit: trial["value"] for habit, trial in trials.items()} == values
+
+
+@pytest.mark.long
+def test_keras_has_the_value_of_the_weights_that_early_stopping_restores(hpd):
+    script = """
+        import os
+        os.environ["KERAS_BACKEND"] = "torch"
+        import hpd, keras, numpy
+        model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile(keras.optimizers.SGD(0.05), "mse")
+        x = numpy.ones((4, 1))
+        stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=hpd.params()["habit"])
+        model.fit(x, x, epochs=20, validation_data=(x, x / 2), callbacks=[stop], verbose=2)
+        hpd.report(kept=model.evaluate(x, x / 2, verbose=0))
+    """
+    _, trials = by_habit(hpd, script, [True, False], metric="val_loss")
+    for trial in trials.values():
+        assert trial["value"] == pytest.approx(trial["metrics"]["kept"], abs=1e-4)
+    assert trials[True]["value"] < trials[False]["value"]
+
+
 def test_a_metric_that_only_another_rank_gives_stops_the_study_and_says_so(hpd):
     script = """
         import os

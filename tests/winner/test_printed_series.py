@@ -37,6 +37,10 @@ SPELLINGS = [
     ("val_loss", "val_loss=0.3141\nSaved val_loss=0.31.ckpt", 0.3141),
     ("val_loss", "val_loss=0.3\nval_loss did not improve from 0.19\nval_loss 3 times worse", 0.3),
     ("val_loss", "50/50 ━━━━ 1s 4ms/step - loss: 0.31 - val_loss: 0.21", 0.21),
+    ("Accuracy", "Accuracy of the network on the 10000 test images: 60 %", 60),
+    ("accuracy", "accuracy (5-fold): 0.91", 0.91),
+    ("Accuracy", "Accuracy mean: 0.91, std: 0.02", 0.91),
+    ("loss", "Average loss at step 20: 0.5\nloss of 0.3 at step: 25", 0.3),
     ("loss [dB]", "loss [dB]: 3", 3),
 ]
 LABELS = [
@@ -73,6 +77,33 @@ LABELS = [
     ("acc", "acc: 0.9 (validation)\nacc: 0.7 on the test set", 0.9),
     ("loss", "loss: 0.3 (val loss: 0.9)", 0.9),
     ("acc", "Classifier acc: 0.9\nBaseline acc: 0.5", 0.9),
+    ("loss", "train loss: 0.3, val: 0.7", 0.7),
+    ("Loss", "Loss: 0.3 (train), 0.7 (val)", 0.7),
+    ("f1", "f1: train=0.99 test=0.7", 0.7),
+    ("LOSS", "LOSS train 0.3 valid 0.7", 0.7),
+    ("loss", "val loss: 0.7 | train: 12.5s | val: 1.5 s | train=800 val=200", 0.7),
+    ("accuracy", "accuracy: 0.9\nClass 0 accuracy: 0.5\nclass 1: accuracy=0.4", 0.9),
+    ("val_acc", "epoch 1 val_acc=0.9\n  cat: val_acc=0.5\n  dog: val_acc=0.4", 0.9),
+    ("val_acc", "epoch 1 val_acc=0.5\nSummary: val_acc=0.9", 0.9),
+    ("val_acc", "resnet: val_acc=0.5\nresnet: val_acc=0.9", 0.9),
+    ("Accuracy", "Accuracy on test images: 60 %\nAccuracy of plane : 71 %", 60),
+    ("accuracy", "accuracy: 0.1\nRound 1 accuracy: 0.5\nRound 2 accuracy: 0.9", 0.9),
+    ("accuracy", "CV accuracy: 0.91\nTest accuracy: 0.87", 0.91),
+    ("accuracy", "Cross-validated accuracy: 0.91\nTest accuracy: 0.87", 0.91),
+    (
+        "accuracy",
+        "Checking accuracy on validation set\nGot 9 with accuracy 90.0\n"
+        "Checking accuracy on training data\nGot 8 with accuracy 80.0\n"
+        "Checking accuracy on test set\nGot 7 with accuracy 70.0",
+        90,
+    ),
+    ("loss", "loss: 0.9\nloss: 0.7\nAverage loss: 0.8\nval loss: 1.0", 1),
+    (
+        "acc",
+        "epoch 1 acc=0.8\nepoch 2 acc=0.7\nTop 2:\n- epoch 2: acc=0.7\n- epoch 1: acc=0.8",
+        0.7,
+    ),
+    ("acc", "epoch 1 acc=0.8\nepoch 2 acc=0.7\nLoaded epoch 1: acc=0.8", 0.8),
     ("best_acc", "best_acc 0.93\nNamespace(lr=0.1, best_acc=0)", 0.93),
 ]
 FOLDS = [
@@ -81,6 +112,14 @@ FOLDS = [
     ("acc", folds("seed {}\n", "Over all three, acc=0.72"), 0.72),
     ("acc", folds("Fold {}\n", "mean acc=0.70\nepoch 1 acc=0.99\nepoch 2 acc=1.0"), 0.7),
     ("acc", "fold 0: acc=1.0\nfold 1: acc=1.0\nacc=1.0", 1),
+    ("acc", folds("Fold {}\n", "Mean: 0.70 +/- 0.22"), 0.7),
+    ("acc", folds("Experiment {}\n", "mean_acc=0.70\nmean_f1=0.71"), 0.7),
+    ("acc", folds("Trial {}/3\n", "acc over 3 seeds: 0.70"), 0.7),
+    ("acc", folds("Fold {}\n", "Avg acc over 3 folds: 0.70"), 0.7),
+    ("acc", folds("[{}/3]\n", "Average: 0.70"), 0.7),
+    ("acc", "acc=0.9\nacc=0.8\nacc=0.4\nmean_acc=0.7", 0.7),
+    ("acc", "acc=0.9 mean_acc=0.9\nacc=0.5 mean_acc=0.7", 0.5),
+    ("Accuracy", "Accuracy for fold 0: 90 %\nAccuracy for fold 1: 80 %\nAverage: 85.0 %", 85),
     ("acc [fold 1]", folds("Fold {}\n"), 0.8),
     ("acc", "Namespace(fold=2, seed=1)\nepoch 1 acc=0.5\nFold 2 finished\nacc=0.6", 0.6),
     ("acc", "epoch 1 acc=0.5\nSaving the model of fold 0\nacc=0.6", 0.6),
@@ -93,6 +132,10 @@ RECOVERED = [
     ("val_acc", "loss=0.5\naux_loss=nan\nloss=0.4\nval_acc=0.9\naux_loss=nan", 0.9),
     ("val_acc", "loss=0.4 val_acc=0.9\nloss=nan val_acc=0.1\nrestored: val_acc=0.9", 0.9),
     ("best_acc", "loss=0.4\nloss=nan\nbest_acc=0.9", 0.9),
+    ("val_acc", "loss=0.4 val_acc=0.9\ntest_loss=nan", 0.9),
+    ("val_acc", "val_acc=0.5\nNaN loss, skipping the batch\nval_acc=0.9", 0.9),
+    ("val_acc", "Will stop if the loss is not finite\nval_acc=0.9\ndiverged: False", 0.9),
+    ("val_acc", "CUDA out of memory. Halving the batch\nval_acc=0.9", 0.9),
     ("val_acc", "best_loss=inf\nval_acc=0.9 grad_norm=nan", 0.9),
 ]
 
@@ -107,7 +150,8 @@ def test_the_value_is_the_one_that_was_meant(metric, output, value):
     [
         ("acc", folds("Fold {}\n"), "acc came from 3 series"),
         ("acc", folds("Run {}/3\n", "Best acc: 0.9"), "`acc [run 0]`, `acc [run 1]`"),
-        ("acc", folds("Fold {}\n", "Mean: 0.70 +/- 0.22"), "name `Mean` as the metric"),
+        ("acc", folds("Trial {}/3\n", "mean_f1=0.70"), "acc came from 3 series"),
+        ("loss", "G loss: 0.9 | D loss: 0.1", "`loss [g]`, `loss [d]`"),
         ("acc", folds("Fold {}\n", "The last model has acc=0.40"), "mean acc=VALUE"),
         ("acc", "fold 1\nacc=1.0\nacc=0.6\nfold 2\nacc=1.0\nacc=0.9\nacc=1.0", "2 series"),
         ("loss", "epoch 1 loss=0.1\nTest loss: 0.5", "`loss [printed]`, `loss [test]`"),
@@ -131,11 +175,24 @@ def test_what_cannot_be_told_stops_the_study_at_its_first_trial(metric, output, 
         ("val_acc", "loss=0.4 val_acc=0.5\nloss=inf val_acc=0.9"),
         ("val_acc", "train loss nan\nval_acc=0.9\nbest loss: 0.4"),
         ("val_loss", "val_loss=-inf"),
+        ("val_acc", "val_acc=0.9\nNaN loss at epoch 2, stopping"),
+        ("val_acc", "val_acc=0.9\nDiverged (loss=1e9), aborting"),
+        ("val_acc", "val_acc=0.9\nStopping early because the loss exploded"),
+        ("test_acc", "test_acc=0.9\ntest_loss=nan test_acc=0.1"),
     ],
 )
 def test_a_broken_run_fails(metric, output):
     _, (trial,) = run_study([output], metric)
     assert (trial.state, trial.phase.cause) == ("failed", "diverged")
+
+
+def test_a_metric_that_is_printed_under_another_name_is_pointed_out():
+    assert "Did you mean Loss?" in result_of("Train Loss: 0.1 | Val Loss: 0.3", "val_loss")
+
+
+def test_a_run_that_ends_with_a_caught_lack_of_memory_fails():
+    output = "val_acc=0.9\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate"
+    assert "ran out of GPU memory" in result_of(output, "val_acc")
 
 
 def test_the_best_report_is_that_of_a_sound_model():

@@ -85,7 +85,13 @@ def test_the_model_is_the_newest_weights_outside_checkpoints(tmp_path, oldest_fi
 
 @pytest.mark.parametrize(
     ("name", "value", "restored", "may_differ"),
-    [("a.pt", 2, None, False), ("a.pt", 1, 2, True), ("out", 1, 1, False), ("best.pt", 2, 2, True)],
+    [
+        ("a.pt", 2, None, False),
+        ("a.pt", 1, 2, True),
+        ("out", 1, 1, False),
+        ("best.pt", 2, 2, True),
+        ("best.pt", 1, None, False),
+    ],
 )
 def test_a_model_from_another_step_than_the_value_is_doubted(name, value, restored, may_differ):
     trial = Trial(1, 0, {}, phase=Completed([value]), metrics={"loss": Series(2, 1, 3)})

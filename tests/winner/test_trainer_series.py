@@ -72,6 +72,12 @@ HABITS = """
         trainer.add_callback(NoLastSave)
         trainer.train()
 
+    def changed_afterwards():
+        trainer = make(save_strategy="epoch")
+        trainer.train()
+        trainer.model.w.data.fill_(0.5)
+        trainer.evaluate()
+
     def diverges():
         make(steps=30, rate=1000, logging_steps=5).train()
 
@@ -122,6 +128,7 @@ def test_each_trial_has_the_value_of_its_validation_set_and_of_the_model_that_it
         "two_stages": 0.015625,
         "best_at_end": 0,
         "saved_midway": 0.015625,
+        "changed_afterwards": 0.25,
         "diverges": None,
         "diverges_after_its_best": 1999**2,
         "folds_and_their_mean": 0.166667,
@@ -140,6 +147,7 @@ def test_each_trial_has_the_value_of_its_validation_set_and_of_the_model_that_it
     assert Path(trials["best_at_end"]["checkpoint"]).name == "checkpoint-1"
     assert Path(trials["diverges_after_its_best"]["checkpoint"]).name == "checkpoint-1"
     assert trials["saved_midway"]["checkpoint"] is None
+    assert trials["changed_afterwards"]["checkpoint"] is None
     assert "`eval_loss [training 1]`, `eval_loss [training 2]`" in study["reason"]
 
 

@@ -28,6 +28,9 @@ HABITS = """
                 raise ValueError
         except ValueError:
             pass
+    elif habit == "splits":
+        for split, value in [("val", 0.6), ("train", 0.9), ("test", 0.8)]:
+            run.log({"split": split, "acc": value})
     elif habit == "second run":
         run.log({"other": 1})
         run.finish()
@@ -48,6 +51,7 @@ VALUES = {
     "crash": None,
     "caught": None,
     "second run": 0.4,
+    "splits": 0.6,
     "max": 0.7,
     "overruled": 0.3,
 }

@@ -42,6 +42,8 @@ _HOOKS = {
         "loops.watch_first_step",
         "retuning.watch_optimizers",
     ],
+    "torch.nn.modules.module": ["copies.watch_torch"],
+    "keras.src.callbacks.early_stopping": ["copies.watch_keras"],
     "torch.optim.lr_scheduler": ["retuning.watch_schedulers"],
     "keras.src.optimizers.base_optimizer": ["searches.watch_keras_steps"],
     "random": ["seeding.seed"],

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_ROWS, _TENSORS, _NUMBERS = 16, 32, 8
+_ROWS, _NUMBERS = 16, 8
 
 
 def is_same_data(one: Any, other: Any) -> bool:
@@ -23,12 +23,14 @@ def is_same_data(one: Any, other: Any) -> bool:
         return False
 
 
-def weights(model: Any, is_trainable: bool = False) -> list[tuple[float, ...]]:
-    """A few numbers from each of its tensors, or from some of those that training changes."""
+def weights(model: Any, is_trainable: bool = False, most: int = 32) -> list[tuple[float, ...]]:
+    """A few numbers from each of its tensors, or from the `most` of those that training changes."""
     try:
         tensors = [x for x in model.parameters() if x.requires_grad or not is_trainable]
-        some = tensors[:: -(len(tensors) // _TENSORS + 1)] if is_trainable else tensors
-        flat = (x.detach().flatten() for x in some)
+        some = tensors[:: -(len(tensors) // most + 1)] if is_trainable else tensors
+        # Of a sharded tensor only this rank's part is read, or it would wait for the others.
+        own = (x.to_local() if hasattr(x, "to_local") else x for x in some)
+        flat = (x.detach().flatten() for x in own)
         return [tuple(x[:: len(x) // _NUMBERS + 1].tolist()) for x in flat]
     except Exception:  # sharded or offloaded weights may not be there to be read
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 from hpd.trial import channel
 
 has_stepped = False
+#: The fingerprints of the weights that have been copied since the last step.
+copied: list[int] = []
 _is_in_a_fold = False
 
 
@@ -30,13 +33,15 @@ def watch_first_step(module: ModuleType) -> None:
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         make(self, *arguments, **options)
         if not has_stepped and not os.environ.get("HPD_RESUME"):
-            _tell("untrained", holds=True)
+            tell("untrained", holds=True)
 
     def on_step(*_: object) -> None:
         global has_stepped
+        tell_copies()
         if not has_stepped:
             has_stepped = True
-            _tell("untrained", holds=False)
+            atexit.register(tell_copies)
+            tell("untrained", holds=False)
 
     module.register_optimizer_step_pre_hook(on_step)
     module.Optimizer.__init__ = init
@@ -60,14 +65,24 @@ def _counted(folds: Any) -> Iterator[Any]:
     _is_in_a_fold = True
     try:
         for number, fold in enumerate(folds, 1):
-            _tell("fold", number=number)
+            tell("fold", number=number)
             yield fold
     finally:
         _is_in_a_fold = False
-        _tell("fold", number=None)
+        tell("fold", number=None)
 
 
-def _tell(kind: str, **fields: Any) -> None:
+def tell_copies() -> None:
+    if copied:
+        tell("copied", fingerprints=copied[:])
+        copied.clear()
+
+
+def is_heard() -> bool:
+    return bool(os.environ.get("HPD_METRIC")) and channel.is_spokesman()
+
+
+def tell(kind: str, **fields: Any) -> None:
     """It waits, so that what the script prints next comes after it."""
-    if os.environ.get("HPD_METRIC") and channel.is_spokesman() and not sys.is_finalizing():
+    if is_heard() and not sys.is_finalizing():
         channel.send(kind, waits=True, **fields)

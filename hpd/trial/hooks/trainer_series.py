@@ -26,6 +26,7 @@ class Training:
     def __init__(self, label: str, validation: Any) -> None:
         self.label, self.validation = label, validation
         self.produced: set[tuple[float, ...]] = set()
+        self.final: list[tuple[float, ...]] = []  # the weights with which `train` returned
         self.progress = 0.0
         self.has_stepped = False
 
@@ -59,6 +60,7 @@ class Run:
             self.training.has_stepped = True
             now = fingerprints.weights(self.trainer.model, is_trainable=True)
             self.training.produced |= set(now) - set(self._first)
+            self.training.final = now
 
     def on_loss(self, loss: Any) -> None:
         is_bad = not math.isfinite(channel.as_number(loss) or 0)
@@ -86,7 +88,7 @@ class Run:
             if name.startswith("eval_") and (number := channel.as_number(value)) is not None
             for spelling in (name, name.replace("_", "/", 1))  # as it is logged to W&B
         }
-        channel.summarize(picks, is_restored=True)
+        channel.summarize(picks, weights="restored")
 
     def _begin(self, args: Any, state: Any) -> None:
         trainer = self.trainer
@@ -195,6 +197,8 @@ def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None
     sets = [validation, *(validation.values() if isinstance(validation, dict) else ())]
     is_own = (is_own and is_under_way) or any(fingerprints.is_same_data(data, x) for x in sets)
     if training and training.has_stepped and is_own:
+        if not is_under_way and training.final != fingerprints.weights(trainer.model, True):
+            channel.summarize({}, weights="changed")  # pruned, say, or quantized
         return Origin("reported", training.label), training.progress
     if not (training.has_stepped if training else loops.has_stepped or _trainings):
         if is_own:

@@ -16,6 +16,8 @@ from hpd.trial import channel
 
 #: Where Trainer, Lightning and scripts put their own step, as the package's only counts calls.
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
+#: The kind of origin of a row that says, as in {"split": "test"}, that it is not for validation.
+_LESSER_SPLITS = {"test": "other", "train": "train"}
 _AGGREGATES: dict[str, Callable[[float, float, int], float]] = {
     "min": lambda old, new, count: min(old, new),
     "max": lambda old, new, count: max(old, new),
@@ -39,6 +41,7 @@ class History:
 
     def _start_afresh(self) -> None:
         self._row: dict[str, float] = {}
+        self._split = ""
         self._step: object = None
         self._lock = threading.RLock()
 
@@ -55,6 +58,7 @@ class History:
                 self._step, self._open_step = step, int(step)
             self._open_step += bool(commit or (commit is None and step is None))
             self._row.update(values)
+            self._split = _split_of(data) or self._split
             if commit or commit is None:
                 self._commit()
 
@@ -103,8 +107,11 @@ class History:
             given, self._step = self._step, None
             steps = map(channel.as_number, [given, *map(row.get, _STEP_NAMES)])
             step = next((int(x) for x in steps if x is not None and 0 <= x < 2**63), None)
+            origin, split, self._split = self._origin, self._split, ""
+            if split:
+                origin = channel.Origin(_LESSER_SPLITS[split], f"{origin.label} {split}".strip())
             if row:
-                channel.report(step, {**row, **dict(self._aggregated(row))}, origin=self._origin)
+                channel.report(step, {**row, **dict(self._aggregated(row))}, origin=origin)
                 self._send_rules(row)
 
     def _kinds_of(self, name: str) -> list[str]:
@@ -130,6 +137,11 @@ class History:
                 new = _AGGREGATES[kind](old, value, count + 1)
                 self._so_far[f"{name}.{kind}"] = (new, count + 1)
                 yield f"{name}.{kind}", new
+
+
+def _split_of(data: Mapping[Any, Any]) -> str:
+    texts = (x.lower().removesuffix("ing") for x in data.values() if isinstance(x, str))
+    return next((x for x in texts if x in _LESSER_SPLITS), "")
 
 
 def _follows_tensorboard() -> bool:

@@ -11,10 +11,13 @@ from hpd.trial.shim.labels import Origin, position
 from hpd.trial.shim.printed import Reading
 
 _COUNTER = re.compile(
-    r"(?i)(?<![\w/-])(fold|seed|run|repeat|split)(?:_id|_idx| no\.?)?[\"']?[ \t=:#\[]{0,4}"
-    r"(\d{1,10})(?:\.0)?(?![\w]|[.:-]\d)"
+    r"(?i)(?<![\w/-])(fold|seed|run|repeat|repetition|split|trial|experiment)"
+    r"(?:_id|_idx| no\.?)?[\"']?[ \t=:#\[]{0,4}(\d{1,10})(?:\.0)?(?![\w]|[.:-]\d)"
 )
-_MEAN = re.compile(r"(?i)(?<![a-z])(mean|avg|average|cv|oof|overall|cross.?valid\w*)(?![a-z])")
+MEAN = re.compile(
+    r"(?i)(?<![a-z])(mean|avg|average|cv|oof|overall|cross.?valid\w*|\d+.folds?)(?![a-z])"
+)
+_WORD = re.compile(r"[a-z0-9]+")
 _MOST_KEPT = 1000
 
 
@@ -74,11 +77,16 @@ class Folds:
 class Figures:
     """For one objective: its series so far, and the values that may be their summary."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._series: dict[Origin, list[float]] = {}  # the last, lowest, highest and kept value
         self._shapes: set[object] = set()
         self._figures: dict[object, _Figure] = {}
         self._order = 0
+        #: Where a series' count of epochs began again, its values there: the ends of repeats that
+        #: have no label, or of stages. Only their mean, given afterwards, shows which.
+        self._ends: dict[Origin, list[float]] = {}
+        self._positions: dict[Origin, tuple[int, ...]] = {}
 
     def is_figure(
         self, reading: Reading, shape: object, origin: Origin, names_a_fold: bool
@@ -89,23 +97,21 @@ class Figures:
             self._shapes.add(shape)
         self._figures.pop(shape, None)
         folds, claim = self._folds(), origin[0]
+        if is_novel and not names_a_fold and not folds and self._sums_up(reading, shape):
+            return True
         if names_a_fold or (len(folds) < 2 and not is_novel):
             return False
-
-        def matches(value: float) -> bool:
-            return abs(value - reading.value) <= reading.margin + 1e-6 * abs(value)
-
-        is_echo = any(matches(value) for values in self._series.values() for value in values)
+        is_echo = any(_matches(reading, x) for values in self._series.values() for x in values)
         if len(folds) < 2:
             return self._is_closing(reading, shape, origin, is_echo)
-        is_called_mean = _MEAN.search(reading.before)
+        is_called_mean = MEAN.search(reading.before)
         if claim < min(self._best_claim(), CLAIMS[""]) and not is_called_mean:
             return False  # its label says that it is something else
         means = [sum(values) / len(folds) for values in zip(*folds)]
         if not is_novel:
             # A line like those of the folds may be the last one's own, and equal a mean by chance.
             means = [] if position(reading.before) else means[:1] if is_echo else means
-        if any(map(matches, means)):
+        if any(_matches(reading, mean) for mean in means):
             evidence = 2
         elif is_novel and claim > CLAIMS["train"] and is_called_mean:
             evidence = 1
@@ -117,9 +123,23 @@ class Figures:
         self._figures[shape] = _Figure(evidence, claim, self._order, reading.value, is_novel)
         return is_novel
 
-    def add(self, origin: Origin, value: float, shape: object) -> None:
+    def consider(self, reading: Reading) -> None:
+        """A value under another name, such as `mean_accuracy`. A mean is given only once."""
+        if not _is_mean_of(reading.name, self._name):
+            return
+        if reading.name in self._shapes:
+            self._figures.pop(reading.name, None)
+        elif len(self._shapes) < _MOST_KEPT:
+            self._shapes.add(reading.name)
+            self._sums_up(reading, reading.name)
+
+    def add(self, origin: Origin, value: float, shape: object, where: tuple[int, ...] = ()) -> None:
         """A value of one of the series. What seemed a summary may have been part of a fold."""
         if origin in self._series or len(self._series) < _MOST_KEPT:
+            ends = self._ends.setdefault(origin, [])
+            if origin in self._series and where <= self._positions[origin]:
+                ends += [self._series[origin][0]] * (len(ends) < _MOST_KEPT)
+            self._positions[origin] = where
             _, low, high, _ = self._series.get(origin, [value] * 4)
             self._series[origin] = [value, min(low, value), max(high, value), value]
         if self._figures and origin[0] == self._best_claim():
@@ -138,6 +158,20 @@ class Figures:
         figures = sorted(self._figures.values())
         if figures and (figures[-1].evidence or len(figures) == 1):
             yield figures[-1].value, figures[-1].origin
+
+    def _sums_up(self, reading: Reading, shape: object) -> bool:
+        """Whether it is called a mean, and is that of the folds, be they labelled or not."""
+        if not self._series or not MEAN.search(f"{reading.before} {reading.name}"):
+            return False
+        leader, labelled = max(self._series), self._folds()
+        folds = labelled or [[x] for x in (*self._ends[leader], self._series[leader][0])]
+        means = (sum(values) / len(folds) for values in zip(*folds))
+        # The folds' values were rounded for printing too.
+        if len(folds) < 2 or not any(_matches(reading, mean, roundings=2) for mean in means):
+            return False
+        self._order += 1
+        self._figures[shape] = _Figure(2, leader[0], self._order, reading.value, bool(labelled))
+        return True
 
     def _is_closing(self, reading: Reading, shape: object, origin: Origin, is_echo: bool) -> bool:
         """After lines of `val loss` or `test loss`, a script may end by giving its result under
@@ -164,6 +198,17 @@ class Figures:
         # `loss` beside `test loss` are rivals too, but nothing sums them up.
         is_repeated = best >= CLAIMS["other"] or any(_COUNTER.search(x[1]) for x, _ in folds)
         return [values for _, values in folds] if is_repeated else []
+
+
+def _matches(reading: Reading, value: float, roundings: int = 1) -> bool:
+    return abs(value - reading.value) <= roundings * reading.margin + 1e-6 * abs(value)
+
+
+def _is_mean_of(name: str, objective: str) -> bool:
+    """As `Mean`, `cv_score` and `mean_val_accuracy` are of `val_acc`, and `mean_f1` is not."""
+    own = (*_WORD.findall(objective.lower()), "score")
+    words = _WORD.findall(MEAN.sub(" ", name).lower())
+    return all(any(x.startswith(y) or y.startswith(x) for y in own) for x in words)
 
 
 def _is_unlabelled(claim: int, before: str) -> bool:

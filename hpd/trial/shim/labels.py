@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from hpd.trial.facts import CLAIMS, QUALIFIED
-from hpd.trial.shim.printed import Line, Reading
+from hpd.trial.shim.printed import WHERE, Line, Reading
 
 #: A claim and a label, as in the journal.
 Origin = tuple[int, str]
@@ -24,7 +24,8 @@ _SPLIT = re.compile(
 _HINT = re.compile(r"train|val|dev|est|out|min|max")
 _NAMES_ITS_SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLITS}|eval)(?![a-z])")
 _AROUND = (
-    r"(?:(?:running|starting|evaluat\w+|final|on|the|set|data|results?|error|metrics|model)\W+)*"
+    r"(?:(?:running|starting|evaluat\w+|checking|computing|final|best|on|for|the|set|data(?:set)?"
+    r"|split|results?|performance|scores?|error|accuracy|loss|metrics|model)\W+)*"
 )
 _HEADING = re.compile(rf"(?i)\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
 _BEST = re.compile(r"(?i)\b(?:best|lowest|highest|min|max)(?: so far)?\W{1,3}$")
@@ -33,14 +34,37 @@ _BASELINE = re.compile(
 )
 #: Such a score is there for comparison, and gives way to that of any other model.
 _YARDSTICKS = ("baseline", "random", "majority", "dummy", "chance")
-_QUALIFIER = re.compile(r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|top-?\d|\w{1,20}_\d's) $")
+_QUALIFIER = re.compile(
+    r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|(?-i:[B-HJ-Z])|top-?\d|\w{1,20}_\d's"
+    r"|(?:class|label|category|digit|layer|client|subject|group) \d{1,9})(?: |(?<=\d)[:,\] |-]+)$"
+)
+#: As in a list of scores by class: `cat: accuracy=0.9`.
+_ITEM = re.compile(r"(?i)\W*([a-z][\w-]{0,30}) *: +")
+_CROSS_VALIDATED = re.compile(r"(?i)(?<![\w-])(?:cv|oof|cross.?valid\w*)(?: \w+)?\W{1,2}$")
+#: Words after a name that say no more than when it was measured, or on which split.
+_OCCASION = re.compile(
+    rf"(?i)\b(?:{_SPLITS}|eval\w*|epochs?|steps?|iter\w*|rounds?|episodes?|end|mean|average"
+    r"|folds?|seeds?|runs?|repeats?|splits?|trials?|experiments?|cv|model|network|all)\b"
+)
 #: Words that may stand before a metric without making it another one.
 _FILLER = re.compile(
     r"(?i)with|the|an|and|at|of|for|is|has|got|set|data|model|final|last|current|new|now|done"
     r"|epoch|end|avg|average|mean|total|overall|cv|result|results|info|debug|warning|ms|secs?"
-    r"|seconds|minutes|(?!balanc|weight|smooth|normaliz|adjust|mask|calibrat)\w+ed|saving"
+    r"|seconds|minutes|summary|scores?|metrics|stage|phase|fine-?tun\w+|refit|retrain"
+    r"|(?!balanc|weight|smooth|normaliz|adjust|mask|calibrat)\w+ed|saving"
 )
-_POSITION = re.compile(r"(?i)(?<![a-z])(?:epoch|step|iter|iteration)\W{0,4}(\d{1,12})")
+_POSITION = re.compile(r"(?i)(?<![a-z])(?:epoch|episode|step|iter|iteration)\W{0,4}(\d{1,12})")
+_BROKEN = r"\b(?:nan|non-?finite|not finite|diverg\w+|explod\w+)\b"
+_STOPS = r"\b(?:abort|stopp?|exit|terminat|quit|halt|break|giving up|ending)(?:ing|ed)?\b"
+_GIVES_UP = re.compile(
+    rf"(?i)(?!.*\b(?:if|when|unless|no|never|false|0 runs)\b)(?:.*{_BROKEN}.*{_STOPS}"
+    rf"|.*{_STOPS}.*(?:due to|because|:).*{_BROKEN}|\W*(?:\w+\W+)?diverged\b(?![\"']? *[=:]))"
+)
+
+
+def is_giving_up(text: str) -> bool:
+    """Whether a line says that training ends because it has diverged."""
+    return len(text) < 300 and bool(re.search(_BROKEN, text.lower()) and _GIVES_UP.match(text))
 
 
 def position(text: str) -> tuple[int, ...]:
@@ -52,6 +76,7 @@ class Labels:
     def __init__(self, wanted: Sequence[str]) -> None:
         self._wanted = wanted
         self._heading = ""
+        self._plain: set[tuple[str, str]] = set()  # the objectives and splits seen with no word
         #: For each objective and split: its latest position, and the word at its first.
         self._openers: dict[tuple[str, str], tuple[tuple[int, ...], str]] = {}
 
@@ -59,7 +84,8 @@ class Labels:
         """Of several values with one name and origin, the first is the line's own."""
         if not line.readings and len(line.text) < 100:
             if heading := _HEADING.fullmatch(line.text + " "):
-                self._heading = "" if heading["train"] else str(heading.lastgroup)
+                is_banner = heading["train"] and " on " not in line.text  # as in `Training...`
+                self._heading = "" if is_banner else str(heading.lastgroup)
             return
         seen = set()
         has_labels = _HINT.search(line.text.lower())
@@ -86,7 +112,7 @@ class Labels:
             if not lead[mark.end() :].strip():
                 lead = lead[: mark.start()]
             name = next((x for x in self._wanted if x == f"{mark[0]} {name}"), name)
-        word = "best" if _BEST.search(lead) else ""
+        word = "best" if _BEST.search(lead.partition(WHERE)[0]) else ""
         if name in self._wanted:
             split *= name == reading.name  # else it has become a part of the name
             split, word = self._refine(line, name, split, word, lead)
@@ -102,11 +128,13 @@ class Labels:
 
     def _refine(self, line: Line, name: str, split: str, word: str, lead: str) -> tuple[str, str]:
         """An objective's label takes in a heading, and any word that makes it another metric."""
-        where, qualifier = position(line.text), _QUALIFIER.search(lead)
-        if not split and not where and not _NAMES_ITS_SPLIT.search(name):
-            split = self._heading
-        if not word and qualifier and not _FILLER.fullmatch(qualifier[1]):
-            word = qualifier[1].lower()
+        where = position(line.text)
+        if not split and not _NAMES_ITS_SPLIT.search(name):
+            is_validated = _CROSS_VALIDATED.search(lead) and not where
+            split = "val" if is_validated else "" if where else self._heading
+        word = word or self._qualifier(lead, (name, split) in self._plain)
+        if not word and not _ITEM.fullmatch(lead):
+            self._plain.add((name, split))
         if where:
             # The first value of each epoch is of one series, whatever remark stands before it.
             latest, opener = self._openers.setdefault((name, split), (where, word))
@@ -114,3 +142,12 @@ class Labels:
                 word = opener
             self._openers[name, split] = where, opener
         return split, word
+
+    def _qualifier(self, lead: str, has_plain: bool) -> str:
+        lead, _, after = lead.partition(WHERE)
+        if after and not _OCCASION.search(after):
+            return after.strip(") ").lower()
+        found = _QUALIFIER.search(lead) or (_ITEM.fullmatch(lead) if has_plain else None)
+        word = found[1].lower() if found else ""
+        is_filler = _FILLER.fullmatch(word) or _SPLIT.fullmatch(word)
+        return "" if is_filler or _CROSS_VALIDATED.search(lead) else word

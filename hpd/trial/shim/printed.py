@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 LONGEST_LINE = 65536
+#: Opens the words that follow a name, once they have been moved before it.
+WHERE = "\0("
 
 # Bounded, since a long run of digits must not make the search backtrack.
 _NUMBER = (
@@ -20,7 +22,9 @@ _NUMBER = (
 )
 _NAME = r"[^\W\d][\w./@-]{0,99}(?<!\.py)(?<!\.cc)(?<!\.cpp)(?<!\bcuda)"
 _VALUE = (
-    r"(?P<where> \(\w{3,10}\)| on (?:the )?\w{3,10}(?: set| data)?)?"  # accuracy on the test set
+    # What it is of: `(5-fold)`, `on the test set`, `over 3 seeds`.
+    r"(?P<where> \([\w -]{3,20}\)| mean| on (?:the )?\w{3,10}(?: set| data)?"
+    r"| (?:on|of|over|across|for|after|at) [\w -]{1,50}?(?<!epoch)(?<!step)(?= *[=:]))??"
     r"""["']?(?:[ \t]*(?P<sign>[=:])|[ \t]+(?:[|│]|is|of|was)?)[ \t]*"""
     r"""(?:(?:[\w.]*[Tt]ensor|[Aa]rray|np\.\w+)\(\[?|["'$€£])?"""  # tensor(0.3), '0.3', $30
     rf"(?P<number>(?i:{_NUMBER}))(?:/(?P<whole>[1-9]\d{{0,15}}))?(?P<unit>(?<=\d)[A-Za-zµ]{{1,3}})?"
@@ -33,6 +37,12 @@ _TRAILER = re.compile(
     r"(?:%?,? (?:\(|on (?:the )?)|.{0,200}?\b(?:split|phase|mode)\W{1,4})"
     r"((?:val|dev|test|train)[a-z]*)\b(?! ?\w*(?:[=:]| \d))"
 )
+_SPLIT = r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|dev|test)"
+_DECIMAL = r"-?\d{1,20}\.\d{1,20}(?:e[-+]?\d{1,3})?(?!\w| (?:m?s|sec|min)\b)%?"
+#: A value that has only a label, and takes its name from before: `loss: train 0.3, val 0.7`.
+_NAMELESS = re.compile(
+    rf"[ \t,;|/:(]+(?:({_SPLIT})[ \t=:]+({_DECIMAL})|({_DECIMAL}) ?\(({_SPLIT})\))"
+)
 _AVERAGING = re.compile(r"[\[(] *\d+/ *\d+[\])]|Averaged")
 _DIGIT = re.compile(r"\d|nan|inf|NaN|Inf|NAN|INF")
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
@@ -42,9 +52,14 @@ _HINT = re.compile(
 )
 #: Each search is for a fixed word, which is many times quicker than one for any of them.
 _HEADINGS = [
-    *(word + rb"[^\n]{0,8}\d" for word in (b"fold", b"seed", b"run", b"split", b"repeat")),
-    *(word + rb"\b(?: \w+)?[^\w\n]*\n" for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?")),
+    *(word + rb"[^\n]{0,8}\d" for word in (b"fold", b"seed", b"run", b"split", b"repe")),
+    *(word + rb"[^\n]{0,8}\d" for word in (b"experiment", b"trial")),
+    *(
+        word + rb"\b(?: \w+)?[^\w\n]*\n"
+        for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?", b"on (?:the )?train(?:ing)?")
+    ),
 ]
+_TROUBLES = [rb"nan\b", b"finite", b"diverg", b"explod", b"of memory", b"exhausted"]
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 # tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
 _BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
@@ -71,8 +86,12 @@ class PrintedMetrics:
         self._pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
         self._wanted = set(wanted)
         self._loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
+        self._shared = re.compile(
+            rf"(?<![\w./@-])(?P<name>{'|'.join(map(re.escape, self._loose)) or '$^'})"
+            rf"(?P<own>[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?)?(?P<rest>(?:{_NAMELESS.pattern})+)"
+        )
         loose = [re.escape(name.encode().lower()) for name in {*self._loose, "loss"}]
-        hints = [*_HEADINGS, *(name + rb".{0,80}(?:\d|nan|inf)" for name in loose)]
+        hints = [*_HEADINGS, *_TROUBLES, *(name + rb".{0,80}(?:\d|nan|inf)" for name in loose)]
         self._hints = [re.compile(hint) for hint in hints] if wanted else []
         self._rest = b""
         self._overlong = False
@@ -121,7 +140,7 @@ class PrintedMetrics:
 
     def _pairs(self, text: str) -> Iterator[Reading]:
         is_echo = "Namespace(" in text  # the script's arguments
-        at = 0
+        text, at = self._shared.sub(_named_in_full, text), 0
         while found := self._pair.search(text, at):
             name, number, whole = found["name"], found["number"], found["whole"]
             is_loose = name in self._loose or name.lower().endswith("loss")
@@ -137,6 +156,12 @@ class PrintedMetrics:
                 yield reading
 
 
+def _named_in_full(found: re.Match[str]) -> str:
+    name = found["name"]
+    rest = [f"{a or d} {name}: {b or c}" for a, b, c, d in _NAMELESS.findall(found["rest"])]
+    return ", ".join([name + found["own"], *rest] if found["own"] else rest)
+
+
 def _loose_reading(found: re.Match[str]) -> Reading | None:
     text, number, whole = found.string, found["number"], found["whole"]
     if not found["sign"] and number.isdigit() and re.match(r" [a-z]", text[found.end() :]):
@@ -144,7 +169,7 @@ def _loose_reading(found: re.Match[str]) -> Reading | None:
     name, before = found["name"], _before(found)
     trailer = _TRAILER.match(text, found.end())
     if where := found["where"] or (trailer and trailer[1]):
-        before += f"({where.strip(' ()')}) "
+        before += f"{WHERE}{where.strip(' ()')}) "
     if whole:
         if not number.isdigit() or int(number) > int(whole):
             return None

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from hpd.trial import oom
 from hpd.trial.facts import CLAIMS, base_name
 from hpd.trial.shim import shapes
-from hpd.trial.shim.folds import Figures, Folds
+from hpd.trial.shim.folds import MEAN, Figures, Folds
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.labels import Labels, Origin
+from hpd.trial.shim.kept import KeptModel, Scores
+from hpd.trial.shim.labels import Labels, Origin, is_giving_up, position
 from hpd.trial.shim.printed import Line, Reading
 
 MOST_SERIES = 1000
 LONGEST_NAME = 200
 _NUMBERS = re.compile(r"[-+\d.,\s]+(?:e[-+]?\d+)?")
+_RESTORED = re.compile(r"(?i)load|restor")
+_OUT_OF_MEMORY = "it ran out of GPU memory, caught the error, and reported nothing afterwards"
 
 
 class Reports:
@@ -24,12 +29,16 @@ class Reports:
         #: The names under which the objectives may come.
         self.wanted = list(dict.fromkeys([*objectives, *map(base_name, objectives)]))
         self._labels, self._folds = Labels(self.wanted), Folds()
-        self._figures = {name: Figures() for name in self.wanted}
+        self._figures = {name: Figures(name) for name in self.wanted}
         self._series: set[tuple[str, Origin]] = set()
         self._printed: set[str] = set()
         self._direct: set[str] = set()
         self._origins: dict[tuple[str, int], Origin] = {}  # the latest, by name and claim
         self._is_untrained: bool | None = None
+        self._kept = KeptModel()
+        #: The shape of the line that first gave each objective's value for an epoch or a step.
+        self._given: dict[tuple[str, tuple[int, ...], float], str] = {}
+        self._is_out_of_memory = False
 
     @property
     def has_direct_reports(self) -> bool:
@@ -46,7 +55,18 @@ class Reports:
             self._folds.on_split(None if message["number"] is None else int(message["number"]))
         elif kind == "untrained":
             self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
-        return kind in ("report", "summary", "fold", "untrained")
+        elif kind == "copied":
+            self._kept.on_copied([int(x) for x in message["fingerprints"]])
+        elif kind == "loaded":
+            self._keep(self._kept.on_loaded(int(message["fingerprint"])))
+        elif kind == "restored":
+            scores = message["scores"]
+            self._keep(
+                {(x, y): float(scores[x]) for (x, _), y in self._origins.items() if x in scores}
+            )
+        else:
+            return False
+        return True
 
     def take_line(self, line: Line) -> None:
         names_a_fold = self._folds.on_text(line.text)
@@ -60,10 +80,14 @@ class Reports:
                 continue
             if name in self._figures:
                 shape = _NUMBERS.sub(" ", reading.before)
+                if self._is_recap(reading, shape):
+                    continue
                 if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
                     continue
                 if name not in self._direct:
                     origin = self._place(reading, origin, shape)
+            elif not names_a_fold:
+                self._consider(reading)
             # Of a name that is both printed and reported, only the reports count.
             if name not in self._direct and self._has_room(name, origin):
                 self._printed.add(name)
@@ -71,8 +95,15 @@ class Reports:
                 unit = reading.unit if self.wanted[:1] == [name] else unit
         for origin, values in groups.items():
             self._journal.report(step, values, origin, unit=unit)
+        if self._figures and oom.GPU.search(line.text.encode()):
+            self._is_out_of_memory = True
+        if self._figures and is_giving_up(line.text):
+            self._journal.report(None, {"training loss": math.nan}, (CLAIMS["train"], "train"))
 
     def finish(self) -> None:
+        if self._is_out_of_memory:
+            self._journal.add("fault", cause="crashed", text=_OUT_OF_MEMORY)
+        self._keep({(x, y): value for x, y, value in self._kept.saved_at_best()}, if_better=True)
         for name, figures in self._figures.items():
             for value, origin in figures.summary():
                 self._journal.report(None, {name: value}, origin)
@@ -83,16 +114,18 @@ class Reports:
         values = {str(name): float(value) for name, value in message["values"].items()}
         given = shapes.origin(message["origin"])
         shape = step is None, *sorted(values)
-        names_a_fold = False
+        names_a_fold, where = False, f"step {step} "
         if message["by_trainer"]:
+            self._is_out_of_memory = False
             if given[0] == CLAIMS["reported"]:
                 self._folds.on_training(given[1])
         elif self._figures:
             counters = [f"{name.rpartition('/')[2]} {x:g}" for name, x in values.items()]
-            names_a_fold = self._folds.on_text(", ".join([*counters, f"step {step}"]))
+            names_a_fold = self._folds.on_text(", ".join([*counters, where]))
+            where = f"epoch {values['epoch']:g} " if "epoch" in values else where
         groups: dict[Origin, dict[str, float]] = {}
         for name, value in values.items():
-            origin, reading = given, Reading(name, value, f"step {step} ")
+            origin, reading = given, Reading(name, value, where)
             if name in self._printed:
                 self._printed.remove(name)
                 self._journal.retract(name)
@@ -103,7 +136,9 @@ class Reports:
             elif name in self._figures:
                 if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
                     continue
-                origin = self._origins[name, given[0]] = self._place(reading, origin, shape)
+                origin = self._place(reading, origin, shape)
+            elif not names_a_fold:
+                self._consider(reading)
             if self._has_room(name, origin):
                 self._direct.add(name)
                 groups.setdefault(origin, {})[name] = value
@@ -121,6 +156,26 @@ class Reports:
         for origin, picks in groups.items():
             self._journal.take({**message, "picks": picks, "origin": origin})
 
+    def _keep(self, scores: Scores, if_better: bool = False) -> None:
+        """These are the values of the model that the script keeps."""
+        for (name, origin), value in scores.items():
+            if not if_better:
+                self._figures[name].keep(origin, value)
+            self._journal.flush(everything=True)
+            self._journal.add("summary", picks={name: value}, origin=origin, if_better=if_better)
+
+    def _consider(self, reading: Reading) -> None:
+        for figures in self._figures.values() if MEAN.search(reading.name) else ():
+            figures.consider(reading)
+
+    def _is_recap(self, reading: Reading, shape: str) -> bool:
+        """A closing list of the best epochs gives their values again, in other words."""
+        where = position(reading.before)
+        if not where or len(self._given) > 100 * MOST_SERIES:
+            return False
+        first = self._given.setdefault((reading.name, where, reading.value), shape)
+        return first != shape and not _RESTORED.search(reading.before)
+
     def _place(self, reading: Reading, origin: Origin, shape: object) -> Origin:
         """Adds to an objective's origin where in the script's course it came."""
         claim, label = origin
@@ -128,9 +183,12 @@ class Reports:
             claim = CLAIMS["baseline" if claim >= CLAIMS["val"] else "other baseline"]
             label = f"{label} before training"
         self._folds.on_value()
-        origin = claim, " ".join(f"{self._folds.label} {label}".split())
-        self._figures[reading.name].add(origin, reading.value, shape)
-        return origin
+        placed = claim, " ".join(f"{self._folds.label} {label}".split())
+        self._origins[reading.name, origin[0]] = placed
+        self._figures[reading.name].add(placed, reading.value, shape, position(reading.before))
+        self._kept.on_value(reading.name, placed, reading.value)
+        self._is_out_of_memory = False
+        return placed
 
     def _has_room(self, name: str, origin: Origin) -> bool:
         if (name, origin) not in self._series:

@@ -77,7 +77,7 @@ SHAPES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "siblings": _each(_path),
         "origin": origin,
     },
-    "summary": {"picks": _picks, "origin": origin, "is_restored": bool},
+    "summary": {"picks": _picks, "origin": origin, "weights": _one_of("", "restored", "changed")},
     "fault": {
         "cause": _one_of("setup", "overruled", "crashed", "diverged"),
         "text": lambda text: str(text)[:2000],
