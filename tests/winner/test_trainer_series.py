@@ -75,7 +75,7 @@ HABITS = """
     def changed_afterwards():
         trainer = make(save_strategy="epoch")
         trainer.train()
-        trainer.model.w.data.fill_(0.5)
+        trainer.model.w.data.fill_(0.25)
         trainer.evaluate()
 
     def diverges():
@@ -128,7 +128,7 @@ def test_each_trial_has_the_value_of_its_validation_set_and_of_the_model_that_it
         "two_stages": 0.015625,
         "best_at_end": 0,
         "saved_midway": 0.015625,
-        "changed_afterwards": 0.25,
+        "changed_afterwards": 0.5625,
         "diverges": None,
         "diverges_after_its_best": 1999**2,
         "folds_and_their_mean": 0.166667,

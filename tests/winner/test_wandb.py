@@ -51,9 +51,9 @@ VALUES = {
     "crash": None,
     "caught": None,
     "second run": 0.4,
-    "splits": 0.6,
     "max": 0.7,
     "overruled": 0.3,
+    "splits": 0.6,
 }
 
 
