@@ -104,6 +104,9 @@ LABELS = [
         0.7,
     ),
     ("acc", "epoch 1 acc=0.8\nepoch 2 acc=0.7\nLoaded epoch 1: acc=0.8", 0.8),
+    ("eval_f1", "epoch 1 eval_f1=0.9\nTest set: eval_f1=0.7\nOn train: eval_f1=1.0", 0.9),
+    ("val_acc", "val_acc=0.5\nAfter training: val_acc=0.9", 0.9),
+    ("test_acc", "test_acc=0.5\nTest: test_acc=0.9", 0.9),
     ("best_acc", "best_acc 0.93\nNamespace(lr=0.1, best_acc=0)", 0.93),
 ]
 FOLDS = [

@@ -72,6 +72,16 @@ def position(text: str) -> tuple[int, ...]:
     return tuple(map(int, _POSITION.findall(text)))
 
 
+def _other_split(reading: Reading, marks: list[re.Match[str]]) -> str:
+    """As in `Test: eval_f1=0.9`, where a function for validation is used on another set."""
+    own = _NAMES_ITS_SPLIT.search(reading.name)
+    if not own or not marks or marks[-1].lastgroup in ("val", "eval", own.lastgroup):
+        return ""
+    is_of_another_value = re.search(r"\d", reading.before[marks[-1].end() :])
+    is_a_time = "after train" in reading.before.lower()
+    return "" if is_of_another_value or is_a_time else str(marks[-1].lastgroup)
+
+
 class Labels:
     def __init__(self, wanted: Sequence[str]) -> None:
         self._wanted = wanted
@@ -114,6 +124,7 @@ class Labels:
             name = next((x for x in self._wanted if x == f"{mark[0]} {name}"), name)
         word = "best" if _BEST.search(lead.partition(WHERE)[0]) else ""
         if name in self._wanted:
+            word = word or _other_split(reading, marks)
             split *= name == reading.name  # else it has become a part of the name
             split, word = self._refine(line, name, split, word, lead)
         word = "running" if reading.is_running else word

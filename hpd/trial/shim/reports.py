@@ -70,6 +70,8 @@ class Reports:
 
     def take_line(self, line: Line) -> None:
         names_a_fold = self._folds.on_text(line.text)
+        if self._figures and oom.GPU.search(line.text.encode()):
+            self._is_out_of_memory = True
         step, unit = None, ""
         groups: dict[Origin, dict[str, float]] = {}
         for reading, origin in self._labels.read(line):
@@ -95,8 +97,6 @@ class Reports:
                 unit = reading.unit if self.wanted[:1] == [name] else unit
         for origin, values in groups.items():
             self._journal.report(step, values, origin, unit=unit)
-        if self._figures and oom.GPU.search(line.text.encode()):
-            self._is_out_of_memory = True
         if self._figures and is_giving_up(line.text):
             self._journal.report(None, {"training loss": math.nan}, (CLAIMS["train"], "train"))
 
