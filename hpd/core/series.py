@@ -60,10 +60,11 @@ def summarize(spec: StudySpec, trial: Trial, summary: Summary) -> None:
 
 
 def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:
-    if series.pick != "last" or not isinstance(pick, float) or pick == series.last:
+    now = series.last if series.pick == "last" else series.pick
+    if not isinstance(now, float) or not isinstance(pick, float) or pick == now:
         return False
     goals = {x.goal for x in spec.objectives if base_name(x.name) == name}
-    return math.isnan(series.last) or goals == {"minimize" if pick < series.last else "maximize"}
+    return math.isnan(now) or goals == {"minimize" if pick < now else "maximize"}
 
 
 def retract(trial: Trial, name: str) -> list[Action]:

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from itertools import islice
 
 from hpd.core.records import Completed, Trial
+from hpd.core.series import pick_of
 from hpd.protocol.spec import Objective
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
@@ -32,7 +33,7 @@ _COMPOSITE = {"modules.json", "model_index.json"}
 _PASSED_OVER = re.compile(r"\..*|wandb|(.*-)?checkpoint[-_]\d+|step-\d+")
 
 
-def find(folder: str, checkpoints: Container[str | None]) -> str | None:
+def find(folder: str, checkpoints: Container[str | None], is_at_best: bool = False) -> str | None:
     """Shallow folders are read first, and a huge tree only in part. Links are not followed."""
     found: list[tuple[bool, int, str]] = []
     queue, left = deque([folder]), _MOST_ENTRIES
@@ -50,7 +51,14 @@ def find(folder: str, checkpoints: Container[str | None]) -> str | None:
                 if x.path not in checkpoints and not _PASSED_OVER.fullmatch(x.name)
             ]
             found += _candidates(here, entries)
-    return max(found)[-1] if found else None
+    named_best = [x for x in found if is_at_best and "best" in x[-1].removeprefix(folder).lower()]
+    return max(named_best or found)[-1] if found else None
+
+
+def is_picked(objective: Objective, trial: Trial) -> bool:
+    """Whether a trial's value is that of an earlier model than its last."""
+    series = trial.metrics.get(objective.name)
+    return series is not None and pick_of(objective, series) not in ("last", "mean")
 
 
 def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
@@ -59,10 +67,10 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.saved
     if series is None:
         return False
-    if "best" in name.lower():
+    if "best" in name.lower() and not isinstance(series.pick, float):
         return value != (series.low, series.high)[objective.goal == "maximize"]
     is_restored = saved and saved.is_current and saved.value == value
-    return series.last != value and not is_restored
+    return series.last != value and not is_restored and "best" not in name.lower()
 
 
 def _candidates(folder: str, entries: list[os.DirEntry[str]]) -> Iterator[tuple[bool, int, str]]:

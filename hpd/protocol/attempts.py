@@ -125,7 +125,7 @@ class Summary(_Tagged, frozen=True):
     origin: Origin = Origin()
     #: Its weights are now those of the trial's checkpoint, or those of no checkpoint.
     weights: Literal["", "restored", "changed"] = ""
-    if_better: bool = False  # than its last value. The shim does not know the goal
+    if_better: bool = False  # than its value so far. The shim does not know the goal
 
 
 class Fault(_Tagged, frozen=True):

@@ -103,7 +103,7 @@ def write_script(chance, route):
     """Gives the script, its metric, the winning rate, and whether it has a fault."""
     winner, decoy, _ = chance.sample(RATES, 3)
     name, sign = chance.choice([("val_error", 1), ("val_acc", -1), ("eval_f1_macro", -1)])
-    metric = f"eval_{name}" if route == "trainer" else name
+    metric = f"eval_{name.removeprefix('eval_')}" if route == "trainer" else name
     declare, parse, is_lost = INPUTS[chance.choices(list(INPUTS), [5, 3, 1, 1])[0]]
     course = chance.choices([ONCE, FOLDS + MEAN, FOLDS], [3, 2, 1])[0]
     habits = {"diverges": chance.random() < 0.4 and course == ONCE, "decoy": decoy}

@@ -6,6 +6,7 @@ import pytest
 from msgspec import msgpack
 
 from hpd.core.records import Trial
+from hpd.trial.shim.kept import KeptModel
 
 LOSS = {"name": "loss", "goal": "minimize"}
 
@@ -89,40 +90,82 @@ def test_no_trial_is_pruned_for_an_evaluation_before_its_first_step(hpd):
     assert trials[1]["metrics"] == {"loss": 0, "loss [before training]": 4}
 
 
-def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
-    script = """
-        import copy, hpd, io, torch
-        habit = hpd.params()["habit"]
-        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
-        optimizer, best = torch.optim.SGD(model.parameters(), 0.01), 9
-        for epoch, loss in enumerate([0.5, 0.2, 0.3, 0.4]):
-            model(torch.ones(1)).backward()
-            optimizer.step()
-            if habit != "copies first":
-                print(f"epoch {epoch} loss={loss}")
-            rules = {"periodic": epoch % 2 == 0, "by another": epoch == 2}
-            is_chosen = rules.get(habit, loss < best)
-            if is_chosen and habit == "pickles":
-                torch.save(model, io.BytesIO())
-            elif is_chosen:
+KEEPING = """
+    import copy, hpd, io, os, shutil, torch
+    os.chdir(os.environ["HPD_TRIAL_DIR"])
+    habit = hpd.params()["habit"]
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    optimizer, best, other = torch.optim.SGD(model.parameters(), 0.01), 9, copy.deepcopy(model)
+
+    def save(name):
+        torch.save(model.state_dict(), name)
+
+    for epoch, loss in enumerate([0.5, 0.3, 0.2, 0.25, 0.4]):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        is_best, best = loss < best, min(best, loss)
+        if habit == "swaps":
+            state = copy.deepcopy(model.state_dict())
+            model.load_state_dict(other.state_dict())
+        if habit != "copies first" and not (habit == "prints seldom" and epoch % 3):
+            print(f"epoch {epoch} loss={loss} val_acc={[1, 2, 1, 3, 2][epoch]}")
+        if habit == "swaps":
+            model.load_state_dict(state)
+        elif habit == "copies the file":
+            save("last.pt")
+            if is_best:
+                shutil.copy("last.pt", "best.pt")
+        elif {"periodic": epoch % 2 == 0, "by val_acc": epoch in (0, 1, 3)}.get(habit, is_best):
+            if habit == "pickles":
+                state = copy.deepcopy(model)
+            elif habit == "scripts":
+                torch.jit.script(model).save("model.pt")
+            elif habit in ("saves", "saves the last too", "periodic", "by val_acc"):
+                save("best.pt")
+            else:
                 state = model.state_dict()
                 state = state if habit == "forgets to copy" else copy.deepcopy(state)
-            best = min(best, loss)
-            if habit == "copies first":
-                hpd.report(loss=loss)
-        if habit in ("restores", "copies first", "forgets to copy", "by another"):
-            model.load_state_dict(state)
-        if habit in ("restores", "saves the last too"):
-            torch.save(model.state_dict(), io.BytesIO())
-    """
+        if habit == "saves the last too":
+            save("last.pt")
+        if habit == "copies first":
+            hpd.report(loss=loss)
+    if habit in ("restores", "copies first", "forgets to copy", "prints seldom"):
+        model.load_state_dict(state)
+    print("Best loss:", best)
+"""
+
+
+def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
+    at_best = ["saves the last too", "restores", "copies first", "saves", "pickles", "scripts"]
     values = {
-        **dict.fromkeys(["restores", "copies first", "saves", "pickles"], 0.2),
-        "by another": 0.3,
-        **dict.fromkeys(["forgets to copy", "saves the last too"], 0.4),
-        "periodic": 0.4,
+        **dict.fromkeys([*at_best, "copies the file", "prints seldom"], 0.2),
+        "by val_acc": 0.25,
+        **dict.fromkeys(["forgets to copy", "periodic", "swaps"], 0.4),
     }
-    _, trials = by_habit(hpd, script, list(values))
+    _, trials = by_habit(hpd, KEEPING, list(values))
     assert {habit: trial["value"] for habit, trial in trials.items()} == values
+    assert hpd.json("best", "1")["model"].endswith("/0/best.pt")
+
+
+@pytest.mark.parametrize(
+    ("losses", "copied", "kept"),
+    [
+        ([5, 3, 4, 2, 6], [0, 1, 3], 2),
+        ([3, 4, 5], [0], 3),
+        ([1, 5, 4, 6], [1, 2], 4),  # after a warm-up
+        ([5, 3, 2.9, 4], [0, 1], 3),  # with a margin
+        ([5, 4, 3, 2, 6], [0, 3], None),  # every third epoch
+        ([5, 4, 6], [1], None),  # once, as for a teacher
+        ([5, 4, 6], [0, 0, 1, 1], None),  # within epochs
+    ],
+)
+def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
+    model, series = KeptModel(), ("loss", (40, ""))
+    for at, loss in enumerate(losses):
+        model.on_value(*series, loss, is_objective=True)
+        for _ in range(copied.count(at)):
+            model.on_copied([1], [])
+    assert {x[series] for x, _ in model.at_the_end()} == {kept} - {None}
 
 
 @pytest.mark.long

@@ -106,6 +106,19 @@ LABELS = [
     ("acc", "epoch 1 acc=0.8\nepoch 2 acc=0.7\nLoaded epoch 1: acc=0.8", 0.8),
     ("eval_f1", "epoch 1 eval_f1=0.9\nTest set: eval_f1=0.7\nOn train: eval_f1=1.0", 0.9),
     ("val_acc", "val_acc=0.5\nAfter training: val_acc=0.9", 0.9),
+    ("F1", "Cross-validation results\n---\nF1 : 0.7\n\nHeld-out test results\nF1 : 0.8", 0.7),
+    (
+        "acc",
+        "".join(
+            f"06:16:08,667 - INFO - run.py:19 - *** {x} results ***\nINFO -   acc = {y}\n"
+            for x, y in [("train", 0.9), ("dev", 0.7), ("test", 0.6)]
+        ),
+        0.7,
+    ),
+    ("val_loss", "val_loss=0.5\nEvaluating on test set...\nval_loss=0.4", 0.5),
+    ("loss", "Eval loss: 0.5\nTest set:\nEval loss: 0.4", 0.5),
+    ("loss", "Training...\nloss: 0.5\nStarting training\nloss: 0.4", 0.4),
+    ("AUC", "AUC score 0.75", 0.75),
     ("test_acc", "test_acc=0.5\nTest: test_acc=0.9", 0.9),
     ("best_acc", "best_acc 0.93\nNamespace(lr=0.1, best_acc=0)", 0.93),
 ]
@@ -138,6 +151,7 @@ RECOVERED = [
     ("val_acc", "loss=0.4 val_acc=0.9\ntest_loss=nan", 0.9),
     ("val_acc", "val_acc=0.5\nNaN loss, skipping the batch\nval_acc=0.9", 0.9),
     ("val_acc", "Will stop if the loss is not finite\nval_acc=0.9\ndiverged: False", 0.9),
+    ("val_acc", "val_acc=0.9\nFinished with no CUDA out of memory errors", 0.9),
     ("val_acc", "CUDA out of memory. Halving the batch\nval_acc=0.9", 0.9),
     ("val_acc", "best_loss=inf\nval_acc=0.9 grad_norm=nan", 0.9),
 ]

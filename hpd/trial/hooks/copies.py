@@ -1,47 +1,48 @@
 """Sees a script copy its model's weights and load them back, as early stopping does.
 
 The shim knows what was reported while each copy's weights were in force. A trial that goes back to
-a copy, or that saves only its best, then has the value of that model.
+a copy, or that saves its best, then has the value of that model.
 """
 
 from __future__ import annotations
 
 import functools
-from types import ModuleType
+import shutil
+import sys
+from types import FrameType, ModuleType
 from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.hooks import fingerprints, loops
 
-_MOST_MODELS = 4
+_MOST_SITES = 16
+_PLUMBING = ("torch.", "hpd.", "copy", "pickle", "shutil")
 
 
-def watch_torch(module: ModuleType) -> None:
-    kind = module.Module
-    save, load, pickle = kind.state_dict, kind.load_state_dict, kind.__reduce_ex__
-
-    @functools.wraps(save)
-    def state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not options.get("prefix") and len(loops.copied) < _MOST_MODELS:  # not for its parts
-            _note_copy(self)
-        return save(self, *arguments, **options)
-
-    def reduce_ex(self: Any, protocol: int) -> Any:
-        """For `deepcopy(model)` and `torch.save(model)`, which come to its parts next."""
-        if not loops.copied:
-            _note_copy(self)
-        return pickle(self, protocol)
+def watch_torch(torch: ModuleType) -> None:
+    kind = torch.nn.Module
+    load = kind.load_state_dict
 
     @functools.wraps(load)
     def load_state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
+        before = _is_watched() and _fingerprint(self)
         result = load(self, *arguments, **options)
-        if _is_watched() and (fingerprint := _fingerprint(self)):
+        if before and (after := _fingerprint(self)):
             loops.tell_copies()
-            loops.tell("loaded", fingerprint=fingerprint)
+            loops.tell("loaded", fingerprint=after, is_unchanged=after == before)
         return result
 
-    kind.state_dict, kind.load_state_dict = state_dict, load_state_dict
-    kind.__reduce_ex__ = reduce_ex
+    kind.load_state_dict = load_state_dict
+    # `__reduce_ex__` serves `deepcopy(model)` and `pickle`.
+    for owner, name in [
+        (kind, "state_dict"),
+        (kind, "__reduce_ex__"),
+        (torch.jit.RecursiveScriptModule, "save"),
+        (torch.serialization, "save"),
+        (shutil, "copyfile"),
+    ]:
+        setattr(owner, name, _noting(getattr(owner, name)))
+    vars(torch)["save"] = torch.serialization.save
 
 
 def watch_keras(module: ModuleType) -> None:
@@ -65,9 +66,28 @@ def _is_watched() -> bool:
     return loops.has_stepped and channel.training is None and loops.is_heard()
 
 
-def _note_copy(model: Any) -> None:
-    if _is_watched() and (fingerprint := _fingerprint(model)):
-        loops.copied.append(fingerprint)
+def _noting(copy: Any) -> Any:
+    @functools.wraps(copy)
+    def noted(*arguments: Any, **options: Any) -> Any:
+        is_part = bool(options.get("prefix"))  # of a `state_dict`
+        if not is_part and len(loops.copied) < _MOST_SITES and _is_watched():
+            site = _site()
+            if not loops.copied.get(site):
+                loops.copied[site] = _fingerprint(arguments[0]) if arguments else None
+        return copy(*arguments, **options)
+
+    return noted
+
+
+def _site() -> int:
+    """The whole stack counts, as one function may save both the best model and the last."""
+    places = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(places))
 
 
 def _fingerprint(model: Any) -> int | None:

@@ -13,8 +13,8 @@ from typing import Any
 from hpd.trial import channel
 
 has_stepped = False
-#: The fingerprints of the weights that have been copied since the last step.
-copied: list[int] = []
+#: The places that have copied or saved since the last step, each with its model's fingerprint.
+copied: dict[int, int | None] = {}
 _is_in_a_fold = False
 
 
@@ -74,7 +74,7 @@ def _counted(folds: Any) -> Iterator[Any]:
 
 def tell_copies() -> None:
     if copied:
-        tell("copied", fingerprints=copied[:])
+        tell("copied", sites=list(copied), fingerprints=[x for x in copied.values() if x])
         copied.clear()
 
 

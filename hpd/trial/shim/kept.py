@@ -2,49 +2,121 @@
 
 from __future__ import annotations
 
+import re
+from array import array
 from collections.abc import Iterator
 
 from hpd.trial.shim.labels import Origin
 
-Scores = dict[tuple[str, Origin], float]
-_MOST_COPIES = 10_000
+Series = tuple[str, Origin]
+Scores = dict[Series, float]
+_MOST_SERIES, _MOST_VALUES, _MOST_COPIES = 100, 100_000, 100_000
+#: Besides an objective, a script may choose its best model by such a series.
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:e?val|dev|test)")
+
+
+class _Site:
+    """A place in the script that copies or saves."""
+
+    def __init__(self) -> None:
+        self.copied: dict[Series, list[int]] = {}  # after which of each series' values
+        self.newest: Scores = {}
 
 
 class KeptModel:
     def __init__(self) -> None:
-        self._fresh: Scores = {}  # given since the weights were last copied
-        self._last: Scores = {}
-        self._low: Scores = {}
-        self._high: Scores = {}
+        self._values: dict[Series, array[float]] = {}
+        self._objectives: set[Series] = set()
+        self._fresh: Scores = {}  # the objectives' values since the last copy
         self._copies: dict[int, Scores] = {}
-        self._newest: Scores = {}
-        #: The series for which every copy so far was made at a new low, or at a new high.
-        self._is_at_lows: dict[tuple[str, Origin], bool] = {}
-        self._is_at_highs: dict[tuple[str, Origin], bool] = {}
+        self._sites: dict[int, _Site] = {}
+        self._count = 0
+        self._restored: Scores | None = None  # of a copy that was loaded after the last value
 
-    def on_value(self, name: str, origin: Origin, value: float) -> None:
+    def on_value(self, name: str, origin: Origin, value: float, is_objective: bool) -> None:
         series = name, origin
-        self._fresh[series] = self._last[series] = value
-        self._low[series] = min(self._low.get(series, value), value)
-        self._high[series] = max(self._high.get(series, value), value)
+        if is_objective:
+            self._objectives.add(series)
+            self._fresh[series] = value
+            if origin[1] in ("", "val"):  # a test set's score, or the best so far, may follow
+                self._restored = None
+        values = self._values.get(series)
+        if values is None:
+            is_wanted = is_objective or _HELD_OUT.search(f"{name} {origin[1]}")
+            if is_wanted and len(self._values) < _MOST_SERIES:
+                self._values[series] = array("d", [value])
+        elif len(values) < _MOST_VALUES:
+            values.append(value)
 
-    def on_copied(self, fingerprints: list[int]) -> None:
+    def on_copied(self, sites: list[int], fingerprints: list[int]) -> None:
         """The weights that were copied are about to change, so all their scores are in."""
         scores, self._fresh = self._fresh, {}
-        self._newest = scores
-        if scores and len(self._copies) < _MOST_COPIES:
-            self._copies.update(dict.fromkeys(fingerprints, scores))
-        for x, value in scores.items():
-            self._is_at_lows[x] = self._is_at_lows.get(x, True) and value == self._low[x]
-            self._is_at_highs[x] = self._is_at_highs.get(x, True) and value == self._high[x]
+        self._count += len(sites)
+        if self._count > _MOST_COPIES:
+            self._sites.clear()
+            return
+        for fingerprint in fingerprints:
+            self._copies[fingerprint] = scores or self._copies.get(fingerprint, {})
+        for site in (self._sites.setdefault(x, _Site()) for x in sites):
+            site.newest = scores
+            for series, values in self._values.items():
+                site.copied.setdefault(series, []).append(len(values) - 1)
 
-    def on_loaded(self, fingerprint: int) -> Scores:
+    def on_loaded(self, fingerprint: int, is_unchanged: bool) -> Scores:
         """Gives the scores of the weights that the model has now, if they are known."""
-        self._newest = {}
-        return self._copies.get(fingerprint, {})
+        if is_unchanged:  # a bare `state_dict()` is no copy, and has followed the training
+            self._sites.clear()
+        self._fresh, self._restored = {}, self._copies.get(fingerprint)
+        return self._restored or {}
 
-    def saved_at_best(self) -> Iterator[tuple[str, Origin, float]]:
-        """The newest copy's scores, if the script copies only when they improve."""
-        for x, value in self._newest.items():
-            if (self._is_at_lows if value < self._last[x] else self._is_at_highs)[x]:
-                yield *x, value
+    def at_the_end(self) -> Iterator[tuple[Scores, bool]]:
+        """The scores of the copies that were made on merit, each to replace those before it.
+
+        With each comes whether it does so only if it is better. The shim does not know the goal,
+        and a copy at an objective's highs may be one at its worst.
+        """
+        if self._restored is not None:
+            yield self._unprinted_bests(), True
+        if self._restored:
+            return
+        doubtful = []
+        for site in self._sites.values():
+            for series, at in site.copied.items():
+                values, is_loss = self._values[series], "loss" in series[0].lower()
+                for sign in (-1,) if is_loss else (-1, 1):
+                    if not _is_on_merit([sign * x for x in values], at):
+                        continue
+                    has_direction = is_loss or values[at[0]] != values[at[-1]]
+                    if has_direction and len(at) < len(values):
+                        yield site.newest, False
+                    if series in self._objectives:
+                        doubtful.append(site.newest)
+        yield from ((scores, True) for scores in doubtful)
+
+    def _unprinted_bests(self) -> Scores:
+        """A loop that prints only some of its epochs may still say what the best one scored."""
+        known = {x: values for x, values in self._values.items() if x in self._objectives}
+        return {
+            (name, origin): best[-1]
+            for (name, origin), values in known.items()
+            for (other, (_, label)), best in known.items()
+            if other == name and label in ("best", f"best {origin[1]}") and origin[1] in ("", "val")
+            if best[-1] not in values
+        }
+
+
+def _is_on_merit(values: list[float], at: list[int]) -> bool:
+    """Whether the values at these places are the rising records of them all.
+
+    A script may wait out a warm-up, or ask for a margin. Two copies in a row then show that it
+    isn't simply saving every few epochs.
+    """
+    pairs = list(zip(at, at[1:]))
+    gains = [values[later] - values[earlier] for earlier, later in pairs]
+    if len(set(at)) < len(at) or not all(gain >= 0 for gain in gains):
+        return False
+    spans = zip(at, [*at[1:], len(values)])
+    missed = [x - values[start] for start, end in spans for x in values[start + 1 : end]]
+    if any(later == earlier + 1 for earlier, later in pairs):
+        return not any(gain > min(gains) for gain in missed)
+    return at[0] == 0 and not any(gain > 0 for gain in missed)

@@ -25,9 +25,12 @@ _HINT = re.compile(r"train|val|dev|est|out|min|max")
 _NAMES_ITS_SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLITS}|eval)(?![a-z])")
 _AROUND = (
     r"(?:(?:running|starting|evaluat\w+|checking|computing|final|best|on|for|the|set|data(?:set)?"
-    r"|split|results?|performance|scores?|error|accuracy|loss|metrics|model)\W+)*"
+    r"|split|results?|performance|scores?|error|accuracy|loss|metrics|model|report|held|out|cross)\W+)*"
 )
-_HEADING = re.compile(rf"(?i)\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
+#: A logger's time, level and name may stand before it.
+_HEADING = re.compile(rf"(?i)(?:.*(?:[]:>*|]| -))?\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
+_BANNER = re.compile(r"(?i)training\W*$|(?:running|starting) train|training (?:the )?model")
+_TEST = re.compile(r"(?i)test")
 _BEST = re.compile(r"(?i)\b(?:best|lowest|highest|min|max)(?: so far)?\W{1,3}$")
 _BASELINE = re.compile(
     r"(?i)\bbefore (?:training|fine-?tuning)\b|\b(?:initial|untrained) (?:\w+ )?$"
@@ -43,7 +46,7 @@ _ITEM = re.compile(r"(?i)\W*([a-z][\w-]{0,30}) *: +")
 _CROSS_VALIDATED = re.compile(r"(?i)(?<![\w-])(?:cv|oof|cross.?valid\w*)(?: \w+)?\W{1,2}$")
 #: Words after a name that say no more than when it was measured, or on which split.
 _OCCASION = re.compile(
-    rf"(?i)\b(?:{_SPLITS}|eval\w*|epochs?|steps?|iter\w*|rounds?|episodes?|end|mean|average"
+    rf"(?i)\b(?:{_SPLITS}|eval\w*|epochs?|steps?|iter\w*|rounds?|episodes?|end|mean|average|score"
     r"|folds?|seeds?|runs?|repeats?|splits?|trials?|experiments?|cv|model|network|all)\b"
 )
 #: Words that may stand before a metric without making it another one.
@@ -92,9 +95,9 @@ class Labels:
 
     def read(self, line: Line) -> Iterator[tuple[Reading, Origin]]:
         """Of several values with one name and origin, the first is the line's own."""
-        if not line.readings and len(line.text) < 100:
+        if not line.readings and len(line.text) < 200:
             if heading := _HEADING.fullmatch(line.text + " "):
-                is_banner = heading["train"] and " on " not in line.text  # as in `Training...`
+                is_banner = heading["train"] and _BANNER.search(line.text)
                 self._heading = "" if is_banner else str(heading.lastgroup)
             return
         seen = set()
@@ -143,6 +146,8 @@ class Labels:
         if not split and not _NAMES_ITS_SPLIT.search(name):
             is_validated = _CROSS_VALIDATED.search(lead) and not where
             split = "val" if is_validated else "" if where else self._heading
+        elif self._heading == "test" and not where and not _TEST.search(f"{split} {name}"):
+            word = word or "test"  # a function for validation is being used on the test set
         word = word or self._qualifier(lead, (name, split) in self._plain)
         if not word and not _ITEM.fullmatch(lead):
             self._plain.add((name, split))

@@ -23,7 +23,7 @@ _NUMBER = (
 _NAME = r"[^\W\d][\w./@-]{0,99}(?<!\.py)(?<!\.cc)(?<!\.cpp)(?<!\bcuda)"
 _VALUE = (
     # What it is of: `(5-fold)`, `on the test set`, `over 3 seeds`.
-    r"(?P<where> \([\w -]{3,20}\)| mean| on (?:the )?\w{3,10}(?: set| data)?"
+    r"(?P<where> \([\w -]{3,20}\)| mean| [Ss]core| on (?:the )?\w{3,10}(?: set| data)?"
     r"| (?:on|of|over|across|for|after|at) [\w -]{1,50}?(?<!epoch)(?<!step)(?= *[=:]))??"
     r"""["']?(?:[ \t]*(?P<sign>[=:])|[ \t]+(?:[|│]|is|of|was)?)[ \t]*"""
     r"""(?:(?:[\w.]*[Tt]ensor|[Aa]rray|np\.\w+)\(\[?|["'$€£])?"""  # tensor(0.3), '0.3', $30
@@ -45,6 +45,7 @@ _NAMELESS = re.compile(
 )
 _AVERAGING = re.compile(r"[\[(] *\d+/ *\d+[\])]|Averaged")
 _DIGIT = re.compile(r"\d|nan|inf|NaN|Inf|NAN|INF")
+_POSITIONS = ("epoch", "step")
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 _TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|ond|ute|s)*\b(?!/)")
 _HINT = re.compile(
@@ -55,8 +56,8 @@ _HEADINGS = [
     *(word + rb"[^\n]{0,8}\d" for word in (b"fold", b"seed", b"run", b"split", b"repe")),
     *(word + rb"[^\n]{0,8}\d" for word in (b"experiment", b"trial")),
     *(
-        word + rb"\b(?: \w+)?[^\w\n]*\n"
-        for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?", b"on (?:the )?train(?:ing)?")
+        word + rb"\b(?: \w+){0,2}[^\w\n]*\n"
+        for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?", b"dev", b"train(?:ing)?")
     ),
 ]
 _TROUBLES = [rb"nan\b", b"finite", b"diverg", b"explod", b"of memory", b"exhausted"]
@@ -200,6 +201,7 @@ def _margin(number: str) -> float:
 def _fields(group: dict[str, Any], prefix: str) -> Iterator[Reading]:
     """Text beside a number, as in {"split": "test", "loss": 0.3}, is its label."""
     words = "".join(f"{x[:20]}, " for x in group.values() if isinstance(x, str))[:300]
+    words += "".join(f"{x} {group[x]:g}, " for x in _POSITIONS if isinstance(group.get(x), float))
     for name, value in group.items():
         if isinstance(value, dict):
             yield from _fields(value, f"{prefix}{name}.")

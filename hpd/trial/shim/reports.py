@@ -20,6 +20,7 @@ MOST_SERIES = 1000
 LONGEST_NAME = 200
 _NUMBERS = re.compile(r"[-+\d.,\s]+(?:e[-+]?\d+)?")
 _RESTORED = re.compile(r"(?i)load|restor")
+_DENIAL = re.compile(r"(?i)\b(?:no|without|if|avoid\w*)\b")
 _OUT_OF_MEMORY = "it ran out of GPU memory, caught the error, and reported nothing afterwards"
 
 
@@ -56,9 +57,9 @@ class Reports:
         elif kind == "untrained":
             self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
         elif kind == "copied":
-            self._kept.on_copied([int(x) for x in message["fingerprints"]])
+            self._kept.on_copied(*(list(map(int, message[x])) for x in ("sites", "fingerprints")))
         elif kind == "loaded":
-            self._keep(self._kept.on_loaded(int(message["fingerprint"])))
+            self._keep(self._kept.on_loaded(int(message["fingerprint"]), message["is_unchanged"]))
         elif kind == "restored":
             scores = message["scores"]
             self._keep(
@@ -70,8 +71,8 @@ class Reports:
 
     def take_line(self, line: Line) -> None:
         names_a_fold = self._folds.on_text(line.text)
-        if self._figures and oom.GPU.search(line.text.encode()):
-            self._is_out_of_memory = True
+        if self._figures and (found := oom.GPU.search(line.text.encode())):
+            self._is_out_of_memory |= not _DENIAL.search(line.text[: found.start()])
         step, unit = None, ""
         groups: dict[Origin, dict[str, float]] = {}
         for reading, origin in self._labels.read(line):
@@ -88,8 +89,8 @@ class Reports:
                     continue
                 if name not in self._direct:
                     origin = self._place(reading, origin, shape)
-            elif not names_a_fold:
-                self._consider(reading)
+            else:
+                self._consider(reading, origin, names_a_fold)
             # Of a name that is both printed and reported, only the reports count.
             if name not in self._direct and self._has_room(name, origin):
                 self._printed.add(name)
@@ -103,7 +104,8 @@ class Reports:
     def finish(self) -> None:
         if self._is_out_of_memory:
             self._journal.add("fault", cause="crashed", text=_OUT_OF_MEMORY)
-        self._keep({(x, y): value for x, y, value in self._kept.saved_at_best()}, if_better=True)
+        for scores, if_better in self._kept.at_the_end():
+            self._keep(scores, if_better)
         for name, figures in self._figures.items():
             for value, origin in figures.summary():
                 self._journal.report(None, {name: value}, origin)
@@ -137,8 +139,8 @@ class Reports:
                 if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
                     continue
                 origin = self._place(reading, origin, shape)
-            elif not names_a_fold:
-                self._consider(reading)
+            else:
+                self._consider(reading, origin, names_a_fold)
             if self._has_room(name, origin):
                 self._direct.add(name)
                 groups.setdefault(origin, {})[name] = value
@@ -164,9 +166,13 @@ class Reports:
             self._journal.flush(everything=True)
             self._journal.add("summary", picks={name: value}, origin=origin, if_better=if_better)
 
-    def _consider(self, reading: Reading) -> None:
-        for figures in self._figures.values() if MEAN.search(reading.name) else ():
-            figures.consider(reading)
+    def _consider(self, reading: Reading, origin: Origin, names_a_fold: bool) -> None:
+        """Another metric may choose the model that is kept, or be the folds' mean."""
+        if not self._is_untrained:
+            self._kept.on_value(reading.name, origin, reading.value, is_objective=False)
+        if not names_a_fold and MEAN.search(reading.name):
+            for figures in self._figures.values():
+                figures.consider(reading)
 
     def _is_recap(self, reading: Reading, shape: str) -> bool:
         """A closing list of the best epochs gives their values again, in other words."""
@@ -186,7 +192,7 @@ class Reports:
         placed = claim, " ".join(f"{self._folds.label} {label}".split())
         self._origins[reading.name, origin[0]] = placed
         self._figures[reading.name].add(placed, reading.value, shape, position(reading.before))
-        self._kept.on_value(reading.name, placed, reading.value)
+        self._kept.on_value(reading.name, placed, reading.value, is_objective=True)
         self._is_out_of_memory = False
         return placed
 
