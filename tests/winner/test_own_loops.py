@@ -104,9 +104,13 @@ KEEPING = """
         model(torch.ones(1)).backward()
         optimizer.step()
         is_best, best = loss < best, min(best, loss)
-        if habit == "swaps":
+        if habit.startswith("swaps"):
             state = copy.deepcopy(model.state_dict())
             model.load_state_dict(other.state_dict())
+        if habit == "swaps first":
+            model.load_state_dict(state)
+            print(f"epoch {epoch} loss={[0.5, 0.4, 0.3, 0.2, 0.4][epoch]}")
+            continue
         if habit != "copies first" and not (habit == "prints seldom" and epoch % 3):
             print(f"epoch {epoch} loss={loss} val_acc={[1, 2, 1, 3, 2][epoch]}")
         if habit == "swaps":
@@ -140,7 +144,7 @@ def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
     values = {
         **dict.fromkeys([*at_best, "copies the file", "prints seldom"], 0.2),
         "by val_acc": 0.25,
-        **dict.fromkeys(["forgets to copy", "periodic", "swaps"], 0.4),
+        **dict.fromkeys(["forgets to copy", "periodic", "swaps", "swaps first"], 0.4),
     }
     _, trials = by_habit(hpd, KEEPING, list(values))
     assert {habit: trial["value"] for habit, trial in trials.items()} == values
@@ -164,7 +168,7 @@ def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
     for at, loss in enumerate(losses):
         model.on_value(*series, loss, is_objective=True)
         for _ in range(copied.count(at)):
-            model.on_copied([1], [])
+            model.on_step([1])
     assert {x[series] for x, _ in model.at_the_end()} == {kept} - {None}
 
 

@@ -28,8 +28,9 @@ def watch_torch(torch: ModuleType) -> None:
         before = _is_watched() and _fingerprint(self)
         result = load(self, *arguments, **options)
         if before and (after := _fingerprint(self)):
-            loops.tell_copies()
-            loops.tell("loaded", fingerprint=after, is_unchanged=after == before)
+            copies, loops.copied = loops.copied, dict.fromkeys(loops.copied)
+            told = {"copies": [x for x in copies.values() if x], "is_unchanged": after == before}
+            loops.tell("loaded", fingerprint=after, **told)
         return result
 
     kind.load_state_dict = load_state_dict

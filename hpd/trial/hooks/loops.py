@@ -37,10 +37,10 @@ def watch_first_step(module: ModuleType) -> None:
 
     def on_step(*_: object) -> None:
         global has_stepped
-        tell_copies()
+        _tell_copies()
         if not has_stepped:
             has_stepped = True
-            atexit.register(tell_copies)
+            atexit.register(_tell_copies)
             tell("untrained", holds=False)
 
     module.register_optimizer_step_pre_hook(on_step)
@@ -72,9 +72,9 @@ def _counted(folds: Any) -> Iterator[Any]:
         tell("fold", number=None)
 
 
-def tell_copies() -> None:
+def _tell_copies() -> None:
     if copied:
-        tell("copied", sites=list(copied), fingerprints=[x for x in copied.values() if x])
+        tell("copied", sites=list(copied), copies=[x for x in copied.values() if x])
         copied.clear()
 
 

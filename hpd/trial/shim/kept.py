@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hpd.trial.shim.labels import Origin
 
@@ -27,17 +27,17 @@ class KeptModel:
     def __init__(self) -> None:
         self._values: dict[Series, array[float]] = {}
         self._objectives: set[Series] = set()
-        self._fresh: Scores = {}  # the objectives' values since the last copy
+        self._fresh: Scores = {}  # the objectives' values since the last step that followed a copy
+        self._in_force: Scores = {}  # those of them that came after the last load
         self._copies: dict[int, Scores] = {}
         self._sites: dict[int, _Site] = {}
-        self._count = 0
         self._restored: Scores | None = None  # of a copy that was loaded after the last value
 
     def on_value(self, name: str, origin: Origin, value: float, is_objective: bool) -> None:
         series = name, origin
         if is_objective:
             self._objectives.add(series)
-            self._fresh[series] = value
+            self._fresh[series] = self._in_force[series] = value
             if origin[1] in ("", "val"):  # a test set's score, or the best so far, may follow
                 self._restored = None
         values = self._values.get(series)
@@ -48,25 +48,26 @@ class KeptModel:
         elif len(values) < _MOST_VALUES:
             values.append(value)
 
-    def on_copied(self, sites: list[int], fingerprints: list[int]) -> None:
+    def on_copies(self, fingerprints: Iterable[int]) -> None:
         """The weights that were copied are about to change, so all their scores are in."""
-        scores, self._fresh = self._fresh, {}
-        self._count += len(sites)
-        if self._count > _MOST_COPIES:
-            self._sites.clear()
-            return
-        for fingerprint in fingerprints:
-            self._copies[fingerprint] = scores or self._copies.get(fingerprint, {})
+        for fingerprint in fingerprints if len(self._copies) < _MOST_COPIES else ():
+            self._copies[fingerprint] = dict(self._in_force) or self._copies.get(fingerprint, {})
+
+    def on_step(self, sites: Iterable[int]) -> None:
+        """Training goes on, or the script ends, after these sites have made copies."""
         for site in (self._sites.setdefault(x, _Site()) for x in sites):
-            site.newest = scores
+            site.newest = self._fresh
             for series, values in self._values.items():
-                site.copied.setdefault(series, []).append(len(values) - 1)
+                at = site.copied.setdefault(series, [])
+                if len(at) < 2 or at[-1] != at[-2]:  # two after one value rule the site out
+                    at.append(len(values) - 1)
+        self._fresh, self._in_force = {}, {}
 
     def on_loaded(self, fingerprint: int, is_unchanged: bool) -> Scores:
         """Gives the scores of the weights that the model has now, if they are known."""
         if is_unchanged:  # a bare `state_dict()` is no copy, and has followed the training
             self._sites.clear()
-        self._fresh, self._restored = {}, self._copies.get(fingerprint)
+        self._in_force, self._restored = {}, self._copies.get(fingerprint)
         return self._restored or {}
 
     def at_the_end(self) -> Iterator[tuple[Scores, bool]]:

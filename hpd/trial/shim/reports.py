@@ -57,8 +57,10 @@ class Reports:
         elif kind == "untrained":
             self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
         elif kind == "copied":
-            self._kept.on_copied(*(list(map(int, message[x])) for x in ("sites", "fingerprints")))
+            self._kept.on_copies(map(int, message["copies"]))
+            self._kept.on_step(map(int, message["sites"]))
         elif kind == "loaded":
+            self._kept.on_copies(map(int, message["copies"]))
             self._keep(self._kept.on_loaded(int(message["fingerprint"]), message["is_unchanged"]))
         elif kind == "restored":
             scores = message["scores"]
