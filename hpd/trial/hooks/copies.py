@@ -34,13 +34,12 @@ def watch_torch(torch: ModuleType) -> None:
         return result
 
     kind.load_state_dict = load_state_dict
-    # `__reduce_ex__` serves `deepcopy(model)` and `pickle`.
     for owner, name in [
         (kind, "state_dict"),
-        (kind, "__reduce_ex__"),
+        (kind, "__reduce_ex__"),  # for `deepcopy(model)` and `pickle`
         (torch.jit.RecursiveScriptModule, "save"),
         (torch.serialization, "save"),
-        (shutil, "copyfile"),
+        (shutil, "_samefile"),  # `copyfile` calls it, however that was imported
     ]:
         setattr(owner, name, _noting(getattr(owner, name)))
     vars(torch)["save"] = torch.serialization.save
@@ -74,7 +73,8 @@ def _noting(copy: Any) -> Any:
         if not is_part and len(loops.copied) < _MOST_SITES and _is_watched():
             site = _site()
             if not loops.copied.get(site):
-                loops.copied[site] = _fingerprint(arguments[0]) if arguments else None
+                is_model = arguments and isinstance(arguments[0], sys.modules["torch"].nn.Module)
+                loops.copied[site] = _fingerprint(arguments[0]) if is_model else None
         return copy(*arguments, **options)
 
     return noted
