@@ -9,6 +9,7 @@ from itertools import islice
 
 from hpd.core.records import Completed, Trial
 from hpd.core.series import pick_of
+from hpd.protocol.metric_names import metrics_in
 from hpd.protocol.spec import Objective
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
@@ -33,8 +34,11 @@ _COMPOSITE = {"modules.json", "model_index.json"}
 _PASSED_OVER = re.compile(r"\..*|wandb|(.*-)?checkpoint[-_]\d+|step-\d+")
 
 
-def find(folder: str, checkpoints: Container[str | None], is_at_best: bool = False) -> str | None:
-    """Shallow folders are read first, and a huge tree only in part. Links are not followed."""
+def find(folder: str, checkpoints: Container[str | None], best_by: str | None = None) -> str | None:
+    """Shallow folders are read first, and a huge tree only in part. Links are not followed.
+
+    `best_by` is the objective's name, if the trial's value is that of its best model.
+    """
     found: list[tuple[bool, int, str]] = []
     queue, left = deque([folder]), _MOST_ENTRIES
     while queue and left > 0:
@@ -51,8 +55,8 @@ def find(folder: str, checkpoints: Container[str | None], is_at_best: bool = Fal
                 if x.path not in checkpoints and not _PASSED_OVER.fullmatch(x.name)
             ]
             found += _candidates(here, entries)
-    named_best = [x for x in found if is_at_best and "best" in x[-1].removeprefix(folder).lower()]
-    return max(named_best or found)[-1] if found else None
+    ranked = ((_fit(x[-1].removeprefix(folder), best_by), *x) for x in found)
+    return max(ranked)[-1] if found else None
 
 
 def is_picked(objective: Objective, trial: Trial) -> bool:
@@ -71,6 +75,16 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
         return value != (series.low, series.high)[objective.goal == "maximize"]
     is_restored = saved and saved.is_current and saved.value == value
     return series.last != value and not is_restored and "best" not in name.lower()
+
+
+def _fit(name: str, best_by: str | None) -> int:
+    """For `val_accuracy`, `best_acc.pt` goes before `best.pt`, and that before `best_loss.pt`."""
+    if best_by is None or "best" not in name.lower():
+        return 0
+    theirs, ours = metrics_in(name), metrics_in(best_by)
+    if any(x.startswith(y) or y.startswith(x) for x in theirs for y in ours):
+        return 3
+    return 1 if theirs else 2
 
 
 def _candidates(folder: str, entries: list[os.DirEntry[str]]) -> Iterator[tuple[bool, int, str]]:

@@ -160,9 +160,9 @@ async def best_view(engine: Engine, study: Study, runtimes: str) -> BestView:
     setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
     tied, differing = await ties.find(engine, leaders[0])
     checkpoints = {*study.progress.kept, leaders[0].checkpoint}
-    is_picked = any(saved_model.is_picked(x, leaders[0]) for x in study.spec.objectives[:1])
+    picked = (x.name for x in study.spec.objectives[:1] if saved_model.is_picked(x, leaders[0]))
     model = await anyio.to_thread.run_sync(
-        saved_model.find, best.dir, checkpoints, is_picked, abandon_on_cancel=True
+        saved_model.find, best.dir, checkpoints, next(picked, None), abandon_on_cancel=True
     )
     return BestView(
         **asdict(best),

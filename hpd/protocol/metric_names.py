@@ -75,6 +75,11 @@ def goal_of(name: str) -> Goal | None:
     return goal
 
 
+def metrics_in(name: str) -> list[str]:
+    """`acc`, of `best_val_acc.pt`."""
+    return [found[0] for kind in (_LOWER, _HIGHER) for found in kind.finditer(_words(name))]
+
+
 def is_loss(name: str) -> bool:
     return bool(_LOSS.search(_words(name))) and goal_of(name) == "minimize"
 

@@ -151,6 +151,64 @@ def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
     assert hpd.json("best", "1")["model"].endswith("/0/best.pt")
 
 
+def test_a_later_stage_that_saves_its_own_best_gives_the_value(hpd):
+    script = """
+        import hpd, os, torch
+        os.chdir(os.environ["HPD_TRIAL_DIR"])
+        model = torch.nn.Linear(1, 1)
+        optimizer, habit = torch.optim.SGD(model.parameters(), 0.01), hpd.params()["habit"]
+        first = [5, 2, 3]
+        second = {"overfits": [6, 7, 8], "one best for both": [6, 5, 4]}.get(habit, [6, 4, 7])
+
+        def train(losses, best=9):
+            for loss in losses:
+                model(torch.ones(1)).backward()
+                optimizer.step()
+                print(f"loss={loss}")
+                if loss < best:
+                    best = loss
+                    state = {"weights": model.state_dict(), "loss": loss}
+                    torch.save(state, "best.pt")
+                torch.save(model.state_dict(), "last.pt")
+
+        if habit == "in a loop":
+            for losses in (first, second):
+                train(losses)
+        else:
+            train(first)
+            train(second, 2 if habit == "one best for both" else 9)
+        torch.save({**torch.load("best.pt"), "is_done": True}, "best.pt")
+        print("saved =", torch.load("best.pt")["loss"])
+    """
+    values = {"in a loop": 4, "in turn": 4, "overfits": 6, "one best for both": 2}
+    _, trials = by_habit(hpd, script, list(values))
+    assert {habit: trial["metrics"]["saved"] for habit, trial in trials.items()} == values
+    assert {habit: trial["value"] for habit, trial in trials.items()} == values
+
+
+@pytest.mark.parametrize("file", ["best_acc.pt", "best.pt"])
+def test_of_two_best_models_the_objectives_is_named(hpd, file):
+    script = """
+        import hpd, os, time, torch
+        os.chdir(os.environ["HPD_TRIAL_DIR"])
+        model = torch.nn.Linear(1, 1)
+        optimizer, highest, lowest = torch.optim.SGD(model.parameters(), 0.01), 0, 9
+        for accuracy, loss in [(0.5, 4), (0.9, 3), (0.7, 2), (0.6, 5)]:
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            print(f"val_accuracy={accuracy} val_loss={loss}")
+            if accuracy > highest:
+                torch.save(model.state_dict(), hpd.params()["habit"])
+            if loss < lowest:
+                torch.save(model.state_dict(), "best_val_loss.pt")
+            highest, lowest = max(highest, accuracy), min(lowest, loss)
+            time.sleep(0.02)
+    """
+    study, trials = by_habit(hpd, script, [file], metric="val_accuracy")
+    assert trials[file]["value"] == 0.9
+    assert Path(hpd.json("best", str(study["id"]))["model"]).name == file
+
+
 @pytest.mark.parametrize(
     ("losses", "copied", "kept"),
     [
@@ -159,6 +217,9 @@ def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
         ([1, 5, 4, 6], [1, 2], 4),  # after a warm-up
         ([5, 3, 2.9, 4], [0, 1], 3),  # with a margin
         ([5, 4, 3, 2, 6], [0, 3], None),  # every third epoch
+        ([5, 2, 3, 6, 7], [0, 1, 3], 6),  # in two stages
+        ([5, 6, 7, 8], [0, 2], None),  # every other epoch, while it gets worse
+        ([5, 2, 3, 6], [0, 1, 2, 3], None),  # every epoch
         ([5, 4, 6], [1], None),  # once, as for a teacher
         ([5, 4, 6], [0, 0, 1, 1], None),  # within epochs
     ],
@@ -168,7 +229,7 @@ def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
     for at, loss in enumerate(losses):
         model.on_value(*series, loss, is_objective=True)
         for _ in range(copied.count(at)):
-            model.on_step([1])
+            model.on_step({1: "best.pt"})
     assert {x[series] for x, _ in model.at_the_end()} == {kept} - {None}
 
 

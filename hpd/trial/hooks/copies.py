@@ -7,6 +7,7 @@ a copy, or that saves its best, then has the value of that model.
 from __future__ import annotations
 
 import functools
+import os
 import shutil
 import sys
 from types import FrameType, ModuleType
@@ -75,6 +76,8 @@ def _noting(copy: Any) -> Any:
             if not loops.copied.get(site):
                 is_model = arguments and isinstance(arguments[0], sys.modules["torch"].nn.Module)
                 loops.copied[site] = _fingerprint(arguments[0]) if is_model else None
+            if arguments[1:] and isinstance(arguments[1], (str, os.PathLike)):
+                loops.written[site] = os.fsdecode(os.path.abspath(arguments[1]))
         return copy(*arguments, **options)
 
     return noted

@@ -15,6 +15,8 @@ from hpd.trial import channel
 has_stepped = False
 #: The places that have copied or saved since the last step, each with its model's fingerprint.
 copied: dict[int, int | None] = {}
+#: The file that each of them wrote, if any.
+written: dict[int, str] = {}
 _is_in_a_fold = False
 
 
@@ -74,8 +76,10 @@ def _counted(folds: Any) -> Iterator[Any]:
 
 def _tell_copies() -> None:
     if copied:
-        tell("copied", sites=list(copied), copies=[x for x in copied.values() if x])
+        sites = [(site, written.get(site)) for site in copied]
+        tell("copied", sites=sites, copies=[x for x in copied.values() if x])
         copied.clear()
+        written.clear()
 
 
 def is_heard() -> bool:

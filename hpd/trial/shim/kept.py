@@ -10,7 +10,7 @@ from hpd.trial.shim.labels import Origin
 
 Series = tuple[str, Origin]
 Scores = dict[Series, float]
-_MOST_SERIES, _MOST_VALUES, _MOST_COPIES = 100, 100_000, 100_000
+_MOST_SERIES, _MOST_VALUES, _MOST_COPIES, _MOST_STAGES = 100, 100_000, 100_000, 5
 #: Besides an objective, a script may choose its best model by such a series.
 _HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:e?val|dev|test)")
 
@@ -18,15 +18,18 @@ _HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:e?val|dev|test)")
 class _Site:
     """A place in the script that copies or saves."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: str | None, now: int) -> None:
         self.copied: dict[Series, list[int]] = {}  # after which of each series' values
         self.newest: Scores = {}
+        self.file = file  # if it has always written the same one
+        self.first = self.last = now  # its copies' times, counted in the objectives' values
 
 
 class KeptModel:
     def __init__(self) -> None:
         self._values: dict[Series, array[float]] = {}
         self._objectives: set[Series] = set()
+        self._now = 0
         self._fresh: Scores = {}  # the objectives' values since the last step that followed a copy
         self._in_force: Scores = {}  # those of them that came after the last load
         self._copies: dict[int, Scores] = {}
@@ -37,6 +40,7 @@ class KeptModel:
         series = name, origin
         if is_objective:
             self._objectives.add(series)
+            self._now += 1
             self._fresh[series] = self._in_force[series] = value
             if origin[1] in ("", "val"):  # a test set's score, or the best so far, may follow
                 self._restored = None
@@ -53,10 +57,12 @@ class KeptModel:
         for fingerprint in fingerprints if len(self._copies) < _MOST_COPIES else ():
             self._copies[fingerprint] = dict(self._in_force) or self._copies.get(fingerprint, {})
 
-    def on_step(self, sites: Iterable[int]) -> None:
+    def on_step(self, files: dict[int, str | None]) -> None:
         """Training goes on, or the script ends, after these sites have made copies."""
-        for site in (self._sites.setdefault(x, _Site()) for x in sites):
-            site.newest = self._fresh
+        for key, file in files.items():
+            site = self._sites.setdefault(key, _Site(file, self._now))
+            site.newest, site.last = self._fresh, self._now
+            site.file = file if file == site.file else None
             for series, values in self._values.items():
                 at = site.copied.setdefault(series, [])
                 if len(at) < 2 or at[-1] != at[-2]:  # two after one value rule the site out
@@ -85,14 +91,28 @@ class KeptModel:
             for series, at in site.copied.items():
                 values, is_loss = self._values[series], "loss" in series[0].lower()
                 for sign in (-1,) if is_loss else (-1, 1):
-                    if not _is_on_merit([sign * x for x in values], at):
+                    signed = [sign * x for x in values]
+                    if not (_is_on_merit(signed, at) or (site.file and _is_in_stages(signed, at))):
                         continue
+                    scores = self._last_writer(site).newest
                     has_direction = is_loss or values[at[0]] != values[at[-1]]
                     if has_direction and len(at) < len(values):
-                        yield site.newest, False
+                        yield scores, False
                     if series in self._objectives:
-                        doubtful.append(site.newest)
+                        doubtful.append(scores)
         yield from ((scores, True) for scores in doubtful)
+
+    def _last_writer(self, site: _Site) -> _Site:
+        """A later stage may save over this site's file. A rewrite after all training is no stage.
+
+        The line that takes the `state_dict` is often not the one that writes it.
+        """
+        sites = self._sites.values()
+        files = {x.file for x in sites if x.file and x.copied == site.copied}
+        later = [x for x in sites if x.file in files and site.last < x.first < self._now]
+        if {x.file for x in later} != files:
+            return site
+        return max(later, key=lambda x: x.last, default=site)
 
     def _unprinted_bests(self) -> Scores:
         """A loop that prints only some of its epochs may still say what the best one scored."""
@@ -104,6 +124,19 @@ class KeptModel:
             if other == name and label in ("best", f"best {origin[1]}") and origin[1] in ("", "val")
             if best[-1] not in values
         }
+
+
+def _is_in_stages(values: list[float], at: list[int]) -> bool:
+    """Whether the copies are on merit, given that each stage of training forgets the best."""
+    pairs = list(zip(at, at[1:]))
+    starts = [0, *(later for earlier, later in pairs if values[later] < values[earlier])]
+    is_periodic = all(later > earlier + 1 for earlier, later in pairs)
+    if is_periodic or len(at) >= len(values) - at[0] or len(starts) > _MOST_STAGES:
+        return False
+    return all(
+        _is_on_merit(values[start:end], [x - start for x in at if start <= x < end])
+        for start, end in zip(starts, [*starts[1:], len(values)])
+    )
 
 
 def _is_on_merit(values: list[float], at: list[int]) -> bool:

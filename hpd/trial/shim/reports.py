@@ -58,7 +58,7 @@ class Reports:
             self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
         elif kind == "copied":
             self._kept.on_copies(map(int, message["copies"]))
-            self._kept.on_step(map(int, message["sites"]))
+            self._kept.on_step({int(site): file for site, file in message["sites"]})
         elif kind == "loaded":
             self._kept.on_copies(map(int, message["copies"]))
             self._keep(self._kept.on_loaded(int(message["fingerprint"]), message["is_unchanged"]))
