@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec import msgpack
 
 from hpd.core.records import Trial
@@ -231,6 +233,27 @@ def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
         for _ in range(copied.count(at)):
             model.on_step({1: "best.pt"})
     assert {x[series] for x, _ in model.at_the_end()} == {kept} - {None}
+
+
+def test_two_lines_may_save_through_one_temporary_file():
+    model, series = KeptModel(), ("loss", (40, ""))
+    for loss, sites in [(5, [1, 2]), (3, [1, 2]), (4, [1])]:
+        model.on_value(*series, loss, is_objective=True)
+        model.on_step(dict.fromkeys(sites, "tmp.pt"))
+    assert {x[series] for x, _ in model.at_the_end()} == {3}
+
+
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=20, unique=True), st.integers(0, 20))
+def test_one_best_file_has_the_best_value_however_many_lines_write_it(scores, second_stage):
+    model, series = KeptModel(), ("accuracy", (40, ""))
+    for at, score in enumerate(scores):
+        model.on_value(*series, score, is_objective=True)
+        files = ["last.pt", "best.pt"][: 1 + (score == max(scores[: at + 1]))]
+        model.on_step({hash((file, at < second_stage)): file for file in files})
+    value = scores[-1]
+    for kept, if_better in model.at_the_end():
+        value = max(value, kept[series]) if if_better else kept[series]
+    assert value == max(scores)
 
 
 @pytest.mark.long

@@ -87,32 +87,41 @@ class KeptModel:
         if self._restored:
             return
         doubtful = []
-        for site in self._sites.values():
+        for site in self._savers():
             for series, at in site.copied.items():
                 values, is_loss = self._values[series], "loss" in series[0].lower()
                 for sign in (-1,) if is_loss else (-1, 1):
                     signed = [sign * x for x in values]
                     if not (_is_on_merit(signed, at) or (site.file and _is_in_stages(signed, at))):
                         continue
-                    scores = self._last_writer(site).newest
                     has_direction = is_loss or values[at[0]] != values[at[-1]]
                     if has_direction and len(at) < len(values):
-                        yield scores, False
+                        yield site.newest, False
                     if series in self._objectives:
-                        doubtful.append(scores)
+                        doubtful.append(site.newest)
         yield from ((scores, True) for scores in doubtful)
 
-    def _last_writer(self, site: _Site) -> _Site:
-        """A later stage may save over this site's file. A rewrite after all training is no stage.
+    def _savers(self) -> list[_Site]:
+        """The sites, with those joined that write one file in turn, as a training's stages do.
 
-        The line that takes the `state_dict` is often not the one that writes it.
+        A line that takes a `state_dict` for another to write is no saver, and nor is one that
+        rewrites a file after all training.
         """
         sites = self._sites.values()
-        files = {x.file for x in sites if x.file and x.copied == site.copied}
-        later = [x for x in sites if x.file in files and site.last < x.first < self._now]
-        if {x.file for x in later} != files:
-            return site
-        return max(later, key=lambda x: x.last, default=site)
+        savers: list[_Site] = []
+        for site in sites:
+            if not site.file and any(x.file and x.copied == site.copied for x in sites):
+                continue
+            earlier = (x for x in savers if x.file == site.file and x.last < site.first)
+            joined = next(earlier, None) if site.file else None
+            if joined is None:
+                savers.append(joined := _Site(site.file, site.first))
+            elif site.first == self._now:
+                continue
+            joined.newest, joined.last = site.newest, site.last
+            for series, at in site.copied.items():
+                joined.copied.setdefault(series, []).extend(at)
+        return savers
 
     def _unprinted_bests(self) -> Scores:
         """A loop that prints only some of its epochs may still say what the best one scored."""
