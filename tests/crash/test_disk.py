@@ -140,7 +140,7 @@ def test_a_running_trial_and_a_drain_outlast_a_locked_database(hpd):
     with contextlib.closing(sqlite3.connect(hpd.home / "hpd.db")) as intruder:
         intruder.execute("BEGIN IMMEDIATE")
         hpd.touch("report")
-        until(lambda: "Close whatever else" in hpd.status(study)["reason"])
+        until(lambda: "Close whatever else" in (hpd.status(study)["reason"] or ""))
         hpd.touch("go")
     assert stopping.wait() == 0
     assert hpd.query("SELECT state FROM trials") == [("completed",)] * 2
