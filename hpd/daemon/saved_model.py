@@ -71,10 +71,11 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.saved
     if series is None:
         return False
-    if "best" in name.lower() and not isinstance(series.pick, float):
-        return value != (series.low, series.high)[objective.goal == "maximize"]
+    if "best" in name.lower():
+        peak = series.high if objective.goal == "maximize" else series.low
+        return value != peak and not isinstance(series.pick, float)
     is_restored = saved and saved.is_current and saved.value == value
-    return series.last != value and not is_restored and "best" not in name.lower()
+    return series.last != value and not is_restored
 
 
 def _fit(name: str, best_by: str | None) -> int:

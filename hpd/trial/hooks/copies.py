@@ -10,11 +10,12 @@ import functools
 import os
 import shutil
 import sys
-from types import FrameType, ModuleType
+from traceback import walk_stack
+from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel
-from hpd.trial.hooks import fingerprints, loops
+from hpd.trial.hooks import fingerprints, loops, receipts
 
 _MOST_SITES = 16
 _PLUMBING = ("torch.", "hpd.", "copy", "pickle", "shutil")
@@ -85,12 +86,11 @@ def _noting(copy: Any) -> Any:
 
 def _site() -> int:
     """The whole stack counts, as one function may save both the best model and the last."""
-    places = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-            places.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in walk_stack(sys._getframe())
+        if not receipts.module_of(frame).startswith(_PLUMBING)
+    ]
     return hash(tuple(places))
 
 

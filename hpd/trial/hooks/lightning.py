@@ -10,12 +10,13 @@ import functools
 import math
 import os
 import sys
-from types import FrameType, ModuleType
+from traceback import walk_stack
+from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, leaving
 from hpd.trial.channel import Origin
-from hpd.trial.hooks import fingerprints
+from hpd.trial.hooks import fingerprints, receipts
 
 _EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
 _TUNERS = (".tuner.lr_finder", ".tuner.batch_size_scaling")
@@ -87,10 +88,8 @@ def _is_in_earnest(trainer: Any) -> bool:
     """The tuner's search for a rate or a batch size also fits."""
     if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
         return False
-    frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").endswith(_TUNERS):
-        frame = frame.f_back
-    return frame is None
+    callers = (receipts.module_of(frame) for frame, _ in walk_stack(sys._getframe()))
+    return not any(name.endswith(_TUNERS) for name in callers)
 
 
 def _logged(trainer: Any) -> dict[str, float]:

@@ -148,9 +148,8 @@ def _make_scheduler(make: Any, scheduler: Any, *arguments: Any, **options: Any) 
             make(**{**call, "last_epoch": -1})
     make(scheduler, *arguments, **options)
     if hasattr(scheduler, "optimizer"):
-        setattr(
-            scheduler, _STAMP, _stamp(_settings(vars(scheduler)))
-        )  # its state_dict is its attributes
+        # A scheduler's state_dict is its attributes, so the stamp is saved with it.
+        setattr(scheduler, _STAMP, _stamp(_settings(vars(scheduler))))
         _tuning_of(scheduler.optimizer).schedulers.add(scheduler)
         _wrap(type(scheduler), "load_state_dict", _load_scheduler)
 

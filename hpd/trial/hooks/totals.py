@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from traceback import walk_stack
 from typing import Any
 
 #: Attributes of a Trainer. Transformers 4 lacks some, as it counts from step 0 anyway.
@@ -53,9 +54,8 @@ class Totals:
 
     def _running_loss(self) -> Any:
         """Transformers 4 keeps it in a variable of its loop."""
-        running, frame = getattr(self._trainer, "_tr_loss", None), sys._getframe()
-        while running is None and frame.f_back is not None:
-            frame = frame.f_back
-            if frame.f_code.co_name == "_inner_training_loop":
+        running = getattr(self._trainer, "_tr_loss", None)
+        for frame, _ in walk_stack(sys._getframe()):
+            if running is None and frame.f_code.co_name == "_inner_training_loop":
                 running = frame.f_locals.get("tr_loss")
         return running

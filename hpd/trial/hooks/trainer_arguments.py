@@ -18,10 +18,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, ModuleType
+from traceback import walk_stack
+from types import CodeType, ModuleType
 from typing import Any
 
 from hpd.trial import channel, leaving, oom
+from hpd.trial.hooks import receipts
 
 #: What a script's own search has drawn for this trial. It takes the place of the study's.
 drawn: dict[str, Any] | None = None
@@ -217,12 +219,11 @@ def _defaults(trainer: Any, field: str, key: str) -> Iterator[object]:
 def _is_literal(number: float) -> bool:
     """Whether this very object is written in the code that has led here. A result of arithmetic
     never is, whatever its value."""
-    frame: FrameType | None = sys._getframe()
-    codes = []
-    while frame:
-        if not frame.f_globals.get("__name__", "").startswith(("hpd.", "transformers.")):
-            codes.append(frame.f_code)
-        frame = frame.f_back
+    codes = [
+        frame.f_code
+        for frame, _ in walk_stack(sys._getframe())
+        if not receipts.module_of(frame).startswith(("hpd.", "transformers."))
+    ]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
     lines = []

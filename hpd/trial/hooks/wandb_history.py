@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 from hpd.trial import channel
@@ -194,13 +194,13 @@ class Summary(dict):  # type: ignore[type-arg]
 def _new_numbers(data: Mapping[Any, Any]) -> dict[str, float]:
     """Without those that a Trainer is handing to its callbacks, since it reports them itself."""
     values = dict(_numbers(data, ""))
-    frame: FrameType | None = sys._getframe()
-    while frame and "transformers.trainer_callback" in sys.modules:
+    if "transformers.trainer_callback" not in sys.modules:
+        return values
+    for frame, _ in walk_stack(sys._getframe()):
         if frame.f_code.co_name == "call_event":
             given = frame.f_locals.get("kwargs") or {}
             for name in given.get("logs") or given.get("metrics") or ():
                 values.pop(name, None)
-        frame = frame.f_back
     return values
 
 

@@ -8,10 +8,9 @@ import math
 import os
 from typing import Any
 
-from hpd.trial.search.ray_space import summary
+from hpd.trial.search.ray_space import SCOPES, summary
 
 _tune: Any = importlib.import_module("ray.tune")
-_SCOPES = ("last", "avg", "last-5-avg", "last-10-avg")
 
 
 def _lacking(name: str, of: str, instead: str) -> AttributeError:
@@ -42,7 +41,7 @@ class Trial:
         for name in {name for result in results for name in result}:
             values = [result[name] for result in results if name in result]
             self.metric_analysis[name] = {
-                **{scope: summary(values, scope, "") for scope in _SCOPES},
+                **{scope: summary(values, scope, "") for scope in SCOPES},
                 **{mode: summary(values, "all", mode) for mode in ("min", "max")},
             }
 

@@ -24,7 +24,7 @@ _NEEDLESS = {
     "queue_trials",
 }
 #: For each of Ray's scopes but "all", how many of a trial's last values are averaged. 0 is all.
-_SCOPES = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10}
+SCOPES = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10}
 
 
 class RaySearch:
@@ -35,8 +35,8 @@ class RaySearch:
     def __init__(
         self, space: Any, n_trials: int, direction: Any, options: dict[str, Any], scope: str
     ) -> None:
-        if scope != "all" and scope not in _SCOPES:
-            raise ValueError(f"RAY_SCOPE is {scope!r}. Give all, {', '.join(_SCOPES)}.")
+        if scope != "all" and scope not in SCOPES:
+            raise ValueError(f"RAY_SCOPE is {scope!r}. Give all, {', '.join(SCOPES)}.")
         self._space, self._direction, self._scope = space, direction, scope
         self._options = {name: x for name, x in options.items() if x is not None and x != []}
         _refuse_what_cannot_be_carried_over(space, direction, self._options)
@@ -183,7 +183,7 @@ class RaySearch:
 
 def summary(values: list[float], scope: str, mode: str) -> float:
     if scope != "all":
-        last = values[-_SCOPES[scope] :]
+        last = values[-SCOPES[scope] :]
         return sum(last) / len(last)
     sound = [value for value in values if not math.isnan(value)]
     return (min if mode == "min" else max)(sound, default=math.nan)
