@@ -1,11 +1,17 @@
-"""Tells hpd of a checkpoint that is complete and synced."""
+"""Places and measures what a trial saves, and tells hpd of each checkpoint that is complete."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 
 from hpd.trial import channel
+
+#: How many folds of a cross-validation the script has been seen to begin.
+folds_begun = 0
+#: Of the last `hpd.checkpoint`: which of the trial's trainings it was of, its step and its fold.
+_last: tuple[int, int, int] | None = None
 
 
 def announce(
@@ -44,10 +50,37 @@ def place_for(step: int) -> str:
     return os.path.join(os.environ["HPD_TRIAL_DIR"], "checkpoints", f"step-{step}")
 
 
-def _size(folder: str) -> int:
+def next_place(step: int) -> str:
+    """A new fold, or a step that goes back, begins another training, with a folder of its own."""
+    global _last
+    if _last is None:
+        resumed = re.search(r"/training-(\d+)/step-\d+$", os.environ.get("HPD_RESUME", ""))
+        training = int(resumed[1]) if resumed else 1
+    else:
+        training = _last[0] + (step < _last[1] or folds_begun != _last[2])
+    _last = training, step, folds_begun
+    folder, name = os.path.split(place_for(step))
+    return os.path.join(folder, f"training-{training}" if training > 1 else "", name)
+
+
+def size_of_files(trial_dir: str) -> int:
+    """Of a trial's `files`, apart from a Trainer's checkpoints, which are counted by themselves."""
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += os.lstat(os.path.join(parent, name)).st_size
+    for parent, folders, names in os.walk(os.path.join(trial_dir, "files")):
+        if "trainer_state.json" in names and os.path.basename(parent).startswith("checkpoint-"):
+            folders.clear()
+        else:
+            total += _size_of_each(parent, names)
+    return total
+
+
+def _size(folder: str) -> int:
+    return sum(_size_of_each(parent, names) for parent, _, names in os.walk(folder))
+
+
+def _size_of_each(folder: str, names: list[str]) -> int:
+    total = 0
+    for name in names:
+        with contextlib.suppress(OSError):
+            total += os.lstat(os.path.join(folder, name)).st_size
     return total

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel
+from hpd.trial import channel, saving
 
 has_stepped = False
 #: The places that have copied or saved since the last step, each with its model's fingerprint.
@@ -67,6 +67,7 @@ def _counted(folds: Any) -> Iterator[Any]:
     _is_in_a_fold = True
     try:
         for number, fold in enumerate(folds, 1):
+            saving.folds_begun += 1
             tell("fold", number=number)
             yield fold
     finally:
