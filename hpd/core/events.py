@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpd.core.records import Trial
+from hpd.core.records import Borrowed, Trial
 from hpd.core.state import Study
 from hpd.protocol.attempts import Entry, Note
 from hpd.protocol.code import Origin
@@ -24,6 +24,7 @@ class Submitted(Struct, frozen=True):
     code: Origin | None = None
     intercepts: bool = False
     max_size: int | None = None  # for its checkpoints, unless the spec says
+    borrowed: Borrowed | None = None
 
 
 class Suggested(Struct, frozen=True):
@@ -56,6 +57,14 @@ class Decided(Struct, frozen=True):
 class Discarded(Struct, frozen=True):
     study: int
     paths: list[str]
+
+
+class Allotted(Struct, frozen=True):
+    """What other studies mean for its budget."""
+
+    study: int
+    allowance: int | None
+    lent: list[str]
 
 
 class SamplerFailed(Struct, frozen=True):
@@ -140,4 +149,5 @@ Event = (
     | PriorityAsked
     | Decided
     | Discarded
+    | Allotted
 )

@@ -1,15 +1,18 @@
-"""Knows each trial's checkpoints, and keeps those in the study's folder inside its budget."""
+"""Knows each trial's checkpoints and `files`, and keeps them inside the study's budget."""
 
 import math
+import re
 from collections import defaultdict
 
 from msgspec.structs import replace
 
 from hpd.core import pausing, series
 from hpd.core.actions import Action, Discard, SaveStudy
+from hpd.core.events import Allotted
 from hpd.core.notes import add_note
 from hpd.core.records import (
     Completed,
+    Files,
     Kept,
     Progress,
     Pruned,
@@ -24,14 +27,20 @@ from hpd.core.stopping import cost
 from hpd.protocol.attempts import Checkpoint, Note, Origin, Report
 from hpd.protocol.units import format_size
 
+#: A trial's files that take a smaller part of the budget are counted, but not worth a record.
+_NEGLIGIBLE = 1e-5
+_Worth = tuple[bool, float, int, float]
+
 
 def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Action]:
     progress = study.progress
     if trial.phase in (Running("oom"), Running("prune")):
         return []  # it was made after the point at which the attempt stopped counting
     trial.checkpoint = entry.path
+    known = progress.kept.pop(entry.path, None)  # they stay in the order of their last mention
     if entry.step is None:
-        return []
+        progress.kept |= {entry.path: known} if known else {}
+        return [SaveStudy(study)]
     trial.step = max(trial.step or 0, entry.step) if entry.is_ours else trial.step
     if entry.resumable:
         trial.resume = resumption(trial, entry.path, entry.step)
@@ -47,7 +56,19 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> list[Actio
     progress.kept[entry.path] = Kept(
         trial.number, entry.step, entry.size, entry.is_ours, entry.twin, saved.value
     )
+    progress.kept[entry.path].label = entry.origin.label
     return [SaveStudy(study), *_check_population(study, entry.size), *tidy(study)]
+
+
+def take_files(study: Study, trial: Trial, size: int) -> None:
+    study.progress.files.pop(trial.number, None)
+    if size:
+        study.progress.files[trial.number] = Files(size)
+
+
+def take_allotment(study: Study, event: Allotted) -> list[Action]:
+    study.allowance, study.lent = event.allowance, event.lent
+    return tidy(study)
 
 
 def resumption(trial: Trial, path: str, step: int) -> Resumption:
@@ -120,7 +141,7 @@ def _objective(study: Study, trial: Trial) -> Series | None:
 
 
 def conclude(study: Study, trial: Trial) -> None:
-    """Settles which one of a trial's checkpoints stands for it, now that its attempt is over."""
+    """Settles which of a trial's checkpoints stand for it, now that its attempt is over."""
     objective = next(iter(study.spec_of(trial).objectives), None)
     own = {path: x for path, x in study.progress.kept.items() if x.trial == trial.number}
     if isinstance(trial.phase, Completed) and objective and trial.checkpoint:
@@ -135,17 +156,42 @@ def conclude(study: Study, trial: Trial) -> None:
     inherited = study.progress.kept.get(trial.resume.path) if trial.resume else None
     if inherited and inherited.trial != trial.number and trial.state in ("failed", "cancelled"):
         inherited.is_for_a_retry = True
+    others = _of_other_trainings(study, trial, own)
     for path, kept in own.items():
         kept.ending = None if is_live else trial.state
         latest = trial.resume.path if trial.resume else None
-        kept.is_final = trial.checkpoint in (path, kept.twin) or (
-            path == latest and not isinstance(trial.phase, Completed | Pruned)
-        )
+        is_for_resuming = path == latest and not isinstance(trial.phase, Completed | Pruned)
+        kept.is_final = trial.checkpoint in (path, kept.twin) or path in others or is_for_resuming
         if isinstance(trial.phase, Completed) and objective:
             kept.cost = cost(objective, trial.phase.values[0])
         # With no metric, or in a script's own search, hpd cannot tell which will be wanted.
         if kept.is_final and kept.ending == "completed" and not _is_ranked(study):
             _keep_for_good(study.progress, path)
+    _conclude_files(study, trial)
+
+
+def _conclude_files(study: Study, trial: Trial) -> None:
+    progress = study.progress
+    files = progress.files.get(trial.number)
+    if files is None or not isinstance(trial.phase, Completed | Pruned):
+        return
+    if not _is_ranked(study) or files.size < (progress.max_size or 0) * _NEGLIGIBLE:
+        progress.for_good += progress.files.pop(trial.number).size
+    elif isinstance(trial.phase, Completed):
+        files.cost = cost(study.spec.objectives[0], trial.phase.values[0])
+
+
+def _of_other_trainings(study: Study, trial: Trial, own: dict[str, Kept]) -> set[str | None]:
+    """The last and the best checkpoint of each fold or stage, but for that of the trial's own."""
+    trainings = defaultdict[tuple[str, str], dict[str, Kept]](dict)
+    for path, kept in own.items() if trial.checkpoint else ():
+        trainings[(kept.twin or path).rpartition("/")[0], kept.label][path] = kept
+    return {
+        path
+        for saved in trainings.values()
+        if not any(trial.checkpoint in (path, x.twin) for path, x in saved.items())
+        for path in (next(reversed(saved)), _peak(study, trial, saved))
+    }
 
 
 def _keep_for_good(progress: Progress, path: str) -> None:
@@ -155,42 +201,74 @@ def _keep_for_good(progress: Progress, path: str) -> None:
 
 
 def used(study: Study) -> int:
-    return study.progress.for_good + sum(kept.size for kept in study.progress.kept.values())
+    progress = study.progress
+    sizes = [x.size for x in progress.kept.values()] + [x.size for x in progress.files.values()]
+    return progress.for_good + sum(sizes)
+
+
+def budget_of(study: Study) -> int | None:
+    is_limited = study.progress.shares_disk and study.allowance is not None
+    return study.allowance if is_limited else study.progress.max_size
 
 
 def least_budget(study: Study) -> int:
-    progress = study.progress
-    return progress.for_good + sum(progress.kept[path].size for path in _protected(study))
+    protected = _protected(study)
+    spare = [x.size for path, x in study.progress.kept.items() if path not in protected]
+    spare += [study.progress.files[number].size for number in _spare_files(study, protected)]
+    return used(study) - sum(spare)
 
 
 def tidy(study: Study) -> list[Action]:
-    progress = study.progress
-    if not progress.kept and not progress.for_good:
+    progress, total = study.progress, used(study)
+    if not total:
         return []
-    protected = _protected(study)
-    spare = [path for path in progress.kept if path not in protected]
-    doomed = _unwanted(study, spare)
-    # Room is left for the next checkpoint of each running trial.
-    largest = max([progress.largest_for_good, *(kept.size for kept in progress.kept.values())])
-    total = used(study) - sum(progress.kept[path].size for path in doomed)
-    budget = math.inf if progress.max_size is None else progress.max_size
-    for path in sorted(set(spare) - doomed, key=lambda path: _worth(progress.kept[path])):
-        if total + largest * len(study.running) > budget:
-            doomed.add(path)
-            total -= progress.kept[path].size
-    for path in doomed:
-        progress.doomed += filter(None, [path, progress.kept.pop(path).twin])
-    actions: list[Action] = [SaveStudy(study)] if doomed else []
-    has_more_to_do = study.live or study.has_budget
-    if total > budget and has_more_to_do and not progress.paused and not progress.halt:
+    protected, already = _protected(study), len(progress.doomed)
+    for path in _unwanted(study, [path for path in progress.kept if path not in protected]):
+        total -= _doom(progress, path)
+    budget = budget_of(study)
+    if budget is not None:
+        # Room is left for the next checkpoint of each running trial.
+        largest = max([progress.largest_for_good, *(x.size for x in progress.kept.values())])
+        total -= _free(study, protected, total + largest * len(study.running) - budget)
+    actions: list[Action] = [SaveStudy(study)] if len(progress.doomed) > already else []
+    may_grow = (study.live or study.has_budget) and not (progress.paused or progress.halt)
+    if budget is not None and total > budget and may_grow:
+        shared = " that other studies leave it" * (budget != progress.max_size)
         why = (
-            f"its checkpoints reached {format_size(total)}, over the budget of "
-            f"{format_size(budget)}, and none could go: they were the best trial's, or needed to "
-            "resume. "
-            f"Raise it: hpctl resume {study.id} --max-size SIZE"
+            f"its checkpoints and files reached {format_size(total)}, over the budget of "
+            f"{format_size(budget)}{shared}, and none could go: they were the best trial's, or "
+            f"still needed. Raise it: hpctl resume {study.id} --max-size SIZE"
         )
         actions += pausing.pause(study, why)
     return actions
+
+
+def _free(study: Study, protected: set[str], excess: int) -> int:
+    """Dooms the least valuable until that much is freed, or nothing is left. Says how much."""
+    if excess <= 0:
+        return 0
+    progress, freed = study.progress, 0
+    spare: dict[str | int, _Worth] = {
+        path: _worth(x) for path, x in progress.kept.items() if path not in protected
+    }
+    # A trial's checkpoints go before its files, without which it could not resume from them.
+    for number in _spare_files(study, protected):
+        spare[number] = True, -progress.files[number].cost, number, math.inf
+    for item in sorted(spare, key=spare.__getitem__):
+        if freed >= excess:
+            break
+        if isinstance(item, str):
+            freed += _doom(progress, item)
+        else:
+            progress.doomed.append(_files_of(item))
+            freed += progress.files.pop(item).size
+    return freed
+
+
+def _doom(progress: Progress, path: str) -> int:
+    kept = progress.kept.pop(path)
+    progress.doomed += filter(None, [path, kept.twin])
+    return kept.size
 
 
 def discard(studies: list[Study]) -> list[Action]:
@@ -213,13 +291,47 @@ def _protected(study: Study) -> set[str]:
     for trial in live.values() if study.spec.pbt else (live[x] for x in own if x in live):
         paths |= {trial.resume.path if trial.resume else None, trial.checkpoint, trial.needed}
         paths.add(_peak(study, trial, own[trial.number]))
+        paths |= _of_other_trainings(study, trial, own[trial.number])
     best = {leader.trial for leader in study.progress.front}
     return {
         path
         for path, x in kept.items()
         if {path, x.twin or path} & paths
         or (x.ending == "completed" and x.is_final and (x.trial in best or not _is_ranked(study)))
+        or (study.lent and any(_is_lent(study, _below(study, y)) for y in (path, x.twin or path)))
     }
+
+
+def _spare_files(study: Study, protected: set[str]) -> list[int]:
+    """The trials whose files may go. A Trainer's checkpoints may lie among them."""
+    progress = study.progress
+    wanted = {leader.trial for leader in progress.front} | set(study.live)
+    for path in protected:
+        kept = progress.kept[path]
+        if _below(study, path).startswith(f"{_files_of(kept.trial)}/"):
+            wanted.add(kept.trial)
+    return [
+        number
+        for number in (progress.files if _is_ranked(study) else ())
+        if number not in wanted and not _is_lent(study, _files_of(number))
+    ]
+
+
+def _files_of(trial: int) -> str:
+    return f"trials/{trial}/files"
+
+
+def _below(study: Study, path: str) -> str:
+    """The part of it that follows the study's folder."""
+    found = re.search(rf"/{study.id}/((trials/\d+|job)/.*)", path, re.DOTALL)
+    return found[1] if found else path
+
+
+def _is_lent(study: Study, path: str) -> bool:
+    """Whether another study names it, something in it, or a folder above it."""
+    return any(
+        not x or f"{path}/".startswith(f"{x}/") or x.startswith(f"{path}/") for x in study.lent
+    )
 
 
 def _is_ranked(study: Study) -> bool:
@@ -246,7 +358,7 @@ def _unwanted(study: Study, spare: list[str]) -> set[str]:
     return {path for path in spare if not is_wanted(kept[path])}
 
 
-def _worth(kept: Kept) -> tuple[bool, float, int, int]:
+def _worth(kept: Kept) -> _Worth:
     return kept.is_final and kept.ending is not None, -kept.cost, kept.trial, kept.step
 
 
@@ -262,7 +374,7 @@ def _peak(study: Study, trial: Trial, own: dict[str, Kept]) -> str | None:
 
 
 def _check_population(study: Study, size: int) -> list[Action]:
-    pbt, budget = study.spec.pbt, study.progress.max_size
+    pbt, budget = study.spec.pbt, budget_of(study)
     if pbt is None or budget is None or size * (pbt.population + 1) <= budget:
         return []
     text = (

@@ -191,6 +191,21 @@ class Kept(Struct):
     is_final: bool = False  # it is the one that stands for that trial
     is_for_a_retry: bool = False  # of a clone that ended before it had one of its own
     cost: float = math.inf  # of that trial's result
+    label: str = ""  # of the training that it is of
+
+
+class Files(Struct, array_like=True):
+    """The folder `files` of a trial."""
+
+    size: int
+    cost: float = math.inf  # of the trial's result
+
+
+class Borrowed(Struct, frozen=True):
+    """What a study names in the folders of others."""
+
+    root: str  # where the folders of all studies were at submit
+    paths: list[str]  # below that
 
 
 class Saved(Struct):
@@ -339,5 +354,8 @@ class Progress(Struct):
     for_good: int = 0  # the size of those that nothing would remove, which `kept` no longer lists
     largest_for_good: int = 0
     max_size: int | None = None
+    shares_disk: bool = False  # `max_size` is the default, which unfinished studies have together
+    files: dict[int, Files] = {}  # by trial
+    borrowed: Borrowed | None = None
     origins: dict[str, Origin] = {}  # for each objective, the best that any trial has had
     unit: str = ""  # in which the first objective is printed, if it is a time

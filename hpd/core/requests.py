@@ -40,6 +40,8 @@ def submit(state: State, event: Submitted, now: float) -> list[Action]:
     study = Study(event.id, event.spec, Progress(now, budget_of(event.spec), notes=notes))
     study.progress.code, study.progress.intercepts = event.code, event.intercepts
     study.progress.max_size = event.spec.checkpoints.max_size or event.max_size
+    study.progress.shares_disk = not event.spec.checkpoints.max_size
+    study.progress.borrowed = event.borrowed
     return _reopen(state, study, now)
 
 
@@ -80,13 +82,14 @@ def resume(event: ResumeAsked) -> list[Action]:
         raise Refusal(
             f"{study.spec.name} is over. To go on with it, use `hpctl retry` or `hpctl extend`."
         )
-    budget = event.max_size or progress.max_size
+    budget = event.max_size or keeping.budget_of(study)
     if budget is not None and (least := keeping.least_budget(study)) > budget:
         raise Refusal(
             f"The checkpoints that must be kept take {format_size(least)}, over the budget of "
             f"{format_size(budget)}. Raise it: hpctl resume {study.id} --max-size SIZE"
         )
-    progress.max_size = budget
+    if event.max_size:
+        progress.max_size, progress.shares_disk = event.max_size, False
     return pausing.resume(study) + keeping.tidy(study)
 
 

@@ -92,6 +92,9 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
         case events.Decided():
             study = state.studies.get(event.study)
             return rounds.apply(study, event) if study else []
+        case events.Allotted():
+            study = state.studies.get(event.study)
+            return keeping.take_allotment(study, event) if study else []
         case events.Discarded():
             study = state.studies[event.study]
             study.progress.doomed = [x for x in study.progress.doomed if x not in event.paths]

@@ -54,11 +54,11 @@ class Folders:
         _remove(self.study(study))
 
     def set_aside(self, study: int, paths: list[str]) -> str:
-        """Moves checkpoints at once to where `empty_bin` finds them. Whatever a trial has named,
-        only a real folder inside the study's own is touched."""
+        """Moves folders at once to where `empty_bin` finds them. A path may be relative to the
+        study's folder. Whatever a trial has named, only a real folder inside that is touched."""
         root = os.path.realpath(self.study(study))
         bin = f"{root}/.bin"
-        for path in paths:
+        for path in (os.path.join(root, path) for path in paths):
             real = os.path.realpath(path)
             if real.startswith((f"{root}/trials/", f"{root}/job/")) and not os.path.islink(path):
                 try:
