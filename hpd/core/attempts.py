@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from hpd.core import (
+    changed_inputs,
     divergence,
     drivers,
     keeping,
@@ -26,7 +27,7 @@ from hpd.core.actions import (
     SaveTrial,
     Tell,
 )
-from hpd.core.events import CodeChanged, Journaled, Lost
+from hpd.core.events import CodeChanged, InputsChanged, Journaled, Lost
 from hpd.core.notes import add_note
 from hpd.core.records import Completed, Failed, Halt, Outcome, Paused, Phase, Pruned, Running, Trial
 from hpd.core.state import Clearing, State, Study
@@ -66,6 +67,7 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
     match event.entry:
         case Start(at=at, cold=cold):
             attempt.started, attempt.cold = at, cold
+            actions += changed_inputs.on_start(study, trial)
         case Report() as report if trial.phase != Running("prune"):
             actions += _take_report(study, trial, report, event.number)
         case Summary() as summary if trial.phase != Running("prune"):
@@ -98,6 +100,8 @@ def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
                 trial.resume = keeping.resumption(trial, trial.resume.path, trial.resume.step)
         case Stage(name="resumable" | "past resuming" as stage):
             attempt.is_resumable = stage == "resumable"
+        case Note(topic="read a changed input", text=path):
+            actions += changed_inputs.on_late_read(study, trial, path)
         case Note() as note:
             actions += add_note(study, note)
         case Usage() as usage:
@@ -127,6 +131,12 @@ def apply_loss(state: State, event: Lost, now: float) -> list[Action]:
     study, trial = found
     trial.attempts[-1].ended = now
     return _close(state, study, trial, *retries.after_loss(trial, event), now)
+
+
+def apply_refusal(state: State, event: InputsChanged, now: float) -> list[Action]:
+    found = state.running_trial(event.attempt)
+    actions = changed_inputs.on_refusal(*found, event.changes) if found else []
+    return actions + apply_loss(state, Lost(event.attempt, "", blameless=True), now)
 
 
 def flag_change(state: State, event: CodeChanged) -> list[Action]:

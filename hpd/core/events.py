@@ -7,7 +7,7 @@ from msgspec import Struct
 from hpd.core.records import Borrowed, Trial
 from hpd.core.state import Study
 from hpd.protocol.attempts import Entry, Note
-from hpd.protocol.code import Origin
+from hpd.protocol.code import Change, Origin
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.spec import StudySpec
 
@@ -88,6 +88,13 @@ class CodeChanged(Struct, frozen=True):
     files: list[str]
 
 
+class InputsChanged(Struct, frozen=True):
+    """So the attempt was not started."""
+
+    attempt: AttemptId
+    changes: list[Change]
+
+
 class Lost(Struct, frozen=True):
     """The attempt is gone, and left no exit record."""
 
@@ -106,6 +113,7 @@ class RetryAsked(Struct, frozen=True):
     trials: list[Trial]
     whole: bool  # also go on with the search
     code: Origin | None = None  # to replace the study's
+    is_mended: bool = True  # that differs in what trials have used
 
 
 class ExtendAsked(Struct, frozen=True):
@@ -139,6 +147,7 @@ Event = (
     | Journaled
     | Noted
     | CodeChanged
+    | InputsChanged
     | Lost
     | CancelAsked
     | RetryAsked

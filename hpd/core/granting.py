@@ -8,7 +8,7 @@ import heapq
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, queues, results, timing
+from hpd.core import accounting, changed_inputs, queues, results, timing
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
 from hpd.core.admission import objection
 from hpd.core.needs import Need, need_of, need_to_return
@@ -222,6 +222,7 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
     actions = _join(state, trial, lease)
     trial.attempts.append(Attempt(len(trial.attempts), lease, use=use))
     trial.metrics, trial.step = {}, None
+    changed_inputs.on_launch(study, trial)
     study.move(trial, Running())
     state.hold(study, trial)
     return [

@@ -84,7 +84,9 @@ class Attempt(Struct):
     outcome: Outcome | None = None
     use: Use = field(default_factory=Use)
     strayed: list[int] = []  # cards that it used without a lease
-    changed: list[str] = []  # code that was not as it had been at submit
+    code: str = ""  # the digest of the copy that it ran
+    inputs: int = 0  # see `Progress.inputs`
+    changed: list[str] = []  # inputs that were not as for the study's first trials
     concluded: Concluded | None = None
     is_resumable: bool = False
     pausing: str | None = None  # why it has been asked to
@@ -237,6 +239,7 @@ class Trial(Struct):
     judged_at: int = 0  # the step of its last round
     judged_reports: int = 0  # how often it had reported by then
     saved: Saved | None = None
+    is_retried: bool = False  # and has not started since
     is_checkpoint_scored: bool = True  # once it has completed: the checkpoint has its value
 
     @property
@@ -344,6 +347,10 @@ class Progress(Struct):
     notes: dict[str, str] = {}
     memo: bytes = b""  # the sampler's
     code: CodeOrigin | None = None
+    inputs: int = 0  # how often it has gone on after a change to what can't be frozen
+    changed: dict[str, int] = {}  # how often for each path
+    is_paused_by_change: bool = False
+    accepts_change: bool = False  # if its next attempt finds one
     intercepts: bool = False
     driver: Driver | None = None
     paused: str | None = None  # why

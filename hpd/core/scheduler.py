@@ -44,7 +44,9 @@ def step(state: State, event: events.Event, now: float) -> list[Action]:
 
 def _concerned(state: State, event: events.Event) -> list[Study]:
     """The studies that the event may have changed."""
-    if isinstance(event, events.Journaled | events.Lost | events.CodeChanged):
+    if isinstance(
+        event, events.Journaled | events.Lost | events.CodeChanged | events.InputsChanged
+    ):
         id = event.attempt.study
     elif isinstance(event, events.Seen):
         return list({x.id: x for x, _, _ in state.leases(event.machine.node)}.values())
@@ -68,6 +70,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return attempts.apply_entry(state, event, now)
         case events.CodeChanged():
             return attempts.flag_change(state, event)
+        case events.InputsChanged():
+            return attempts.apply_refusal(state, event, now)
         case events.Lost():
             return attempts.apply_loss(state, event, now)
         case events.Noted():

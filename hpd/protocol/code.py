@@ -15,3 +15,11 @@ class Code(Struct, frozen=True):
     origin: Origin
     archive: bytes
     notes: list[str] = []
+    is_mended: bool = True  # else it differs from the copy before only in files that no trial used
+
+
+class Change(Struct, frozen=True):
+    """Of something that trials use, and that can't be frozen."""
+
+    path: str
+    text: str  # such as "the package torch has changed"

@@ -1,0 +1,74 @@
+"""Pauses a study when something that its trials use, and that can't be frozen, has changed.
+
+Each state of those inputs has a number. A node starts no attempt whose inputs differ from its
+record for that number, so going on knowingly is to count up.
+"""
+
+from hpd.core.actions import Action, SaveStudy
+from hpd.core.notes import add_note
+from hpd.core.records import Trial
+from hpd.core.state import Study
+from hpd.protocol.attempts import Note
+from hpd.protocol.code import Change
+
+#: One that changes this often is probably written by trials, in a way that hpd does not see.
+_MOST_PAUSES = 2
+_MOST_LISTED, _MOST_NAMED = 10, 3
+
+
+def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> list[Action]:
+    progress = study.progress
+    if trial.attempts[-1].inputs != progress.inputs:
+        return []  # another attempt has told of it
+    what = "; ".join(change.text for change in changes[:_MOST_NAMED])
+    what += f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
+    is_habit = all(progress.changed.get(x.path, 0) >= _MOST_PAUSES for x in changes)
+    if not (progress.accepts_change or is_habit):
+        progress.is_paused_by_change = True
+        progress.paused = progress.paused or (
+            f"{what}, so further trials would not run the same experiment. Undo that, or accept "
+            f"it, and go on with: hpctl resume {study.id}"
+        )
+        return [SaveStudy(study)]
+    progress.inputs += 1
+    progress.accepts_change = False
+    for change in changes[:_MOST_LISTED]:
+        progress.changed[change.path] = progress.changed.get(change.path, 0) + 1
+    if is_habit:
+        note = Note("changing", f"Once more, {what}. That no longer pauses the study.")
+    else:
+        text = f"The study went on although {what}. `hpctl trials` marks the trials since."
+        note = Note(f"inputs {progress.inputs}", text)
+    return [SaveStudy(study), *add_note(study, note)]
+
+
+def on_late_read(study: Study, trial: Trial, path: str) -> list[Action]:
+    """It changed after the attempt had begun, and before the attempt read it."""
+    attempt = trial.attempts[-1]
+    attempt.changed = list(dict.fromkeys([path, *attempt.changed]))[:_MOST_LISTED]
+    text = (
+        f"Trial {trial.shown_number} read {path} after that had changed, so it did not run the "
+        "same experiment as earlier trials. `hpctl trials` marks it."
+    )
+    return add_note(study, Note("changed", text))
+
+
+def on_launch(study: Study, trial: Trial) -> None:
+    """A retry does not go on from what was learnt from other inputs."""
+    progress, attempt = study.progress, trial.attempts[-1]
+    attempt.inputs, attempt.code = progress.inputs, progress.code.digest if progress.code else ""
+    if trial.is_retried and not study.spec.pbt:
+        ran_with = [x.inputs for x in trial.attempts if x.started]
+        if ran_with and ran_with[-1] != progress.inputs:
+            trial.resume = trial.checkpoint = None
+
+
+def on_start(study: Study, trial: Trial) -> list[Action]:
+    progress, attempt = study.progress, trial.attempts[-1]
+    trial.is_retried = False
+    if attempt.inputs == progress.inputs:
+        attempt.changed = list(progress.changed)[-_MOST_LISTED:]
+    if not progress.accepts_change:
+        return []
+    progress.accepts_change = False  # the change has been undone
+    return [SaveStudy(study)]
