@@ -90,6 +90,8 @@ def resume(event: ResumeAsked) -> list[Action]:
         )
     if event.max_size:
         progress.max_size, progress.shares_disk = event.max_size, False
+    progress.accepts_change |= progress.is_paused_by_change
+    progress.is_paused_by_change = False
     return pausing.resume(study) + keeping.tidy(study)
 
 
@@ -124,18 +126,20 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
     # Retrying one trial of a stopped study doesn't bring back the rest of its search.
     if was_cut_short and (event.whole or not study.has_budget):
         progress.halt = None
+    progress.accepts_change |= progress.end is not None
     actions = _reopen(state, study, now)
-    if event.code:
-        progress.code, progress.origins, progress.unit = event.code, {}, ""
+    progress.code = event.code or progress.code
+    if event.code and event.is_mended:
+        progress.origins, progress.unit = {}, ""
         text = "The code has changed, and from this retry on trials run it as it is now."
         add_note(study, Note(f"code {event.code.digest}", text))
     for trial in event.trials:
-        trial.setbacks = Setbacks()
+        trial.setbacks, trial.is_retried = Setbacks(), True
         # What other code has saved, or what led to NaN, is nothing to go on from.
         is_spoilt = isinstance(trial.phase, Failed) and (
             trial.phase.cause in ("diverged", "setup", "overruled") or _has_nan(study, trial)
         )
-        if (event.code or is_spoilt) and not study.spec.pbt:
+        if ((event.code and event.is_mended) or is_spoilt) and not study.spec.pbt:
             trial.resume = trial.checkpoint = None
         if trial.member in progress.vacant:
             progress.vacant.remove(trial.member)
@@ -189,12 +193,14 @@ def extend(state: State, event: ExtendAsked, now: float) -> list[Action]:
                 f"The grid has {counted(size, 'point')}, of which {planned} are already covered, "
                 f"and each runs once. {remedy}."
             )
+    progress.accepts_change &= not progress.end
     progress.budget, progress.halt = min(planned + event.trials, MOST_TRIALS), None
     return _reopen(state, study, now)
 
 
 def _reopen(state: State, study: Study, now: float) -> list[Action]:
-    study.progress.paused = None if study.progress.end else study.progress.paused
+    if study.progress.end:
+        study.progress.paused, study.progress.is_paused_by_change = None, False
     study.progress.end, study.progress.opened = None, now
     if study.id not in state.studies:
         study.turn = state.next_turn()
