@@ -4,6 +4,7 @@ from msgspec import Raw, Struct
 
 from hpd.launch.job import Job
 from hpd.protocol.attempts import Entry, News, Note
+from hpd.protocol.code import Change
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.options import Options
 
@@ -119,7 +120,7 @@ class Remarked(_Tagged, frozen=True):
 
 class Changed(_Tagged, frozen=True):
     attempt: AttemptId
-    files: list[str]
+    changes: list[Change]
 
 
 class Logged(_Tagged, frozen=True):

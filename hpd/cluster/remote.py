@@ -228,8 +228,8 @@ class RemoteNode:
                 self._gatherer.take(message)
             case messages.Remarked(study, note):
                 self._hub.post(events.Noted(study, note))
-            case messages.Changed(attempt, files):
-                self._hub.post(events.CodeChanged(attempt, files))
+            case messages.Changed(attempt, changes):
+                self._hub.post(events.InputsChanged(attempt, changes))
             case messages.Logged(level, text):
                 log.log(level, "on node %s: %s", self.name, text)
             case Dial() | Said():

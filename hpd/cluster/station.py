@@ -111,7 +111,8 @@ class Station:
                 self._tasks.cancel_scope.cancel()  # the next station looks afresh
             case events.Seen(machine, asked_at):
                 self._seen = event
-                send(messages.Saw(replace(machine, unfit=self._lacks.reasons()), asked_at + lead))
+                unfit = machine.unfit | self._lacks.reasons()
+                send(messages.Saw(replace(machine, unfit=unfit), asked_at + lead))
             case events.Journaled(attempt, number, entry):
                 if isinstance(entry, Start | Exit) and abs(lead) > _SAME_TIME:
                     entry = replace(entry, at=entry.at + lead)
@@ -120,8 +121,8 @@ class Station:
                 send(messages.Gone(attempt, why, blameless))
             case events.Noted(study, note):
                 send(messages.Remarked(study, note))
-            case events.CodeChanged(attempt, files):
-                send(messages.Changed(attempt, files))
+            case events.InputsChanged(attempt, changes):
+                send(messages.Changed(attempt, changes))
 
     def on_output(self, attempt: AttemptId) -> None:
         self.link.send(messages.Printed(attempt))

@@ -39,6 +39,7 @@ class Job(Struct, frozen=True):
     resume: str | None = None
     founder: int = 0
     driver: str | None = None  # the socket that leads to its driver, if that is on another node
+    inputs: int = 0  # how often its study has gone on after a change to them
 
     @property
     def ranks(self) -> int:
@@ -47,7 +48,6 @@ class Job(Struct, frozen=True):
 
 #: What the shim adds for each rank.
 RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
-_OPTIONAL_VARIABLES = b"HPD_RANK_JOINED HPD_SEARCH HPD_DRIVER HPD_SHARED_FILES".split()
 _SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
 _RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
 
@@ -69,7 +69,6 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         **(_wandb_run(job) if _is_searching(job) else {}),
         **({"HPD_SEARCH": f"{role}:{job.search}"} if job.search else {}),
         **({"HPD_DRIVER": job.driver} if job.driver else {}),
-        **({"HPD_SHARED_FILES": 1} if job.one_of_several else {}),
         HPD_STUDY=job.attempt.study,
         HPD_TRIAL=max(job.attempt.trial, 0),
         HPD_ATTEMPT=job.attempt.number,
@@ -139,7 +138,7 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     if env.pop(b"HPD_RUN_ID", None) or _is_searching(job):  # nor is any other run a trial's
         for name in _RUN_VARIABLES:
             env.pop(name, None)
-    for name in (*own_variables(job, "", ""), *_OPTIONAL_VARIABLES):
+    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH", b"HPD_DRIVER"):
         env.pop(name, None)  # it may have been submitted from inside a trial
     ours = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
