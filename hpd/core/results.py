@@ -60,6 +60,7 @@ def ending(study: Study, now: float) -> End | None:
     if is_busy or study.progress.doomed or wants_new_trial(study):
         return None
     progress, failures = study.progress, study.progress.failures
+    now = max(now, progress.submitted)  # the clock may have been set back while no daemon ran
     if progress.halt:
         return End(progress.halt.state, progress.halt.reason, now)
     if study.has_budget:

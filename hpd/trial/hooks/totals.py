@@ -19,12 +19,12 @@ _COUNTERS = (
 class Totals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._began = time.time()
+        self._began = time.monotonic()
         self._unlogged: list[float] = []  # each rank's sum of losses since the last log
         self.earlier = 0.0  # seconds of training in the attempts before
 
     def begin(self, saved: dict[str, Any] | None) -> None:
-        self._began = time.time()
+        self._began = time.monotonic()
         if saved is None:
             return
         self.earlier = saved["seconds"]
@@ -47,7 +47,7 @@ class Totals:
     def saved(self) -> dict[str, Any]:
         held = vars(self._trainer)
         return {
-            "seconds": self.earlier + time.time() - self._began,
+            "seconds": self.earlier + time.monotonic() - self._began,
             "counters": {name: held[name] for name in _COUNTERS if name in held},
             "unlogged": self._unlogged,
         }

@@ -9,10 +9,10 @@ import os
 import re
 import selectors
 import sys
-import time
 from typing import Any, Protocol
 
 from hpd.trial import oom, search, sockets
+from hpd.trial.clock import TICK, RunningClock
 from hpd.trial.facts import CONTEXT
 from hpd.trial.search import calls, chance, plain, record
 from hpd.trial.search.line import Line
@@ -137,7 +137,7 @@ class _Loop:
         self._verdicts: dict[tuple[int, int], list[Any]] = {}  # on pruning, by index and attempt
         self._pasts: dict[tuple[int, int, int], _Past] = {}  # by index, attempt and rank
         self._borrower: int | None = None  # the trial that goes on with the script's generators
-        self._spent = 0.0
+        self._clock, self._spent = RunningClock(), 0.0
         self._since: float | None = None
         self._warned = False
         if record.has(self._log):
@@ -153,7 +153,7 @@ class _Loop:
         while not self._is_over():
             left = None
             if self._timeout is not None and self._since is not None and self.limit != 0:
-                left = min(max(self._timeout - self._elapsed(), 0), 3600)
+                left = min(max(self._timeout - self._elapsed(), 0), TICK)
             for key, _ in self._selector.select(left):
                 key.data()
             self._ask_for([])
@@ -209,7 +209,7 @@ class _Loop:
             chance.branch(-self._begun, self._conductor.objective)
 
     def _elapsed(self) -> float:
-        return self._spent + (time.monotonic() - self._since if self._since is not None else 0)
+        return self._spent + (self._clock.now() - self._since if self._since is not None else 0)
 
     def _wanted(self) -> int | None:
         is_late = self._timeout is not None and self._elapsed() >= self._timeout
@@ -244,7 +244,7 @@ class _Loop:
             self._note_down(self._begun)
             self._begun += 1
         if self._since is None and self._begun:
-            self._since = time.monotonic()  # the wait for the first card doesn't count
+            self._since = self._clock.now()  # the wait for the first card doesn't count
         for ended in news["ended"]:
             if ended["trial"] - news["first"] not in self._told:
                 self._finish(ended["trial"] - news["first"], ended)
