@@ -4,6 +4,9 @@ At its first search the job becomes the study's driver and leaves the trial list
 without a lease while each trial runs the script again, and takes a lease again before it goes on.
 """
 
+import os
+import re
+
 import msgspec
 from msgspec.structs import asdict, replace
 
@@ -27,10 +30,13 @@ from hpd.core.records import (
 )
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import News, Policy, Returning, Searching, Wanted
-from hpd.protocol.command import escape
+from hpd.protocol.command import ENVVAR, escape, macros_in
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python
 from hpd.protocol.spec import StudySpec
+
+_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)")
+_SHORTEST_SECRET = 8
 
 
 def apply(
@@ -146,7 +152,7 @@ def _trials_spec(driver: Driver, entry: Searching, policy: Policy) -> StudySpec:
     spec, ask = driver.spec, driver.spec.resources
     if not is_python(spec.command) or launcher_of(spec.command) or not entry.is_command:
         # Only the process that searches runs again, and not whatever started it.
-        spec = replace(spec, command=[escape(word) for word in entry.argv])
+        spec = replace(spec, command=_without_secrets(entry, spec))
         driver.program, ask = Program(entry.cwd, entry.env), replace(ask, ranks=entry.ranks)
     if entry.gpus is not None:
         ask = replace(ask, gpus=entry.gpus, ranks=entry.gpus or ask.ranks)
@@ -154,6 +160,17 @@ def _trials_spec(driver: Driver, entry: Searching, policy: Policy) -> StudySpec:
     ask = replace(ask, cpus=entry.cpus or ask.cpus)
     spec = replace(spec, **asdict(policy))
     return replace(spec, objectives=entry.objectives, resources=ask, max_concurrent=at_once)
+
+
+def _without_secrets(entry: Searching, job: StudySpec) -> list[str]:
+    """A study's command is shown, so variables that a wrapper has filled in are named again."""
+    words, cited = [escape(word) for word in entry.argv], macros_in(job.command)
+    variables = {os.fsdecode(name): x.decode(errors="replace") for name, x in entry.env.items()}
+    for name, value in sorted(variables.items(), key=lambda pair: -len(pair[1])):
+        is_secret = _SECRET.search(name) or (ENVVAR + name in cited and not name.startswith("HPD_"))
+        if is_secret and name.isidentifier() and len(value) >= _SHORTEST_SECRET:
+            words[1:] = [x.replace(escape(value), f"${{{ENVVAR}{name}}}") for x in words[1:]]
+    return words
 
 
 def _set_limit(study: Study, driver: Driver, limit: int | None) -> None:

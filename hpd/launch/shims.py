@@ -11,22 +11,39 @@ import shutil
 import signal
 import socket
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import anyio
 import psutil
+from anyio.abc import UNIXSocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
 
 from hpd.core.events import Event, Journaled, Lost
 from hpd.launch.job import Job
-from hpd.protocol import framing
-from hpd.protocol.attempts import Attach, Busy, Entry, Exit, News, Start, Stop, Verdict
+from hpd.protocol import framing, streams
+from hpd.protocol.attempts import (
+    Attach,
+    Busy,
+    Disclose,
+    Entry,
+    Exit,
+    News,
+    Searching,
+    Start,
+    Stop,
+    Verdict,
+    Withheld,
+)
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
 from hpd.trial.codec import Unframer
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _CHUNK = 2**16
 _entry = msgpack.Decoder(Entry).decode
@@ -65,6 +82,15 @@ async def is_woken(line: socket.socket) -> bool:
         return isinstance(error, BlockingIOError)
 
 
+async def _patiently(read: Callable[[], Awaitable[T]], path: str) -> T:
+    while True:
+        try:
+            return await read()
+        except OSError as error:  # out of descriptors, say. The result must not be lost for it
+            log.warning("cannot read %s yet: %s", path, error)
+            await anyio.sleep(1)
+
+
 class Shim:
     def __init__(self, attempt: AttemptId, home: Home, observer: Observer) -> None:
         self.attempt = attempt
@@ -79,7 +105,7 @@ class Shim:
         self.is_stopping = False
         self._unframer = Unframer()
         self._offset = self._entries = 0
-        self._exited = False
+        self._exited = self._is_torn = False
 
     @property
     def pid(self) -> int | None:
@@ -153,32 +179,54 @@ class Shim:
                 self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)
 
     async def _read_journal(self) -> None:
-        while True:
-            try:
-                return await self._read_new_entries()
-            except OSError as error:  # out of descriptors, say. The result must not be lost for it
-                log.warning("cannot read %s yet: %s", self.journal, error)
-                await anyio.sleep(1)
+        while not self._is_torn and (data := await _patiently(self._read_chunk, self.journal)):
+            self._offset += len(data)
+            for entry in self._decode(data):
+                await self._pass_on(entry)
+                self._entries += 1
+            if len(data) < _CHUNK:
+                return  # the shim wakes us for whatever it has added since
+            await anyio.lowlevel.checkpoint()
 
-    async def _read_new_entries(self) -> None:
-        # What can't be decoded was torn by a power cut, and nothing after it can be trusted.
-        with (
-            contextlib.suppress(FileNotFoundError, ValueError, DecodeError, RecursionError),
-            open(self.journal, "rb", buffering=0) as file,
-        ):
-            while data := os.pread(file.fileno(), _CHUNK, self._offset):
-                self._offset += len(data)
-                for body in self._unframer.feed(data):
-                    await self._pass_on(_entry(body))
-                if len(data) == _CHUNK:
-                    await anyio.lowlevel.checkpoint()
+    async def _read_chunk(self) -> bytes:
+        with contextlib.suppress(FileNotFoundError), open(self.journal, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), _CHUNK, self._offset)
+        return b""
+
+    def _decode(self, data: bytes) -> list[Entry]:
+        """What can't be decoded was torn by a power cut, and nothing after it can be trusted."""
+        entries = []
+        try:
+            for body in self._unframer.feed(data):
+                entries.append(_entry(body))
+        except (ValueError, DecodeError, RecursionError) as error:
+            self._is_torn = True
+            whole = self._entries + len(entries)
+            log.warning("%s cannot be read past its entry %d: %s", self.journal, whole, error)
+        return entries
 
     async def _pass_on(self, entry: Entry) -> None:
+        if isinstance(entry, Searching) and not entry.env:
+            withheld = await _patiently(self._ask_for_withheld, self.socket)
+            if withheld is None:
+                return  # the script has gone with its shim, so there is no search to run
+            entry = replace(entry, argv=withheld.argv, env=withheld.env)
         if isinstance(entry, Exit) and entry.status and not entry.stopped_for:
             await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)
         self._emit(Journaled(self.attempt, self._entries, entry))
-        self._entries += 1
+
+    async def _ask_for_withheld(self) -> Withheld | None:
+        try:
+            line = sockets.connect(self.socket, timeout=0)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        async with await UNIXSocketStream.from_socket(line) as stream:
+            with contextlib.suppress(*streams.GONE):
+                await stream.send(framing.encode(Disclose()))
+                found: Withheld = await streams.receive(BufferedByteReceiveStream(stream), Withheld)
+                return found
+        return None
 
     async def _end_survivors(self, session: int | None) -> None:
         """With the shim dead, its descendants are known by their session or their variables."""

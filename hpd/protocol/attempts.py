@@ -73,6 +73,17 @@ class Busy(_Tagged, frozen=True):
     """The attempt is at work on a card, however quiet it is otherwise."""
 
 
+class Disclose(_Tagged, frozen=True):
+    """Asks, on a line of its own, for what is `Withheld`."""
+
+
+class Withheld(Struct, frozen=True):
+    """The fields of the latest `Searching` that may hold tokens, and so stay out of the journal."""
+
+    argv: list[str]
+    env: dict[bytes, bytes]
+
+
 class Ended(Struct, frozen=True):
     trial: int
     attempt: int
@@ -216,7 +227,7 @@ class Searching(_Tagged, frozen=True):
     is_command: bool = True  # else the command started the process that searches, which is this:
     argv: list[str] = []
     cwd: str = ""
-    env: dict[bytes, bytes] = {}
+    env: dict[bytes, bytes] = {}  # this and `argv` are `Withheld`
     ranks: int = 1
     gpus: int | None = None  # what the call itself asks for
     cpus: float | None = None
@@ -262,6 +273,8 @@ class Exit(_Tagged, frozen=True):
     is_external: bool = False  # its exception came from the network or a disk
     is_duplicated: bool = False  # each of its ranks did the whole job alone
     unheard: dict[str, str] = {}  # objectives that were given where they do not count, and why
+    seconds: float | None = None  # since `Start`, by a clock that nobody sets
+    files: int = 0  # the size of `files` in the trial's folder
 
 
 OfDriver = Searching | Wanted | Returning

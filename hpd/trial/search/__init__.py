@@ -61,7 +61,11 @@ def arguments() -> list[str]:
 
 def identity() -> bytes:
     """Tells this process from others that the job's command starts."""
-    return b"" if is_the_command() else ascii([start[1], arguments()]).encode()
+    if is_the_command():
+        return b""
+    import hashlib  # it goes to the disk, and an argument may be a token
+
+    return hashlib.sha256(ascii([start[1], arguments()]).encode()).hexdigest().encode()
 
 
 def claim() -> str:

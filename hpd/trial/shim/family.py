@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 
+from hpd.trial.clock import uptime
 from hpd.trial.process import stat_fields
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -19,6 +20,25 @@ def descendants(root: int | None = None) -> list[int]:
     for pid in found:  # grows as it is walked
         found += _children(pid) if everyone is None else everyone.pop(pid, [])
     return found[1:]
+
+
+def children() -> list[int]:
+    return [pid for pid in descendants() if _field(pid, 4) == b"%d" % os.getpid()]
+
+
+def stopped(pids: list[int]) -> list[int]:
+    """By a signal or a debugger."""
+    return [pid for pid in pids if _field(pid, 3) in (b"T", b"t")]
+
+
+def age(pid: int) -> float:
+    return uptime() - int(_field(pid, 22) or 0) / _TICKS
+
+
+def name(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return _read(pid, "comm").strip()
+    return ""
 
 
 def signal_all(number: int, only_if_handled: bool = False) -> None:
@@ -67,6 +87,12 @@ def oom_kills() -> int:
     return 0
 
 
+def _field(pid: int, number: int) -> bytes:
+    with contextlib.suppress(OSError, IndexError):
+        return stat_fields(pid)[number]
+    return b""
+
+
 def _children(pid: int) -> list[int]:
     found: list[int] = []
     with contextlib.suppress(OSError):  # it ended meanwhile
@@ -78,11 +104,11 @@ def _children(pid: int) -> list[int]:
 
 def _by_parent() -> dict[int, list[int]]:
     """For kernels that don't list a process's children."""
-    children: dict[int, list[int]] = {}
+    found: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError, IndexError):
-            children.setdefault(int(stat_fields(pid)[4]), []).append(pid)
-    return children
+            found.setdefault(int(stat_fields(pid)[4]), []).append(pid)
+    return found
 
 
 def _read(pid: int, name: str) -> str:

@@ -40,6 +40,9 @@ class Journal:
         self._added: set[tuple[object, ...]] = set()
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
+        self.has_objective = False
+        #: What the daemon needs of a driver and must not reach the disk, as it may hold tokens.
+        self.withheld = b""
         self.steps = Steps(base_name(wanted[-1]) if wanted else None)
         self.receipts = Receipts(self._wanted)
         self._allowance = float(BURST)
@@ -79,9 +82,10 @@ class Journal:
             self._latest[kind] = {"params": shapes.params(message["params"])}
         elif kind in shapes.SHAPES:
             self.flush(everything=True)  # it follows from all that came before
-            self.add(
-                kind, **{name: read(message[name]) for name, read in shapes.SHAPES[kind].items()}
-            )
+            fields = {name: read(message[name]) for name, read in shapes.SHAPES[kind].items()}
+            if kind == "searching":
+                self.withheld = codec.frame(codec.pack({x: fields.pop(x) for x in ("argv", "env")}))
+            self.add(kind, **fields)
         elif kind == "outofmemory":
             self.add_once(kind)
 
@@ -95,6 +99,7 @@ class Journal:
     ) -> None:
         self.steps.on_report(step, values)
         self.receipts.on_report(values)
+        self.has_objective |= not self._wanted.isdisjoint(values)
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")

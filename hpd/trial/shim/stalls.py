@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections import deque
+from collections.abc import Callable
 
 from hpd.trial.hooks import ALL_STACKS, OWN_STACK
 from hpd.trial.shim import family
@@ -21,20 +22,20 @@ _COLLECTIVE = re.compile(r"torch/(distributed/(?!elastic)|nn/parallel/)|_engine_
 _SYNC = re.compile(r"\.(item|cpu|tolist|synchronize|is_completed|wait|query)\(|isnan\(|^\s*pass\b")
 
 
-class _Meter:
+class Meter:
     """How a count that only rises has moved over the last `span` seconds."""
 
-    def __init__(self, span: float) -> None:
-        self._span = span
+    def __init__(self, span: float, now: Callable[[], float]) -> None:
+        self._span, self._now = span, now
         self._last = self._total = 0.0
-        self._history = deque([(time.monotonic(), 0.0)])
+        self._history = deque([(self._now(), 0.0)])
 
     def skip_to(self, count: float) -> None:
         self._last = count
 
     def rate(self, count: float) -> float:
         """Per second; infinite until a whole span has passed."""
-        now, history = time.monotonic(), self._history
+        now, history = self._now(), self._history
         self._total += abs(count - self._last)  # it falls when a process goes
         self._last = count
         if now - history[-1][0] >= self._span / 100:
@@ -46,9 +47,9 @@ class _Meter:
 
 
 class _Rank:
-    def __init__(self, pid: int, stacks: str, span: float) -> None:
+    def __init__(self, pid: int, stacks: str, span: float, now: Callable[[], float]) -> None:
         self.pid, self.stacks, self.number = pid, stacks, stacks.rpartition(".")[2]
-        self._meters = [_Meter(span) for _ in range(3)]
+        self._meters = [Meter(span, now) for _ in range(3)]
         self.is_idle = self.has_busy_children = self.polls = False
 
     def look(self) -> None:
@@ -66,33 +67,33 @@ class _Rank:
 
 
 class Stalls:
-    def __init__(self, patience: float, group: Group | None) -> None:
-        self._patience, self._group = patience, group
+    def __init__(self, patience: float, group: Group | None, now: Callable[[], float]) -> None:
+        self._patience, self._group, self._now = patience, group, now
         # Longer by the share that may be busy, so that no stall is called before its time.
         self._span = patience * (1 + _BUSY)
-        self._cpu = _Meter(self._span)
+        self._cpu = Meter(self._span, now)
         self._ranks: dict[int, _Rank] = {}
-        self._spoke_at = self._worked_at = time.monotonic()
+        self._spoke_at = self._worked_at = self._now()
 
     def spoke(self) -> None:
-        self._spoke_at = time.monotonic()
+        self._spoke_at = self._now()
 
     def worked(self) -> None:
         """On a card, as far as anyone can tell."""
-        self._worked_at = time.monotonic()
+        self._worked_at = self._now()
 
     def check(self, pids: list[int]) -> str | None:
         """What is wrong, if the attempt has stalled."""
         is_idle = self._cpu.rate(family.cpu_seconds(pids)) <= _BUSY
         members = self._group.members() if self._group else {}
         self._ranks = {
-            pid: self._ranks.get(pid) or _Rank(pid, stacks, self._span)
+            pid: self._ranks.get(pid) or _Rank(pid, stacks, self._span, self._now)
             for pid, stacks in members.items()
             if pid in pids
         }
         for rank in self._ranks.values():
             rank.look()
-        limit = time.monotonic() - self._patience
+        limit = self._now() - self._patience
         if self._spoke_at > limit:
             return None
         if is_idle and self._worked_at <= limit:

@@ -13,14 +13,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hpd.trial import codec, durable, sockets
+from hpd.trial import codec, durable, saving, sockets
+from hpd.trial.clock import TICK, RunningClock, uptime
 from hpd.trial.shim import family
+from hpd.trial.shim.background import Background, is_shell_script
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
 from hpd.trial.shim.steering import Steering
+from hpd.trial.shim.stops import Stops
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
@@ -45,7 +48,10 @@ class Supervisor:
         """Metrics are read from the first of the `pipes`."""
         self._order, self._listener, self._journal, self._output = order, listener, journal, output
         self._ranks, self._pipes = ranks, {pipe: pipe == pipes[0] for pipe in pipes}
-        self._stalls = Stalls(order["stall_timeout"] or math.inf, group)
+        self._clock, self._began = RunningClock(), uptime()
+        self._stops = Stops(self._clock, journal)
+        self._stalls = Stalls(order["stall_timeout"] or math.inf, group, self._clock.now)
+        self._background: Background | None = None  # while it is waited for
         self._peers: dict[socket.socket, codec.Unframer] = {}
         self._daemons: set[socket.socket] = set()
         self._statuses: dict[int, int] = {}  # in the order of ending
@@ -79,16 +85,12 @@ class Supervisor:
         self._publish_soon()
         while self._reap():
             due = min(self._timers.values(), default=math.inf)
-            self._attend(min(max(due - time.monotonic(), 0), 3600))
+            self._attend(min(max(due - self._clock.now(), 0), TICK))
             for action, at in list(self._timers.items()):
-                if at <= time.monotonic():
+                if self._timers.get(action) == at <= self._clock.now():
                     del self._timers[action]
                     action()
-        self._accept()
-        for peer in list(self._peers):
-            while self._read_peer(peer):
-                pass
-        self.drain_output()
+        self._catch_up()
         self._output.finish()
         is_cut_short = self._stopped_for or self._steering.is_leaving
         self._journal.receipts.on_exit(not (is_cut_short or any(self._statuses.values())))
@@ -99,7 +101,7 @@ class Supervisor:
             self._sync_results()
         except OSError as error:
             self._statuses[0] = os.EX_IOERR
-            self._exceptions[0] = f"its files could not be synced: {error}", time.monotonic()
+            self._exceptions[0] = f"its files could not be synced: {error}", self._clock.now()
         self._record_exit()
         # On a full disk the result waits here, unless the attempt is no longer wanted.
         self._forget(self._signals.fd)
@@ -131,8 +133,8 @@ class Supervisor:
         statuses = {abs(status) % 128 for status in self._statuses.values()}
         if self._stopped_for or (self._daemons and signal.SIGTERM not in statuses):
             return
-        deadline = time.monotonic() + LINGER
-        while not self._stopped_for and time.monotonic() < deadline:
+        deadline = self._clock.now() + LINGER
+        while not self._stopped_for and self._clock.now() < deadline:
             time.sleep(_TICK)
             if self._signals.ask_to_end():
                 self._stopped_for = "signal"
@@ -155,12 +157,13 @@ class Supervisor:
         if not self._ram:  # it was too short to be looked at
             self._journal.add("usage", ram=self._largest_child)
         # The failed process's own comes first. A launcher may take a while to follow its ranks.
-        since = time.monotonic() - (60 if self._order["group"] else 5)
+        since = self._clock.now() - (60 if self._order["group"] else 5)
         own = [self._exceptions[pid][0] for pid in failed[:1] if pid in self._exceptions]
         recent = [text for text, at in self._exceptions.values() if at > since]
         self._journal.add(
             "exit",
             at=time.time(),
+            seconds=uptime() - self._began,
             status=self._statuses[failed[0]] if failed else 0,
             stopped_for=self._stopped_for,
             tail=self._output.tail,
@@ -171,11 +174,14 @@ class Supervisor:
             and bool(own + recent),
             is_duplicated=len(self._ranks) > 1 and not self._grouped and not failed,
             unheard=self._output.unheard(),
+            files=saving.size_of_files(self._order["folder"]),
         )
 
     @property
     def _is_ending(self) -> bool:
-        is_done = len(self._statuses) == len(self._ranks) or any(self._statuses.values())
+        if self._background:
+            return self._stopped_for is not None
+        is_done = self._statuses.keys() >= set(self._ranks) or any(self._statuses.values())
         has_left = self._steering.is_leaving and self._ranks[0] in self._statuses
         return is_done or has_left or self._stopped_for is not None
 
@@ -189,10 +195,36 @@ class Supervisor:
             if pid == 0:
                 return True
             self._largest_child = max(self._largest_child, usage.ru_maxrss * 1024)
-            if pid in self._ranks:
-                self._statuses.setdefault(pid, os.waitstatus_to_exitcode(status))
-                if self._is_ending:
+            status = os.waitstatus_to_exitcode(status)
+            if self._background:
+                self._catch_up()
+                has_raised, has_result = pid in self._exceptions, self._journal.has_objective
+                if self._background.on_exit(pid, status, has_raised, has_result):
+                    self._statuses[pid] = status
+            elif pid in self._ranks:
+                self._statuses.setdefault(pid, status)
+                if self._is_ending and self._has_left_work():
+                    self._background = Background(self._order, self._clock.now)
+                elif self._is_ending:
                     self.set_timer(self._end_family, LINGER)
+
+    def _has_left_work(self) -> bool:
+        is_cut_short = self._stopped_for or self._steering.is_leaving
+        # A shell script starts cold, and a short warm trial should not pay for looking.
+        if is_cut_short or any(self._statuses.values()) or not self._order["cold"]:
+            return False
+        if not family.descendants() or not is_shell_script(self._order):
+            return False
+        self._catch_up()
+        return not self._journal.has_objective
+
+    def _catch_up(self) -> None:
+        self._accept()
+        for peer in list(self._peers):
+            for _ in range(1024):  # bounded, as another process may report without end
+                if not self._read_peer(peer):
+                    break
+        self.drain_output()
 
     def _look(self) -> None:
         if self._is_ending:
@@ -209,11 +241,31 @@ class Supervisor:
             self._stalls.worked()  # only the daemon can see its cards
         if self._is_waiting:
             self._stalls.spoke()
-        self._stall = self._stalls.check(pids)
-        if self._stall:
+        if self._stops.look(pids, {*self._ranks, *(self._group.members() if self._group else ())}):
+            self._publish_soon()
+        elif self._background:
+            self._follow_background(self._background, pids)
+        elif stall := self._stalls.check(pids):
+            self._stall = stall
             self._save_stacks()
             self.stop("stall")
-        self.set_timer(self._look, min(max((self._order["stall_timeout"] or 60) / 8, 0.25), 1))
+        limit = min(self._order["stall_timeout"] or 60, self._order["timeout"] or 60)
+        self.set_timer(self._look, min(max(limit / 8, 0.25), 1))
+
+    def _follow_background(self, background: Background, pids: list[int]) -> None:
+        if self._is_waiting:
+            background.worked()
+        if pids and not background.is_at_work(pids):
+            names = ", ".join(sorted(set(map(family.name, pids))))
+            text = f"\n[hpd: ending what the script left in the background, as idle: {names}]\n"
+            self._output.take(text.encode(), has_metrics=False)
+            self._background = None
+            self._end_family()
+
+    def _spoke(self) -> None:
+        self._stalls.spoke()
+        if self._background:
+            self._background.spoke()
 
     def _save_stacks(self) -> None:
         heading = f"\n[hpd: stalled: {self._stall}]\n".encode()
@@ -230,16 +282,22 @@ class Supervisor:
             self._end_family()
 
     def _time_out(self) -> None:
-        self.stop("timeout")
+        self._timers.pop(self._look, None)
+        self._look()  # it may have been stopped since the last one
+        if (left := self._deadline - self._clock.now()) > 0:
+            self.set_timer(self._time_out, left)
+        else:
+            self.stop("timeout")
 
     def _end_family(self) -> None:
         family.signal_all(self._signal)
+        family.signal_all(signal.SIGCONT)  # or a stopped one would never hear of it
         # SIGKILL is repeated, since a process may fork between being listed and being killed.
         self.set_timer(self._end_family, GRACE if self._signal == signal.SIGTERM else _TICK)
         self._signal = signal.SIGKILL
 
     def set_timer(self, action: Callable[[], None], delay: float) -> None:
-        self._timers.setdefault(action, time.monotonic() + delay)
+        self._timers.setdefault(action, self._clock.now() + delay)
 
     def _watch(self, fd: int, action: Callable[[], object]) -> None:
         self._poll.register(fd, select.POLLIN)
@@ -282,7 +340,7 @@ class Supervisor:
             os.close(pipe)
             return False
         self._output.take(data, has_metrics=self._pipes[pipe])
-        self._stalls.spoke()
+        self._spoke()
         self._publish_soon()
         self._steering.on_output()
         self._check_receipts()
@@ -303,12 +361,19 @@ class Supervisor:
         """Says whether there may be more to read."""
         try:
             data = peer.recv(_CHUNK)
-            for body in self._peers[peer].feed(data):
-                self._obey(peer, codec.unpack(body))
+            messages = [codec.unpack(body) for body in self._peers[peer].feed(data)]
         except BlockingIOError:
             return False
-        except (OSError, *GARBLED):
-            data = b""  # a garbled peer loses its line, and nothing else
+        except (OSError, ValueError):
+            data, messages = b"", []  # a garbled peer loses its line, and nothing else
+        for message in messages:
+            try:
+                self._obey(peer, message)
+            except (OSError, *GARBLED) as error:
+                # The fault may be ours and the message a result, so it is not dropped in silence.
+                text = f"hpd could not take in a message from a trial ({error!r:.200})."
+                self._journal.take({"type": "note", "topic": "garbled", "text": text})
+                data = data if peer in self._daemons else b""  # it may be waiting for an answer
         if not data:
             self._forget(peer.fileno())
             self._daemons.discard(peer)
@@ -328,17 +393,23 @@ class Supervisor:
             self.stop("request")
         elif kind == "busy":
             self._stalls.worked()
+            if self._background:
+                self._background.worked()
+        elif kind == "disclose":
+            peer.settimeout(10)
+            peer.sendall(self._journal.withheld, socket.MSG_NOSIGNAL)
+            peer.shutdown(socket.SHUT_RDWR)
         elif kind == "grouped":
             self._grouped = True
         elif kind == "unheard":
             self._output.of_other_ranks.add(str(message["name"])[:200])
         elif kind == "exception":
             pid = sockets.peer(peer)[0]
-            self._exceptions[pid] = str(message["text"])[:2000], time.monotonic()
+            self._exceptions[pid] = str(message["text"])[:2000], self._clock.now()
             self._external |= {pid} if message.get("is_external") else set()
         else:
             if peer not in self._daemons:
-                self._stalls.spoke()
+                self._spoke()
             self._steering.obey(peer, message)
             self._check_receipts()
 
@@ -356,4 +427,5 @@ class Supervisor:
         self._is_waiting = self._output.is_hearsay = is_waiting
         self._timers.pop(self._time_out, None)
         if not is_waiting and self._order["timeout"] is not None:
+            self._deadline: float = self._clock.now() + self._order["timeout"]
             self.set_timer(self._time_out, self._order["timeout"])
