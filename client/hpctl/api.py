@@ -39,9 +39,9 @@ def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
 
 
 def study(id_or_name: int | str, /) -> Study:
-    """A name means the newest study that has it."""
+    """A name means the newest study that has it, of the project that you are in if any does."""
     (view,) = ask(GetStudy(str(id_or_name)), Studies).studies
-    return Study(view)
+    return Study(view, found_by=None if str(id_or_name) == str(view.id) else str(id_or_name))
 
 
 def studies() -> list[Study]:

@@ -31,7 +31,8 @@ class StudyFailed(HpdError):
 class Study:
     """Comes from `submit`, `study` or `studies`. Each method asks the daemon afresh."""
 
-    def __init__(self, view: StudyView, notes_shown: int = 0) -> None:
+    def __init__(self, view: StudyView, notes_shown: int = 0, found_by: str | None = None) -> None:
+        self._found_by = found_by
         self._view, self._notes_shown, self._home = view, notes_shown, Home.current().path
 
     @property
@@ -174,8 +175,11 @@ class Study:
         return self._ask(messages.Extend(self._reference(), _whole(trials)))
 
     def remove(self) -> None:
-        """Deletes a study that is over, with its logs and checkpoints."""
-        self._ask(messages.Remove(self._reference()))
+        """Deletes a study that is over, with its logs and checkpoints, once its `on_end` has ended.
+
+        If it was found by a name, that must mean only this study, of the project that you are in.
+        """
+        self._ask(messages.Remove(self._reference(), self._found_by))
 
     def _ask(self, request: messages.Request) -> Status:
         (view,) = ask(request, messages.Studies).studies

@@ -1,5 +1,8 @@
 """Feeds events to the scheduler, commits what it decides, and only then acts on it."""
 
+import asyncio
+import contextlib
+import functools
 import logging
 import os
 import sqlite3
@@ -12,31 +15,36 @@ from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.core import actions
-from hpd.core.events import Decided, Discarded, Event
+from hpd.core.events import Decided, Discarded, Event, Journaled, Lost
 from hpd.core.placement import torch_cap
 from hpd.core.reasons import Closed
 from hpd.core.records import JOB, Running
 from hpd.core.scheduler import step
 from hpd.core.state import State, Study
+from hpd.daemon.budgets import Budgets
 from hpd.daemon.notices import Notices
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
 from hpd.node.interface import Node
+from hpd.protocol.attempts import Checkpoint, Exit
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import AttemptId, Card
+from hpd.protocol.machine import LOCAL, AttemptId, Card
 from hpd.search import pbt
 from hpd.search.service import Samplers, needs_sampler, next_point
 from hpd.store.database import Database, Record
 from hpd.store.disk import Disk
 from hpd.store.folders import Folders
+from hpd.store.relocation import HomeWatch
 from hpd.store.schema import is_damage
 
 log = logging.getLogger(__name__)
 
+_TO_REACH_NODES = 0.5  # seconds
+
 
 class Engine:
-    def __init__(self, db: Database, folders: Folders, disk: Disk, tasks: TaskGroup) -> None:
-        self.db, self.folders, self.disk = db, folders, disk
+    def __init__(self, db: Database, watch: HomeWatch, disk: Disk, tasks: TaskGroup) -> None:
+        self.db, self.home, self.folders, self.disk = db, watch.home, Folders(watch.home), disk
         #: Why writing has failed. From then on the engine only shows what the store holds.
         self.fault: str | None = None
         self.state = State(studies={study.id: study for study in db.live_studies()})
@@ -46,9 +54,13 @@ class Engine:
         self._pending: list[actions.Action | Record] = []
         self._has_pending = anyio.Event()
         self._changed = anyio.Event()
-        self._notices = Notices(self)
+        self._watch, self._has_left = watch, False
+        self._purging = anyio.Lock()
+        self.notices, self.budgets = Notices(self), Budgets(self)
+        #: Attempts that were given the path that the home had before.
+        self._displaced = {x.attempt_id for _, x, _ in self.state.leases() if x and watch.had_moved}
         for study in db.owed_notices():
-            tasks.start_soon(self._notices.give, study)
+            tasks.start_soon(self.notices.give, study)
 
     def attach(self, name: str, node: Node) -> None:
         """Adopts whatever the store says is running there."""
@@ -59,15 +71,25 @@ class Engine:
         running = [t for _, t, _ in self.state.leases(name) if t]
         node.adopt(trial.attempt_id for trial in running)
         for trial in running:
-            if trial.phase != Running():
+            if trial.phase != Running() or trial.attempt_id in self._displaced:
                 node.stop(trial.attempt_id)
             node.ask_to_pause(trial.attempt_id, trial.attempts[-1].pausing is not None)
 
     def post(self, event: Event) -> None:
         """Events that arrive together share one commit."""
+        if isinstance(event, Journaled):
+            event = self._in_this_home(event)
         if not self.fault:
             self._pending += step(self.state, event, time.time())
             self._has_pending.set()
+
+    def _in_this_home(self, event: Journaled) -> Event:
+        attempt, entry = event.attempt, event.entry
+        if isinstance(entry, Checkpoint):
+            return replace(event, entry=self.db.relocation.checkpoint(attempt.study, entry))
+        if isinstance(entry, Exit) and entry.status and attempt in self._displaced:
+            return Lost(attempt, "hpd's home was moved while it ran", blameless=True)
+        return event
 
     def emit(self, event: Event) -> None:
         self.post(event)
@@ -97,6 +119,8 @@ class Engine:
 
     def settle(self) -> None:
         """On return, the store agrees with the state. Whoever answers a client calls this first."""
+        if not self._has_left and not self._watch.is_in_place():
+            self._abandon()
         while self._pending:
             for action in self._pending:  # grows as it is walked
                 if isinstance(action, actions.Suggest) and not needs_sampler(action.study):
@@ -120,6 +144,8 @@ class Engine:
 
     async def run(self) -> None:
         """Returns once a write has failed, and writing works again."""
+        self._tasks.start_soon(self.budgets.run)
+        self._tasks.start_soon(self.purge)
         while not self.fault:
             await self._has_pending.wait()
             self.settle()
@@ -130,6 +156,29 @@ class Engine:
             await anyio.sleep(1)
         self.db.reserve_room()
         log.info("the database can be written again")
+
+    async def purge(self) -> None:
+        """What it leaves undone is taken up after the next removal or start."""
+        async with self._purging:
+            try:
+                with contextlib.closing(self.db.purge()) as pieces:
+                    for _ in pieces:
+                        await anyio.lowlevel.checkpoint()
+            except sqlite3.DatabaseError as error:
+                log.warning("a removed study's rows cannot be deleted yet: %s", error)
+
+    def _abandon(self) -> None:
+        """Another daemon may take the home where it is now, and run these trials again. Nothing
+        is closed, as whatever has the old path is no longer ours."""
+        self._has_left, self._pending = True, []
+        self.fault = f"{self.home.path} has been moved or deleted, so its daemon and trials end"
+        log.error("%s", self.fault)
+        for _, trial, lease in self.state.leases():
+            if trial and lease.node in self.nodes:
+                self.nodes[lease.node].stop(trial.attempt_id)
+        if self.nodes.keys() <= {LOCAL}:
+            os._exit(0)
+        asyncio.get_running_loop().call_later(_TO_REACH_NODES, os._exit, 0)
 
     def _fall_back(self, error: Exception) -> None:
         """The state is ahead of the disk, so it is dropped. Trials run on, and keep journals."""
@@ -190,12 +239,19 @@ class Engine:
             case actions.Release(attempt, lease):
                 self.nodes[lease.node].release(attempt, bool(lease.cards))
             case actions.Notify(study):
-                self._tasks.start_soon(self._notices.give, study)
+                self._tasks.start_soon(self.notices.give, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
                 for each in self.nodes.values():
                     each.forget(study)
                 self._tasks.start_soon(self.samplers.retire, study)
+                self._tasks.start_soon(self.unlink_runs, study)
+
+    async def unlink_runs(self, study: int) -> None:
+        if os.path.exists(folder := self.folders.search(study)):
+            from hpd.trial.search import run_links
+
+            await anyio.to_thread.run_sync(run_links.remove, folder, abandon_on_cancel=True)
 
     async def _discard(self, order: actions.Discard, bin: str) -> None:
         await anyio.to_thread.run_sync(self.folders.empty_bin, bin)
@@ -226,13 +282,14 @@ class Engine:
         cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
         leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
         spec = driver.spec if driver and is_job else study.spec
+        moved = functools.partial(self.db.relocation.text, study.progress.borrowed)
         return Job(
             attempt=attempt,
-            spec=spec,
+            spec=replace(spec, command=moved(spec.command)),
             submitter=submitter,
             runtime=runtime,
             opened=study.progress.opened,
-            params=launch.params,
+            params=moved(launch.params),
             devices=[card.device for _, card in leased],
             caps=[torch_cap(share, card) for share, card in leased],
             simulated=any(card.simulated for _, card in leased),

@@ -16,7 +16,7 @@ from hpd import failpoints
 from hpd.core import admission, events, timing
 from hpd.core.records import JOB, Running
 from hpd.core.state import Study
-from hpd.daemon import curves, views, watching
+from hpd.daemon import borrowing, curves, views, watching
 from hpd.daemon.engine import Engine
 from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh
@@ -80,21 +80,21 @@ class Handlers:
                 async for answer in self._follow(request):
                     yield answer
             case messages.ListTrials():
-                study = find_study(engine, request.study)
+                study = find_study(engine, request)
                 number = 0 if study.progress.driver else JOB
                 while trials := engine.db.trials_from(study.id, number):
                     number = trials[-1].number + 1
                     yield messages.Trials([views.trial_view(engine, study, x) for x in trials])
             case messages.GetSpec():
-                yield messages.Spec(find_study(engine, request.study).spec)
+                yield messages.Spec(find_study(engine, request).spec)
             case messages.ListCurves():
-                study = find_study(engine, request.study)
+                study = find_study(engine, request)
                 for found in curves.pages(engine, study, request.names, request.trials):
                     yield messages.Curves(found)
             case messages.GetBest():
-                yield await self._best(find_study(engine, request.study))
+                yield await self._best(find_study(engine, request))
             case messages.GetWhy():
-                yield messages.Why(views.why_view(engine, find_study(engine, request.study)))
+                yield messages.Why(views.why_view(engine, find_study(engine, request)))
             case messages.GetLog():
                 async for output in serve_log(engine, request):
                     yield output
@@ -108,13 +108,18 @@ class Handlers:
         if receipt := engine.db.receipt(key):
             if receipt.answer:
                 return msgpack.decode(receipt.answer, type=Studies)
-            study = find_study(engine, str(receipt.study))
+            study = find_study(engine, messages.GetStudy(str(receipt.study)))
         elif isinstance(request, messages.Submit):
             return await self._submit(request, key)
         else:
-            study = find_study(engine, request.study)
+            study = find_study(engine, request)
             code = await self._mended_code(study) if isinstance(request, messages.Retry) else None
+            reopens = isinstance(request, messages.Retry | messages.Extend)
+            named = await self._named_by(study) if reopens else set()
+            if isinstance(request, messages.Remove):
+                await self._outwait_on_end(study, request.caller)
             study = refresh(engine, study)
+            engine.budgets.check_present(named, self._removing)
             if study.id in self._removing:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
@@ -125,9 +130,31 @@ class Handlers:
                 event = replace(event, code=code.origin)
                 records.append(NewCode(study.id, code.archive))
             engine.carry_out(event, *records)
+            if reopens:
+                engine.budgets.update()
         if isinstance(request, messages.Cancel):
             await engine.until(lambda: not _is_being_cancelled(study, request.trial))
         return self._show(study)
+
+    async def _named_by(self, study: Study) -> set[str]:
+        engine, borrowed = self._engine, study.progress.borrowed
+        if borrowed is None:
+            return set()
+        spec = replace(study.spec, command=engine.db.relocation.text(borrowed, study.spec.command))
+        return await self._named(spec, engine.db.submitter(study.id)[0])
+
+    async def _named(self, spec: StudySpec, submitter: Submitter) -> set[str]:
+        return await anyio.to_thread.run_sync(
+            borrowing.named, self._home.studies, spec, submitter.cwd, abandon_on_cancel=True
+        )
+
+    async def _outwait_on_end(self, study: Study, caller: str | None) -> None:
+        """It may be copying the study's files. It may also be what removes the study."""
+        engine = self._engine
+        while caller != engine.folders.study(study.id) and not engine.fault:
+            if not (refresh(engine, study).progress.end and engine.notices.is_running(study)):
+                return
+            await anyio.sleep(0.1)
 
     async def _mended_code(self, study: Study) -> Code | None:
         """Only for a study that is over, as the queued trials of any other keep their code."""
@@ -203,12 +230,20 @@ class Handlers:
         spec = admission.accept(engine.state, request.spec, secrets.randbits(32))
         methods.check(spec)
         code = await _freeze(spec, request.submitter)
+        arguments = self._home.studies, spec, request.submitter, code.archive if code else b""
+        borrowed = await anyio.to_thread.run_sync(
+            borrowing.find, *arguments, abandon_on_cancel=True
+        )
+        named = await self._named(spec, request.submitter) if borrowed else set()
         if request.dry_run:
+            engine.budgets.check_present(named, self._removing)
             timed = timing.note(spec)
             return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
         try:
             async with self._installing:
                 self._runtimes.path(self._runtimes.current)
+            engine.settle()
+            engine.budgets.check_present(named, self._removing)
             id = engine.folders.create(engine.db.next_id())
         except OSError as error:
             raise Refusal(
@@ -218,17 +253,23 @@ class Handlers:
         intercepts = request.intercept and not spec.objectives and admission.budget_of(spec) == 1
         records: list[Record] = [NewStudy(id, spec, request.submitter, self._runtimes.current)]
         event = events.Submitted(
-            id, spec, request.notes, intercepts=intercepts, max_size=engine.disk.free() // 2
+            id,
+            spec,
+            request.notes,
+            intercepts=intercepts,
+            max_size=engine.disk.free_for_studies() // 2,
+            borrowed=borrowed,
         )
         if code:
             records.append(NewCode(id, code.archive))
             event = replace(event, notes=request.notes + code.notes, code=code.origin)
         engine.carry_out(event, *records, Receipt(key, id))
+        engine.budgets.admit(engine.state.studies[id])
         log.info("study %d was submitted: %r", id, spec.name)
         return self._show(engine.state.studies[id])
 
     async def _follow(self, request: messages.GetStudy) -> AsyncIterator[Studies]:
-        study, shown = find_study(self._engine, request.study), None
+        study, shown = find_study(self._engine, request), None
         while True:
             changed = self._engine.next_change()
             answer = self._show(refresh(self._engine, study))
@@ -247,7 +288,11 @@ class Handlers:
             )
         if not study.progress.front:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
-        return messages.Best(await views.best_view(self._engine, study, self._home.runtimes))
+        async with self._installing:
+            runtime = f"{self._home.runtimes}/{self._runtimes.current}"
+            with contextlib.suppress(OSError):  # the disk may be full
+                self._runtimes.path(self._runtimes.current)
+        return messages.Best(await views.best_view(self._engine, study, runtime))
 
     async def _drain(self, ends_them: bool) -> AsyncGenerator[messages.Draining, None]:
         engine, told = self._engine, None
@@ -273,15 +318,18 @@ class Handlers:
             raise Refusal(
                 f"{study.spec.name} is not over. Cancel it first: hpctl cancel {study.id}"
             )
+        self._engine.budgets.check_unborrowed(study)
         answer = self._show(study)
         self._removing.add(study.id)
         try:
             # Files first: if that fails half way, the study is still there to be removed again.
             with anyio.CancelScope(shield=True):
+                await self._engine.unlink_runs(study.id)
                 await anyio.to_thread.run_sync(self._engine.folders.remove, study.id)
                 self._engine.settle()
                 failpoints.reach("deleted", study)
                 self._engine.db.remove_study(Receipt(key, study.id, msgpack.encode(answer)))
+                await self._engine.purge()
         except sqlite3.OperationalError as error:
             raise Refusal(
                 f"Its files are gone, but the database cannot be written ({error}). "

@@ -16,7 +16,7 @@ _CHUNK = 2**18
 
 
 async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
-    study = find_study(engine, request.study)
+    study = find_study(engine, request)
     number = request.resume.trial if request.resume else request.trial
     if number is None and study.progress.intercepts:
         number = JOB

@@ -1,17 +1,28 @@
 """Finds the study or trial that a request names."""
 
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+
 from hpd.core.records import JOB, Trial
 from hpd.core.state import Study
 from hpd.daemon.engine import Engine
 from hpd.protocol.errors import Refusal
+from hpd.protocol.messages import AboutStudy, Remove
+
+_MOST_LISTED = 20
 
 
-def find_study(engine: Engine, reference: str) -> Study:
+def find_study(engine: Engine, request: AboutStudy) -> Study:
     engine.settle()
+    reference = request.study
     is_id = reference.isdecimal() and len(reference) < 19
     study = _by_id(engine, int(reference)) if is_id else None
-    if study is None and (id := engine.db.id_named(reference)) is not None:
-        study = _by_id(engine, id)
+    if isinstance(request, Remove) and (name := request.found_by if study else reference):
+        _check_certain(engine, name, request.cwd, study)
+    if study is None and (ids := _nearest(engine, reference, request.cwd, most=1)[1]):
+        study = _by_id(engine, ids[0])
     if study is None:
         from difflib import get_close_matches  # which would slow the daemon's start
 
@@ -19,6 +30,51 @@ def find_study(engine: Engine, reference: str) -> Study:
         hint = f"Did you mean {close[0]!r}?" if close else "`hpctl ls` lists them."
         raise Refusal(f"There is no study {reference!r}. {hint}")
     return study
+
+
+def _nearest(engine: Engine, name: str, cwd: str | None, most: int = -1) -> tuple[bool, list[int]]:
+    """Whether the nearest studies of that name are this project's, and their ids, newest first.
+
+    Nearest are those submitted from `cwd`, then from each folder above it in the same repository,
+    and then from any below it.
+    """
+    above = list(_way_up(cwd)) if cwd else []
+    below, elsewhere = len(above), len(above) + 1
+
+    @functools.cache
+    def distance(folder: str) -> int:
+        folder = os.path.realpath(folder)  # a project may have moved, and left a link
+        if folder in above:
+            return above.index(folder)
+        return below if cwd and folder.startswith(os.path.join(cwd, "")) else elsewhere
+
+    found = defaultdict[int, list[int]](list)
+    for id, folder in engine.db.named(name):
+        found[distance(folder)].append(id)
+        if len(found.get(0, ())) == most:
+            break
+    least = min(found, default=elsewhere)
+    return least < elsewhere, found[least]
+
+
+def _way_up(folder: str) -> Iterator[str]:
+    yield folder
+    if (parent := os.path.dirname(folder)) != folder and not os.path.exists(f"{folder}/.git"):
+        yield from _way_up(parent)
+
+
+def _check_certain(engine: Engine, name: str, cwd: str | None, meant: Study | None) -> None:
+    """What cannot be undone is not done on a guess."""
+    is_ours, ids = _nearest(engine, name, cwd)
+    if not ids or (is_ours and len(ids) == 1 and (meant is None or meant.id == ids[0])):
+        return
+    doubt = "means more than one study" if is_ours else "is no study of this folder's project"
+    everywhere = list(engine.db.named(name))
+    listed = [f"  {id}, submitted from {folder}" for id, folder in everywhere[:_MOST_LISTED]]
+    listed += ["  and more: see `hpctl ls`"] * (len(everywhere) > _MOST_LISTED)
+    raise Refusal(
+        "\n".join([f"{name!r} {doubt}, so nothing was removed. Give one of these ids:", *listed])
+    )
 
 
 def _by_id(engine: Engine, id: int) -> Study | None:

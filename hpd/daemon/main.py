@@ -29,9 +29,9 @@ from hpd.protocol.home import Home, is_locked
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.options import Options
 from hpd.protocol.views import PoolView
+from hpd.store import relocation
 from hpd.store.database import Database
 from hpd.store.disk import Disk
-from hpd.store.folders import Folders
 from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
@@ -59,12 +59,14 @@ def run(
         signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
     )
     places.check_not_a_copy(home)
+    had_moved = relocation.has_moved(home)
     disk = Disk(home, options.min_free_disk)
     if disk.is_full():
         disk.drop_ballast()
     with contextlib.closing(Database(home)) as db:
+        watch = relocation.HomeWatch(home, had_moved)
         try:
-            anyio.run(_Daemon(home, options, db, disk, notifier).run, on_ready)
+            anyio.run(_Daemon(watch, options, db, disk, notifier).run, on_ready)
         except* NoCluster as group:
             cause: BaseException = group
             while isinstance(cause, BaseExceptionGroup):
@@ -93,11 +95,17 @@ def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
 
 class _Daemon:
     def __init__(
-        self, home: Home, options: Options, db: Database, disk: Disk, notifier: Notifier
+        self,
+        watch: relocation.HomeWatch,
+        options: Options,
+        db: Database,
+        disk: Disk,
+        notifier: Notifier,
     ) -> None:
-        self._home, self._options, self._db, self._disk = home, options, db, disk
+        self._home, self._options, self._db, self._disk = watch.home, options, db, disk
+        self._watch = watch
         self._notifier = notifier
-        self._runtimes = Runtimes(home.runtimes)
+        self._runtimes = Runtimes(watch.home.runtimes)
         self._has_served = False
 
     async def run(self, on_ready: Callable[[PoolView], None]) -> None:
@@ -140,13 +148,15 @@ class _Daemon:
         """Returns once a write has failed and writing works again. Whatever was lost with it is
         then recovered as after a restart: from the store and the attempts' journals."""
         async with anyio.create_task_group() as tasks:
-            engine = Engine(self._db, Folders(self._home), self._disk, tasks)
+            engine = Engine(self._db, self._watch, self._disk, tasks)
             handlers = Handlers(engine, self._home, self._options, self._runtimes)
             try:
                 if is_locked(self._home.drain):
                     engine.state.drains += 1
                     tasks.start_soon(self._outlast_drain, engine)
                 await self._attach_nodes(engine, handlers, source, tasks)
+                relocation.record_place(self._home)
+                self._watch.had_moved = False
                 tasks.start_soon(serve, listener, handlers)
                 on_ready(handlers.pool())
                 self._has_served = True

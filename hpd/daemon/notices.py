@@ -1,5 +1,7 @@
 """Runs a study's `on_end` command. A crash may repeat it, but never leaves it out."""
 
+import contextlib
+import fcntl
 import json
 import os
 import subprocess
@@ -19,12 +21,28 @@ class Notices:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
+    def is_running(self, study: Study) -> bool:
+        """Or about to. Its processes hold a lock on its log, and so outlast a daemon."""
+        if not study.spec.on_end:
+            return False
+        try:
+            with open(self._log(study.id), "r+b") as log:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return study.id in self._engine.db.owed_notices()
+
+    def _log(self, id: int) -> str:
+        return f"{self._engine.folders.study(id)}/logs/on-end.log"
+
     async def give(self, id: int) -> None:
         engine = self._engine
         engine.settle()
         if (study := engine.db.study(id)) is None:
             return
-        log = f"{engine.folders.study(id)}/logs/on-end.log"
+        log = self._log(id)
         try:
             process = self._start(study, log) if study.progress.end else None
         except (OSError, ValueError) as error:
@@ -33,15 +51,21 @@ class Notices:
         engine.record(OweNotice(id, False))
         while process and process.poll() is None:  # not awaited, as a cancel would kill it
             await anyio.sleep(0.2)
+        engine.budgets.announced.pop(id, None)
         if process:
             status = process.returncode
             self._note(id, f"on_end exited with status {status}. See {log}" if status else None)
 
     def _start(self, study: Study, log: str) -> "subprocess.Popen[bytes]":
         submitter, _ = self._engine.db.submitter(study.id)
-        own = {os.fsencode(name): os.fsencode(x) for name, x in self._variables(study).items()}
+        variables, root = self._variables(study), f"{self._engine.folders.root}/"
+        own = {os.fsencode(name): os.fsencode(x) for name, x in variables.items()}
+        if (best := variables["HPD_BEST_CHECKPOINT"]).startswith(root):  # the study may be extended
+            self._engine.budgets.announced[study.id] = best.removeprefix(root)
         os.makedirs(os.path.dirname(log), exist_ok=True)
-        with open(log, "ab") as output:
+        with open(log, "a+b") as output:
+            with contextlib.suppress(OSError):
+                fcntl.flock(output, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return subprocess.Popen(
                 study.spec.on_end,
                 cwd=submitter.cwd,
@@ -50,6 +74,7 @@ class Notices:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                pass_fds=[output.fileno()],  # as it may redirect the other two
                 start_new_session=True,
             )
 
@@ -59,6 +84,7 @@ class Notices:
         best = self._engine.db.trial(study.id, front[0].trial) if front else None
         values = best.phase.values if best and isinstance(best.phase, Completed) else []
         return {
+            "HPD_HOME": self._engine.home.path,
             "HPD_STUDY": str(study.id),
             "HPD_STUDY_NAME": study.spec.name,
             "HPD_STUDY_STATE": end.state,

@@ -1,8 +1,6 @@
 """Builds what clients are shown from the scheduler's records."""
 
-import json
 import os
-import shlex
 from itertools import islice
 
 import anyio
@@ -25,10 +23,8 @@ from hpd.core.records import (
 )
 from hpd.core.state import Study
 from hpd.core.verdict import signature
-from hpd.daemon import saved_model, ties
+from hpd.daemon import rerun, saved_model, ties
 from hpd.daemon.engine import Engine
-from hpd.launch.job import routes, sweep_file
-from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
@@ -42,7 +38,6 @@ from hpd.protocol.views import (
     TrialView,
     WhyView,
 )
-from hpd.trial.hooks.receipts import ADAPTED
 
 _MOST_LEADERS = 1000
 
@@ -69,9 +64,10 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         submitted=progress.submitted,
         ended=progress.end.at if progress.end else None,
         checkpoints_size=keeping.used(study),
-        checkpoints_budget=progress.max_size,
+        checkpoints_budget=engine.budgets.promised(study),
         round=progress.round if study.spec.pbt else None,
         priority=study.spec.priority,
+        on_end_running=bool(progress.end) and engine.notices.is_running(study),
         git_commit=progress.code.commit if progress.code else None,
         git_dirty=progress.code.dirty if progress.code else None,
     )
@@ -128,36 +124,14 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     )
 
 
-async def best_view(engine: Engine, study: Study, runtimes: str) -> BestView:
+async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     stored = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
     leaders = list(filter(None, stored))
     front = [trial_view(engine, study, trial) for trial in leaders]
-    submitter, runtime = engine.db.submitter(study.id)
-    best, cwd = front[0], submitter.cwd
-    # The submitter's variables may be secrets, so they are named, never filled in.
-    names = [x.removeprefix(ENVVAR) for x in macros_in(study.spec.command) if x.startswith(ENVVAR)]
-
-    def words(trial_dir: str, mark: str) -> list[str]:
-        return render(
-            study.spec.command,
-            best.params,
-            trial_dir=trial_dir,
-            params_file=engine.folders.params_file(study.id, best.number),
-            env={name: f"{mark}${{{name}}}{mark}" for name in names},
-        )
-
-    # A folder of its own, or running it would overwrite the best checkpoint.
-    folder = f"rerun-{study.id}-{best.number}"
-    again = [_for_shell(word) for word in words(folder, "\0")]
-    params = [f"HPD_PARAMS={shlex.quote(json.dumps(best.params))}"] * bool(best.params)
-    if study.spec.parameters:
-        sweep = sweep_file(engine.folders.params_file(study.id, best.number))
-        params.append(f"WANDB_SWEEP_PARAM_PATH={shlex.quote(sweep)}")
-    if ADAPTED in study.progress.notes:  # the hooks must fit the values to the script again
-        hooks = shlex.quote(os.path.join(runtimes, runtime))
-        params.append(f"HPD_ROUTES={shlex.quote(routes(study.spec))}")
-        params.append(f'PYTHONPATH={hooks}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    setup = f"cd {shlex.quote(cwd)} && mkdir -p {folder} && HPD_TRIAL_DIR={folder}"
+    best, cwd = front[0], engine.db.submitter(study.id)[0].cwd
+    params_file = engine.folders.params_file(study.id, best.number)
+    # A driver's command would run its whole search, and a clone's would start from nothing.
+    may_rerun = not (study.progress.driver or best.parent)
     tied, differing = await ties.find(engine, leaders[0])
     checkpoints = {*study.progress.kept, leaders[0].checkpoint}
     picked = (x.name for x in study.spec.objectives[:1] if saved_model.is_picked(x, leaders[0]))
@@ -166,10 +140,9 @@ async def best_view(engine: Engine, study: Study, runtimes: str) -> BestView:
     )
     return BestView(
         **asdict(best),
-        command=words(best.dir, ""),
+        command=rerun.words(study.spec, leaders[0], best.dir, params_file),
         cwd=cwd,
-        # A driver's command would run its whole search, and a clone's would start from nothing.
-        rerun=None if study.progress.driver or best.parent else " ".join([setup, *params, *again]),
+        rerun=rerun.line(study, leaders[0], cwd, params_file, runtime) if may_rerun else None,
         pareto_front=front,
         tied=tied,
         made_no_difference=differing,
@@ -291,10 +264,3 @@ def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView
         log=engine.folders.log(AttemptId(trial.study, trial.number, attempt.number)),
         code_changed=attempt.changed,
     )
-
-
-def _for_shell(word: str) -> str:
-    """Quotes all but the variables, which stand between NULs."""
-    parts = word.split("\0")
-    quoted = (f'"{x}"' if at % 2 else shlex.quote(x) for at, x in enumerate(parts) if x)
-    return "".join(quoted) or "''"

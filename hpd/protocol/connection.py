@@ -12,7 +12,18 @@ import hpd
 from hpd.protocol import framing
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home
-from hpd.protocol.messages import VERSION, Answer, Change, Done, Envelope, Message, Refused, Request
+from hpd.protocol.messages import (
+    VERSION,
+    AboutStudy,
+    Answer,
+    Change,
+    Done,
+    Envelope,
+    Message,
+    Refused,
+    Remove,
+    Request,
+)
 from hpd.trial import sockets
 
 A = TypeVar("A", bound=Message)
@@ -79,7 +90,7 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
     """One conversation with one daemon."""
     home = Home.current()
     try:
-        body = msgspec.Raw(msgspec.msgpack.encode(request))
+        body = msgspec.Raw(msgspec.msgpack.encode(_located(request)))
         data = framing.encode(Envelope(VERSION, body, key))
     except UnicodeEncodeError as error:
         raise Refusal(f"{error.object!a} is not valid UTF-8. Rename it.") from None
@@ -122,3 +133,15 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
                 raise Refusal(answer.text)
             assert isinstance(answer, kind)
             yield answer
+
+
+def _located(request: Request) -> Request:
+    """Adds where the client is, if that bears on the answer."""
+    if isinstance(request, Remove):
+        request = msgspec.structs.replace(request, caller=os.environ.get("HPD_STUDY_DIR"))
+    if isinstance(request, AboutStudy) and (
+        not request.study.isdecimal() or getattr(request, "found_by", None)
+    ):
+        with contextlib.suppress(OSError, UnicodeError):
+            return msgspec.structs.replace(request, cwd=os.getcwd().encode().decode())
+    return request

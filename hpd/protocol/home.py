@@ -16,6 +16,7 @@ class Home:
         self.log = f"{self.path}/hpd.log"
         self.database = f"{self.path}/hpd.db"
         self.roster = f"{self.path}/nodes.json"
+        self.place = f"{self.path}/last-path"
         self.studies = f"{self.path}/studies"
         own = f"{self.path}/nodes/{node}" if node else self.path
         self.runtimes = f"{own}/runtimes"

@@ -59,8 +59,12 @@ class ListStudies(_Request):
     pass
 
 
-class AboutStudy(_Request):
-    study: str  # an id, or else a name, which means the newest study that has it
+class _FromFolder(_Request, kw_only=True):
+    cwd: str | None = None
+
+
+class AboutStudy(_FromFolder):
+    study: str  # an id, or else a name, which first means a study of the project at `cwd`
 
 
 class LogPlace(Struct, frozen=True):
@@ -128,7 +132,10 @@ class Prioritize(AboutStudy):
 
 
 class Remove(AboutStudy):
-    pass
+    """Answered once the study's `on_end` has ended, unless that is what asks."""
+
+    found_by: str | None = None  # the name from which the client has the id
+    caller: str | None = None  # the client's HPD_STUDY_DIR
 
 
 Change = Submit | Cancel | Retry | Extend | Pause | Resume | Prioritize | Remove

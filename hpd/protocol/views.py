@@ -93,6 +93,7 @@ class StudyView(Struct):
     checkpoints_budget: int | None = None
     round: int | None = None  # how many rounds of PBT have been decided
     priority: int = 0
+    on_end_running: bool = False
 
     @property
     def is_over(self) -> bool:

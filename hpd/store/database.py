@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec import Struct, msgpack
@@ -29,6 +29,7 @@ from hpd.protocol.spec import StudySpec, Submitter
 from hpd.store import schema
 from hpd.store.checking import LateCheck
 from hpd.store.folders import Folders
+from hpd.store.relocation import Relocation
 
 _PAGE = 200
 _MOST_RECEIPTS = 10_000
@@ -43,6 +44,12 @@ _SAVE_TRIAL = (
 )
 _SAVE_RUNG = (
     "INSERT INTO rungs VALUES (?1, ?2, ?3) ON CONFLICT (study, name) DO UPDATE SET costs = ?3"
+)
+_PURGES = (
+    "DELETE FROM reports WHERE (study, trial, attempt, name, number) IN "
+    "(SELECT study, trial, attempt, name, number FROM reports WHERE study = ? LIMIT 5000)",
+    "DELETE FROM trials WHERE rowid IN (SELECT rowid FROM trials WHERE study = ? LIMIT 200)",
+    *(f"DELETE FROM {table} WHERE study = ?" for table in ("rungs", "code", "progress")),
 )
 _trial = msgpack.Decoder(Trial).decode
 _costs = msgpack.Decoder(dict[int, float]).decode
@@ -68,6 +75,12 @@ class Receipt(Struct, frozen=True):
     answer: bytes = b""  # where the study can no longer give one
 
 
+class _Directory(Struct):
+    """Of a Submitter."""
+
+    cwd: str
+
+
 Record = Write | NewStudy | NewCode | Receipt
 
 
@@ -76,6 +89,7 @@ class Database:
         """Raises Refusal, having written nothing, unless it can be trusted."""
         is_late = schema.is_checked_late(home.database)
         self._db = schema.open_database(home.database, self.inspect(home, in_full=not is_late))
+        self.relocation = Relocation(home)
         self._log = f"{home.database}-wal"
         self.reserve_room()
         self._check = LateCheck(home.database) if is_late else None
@@ -85,12 +99,11 @@ class Database:
         """Its version, or 0 if there is none yet. Raises Refusal."""
         path, reader = home.database, cls.__new__(cls)
         version = schema.inspect(path, Folders(home).has_studies(), in_full)
+        reader.relocation = Relocation(home)
         if version:
             with schema.reading(path) as reader._db:
                 try:
-                    # An older version has no table of rungs.
-                    is_current = version == schema.VERSION
-                    for study in reader.live_studies() if is_current else reader._live_studies():
+                    for study in reader.live_studies():
                         reader.submitter(study.id)
                 except (msgspec.DecodeError, ValueError, TypeError) as error:
                     is_newer = "unknown field" in str(error)
@@ -192,16 +205,46 @@ class Database:
         return self._db
 
     def remove_study(self, receipt: Receipt) -> None:
-        with self._writing() as db:
-            db.execute("DELETE FROM studies WHERE id = ?", (receipt.study,))
-            self._keep(receipt)
-        if self._check:
-            self._check.stop()  # a reader would keep the log from being emptied
-        with contextlib.suppress(sqlite3.OperationalError):  # the log has copies of its pages
-            self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
-        self.reserve_room()
-        if self._check:
-            self._check.resume()
+        """It is gone at once, and leaves the bulk of its rows to `purge`."""
+        self._writing().execute("PRAGMA foreign_keys = OFF")
+        try:
+            with self._db as db:
+                db.execute("DELETE FROM studies WHERE id = ?", (receipt.study,))
+                db.execute("DELETE FROM notices WHERE study = ?", (receipt.study,))
+                self._keep(receipt)
+        finally:
+            self._db.execute("PRAGMA foreign_keys = ON")
+
+    def purge(self) -> Generator[None, None, None]:
+        """Deletes what removed studies have left, a piece at a time. Deleted rows are overwritten
+        by way of the log, so on a full disk each piece must fit in the room that the log has."""
+        left = "SELECT study FROM progress WHERE study NOT IN (SELECT id FROM studies)"
+        for (study,) in self._db.execute(left).fetchall():
+            if self._check:
+                self._check.stop()  # a reader would keep the log from being emptied
+            try:
+                for statement in _PURGES:
+                    while self._purge_piece(statement, study):
+                        yield
+                with contextlib.suppress(sqlite3.OperationalError):  # it has copies of the pages
+                    self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self.reserve_room()
+                if self._check:
+                    self._check.resume()
+
+    def _purge_piece(self, statement: str, study: int) -> bool:
+        self._writing().executescript("PRAGMA wal_checkpoint(PASSIVE)")
+        try:
+            with self._db as db:
+                return db.execute(statement, (study,)).rowcount > 0
+        except sqlite3.OperationalError:
+            # One row, such as the code's, may be too large for that. Its pages are then just freed.
+            self._db.execute("PRAGMA secure_delete = FAST")
+            with self._db as db:
+                return db.execute(statement, (study,)).rowcount > 0
+        finally:
+            self._db.execute("PRAGMA secure_delete = ON")
 
     def reserve_room(self) -> None:
         """SQLite writes its log over and over from the start, and stops reading it at zeros. With
@@ -230,17 +273,16 @@ class Database:
     def study(self, id: int) -> Study | None:
         return next(map(self._with_rungs, self._studies("WHERE id = ?", id)), None)
 
-    def id_named(self, name: str) -> int | None:
-        """Of the latest with that name."""
-        (id,) = self._db.execute("SELECT max(id) FROM studies WHERE name = ?", (name,)).fetchone()
-        return None if id is None else int(id)
+    def named(self, name: str) -> Iterator[tuple[int, str]]:
+        """The ids of those with that name, newest first, and where each was submitted from."""
+        query = "SELECT id, submitter FROM studies WHERE name = ? ORDER BY id DESC"
+        with contextlib.closing(self._db.execute(query, (name,))) as rows:
+            for id, submitter in rows:
+                yield id, msgpack.decode(submitter, type=_Directory).cwd
 
     def studies_after(self, id: int) -> list[Study]:
         """One page of them, to be shown: without their rungs."""
         return list(self._studies("WHERE id > ? ORDER BY id LIMIT ?", id, _PAGE))
-
-    def live_studies(self) -> list[Study]:
-        return [self._with_rungs(study) for study in self._live_studies()]
 
     def _with_rungs(self, study: Study) -> Study:
         if study.spec.early_terminate:
@@ -248,8 +290,8 @@ class Database:
             study.rungs = {name: _costs(costs) for name, costs in rows}
         return study
 
-    def _live_studies(self) -> list[Study]:
-        studies = list(self._studies("WHERE live ORDER BY study"))
+    def live_studies(self) -> list[Study]:
+        studies = list(map(self._with_rungs, self._studies("WHERE live ORDER BY study")))
         for study in studies:
             for trial in self.trials_in(study.id, ("waiting", "running", "paused")):
                 study.admit(trial)
@@ -306,11 +348,11 @@ class Database:
 
     def _trials(self, condition: str, *arguments: object) -> list[Trial]:
         query = f"SELECT record FROM trials WHERE study = ? AND {condition}"
-        return [_trial(record) for (record,) in self._db.execute(query, arguments)]
+        rows = self._db.execute(query, arguments)
+        return [self.relocation.trial(_trial(record)) for (record,) in rows]
 
     def _studies(self, clause: str, *arguments: object) -> Iterator[Study]:
         rows = self._db.execute(f"{_STUDIES} {clause}", arguments).fetchall()
-        for id, spec, progress in rows:
-            yield Study(
-                id, msgpack.decode(spec, type=StudySpec), msgpack.decode(progress, type=Progress)
-            )
+        for id, spec, record in rows:
+            progress = self.relocation.progress(id, msgpack.decode(record, type=Progress))
+            yield Study(id, msgpack.decode(spec, type=StudySpec), progress)

@@ -18,6 +18,14 @@ class Disk:
         status = os.statvfs(self._home.path)
         return status.f_bavail * status.f_frsize
 
+    def free_for_studies(self) -> int:
+        """Their folder may lead to another disk."""
+        for path in (self._home.studies, self._home.path):
+            with contextlib.suppress(OSError):
+                status = os.statvfs(path)
+                return status.f_bavail * status.f_frsize
+        return 0
+
     def is_full(self) -> bool:
         return self.free() < _BALLAST
 

@@ -11,10 +11,10 @@ from hpd.protocol.machine import AttemptId
 
 class Folders:
     def __init__(self, home: Home) -> None:
-        self._root = home.studies
+        self.root = home.studies
 
     def study(self, study: int) -> str:
-        return f"{self._root}/{study}"
+        return f"{self.root}/{study}"
 
     def trial(self, study: int, trial: int) -> str:
         return f"{self.study(study)}/job" if trial < 0 else f"{self.study(study)}/trials/{trial}"
@@ -36,7 +36,7 @@ class Folders:
         return bool(self.numbers())
 
     def numbers(self) -> set[int]:
-        names = os.listdir(self._root) if os.path.isdir(self._root) else []
+        names = os.listdir(self.root) if os.path.isdir(self.root) else []
         return {int(name) for name in names if name.isdecimal()}
 
     def create(self, study: int) -> int:
@@ -70,7 +70,7 @@ class Folders:
 
     def set_study_aside(self, study: int) -> str:
         """A node's copy of one."""
-        bin = f"{self._root}/.bin"
+        bin = f"{self.root}/.bin"
         with contextlib.suppress(OSError):
             os.makedirs(bin, exist_ok=True)
             os.rename(self.study(study), f"{bin}/{time.time_ns()}")

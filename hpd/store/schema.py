@@ -1,4 +1,4 @@
-"""Opens the database: checks it without writing, then brings it up to this version."""
+"""Opens the database: checks it without writing, or makes a new one."""
 
 import contextlib
 import os
@@ -6,17 +6,14 @@ import sqlite3
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from msgspec import DecodeError, msgpack
-
-from hpd import failpoints
 from hpd.protocol.errors import Refusal
 
 _APPLICATION_ID = 0x68706400  # "hpd"
 
-#: Each leads to the next version, and a new database goes through them all. Once released, a step
-#: never changes. Blobs are MessagePack, of the Structs named beside them.
-_STEPS = [
-    f"""
+VERSION = 3
+#: Blobs are MessagePack, of the Structs named beside them.
+_TABLES = f"""
+    PRAGMA user_version = {VERSION};
     PRAGMA application_id = {_APPLICATION_ID};
     CREATE TABLE studies (
         id INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused
@@ -26,7 +23,7 @@ _STEPS = [
         submitter BLOB NOT NULL  -- Submitter
     );
     CREATE INDEX studies_by_name ON studies (name);
-    CREATE TABLE progress (
+    CREATE TABLE progress (  -- one without a study marks a removal that is under way
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
         live INTEGER NOT NULL,
         record BLOB NOT NULL  -- Progress
@@ -49,8 +46,6 @@ _STEPS = [
         value REAL,  -- NULL is NaN
         PRIMARY KEY (study, trial, attempt, name, number)
     ) WITHOUT ROWID;
-    """,
-    """
     CREATE TABLE receipts (  -- of the latest requests that changed something
         number INTEGER PRIMARY KEY,
         key BLOB NOT NULL UNIQUE,
@@ -60,8 +55,6 @@ _STEPS = [
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
         archive BLOB NOT NULL
     );
-    """,
-    """
     CREATE TABLE notices (  -- studies that have ended, and whose on_end has yet to be started
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE
     );
@@ -72,9 +65,7 @@ _STEPS = [
         PRIMARY KEY (study, name)
     );
     CREATE INDEX live_studies ON progress (study) WHERE live;
-    """,
-]
-VERSION = len(_STEPS)
+"""
 LOG_SIZE = 8 * 2**20
 #: A larger database would delay the start if it were read in full first.
 _CHECKED_AT_ONCE = 8 * 2**20
@@ -128,8 +119,7 @@ def find_damage(db: sqlite3.Connection) -> str | None:
 
 
 def inspect(path: str, has_studies: bool, in_full: bool) -> int:
-    """Its version, which is 0 for a new one. Raises Refusal. One that is to be migrated is always
-    read in full."""
+    """Its version, which is 0 for a new one. Raises Refusal."""
     if not os.path.exists(path) or not os.path.getsize(path):
         # SQLite would take it for new, and delete the log that may hold all that is left.
         has_log = os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal")
@@ -144,7 +134,12 @@ def inspect(path: str, has_studies: bool, in_full: bool) -> int:
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise newer(path)
-        if (in_full or version < VERSION) and (finding := find_damage(db)):
+        if version < VERSION:
+            raise Refusal(
+                f"{path} is in format {version}, which this hpd cannot read, and has been left as "
+                "it is. Set another HPD_HOME."
+            )
+        if in_full and (finding := find_damage(db)):
             raise damaged(path, finding)
     return version
 
@@ -164,28 +159,12 @@ def open_database(path: str, version: int) -> sqlite3.Connection:
         db.execute("PRAGMA foreign_keys = ON")
         db.execute("PRAGMA secure_delete = ON")  # a removed study's environment may hold tokens
         db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
-        if version < VERSION:
-            steps = "".join(_STEPS[version:])
-            db.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION};")
-            if version < 3:
-                _move_rungs(db, path)
-            failpoints.reach("migrating", db)
-            db.commit()
+        if not version:
+            db.executescript(f"BEGIN; {_TABLES} COMMIT;")
         db.execute("SELECT 1 FROM studies").fetchone()  # which opens the log
     with contextlib.suppress(OSError):
         os.unlink(suspicion(path))
     return db
-
-
-def _move_rungs(db: sqlite3.Connection, path: str) -> None:
-    """They were a part of Progress."""
-    for study, record in db.execute("SELECT study, record FROM progress"):
-        try:
-            rungs = msgpack.decode(record).get("rungs", {})
-        except DecodeError as error:
-            raise damaged(path, error) from None
-        rows = [(study, name, msgpack.encode(costs)) for name, costs in rungs.items()]
-        db.executemany("INSERT INTO rungs VALUES (?, ?, ?)", rows)
 
 
 @contextlib.contextmanager

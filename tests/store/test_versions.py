@@ -1,26 +1,21 @@
 """What each version has stored opens whole, and what cannot be trusted is left alone."""
 
-import contextlib
 import json
 import os
-import shutil
 import sqlite3
+from pathlib import Path
 
 import pytest
 from msgspec import msgpack
 
-from hpd.core.actions import SaveStudy
-from hpd.protocol.home import Home
-from hpd.store.database import Database
 from hpd.store.schema import VERSION
-from tests.store.make_fixture import HOMES, SCRIPT, shown
+from tests.store.make_fixture import GATES, HOMES, SCRIPT, shown
 from tests.support.bench import is_alive, until
 
 
-def restore(bench, version):
+def restore(bench, archive=HOMES / f"v{VERSION}.tar.xz"):
     """The study's directory was a scratch folder, for which the bench's stands in."""
-    bench.home.mkdir(mode=0o700)
-    shutil.copy(HOMES / f"v{version}.db", bench.home / "hpd.db")
+    bench.run("tar", "-xf", archive, "-C", bench.home.parent)
     db = sqlite3.connect(bench.home / "hpd.db")
     with db:
         for id, blob in db.execute("SELECT id, submitter FROM studies").fetchall():
@@ -39,32 +34,35 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, version):
-    then = json.loads((HOMES / f"v{version}.json").read_text())
-    restore(bench, version)
-    reports = bench.query(
-        "SELECT * FROM reports WHERE (study, trial) != (3, 2)"
-    )  # that one runs again
+@pytest.mark.parametrize("archive", sorted(HOMES.glob("*.tar.xz")), ids=lambda x: x.name)
+def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
+    then = json.loads((HOMES / archive.name.replace("tar.xz", "json")).read_text())
+    restore(bench, archive)
+    reports = bench.query("SELECT * FROM reports")
     bench.write("train.py", SCRIPT)
-    bench.touch("never")
+    for gate in GATES:
+        bench.touch(gate)
     bench.start("--simulate-gpus=2x8GiB")
-    assert bench.json("wait", "unfinished")["counts"] == {"completed": 5}
+    assert bench.json("wait", "unfinished")["counts"].keys() <= {"completed", "pruned"}
     now = shown(bench)
-    assert holds(now[:2], then[:2])
-    assert holds(now[2]["trials"][:2], then[2]["trials"][:2])
-    assert now[2]["trials"][2]["params"] == then[2]["trials"][2]["params"]
-    assert len({trial["params"]["x"] for trial in now[2]["trials"]}) == 5
+    assert holds(now[:3], then[:3])
     assert set(reports) < set(bench.query("SELECT * FROM reports"))
-    assert bench.query("PRAGMA user_version") == [(VERSION,)]
+    assert bench.ctl("logs", 3).stdout == "a job\n"
+    best = bench.json("best", 1)
+    assert Path(best["checkpoint"], "weights").read_text() == f"{best['params']['x']} 2"
 
+    trials = now[3]["trials"]
+    assert [x["params"] for x in trials[:4]] == [x["params"] for x in then[3]["trials"]]
+    assert [x["value"] for x in trials[:2]] == [x["value"] for x in then[3]["trials"][:2]]
+    assert len({trial["params"]["x"] for trial in trials}) == 6
+    # One had finished, and one had saved, by their journals alone.
+    assert [len(trial["attempts"]) for trial in trials] == [1, 1, 1, 2, 1, 1]
+    assert [x["metrics"]["loss"] for x in trials] == [x["params"]["x"] / 3 for x in trials]
+    assert bench.ctl("logs", 4, 3).stdout == f"from {trials[3]['params']['x']} 1\n"
+    assert len(list(bench.home.glob("studies/4/**/weights"))) == 3
 
-def test_a_migration_that_is_cut_short_leaves_the_old_version(bench):
-    restore(bench, 1)
-    bench.run("hpd", "start", status=2, env={"HPD_FAIL_AT": "migrating Connection"})
-    assert bench.query("PRAGMA user_version") == [(1,)]
-    bench.start()
-    assert len(bench.json("ls")) == 3
+    bench.ctl("extend", 1, "--trials=2")
+    assert sum(bench.json("wait", 1)["counts"].values()) == 14
 
 
 def run(path, *statement):
@@ -89,6 +87,7 @@ def add_a_field(path):
     ("harm", "complaint"),
     [
         (lambda path: run(path, "PRAGMA user_version = 99"), "newer hpd"),
+        (lambda path: run(path, "PRAGMA user_version = 2"), "format 2"),
         (add_a_field, "newer hpd"),
         (lambda path: run(path, "PRAGMA application_id = 7"), "another program"),
         (lambda path: path.write_bytes(b"not a database" * 100), "damaged"),
@@ -100,8 +99,7 @@ def add_a_field(path):
     ],
 )
 def test_a_database_that_cannot_be_trusted_is_refused_untouched(bench, harm, complaint):
-    restore(bench, 1)
-    (bench.home / "studies/1").mkdir(parents=True)
+    restore(bench)
     database = bench.home / "hpd.db"
     harm(database)
     before = database.read_bytes()
@@ -150,24 +148,3 @@ def test_damage_in_a_large_database_is_found_after_the_start_and_then_refused(hp
     (hpd.home / "hpd.log").unlink()  # with the traceback of the refused write
     hpd.start()
     assert not (hpd.home / "hpd.db-suspect").exists()
-
-
-def test_rungs_are_carried_over_from_an_older_version(bench):
-    restore(bench, 2)
-    path, rungs = bench.home / "hpd.db", {"0 1": {7: 0.5, 2: 0.25}}
-    [(spec, progress)] = bench.query(
-        "SELECT spec, record FROM studies JOIN progress ON id = study WHERE id = 1"
-    )
-    rule = {"early_terminate": {"type": "asha", "min_iter": 1, "rungs": [1]}}
-    run(
-        path,
-        "UPDATE studies SET spec = ? WHERE id = 1",
-        (msgpack.encode(msgpack.decode(spec) | rule),),
-    )
-    progress = msgpack.encode(msgpack.decode(progress) | {"rungs": rungs})
-    run(path, "UPDATE progress SET record = ? WHERE study = 1", (progress,))
-    for _ in range(2):
-        with contextlib.closing(Database(Home(str(bench.home)))) as db:
-            study = db.study(1)
-            assert repr(study.rungs) == repr(rungs)  # in order, since the oldest is dropped first
-            db.commit([SaveStudy(study)])

@@ -1,11 +1,13 @@
 """`hpctl rm`."""
 
+import os
+
 import click
 
 from hpctl import phrases
-from hpctl.output import json_option, print_json, say
+from hpctl.output import json_option, print_json, remark, say
 from hpd.protocol.connection import ask
-from hpd.protocol.messages import Remove, Studies
+from hpd.protocol.messages import GetStudy, Remove, Studies
 
 
 @click.command()
@@ -14,11 +16,19 @@ from hpd.protocol.messages import Remove, Studies
 def rm(study: str, as_json: bool) -> None:
     """Delete a finished study and its files.
 
+    A name must mean one study, of the project that you are in. A running on_end is waited for.
+
     \b
     Examples:
       hpctl rm spam
-      hpctl rm 4    # by id, to reach an older study of that name
+      hpctl rm 4    # by id, from anywhere
     """
+    (view,) = ask(GetStudy(study), Studies).studies
+    if view.on_end_running and os.environ.get("HPD_STUDY_DIR") != view.dir:
+        remark(
+            f"Waiting for the on_end of {phrases.title(view)}, and all that it has started. "
+            f"Ctrl-C calls it off. See: fuser -v {view.dir}/logs/on-end.log"
+        )
     (view,) = ask(Remove(study), Studies).studies
     if as_json:
         print_json(view)

@@ -1,12 +1,14 @@
 """What a command's arguments complete to. It goes by their names, so new commands need nothing."""
 
+from collections import Counter
+
 import click
 from click.shell_completion import CompletionItem
 
 from hpctl import phrases
-from hpd.protocol.connection import answers
+from hpd.protocol.connection import answers, ask
 from hpd.protocol.errors import HpdError
-from hpd.protocol.messages import ListStudies, ListTrials, Studies, Trials
+from hpd.protocol.messages import GetStudy, ListStudies, ListTrials, Studies, Trials
 
 _FILES = ("files", "script", "output")
 
@@ -39,13 +41,15 @@ def _studies(typed: str) -> dict[str, str]:
     """The newest first. One that its name would not reach is offered by its id."""
     studies = [study for page in answers(ListStudies(), Studies) for study in page.studies]
     ids = {str(study.id) for study in studies}
+    counts = Counter(study.name for study in studies)
     found: dict[str, str] = {}
     for study in reversed(studies):
         name = study.name
         about = f"{phrases.title(study)}, {study.state}"
         is_usable = name.isprintable() and not name.startswith("-") and name not in ids
-        if is_usable:
-            found.setdefault(name, about)
+        if is_usable and name.startswith(typed) and name not in found:
+            meant = ask(GetStudy(name), Studies, 0).studies[0] if counts[name] > 1 else study
+            found[name] = f"{phrases.title(meant)}, {meant.state}"
         if typed.isdigit() or not is_usable:
             found[str(study.id)] = about
     return found

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpd.trial import channel
-from hpd.trial.search import plain
+from hpd.trial import channel, search
+from hpd.trial.search import plain, run_links
 from hpd.trial.search.driver import TrialStopped
 from hpd.trial.search.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.search.ray_schedulers import draw as draw_first
@@ -156,6 +156,8 @@ class RaySearch:
     def resume(self, start: Any, saved: dict[int, Any]) -> None:
         for index, entry in saved.items():
             value, origin, self._runs[index] = plain.decode(entry)
+            if path := self._runs[index]["path"]:
+                self._runs[index]["path"] = run_links.in_this_home(search.folder, path)
             self._values.update({} if value is None else {index: value})
             self.learn(index, *origin)
 

@@ -6,8 +6,9 @@
 | `opened-KEY` | a study, as the script found it on opening it |
 | `log-N` | search N as it goes: its start, then each trial's changes |
 | `done-N` | how search N came out |
+| `links` | the links to its trials' folders that it has made |
 
-The last three are each a series of frames. Fields may be added, but never changed.
+The last four are each a series of frames. Fields may be added, but never changed.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ def has(name: str) -> bool:
     return os.path.exists(f"{search.folder}/{name}")
 
 
-def read(name: str) -> list[Any]:
+def read(name: str, folder: str = "") -> list[Any]:
     """Up to where a power cut may have torn it."""
-    with open(f"{search.folder}/{name}", "rb") as file:
+    with open(f"{folder or search.folder}/{name}", "rb") as file:
         data = file.read()
     entries, at = [], 0
     with contextlib.suppress(ValueError, struct.error):

@@ -13,9 +13,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from hpd.trial import channel
+from hpd.trial import channel, search
 from hpd.trial.hooks import resuming, trainer_arguments
-from hpd.trial.search import calls, driver, optuna_search, optuna_studies, plain
+from hpd.trial.search import calls, driver, optuna_search, optuna_studies, plain, run_links
 from hpd.trial.search.optuna_driver import numbered
 from hpd.trial.search.optuna_trial import remote_trial
 from hpd.trial.search.ray_space import RaySearch
@@ -34,6 +34,7 @@ def search_with(
 ) -> Any:
     meaning = calls.meaning(_obstacle(backend, trainer))
     if meaning == "in place":
+        run_links.finish()  # it would write through those of an earlier search
         return original(trainer, n_trials, direction, **options)
     ray = None
     if backend == "ray":
@@ -43,13 +44,18 @@ def search_with(
     names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
     if meaning == "trial":
         _run_trial(trainer, ray, names, direction, options)
+    number = calls.count
     if meaning == "replay":
-        return calls.replay(None, lambda saved: _load_best(saved, ray))
+        found = calls.replay(None, lambda saved: _load_best(saved, ray))
+        if search.role == "job" and not search.rank():
+            run_links.show(number, _ids(found))
+        return found
     with _model_set_aside(trainer):
         if meaning == "follow":
             driver.give_back_memory()
             return calls.replay(None, lambda saved: _load_best(saved, ray))
         best: list[Any] = []
+        run_links.show(number, [])
         with calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
             if ray:
                 ray.on_folder = lambda arguments: _link(trainer, *arguments)
@@ -58,6 +64,7 @@ def search_with(
             else:
                 with _as_the_trainers_study(trainer, names):
                     best.append(original(trainer, n_trials, direction, **options))
+            run_links.show(number, _ids(best[0]))
         return best[0]
 
 
@@ -128,14 +135,15 @@ def _run_trial(
         _make_way_for(params, trainer.args)
         _watch_arguments(trainer, params, ray.searched() if ray else _drawn(params, trial))
         trainer.hp_space = lambda _: params
-        name = f"run-{run.index if ray else trial.number}"
+        id = str(run.index if ray else trial.number)
+        name = f"run-{id}"
         if trainer.hp_name is not None:
             name = trainer.hp_name(trial)
         folder = os.path.join(os.path.abspath(trainer.args.output_dir), name)
         os.makedirs(folder, exist_ok=True)
         trainer._get_output_dir = lambda trial=None: folder
         if run.is_spokesman:
-            run.call("folder", name, folder)
+            run.call("folder", name, folder, id)
         trainer.objective = None
         trainer.train(resume_from_checkpoint=None, trial=trial)
         if ray:
@@ -228,20 +236,13 @@ def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) 
     trainer_arguments.drawn, trainer_arguments.is_only_training = drawn, True
 
 
-def _link(trainer: Any, name: str, folder: str) -> None:
+def _link(trainer: Any, name: str, folder: str, id: str) -> None:
     """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
-    link = os.path.join(trainer.args.output_dir, name)
-    try:
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        if os.path.islink(link):
-            os.unlink(link)
-        os.symlink(folder, link)
-    except OSError as error:
-        text = (
-            f"{link} is not this search's ({error.strerror}), and has been left as it is. "
-            "The trials' checkpoints are in their own folders: see `hpctl best`."
-        )
-        channel.send("note", topic="run folder", text=text)
+    run_links.add(calls.count, id, os.path.join(trainer.args.output_dir, name), folder)
+
+
+def _ids(best: Any) -> list[str]:
+    return [str(run.run_id) for run in (best if isinstance(best, list) else [best]) if run]
 
 
 def _best_run(*fields: Any) -> Any:

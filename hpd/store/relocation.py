@@ -1,0 +1,120 @@
+"""Lets a home be moved or copied: paths on record are made to lead into the home as it is now."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpd.core.records import Borrowed, Progress, Trial
+from hpd.protocol.attempts import Checkpoint
+from hpd.protocol.errors import Refusal
+from hpd.protocol.home import Home
+from hpd.trial import durable
+
+_LOOKS = 30
+
+
+class Relocation:
+    """A path in a trial's folder is known by its shape, wherever the home was at the time."""
+
+    def __init__(self, home: Home) -> None:
+        self._root = home.studies
+
+    def path(self, study: int, path: str) -> str:
+        if path.startswith(f"{self._root}/"):
+            return path
+        found = re.search(rf"/studies(/{study}/(trials/\d+|job)/.*)", path, re.DOTALL)
+        return self._root + found[1] if found else path
+
+    def trial(self, trial: Trial) -> Trial:
+        trial.checkpoint = trial.checkpoint and self.path(trial.study, trial.checkpoint)
+        trial.needed = trial.needed and self.path(trial.study, trial.needed)
+        if trial.resume:
+            trial.resume = replace(trial.resume, path=self.path(trial.study, trial.resume.path))
+        if trial.saved:
+            trial.saved.path = self.path(trial.study, trial.saved.path)
+        return trial
+
+    def progress(self, study: int, progress: Progress) -> Progress:
+        progress.kept = {self.path(study, path): x for path, x in progress.kept.items()}
+        progress.doomed = [self.path(study, path) for path in progress.doomed]
+        for kept in progress.kept.values():
+            kept.twin = kept.twin and self.path(study, kept.twin)
+        return progress
+
+    def checkpoint(self, study: int, entry: Checkpoint) -> Checkpoint:
+        twin, needed = (x and self.path(study, x) for x in (entry.twin, entry.needed))
+        return replace(entry, path=self.path(study, entry.path), twin=twin, needed=needed)
+
+    def text(self, borrowed: Borrowed | None, value: Any) -> Any:
+        """For a command or parameters that name the files of other studies."""
+        if borrowed is None or borrowed.root == self._root:
+            return value
+        if isinstance(value, dict):
+            return {name: self.text(borrowed, x) for name, x in value.items()}
+        if isinstance(value, list):
+            return [self.text(borrowed, x) for x in value]
+        is_text = isinstance(value, str)
+        return value.replace(f"{borrowed.root}/", f"{self._root}/") if is_text else value
+
+
+class HomeWatch:
+    """Knows whether the home had moved before this daemon took it, and whether it has since."""
+
+    def __init__(self, home: Home, had_moved: bool) -> None:
+        self.home, self.had_moved = home, had_moved
+        self._database = os.stat(home.database)
+
+    def is_in_place(self) -> bool:
+        """If not, it first blocks for a moment, in which a link may be put there."""
+        for _ in range(_LOOKS):
+            try:
+                if os.path.samestat(os.stat(self.home.database), self._database):
+                    return True
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except OSError:  # which is no evidence
+                return True
+            time.sleep(0.01)
+        return False
+
+
+def has_moved(home: Home) -> bool:
+    """Whether the path that the last daemon gave its trials now leads elsewhere, or nowhere.
+
+    Raises Refusal if this is a copy whose `studies` is still the original's folder.
+    """
+    before = _last_place(home)
+    if not before or _is_same(before, home.path):
+        return False
+    original = Home(before)
+    if os.path.exists(original.database) and _is_same(original.studies, home.studies):
+        raise Refusal(
+            f"{home.path} is a copy of {before}, but its studies leads to the very same folder. "
+            "Copy that folder too, and put it or a link to it in that place."
+        )
+    return True
+
+
+def record_place(home: Home) -> None:
+    with contextlib.suppress(OSError):  # the disk may be full
+        if _last_place(home) != home.path:
+            with open(f"{home.place}.new", "wb") as file:
+                file.write(os.fsencode(home.path))
+            durable.sync(f"{home.place}.new")
+            os.replace(f"{home.place}.new", home.place)
+
+
+def _last_place(home: Home) -> str | None:
+    with contextlib.suppress(OSError), open(home.place, "rb") as file:
+        return os.fsdecode(file.read())
+    return None
+
+
+def _is_same(one: str, other: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samefile(one, other)
+    return False
