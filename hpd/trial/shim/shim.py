@@ -97,6 +97,7 @@ class Shim:
         if self._on_child != signal.SIG_DFL:
             signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        order["overlay"][b"HPD_GPUS"] = order["overlay"].get(b"CUDA_VISIBLE_DEVICES", b"")
         if group:
             rank = len(ranks) if order["ranks"] > 1 else None
             pipes = [group.enter(rank)]
