@@ -27,7 +27,7 @@ from hpd.core.actions import (
     SaveTrial,
     Tell,
 )
-from hpd.core.events import CodeChanged, InputsChanged, Journaled, Lost
+from hpd.core.events import InputsChanged, Journaled, Lost
 from hpd.core.notes import add_note
 from hpd.core.records import Completed, Failed, Halt, Outcome, Paused, Phase, Pruned, Running, Trial
 from hpd.core.state import Clearing, State, Study
@@ -129,7 +129,7 @@ def apply_loss(state: State, event: Lost, now: float) -> list[Action]:
     if found is None:
         return []
     study, trial = found
-    trial.attempts[-1].ended = now
+    trial.attempts[-1].ended = max(now, trial.attempts[-1].started or now)
     return _close(state, study, trial, *retries.after_loss(trial, event), now)
 
 
@@ -137,19 +137,6 @@ def apply_refusal(state: State, event: InputsChanged, now: float) -> list[Action
     found = state.running_trial(event.attempt)
     actions = changed_inputs.on_refusal(*found, event.changes) if found else []
     return actions + apply_loss(state, Lost(event.attempt, "", blameless=True), now)
-
-
-def flag_change(state: State, event: CodeChanged) -> list[Action]:
-    found = state.running_trial(event.attempt)
-    if found is None:
-        return []
-    study, trial = found
-    trial.attempts[-1].changed = event.files[:10]
-    text = (
-        f"{event.files[0]} has changed since the study was submitted, and hpd could not freeze it. "
-        f"Trial {trial.shown_number} is the first to run other code; `hpctl trials` marks each."
-    )
-    return [SaveTrial(trial), *add_note(study, Note("changed", text))]
 
 
 def _take_report(study: Study, trial: Trial, report: Report, number: int) -> list[Action]:
@@ -168,6 +155,10 @@ def _take_report(study: Study, trial: Trial, report: Report, number: int) -> lis
 def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float) -> list[Action]:
     attempt = trial.attempts[-1]
     attempt.ended, attempt.status = exit.at, exit.status
+    if attempt.started:  # the clock may have been set since
+        took = max(exit.at - attempt.started, 0) if exit.seconds is None else exit.seconds
+        attempt.started = exit.at - took
+    keeping.take_files(study, trial, exit.files)
     outcome, phase = retries.after_exit(state, study, trial, exit)
     actions: list[Action] = []
     if outcome == "interrupted" and retries.has_run_twice(study, trial, exit):

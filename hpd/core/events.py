@@ -83,11 +83,6 @@ class Noted(Struct, frozen=True):
     note: Note
 
 
-class CodeChanged(Struct, frozen=True):
-    attempt: AttemptId
-    files: list[str]
-
-
 class InputsChanged(Struct, frozen=True):
     """So the attempt was not started."""
 
@@ -139,6 +134,10 @@ class DrainAsked(Struct, frozen=True):
     begins: bool  # else it is called off
 
 
+class ClockSet(Struct, frozen=True):
+    step: float  # seconds by which the wall clock has jumped forward
+
+
 Event = (
     Seen
     | Submitted
@@ -146,13 +145,13 @@ Event = (
     | SamplerFailed
     | Journaled
     | Noted
-    | CodeChanged
     | InputsChanged
     | Lost
     | CancelAsked
     | RetryAsked
     | ExtendAsked
     | DrainAsked
+    | ClockSet
     | PauseAsked
     | ResumeAsked
     | PriorityAsked

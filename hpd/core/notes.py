@@ -3,7 +3,7 @@
 from hpd.core.actions import Action, SaveStudy
 from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note
-from hpd.protocol.machine import Machine
+from hpd.protocol.machine import LOCAL, Machine
 
 _MOST_NOTES = 50
 
@@ -18,7 +18,7 @@ def add_note(study: Study, note: Note) -> list[Action]:
 
 def note_unfitness(state: State, machine: Machine) -> list[Action]:
     actions = []
-    for id in machine.unfit.keys() & state.studies.keys():
+    for id in machine.unfit.keys() & state.studies.keys() if machine.node != LOCAL else ():
         text = f"Node {machine.node} was passed over, as it {machine.unfit[id]}."
         actions += add_note(state.studies[id], Note(f"unfit {machine.node}", text))
     return actions

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hpd.protocol.machine import CardProcess
+from hpd.protocol.machine import LOCAL, CardProcess
 from hpd.protocol.units import counted, format_size
 
 _MOST_NAMED, _MOST_NODES = 6, 4
@@ -155,7 +155,7 @@ class PassedOver(Struct, frozen=True):
     why: str
 
     def __str__(self) -> str:
-        return f"node {self.node} {self.why}"
+        return f"{'this machine' if self.node == LOCAL else f'node {self.node}'} {self.why}"
 
 
 class OnNodes(Struct, frozen=True):

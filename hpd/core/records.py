@@ -64,6 +64,7 @@ class Use(Struct):
     alone: bool = False  # it is uncapped, and no other attempt has joined it
     ran_out: bool = False
     vouched_at: float = 0.0
+    beside: int = 0  # the most that others' processes have held on one of its cards
 
 
 class Divergence(Struct, frozen=True):
@@ -303,6 +304,7 @@ class Footprint(Struct):
     ram: dict[int, Observation] = {}
     growth: float = 1.0  # the most that a GPU peak has risen after it was measured
     busy: float = 0.0
+    cards: list[int] = []  # by index, if its trials take these whatever they are leased
 
 
 class Program(Struct, frozen=True):

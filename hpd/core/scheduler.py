@@ -2,6 +2,7 @@
 
 from hpd.core import (
     attempts,
+    clock_steps,
     crowding,
     drivers,
     events,
@@ -44,13 +45,11 @@ def step(state: State, event: events.Event, now: float) -> list[Action]:
 
 def _concerned(state: State, event: events.Event) -> list[Study]:
     """The studies that the event may have changed."""
-    if isinstance(
-        event, events.Journaled | events.Lost | events.CodeChanged | events.InputsChanged
-    ):
+    if isinstance(event, events.Journaled | events.Lost | events.InputsChanged):
         id = event.attempt.study
     elif isinstance(event, events.Seen):
         return list({x.id: x for x, _, _ in state.leases(event.machine.node)}.values())
-    elif isinstance(event, events.DrainAsked):
+    elif isinstance(event, events.DrainAsked | events.ClockSet):
         return []
     elif isinstance(event, events.Submitted):
         id = event.id
@@ -68,8 +67,6 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             return actions + note_unfitness(state, event.machine)
         case events.Journaled():
             return attempts.apply_entry(state, event, now)
-        case events.CodeChanged():
-            return attempts.flag_change(state, event)
         case events.InputsChanged():
             return attempts.apply_refusal(state, event, now)
         case events.Lost():
@@ -104,6 +101,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             study.progress.doomed = [x for x in study.progress.doomed if x not in event.paths]
             study.discarding -= set(event.paths)
             return [SaveStudy(study)]
+        case events.ClockSet():
+            return clock_steps.follow(state, event.step)
         case events.DrainAsked():
             state.drains += 1 if event.begins else -1
             return []

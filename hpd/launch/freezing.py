@@ -1,14 +1,14 @@
-"""Takes a copy of a study's code, and sees whether what could not be copied has changed.
+"""Takes a copy of a study's code: Python files, shell scripts and small configuration files.
 
-hpd.trial.frozen.snapshot describes the copy. Beside it, `watched` has a fingerprint for each file
-that trials read as it is.
+hpd.trial.frozen.snapshot describes the copy. Beside it, `watched` lists what the command names and
+trials get as it is, for hpd.launch.watched_inputs.
 """
 
-import functools
+import glob
 import hashlib
+import json
 import marshal
 import os
-import stat
 import sys
 import tempfile
 import zlib
@@ -16,21 +16,25 @@ from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 import hpd
-from hpd.launch import gathering, surroundings
-from hpd.launch.gathering import Gathering, read_small
-from hpd.launch.mentions import Mentions
+from hpd.launch import gathering, surroundings, watched_inputs
+from hpd.launch.gathering import CONFIG, Gathering, located
+from hpd.launch.mentions import SCRIPT, Mentions
 from hpd.launch.notebooks import Notebook
+from hpd.launch.shell_scripts import ShellScripts
 from hpd.launch.surroundings import Interpreter
+from hpd.launch.watched_inputs import watched as watched
 from hpd.protocol.code import Code, Origin
 from hpd.protocol.errors import Refusal
+from hpd.protocol.python_command import is_python
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.trial import durable
+from hpd.trial.frozen.ledger import Reader, is_scratch, is_system, may_hold_data, printable
+from hpd.trial.frozen.snapshot import Snapshot
 
-MOST_WATCHED = 100
-#: A larger file is known by its size and time, as it would be read on the event loop.
-_LARGEST_HASHED = 2**18
+_PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py")
 #: The last that needs no care for which objects are shared, and so gives equal data equal bytes.
 _MARSHAL_VERSION = 2
 
@@ -66,21 +70,35 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
 
     found, skimmed = _gather(cwd, named, python, cells)
     if generated := sorted(named.generated & found.files.keys()):
-        found.files = {x: source for x, source in found.files.items() if x not in generated}
         notes.append(f"The command seems to write {_some(generated)}, so that is not frozen.")
-    unhooked = [x for x in found.reached if x in found.files] if named.hides_hook else []
-    watched = list(dict.fromkeys([*named.others, *unhooked, *found.uncopied]))
-    notes += _shortfalls(found, skimmed, bool(unhooked), watched[MOST_WATCHED:])
+    for files in (found.files, found.configs):
+        for path in named.generated:
+            files.pop(path, None)
+    notes += _shortfalls(found, skimmed, named.hides_hook and bool(found.reached))
 
-    parts = _lay_out(found, cells, python)
-    prints = {path: _fingerprint(path) for path in watched[:MOST_WATCHED]}
-    packed = msgpack.encode(parts | {"watched": marshal.dumps(prints, _MARSHAL_VERSION)})
+    shell = _freeze_scripts(named, cwd)
+    watched = marshal.dumps(_to_watch(named, found, shell, cwd), _MARSHAL_VERSION)
+    parts = _lay_out(found, cells, python, shell, cwd) | shell.parts()
+    packed = msgpack.encode(parts | {"watched": watched})
     first = [*cells, *named.scripts]
     is_own = first and surroundings.ancestor_with(os.path.dirname(first[0]), ".git")
     folder = os.path.dirname(first[0]) if is_own else cwd
     commit, dirty = surroundings.git_state(folder, found.reached, named.env)
     origin = Origin(hashlib.sha256(packed).hexdigest()[:16], commit, dirty)
-    return Code(origin, zlib.compress(packed, 1), [_printable(note) for note in notes])
+    return Code(origin, zlib.compress(packed, 1), list(map(printable, notes)))
+
+
+def refreeze(spec: StudySpec, submitter: Submitter, archive: bytes, study: str) -> Code | None:
+    """For a retry of the study in that folder. None if all is as in `archive`. Blocks."""
+    code = freeze(spec, submitter)
+    if code is None or code.archive == archive:
+        return None
+    before, now = _contents(archive), _contents(code.archive)
+    differing = {x for x in before.keys() | now.keys() if before.get(x) != now.get(x)}
+    # Trials leave files that look like configuration. A node that has its own disk tells nothing.
+    used = _recorded(study, "used") if glob.glob(f"{glob.escape(study)}/inputs/*") else before
+    differing = {x for x in differing if x in used or not CONFIG.fullmatch(x)}
+    return replace(code, is_mended=bool(differing - _recorded(study, "written")))
 
 
 def provide(place: str, fetch: Callable[[], bytes]) -> None:
@@ -107,21 +125,84 @@ def unpack(archive: bytes, place: str) -> None:
                 raise
 
 
-def watched(place: str) -> dict[str, str]:
-    with open(f"{place}/watched", "rb") as file:
-        prints: dict[str, str] = marshal.loads(file.read())
-    return prints
+def edited_since(place: str) -> list[str]:
+    """The files of that copy that trials have used, and that now differ from it. Blocks."""
+    try:
+        snapshot = Snapshot(place)
+    except (OSError, EOFError, ValueError):
+        return []
+    study = os.path.dirname(place)
+    files = filter(None, map(snapshot.find, sorted({*snapshot.reached, *_recorded(study, "used")})))
+    edited = {x.path for x in files if not x.cells and not x.is_at(x.path)}
+    edited |= {x for x, content in snapshot.notebooks.items() if _cells_of(x) != content}
+    return list(map(printable, sorted(edited - _recorded(study, "written"))))
 
 
-def changed(place: str, by_time: bool) -> list[str]:
-    """Files that an attempt would now read as they are, and that differ from those at submit.
-    Times say nothing of a copy on another machine."""
-    parts = 2 if by_time else 1
-    return [
-        _printable(path)
-        for path, before in watched(place).items()
-        if _fingerprint(path).split(" ", 1)[:parts] != before.split(" ", 1)[:parts]
-    ]
+def _cells_of(path: str) -> str | None:
+    """A notebook's outputs change whenever it is run."""
+    try:
+        cells = json.loads(Path(path).read_bytes())["cells"]
+        code = [x["source"] for x in cells if x["cell_type"] == "code"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return hashlib.sha256(json.dumps(code).encode()).hexdigest()
+
+
+def _recorded(study: str, name: str) -> set[str]:
+    files = glob.glob(f"{glob.escape(study)}/inputs/*/{name}")
+    return {path for file in files for path in Reader(file).news()}
+
+
+def _contents(archive: bytes) -> dict[str, bytes | str]:
+    """By path, each frozen file, and the entry of each watched one."""
+    parts = msgpack.decode(zlib.decompress(archive))
+    watched = marshal.loads(parts["watched"])
+    return {x: text for x, text in watched.items() if text.startswith("code ")} | {
+        os.path.join(folder, name): parts["sources"][offset : offset + size]
+        for folder, names in marshal.loads(parts["index"])["folders"].items()
+        for name, (offset, size) in names.items()
+    }
+
+
+def _freeze_scripts(named: Mentions, cwd: str) -> ShellScripts:
+    """The project's, and those that the command itself names, wherever they lie."""
+    project = surroundings.ancestor_with(cwd, *_PROJECT_MARKERS) or cwd
+    given = {located(os.path.join(cwd, word)) for word in named.argv}
+    homes = tuple(f"{x}/" for x in (project, *map(os.path.dirname, given & {*named.others})))
+    own = [x for x in named.others if x.startswith(homes) and _is_input(x, cwd, named)]
+    return ShellScripts(named.argv, own)
+
+
+def _is_input(path: str, cwd: str, named: Mentions) -> bool:
+    folder, name = os.path.split(path)
+    return may_hold_data(folder, cwd) and not is_scratch(name) and path not in named.generated
+
+
+def _to_watch(named: Mentions, found: Gathering, shell: ShellScripts, cwd: str) -> dict[str, str]:
+    """What the command names and is not frozen for whoever reads it. Trials record the rest."""
+    runs_python = bool(named.scripts or named.modules or named.notebooks or is_python(named.argv))
+    is_hooked = runs_python and not named.hides_hook
+    kinds = dict.fromkeys(found.uncopied, "needed" if is_hooked else "code")
+    if named.hides_hook:
+        kinds |= {path: "code" for path in found.reached if path in found.files}
+    for path in [*named.others, *named.values, *found.called]:
+        if path in shell.files or not _is_input(path, cwd, named):
+            continue
+        if SCRIPT.fullmatch(path) or (path in found.configs and not is_hooked):
+            kinds[path] = "code"
+        elif path not in found.configs or os.path.basename(path) in shell.handled:
+            kinds[path] = "data"
+    has_script = any(SCRIPT.fullmatch(x) and not x.endswith("sh") for x in named.others)
+    programs = {x: "program" for x in named.pythons if x}
+    if program := named.program:
+        is_frozen = located(program) in (*shell.files, *found.files)
+        if not is_frozen and (is_python([program]) or has_script or not is_system(program)):
+            programs[program] = "program"
+    for path in programs:
+        if named.which(os.path.basename(path)) == path and path not in named.argv:
+            programs[path] = "command"
+        kinds.pop(located(path), None)
+    return {path: watched_inputs.entry(kind, path) for path, kind in (programs | kinds).items()}
 
 
 def _gather(
@@ -144,9 +225,11 @@ def _gather(
         found.add(path, "".join(codes.values()).encode())
     modules = [x if x.endswith(".py") else f"{x}.py" for x in editable]
     found.follow(scripts + modules, named.modules)
+    for path in (*named.others, *named.values):
+        if CONFIG.fullmatch(path) and _is_input(path, cwd, named):
+            found.take_config(path)
 
-    markers = (".git", "pyproject.toml", "setup.py")
-    projects = [surroundings.ancestor_with(folder, *markers) for folder in near]
+    projects = [surroundings.ancestor_with(folder, *_PROJECT_MARKERS) for folder in near]
     packages = [os.path.dirname(x) for x in found.reached if x.endswith("/__init__.py")]
     editable = [os.path.dirname(x) if x.endswith("/__init__.py") else x for x in editable]
     general = {"/", "/home", "/tmp", os.path.realpath(named.env.get("HOME", "/"))}
@@ -162,9 +245,7 @@ def _holds_hpd(folder: str, ours: str) -> bool:
     return is_copy or os.path.realpath(folder) == f"{ours}/client"
 
 
-def _shortfalls(
-    found: Gathering, skimmed: list[str], is_unhooked: bool, unwatched: list[str]
-) -> list[str]:
+def _shortfalls(found: Gathering, skimmed: list[str], is_unhooked: bool) -> list[str]:
     notes = []
     if skimmed:
         notes.append(
@@ -181,12 +262,7 @@ def _shortfalls(
     if is_unhooked:
         notes.append(
             "The code is not frozen for a Python that is started with -I, -E or -S, or with its "
-            "PYTHONPATH replaced. `hpctl trials` marks trials that start after a change."
-        )
-    if unwatched:
-        notes.append(
-            f"Only {MOST_WATCHED} files that can't be frozen are watched, so a change to "
-            f"{_some(unwatched)} would not be noticed."
+            "PYTHONPATH replaced. An edit to the script or its imports pauses the study."
         )
     return notes
 
@@ -195,8 +271,11 @@ def _some(paths: list[str]) -> str:
     return paths[0] + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
 
 
-def _lay_out(found: Gathering, cells: Cells, python: Interpreter) -> dict[str, bytes]:
-    files = found.files | {
+def _lay_out(
+    found: Gathering, cells: Cells, python: Interpreter, shell: ShellScripts, cwd: str
+) -> dict[str, bytes]:
+    files = found.configs | shell.files | found.files
+    files |= {
         path + suffix: code.encode() for path in cells for suffix, code in cells[path].items()
     }
     folders: dict[str, dict[str, tuple[int, int]]] = {}
@@ -222,28 +301,11 @@ def _lay_out(found: Gathering, cells: Cells, python: Interpreter) -> dict[str, b
         "cells": lengths,
         "editable": editable,
         "listed": listed,
+        "cwd": cwd,
+        "roots": [x for x in found.roots if x in folders],
+        "links": found.links,
+        "reached": [*found.reached, *shell.files],
+        "notebooks": {path: _cells_of(path) for path in cells},
+        "handled": sorted(x for x in shell.handled if CONFIG.fullmatch(x)),
     }
     return {"index": marshal.dumps(index, _MARSHAL_VERSION), "sources": bytes(sources)}
-
-
-def _fingerprint(path: str) -> str:
-    """By content where that is cheap, so that saving a file unchanged flags nothing."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return "missing"
-    if stat.S_ISDIR(status.st_mode):
-        return os.path.realpath(path)
-    digest = _digest(path, status.st_ino, status.st_ctime_ns, status.st_size)
-    return digest or f"{status.st_size} {status.st_mtime_ns}"
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest(path: str, *version: int) -> str | None:
-    content = read_small(path, _LARGEST_HASHED)
-    return None if content is None else hashlib.sha256(content).hexdigest()
-
-
-def _printable(text: str) -> str:
-    """A path need not be UTF-8, and a message must be."""
-    return os.fsencode(text).decode(errors="replace")

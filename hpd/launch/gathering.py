@@ -1,5 +1,6 @@
 """Collects the user's Python files, within limits: first those that the command is seen to import,
-then all others nearby, for imports that only running it would show."""
+then all others nearby, for imports that only running it would show, and the configuration files
+among them."""
 
 import contextlib
 import heapq
@@ -10,10 +11,15 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
+from hpd.trial.frozen.ledger import is_scratch, may_hold_data
 from hpd.trial.frozen.snapshot import is_installed
 
 MOST_FILES, MOST_BYTES, MOST_ENTRIES, MOST_SECONDS = 5000, 32 * 2**20, 50_000, 2.0
 LARGEST_FILE = 4 * 2**20
+MOST_CONFIGS, MOST_CONFIG_BYTES, LARGEST_CONFIG = 2000, 4 * 2**20, 2**17
+#: More than this many in one folder are data.
+_MOST_CONFIGS_TOGETHER = 200
+CONFIG = re.compile(r".*\.(ya?ml|toml|json[c5]?|jsonnet|ini|cfg|conf|gin|hocon|properties|args)")
 #: A folder with no Python file among this many entries is taken to hold data.
 _SAMPLE = 1000
 _NOT_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules", "wandb"}
@@ -26,6 +32,8 @@ _IMPORT = re.compile(
 _PATH_LINE = re.compile(rb"(?:sys\.path|addsitedir|run_line_magic\('cd',).*")
 _QUOTED = re.compile(rb"""["']([^"'\n\0]+)["']""")
 _NAMED_FILE = re.compile(rb"""["']([\w./-]+\.py)\b""")
+_NAMED_SHELL_SCRIPT = re.compile(rb"""["'](?:[^"'\n]* )?([\w./-]+\.(?:ba)?sh)["' ]""")
+_RUNS_PROGRAMS = re.compile(rb"subprocess|os\.system|os\.popen|\.system\(")
 _EXTENSION = re.compile(r".*\.(cpython-[\w-]+|abi3)\.so")
 
 
@@ -51,13 +59,19 @@ class Gathering:
         self._cwd = cwd
         self._search = dict.fromkeys(search)
         self._deadline = time.monotonic() + MOST_SECONDS
-        self._bytes = self._entries = 0
+        self._bytes = self._config_bytes = self._entries = 0
         self._tried: set[str] = set()
         self._swept: set[str] = set()
         self.files: dict[str, bytes] = {}
+        self.configs: dict[str, bytes] = {}
+        self.roots: list[str] = []
+        #: Links to folders of code, and where they lead.
+        self.links: dict[str, str] = {}
+        #: Shell scripts that Python code seems to run.
+        self.called: list[str] = []
         #: Those that the command is seen to use, nearest first.
         self.reached: list[str] = []
-        #: Code that can't be copied: extension modules, links to folders, files past the limits.
+        #: Code that can't be copied: extension modules, and files past the limits.
         self.uncopied: list[str] = []
         #: Files and folders that a limit has kept out.
         self.left: list[str] = []
@@ -65,6 +79,13 @@ class Gathering:
     def add(self, path: str, source: bytes) -> None:
         self.files[path] = source
         self._bytes += len(source)
+
+    def take_config(self, path: str) -> None:
+        is_full = len(self.configs) >= MOST_CONFIGS or self._config_bytes >= MOST_CONFIG_BYTES
+        is_wanted = not (is_full or path in self.configs or is_scratch(os.path.basename(path)))
+        if is_wanted and (text := read_small(path, LARGEST_CONFIG)) is not None:
+            self.configs[path] = text
+            self._config_bytes += len(text)
 
     def follow(self, scripts: Iterable[str], modules: Iterable[str]) -> None:
         for path in scripts:
@@ -79,6 +100,7 @@ class Gathering:
     def sweep(self, root: str, deep: bool = True) -> None:
         """Folders that hold code are searched before those that seem not to."""
         queue = [(0, 0, root)]
+        self.roots.append(root)
         while queue:
             barren, depth, path = heapq.heappop(queue)
             folder = os.path.realpath(path)
@@ -93,7 +115,11 @@ class Gathering:
                 continue
             has_code = any(entry.name.endswith(".py") for entry in entries)
             if has_code and folder != path and depth:
-                self.uncopied.append(path)
+                self.links[path] = folder
+            configs = [entry.path for entry in entries if CONFIG.fullmatch(entry.name)]
+            if len(configs) <= _MOST_CONFIGS_TOGETHER and may_hold_data(folder, root):
+                for config in configs:
+                    self.take_config(config)
             for entry in entries:
                 if entry.name.startswith(".") or entry.name in _NOT_CODE:
                     continue
@@ -125,6 +151,9 @@ class Gathering:
         for name in _NAMED_FILE.findall(source):
             for base in (folder, self._cwd):
                 self._reach(os.path.join(base, name.decode()))
+        for name in _NAMED_SHELL_SCRIPT.findall(source) if _RUNS_PROGRAMS.search(source) else ():
+            paths = (os.path.join(base, name.decode()) for base in (folder, self._cwd))
+            self.called += map(located, filter(os.path.isfile, paths))
         for origin, listed in _IMPORT.findall(source):
             parent = origin.decode().lstrip(".")
             dots = len(origin) - len(parent)

@@ -1,26 +1,30 @@
 """Starts, stops and adopts the attempts on this machine."""
 
 import contextlib
+import errno
 import os
 import re
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
-from hpd.core.events import CodeChanged, Lost, Noted
-from hpd.launch import freezing
+from hpd.core.events import Event, InputsChanged, Journaled, Lost, Noted
+from hpd.launch import freezing, shell_scripts
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
+from hpd.launch.readiness import SHORTAGES, Readiness
+from hpd.launch.readiness import Unfit as Unfit
 from hpd.launch.runtime import Runtimes
 from hpd.launch.shims import Observer, Shim, is_woken, remove
 from hpd.launch.template import Template
 from hpd.launch.templates import Templates
+from hpd.launch.watched_inputs import WatchedInputs
 from hpd.protocol import framing
-from hpd.protocol.attempts import News, Note, Order, Ready, Stop, Unsafe, Verdict
+from hpd.protocol.attempts import Exit, News, Note, Order, Ready, Stop, Unsafe, Verdict
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
@@ -31,15 +35,43 @@ _OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause|driver)")
 _STRAY_TIME = 15.0  # for one to end, which is well over a shim's grace
 
 
-class Unfit(Exception):
-    """This machine lacks something that the attempt needs."""
-
-
 class Frozen(NamedTuple):
     """Where a study's frozen code belongs, and how to get it if it is not there yet."""
 
     place: str
     fetch: Callable[[], bytes]
+
+
+class _Witness:
+    """Passes on an attempt's events. A failure that any trial would have met is not its own."""
+
+    def __init__(self, job: Job, observer: Observer, readiness: Readiness) -> None:
+        self._job, self._observer, self._readiness = job, observer, readiness
+        self.on_output, self.provide = observer.on_output, observer.provide
+        self.inputs: WatchedInputs | None = None
+        self.never_began: Lost | None = None
+        self._lack: str | None = None
+
+    async def before_failure(self) -> None:
+        await self._observer.before_failure()
+        try:
+            await self._readiness.check(self._job, self.inputs)
+        except Unfit as why:
+            self._lack = str(why)
+        except OSError:
+            pass  # the next attempt will meet it
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Lost) and event.why == "its shim could not be started":
+            self.never_began = event
+            return
+        if isinstance(event, Journaled) and isinstance(exit := event.entry, Exit):
+            self._readiness.on_start(event.attempt.study)
+            if self._lack:
+                event = Lost(event.attempt, self._lack, blameless=True)
+            elif exit.tail.startswith(b"hpd: cannot enter"):  # and it is back already
+                event = Lost(event.attempt, "its folder was away", blameless=False)
+        self._observer.emit(event)
 
 
 class Launcher:
@@ -49,10 +81,10 @@ class Launcher:
         runtimes: Runtimes,
         tasks: TaskGroup,
         observer: Observer,
-        is_home: bool,
+        node: str,
+        look_again: Callable[[], Awaitable[None]],
     ) -> None:
-        """`is_home`: studies are submitted on this machine."""
-        self._is_home = is_home
+        self.readiness = Readiness(home, node, tasks, look_again)
         self._strays: list[tuple[int, anyio.Event]] = []  # with their studies
         self._home, self._runtimes, self._tasks = home, runtimes, tasks
         self._observer, self._emit = observer, observer.emit
@@ -60,8 +92,9 @@ class Launcher:
         self._shims: dict[AttemptId, Shim] = {}
 
     def start(self, job: Job, code: Frozen | None) -> None:
-        shim = self._shims[job.attempt] = Shim(job.attempt, self._home, self._observer)
-        self._tasks.start_soon(self._run, job, code, shim)
+        witness = _Witness(job, self._observer, self.readiness)
+        shim = self._shims[job.attempt] = Shim(job.attempt, self._home, witness)
+        self._tasks.start_soon(self._run, job, code, shim, witness)
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         """Takes up what an earlier daemon left running, and clears away what it had finished."""
@@ -119,39 +152,65 @@ class Launcher:
     def shim_pids(self) -> dict[int, AttemptId]:
         return {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}
 
-    async def _run(self, job: Job, code: Frozen | None, shim: Shim) -> None:
+    async def _run(self, job: Job, code: Frozen | None, shim: Shim, witness: _Witness) -> None:
         # The template is kept for as long as the attempt runs, since another is likely to follow.
         async with contextlib.AsyncExitStack() as kept:
             try:
-                await self._begin(job, code, shim, kept)
+                changes = []
+                with shim.preparing():
+                    await self.strays_gone(job.attempt.study)
+                    await self._observer.provide(job)
+                    if code:
+                        freezing.provide(code.place, code.fetch)
+                        witness.inputs = self.readiness.inputs(job, code.place)
+                    changes = await self.readiness.check(job, witness.inputs)
+                if changes:
+                    self._emit(InputsChanged(job.attempt, changes))
+                    return
+                if not shim.is_stopping:
+                    await self._begin(job, witness.inputs, shim, kept)
             except Unfit as why:
                 self._emit(Lost(job.attempt, str(why), blameless=True))
                 return
             except (OSError, ValueError) as error:
-                await anyio.sleep(1)  # a lack of descriptors or disk may pass
-                self._emit(Lost(job.attempt, f"it could not be started: {error}", blameless=False))
+                if isinstance(error, OSError) and error.errno in SHORTAGES:
+                    await self._try_later(job, shim, str(error))
+                    return
+                await anyio.sleep(1)
+                why_not = f"it could not be started: {error}"
+                self._emit(Lost(job.attempt, why_not, blameless=False))
                 return
+            if witness.inputs:
+                self.readiness.count_attempt(witness.inputs, 1)
+                kept.callback(self.readiness.count_attempt, witness.inputs, -1)
             await shim.follow()
+        if witness.never_began:
+            await self._try_later(job, shim, witness.never_began.why)
+
+    async def _try_later(self, job: Job, shim: Shim, why: str) -> None:
+        if not shim.is_stopping:
+            await self.readiness.back_off(job.attempt.study, why)
+        self._emit(Lost(job.attempt, why, blameless=True))
 
     async def _begin(
-        self, job: Job, code: Frozen | None, shim: Shim, kept: contextlib.AsyncExitStack
+        self, job: Job, inputs: WatchedInputs | None, shim: Shim, kept: contextlib.AsyncExitStack
     ) -> None:
-        with shim.preparing():
-            await self.strays_gone(job.attempt.study)
-            await self._observer.provide(job)
-        if shim.is_stopping:
-            return
         runtime = self._runtimes.path(job.runtime)
         shared = jobs.shared_variables(job, self._home, runtime)
         group = shim.group if jobs.is_group(job) else None
         own = jobs.own_variables(job, shim.socket, group or "")
-        argv, port_at = with_port_option(jobs.arguments(job, shared | own, runtime))
+        argv = jobs.arguments(job, shared | own, runtime)
+        argv, port_at = with_port_option(
+            shell_scripts.redirect(argv, inputs.scripts if inputs else {})
+        )
         command = parse_python(argv)
         jobs.prepare_folders(job)
-        shared.pop(b"HPD_CODE", None)  # it may have been submitted from inside a trial
-        if code:
-            freezing.provide(code.place, code.fetch)
-            shared[b"HPD_CODE"] = os.fsencode(code.place)
+        for name in (b"HPD_CODE", b"HPD_INPUTS"):
+            shared.pop(name, None)  # it may have been submitted from inside a trial
+        if inputs:  # a template serves one state of them
+            shared[b"HPD_CODE"], shared[b"HPD_INPUTS"] = map(
+                os.fsencode, (inputs.place, inputs.file)
+            )
 
         template: Template | None = None
         answer: Ready | Unsafe
@@ -168,11 +227,9 @@ class Launcher:
             if cold:
                 template, answer = await kept.enter_async_context(self._templates.cold(runtime))
                 if isinstance(answer, Unsafe):
-                    raise OSError(answer.reason)
+                    raise OSError(errno.EAGAIN, answer.reason)
         if template is None or shim.is_stopping:
             return
-        if code and (files := freezing.changed(code.place, by_time=self._is_home)):
-            self._emit(CodeChanged(job.attempt, files))
         env: Env = shared if cold else {}
         order = Order(
             title=str(job.attempt),

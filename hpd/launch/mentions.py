@@ -19,6 +19,7 @@ _PYTHON = re.compile(rb"#!.*\bpython")
 #: What trials are likely to write to. That it changes says nothing about the code.
 _OUTPUT_OPTION = re.compile(r"-o|-+(\w+[-_])*(out|output|outfile|log|logfile|save|results?)\b.*")
 _OUTPUT_FILE = re.compile(r".*\.(log|out|db|sqlite3?|lock)")
+SCRIPT = re.compile(r".*\.(sh|bash|R|r|jl|js|pl|rb|lua)")
 _DATA_OPTION = re.compile(r"data([-_]?set)?([-_]?(dir|path|root|folder))?$|input|corpus")
 _MADE = re.compile(r"cache|out(put)?\b|out(put)?_|save|metadata")
 #: Of the files that a shell script names, only these are taken to be its input.
@@ -32,9 +33,16 @@ _CHOOSES_PYTHON = re.compile(
     r'\b(activate\b|PATH=(?!"?\$\{?PATH)|conda\s|uv\s+run\b|module\s+load\b)'
 )
 _GENERATES = re.compile(
-    r"""(?:>\s*|\btee\s+|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+\.py)["']?\s*(?:$|[;&|<])""",
+    r"""(?:>\s*|\btee\s+(?:-a\s+)?|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+)["']?\s*(?:$|[;&|<)]|\d?>)""",
     re.M,
 )
+
+
+def which(program: str, cwd: str, search: str) -> str | None:
+    folders = [os.path.join(cwd, x) for x in search.split(":")]
+    if "/" in program:
+        program = os.path.join(cwd, program)
+    return shutil.which(program, path=":".join(folders)) if "\0" not in program else None
 
 
 class Mentions:
@@ -44,17 +52,20 @@ class Mentions:
         argv = render(spec.command, {}, trial_dir="/dev/null", params_file="", env=self.env)
         words = without_env(argv)
         settings = argv[1 : len(argv) - len(words)]
+        self.argv = argv
         self.env |= {name: value for name, _, value in (x.partition("=") for x in settings)}
         self.scripts: list[str] = []
         self.notebooks: dict[str, str] = {}  # with the name that the user gave
         self.modules: list[str] = []
         self.folders: list[str] = []
         self.others: list[str] = []
+        #: Other files that are values of a parameter.
+        self.values: list[str] = []
         #: Folders of input.
         self.data: list[str] = []
         #: Interpreters that a shell script or a `#!` line calls for.
         self.pythons: list[str | None] = []
-        #: Python files that a shell script writes.
+        #: Files that a shell script writes.
         self.generated: set[str] = set()
         #: Whether a Python may start without hpd's `sitecustomize`.
         self.hides_hook = False
@@ -93,12 +104,13 @@ class Mentions:
                     self._file(value)
                 elif isinstance(value, str):
                     self._data(parameter.path[-1], value)
+                    option, path = parameter.path[-1].replace("_", "-"), f"{self._cwd}/{value}"
+                    path = value if value.startswith("/") else path
+                    if not _OUTPUT_OPTION.fullmatch(f"--{option}") and os.path.isfile(path):
+                        self.values.append(located(path))
 
     def which(self, program: str) -> str | None:
-        folders = [os.path.join(self._cwd, x) for x in self.env.get("PATH", os.defpath).split(":")]
-        if "/" in program:
-            program = os.path.join(self._cwd, program)
-        return shutil.which(program, path=":".join(folders)) if "\0" not in program else None
+        return which(program, self._cwd, self.env.get("PATH", os.defpath))
 
     def _python_beside(self, program: str | None) -> str | None:
         """A console script's is in its first line. For anything else, the one on PATH."""
@@ -138,7 +150,7 @@ class Mentions:
     def _shell_text(self, text: str, folder: str) -> None:
         text = re.sub(r"(?m)^\s*#.*", "", text)
         self.hides_hook |= bool(_HIDES_HOOK.search(text))
-        words = _WORD.findall(re.sub(r"\$\{?\w+\}?/|\)\"?/", " ", text))[:_MOST_WORDS]
+        words = _WORD.findall(re.sub(r'\$\w+"?/|[})]"?/', " ", text))[:_MOST_WORDS]
         bases = dict.fromkeys([self._cwd, folder])
         chooses_python = _CHOOSES_PYTHON.search(text)
         for before, word in zip(["", *words], words, strict=False):

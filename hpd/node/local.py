@@ -19,7 +19,7 @@ from hpd.launch.launcher import Frozen, Launcher
 from hpd.launch.runtime import Runtimes
 from hpd.protocol.attempts import News
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL, AttemptId, CardProcess, Cards, Machine
+from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
 from hpd.protocol.options import Options
 from hpd.store.disk import Disk
 
@@ -52,7 +52,7 @@ class LocalNode:
         client: Client,
     ) -> None:
         self.emit, self.on_output, self.provide = client.emit, client.on_output, client.provide
-        self._launcher = Launcher(home, runtimes, tasks, self, is_home=name == LOCAL)
+        self._launcher = Launcher(home, runtimes, tasks, self, name, self._look_again)
         self.strays_gone = self._launcher.strays_gone
         self._source, self._share_busy = source, bool(options.share_busy_gpus)
         self._name, self._disk = name, disk
@@ -96,13 +96,16 @@ class LocalNode:
         """It keeps no copies."""
 
     def forget(self, study: int) -> None:
-        """It keeps no copies."""
+        self._launcher.readiness.forget(study)
 
     async def before_failure(self) -> None:
         if self._source.changes or self._disk.shortage():
-            self._hurry.set()
-            with anyio.move_on_after(1):
-                await self._next_look.wait()
+            await self._look_again()
+
+    async def _look_again(self) -> None:
+        self._hurry.set()
+        with anyio.move_on_after(1):
+            await self._next_look.wait()
 
     async def read(self) -> tuple[Cards, float]:
         asked_at = time.time()
@@ -117,7 +120,8 @@ class LocalNode:
         )
         gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
         machine = Machine(self._name, self._cpus, self._memory, gpus, available, self._share_busy)
-        return Seen(replace(machine, disk_fault=self._look_at_disk()), asked_at)
+        holds = dict(self._launcher.readiness.holds)
+        return Seen(replace(machine, disk_fault=self._look_at_disk(), unfit=holds), asked_at)
 
     def _look_at_disk(self) -> str | None:
         before, self._shortage = self._shortage, self._disk.shortage()

@@ -25,10 +25,14 @@ def install() -> None:
     except (OSError, EOFError, ValueError) as error:
         print(f"hpd: the frozen code is lost, so files run as they are: {error}", file=sys.stderr)
         return
-    if current.folders:
-        from hpd.trial.frozen import importing, lines, script
+    from hpd.trial.frozen import importing, inputs
 
-        importing.install(current)
+    if ledger := os.environ.get("HPD_INPUTS"):
+        inputs.install(current, ledger)
+    importing.install(current)
+    if current.folders:
+        from hpd.trial.frozen import lines, script
+
         lines.install(current)
         script.install(current)
 

@@ -8,6 +8,7 @@ import os
 import sys
 from _frozen_importlib import ModuleSpec
 
+from hpd.trial.frozen import inputs
 from hpd.trial.frozen.snapshot import Snapshot
 
 TYPE_CHECKING = False
@@ -33,6 +34,7 @@ def install(snapshot: Snapshot) -> None:
         sys.meta_path.append(_EditableFinder(snapshot))
     _redirect_loader(snapshot)
     _redirect_open_code(snapshot)
+    _record_extensions()
 
 
 def _redirect_loader(snapshot: Snapshot) -> None:
@@ -46,6 +48,7 @@ def _redirect_loader(snapshot: Snapshot) -> None:
 
     def path_stats(self: object, path: str) -> Any:
         file = snapshot.find(path)
+        inputs.importing(path, file)
         if file is None and not snapshot.folder(os.path.dirname(path)):
             return stat(self, path)
         cached = machinery.cache_from_source(path)
@@ -65,6 +68,20 @@ def _redirect_loader(snapshot: Snapshot) -> None:
         write(self, moved.get(path, path), data, **options)
 
     loader.path_stats, loader.get_data, loader.set_data = path_stats, get_data, set_data
+
+
+def _record_extensions() -> None:
+    """By a descriptor, which is off the stack by the time that the module is loaded."""
+    loader: Any = machinery.ExtensionFileLoader
+    create = loader.create_module
+
+    class Recording:
+        def __get__(self, instance: Any, owner: type) -> Any:
+            if instance is not None:
+                inputs.importing(str(instance.path), None)
+            return create.__get__(instance, owner)
+
+    loader.create_module = Recording()
 
 
 def _say_unfrozen(path: str) -> None:

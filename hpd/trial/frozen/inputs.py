@@ -1,12 +1,209 @@
-"""Serves the frozen copies of the files that a trial opens, and records the others that it uses."""
+"""Serves the frozen copies of the files that a trial opens, and records the others that it uses.
+
+Paths are absolute and normalised. `reading` runs at every open of a data set of many small files,
+so after a process's first thousand it only notes names.
+"""
 
 from __future__ import annotations
+
+import atexit
+import os
+import posix  # hpd wraps the functions of `os` in trials
+import stat
+import sys
+import time
+
+from hpd.trial.frozen import ledger
+from hpd.trial.frozen.snapshot import File, Snapshot, is_installed
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
+_BATCH = 64
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_snapshot: Snapshot | None = None
+_ledger = ledger.Ledger("")
+_cwd = _home = ""
+_started = 0  # in ns
+#: For each folder, the names that are frozen in it, and whether its other files count as data.
+_folders: dict[str, tuple[Container[str], bool]] = {}
+_seen: set[str] = set()
+_left = ledger.MOST_DATA  # to be looked at by this process
+_more: list[str] = []
+_more_reader = ledger.Reader("")
+_noted = 0  # in that file
+_written: set[str] = set()
+_used: set[str] = set()
+_used_reader = ledger.Reader("")
+
+
+def install(snapshot: Snapshot, file: str) -> None:
+    global _snapshot, _ledger, _cwd, _home, _started, _more_reader, _used_reader
+    _snapshot, _ledger, _started = snapshot, ledger.Ledger(file), time.time_ns()
+    _more_reader = ledger.Reader(f"{file}.more")
+    _used_reader = ledger.Reader(f"{_ledger.folder}/used")
+    _cwd, _home = snapshot.cwd, file.rsplit("/", 5)[0] + "/"
+    _compare("interpreter", sys.executable)
+    atexit.register(_flush)
 
 
 def reading(path: str) -> str:
     """Gives the path to open in its place."""
+    folder, _, name = path.rpartition("/")
+    frozen, holds_data = _folders.get(folder) or _classify(folder)
+    if name in frozen:
+        return _serve(path)
+    if holds_data and path not in _seen:
+        _seen.add(path)
+        if _left:
+            _look_at_data(path, name)
+        else:
+            _more.append(path)
+            if len(_more) >= _BATCH:
+                _flush()
+    return path
+
+
+def in_place_of(path: str) -> str:
+    """For a path that is not there, the copy of the file or folder that was there at submit."""
+    folder, _, name = path.rpartition("/")
+    if name in (_folders.get(folder) or _classify(folder))[0]:
+        return _serve(path)
+    if _snapshot and path in _snapshot.folders and _ledger.unwritten([path]):
+        return _snapshot.place  # as good a folder as any, for asking what it is
     return path
 
 
 def writing(path: str) -> None:
     """A file that a trial writes is neither frozen nor watched."""
+    if _snapshot is None or path in _written or path.startswith(("/dev/", "/proc/")):
+        return
+    try:
+        if stat.S_ISDIR(posix.lstat(path).st_mode):
+            return  # `makedirs` of the data's own folder writes none of the data
+    except (OSError, ValueError):
+        pass
+    _written.add(path)
+    ledger.append(f"{_ledger.folder}/written", path)
+
+
+def importing(path: str, file: File | None) -> None:
+    """`file` is the module's frozen copy, if it has one."""
+    if _snapshot is None:
+        return
+    if file:
+        _use(file)
+    elif path.startswith("/") and not path.startswith(_home):
+        folder = os.path.dirname(path)
+        if is_installed(path) or (_folders.get(folder) or _classify(folder))[1]:
+            _compare("module", path)
+
+
+def _classify(folder: str) -> tuple[Container[str], bool]:
+    if _snapshot is None:
+        return (), False
+    if len(_folders) > ledger.MOST_MORE:
+        _folders.clear()
+    above, _, name = folder.rpartition("/")
+    if not _left and above in _folders and folder not in _snapshot.folders:
+        # A data set may have a folder for each sample, and resolving links takes long.
+        _folders[folder] = (), _folders[above][1] and not ledger.is_scratch(name)
+    else:
+        is_data = ledger.may_hold_data(folder, _cwd) and not f"{folder}/".startswith(_STANDARD)
+        _folders[folder] = _snapshot.folder(folder or "/") or (), is_data
+        if not _left and above and above not in _folders:
+            _classify(above)
+    return _folders[folder]
+
+
+def _serve(path: str) -> str:
+    file = _snapshot.find(path) if _snapshot else None
+    if file is None or file.cells:
+        return path
+    _use(file)
+    if file.is_at(path) or path in _written:
+        return path
+    _ledger.catch_up()
+    if _is_from_own_command(path):
+        writing(path)
+    if not _ledger.unwritten([path]):
+        return path
+    try:
+        return file.copy()
+    except OSError:
+        _tell_of_change(path)
+        return path
+
+
+def _is_from_own_command(path: str) -> bool:
+    """Whether it has changed since a program of this attempt that is not Python was given it."""
+    status, name = ledger.look_at(path), os.path.basename(path)
+    if status is None or _snapshot is None:
+        return False
+    changed = status.st_ctime_ns
+    if any(name in command and at <= changed for at, command in _snapshot.commands):
+        return True
+    try:
+        began = posix.stat(os.environ.get("HPD_CHANNEL", "")).st_mtime_ns
+    except OSError:
+        return False
+    return name in _snapshot.handled and began <= changed <= _started
+
+
+def _use(file: File) -> None:
+    if file.path not in _used:
+        _used.update(_used_reader.news())
+        if file.path not in _used:
+            ledger.append(_used_reader.file, file.path)
+
+
+def _look_at_data(path: str, name: str) -> None:
+    global _left
+    _left = max(_left - 1, 0)
+    if not (ledger.is_scratch(name) or path in _written):
+        _compare("data", path)
+    if not _left:
+        _flush()
+
+
+def _compare(kind: str, path: str) -> None:
+    status = ledger.look_at(path)
+    if status is None:
+        return
+    if path not in _ledger.entries:
+        _ledger.catch_up()
+    known = _ledger.entries.get(path)
+    if known is None and kind == "data" and _ledger.data >= ledger.MOST_DATA:
+        _more.append(path)
+    elif known is None:
+        _ledger.add(kind, path, status)
+    elif (
+        known[1] != ledger.stamp(status)
+        and known[2] != ledger.fingerprint(path, status.st_size)
+        and _ledger.unwritten([path])
+    ):
+        _tell_of_change(path)
+
+
+def _flush() -> None:
+    global _more, _noted
+    batch, _more = _more, []
+    if (batch or not _left) and _noted < ledger.MOST_MORE:
+        # Reading what others have noted spares later trials from noting anything.
+        news = _more_reader.news()
+        _seen.update(news)
+        _noted += len(news)
+        if batch := list(set(batch).difference(news)):
+            ledger.append(_more_reader.file, *batch)
+    if len(_seen) > 2 * ledger.MOST_MORE:
+        _seen.clear()
+
+
+def _tell_of_change(path: str) -> None:
+    try:
+        from hpd.trial import channel
+
+        channel.send("note", topic="read a changed input", text=ledger.printable(path))
+    except Exception:  # the script may have shadowed what the channel needs
+        pass

@@ -48,12 +48,7 @@ def run_cells(namespace: dict[str, Any]) -> None:
 
 
 def _is_as_frozen(path: str, file: File) -> bool:
-    try:
-        with open(path, "rb") as now:
-            is_same = now.read(file.size + 1) == file.read()
-    except OSError:
-        return False
-    return is_same and folder_of(path) == os.path.dirname(os.path.realpath(path))
+    return file.is_at(path) and folder_of(path) == os.path.dirname(os.path.realpath(path))
 
 
 def _compile(path: str, file: File) -> list[CodeType]:

@@ -8,17 +8,28 @@
                as the notebook with that suffix
     editable   top-level module -> its path without a suffix, for installs that a finder serves
     listed     the entries of `sys.path` that hold frozen code
+    cwd        where the study was submitted
+    roots      the folders that were searched, which may since have been moved and left a link
+    links      a link to a folder of code -> where it led
+    reached    the files that the command is seen to use
+    notebooks  path -> a digest of its code cells
+    handled    the names of the files that a shell script gives to programs other than Python
 
-Trials add `bytecode/`, and `written/` with a mark for each frozen file that an attempt has written.
+Trials add `bytecode/`, `copies/` with the files that they have opened after an edit, and `written/`
+with a mark for each module that an attempt has written.
 """
 
 from __future__ import annotations
 
 import marshal
 import os
+import posix  # hpd wraps the functions of `os` in trials
 import sys
+import time
 
 _WRITES = os.O_WRONLY | os.O_RDWR
+_SIGNS = (b'.py"', b".py'", b"subprocess", b"os.system", b"os.popen")
+_TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
 
 
 def is_installed(path: str) -> bool:
@@ -26,7 +37,8 @@ def is_installed(path: str) -> bool:
 
 
 class File:
-    def __init__(self, snapshot: Snapshot, offset: int, size: int) -> None:
+    def __init__(self, snapshot: Snapshot, path: str, offset: int, size: int) -> None:
+        self.path = path
         self._place, self._offset, self.size = snapshot.place, offset, size
         self.mark = f"{snapshot.place}/written/{snapshot.attempt}-{offset}"
         self.bytecode = f"{snapshot.place}/bytecode/{offset}"
@@ -34,8 +46,33 @@ class File:
         self.cells = snapshot.cells.get(offset, [])
 
     def read(self) -> bytes:
-        with open(f"{self._place}/sources", "rb", buffering=0) as sources:
-            return os.pread(sources.fileno(), self.size, self._offset)
+        return _read(f"{self._place}/sources", self.size, self._offset)
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return _read(path, self.size + 1, 0) == self.read()
+        except OSError:
+            return False
+
+    def copy(self) -> str:
+        """The path of a file of the same name and content."""
+        folder = f"{self._place}/copies/{self._offset}"
+        copy = f"{folder}/{os.path.basename(self.path)}"
+        if not self.is_at(copy):
+            os.makedirs(folder, exist_ok=True)
+            scratch = f"{folder}/.{os.urandom(8).hex()}"
+            with open(scratch, "wb") as file:
+                file.write(self.read())
+            os.replace(scratch, copy)
+        return copy
+
+
+def _read(path: str, size: int, offset: int) -> bytes:
+    fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.pread(fd, size, offset)
+    finally:
+        os.close(fd)
 
 
 class Snapshot:
@@ -48,36 +85,59 @@ class Snapshot:
         self.cells: dict[int, list[tuple[str, int]]] = index["cells"]
         self.editable: dict[str, str] = index["editable"]
         self.listed: list[str] = index["listed"]
+        self.cwd: str = index.get("cwd", "/")
+        self.reached: list[str] = index.get("reached", [])
+        self.notebooks: dict[str, str] = index.get("notebooks", {})
+        self.handled: list[str] = index.get("handled", [])
+        self._roots: list[str] = index.get("roots", [])
+        self._links: dict[str, str] = index.get("links", {})
+        #: Those that this process has run, each with its time in ns.
+        self.commands: list[tuple[int, str]] = []
         self.attempt = ""
         self._real: dict[str, str] = {}
         self._watching = False
 
     def folder(self, path: str) -> dict[str, tuple[int, int]] | None:
         """What is frozen in it. None if nothing is, at any depth."""
-        if is_installed(path + "/"):
-            return None
+        return self.folders.get(self._as_submitted(path))
+
+    def _as_submitted(self, path: str) -> str:
+        if not self.folders or is_installed(path + "/"):
+            return ""
         try:
             path = path if path.startswith("/") else os.path.join(os.getcwd(), path)
             if path not in self._real:
-                self._real[path] = path if path in self.folders else os.path.realpath(path)
+                self._real[path] = path if path in self.folders else self._resolve(path)
         except (OSError, ValueError):
-            return None
-        return self.folders.get(self._real[path])
+            return ""
+        return self._real[path]
+
+    def _resolve(self, path: str) -> str:
+        for link, target in self._links.items():
+            if f"{path}/".startswith(f"{link}/"):
+                path = target + path[len(link) :]
+        real = os.path.realpath(path)
+        for root in self._roots if real not in self.folders else ():
+            now = os.path.realpath(root)
+            if now != root and f"{real}/".startswith(f"{now}/"):
+                return root + real[len(now) :]
+        return real
 
     def find(self, path: object) -> File | None:
         path = os.fspath(path) if isinstance(path, os.PathLike) else path
         if not isinstance(path, str):
             return None
         folder, name = os.path.split(path)
-        span = (self.folder(folder) or {}).get(name)
-        file = File(self, *span) if span else None
+        folder = self._as_submitted(folder)
+        span = self.folders.get(folder, {}).get(name)
+        file = File(self, os.path.join(folder, name), *span) if span else None
         return None if file is None or os.path.exists(file.mark) else file
 
     def will_run(self, source: bytes) -> None:
         """A module that a trial generates may be left from an earlier run, and so be frozen. An
         audit hook tells that write from an edit. As it slows `id()` and the like, it is added only
-        for code that spells out the name of a Python file."""
-        if not self._watching and (b'.py"' in source or b".py'" in source):
+        for code that spells out the name of a Python file, or runs other programs."""
+        if not self._watching and any(x in source for x in _SIGNS):
             self._watching = True
             sys.addaudithook(self._notice_write)
 
@@ -89,6 +149,9 @@ class Snapshot:
         elif event in ("os.rename", "os.link", "os.symlink"):
             path = arguments[1]
         else:
+            if event in ("subprocess.Popen", "os.system"):
+                self.commands.append((time.time_ns() - _TICK, str(arguments[:2])))
+                del self.commands[:-100]
             return
         if str(path).endswith(".py") and (file := self.find(path)):
             os.close(os.open(file.mark, os.O_CREAT | os.O_WRONLY, 0o600))

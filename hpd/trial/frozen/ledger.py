@@ -1,0 +1,186 @@
+"""The record of what a study's trials use and hpd can't freeze. Trials and the daemon add to it.
+
+It lies in `STUDY/inputs/NODE`, in files of entries that each end with a NUL:
+
+    N          `kind stamp fingerprint path`, for the Nth state of the inputs, after a `began` entry
+    N.more     the data files that were read beyond the first `MOST_DATA`
+    N.sampled  the daemon's entries for those
+    written    the paths that trials have written
+    used       the frozen files that they have used
+"""
+
+from __future__ import annotations
+
+import os
+import posix  # hpd wraps the functions of `os` in trials
+import stat
+import sys
+
+MOST_DATA, MOST_MORE = 1000, 100_000
+#: A larger file is known by its size, and by so many pieces of this length.
+LARGEST_READ, _PIECES, _PIECE = 16 * 2**20, 64, 2**14
+_SYSTEM = (
+    *("/bin/", "/dev/", "/etc/", "/lib/", "/lib64/", "/nix/", "/proc/", "/run/", "/sbin/"),
+    *("/snap/", "/sys/", "/usr/", "/var/lib/", "/var/log/", "/var/run/"),
+)
+_CACHES = {"cache", "caches", "cached", "pycache", "torchinductor"}
+_KEPT_BY_LIBRARIES = ("mlruns", "wandb", "site-packages", "dist-packages")
+_NEVER_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3", ".lock", ".pid", ".pyc")
+
+
+def is_system(path: str) -> bool:
+    return path.startswith(_SYSTEM) and not path.startswith("/run/media/")
+
+
+def is_scratch(name: str) -> bool:
+    """Of a file or a folder: hidden, a cache, a log, a database, or a library's own."""
+    if name.startswith(".") or name in _KEPT_BY_LIBRARIES or name.endswith(_NEVER_INPUT):
+        return True
+    return not _CACHES.isdisjoint(name.lower().replace("-", "_").replace(".", "_").split("_"))
+
+
+def may_hold_data(folder: str, cwd: str) -> bool:
+    """The folders that it shares with the working directory say nothing against it."""
+    names, own = folder.split("/"), cwd.rstrip("/").split("/")
+    shared = 0
+    while shared < min(len(names), len(own)) and names[shared] == own[shared]:
+        shared += 1
+    if is_system(folder + "/") and shared < 3:  # a project may lie in /usr/src
+        return False
+    return not any(map(is_scratch, names[shared:]))
+
+
+def printable(text: str) -> str:
+    """A path need not be UTF-8, and a message must be."""
+    return os.fsencode(text).decode(errors="replace")
+
+
+def stamp(status: os.stat_result) -> str:
+    """If this is the same, so is the content."""
+    return f"{status.st_ino}:{status.st_ctime_ns}:{status.st_mtime_ns}:{status.st_size}"
+
+
+def look_at(path: str) -> os.stat_result | None:
+    """None unless it is a regular file."""
+    try:
+        status = posix.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def fingerprint(path: str, size: int) -> str:
+    from zlib import crc32
+
+    try:
+        fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if size <= LARGEST_READ:
+                spans = [(at, min(size - at, 2**20)) for at in range(0, size, 2**20)]
+            else:
+                spans = [((size - _PIECE) * x // (_PIECES - 1), _PIECE) for x in range(_PIECES)]
+            check = 0
+            for at, length in spans:
+                check = crc32(os.pread(fd, length, at), check)
+        finally:
+            os.close(fd)
+    except OSError:
+        return str(size)  # a program may be run, and not read
+    return f"{size}:{check:x}"
+
+
+def append(file: str, *entries: str) -> None:
+    """In one write, as other processes add to it too."""
+    try:
+        fd = posix.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(fd, os.fsencode("\0".join([*entries, ""])))
+        finally:
+            os.close(fd)
+    except OSError:
+        pass  # a full disk must not fail the script's own `open`
+
+
+class Reader:
+    def __init__(self, file: str) -> None:
+        self.file, self._offset = file, 0
+
+    def news(self) -> list[str]:
+        """The entries since the last call."""
+        try:
+            size = posix.stat(self.file).st_size
+            if size <= self._offset:
+                return []
+            fd = posix.open(self.file, os.O_RDONLY)
+            try:
+                data = os.pread(fd, size - self._offset, self._offset)
+            finally:
+                os.close(fd)
+        except OSError:
+            return []
+        whole = data.rfind(b"\0") + 1
+        self._offset += whole
+        return os.fsdecode(data[:whole]).split("\0")[:-1]
+
+
+class Ledger:
+    """One state of the inputs."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.folder = file, os.path.dirname(file)
+        #: By path: kind, stamp and fingerprint.
+        self.entries: dict[str, tuple[str, str, str]] = {}
+        self.data = 0  # how many are of that kind
+        self.began = sys.maxsize  # in ns
+        self.submitted = 0
+        self._reader = Reader(file)
+
+    def catch_up(self) -> list[str]:
+        """Gives the paths that are new."""
+        new = []
+        for line in self._reader.news():
+            fields = line.split(" ", 3)
+            if len(fields) < 4:
+                continue  # cut short by a full disk
+            kind, stamp, content, path = fields
+            if kind == "began" and stamp.isdigit() and content.isdigit():
+                self.began, self.submitted = int(stamp), int(content)
+            elif (known := self.entries.get(path)) is None:
+                self.entries[path] = kind, stamp, content
+                self.data += kind == "data"
+                new.append(path)
+            elif known[2] == content:  # it has only been touched
+                self.entries[path] = known[0], stamp, content
+        return new
+
+    def add(self, kind: str, path: str, status: os.stat_result) -> None:
+        """What is newer than the study's first trial may be a trial's work, done from C."""
+        if status.st_ctime_ns < self.began:
+            append(self.file, f"{kind} {stamp(status)} {fingerprint(path, status.st_size)} {path}")
+
+    def unwritten(self, paths: list[str]) -> list[str]:
+        """Those that no trial has written: of this study, or of any that has run since it came."""
+        studies = os.path.dirname(os.path.dirname(os.path.dirname(self.folder)))
+        real = {path: os.path.realpath(path) for path in paths}
+        names = {name for pair in real.items() for path in pair for name in path.split("/")}
+        written: set[str] = set()
+        for study in _names_in(studies):
+            for node in _names_in(f"{studies}/{study}/inputs"):
+                log = f"{studies}/{study}/inputs/{node}/written"
+                if (status := look_at(log)) and status.st_mtime_ns >= self.submitted:
+                    near = {x for x in Reader(log).news() if x.rpartition("/")[2] in names}
+                    written.update(map(os.path.realpath, near))
+        return [path for path in paths if written.isdisjoint(_ancestry(real[path]))]
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except OSError:
+        return []
+
+
+def _ancestry(path: str) -> list[str]:
+    """A trial may have renamed a whole folder into place."""
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(2, len(names) + 1)]
