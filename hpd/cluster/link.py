@@ -81,11 +81,7 @@ class Link:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._write, outgoing)
                 tasks.start_soon(self._keep_ticking)
-                with contextlib.suppress(*streams.GONE):
-                    try:
-                        await self._read(incoming, tasks)
-                    except DecodeError as error:
-                        log.warning(_OTHER.format(error))
+                await self._read(incoming, tasks)
                 tasks.cancel_scope.cancel()
         finally:
             self._is_broken = True
@@ -95,11 +91,18 @@ class Link:
     async def _read(self, stream: ByteReceiveStream, tasks: TaskGroup) -> None:
         unframer = Unframer()
         while True:
-            with anyio.fail_after(self._patience):
-                data = await stream.receive(2**20)
+            try:
+                with anyio.fail_after(self._patience):
+                    data = await stream.receive(2**20)
+                messages = [_decode(body) for body in unframer.feed(data)]
+            except streams.GONE:
+                return
+            except DecodeError as error:
+                log.warning(_OTHER.format(error))
+                return
             self.heard_at = anyio.current_time()
-            for body in unframer.feed(data):
-                match message := _decode(body):
+            for message in messages:
+                match message:
                     case Tick(now):
                         self.lead = now - time.time()
                     case Ask():

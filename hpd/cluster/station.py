@@ -31,6 +31,7 @@ from hpd.launch import freezing
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen, Unfit
 from hpd.launch.runtime import Runtimes
+from hpd.node.clocks import LOOP_OPTIONS
 from hpd.node.habits import settle_in
 from hpd.node.local import LocalNode
 from hpd.protocol import framing, streams
@@ -259,7 +260,7 @@ def main() -> None:
         file.write("0")
     line = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.exit(anyio.run(_converse, line))
+    sys.exit(anyio.run(_converse, line, backend_options=LOOP_OPTIONS))
 
 
 if __name__ == "__main__":

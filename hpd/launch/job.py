@@ -76,6 +76,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         HPD_TRIAL_DIR=job.trial_dir,
         HPD_RESUME=job.resume or "",
         HPD_FOUNDER=job.founder,
+        HPD_RANDOM_STATE=f"{job.spec.seed}.{job.attempt.study}.{job.founder}",
         HPD_INTERVAL=job.spec.pbt.interval if job.spec.pbt else "",
         HPD_METRIC=job.spec.yardstick.name if job.spec.yardstick else "",
         HPD_JUDGED=int(job.spec.early_terminate is not None),
@@ -143,8 +144,8 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     ours = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
     env[b"PYTHONPATH"] = b":".join([os.fsencode(runtime), *filterfalse(ours.fullmatch, paths)])
-    if job.search and env.get(b"PYTHONHASHSEED", b"random") in (b"", b"random"):
-        # So that a set of strings has the same order in every run of the script.
+    if env.get(b"PYTHONHASHSEED", b"random") in (b"", b"random"):
+        # So that a set of strings has the same order in every attempt.
         env[b"PYTHONHASHSEED"] = str((job.spec.seed or 0) % (2**32 - 1) + 1).encode()
     if job.devices:
         env[b"CUDA_DEVICE_ORDER"] = b"PCI_BUS_ID"  # by default CUDA counts fastest first

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from hpd.trial import channel, durable, leaving, saving
-from hpd.trial.hooks import receipts
+from hpd.trial.hooks import random_state, receipts
 
 _began_at: int | None = None  # the step, once the script has asked what to resume from
 _latest: Path | None = None
@@ -60,6 +60,7 @@ def checkpoint(step: int) -> Iterator[Path]:
     step = _whole(step)
     root = _checkpoints()
     leaving.before_saving()
+    random_state.stop_waiting()
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=root) as scratch:
@@ -72,12 +73,15 @@ def checkpoint(step: int) -> Iterator[Path]:
             if any(folder.iterdir()):
                 raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
             return
+        random_state.save(str(folder))
         durable.sync_tree(str(folder))
-        final = root / f"step-{step}"
+        final = Path(saving.next_place(step))
+        final.parent.mkdir(exist_ok=True)
         if final.exists():
             shutil.move(final, Path(scratch, "old"))
         folder.rename(final)
-        durable.sync(str(root))
+        for parent in {final.parent, root}:
+            durable.sync(str(parent))
     saving.announce(str(final), step, is_ours=True)
     _latest = final
     if _began_at is not None:
@@ -99,6 +103,7 @@ def last_checkpoint() -> Path | None:
         channel.send("stage", name="resumable", waits=True)
         if found and _latest is None:
             _latest = offered
+            random_state.restore_at_loop(str(offered), _began_at)
             if channel.is_spokesman():
                 # It waits, or what it prints next could overtake this, and be replaced by it.
                 channel.send("resumed", step=_began_at, waits=True)

@@ -170,6 +170,28 @@ PROBES = {
         import other, lib
         print(other.WHERE, sys.path)
     """,
+    "relative path entry": """
+        import os, sys, lib
+        sys.path.insert(0, ".")
+        os.chdir("vendored")
+        import other
+        print(other.WHERE)
+    """,
+    "relative path entry that an import has used": """
+        import os, sys
+        sys.path.insert(0, ".")
+        import select, json, lib
+        os.chdir("vendored")
+        import other
+        print(other.WHERE)
+    """,
+    "path entry that is made later": """
+        import os, shutil, sys, lib
+        sys.path.insert(0, os.path.abspath("made"))
+        shutil.copytree("vendored", "made")
+        import other
+        print(other.WHERE, shutil.rmtree("made"))
+    """,
     "seeded by a library": "import lib, seeds, random; print(random.random())",
     "spawned children": """
         import multiprocessing, lib
@@ -352,6 +374,10 @@ def test_slow_imports_before_an_unsafe_one_stay_warm(lab):
         ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "thread"),
         ("log = open('shared.log', 'a')", "keeps .*shared.log open"),
         ("import os; os.getenv('HPD_TRIAL')", "reads HPD_TRIAL"),
+        ("import os; ENV = os.environ.copy()", "a copy of the environment"),
+        ("import tempfile; DIR = tempfile.mkdtemp(dir='.')", "keeps .*tmp.* for itself"),
+        ("import os; os.mkdir(f'scratch-{os.getpid()}')", "keeps scratch-"),
+        ("import tempfile as t; D = t.TemporaryDirectory(); F = [D.name + '/x']", "for itself"),
         ("import sys; print(sys.argv[1:])", "reads the command's arguments"),
         ("import os; os.umask(0o007)", "changes the umask"),
         ("import settings", "settings.py, which is your own code"),
@@ -399,14 +425,15 @@ def test_an_import_that_reads_the_cards_gets_a_template_for_each(bench):
     assert runs == {("completed", "warm", 0), ("completed", "warm", 1)}
 
 
-def test_a_librarys_temporary_folder_outlasts_the_first_trial(lab):
+@pytest.mark.parametrize("command", [["python", "probe.py"], *other_pythons(in_ci=None)])
+def test_each_trial_has_a_librarys_temporary_folder_to_itself(lab, command):
     lab.write(
         "site-packages/scratch.py", "import tempfile; DIR = tempfile.TemporaryDirectory(dir='.')"
     )
-    trials = lab.study(
-        "import os, scratch; os.listdir(scratch.DIR.name)", run_cap=2, max_concurrent=1
-    )
-    assert [trial["state"] for trial in trials] == ["completed"] * 2
+    lab.write("probe.py", "import os, scratch; os.mkdir(scratch.DIR.name + '/mine')")
+    trials = lab.study(command=list(map(str, command)), run_cap=2, max_concurrent=1)
+    assert [(t["state"], t["attempts"][0]["start"]) for t in trials] == [("completed", "warm")] * 2
+    assert not list(lab.work.glob("tmp*"))
 
 
 def test_torch_works_and_leaves_as_in_plain_python(lab):
@@ -432,12 +459,21 @@ def test_torch_works_and_leaves_as_in_plain_python(lab):
 
 
 def test_each_trial_has_fresh_random_state(lab):
-    lab.write("site-packages/own_generator.py", "import random; RNG = random.Random()")
+    library = """
+        import random, numpy, torch
+        RNG, NEW, OLD = random.Random(), numpy.random.default_rng(), numpy.random.RandomState()
+        (CHILD,), FIXED, TORCH = NEW.spawn(1), numpy.random.default_rng(1), torch.Generator()
+        TORCH.seed()
+    """
+    lab.write("site-packages/own_generator.py", library)
     study = lab.submit(
         """
         import json, multiprocessing, random, tempfile, numpy.random, own_generator, torch
         draws = [random.random(), numpy.random.rand(), torch.rand(1).item(), tempfile.mktemp()]
         draws += [own_generator.RNG.random(), multiprocessing.current_process().authkey.hex()]
+        from own_generator import NEW, OLD, CHILD, FIXED, TORCH
+        draws += [x.random() for x in (NEW, OLD, CHILD, *NEW.spawn(1))]
+        draws += [torch.rand(1, generator=TORCH).item(), FIXED.random()]
         print(json.dumps(draws))
         """,
         wait=True,
@@ -445,7 +481,7 @@ def test_each_trial_has_fresh_random_state(lab):
     )
     assert {trial["attempts"][0]["start"] for trial in lab.trials(study)} == {"warm"}
     draws = [json.loads(lab.log(study, number)) for number in range(3)]
-    assert [len(set(column)) for column in zip(*draws, strict=True)] == [3] * 6
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [3] * 11 + [1]
 
 
 def test_seeds_that_a_library_sets_are_kept(lab):

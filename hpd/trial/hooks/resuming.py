@@ -17,6 +17,7 @@ from typing import Any
 
 from hpd.trial import channel, durable, leaving, saving, search
 from hpd.trial.facts import POSITIONING
+from hpd.trial.hooks import random_state
 from hpd.trial.hooks.totals import Totals
 
 #: Written last, once the rest of a checkpoint is synced.
@@ -44,6 +45,7 @@ def watch_training(module: ModuleType) -> None:
     ) -> Any:
         global current, _calls
         _calls += 1
+        random_state.leave_to_script()  # a Trainer restores the shared generators itself
         is_in_place_search = (rest[0] if rest else named.get("trial")) is not None and not (
             search.folder and os.environ.get("HPD_REDIRECT_OUTPUT") == "1"
         )
@@ -91,6 +93,7 @@ class Training:
         self._print = {
             name: _plain(getattr(trainer.args, name, None)) for name in (*_SHAPING, *_TUNING)
         }
+        self._resumed_from = ""
         self._began_at = self._evaluated_at = 0
         self._is_round = self._is_due = self._may_leave = False
         self._is_save_put_off = self._was_stopping = False
@@ -114,7 +117,7 @@ class Training:
             text = f"A trial started afresh, as its {changed[0]} is not that of its checkpoint."
             channel.send("note", topic="afresh", text=text)
             return None
-        self.mark, self._began_at = mark, mark["step"]
+        self.mark, self._began_at, self._resumed_from = mark, mark["step"], path
         if evaluations is not None:
             evaluations[:] = mark.get("results", [])
             self._evaluated_at = len(evaluations)
@@ -158,6 +161,7 @@ class Training:
                 # Only a stop for an evaluation is final. Any other may be a script's own pause.
                 "has_stopped": self.trainer.control.should_training_stop and not self._was_stopping,
             }
+            durable.sync(random_state.save(folder, self._data()))
             with open(os.path.join(folder, MARK), "w") as file:
                 json.dump(mark, file, default=channel.as_number)
             durable.sync(file.name)
@@ -195,6 +199,11 @@ class Training:
 
     def _take_over(self, mark: dict[str, Any], args: Any, state: Any) -> None:
         args.eval_on_start = False  # an earlier attempt has done that
+        # A stream is read again up to the checkpoint, which moves its generators on.
+        if not isinstance(
+            self.trainer.train_dataset, sys.modules["torch"].utils.data.IterableDataset
+        ):
+            random_state.restore_private(self._resumed_from, mark["step"], self._data())
         state.num_train_epochs = state.num_train_epochs or mark.get("epochs", 0)
         if mark.get("objective") is not None:  # of a search, to which no evaluation may be left
             self.trainer.objective = mark["objective"]
@@ -204,10 +213,18 @@ class Training:
             if isinstance(saved, dict):
                 vars(callback).update(saved.get("attributes", {}))
         best = state.best_model_checkpoint
+        if best and not leaving.interval() and not saving.is_in_trial_folder(best):
+            # hpd's home may have moved since.
+            beside = os.path.join(os.path.dirname(self._resumed_from), os.path.basename(best))
+            if saving.is_in_trial_folder(beside) and os.path.isdir(beside):
+                state.best_model_checkpoint = beside
         if leaving.interval() and not (
             best and os.path.isdir(best) and saving.is_in_trial_folder(best)
         ):
             state.best_model_checkpoint = state.best_global_step = None  # a donor's, or deleted
+
+    def _data(self) -> list[Any]:
+        return [self.trainer.train_dataset, self.trainer.eval_dataset, self.trainer.data_collator]
 
     def _save_after_the_epoch(self, event: str, args: Any, state: Any, control: Any) -> None:
         """A run that resumes from an epoch's last step skips that epoch's log and evaluation, so
@@ -279,7 +296,8 @@ def _complete(path: str) -> str | None:
         return None
     # Trainer deleted it for a newer one, of which the news was lost with the machine.
     marks = _marks_in(os.path.dirname(path))
-    return os.path.dirname(max(marks, key=os.path.getmtime)) if marks else None
+    folders = map(os.path.dirname, marks)
+    return max(folders, key=lambda x: (len(x), x), default=None)  # the highest step
 
 
 def _link(folder: str, place: str) -> None:

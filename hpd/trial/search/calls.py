@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
 
 from hpd.trial import channel, search
+from hpd.trial.hooks import seeding
 from hpd.trial.search import chance, plain, record
 
 #: How many searches the script has been through.
@@ -92,12 +93,12 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
         }
 
     if not record.has("seed"):
-        record.write_bytes("seed", chance.seed)
+        record.write_bytes("seed", seeding.current)
     while record.pending:
         name, entry = record.pending.popitem()
         record.write(name, entry() if callable(entry) else entry)
     search.role = None
-    chance.hold(False)
+    seeding.hold(False)
     try:
         yield
     except Exception as error:
@@ -109,7 +110,7 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
     finally:
         count += 1
         search.role = "job"
-        chance.hold(True)
+        seeding.hold(True)
 
 
 def leave(status: int) -> NoReturn:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from hpd.trial import channel
-from hpd.trial.search.chance import is_users
+from hpd.trial.hooks.seeding import is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

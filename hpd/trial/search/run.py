@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from hpd.trial import channel, leaving, search, sockets
-from hpd.trial.hooks import trainer_arguments
+from hpd.trial.hooks import seeding, trainer_arguments
 from hpd.trial.search import calls, chance, overwrites, plain
 from hpd.trial.search.line import Line
 
@@ -35,12 +35,13 @@ class Run:
         self.index: int = welcome["index"]
         if warning := overwrites.finish():
             self._send("warn", text=warning)
-        chance.hold(False)
+        founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
+        seeding.advance(founder)
         # A trial that runs alone goes on with the script's random numbers, as in one process.
         self._goes_on = welcome["goes_on"]
         if self._goes_on:
             chance.restore(plain.decode(welcome["states"]), objective)
-        chance.branch(number, objective, only_cuda=self._goes_on)
+        chance.branch(founder, objective, only_cuda=self._goes_on)
 
     def call(self, method: str, *arguments: Any) -> Any:
         if os.getpid() != search.start[0]:

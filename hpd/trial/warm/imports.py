@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from hpd.trial.frozen.script import folder_of
 from hpd.trial.warm import Unsafe, hazards, sources, stamp
 from hpd.trial.warm.prelude import Prelude
 from hpd.trial.warm.randomness import Randomness
+from hpd.trial.warm.scratch import Scratch
 from hpd.trial.warm.settings import Settings
 
 
@@ -22,6 +24,7 @@ class Imports:
         self._script = os.path.join(os.getcwd(), words[0])
         self._argv = _WatchedArgv(sys.argv)
         self._randomness = Randomness()
+        self._scratch = Scratch()
         self._settings = Settings(set(sys.modules) - at_start)
         self._prelude = Prelude(self._module, self._settings, self._check, limit)
         self._open_before: dict[int, str] = {}
@@ -36,7 +39,7 @@ class Imports:
         try:
             with self._captured_output(), self._as_the_script_starts():
                 self._open_before = hazards.open_files()
-                with self._watched_variables(), self._randomness.watch():
+                with self._watched_variables(), self._randomness.watch(), self._scratch.watch():
                     self._prelude.run(self._script)
                 answer = {"type": "ready", "advice": self._prelude.advice()}
                 self._settings.undo()
@@ -50,12 +53,19 @@ class Imports:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
         hazards.check(self._open_before, self._settings_before)
+        self._scratch.check()
+        if _Listed.alive:
+            gc.collect()
+        if _Listed.alive:
+            raise Unsafe("an import keeps a copy of the environment")
 
     def hand_over(self, arguments: list[str]) -> None:
         """Makes a forked process look as if it had done the imports itself."""
         sys.argv[1:] = arguments
         self._argv[:] = sys.argv  # for libraries that did `from sys import argv`
         self._randomness.refresh()
+        self._scratch.renew()
+        sources.forget_missing_folders()
         output = self._output
         while output:
             output = output[os.write(2, output) :]
@@ -95,7 +105,7 @@ class Imports:
     @contextlib.contextmanager
     def _watched_variables(self) -> Iterator[None]:
         """Notes variables that are asked for by name. Going through all of them doesn't count:
-        tqdm does that to find its own."""
+        tqdm does that to find its own. A copy that is kept would have the template's cards."""
         kind: Any = type(os.environ)
         get, put, walk = kind.__getitem__, kind.__setitem__, kind.__iter__
         listed: dict[int, object] = {}
@@ -104,7 +114,10 @@ class Imports:
         def getitem(environ: object, name: Any) -> Any:
             if id(name) not in listed and isinstance(name, (str, bytes)):
                 names.add(os.fsencode(name))
-            return get(environ, name)
+            value = get(environ, name)
+            if id(name) in listed and os.fsdecode(name) == "CUDA_VISIBLE_DEVICES":
+                return _ListedText(value) if isinstance(value, str) else _ListedBytes(value)
+            return value
 
         def setitem(environ: object, name: Any, value: Any) -> None:
             put(environ, name, value)
@@ -121,6 +134,27 @@ class Imports:
         finally:
             kind.__getitem__, kind.__setitem__, kind.__iter__ = get, put, walk
             self._variables = sorted(names)
+
+
+class _Listed:
+    """The value that a library got as it went through all variables, for as long as it keeps it."""
+
+    alive = 0
+
+    def __new__(cls, value: object) -> Any:  # which `copy` calls too
+        _Listed.alive += 1
+        return super().__new__(cls, value)  # type: ignore[call-arg]
+
+    def __del__(self) -> None:
+        _Listed.alive -= 1
+
+
+class _ListedText(_Listed, str):
+    pass
+
+
+class _ListedBytes(_Listed, bytes):
+    pass
 
 
 class _WatchedArgv(list):  # type: ignore[type-arg]

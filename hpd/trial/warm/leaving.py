@@ -25,9 +25,6 @@ from hpd.trial.process import libc
 
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
-#: The first trial to exit would delete a temporary folder that a library made for all of them,
-#: and torch would only unregister operators.
-_NOT_AT_EXIT = ("tempfile", "torch.library")
 _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
 #: An uncaught exception leaves these in `sys`. A hook may delete some, to free what they hold.
 _OF_A_FAILURE = ("last_type", "last_value", "last_traceback", "last_exc")
@@ -52,8 +49,8 @@ class Plan:
         self._ending = _PlainEnding(script)
         sys.modules[__name__] = sys.modules.pop(__name__)  # what comes after it is the trial's
         for finalizer, info in getattr(weakref.finalize, "_registry", {}).items():
-            if getattr(info.func, "__module__", None) in _NOT_AT_EXIT:
-                finalizer.atexit = False
+            if getattr(info.func, "__module__", None) == "torch.library":
+                finalizer.atexit = False  # it would only unregister operators
 
     def arm(self) -> None:
         """Called in the trial's process, before the script starts."""

@@ -10,7 +10,7 @@ import ast
 import sys
 import time
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 
 from hpd.trial import frozen
@@ -125,7 +125,9 @@ class Prelude:
     def _import(self, module: str, names: list[str], file: _File, line: int) -> None:
         top = module.partition(".")[0]
         is_entry_package = self._module is not None and top == self._module.partition(".")[0]
-        if top not in sys.modules:
+        if top in self._settings.loaded and top not in sys.builtin_module_names:
+            PathFinder.find_spec(top)  # as the script would, had hpd not imported it
+        elif top not in sys.modules:
             spec = self._own.get(top) or sources.find(top)
             if spec is None:
                 raise _Missing

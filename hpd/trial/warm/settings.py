@@ -19,7 +19,7 @@ from hpd.trial.warm.expressions import Scope, Unknown
 class Settings:
     def __init__(self, loaded: Collection[str]) -> None:
         """`loaded` names the modules that hpd has imported, and plain Python would not have."""
-        self._loaded = loaded
+        self.loaded = loaded
         self._variables: dict[str, tuple[str | None, str]] = {}  # before, and as set
         self._path_entries: list[str] = []
         self._filter_calls = {"filterwarnings": 0, "simplefilter": 0}
@@ -60,7 +60,7 @@ class Settings:
         entry = (entry + " ")[:-1]  # an object of its own, to be told from an equal entry
         sys.path.insert(position, entry)
         self._path_entries.append(entry)
-        sources.check_nothing_is_shadowed(self._loaded)
+        sources.check_nothing_is_shadowed(self.loaded)
 
     def undo(self) -> None:
         for name, (before, value) in self._variables.items():

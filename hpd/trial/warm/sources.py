@@ -18,7 +18,31 @@ def library_folders() -> list[str]:
     return [entry for entry in sys.path if os.path.basename(entry) in _INSTALLED]
 
 
+@contextlib.contextmanager
+def _unremembered() -> Iterator[None]:
+    """Python fixes what an entry of `sys.path` means as it first looks there: where a relative one
+    leads, and whether it exists. Only the script's own imports may decide that."""
+    known = set(sys.path_importer_cache)
+    try:
+        yield
+    finally:
+        for entry in sys.path_importer_cache.keys() - known:
+            del sys.path_importer_cache[entry]
+
+
+def forget_missing_folders() -> None:
+    """Those that an earlier trial has made since the template looked."""
+    for entry, finder in list(sys.path_importer_cache.items()):
+        if finder is None and os.path.isdir(entry):
+            del sys.path_importer_cache[entry]
+
+
+@_unremembered()
 def find(name: str, within: Sequence[str] | None = None) -> ModuleSpec | None:
+    return _find(name, within)
+
+
+def _find(name: str, within: Sequence[str] | None) -> ModuleSpec | None:
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec") and not isinstance(finder, _Guard):
             spec = finder.find_spec(name, within)
@@ -41,6 +65,7 @@ def is_library(spec: ModuleSpec) -> bool:
     return all(_is_installed(str(place)) for place in places)
 
 
+@_unremembered()
 def check_nothing_is_shadowed(loaded: Iterable[str]) -> None:
     """The script must get its own `queue.py`, say, though hpd has imported the standard one."""
     for name in loaded:
@@ -72,7 +97,7 @@ class _Guard:
     ) -> ModuleSpec | None:
         if path is not None and all(map(_is_installed, path)):
             return None
-        spec = find(name, path)
+        spec = _find(name, path)
         if spec is not None and spec.has_location and not is_library(spec):
             # Libraries often just ask whether a module exists, which runs nothing.
             spec.loader = _Refuser(self, spec.loader)  # type: ignore[assignment]

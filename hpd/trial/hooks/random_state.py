@@ -1,0 +1,220 @@
+"""Moves a resumed attempt's generators on, at the point where its training resumes.
+
+Before that point it must draw as the first attempt did, or its split would differ. After it, it
+must not, or it would be given the same batches again. The point is where the script enters the
+loop in which it saved the checkpoint. Without such a checkpoint, it is the first shuffled loader or
+step after an optimizer has been loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+from hpd.trial import codec
+from hpd.trial.hooks import loops, seeding
+from hpd.trial.search import chance
+
+_FILE = ".hpd-random-state"
+#: The file's and function's names, then the loop's first line, its body's first, and its last.
+_Loop = tuple[str, str, int, int, int]
+
+_awaited: _Checkpoint | None = None
+_is_settled = False
+
+
+def save(folder: str, data: object = None) -> str:
+    """Gives the file. `data` holds the data sets of a Trainer, whose loop needs no finding."""
+    from hpd.trial.search import plain
+
+    states = plain.encode(chance.states(_variables(data, release=True)))
+    with open(os.path.join(folder, _FILE), "wb") as file:
+        file.write(codec.pack({"states": states, "loops": [] if data else _training_loops()}))
+    return file.name
+
+
+def restore_at_loop(folder: str, step: int) -> None:
+    """A script may ask for its checkpoint long before it trains, and split its data in between."""
+    global _awaited
+    _awaited = checkpoint = _Checkpoint(folder, step)
+    for frame in _stack():
+        for loop in _loops_at(frame, checkpoint.loops):
+            if frame.f_lineno < loop[3]:  # it has asked in the loop's own first line
+                stop_waiting()
+                return
+            checkpoint.loops.remove(loop)  # such as one over folds
+    checkpoint.trace()
+
+
+def stop_waiting() -> None:
+    """Training has resumed."""
+    global _awaited
+    if checkpoint := _awaited:
+        _awaited = None
+        checkpoint.untrace()
+        checkpoint.restore(chance.generators(_variables()))
+
+
+def restore_private(folder: str, step: int, data: object) -> None:
+    """All but the shared generators."""
+    sources = chance.generators(_variables(data))
+    _Checkpoint(folder, step).restore({k: x for k, x in sources.items() if k not in chance.SHARED})
+
+
+def leave_to_script() -> None:
+    global _is_settled
+    _is_settled = True
+
+
+def watch_torch(torch: ModuleType) -> None:
+    """For a script that resumes from files of its own, as Lightning's do, or that starts a loader
+    ahead of its loop."""
+    data, optimizer, generator = torch.utils.data, torch.optim.Optimizer, torch.default_generator
+    load, iterate = optimizer.load_state_dict, data.DataLoader.__iter__
+    set_state = torch.set_rng_state
+    seed_at_load: int | None = None
+
+    def move_on(*_: object) -> None:
+        if seed_at_load is None or _is_settled:
+            return
+        leave_to_script()
+        if _awaited:
+            _awaited.restore(chance.generators(_variables()))
+        elif seed_at_load == generator.initial_seed():  # else the script seeds each epoch
+            attempt = os.environ.get("HPD_TRIAL"), os.environ.get("HPD_ATTEMPT")
+            seeding.advance(attempt)
+            for source in chance.generators(_variables()).values():
+                chance.branch_one(source, attempt)
+
+    @functools.wraps(load)
+    def load_state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
+        nonlocal seed_at_load
+        result = load(self, *arguments, **options)
+        # Accelerate reloads every new optimizer, to move it to the card.
+        callers = (frame.f_globals.get("__name__") for frame in _stack())
+        if self.state or "accelerate.optimizer" not in callers:
+            seed_at_load = generator.initial_seed()
+        return result
+
+    @functools.wraps(iterate)
+    def iterate_loader(self: Any) -> Any:
+        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
+        if not isinstance(getattr(sampler, "sampler", sampler), data.SequentialSampler):
+            move_on()
+        return iterate(self)
+
+    @functools.wraps(set_state)
+    def set_rng_state(new_state: Any) -> None:
+        before = generator.get_state()
+        set_state(new_state)
+        if not before.equal(generator.get_state()):
+            leave_to_script()
+
+    optimizer.load_state_dict, data.DataLoader.__iter__ = load_state_dict, iterate_loader
+    vars(torch)["set_rng_state"] = torch.random.set_rng_state = set_rng_state
+    sys.modules[optimizer.__module__].register_optimizer_step_pre_hook(move_on)
+
+
+class _Checkpoint:
+    def __init__(self, folder: str, step: int) -> None:
+        from hpd.trial.search import plain
+
+        self._step, self._tracer = step, sys.gettrace()
+        self._states: dict[str, Any] = {}
+        self.loops: list[_Loop] = []
+        with contextlib.suppress(OSError), open(os.path.join(folder, _FILE), "rb") as file:
+            saved = codec.unpack(file.read())
+            self._states, self.loops = plain.decode(saved["states"]), [*map(tuple, saved["loops"])]
+
+    def restore(self, sources: dict[str, Any]) -> None:
+        if "torch" in sources and not _is_settled:  # the cards' states are not saved
+            chance.branch_one(sources["torch"], self._step, only_cuda=True)
+        leave_to_script()
+        seeding.advance(self._step)
+        # Only the first rank's states are saved. Branching keeps ranks alike that were alike.
+        is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        for name, source in sources.items():
+            state = self._states.get(name)
+            if chance.listed(state) == chance.listed(chance.state_of(source)):
+                continue  # the script has restored it, or has never drawn from it
+            if state is not None and is_alone:
+                chance.set_state(source, state)
+            else:
+                chance.branch_one(source, self._step)
+
+    def trace(self) -> None:
+        functions = {loop[1] for loop in self.loops}
+
+        def on_line(frame: FrameType, event: str, _: object) -> Any:
+            if event == "line" and _loops_at(frame, self.loops):
+                stop_waiting()
+            return on_line if _awaited else None
+
+        def on_call(frame: FrameType, *_: object) -> Any:
+            return on_line if frame.f_code.co_name in functions else None
+
+        for frame in _stack():
+            frame.f_trace = on_call(frame) or frame.f_trace
+        if functions:
+            sys.settrace(on_call)
+
+    def untrace(self) -> None:
+        sys.settrace(self._tracer)
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _variables(data: object = None, release: bool = False) -> chance.Variables:
+    """Those of the script's running functions, outermost first."""
+    found = chance.Variables(data=data)
+    for frame in reversed(list(_stack())):
+        if seeding.is_users(frame.f_code.co_filename):
+            names = frame.f_locals
+            found.update({f"{frame.f_code.co_name} {name}": x for name, x in names.items()})
+            # Before Python 3.13 this is a copy that the frame keeps, and with it a step's tensors.
+            is_copy = type(names) is dict and frame.f_code.co_flags & 1  # CO_OPTIMIZED
+            if release and is_copy and sys.getrefcount(names) <= 3:
+                names.clear()
+    return found
+
+
+def _loops_at(frame: FrameType, among: list[_Loop]) -> list[_Loop]:
+    place = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
+    return [x for x in among if x[:2] == place and x[2] <= frame.f_lineno <= x[4]]
+
+
+def _training_loops() -> list[_Loop]:
+    """Those that the script is in now, outermost first."""
+    found = []
+    for frame in reversed(list(_stack())):
+        code = frame.f_code
+        for first, body, last in _loops_in(code.co_filename):
+            if code.co_firstlineno <= first <= frame.f_lineno <= last:
+                found.append((os.path.basename(code.co_filename), code.co_name, first, body, last))
+    return found[loops._is_in_a_fold :]  # the loop over folds draws the split
+
+
+@functools.cache
+def _loops_in(filename: str) -> list[tuple[int, int, int]]:
+    import ast
+    import linecache
+    import warnings
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    found = [x for x in ast.walk(tree) if isinstance(x, (ast.For, ast.While))]
+    return [(x.lineno, x.body[0].lineno, x.end_lineno or x.lineno) for x in found]

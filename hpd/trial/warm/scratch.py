@@ -1,0 +1,95 @@
+"""Finds the temporary files and folders that imports make, which no two trials may share."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from hpd.trial.warm import Unsafe
+
+#: What a name has from a clock or a UUID.
+_UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._new: list[tuple[str, bool]] = []  # each with whether only its name is taken
+        self._folders: list[Any] = []  # TemporaryDirectory objects
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        mkdir, mkstemp, mktemp = os.mkdir, tempfile.mkstemp, tempfile.mktemp
+
+        def make_folder(path: Any, *arguments: Any, **options: Any) -> None:
+            mkdir(path, *arguments, **options)
+            name = os.path.basename(os.fsdecode(path))
+            is_temporary = sys._getframe(1).f_globals.get("__name__") == "tempfile"
+            if is_temporary or str(os.getpid()) in name or _UNIQUE.search(name):
+                self._new.append((os.fsdecode(path), False))
+
+        def make_file(*arguments: Any, **options: Any) -> Any:
+            made = mkstemp(*arguments, **options)
+            self._new.append((os.fsdecode(made[1]), False))
+            return made
+
+        def make_name(*arguments: Any, **options: Any) -> Any:
+            self._new.append((name := mktemp(*arguments, **options), True))
+            return name
+
+        vars(os).update(mkdir=make_folder)
+        vars(tempfile).update(mkstemp=make_file, mktemp=make_name)
+        try:
+            yield
+        finally:
+            vars(os).update(mkdir=mkdir)
+            vars(tempfile).update(mkstemp=mkstemp, mktemp=mktemp)
+            for folder in self._folders:
+                folder.cleanup()
+
+    def check(self) -> None:
+        """An empty TemporaryDirectory is made anew for each trial, if nothing else has its name."""
+        for _ in range(len(self._new)):
+            path, is_only_named = self._new.pop(0)
+            folder = _owner(path)
+            if folder is not None and not os.listdir(path):
+                folder.cleanup()
+                folder.__init__(dir=os.path.dirname(path))  # for the imports that follow
+                self._folders.append(folder)
+                is_only_named = True
+            if _is_held(path) if is_only_named else os.path.lexists(path):
+                raise Unsafe(f"an import keeps {path}, which each trial needs for itself")
+        self._new.clear()
+
+    def renew(self) -> None:
+        for folder in self._folders:
+            folder.__init__(dir=os.path.dirname(folder.name))
+
+
+def _owner(path: str) -> Any:
+    for info in list(getattr(weakref.finalize, "_registry", {}).values()):
+        owner = info.weakref()
+        if type(owner) is tempfile.TemporaryDirectory and owner.name == path:
+            return owner
+    return None
+
+
+def _is_held(path: str) -> bool:
+    """Whether any object refers to text that has this name in it."""
+    name = os.path.basename(path)
+    level, seen = gc.get_objects(), set()
+    while level:
+        parts, level = gc.get_referents(*level), []
+        for part in parts:
+            if type(part) is str and name in part:
+                return True
+            if type(part) in (dict, tuple) and not gc.is_tracked(part) and id(part) not in seen:
+                seen.add(id(part))
+                level.append(part)
+    return False
