@@ -289,6 +289,7 @@ class Engine:
             submitter=submitter,
             runtime=runtime,
             opened=study.progress.opened,
+            inputs=study.progress.inputs,
             params=moved(launch.params),
             devices=[card.device for _, card in leased],
             caps=[torch_cap(share, card) for share, card in leased],

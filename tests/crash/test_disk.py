@@ -169,3 +169,42 @@ def test_while_writes_fail_requests_are_refused_and_results_wait(hpd):
     assert [(t["value"], len(t["attempts"])) for t in hpd.trials(study)] == [(4, 1)] * 2
     assert hpd.daemon() == daemon
     assert hpd.json("submit", "--", "true")["id"] == 2
+
+
+def test_a_study_of_many_reports_can_be_removed_from_a_full_disk(bench, small_disk):
+    bench.start()
+    script = """
+    import hpd
+    for step in range(60):
+        hpd.report({f"{'m' * 150}{x}": step for x in range(900)}, step=step)
+    """
+    bench.submit(script, wait=True, run_cap=2)
+    bench.run("hpd", "stop")
+    bench.start()
+    assert int(bench.run("stat", "-c%s", bench.home / "hpd.db").stdout) > 2**24
+    fill(bench, small_disk / "big")
+    bench.ctl("rm", 1)
+    count = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute(sys.argv[2]))"
+    left = bench.run("python", "-c", count, bench.home / "hpd.db", "SELECT count(*) FROM reports")
+    assert left.stdout == "(0,)\n"
+
+
+def test_studies_that_save_keep_to_half_of_the_disk_between_them(bench, small_disk):
+    bench.start()
+    script = """
+    import hpd
+    wait_for(f"go-{hpd.params()['x']}")
+    with hpd.checkpoint(0) as folder:
+        (folder / "weights").write_bytes(bytes(5 * 2**20))
+    hpd.report(step=0, loss=hpd.params()["x"])
+    """
+    study = {"method": "grid", "metric": "loss", "max_concurrent": 1}
+    for _ in range(3):
+        bench.submit(script, **study, parameters={"x": [0, 1, 2, 3]})
+    half = sum(x["checkpoints_budget"] for x in bench.json("ls"))
+    assert 30 * 2**20 < half < 45 * 2**20
+    for x in range(3):
+        bench.touch(f"go-{x}")
+    until(lambda: all(x["counts"].get("completed") == 3 for x in bench.json("ls")))
+    until(lambda: sum(x["checkpoints_size"] for x in bench.json("ls")) <= half)
+    assert all(x["best"]["checkpoint"] and x["state"] == "running" for x in bench.json("ls"))

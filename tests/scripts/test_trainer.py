@@ -1,10 +1,13 @@
 """`Trainer.hyperparameter_search`, in scripts that have never heard of hpd."""
 
+import filecmp
 import json
 import os
 import textwrap
 
 import pytest
+
+from tests.support.bench import until
 
 HEAD = """
 import json, os, threading
@@ -49,6 +52,8 @@ def told(bench, rank=0):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench, job, ranks):
     bench.start("--simulate-gpus=2x8GiB")
+    for number in (0, 2):
+        bench.write(f"out/run-{number}/stale", "of an earlier search")
     job.run(
         script("""
         class Own(Trainer):
@@ -72,6 +77,7 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
 
         trainer = make(Own, model_init, closing_over(threading.Lock()))
         best = trainer.hyperparameter_search(space, n_trials=4, pruner=Odd(), backend="optuna")
+        assert sorted(os.listdir(f"out/run-{best.run_id}")) == [f"checkpoint-{n}" for n in "246"]
         trainer.args.learning_rate = best.hyperparameters["learning_rate"]
         trainer.train()
         again = trainer.evaluate()["eval_error"]
@@ -90,11 +96,36 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
             "world": ranks,
         }
     assert best["checkpoint"].startswith(best["dir"])
-    assert os.path.samefile(
-        best["checkpoint"], bench.work / f"out/run-{best['number']}/checkpoint-6"
-    )
+    # A later run without hpd finds no link to write through.
+    (copy,) = bench.work.glob("out/run-*")
+    assert (copy.name, copy.is_symlink()) == (f"run-{best['number']}", False)
+    ours, theirs = (f"{x}/model.safetensors" for x in (best["checkpoint"], copy / "checkpoint-6"))
+    assert filecmp.cmp(ours, theirs, shallow=False)
+    assert not os.path.samefile(ours, theirs)
     assert "Traceback" not in bench.log({"id": 1}, 1)
-    assert "note" not in job.notes
+    assert len(list(bench.work.glob("out/earlier-*/run-*/stale"))) == 2
+    assert job.notes.count("note") == 1
+
+
+@pytest.mark.long
+def test_links_to_trials_go_with_a_cancelled_script_and_are_back_for_its_retry(hpd, job):
+    job.submit(
+        script("""
+        best = make().hyperparameter_search(space, n_trials=2, backend="optuna")
+        open("searched", "w").write("1")
+        wait_for("go")
+        tell(runs=[len(os.listdir(f"out/run-{n}")) for n in range(2)])
+        """)
+    )
+    hpd.read("searched")
+    hpd.ctl("cancel", 1)
+    until(lambda: not list(hpd.work.glob("out/run-*")))
+    hpd.touch("go")
+    hpd.ctl("retry", 1)
+    hpd.ctl("wait", 1)
+    assert told(hpd) == {"runs": [3, 3]}
+    hpd.ctl("rm", 1)
+    assert [x.is_symlink() for x in hpd.work.glob("out/run-*")] == [False]
 
 
 @pytest.mark.long
