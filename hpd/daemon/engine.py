@@ -228,7 +228,9 @@ class Engine:
                 self.nodes[node].ask_to_pause(attempt, is_asked)
             case actions.Judge(attempt, node, is_pruned):
                 self.nodes[node].judge(attempt, is_pruned)
-            case actions.Discard(study, paths):
+            case actions.Discard(study, doomed):
+                live = self.state.studies.get(study)  # a later entry may have saved there again
+                paths = [x for x in doomed if not (live and x in live.progress.kept)]
                 for each in self.nodes.values():
                     each.discard(study, paths)
                 self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))

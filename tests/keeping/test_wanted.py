@@ -52,9 +52,9 @@ def test_each_fold_of_a_trainer_keeps_its_model(hpd):
         )
         Trainer(Net(2, 1), args, train_dataset=rows).train()
     assert len(glob.glob(f"{out}/fold*/checkpoint-2")) == 3
-    hpd.report(score=hpd.params()["x"])
+    hpd.report(error=hpd.params()["x"])
     """
-    study = GRID | {"metric": "score", "checkpoints": {"keep_best": 1}}
+    study = GRID | {"metric": "error", "checkpoints": {"keep_best": 1}}
     hpd.study(script, **study, parameters={"x": [1, 2]})
     assert found(hpd, "*/*/checkpoint-*") == [f"0/fold{n}/checkpoint-2" for n in range(3)]
 
