@@ -85,7 +85,7 @@ def cli() -> None:
       hpctl best train
 
     `hpctl COMMAND --help` has examples. STUDY is an id, or a name, which means the newest study
-    that has it.
+    that has it, of the project that you are in if any does.
 
     Exit status: 0 done, 1 the awaited study failed or was cancelled, 2 refused, 3 no daemon.
     """

@@ -76,7 +76,7 @@ def disk(study: StudyView) -> str | None:
         return None
     budget = study.checkpoints_budget
     of_budget = "" if budget is None else f", of a budget of {format_size(budget)}"
-    return f"{format_size(study.checkpoints_size)} in checkpoints{of_budget}"
+    return f"{format_size(study.checkpoints_size)} in checkpoints and files{of_budget}"
 
 
 def paused(study: StudyView) -> str:

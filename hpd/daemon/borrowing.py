@@ -13,7 +13,7 @@ _BETWEEN_PATHS = re.compile(r"""[\s=,:;'"`()\[\]<>|&]+""")
 #: From the first part of a path that has a macro, a variable or a wildcard.
 _OPEN_END = re.compile(r"[^/]*[$*?{%].*", re.DOTALL)
 #: Variables that a study merely inherits, unless its command names them.
-_INCIDENTAL = re.compile(rb"OLDPWD|PYTHONPATH|WANDB_SWEEP_PARAM_PATH|HPD_(?!BEST_CHECKPOINT).*")
+_INCIDENTAL = re.compile(rb"OLDPWD|PYTHONPATH|WANDB_SWEEP_PARAM_PATH|HPD_(?!BEST_).*")
 
 
 def find(root: str, spec: StudySpec, submitter: Submitter, archive: bytes) -> Borrowed | None:

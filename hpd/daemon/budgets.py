@@ -25,7 +25,7 @@ _DELETABLE = re.compile(r"\d+/trials/(\d+)/(files|(.*/)?(step|checkpoint)-\d+)(?
 class Budgets:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        #: Paths below `studies` that a running `on_end` has been given, by its study.
+        #: For each study whose `on_end` is running, the best trial's folder, below `studies`.
         self.announced: dict[int, str] = {}
         self._used: dict[int, int] = {}  # of those that share the default budget
         self._spare = 0

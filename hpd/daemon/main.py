@@ -22,6 +22,7 @@ from hpd.daemon.server import serve
 from hpd.gpus.selection import open_source
 from hpd.gpus.sources import Source
 from hpd.launch.runtime import Runtimes
+from hpd.node.clocks import LOOP_OPTIONS
 from hpd.node.habits import settle_in
 from hpd.node.local import LocalNode
 from hpd.protocol.errors import Refusal
@@ -66,7 +67,11 @@ def run(
     with contextlib.closing(Database(home)) as db:
         watch = relocation.HomeWatch(home, had_moved)
         try:
-            anyio.run(_Daemon(watch, options, db, disk, notifier).run, on_ready)
+            anyio.run(
+                _Daemon(watch, options, db, disk, notifier).run,
+                on_ready,
+                backend_options=LOOP_OPTIONS,
+            )
         except* NoCluster as group:
             cause: BaseException = group
             while isinstance(cause, BaseExceptionGroup):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from hpd.core import keeping
 from hpd.core.actions import OweNotice, SaveStudy
 from hpd.core.records import Completed
 from hpd.core.state import Study
@@ -60,7 +61,7 @@ class Notices:
         submitter, _ = self._engine.db.submitter(study.id)
         variables, root = self._variables(study), f"{self._engine.folders.root}/"
         own = {os.fsencode(name): os.fsencode(x) for name, x in variables.items()}
-        if (best := variables["HPD_BEST_CHECKPOINT"]).startswith(root):  # the study may be extended
+        if best := variables["HPD_BEST_DIR"]:  # the study may be extended, and find a better one
             self._engine.budgets.announced[study.id] = best.removeprefix(root)
         os.makedirs(os.path.dirname(log), exist_ok=True)
         with open(log, "a+b") as output:
@@ -93,7 +94,8 @@ class Notices:
             "HPD_BEST_TRIAL": str(best.shown_number) if best else "",
             "HPD_BEST_VALUE": str(values[0]) if values else "",
             "HPD_BEST_PARAMS": json.dumps(best.params) if best else "",
-            "HPD_BEST_CHECKPOINT": (best and best.checkpoint) or "",
+            "HPD_BEST_CHECKPOINT": (best and keeping.scored_checkpoint(best)) or "",
+            "HPD_BEST_DIR": self._engine.folders.trial(study.id, best.number) if best else "",
         }
 
     def _note(self, id: int, text: str | None) -> None:

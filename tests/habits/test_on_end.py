@@ -52,6 +52,7 @@ def test_it_is_told_the_result_each_time_that_the_study_ends(hpd):
             "HPD_BEST_VALUE": "2.0",
             "HPD_BEST_PARAMS": '{"x": 2}',
             "HPD_BEST_CHECKPOINT": study["best"]["checkpoint"],
+            "HPD_BEST_DIR": study["best"]["dir"],
             "MINE": "kept",
             "argv": ["two words", "${trial_dir}"],
         }

@@ -140,7 +140,10 @@ def _checkpoints() -> Schema:
             _either(_whole(1), _words("all")),
             "How many of the best trials keep their checkpoint. The default is 3.",
         ),
-        max_size=(_either(_words("auto"), _SIZE), "Such as 50GiB. auto is half of what is free."),
+        max_size=(
+            _either(_words("auto"), _SIZE),
+            "Such as 50GiB. auto shares half of what is free.",
+        ),
     )
 
 
