@@ -127,7 +127,7 @@ def test_a_study_pauses_at_its_next_checkpoint_while_wait_goes_on(hpd):
     assert read_until(waiter.stderr, "study 1 (study) is paused")
     assert [(x["state"], x["step"]) for x in hpd.trials(study)] == [("paused", 2)]
     shown = hpd.ctl("status", 1).stdout
-    assert re.search(r"disk +[\d.]+ KiB in checkpoints, of a budget of 10 MiB", shown)
+    assert re.search(r"disk +[\d.]+ KiB in checkpoints and files, of a budget of 10 MiB", shown)
 
     assert "such as 6GiB" in hpd.refusal("resume", 1, "--max-size", "20")
     assert hpd.json("resume", 1, "--max-size", "20MiB")["checkpoints_budget"] == 20 * 2**20

@@ -109,7 +109,7 @@ def test_a_checkpoint_that_an_unfinished_study_names_stays(hpd, way):
         **({"parameters": {"init": {"value": path}}} if way == "parameter" else {}),
     )
     if way == "command":
-        hpd.kill_daemon()
+        hpd.run("hpd", "stop")
         hpd.start()
     hpd.touch("go")
     hpd.ctl("wait", first["id"])
