@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.core import actions
-from hpd.core.events import Decided, Discarded, Event, Journaled, Lost
+from hpd.core.events import ClockSet, Decided, Discarded, Event, Journaled, Lost
 from hpd.core.placement import torch_cap
 from hpd.core.reasons import Closed
 from hpd.core.records import JOB, Running
@@ -25,6 +25,7 @@ from hpd.daemon.budgets import Budgets
 from hpd.daemon.notices import Notices
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
+from hpd.node.clocks import WallClock
 from hpd.node.interface import Node
 from hpd.protocol.attempts import Checkpoint, Exit
 from hpd.protocol.errors import Refusal
@@ -55,6 +56,7 @@ class Engine:
         self._has_pending = anyio.Event()
         self._changed = anyio.Event()
         self._watch, self._has_left = watch, False
+        self._wall = WallClock()
         self._purging = anyio.Lock()
         self.notices, self.budgets = Notices(self), Budgets(self)
         #: Attempts that were given the path that the home had before.
@@ -80,6 +82,9 @@ class Engine:
         if isinstance(event, Journaled):
             event = self._in_this_home(event)
         if not self.fault:
+            if jump := self._wall.step():
+                self._pending += step(self.state, ClockSet(jump), time.time())
+                self._has_pending.set()
             self._pending += step(self.state, event, time.time())
             self._has_pending.set()
 

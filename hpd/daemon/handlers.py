@@ -127,7 +127,7 @@ class Handlers:
             event = self._event(request, study)
             records: list[Record] = [Receipt(key, study.id)]
             if code and isinstance(event, events.RetryAsked):
-                event = replace(event, code=code.origin)
+                event = replace(event, code=code.origin, is_mended=code.is_mended)
                 records.append(NewCode(study.id, code.archive))
             engine.carry_out(event, *records)
             if reopens:
@@ -158,14 +158,17 @@ class Handlers:
 
     async def _mended_code(self, study: Study) -> Code | None:
         """Only for a study that is over, as the queued trials of any other keep their code."""
-        before = study.progress.code
-        if before is None or not study.progress.end:
+        if study.progress.code is None or not study.progress.end:
             return None
         driver = study.progress.driver
-        code = await _freeze(
-            driver.spec if driver else study.spec, self._engine.db.submitter(study.id)[0]
+        spec, submitter = (
+            driver.spec if driver else study.spec,
+            self._engine.db.submitter(study.id)[0],
         )
-        return code if code and code.origin.digest != before.digest else None
+        old, folder = self._engine.db.code(study.id), self._engine.folders.study(study.id)
+        return await anyio.to_thread.run_sync(
+            freezing.refreeze, spec, submitter, old, folder, abandon_on_cancel=True
+        )
 
     def _event(
         self,

@@ -25,6 +25,7 @@ from hpd.core.state import Study
 from hpd.core.verdict import signature
 from hpd.daemon import rerun, saved_model, ties
 from hpd.daemon.engine import Engine
+from hpd.launch import freezing
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
@@ -138,6 +139,11 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     model = await anyio.to_thread.run_sync(
         saved_model.find, best.dir, checkpoints, next(picked, None), abandon_on_cancel=True
     )
+    code = study.progress.code
+    place = engine.folders.code(
+        study.id, leaders[0].attempts[-1].code or (code.digest if code else "")
+    )
+    edited = await anyio.to_thread.run_sync(freezing.edited_since, place, abandon_on_cancel=True)
     return BestView(
         **asdict(best),
         command=rerun.words(study.spec, leaders[0], best.dir, params_file),
@@ -146,6 +152,7 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
         pareto_front=front,
         tied=tied,
         made_no_difference=differing,
+        edited_since=edited,
         model=model,
         model_may_differ=model is not None
         and saved_model.may_differ(

@@ -71,6 +71,7 @@ class BestView(TrialView, kw_only=True):
     made_no_difference: list[str] = []  # the parameters that differ among all of those
     model: str | None = None  # the weights that it saved last, apart from checkpoints
     model_may_differ: bool = False  # it may be from another step than the value
+    edited_since: list[str] = []  # files of its code that now differ from what it ran
 
 
 class StudyView(Struct):

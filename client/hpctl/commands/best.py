@@ -27,6 +27,7 @@ def best(study: str, as_json: bool) -> None:
     if as_json:
         print_json(trial)
         return
+    edited = ", ".join(map(one_line, trial.edited_since))
     print_fields(
         [
             ("trial", f"{trial.number} of {phrases.title(view)}"),
@@ -36,6 +37,7 @@ def best(study: str, as_json: bool) -> None:
             ("checkpoint", trial.checkpoint),
             ("model", phrases.model(trial)),
             ("folder", trial.dir),
+            ("code", edited and f"has changed since this trial ran: {edited}"),
             ("rerun", trial.rerun),
             (
                 "schedule",
