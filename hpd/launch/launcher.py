@@ -31,7 +31,7 @@ from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
 from hpd.trial import sockets
 
-_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause|driver)")
+_OURS = re.compile(r"\d+\.(\d+|job)\.\d+\.(sock|journal|group|pause|driver|processes)")
 _STRAY_TIME = 15.0  # for one to end, which is well over a shim's grace
 
 
@@ -104,7 +104,12 @@ class Launcher:
         }
         for attempt in attempts:
             shim = self._shims[attempt] = Shim(attempt, self._home, self._observer)
-            litter -= {shim.socket, shim.journal, shim.group}
+            litter -= {
+                shim.socket,
+                shim.journal,
+                shim.group,
+                f"{self._home.running}/{attempt}.processes",
+            }
             shim.connect()
             self._tasks.start_soon(shim.follow, True)
         for path in litter:

@@ -32,7 +32,7 @@ _SOURCE_NAME = re.compile(r"\$BASH_SOURCE\b|(\$\{)BASH_SOURCE\b(?:\[0\])?(?!\[)"
 #: What may stand before a command's name.
 _PREFIX = re.compile(
     r"\w+=.*|[!{]|if|then|elif|else|do|while|until|time|exec|(/usr/bin/)?env|nohup|nice|setsid"
-    r"|timeout|[\d.]+[smhd]?",
+    r"|timeout|\d[\d.]*[smhd]?",
     re.S,
 )
 _OPTION = re.compile(r"[-+][abefhlmuvxBCEHPT]*o?|--(login|noprofile|norc|posix)")

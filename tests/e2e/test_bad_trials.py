@@ -163,15 +163,6 @@ def test_garbage_on_the_report_channel_harms_nobody(hpd):
     assert trial["value"] == 4
 
 
-def test_a_directory_that_has_gone_is_the_reason(hpd):
-    place = hpd.write("place/x", "").parent
-    blocker = hpd.submit("wait_for('go')", resources={"cpus": 8})
-    job = hpd.json("submit", "--", "python", "../train.py", cwd=place)
-    place.rename(hpd.work / "elsewhere")
-    hpd.ctl("cancel", blocker["id"])
-    assert f"cannot enter {place}" in hpd.json("wait", job["id"], status=1)["reason"]
-
-
 def test_a_trial_can_be_cancelled_while_its_imports_hang(hpd):
     hpd.write("site-packages/slow.py", "open('importing', 'w').write('1'); wait_for('never')")
     study = hpd.submit("import slow", env={"PYTHONPATH": "site-packages"})

@@ -66,13 +66,16 @@ def reading(path: str) -> str:
 
 
 def in_place_of(path: str) -> str:
-    """For a path that is not there, the copy of the file or folder that was there at submit."""
+    """For a path that is not there, the copy of the file that was, or a folder to stand for one."""
     folder, _, name = path.rpartition("/")
     if name in (_folders.get(folder) or _classify(folder))[0]:
         return _serve(path)
-    if _snapshot and path in _snapshot.folders and _ledger.unwritten([path]):
-        return _snapshot.place  # as good a folder as any, for asking what it is
-    return path
+    if _snapshot is None or path not in _snapshot.folders:
+        return path
+    # Another frozen folder may be one of old outputs, which the script is about to make again.
+    holds_inputs = any(x.startswith(f"{path}/") for x in _known_inputs())
+    _ledger.catch_up()
+    return _snapshot.place if holds_inputs and _ledger.unwritten([path]) else path
 
 
 def writing(path: str) -> None:
@@ -121,6 +124,8 @@ def _serve(path: str) -> str:
     file = _snapshot.find(path) if _snapshot else None
     if file is None or file.cells:
         return path
+    if path.endswith(".json") and not ledger.look_at(path) and file.path not in _known_inputs():
+        return path  # most likely an old result, deleted so that it is made again
     _use(file)
     if file.is_at(path) or path in _written:
         return path
@@ -149,6 +154,11 @@ def _is_from_own_command(path: str) -> bool:
     except OSError:
         return False
     return name in _snapshot.handled and began <= changed <= _started
+
+
+def _known_inputs() -> set[str]:
+    _used.update(_used_reader.news())
+    return _used.union(_snapshot.reached if _snapshot else ())
 
 
 def _use(file: File) -> None:

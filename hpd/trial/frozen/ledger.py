@@ -55,6 +55,19 @@ def printable(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
+def resolved(path: str) -> str:
+    """As `os.path.realpath` for an absolute path, which would call what hpd has wrapped."""
+    try:
+        fd = posix.open(path, os.O_PATH)
+    except OSError:
+        folder, name = os.path.split(path.rstrip("/"))
+        return os.path.normpath(os.path.join(resolved(folder), name)) if folder and name else path
+    try:
+        return posix.readlink(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
+
+
 def stamp(status: os.stat_result) -> str:
     """If this is the same, so is the content."""
     return f"{status.st_ino}:{status.st_ctime_ns}:{status.st_mtime_ns}:{status.st_size}"
@@ -161,7 +174,7 @@ class Ledger:
     def unwritten(self, paths: list[str]) -> list[str]:
         """Those that no trial has written: of this study, or of any that has run since it came."""
         studies = os.path.dirname(os.path.dirname(os.path.dirname(self.folder)))
-        real = {path: os.path.realpath(path) for path in paths}
+        real = {path: resolved(path) for path in paths}
         names = {name for pair in real.items() for path in pair for name in path.split("/")}
         written: set[str] = set()
         for study in _names_in(studies):
@@ -169,7 +182,7 @@ class Ledger:
                 log = f"{studies}/{study}/inputs/{node}/written"
                 if (status := look_at(log)) and status.st_mtime_ns >= self.submitted:
                     near = {x for x in Reader(log).news() if x.rpartition("/")[2] in names}
-                    written.update(map(os.path.realpath, near))
+                    written.update(map(resolved, near))
         return [path for path in paths if written.isdisjoint(_ancestry(real[path]))]
 
 

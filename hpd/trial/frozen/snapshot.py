@@ -27,6 +27,8 @@ import posix  # hpd wraps the functions of `os` in trials
 import sys
 import time
 
+from hpd.trial.frozen.ledger import resolved
+
 _WRITES = os.O_WRONLY | os.O_RDWR
 _SIGNS = (b'.py"', b".py'", b"subprocess", b"os.system", b"os.popen")
 _TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
@@ -116,9 +118,9 @@ class Snapshot:
         for link, target in self._links.items():
             if f"{path}/".startswith(f"{link}/"):
                 path = target + path[len(link) :]
-        real = os.path.realpath(path)
+        real = resolved(path)
         for root in self._roots if real not in self.folders else ():
-            now = os.path.realpath(root)
+            now = resolved(root)
             if now != root and f"{real}/".startswith(f"{now}/"):
                 return root + real[len(now) :]
         return real
