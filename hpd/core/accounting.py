@@ -45,6 +45,18 @@ def unexplained(card: Card) -> int:
     return max(card.used - sum(p.memory or 0 for p in card.processes if p.alive), 0)
 
 
+def held_by_others(card: Card, attempt: AttemptId) -> int:
+    """By living processes that are sure not to be the attempt's, nor a desktop's or a driver's."""
+    return sum(
+        p.memory or 0
+        for p in card.processes
+        if p.alive
+        and not p.graphics
+        and p.attempt != attempt
+        and not (p.attempt and p.attempt.study == attempt.study and p.attempt.trial == JOB)
+    )
+
+
 def use_by_attempt(card: Card) -> dict[AttemptId, int]:
     found: dict[AttemptId, int] = defaultdict(int)
     for process in card.processes:

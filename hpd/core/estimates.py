@@ -3,8 +3,8 @@
 There are two predictions, each raised by the worst that it would have missed an observed trial by,
 and the lower one is taken:
 
-- Scaling needs only one observation. Parameters whose names say that they drive memory are taken
-  to do so in proportion, and never to save any.
+- Scaling needs only one observation. Parameters whose names suggest a tensor's dimension are taken
+  to raise memory in proportion, until a trial is seen in which one was larger and the peak was not.
 - A regression on logarithms needs a few more. It finds the drivers whatever they are called.
 """
 
@@ -18,15 +18,19 @@ from hpd.core.records import Observation
 from hpd.core.regression import Fit
 
 _SIZES = re.compile(
-    r"batch|(^|_)bs$|seq|len|token|context|block|hidden|dim|size|width|depth|layer|head|channel"
-    r"|filter|unit|rank|beam|resolution|expert|embed",
+    r"batch|(^|[_.])bsz?$|seq|len(gth)?$|token|context|block|hidden|dim|width|depth|layer|heads"
+    r"|channel|filter|unit|rank|beam|resolution|expert|embed|(image|img|crop|input|vocab).?size",
     re.IGNORECASE,
 )
+#: A count of these is a span of time, whatever else its name says.
+_SPANS = re.compile(r"step|epoch|iter(ation)?s?($|_)|warmup|cycle|accum|batches", re.IGNORECASE)
 _KINDS = re.compile(
     r"model|arch|backbone|precision|[fb][pf]16|dtype|optim|checkpointing|quant", re.I
 )
 #: Peaks within this factor of each other call for no explanation.
 _FLAT = 1.08
+#: A size that has doubled and raised the peak by less than this factor is not one.
+_NO_EFFECT = 1.02
 _MOST_REMEMBERED = 64
 
 Feature = Callable[[Point], float]
@@ -41,10 +45,12 @@ class Estimator:
         self._points = [observation.point for observation in observations]
         self._peaks = [math.log(observation.peak) for observation in observations]
         first = flatten(observations[0].params)
-        self._sizes = [name for name, x in first.items() if type(x) is int and _SIZES.search(name)]
+        self._sizes = [name for name, x in first.items() if _is_size(name, x)]
         self._kinds = [name for name, x in first.items() if _is_kind(name, x)]
         self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
         self._shapes: dict[int, _Shape] = {}
+        self._sizes = [name for at, name in enumerate(self._sizes) if not self._is_refuted(at)]
+        self._shapes.clear()
         self._drivers: set[str] = set()
         self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
         if spread > math.log(_FLAT):
@@ -81,6 +87,18 @@ class Estimator:
         if self._drivers <= {*self._sizes, *self._kinds}:
             fitted = min(fitted, self._scaled(shape) + self._scaling_margin)
         return _bytes(fitted)
+
+    def _is_refuted(self, size: int) -> bool:
+        """By two trials of a kind, if no other size could have hidden its effect."""
+        shapes = [(self._shape_at(at), self._peaks[at]) for at in self._ascending]
+        for shape, peak in shapes:
+            for other, its_peak in reversed(shapes):
+                if peak > its_peak + math.log(_NO_EFFECT):
+                    break
+                has_doubled = shape[1][size] - other[1][size] > math.log(1.99)
+                if has_doubled and shape[0] == other[0] and not _excess(other, shape):
+                    return True
+        return False
 
     def _seen(self, name: str) -> set[float | str | None]:
         return {point.get(name) for point in self._points}
@@ -145,6 +163,10 @@ def _excess(shape: _Shape, other: _Shape) -> float:
         if size > theirs:
             total += size - theirs
     return total
+
+
+def _is_size(name: str, value: object) -> bool:
+    return type(value) is int and bool(_SIZES.search(name)) and not _SPANS.search(name)
 
 
 def _is_kind(name: str, value: object) -> bool:

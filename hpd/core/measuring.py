@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hpd.core.accounting import unexplained, use_by_attempt
+from hpd.core.accounting import held_by_others, unexplained, use_by_attempt
 from hpd.core.actions import Action, SaveStudy, SaveTrial, Vouch
 from hpd.core.events import Seen
 from hpd.core.needs import LEAST_USEFUL, MIB, padded
@@ -13,7 +13,7 @@ from hpd.core.notes import add_note
 from hpd.core.records import Observation, Share, Trial, Use
 from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note, Usage
-from hpd.protocol.machine import Card
+from hpd.protocol.machine import Card, Machine
 from hpd.protocol.spec import Constant
 from hpd.trial.facts import CONTEXT
 
@@ -52,7 +52,8 @@ def take_in(state: State, seen: Seen) -> list[Action]:
             by_total = len(tenants[card.uuid]) == 1 and card.uuid not in clearing
             _read_memory(card, here, by_total and machine.node not in state.sighted, now)
             _read_load(card, [trial.attempts[-1].use for _, trial, _ in here])
-            actions += _flag_strays(state, card)
+            _read_neighbours(card, [trial for _, trial, _ in here])
+            actions += _flag_strays(state, machine, card)
         for study, trial, _ in here:
             actions += _vouch(study, trial, card, now)
     single = {card.uuid for card in machine.gpus.cards if card.single_process}
@@ -129,7 +130,14 @@ def _read_load(card: Card, uses: list[Use]) -> None:
         use.samples += 1
 
 
-def _flag_strays(state: State, card: Card) -> list[Action]:
+def _read_neighbours(card: Card, trials: list[Trial]) -> None:
+    """Whoever made a trial run out may have gone by the time that it has ended."""
+    for trial in trials:
+        use = trial.attempts[-1].use
+        use.beside = max(use.beside, held_by_others(card, trial.attempt_id))
+
+
+def _flag_strays(state: State, machine: Machine, card: Card) -> list[Action]:
     actions: list[Action] = []
     for process in card.processes:
         found = state.running_trial(process.attempt) if process.attempt else None
@@ -141,11 +149,18 @@ def _flag_strays(state: State, card: Card) -> list[Action]:
             attempt.strayed.append(card.index)
             text = (
                 f"Trial {trial.shown_number} uses GPU {card.index}, which it was not leased. "
-                "Its memory is counted there. Remove whatever sets CUDA_VISIBLE_DEVICES in the "
-                "script."
+                "Its memory is counted there, and later trials wait for the cards that it took. "
+                "To use all cards, remove what sets CUDA_VISIBLE_DEVICES, and submit again."
             )
-            actions += [SaveTrial(trial), *add_note(study, Note("stray", text))]
+            taken = [x.index for x in machine.gpus.cards if _is_on(x, trial)]
+            if len(taken) == len(attempt.lease.cards):
+                study.progress.footprint.cards = taken
+            actions += [SaveTrial(trial), SaveStudy(study), *add_note(study, Note("stray", text))]
     return actions
+
+
+def _is_on(card: Card, trial: Trial) -> bool:
+    return any(process.attempt == trial.attempt_id for process in card.processes)
 
 
 def _vouch(study: Study, trial: Trial, card: Card, now: float) -> list[Action]:

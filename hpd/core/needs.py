@@ -33,6 +33,9 @@ class Need(Struct, frozen=True):
     shuns: tuple[tuple[str, str], ...] = ()  # nodes that lack something, and what
     tried: int = 0  # the memory on a card that it last ran out with
     is_timed: bool = False  # it is leased every core of its node, so no trial runs beside it
+    least: int = 0  # on each card. The user named it, so no retry is leased less
+    least_ram: int = 0
+    only: tuple[int, ...] = ()  # the indices of the cards that it will take, whatever it is leased
 
 
 def padded(peak: float, evidence: int = 0) -> int:
@@ -79,6 +82,9 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         shuns=tuple(study.unfit.items()),
         tried=setbacks.ran_out_with,
         is_timed=is_timed,
+        least=ask.gpu_memory if isinstance(ask.gpu_memory, int) else 0,
+        least_ram=ask.memory if isinstance(ask.memory, int) else 0,
+        only=tuple(only) if len(only := study.progress.footprint.cards) == ask.gpus else (),
     )
 
 
@@ -89,7 +95,9 @@ def need_to_return(study: Study, held: int) -> Need:
     shares = study.progress.driver.lease.cards
     memory = max(min([need.memory, *(share.memory for share in shares)]) - held, 1)
     pins = tuple(share.uuid for share in shares)
-    return replace(need, memory=memory, firm_ram=False, pins=pins, shuns=())
+    return replace(
+        need, memory=memory, firm_ram=False, pins=pins, shuns=(), least=0, least_ram=0, only=()
+    )
 
 
 def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> int | None:

@@ -24,6 +24,8 @@ from hpd.protocol.machine import Card
 BUSY = 90
 #: A card or a node with this part of another's memory counts as just as large.
 ALIKE = 0.98
+#: Others' memory on a card that is not worth waiting for, such as an idle notebook's.
+NEGLIGIBLE = 1536 * MIB
 _ROOMY = 0.6
 _UNKNOWN_RAM = 1024 * MIB
 _LEAST_CONTEXT = 300 * MIB  # a lease covers the CUDA context, and the cap does not
@@ -43,7 +45,7 @@ def place_on(account: Account, need: Need, rank: Rank | None = None) -> Lease | 
         return CardsUnreadable(account.machine.gpus.fault)
     if timed := next((holder.label for holder in account.holders if holder.is_timed), None):
         return BeingTimed(timed)
-    cards = [x for uuid, x in account.cards.items() if need.pins is None or uuid in need.pins]
+    cards = [x for x in _eligible(account, need) if need.pins is None or x.card.uuid in need.pins]
     kinds = [obstacle(account, card, need) for card in cards] if need.gpus else []
     judged = list(zip(cards, kinds, strict=False))
     fitting = [card for card, kind in judged if kind is None]
@@ -98,7 +100,13 @@ def most_ram(account: Account, need: Need) -> int:
     return max([account.machine.memory, *(build.memory for build in _rivals(account, need))])
 
 
+def _eligible(account: Account, need: Need) -> list[CardAccount]:
+    return [x for x in account.cards.values() if not need.only or x.card.index in need.only]
+
+
 def _unfitness(account: Account, need: Need) -> str | None:
+    if not need.firm_ram and account.machine.memory < need.least_ram:
+        return "has less RAM than the study asks for"
     if need.ram == ALL_RAM and account.machine.memory < most_ram(account, need) * ALIKE:
         return "has less RAM than another, and the trial has run out of it"
     return dict(need.shuns).get(account.machine.node) if need.shuns else None
@@ -108,16 +116,18 @@ def _rivals(account: Account, need: Need) -> Iterator[Build]:
     """The other nodes that could take such a trial."""
     passed_over = {account.machine.node, *(node for node, _ in need.shuns)}
     for node, build in account.builds.items():
-        has_ram = not need.firm_ram or build.memory >= (need.ram or 0)
+        has_ram = build.memory >= need.least_ram
         is_able = build.cpus >= need.cpus and len(build.cards) >= need.gpus and has_ram
-        if is_able and need.firm and need.gpus:
-            is_able = build.cards[-need.gpus] >= need.memory
+        if is_able and need.gpus:
+            is_able = build.cards[-need.gpus] >= (need.memory if need.firm else need.least)
         if is_able and node not in passed_over:
             yield build
 
 
 def is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
-    rivals = _rivals(account, need) if need.gpus and len(account.builds) > 1 else ()
+    rivals = (
+        _rivals(account, need) if need.gpus and len(account.builds) > 1 and not need.only else ()
+    )
     # One that is passed over for its RAM is no better place.
     least_ram = most_ram(account, need) * ALIKE if need.ram == ALL_RAM else 0
     # A trial waits for a larger card to come back only once this one is known to be too small.
@@ -129,7 +139,7 @@ def is_outdone(account: Account, card: CardAccount, need: Need) -> bool:
 def is_largest(account: Account, card: CardAccount, need: Need, had: int | None = None) -> bool:
     """Whether alone on this card, such a trial has all that it could ever have."""
     count, study = need.gpus, need.study
-    sizes = sorted(x.card.capacity for x in account.cards.values() if not x.card.disabled)
+    sizes = sorted(x.card.capacity for x in _eligible(account, need) if not x.card.disabled)
     if is_outdone(account, card, need):
         return False
     if len(sizes) < count:
@@ -142,7 +152,10 @@ def is_largest(account: Account, card: CardAccount, need: Need, had: int | None 
     lasting += card.parked[study].memory if study in card.parked else 0  # nor will its own driver
     usable = min(card.usable, card.usable if had is None else had)
     missing = card.card.capacity - usable - lasting
-    is_clear = missing <= max(card.card.capacity // 10, 1536 * MIB)
+    # A little more is put up with, unless the trial has run out beside as much.
+    is_clear = missing <= NEGLIGIBLE or (
+        missing <= card.card.capacity // 10 and usable * ALIKE > need.tried
+    )
     return card.card.capacity >= sizes[-count] * ALIKE and is_clear
 
 
@@ -184,7 +197,7 @@ def _obstacle_apart_from_reservation(account: Account, card: CardAccount, need: 
             and _is_roomiest(account, card, need)
             and not is_outdone(account, card, need)
         )
-    if not fits_alone:
+    if not fits_alone or card.usable < need.least:
         is_small = need.mode == "largest" or need.memory > card.card.capacity
         return "small" if is_small and card.card.capacity - card.usable < 1024 * MIB else "full"
     if card.tenants:
@@ -196,7 +209,7 @@ def _is_roomiest(account: Account, card: CardAccount, need: Need) -> bool:
     # On a card that we use, memory that no process owns is likely an attempt's that is just ending.
     rooms = [
         x.usable + (0 if x.is_idle or x.card.unified else unexplained(x.card) - x.baseline)
-        for x in account.cards.values()
+        for x in _eligible(account, need)
         if not x.card.fault and not x.computing
     ]
     return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * ALIKE, LEAST_USEFUL)

@@ -4,13 +4,15 @@ Running out of memory with less than all there is, is the scheduler's mistake: t
 with twice the room, then with the most that there is, and only then fails.
 """
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from hpd.core import accounting, objectives, rounds, verdict
 from hpd.core.actions import Action, SaveTrial, Stop
 from hpd.core.events import Lost
 from hpd.core.needs import need_of
-from hpd.core.placement import ALIKE, is_largest, is_outdone, most_ram
+from hpd.core.placement import ALIKE, NEGLIGIBLE, is_largest, is_outdone, most_ram
 from hpd.core.records import (
     JOB,
     Cancelled,
@@ -30,7 +32,9 @@ from hpd.protocol.units import format_size
 
 #: A trial that keeps taking its shim or its card down with it fails at this many lost attempts.
 MOST_LOSSES = 3
-_MOST_OOMS = 4
+#: Retries of a trial that never has a card to itself: where what is in its way may be its own, and
+#: where that is another process, which may yet be one that it had a server start.
+_MOST_OOMS, _MOST_OOMS_BESIDE_OTHERS = 4, 20
 _NEVER_CALLED = (
     "the script ended without running this trial. Each trial runs it from the top, and must reach "
     "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
@@ -142,14 +146,16 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> tuple[Ou
     if shortage == "host":
         return "host_oom", _with_more_ram(state, trial, result)
     if shortage and attempt.lease.cards:
-        if not _had_the_largest(state, trial):
+        if _had_the_largest(state, trial):
+            if shortage == "gpu":
+                why = _why_it_cannot_fit(state, study, trial)
+                return "oom", replace(result, reason=f"{why}; {result.reason}")
+        elif obstacle := _why_retries_are_futile(state, trial):
+            reason = f"ran out of GPU memory {trial.setbacks.ooms + 1} times, {obstacle}"
+            return "oom", Failed(f"{reason}; {result.reason}", result.output, False, "external")
+        else:
             attempt.use.ran_out = True
-            return "oom", _with_more_gpu_memory(trial)
-        if shortage == "gpu":
-            why = "cannot fit in GPU memory, even alone on the largest card"
-            if held := accounting.parked_by(accounting.accounts(state).values(), study.id):
-                why += f", beside the {format_size(held)} that the waiting script holds"
-            return "oom", replace(result, reason=f"{why}; {result.reason}")
+            return "oom", _with_more_gpu_memory(trial, _room_left_by_others(state, trial))
     return ("timeout" if exit.stopped_for else "failed"), result
 
 
@@ -180,36 +186,78 @@ def _had_the_largest(state: State, trial: Trial) -> bool:
     account = accounting.account_of(state, lease.node)
     if not attempt.use.alone or any(share.uuid not in account.cards for share in lease.cards):
         return False
+    if attempt.strayed or attempt.use.beside > NEGLIGIBLE:
+        return False
     need = need_of(state.studies[trial.study], trial)
     for share in lease.cards:
         card = account.cards[share.uuid]
         need = replace(need, gpus=len(lease.cards), mode="largest", tried=card.card.capacity)
-        # What else is in use now may have come since the grant. But it could also be the attempt's
-        # own, slow to be freed, so the doubt is not endless.
-        if trial.setbacks.ooms >= _MOST_OOMS and not is_outdone(account, card, need):
-            continue
         theirs = card.card.used - accounting.use_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
-        if attempt.strayed or not is_largest(account, card, need, had):
+        if not is_largest(account, card, need, had):
             return False
     return True
 
 
-def _with_more_gpu_memory(trial: Trial) -> Phase:
+def _why_it_cannot_fit(state: State, study: Study, trial: Trial) -> str:
+    beside = []
+    if held := accounting.parked_by(accounting.accounts(state).values(), study.id):
+        beside.append(f"the {format_size(held)} that the waiting script holds")
+    where = "on the cards that it takes" if need_of(study, trial).only else "on the largest card"
+    if held := trial.attempts[-1].use.beside:
+        beside.append(f"the {format_size(held)} that other programs held")
+    else:
+        where = f"even alone {where}"
+    return f"cannot fit in GPU memory, {where}" + ", beside " * bool(beside) + " and ".join(beside)
+
+
+def _why_retries_are_futile(state: State, trial: Trial) -> str | None:
+    attempt = trial.attempts[-1]
+    if trial.setbacks.ooms < _MOST_OOMS:
+        return None
+    if attempt.strayed:
+        return f"last on GPU {attempt.strayed[0]}, which it was not leased"
+    account = accounting.account_of(state, attempt.lease.node)
+    cards = [account.cards[x.uuid] for x in attempt.lease.cards if x.uuid in account.cards]
+    need = replace(need_of(state.studies[trial.study], trial), tried=2**62)
+    if not attempt.use.alone or any(is_outdone(account, card, need) for card in cards):
+        return None
+    if attempt.use.beside > NEGLIGIBLE:
+        why = f"never alone: other programs took {format_size(attempt.use.beside)} of its card"
+        return why if trial.setbacks.ooms >= _MOST_OOMS_BESIDE_OTHERS else None
+    if unknown := max((accounting.unexplained(card.card) for card in cards), default=0):
+        return f"last with {format_size(unknown)} left in use, which may be someone else's"
+    return None
+
+
+def _room_left_by_others(state: State, trial: Trial) -> list[int]:
+    """On each card that it was leased whole. They may have come since."""
+    attempt = trial.attempts[-1]
+    whole = {share.uuid for share in attempt.lease.cards if share.whole}
+    cards = state.machines[attempt.lease.node].gpus.cards
+    return [max(card.capacity - attempt.use.beside, 0) for card in cards if card.uuid in whole]
+
+
+def _with_more_gpu_memory(trial: Trial, rooms: Iterable[int] = ()) -> Phase:
     setbacks, attempt = trial.setbacks, trial.attempts[-1]
     setbacks.ooms += 1
     setbacks.needs_largest = attempt.use.alone or setbacks.ooms > 1
-    setbacks.ran_out_with = min(share.memory for share in attempt.lease.cards)
+    setbacks.ran_out_with = min([*rooms, *(share.memory for share in attempt.lease.cards)])
     return Waiting()
 
 
 def _with_more_ram(state: State, trial: Trial, failure: Failed) -> Phase:
     setbacks, attempt = trial.setbacks, trial.attempts[-1]
-    total = state.machines[attempt.lease.node].memory
+    machine = state.machines[attempt.lease.node]
+    total = machine.memory
     need = need_of(state.studies[trial.study], trial)
     is_most = total >= most_ram(accounting.account_of(state, attempt.lease.node), need) * ALIKE
     if attempt.lease.memory >= total and is_most:
         why = f"cannot fit in RAM, even alone on the machine ({format_size(total)})"
+        # At the least, since the last look may have come before the attempt ended.
+        theirs = total - machine.available - (attempt.use.ram or 0)
+        if theirs > total / 4:
+            why = f"cannot fit in RAM, beside the {format_size(theirs)} that other programs hold"
         return replace(failure, reason=f"{why}; {failure.reason}")
     setbacks.needs_all_ram = setbacks.ram_floor > 0
     setbacks.ram_floor = 2 * max(attempt.lease.memory, attempt.use.ram or 0, 1)

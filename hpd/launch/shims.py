@@ -98,6 +98,7 @@ class Shim:
         self.journal = f"{home.running}/{attempt}.journal"
         self.group = f"{home.running}/{attempt}.group"
         self.pause = f"{home.running}/{attempt}.pause"
+        self.processes = f"{home.running}/{attempt}.processes"
         self._pid: int | None = None
         self._preparing: anyio.CancelScope | None = None
         self._observer, self._emit = observer, observer.emit
@@ -170,7 +171,7 @@ class Shim:
             self._emit(Lost(self.attempt, why, blameless))
 
     def remove_files(self) -> None:
-        for path in (self.socket, self.journal, self.group, self.pause):
+        for path in (self.socket, self.journal, self.group, self.pause, self.processes):
             remove(path)
 
     def say(self, message: Attach | Stop | Busy | News | Verdict) -> None:

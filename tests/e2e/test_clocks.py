@@ -54,3 +54,25 @@ def test_no_deadline_of_the_daemons_passes_while_it_cannot_run():
         return scope.cancel_called
 
     assert not anyio.run(wait, backend_options=LOOP_OPTIONS)
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_setting_the_clock_changes_no_duration(bench, step):
+    """Every process of hpd's has its `time.time` moved once the file `set` is there."""
+    bench.write(
+        "site/sitecustomize.py",
+        f"""
+        import os, time
+        real = time.time
+        time.time = lambda: real() + {step} * os.path.exists("{bench.work}/set")
+        """,
+    )
+    bench.env["PYTHONPATH"] = str(bench.work / "site")
+    bench.start()
+    study = bench.submit(SCRIPT)
+    until(lambda: bench.trials(study)[0]["attempts"][0]["started"])
+    bench.touch("set")
+    until(lambda: abs(bench.trials(study)[0]["attempts"][0]["started"] - time.time() - step) < 60)
+    bench.touch("go")
+    ended, (attempt,) = bench.json("wait", study["id"]), bench.trials(study)[0]["attempts"]
+    assert 0 < attempt["ended"] - attempt["started"] < ended["ended"] - ended["submitted"] < 60

@@ -33,7 +33,7 @@ def within(leased: list[str], asked: str) -> str:
     named = 0
     while named < len(words) and (words[named].isdigit() or words[named][:4] in ("GPU-", "MIG-")):
         named += 1  # CUDA reads no further than a word such as -1
-    if set(words[:named]) <= set(leased):
+    if set(words[:named]) <= set(leased) and asked != os.environ.get("LOCAL_RANK"):
         return asked
     if named >= len(leased):
         return ",".join(leased)
