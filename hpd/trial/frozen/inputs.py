@@ -91,6 +91,13 @@ def writing(path: str) -> None:
     ledger.append(f"{_ledger.folder}/written", path)
 
 
+def running(command: str) -> None:
+    """Another program may write the files that it is given."""
+    if _snapshot:
+        _snapshot.commands.append((time.time_ns() - 10**7, command))
+        del _snapshot.commands[:-100]
+
+
 def importing(path: str, file: File | None) -> None:
     """`file` is the module's frozen copy, if it has one."""
     if _snapshot is None:
