@@ -49,12 +49,17 @@ class Estimator:
         self._kinds = [name for name, x in first.items() if _is_kind(name, x)]
         self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
         self._shapes: dict[int, _Shape] = {}
-        self._sizes = [name for at, name in enumerate(self._sizes) if not self._is_refuted(at)]
-        self._shapes.clear()
         self._drivers: set[str] = set()
         self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
         if spread > math.log(_FLAT):
             self._find_drivers()
+        self._sizes = [
+            name
+            for at, name in enumerate(self._sizes)
+            if name in self._drivers or not self._is_refuted(at)
+        ]
+        self._shapes.clear()
+        if spread > math.log(_FLAT):
             misses = (x - self._scaled(self._shape_at(at), at) for at, x in enumerate(self._peaks))
             self._scaling_margin = max(0.0, *misses)
 
