@@ -25,7 +25,6 @@ from hpd.launch.mentions import SCRIPT, Mentions
 from hpd.launch.notebooks import Notebook
 from hpd.launch.shell_scripts import ShellScripts
 from hpd.launch.surroundings import Interpreter
-from hpd.launch.watched_inputs import watched as watched
 from hpd.protocol.code import Code, Origin
 from hpd.protocol.errors import Refusal
 from hpd.protocol.python_command import is_python
@@ -125,6 +124,11 @@ def unpack(archive: bytes, place: str) -> None:
                 raise
 
 
+def watched(place: str) -> list[str]:
+    """The files that trials need, and that are not in the copy."""
+    return [path for path, text in watched_inputs.watched(place).items() if text != "written"]
+
+
 def edited_since(place: str) -> list[str]:
     """The files of that copy that trials have used, and that now differ from it. Blocks."""
     try:
@@ -192,6 +196,7 @@ def _to_watch(named: Mentions, found: Gathering, shell: ShellScripts, cwd: str) 
             kinds[path] = "code"
         elif path not in found.configs or os.path.basename(path) in shell.handled:
             kinds[path] = "data"
+    kinds |= dict.fromkeys(sorted(named.generated), "written")
     has_script = any(SCRIPT.fullmatch(x) and not x.endswith("sh") for x in named.others)
     programs = {x: "program" for x in named.pythons if x}
     if program := named.program:

@@ -3,9 +3,10 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from itertools import pairwise
 
-from hpd.launch.gathering import located, read_small
+from hpd.launch.gathering import CONFIG, located, read_small
 from hpd.protocol.command import render
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, parse_python, without_env
@@ -33,7 +34,9 @@ _CHOOSES_PYTHON = re.compile(
     r'\b(activate\b|PATH=(?!"?\$\{?PATH)|conda\s|uv\s+run\b|module\s+load\b)'
 )
 _GENERATES = re.compile(
-    r"""(?:>\s*|\btee\s+(?:-a\s+)?|\b(?:cp|mv|ln|sed\s+-i)\b.*\s)["']?([\w./-]+)["']?\s*(?:$|[;&|<)]|\d?>)""",
+    r"""(?:>\s*|\btee\s+(?:-a\s+)?"""
+    r"""|\b(?:cp|mv|ln|sed\s+-i)\b(?:'[^'\n]*'|"[^"\n]*"|[^;&|\n'"])*\s)"""
+    r"""["']?([\w./-]+)["']?\s*(?:$|[;&|<)]|\d?>)""",
     re.M,
 )
 
@@ -65,7 +68,7 @@ class Mentions:
         self.data: list[str] = []
         #: Interpreters that a shell script or a `#!` line calls for.
         self.pythons: list[str | None] = []
-        #: Files that a shell script writes.
+        #: Files that a shell script writes, or that follow an option such as `--output`.
         self.generated: set[str] = set()
         #: Whether a Python may start without hpd's `sitecustomize`.
         self.hides_hook = False
@@ -96,6 +99,8 @@ class Mentions:
             if not (_OUTPUT_OPTION.fullmatch(option) or _OUTPUT_FILE.fullmatch(value)):
                 self._file(value, is_run=value.endswith(".ipynb") and runs_python)
                 self._data(option, value)
+            elif not (value.endswith(".py") or CONFIG.fullmatch(value)):  # as in --log-config
+                self._generates(value, [self._cwd])
         for parameter in spec.parameters:
             domain = parameter.domain
             values = domain.values if isinstance(domain, Choice) else []
@@ -167,4 +172,8 @@ class Mentions:
                     self.folders.append(os.path.realpath(path))
                     bases[path] = None
         for name in _GENERATES.findall(text):
-            self.generated.update(located(os.path.join(base, name)) for base in bases)
+            self._generates(name, bases)
+
+    def _generates(self, name: str, bases: Iterable[str]) -> None:
+        paths = [os.path.join(base, name) for base in bases if "\0" not in name]
+        self.generated.update(located(path) for path in paths if not os.path.isdir(path))

@@ -126,6 +126,8 @@ class WatchedInputs:
         before = Ledger(f"{folder}/{max(earlier, default=-1)}")
         before.catch_up()
         submitted = before.submitted or int(min(self._job.opened, time.time()) * 1e9) - 10**7
+        if written := [path for path, text in self._named.items() if text == "written"]:
+            ledger.append(f"{folder}/written", *written)
         lines = []
         known = dict(before.entries)
         for path, text in self._named.items():
