@@ -124,7 +124,7 @@ def lack(job: Job, inputs: WatchedInputs | None) -> str | None:
     if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
         what = f"cannot enter {cwd}, where the study was submitted"
     elif inputs and (program := inputs.missing_program()):
-        what = f"lacks {program}, which the command runs"
+        what = f"lacks {os.path.normpath(program)}, which the command runs"
     else:
         return None
     return printable(f"{what}. Put it back, and trials go on")
