@@ -33,7 +33,7 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
         variables["WANDB_SWEEP_PARAM_PATH"] = sweep_file(params_file)
     if ADAPTED in study.progress.notes:  # the hooks must fit the values to the script again
         variables["HPD_ROUTES"] = routes(study.spec)
-    variables |= {"HPD_REDIRECT_OUTPUT": "1", "HPD_SHARED_FILES": "1"}
+    variables["HPD_REDIRECT_OUTPUT"] = "1"
     variables["HPD_TRIAL_DIR"] = f"\0$PWD\0/{folder}"
     variables["PYTHONPATH"] = f"{runtime}\0${{PYTHONPATH:+:$PYTHONPATH}}\0"
     command = words(study.spec, trial, folder, params_file, "\0")

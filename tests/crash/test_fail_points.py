@@ -93,8 +93,9 @@ def test_a_cancelled_trial_is_ended(hpd, point):
 
 @pytest.mark.parametrize("point", ["deleted Study", "acknowledging Remove"])
 def test_removing_by_name_removes_one_study(hpd, point):
-    for _ in range(2):
-        hpd.study("", name="twin")
+    (hpd.work / "inner").mkdir()
+    for folder in (hpd.work / "inner", hpd.work):  # once the second is gone, it means the first
+        hpd.ctl("submit", "--wait", "--name=twin", "--", "true", cwd=folder)
     hpd.run("hpd", "stop")
     assert through_a_death(hpd, point, "rm", "twin")["id"] == 2
     assert [study["id"] for study in hpd.json("ls")] == [1]
