@@ -46,6 +46,8 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
         return None  # it can't be run, as its first attempt will say
     cwd = os.path.realpath(submitter.cwd)
     named = Mentions(spec, submitter)
+    shell = _freeze_scripts(named, cwd)
+    named.hides_hook |= not named.replacers <= shell.files.keys()
     notes = []
     python = named.interpreter and surroundings.ask_interpreter(named.interpreter, cwd, named.env)
     if not python:
@@ -75,7 +77,6 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
             files.pop(path, None)
     notes += _shortfalls(found, skimmed, named.hides_hook and bool(found.reached))
 
-    shell = _freeze_scripts(named, cwd)
     watched = marshal.dumps(_to_watch(named, found, shell, cwd), _MARSHAL_VERSION)
     parts = _lay_out(found, cells, python, shell, cwd) | shell.parts()
     packed = msgpack.encode(parts | {"watched": watched})
@@ -266,8 +267,8 @@ def _shortfalls(found: Gathering, skimmed: list[str], is_unhooked: bool) -> list
         )
     if is_unhooked:
         notes.append(
-            "The code is not frozen for a Python that is started with -I, -E or -S, or with its "
-            "PYTHONPATH replaced. An edit to the script or its imports pauses the study."
+            "The code is not frozen for a Python that is started with -I, -E or -S, or without "
+            "hpd's PYTHONPATH. An edit to the script or its imports pauses the study."
         )
     return notes
 

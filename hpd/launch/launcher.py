@@ -212,6 +212,7 @@ class Launcher:
         jobs.prepare_folders(job)
         for name in (b"HPD_CODE", b"HPD_INPUTS"):
             shared.pop(name, None)  # it may have been submitted from inside a trial
+        shared[b"HPD_RUNTIME"] = os.fsencode(runtime)
         if inputs:  # a template serves one state of them
             shared[b"HPD_CODE"], shared[b"HPD_INPUTS"] = map(
                 os.fsencode, (inputs.place, inputs.file)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from hpd.launch.gathering import CONFIG, located, read_small
+from hpd.launch.shell_scripts import keep_hook
 from hpd.protocol.command import render
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, parse_python, without_env
@@ -27,7 +28,7 @@ _MADE = re.compile(r"cache|out(put)?\b|out(put)?_|save|metadata")
 _INPUT_FILE = re.compile(r".*\.(sh|bash|R|r|jl|js|pl|rb|lua|ya?ml|toml|ini|cfg|conf|gin|env)")
 _HIDES_HOOK = re.compile(
     r"\bpython[\d.]*\s+(-[A-Za-z]+\s+)*?-[bBdOPqRsuv]*[IES]|\benv\s+(-i\b|-u\s*PYTHONPATH)"
-    r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
+    r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?(PYTHONPATH|HPD_RUNTIME))"
 )
 #: After these, a bare `python` is not the one on the submitter's PATH.
 _CHOOSES_PYTHON = re.compile(
@@ -72,6 +73,8 @@ class Mentions:
         self.generated: set[str] = set()
         #: Whether a Python may start without hpd's `sitecustomize`.
         self.hides_hook = False
+        #: Shell scripts that hide it unless they are frozen.
+        self.replacers: set[str] = set()
         self._budget = _MOST_WORDS
 
         program = self.program = self.which(words[0]) if words else None
@@ -145,7 +148,9 @@ class Mentions:
                 return
             self.others.append(path)
             if word.endswith((".sh", ".bash")) or _SHELL.match(text):
-                self._shell_text(text.decode(errors="replace"), os.path.dirname(path))
+                script = text.decode(errors="replace")
+                self.replacers |= {path} if keep_hook(script) != script else set()
+                self._shell_text(script, os.path.dirname(path))
 
     def _data(self, option: str, word: str) -> None:
         path = os.path.normpath(os.path.join(self._cwd, word))
@@ -154,7 +159,7 @@ class Mentions:
 
     def _shell_text(self, text: str, folder: str) -> None:
         text = re.sub(r"(?m)^\s*#.*", "", text)
-        self.hides_hook |= bool(_HIDES_HOOK.search(text))
+        self.hides_hook |= bool(_HIDES_HOOK.search(keep_hook(text)))
         words = _WORD.findall(re.sub(r'\$\w+"?/|[})]"?/', " ", text))[:_MOST_WORDS]
         bases = dict.fromkeys([self._cwd, folder])
         chooses_python = _CHOOSES_PYTHON.search(text)

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from hpd.launch.gathering import read_small
@@ -35,6 +36,7 @@ _PREFIX = re.compile(
     r"|timeout|\d[\d.]*[smhd]?",
     re.S,
 )
+_SETS = re.compile(r"export|declare|typeset|local|-x")
 _OPTION = re.compile(r"[-+][abefhlmuvxBCEHPT]*o?|--(login|noprofile|norc|posix)")
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _REDIRECTION = re.compile(r"\d*(<<<|<<-?|[<>]&|>[>|]?|<>?)(?!\()|&>>?")
@@ -71,7 +73,7 @@ class ShellScripts:
         while new := [x for x in texts if program_name(x) in rewriter.run and x not in self.files]:
             for path in new:
                 self.files[path] = texts[path]
-                self._rewritten[path] = rewriter.text(os.fsdecode(texts[path]))
+                self._rewritten[path] = rewriter.text(keep_hook(os.fsdecode(texts[path])))
         self._names = {name: words for name, words in names.items() if name in rewriter.run}
         #: The names of files that they give to programs other than Python.
         self.handled = rewriter.handled
@@ -99,7 +101,24 @@ def names_at(place: str) -> Names:
 
 def redirect(argv: list[str], names: Names) -> list[str]:
     """The command, changed to run the frozen copies."""
-    return _Rewriter(names).command(argv) if names else argv
+    is_affected = names or any("PYTHONPATH=" in word for word in argv)
+    return _Rewriter(names).command(argv) if is_affected else argv
+
+
+def keep_hook(text: str) -> str:
+    """Where the text replaces PYTHONPATH, hpd's folder stays in front, as it does after `env`."""
+    try:
+        commands = list(_commands(text))
+    except (IndexError, RecursionError):
+        return text
+    for words in reversed(commands):
+        setters = takewhile(lambda x: _PREFIX.fullmatch(x.text) or _SETS.fullmatch(x.text), words)
+        for word in reversed(list(setters)):
+            name, _, value = word.text.partition("=")
+            if name == "PYTHONPATH" and not re.search(r"\$\{?(PYTHONPATH|HPD_RUNTIME)", value):
+                kept = '"$HPD_RUNTIME"' + (f":{value}" if value.strip("'\"") else "")
+                text = f"{text[: word.start]}{name}={kept}{text[word.end :]}"
+    return text
 
 
 def _named(text: str, variable: str) -> str:
@@ -126,7 +145,7 @@ class _Rewriter:
         for at in range(2, len(argv)):
             has_shell = any(_SHELL.fullmatch(program_name(word)) for word in argv[:at])
             if has_shell and re.fullmatch(r"-[a-z]*c", argv[at - 1]):
-                argv[at] = self.text(argv[at])
+                argv[at] = self.text(keep_hook(argv[at]))
                 return argv
         line = shlex.join(argv)
         changed = self.text(line)

@@ -74,7 +74,7 @@ def test_a_single_job_keeps_its_output_dir(hpd):
 
 @pytest.mark.long
 def test_a_trainer_that_has_lost_the_hook_is_noted(hpd):
-    command = ["sh", "-c", "PYTHONPATH=. python train.py --lr=0.1"]
+    command = ["sh", "-c", "unset PYTHONPATH; python train.py --lr=0.1"]
     study = hpd.submit(TRAINER, wait=True, command=command, metric="eval_loss")
     assert "without hpd's hook" in study["notes"][-1]
 
