@@ -275,6 +275,9 @@ class Exit(_Tagged, frozen=True):
     unheard: dict[str, str] = {}  # objectives that were given where they do not count, and why
     seconds: float | None = None  # since `Start`, by a clock that nobody sets
     files: int = 0  # the size of `files` in the trial's folder
+    void: str | None = None  # it had another trial's file, and so does not count
+    turns: list[str] = []  # the paths at which its study's trials take turns
+    has_written: bool = False  # outside its folder
 
 
 OfDriver = Searching | Wanted | Returning

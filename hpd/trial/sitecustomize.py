@@ -13,7 +13,9 @@ def _start():
     supported = sys.version_info >= (3, 9)
     if supported:
         from hpd.trial import frozen, hooks
+        from hpd.trial.files import wrappers
 
+        wrappers.install()
         frozen.install()
         hooks.install()
     while here in sys.path:
@@ -35,6 +37,7 @@ def _start():
         template.become_trial()
     if supported:
         frozen.enter_trial()
+        wrappers.enter_trial()
         hooks.enter_trial()
 
 

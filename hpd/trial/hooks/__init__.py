@@ -7,6 +7,8 @@ import faulthandler
 import os
 import sys
 
+from hpd.trial.files import libraries
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -19,6 +21,9 @@ _HOOKS = {
     "click.core": ["click_options.watch"],
     "typer._click.core": ["click_options.watch"],
     "hydra.core.override_parser.overrides_parser": ["overrides.watch_hydra"],
+    "hydra.core.utils": ["output_folders.watch_hydra"],
+    "lightning.pytorch.trainer.trainer": ["output_folders.watch_lightning"],
+    "pytorch_lightning.trainer.trainer": ["output_folders.watch_lightning"],
     "omegaconf.basecontainer": ["overrides.watch_omegaconf"],
     "transformers.trainer_callback": ["trainer.watch_events"],
     "transformers.training_args": ["trainer.redirect_output"],
@@ -49,9 +54,12 @@ _HOOKS = {
     "numpy.random": ["seeding.seed"],
     "torch": ["seeding.seed", "copies.watch_torch"],
     "wandb.sdk": ["wandb.watch_runs"],
-    "wandb.sdk.data_types._private": ["wandb.separate_media"],
     "wandb.wandb_agent": ["wandb.replace_agent"],
+    "shutil": ["trees.watch"],
+    "subprocess": ["spawning.watch_subprocess"],
 }
+for _name in libraries.FUNCTIONS:
+    _HOOKS.setdefault(_name, []).append("c_files.watch")
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
 ALL_STACKS, OWN_STACK = 53, 23
@@ -61,8 +69,8 @@ _is_in_trial = False
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    if "argparse" in sys.modules:  # a .pth file has imported it
-        _attach(_HOOKS["argparse"][0], sys.modules["argparse"])
+    for name in {"argparse", "shutil", "subprocess"} & sys.modules.keys():  # from a .pth file
+        _attach(_HOOKS[name][0], sys.modules[name])
     atexit.register(_send_uncaught_exception)
 
 
@@ -76,10 +84,18 @@ def enter_trial() -> None:
         ranks.join(group, rank)
     elif "HPD_CHANNEL" in os.environ:
         faulthandler.register(ALL_STACKS, 2)
+    if os.environ.get("HPD_GPUS"):
+        from hpd.trial.hooks import devices
+
+        devices.confine()
     if "[[], true]" in os.environ.get("HPD_ROUTES", ""):  # a searched parameter has no place
         from hpd.trial.hooks import receipts
 
         atexit.register(receipts.check_unplaced)
+    if "HPD_RANDOM_STATE" in os.environ:
+        from hpd.trial.hooks import seeding
+
+        seeding.enter()
     if "HPD_SEARCH" in os.environ:
         from hpd.trial import search
 

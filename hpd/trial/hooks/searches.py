@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import search
+from hpd.trial.files import wrappers
 
 
 def watch_optuna(module: ModuleType) -> None:
@@ -108,6 +109,7 @@ def _noting_training(step: Any) -> Any:
     @functools.wraps(step)
     def noted(*arguments: Any, **options: Any) -> Any:
         search.has_trained = True
+        wrappers.begin_training()
         return step(*arguments, **options)
 
     return noted

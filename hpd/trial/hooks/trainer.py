@@ -6,11 +6,11 @@ import contextlib
 import functools
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, durable, leaving, saving, search
+from hpd.trial.files import wrappers
 from hpd.trial.hooks import resuming, trainer_series
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
@@ -130,19 +130,13 @@ def _is_synced(folder: str) -> bool:
 
 def _redirect(args: Any) -> None:
     """Keeps trials from overwriting, or resuming from, each other's checkpoints."""
-    if os.environ.get("HPD_REDIRECT_OUTPUT") != "1":
-        return
-    trial_dir = Path(os.environ["HPD_TRIAL_DIR"])
-    asked = Path(os.path.expanduser(args.output_dir or "trainer_output"))
-    if asked.resolve().is_relative_to(trial_dir.resolve()):
+    asked = os.fspath(args.output_dir or "trainer_output")
+    if not wrappers.writer or (moved := wrappers.move_folder(asked)) == asked:
         return
     # Trainer would have made this folder, and the script may write files of its own there.
     with contextlib.suppress(OSError):
-        asked.mkdir(parents=True, exist_ok=True)
-    # All the parts are kept, so that two Trainers in one script stay apart.
-    moved = trial_dir.joinpath(*(part for part in asked.parts if part not in ("/", "..")))
-    moved.mkdir(parents=True, exist_ok=True)
-    args.output_dir = str(moved)
+        os.makedirs(os.path.expanduser(asked), exist_ok=True)
+    args.output_dir = moved
     if search.folder:
         return  # the script's own run keeps its folder, with links to the trials'
     channel.send(

@@ -11,8 +11,6 @@ import functools
 import json
 import os
 import sys
-import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from types import MethodType, ModuleType
 from typing import Any
@@ -59,30 +57,6 @@ def replace_agent(module: ModuleType) -> None:
         return sys.modules["wandb"].finish()
 
     vars(module)["agent"] = agent
-
-
-def separate_media(module: ModuleType) -> None:
-    """Warm trials would share the folder made at import, and the first to end would delete it."""
-    module.MEDIA_TMP.cleanup()
-    vars(module)["MEDIA_TMP"] = _MediaFolder()
-
-
-class _MediaFolder:
-    """A temporary folder that is made on first use."""
-
-    def __init__(self) -> None:
-        self._made: tempfile.TemporaryDirectory[str] | None = None
-        self._lock = threading.Lock()
-
-    @property
-    def name(self) -> str:
-        with self._lock:
-            self._made = self._made or tempfile.TemporaryDirectory("wandb-media")
-            return self._made.name
-
-    def cleanup(self) -> None:
-        if self._made:
-            self._made.cleanup()
 
 
 def _as_a_sweeps_run(sdk: ModuleType, start: Any) -> Any:

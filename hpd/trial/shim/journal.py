@@ -40,7 +40,7 @@ class Journal:
         self._added: set[tuple[object, ...]] = set()
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
-        self.has_objective = False
+        self.has_objective = self.has_trained = False
         #: What the daemon needs of a driver and must not reach the disk, as it may hold tokens.
         self.withheld = b""
         self.steps = Steps(base_name(wanted[-1]) if wanted else None)
@@ -100,6 +100,9 @@ class Journal:
         self.steps.on_report(step, values)
         self.receipts.on_report(values)
         self.has_objective |= not self._wanted.isdisjoint(values)
+        self.has_trained = (
+            self.has_trained or self.has_objective or any("loss" in x for x in values)
+        )
         # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
         if self._wanted & values.keys() and ("stage", "training") not in self._added:
             self.add_once("stage", name="exercised")

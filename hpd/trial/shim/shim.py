@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, process
 from hpd.trial.logfile import LogWriter
-from hpd.trial.shim import orders
+from hpd.trial.shim import orders, sharing
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
@@ -79,6 +79,7 @@ class Shim:
         group = Group(order["group"]) if order["group"] else None
         pipes = [group.output, group.others] if group else list(os.pipe())
         limits = self._other_limits(order["limits"])
+        files = sharing.Sharing(order, journal)
         gc.freeze()
         ranks: list[int] = []
         while len(ranks) < order["ranks"] and (pid := os.fork()):
@@ -88,11 +89,13 @@ class Shim:
                 os.close(pipes.pop())
             process.show_as([f"hpd shim {order['title']}"])
             output = Output(log, journal, order["metrics"])
-            return Supervisor(order, listener, self._signals, journal, output, ranks, pipes, group)
+            parts = journal, output, files
+            return Supervisor(order, listener, self._signals, *parts, ranks, pipes, group)
 
         process.die_with_parent()
-        if os.getppid() != self._pid:
+        if os.getppid() != self._pid or files.void:
             os._exit(1)
+        sharing.close()
         os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
         if self._on_child != signal.SIG_DFL:
             signal.signal(signal.SIGCHLD, self._on_child)

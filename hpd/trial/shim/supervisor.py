@@ -20,10 +20,12 @@ from hpd.trial.shim.background import Background, is_shell_script
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from hpd.trial.shim.sharing import Sharing
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
 from hpd.trial.shim.steering import Steering
 from hpd.trial.shim.stops import Stops
+from hpd.trial.shim.verdicts import answer
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
@@ -41,6 +43,7 @@ class Supervisor:
         signals: Signals,
         journal: Journal,
         output: Output,
+        files: Sharing,
         ranks: list[int],
         pipes: list[int],
         group: Group | None,
@@ -51,6 +54,7 @@ class Supervisor:
         self._clock, self._began = RunningClock(), uptime()
         self._stops = Stops(self._clock, journal)
         self._stalls = Stalls(order["stall_timeout"] or math.inf, group, self._clock.now)
+        self._files = files
         self._background: Background | None = None  # while it is waited for
         self._peers: dict[socket.socket, codec.Unframer] = {}
         self._daemons: set[socket.socket] = set()
@@ -95,6 +99,7 @@ class Supervisor:
         is_cut_short = self._stopped_for or self._steering.is_leaving
         self._journal.receipts.on_exit(not (is_cut_short or any(self._statuses.values())))
         self._check_receipts()
+        self._files.finish(not (is_cut_short or any(self._statuses.values())))
         self._journal.flush(everything=True)
         self._wait_for_own_signal()
         try:
@@ -175,6 +180,7 @@ class Supervisor:
             is_duplicated=len(self._ranks) > 1 and not self._grouped and not failed,
             unheard=self._output.unheard(),
             files=saving.size_of_files(self._order["folder"]),
+            **self._files.outcome,
         )
 
     @property
@@ -230,6 +236,9 @@ class Supervisor:
         if self._is_ending:
             return
         self._journal.reserve_room()
+        self._files.look()
+        if self._files.void:
+            self.stop("request")
         pids = family.descendants()
         self._oom_kills = [*self._oom_kills[1:], family.oom_kills()]
         ram = family.ram(pids)
@@ -399,6 +408,14 @@ class Supervisor:
             peer.settimeout(10)
             peer.sendall(self._journal.withheld, socket.MSG_NOSIGNAL)
             peer.shutdown(socket.SHUT_RDWR)
+        elif kind == "has trained":
+            self.drain_output()
+            answer(peer, self._journal.has_trained)
+        elif kind == "waited":  # for another trial to finish writing a file
+            self._clock.set_back(float(message["seconds"]))
+        elif kind == "program":
+            self._files.on_program(list(map(str, message["argv"])), str(message["cwd"]))
+            self.stop("request") if self._files.void else answer(peer, False)
         elif kind == "grouped":
             self._grouped = True
         elif kind == "unheard":

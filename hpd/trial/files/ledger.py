@@ -1,0 +1,272 @@
+"""The record of which trial has written which path. Every process of a study reads and adds to it.
+
+The file is only appended to. A record is `KIND TRIAL DETAIL PATH` between two NULs, so that one
+which a power cut has torn spoils no other.
+"""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import os
+import posix
+import time
+
+#: Stands for the trial where a file is the study's, but no longer any one trial's.
+NOBODY = -2
+_OUTSIDE = "_outside"
+
+
+class Entry:
+    """What is known of one path."""
+
+    def __init__(self) -> None:
+        self.maker: int | None = None  # the trial whose version lies at the path itself
+        self.pid = 0  # that made it
+        self.stamp = ""  # as its maker left it
+        self.is_folder = False
+        self.is_bulk = False  # the folder's files are its maker's, and have no entries
+        self.is_output = False  # it was written in training, or more than once
+        self.is_shared = False  # it is appended to or a table, or a folder that several use
+        self.is_table = False
+        self.is_cache = False  # two trials have written the same bytes
+        self.differs = False  # two have written different ones
+        self.is_unseen = False  # a program that is not Python writes it
+        self.has_files = self.has_outputs = False  # of a folder, at any depth
+        self.touched = 0.0  # when a file was last made there
+        #: The trials that keep their version in their own folder, or have removed it there.
+        self.private: set[int] = set()
+        self.lender: int | None = None  # from which the borrowers read it before they trained
+        self.borrowers: set[int] = set()
+        self.namers: set[int] = set()  # up to two trials whose other programs name it
+
+
+class Member:
+    """What is known of one trial."""
+
+    def __init__(self) -> None:
+        self.is_live = False
+        self.is_training = False
+        self.is_writing = False  # it has yet to read anything that it made
+        self.has_turn = False
+        self.is_in_objective = False
+        self.pid = 0  # of its shim
+        self.touched = 0.0
+        self.paths: set[str] = set()  # all that it has made, or keeps in its own folder
+        #: Its own versions that have yet to be compared with those at their paths, with how it came
+        #: to write each: a (asked for it in vain), t (in training), + (appended), d (removed it).
+        self.unsettled: dict[str, str] = {}
+        self.results: set[str] = set()  # its own versions that a script's objective wrote
+        self.borrowed: set[str] = set()  # in this attempt
+        self.moved: dict[str, str] = {}  # output folders, with their places in its own
+
+
+class Ledger:
+    def __init__(self, study: str) -> None:
+        """`study` is the study's folder."""
+        self.study = study
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
+        self.fd = posix.open(f"{study}/files.ledger", flags, 0o600)
+        self.offset = 0
+        self.root = ""  # where the study was submitted
+        self.entries: dict[str, Entry] = {}
+        self.members: dict[int, Member] = {}
+        self.children: dict[str, set[str]] = {}
+        #: The paths at which trials take turns.
+        self.turns: set[str] = set()
+        #: Rises whenever what holds for a whole folder may have changed.
+        self.layout = 0
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self._lock, self._depth = _thread.RLock(), 0
+
+    def __enter__(self) -> None:
+        """Nobody else adds a record until the block ends."""
+        self._lock.acquire()
+        try:
+            if not self._depth:
+                fcntl.lockf(self.fd, fcntl.LOCK_EX)
+            self.read()
+        except BaseException:
+            self._lock.release()
+            raise
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        try:
+            if not self._depth:
+                fcntl.lockf(self.fd, fcntl.LOCK_UN)
+        finally:
+            self._lock.release()
+
+    def add(self, kind: str, trial: int, path: str = "", detail: object = "") -> None:
+        with self:
+            record = os.fsencode(f"\0{kind} {trial} {detail} {path}\0")
+            while record:
+                record = record[posix.write(self.fd, record) :]
+            self.read()
+
+    def read(self) -> None:
+        with self._lock:
+            while data := posix.pread(self.fd, 2**16, self.offset).rpartition(b"\0")[0]:
+                self.offset += len(data) + 1
+                for record in os.fsdecode(data).split("\0"):
+                    fields = record.split(" ", 3)
+                    if len(fields) == 4 and fields[1].lstrip("-").isdigit():
+                        self._apply(fields[0], int(fields[1]), fields[2], fields[3])
+
+    def member(self, trial: int) -> Member:
+        return self.members.get(trial) or self.members.setdefault(trial, Member())
+
+    def is_live(self, trial: int | None) -> bool:
+        return trial is not None and self.member(trial).is_live
+
+    def folder_of(self, trial: int) -> str:
+        return f"{self.study}/trials/{trial}"
+
+    def place(self, trial: int, path: str) -> str:
+        """Of the trial's own version."""
+        return f"{self.folder_of(trial)}/files/{self.short(path)}"
+
+    def earlier(self, path: str) -> str:
+        """Where the user's own file is kept while the path holds a trial's."""
+        return f"{self.study}/earlier/{self.short(path)}"
+
+    def base(self, trial: int, path: str) -> str:
+        """Where a table is kept as the trial had read it."""
+        return f"{self.study}/tables/{trial}/{self.short(path)}"
+
+    def short(self, path: str) -> str:
+        is_inside = path.startswith(f"{self.root}/")
+        return path[len(self.root) + 1 :] if is_inside else f"{_OUTSIDE}{path}"
+
+    def shown(self, path: str) -> str:
+        return self.short(path).removeprefix(_OUTSIDE)
+
+    def above(self, path: str) -> list[tuple[str, Entry]]:
+        """The path and the folders above it that have entries, nearest first."""
+        found = []
+        while path:
+            if entry := self.entries.get(path):
+                found.append((path, entry))
+            path = path.rpartition("/")[0]
+        return found
+
+    def below(self, path: str) -> list[tuple[str, Entry]]:
+        """Likewise the path and all that is in it, shallowest first."""
+        paths = [path]
+        for each in paths:  # grows as it is walked
+            paths += [f"{each}/{name}" for name in list(self.children.get(each, ()))]
+        return [(x, self.entries[x]) for x in paths if x in self.entries]
+
+    def is_turn(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{x}/") for x in self.turns)
+
+    def _entry(self, path: str) -> Entry:
+        if path not in self.entries:
+            self.entries[path], rest = Entry(), path
+            while rest:
+                rest, _, name = rest.rpartition("/")
+                self.children.setdefault(rest, set()).add(name)
+        return self.entries[path]
+
+    def _apply(self, kind: str, trial: int, detail: str, path: str) -> None:
+        member = self.member(trial)
+        if kind == "root":
+            self.root = path.rstrip("/")
+        elif kind == "began":
+            member.is_live, member.pid = True, int(detail)
+        elif kind == "training":
+            member.is_training = True
+        elif kind == "reading":
+            member.is_writing = False
+        elif kind == "objective":
+            member.is_in_objective = True
+        elif kind == "turn":
+            member.has_turn = True
+        elif kind == "turns":
+            self.turns = self.turns | {path} if detail else self.turns - {path}
+        elif kind == "ended":
+            member.is_live = member.is_training = member.has_turn = member.is_in_objective = False
+            member.borrowed = set()
+        elif kind == "released":
+            for entry in self.entries.values():
+                entry.is_shared |= entry.maker is not None
+                entry.is_output = entry.has_outputs = False
+        elif kind == "moved":
+            asked = path[: int(detail)]
+            member.moved[asked] = path[int(detail) :]
+            member.is_live = True
+            self._entry(asked)
+            self.layout += 1
+        else:
+            self._apply_to_path(kind, trial, detail, path)
+
+    def _apply_to_path(self, kind: str, trial: int, detail: str, path: str) -> None:
+        member, entry = self.member(trial), self._entry(path)
+        if kind in ("made", "folder", "bulk"):
+            pid, _, at = detail.partition(",")
+            entry.maker, entry.pid, entry.stamp = trial, int(pid), ""
+            entry.is_folder, entry.is_bulk = kind != "made", kind == "bulk"
+            entry.is_output |= member.is_training and not entry.is_cache
+            member.paths.add(path)
+            member.is_live = member.is_writing = True
+            member.touched = float(at)
+            self.layout += entry.is_bulk
+            for _, each in self.above(path):
+                each.touched = member.touched
+                each.has_files |= kind != "folder"
+                each.has_outputs |= entry.is_output and kind != "folder"
+        elif kind in ("output", "differs"):
+            entry.is_output, entry.differs = True, entry.differs or kind == "differs"
+            for _, each in self.above(path):
+                each.has_outputs = True
+        elif kind == "left":
+            entry.maker, entry.stamp = trial, detail
+        elif kind == "gone":
+            entry.maker, entry.is_bulk, entry.is_shared = None, False, False
+            entry.is_output = entry.differs
+            self.layout += entry.is_folder
+        elif kind in ("shared", "table"):
+            entry.is_shared, entry.is_table = True, entry.is_table or kind == "table"
+        elif kind == "private":
+            entry.private.add(trial)
+            member.paths.add(path)
+            member.unsettled[path] = member.unsettled.get(path, "") + detail
+            member.results |= {path} if member.is_in_objective else set()
+            member.is_live = True
+            self.layout += 1
+        elif kind == "handed":
+            entry.private.add(trial)
+            member.paths.add(path)
+            self.layout += 1
+        elif kind in ("settled", "same", "dropped"):
+            member.unsettled.pop(path, None)
+            entry.is_cache |= kind == "same"
+            if kind != "settled":
+                entry.private.discard(trial)
+                self.layout += 1
+        elif kind == "borrowed":
+            member.borrowed.add(path)
+            entry.borrowers.add(trial)
+            entry.lender, member.is_live = int(detail), True
+        elif kind == "named":
+            entry.namers.add(trial)
+        elif kind == "unseen":
+            entry.is_unseen = bool(detail)
+
+
+def signature() -> str:
+    """The detail of a record that makes a path."""
+    return f"{os.getpid()},{time.time():.3f}"
+
+
+def stamp(path: str) -> str:
+    """Changes when the file does. Empty if there is none."""
+    try:
+        status = posix.lstat(path)
+    except OSError:
+        return ""
+    return f"{status.st_ino},{status.st_size},{status.st_mtime_ns}"

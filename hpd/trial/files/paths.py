@@ -1,0 +1,124 @@
+"""Says which paths trials are kept apart at, and gives each one name however it is spelt."""
+
+from __future__ import annotations
+
+import os
+import posix
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from types import FrameType
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+#: Their owners see to it that several processes can use them.
+_SHARED_FOLDERS = set(
+    words(".cache .git __pycache__ site-packages dist-packages wandb mlruns mlartifacts")
+)
+_CACHE_VARIABLES = words(
+    """HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TRANSFORMERS_CACHE XDG_CACHE_HOME MPLCONFIGDIR
+    TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR NUMBA_CACHE_DIR"""
+)
+_SHARING_LIBRARIES = words(
+    """huggingface_hub.file_download huggingface_hub._snapshot_download datasets. evaluate.
+    huggingface_hub._local_folder filelock. mlflow. wandb. joblib.memory joblib._store_backends
+    diskcache. triton. torch._inductor. torch._dynamo. torch.hub torch.utils.cpp_extension numba.
+    optuna.storages. multiprocessing.util coverage."""
+)
+#: What `datasets` writes from these is no cache.
+_SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
+TABLES = words(".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather")
+_WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
+_MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
+_TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison")
+_RUN_WORDS = ("", "version", "run", "exp", "experiment", "train", "trial")
+
+
+def real_folder(folder: str) -> str:
+    """As `realpath`, which would call the wrappers. It has no slash at its end, even for `/`."""
+    try:
+        fd = posix.open(folder or "/", os.O_PATH | os.O_CLOEXEC)
+    except OSError:
+        parent, _, name = folder.rpartition("/")
+        return os.path.normpath(f"{real_folder(parent)}/{name}").rstrip("/")
+    try:
+        return posix.readlink(f"/proc/self/fd/{fd}").rstrip("/")
+    finally:
+        posix.close(fd)
+
+
+class Places:
+    def __init__(self, root: str, home: str, environ: Mapping[str, str]) -> None:
+        """`root` is where the study was submitted, and `home` is hpd's."""
+        self._root, self._home = root, f"{real_folder(home)}/"
+        caches = [x for name in _CACHE_VARIABLES if (x := environ.get(name))]
+        folders = ["/dev", "/proc", "/sys", *map(os.path.abspath, caches)]
+        self._shared = tuple(f"{real_folder(x)}/" for x in folders)
+        self._settings = f"{real_folder(environ.get('HOME') or '/root')}/."
+
+    def is_hpds(self, real: str) -> bool:
+        return f"{real}/".startswith(tuple(self._home + x for x in ("studies/", "run", "nodes/")))
+
+    def name(self, real: str) -> str | None:
+        """The ledger's name for a folder, or None if all trials share what is in it."""
+        root = real_folder(self._root)  # the project may have moved, and left a link
+        is_inside = f"{real}/".startswith(f"{root}/")
+        rest = real[len(root) :] if is_inside else real
+        if self.is_hpds(real) or not _SHARED_FOLDERS.isdisjoint(rest.split("/")):
+            return None
+        for shared in (*self._shared, self._settings):
+            if f"{real}/".startswith(shared) and not f"{root}/".startswith(shared) * is_inside:
+                return None
+        return self._root + rest if is_inside else real
+
+
+def is_a_lock(name: str) -> bool:
+    return name.lower().rpartition(".")[2] in ("lock", "lck", "lockfile", "sock")
+
+
+def is_for_a_library() -> bool:
+    """Whether the file is being written by a library that has its own way of sharing it."""
+    frame: FrameType | None = sys._getframe(1)
+    found = False
+    while frame and (is_installed(frame) or is_plumbing(frame)):
+        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module.startswith("datasets.") and function in _SAVING:
+            return False
+        found = found or module.startswith(_SHARING_LIBRARIES)
+        frame = frame.f_back
+    return found
+
+
+def is_installed(frame: FrameType) -> bool:
+    return "-packages/" in frame.f_code.co_filename
+
+
+def is_plumbing(frame: FrameType) -> bool:
+    """Whether it is hpd's or the standard library's."""
+    is_standard = frame.f_code.co_filename.startswith(("<frozen", os.path.dirname(os.__file__)))
+    is_ours = str(frame.f_globals.get("__name__")).startswith("hpd.")
+    return is_ours or (is_standard and not is_installed(frame))
+
+
+def is_model(path: str) -> bool:
+    name = path.rpartition("/")[2].lower()
+    is_named_so = any(x in name for x in _MODEL_WORDS) and not any(x in name for x in _TABLE_WORDS)
+    return name.endswith(_WEIGHTS) or is_named_so
+
+
+def may_be_a_table(path: str) -> bool:
+    name = path.rpartition("/")[2].lower()
+    is_of_one_model = "best" in name or is_model(name)
+    return name.endswith((".csv", ".tsv")) or (name.endswith(TABLES) and not is_of_one_model)
+
+
+def is_for_one_run(path: str) -> bool:
+    """Whether a folder is named by the clock, or by the next free number."""
+    name = path.rpartition("/")[2].lower()
+    shape = "".join("0" if x.isdigit() else x for x in name if x not in "-_:. ")
+    return "000000" in shape or (shape[-1:] == "0" and shape.rstrip("0") in _RUN_WORDS)

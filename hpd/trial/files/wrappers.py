@@ -1,0 +1,413 @@
+"""Puts a trial's view of the disk behind `open`, `os.stat` and the other functions that take paths.
+
+They are wrapped before anything is imported, in a template too, and pass straight through until the
+process is a trial's.
+"""
+
+from __future__ import annotations
+
+import _thread
+import builtins
+import io
+import os
+import posix
+import sys
+
+from hpd.trial.files import changes, paths
+from hpd.trial.files.changes import Changes, in_place_of, tracked
+from hpd.trial.files.ledger import Ledger
+from hpd.trial.files.view import View, spelt_as
+from hpd.trial.frozen import inputs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any
+
+_open = io.open
+_READS = frozenset(["r", "rb", "rt", "br", "tr"])
+view: View | None = None
+writer: Changes | None = None
+#: Threads in which hpd itself is at work on the disk.
+_bypassing: set[int] = set()
+
+
+def install() -> None:
+    replaced: dict[int, Any] = {}
+
+    def put(original: Any, function: Callable[..., Any], *owners: Any) -> None:
+        wrapper = replaced[id(original)] = unbound(function, original, owners[0].__name__)
+        for owner in owners:
+            setattr(owner, original.__name__, wrapper)
+        for features in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            features.update([wrapper] * (original in features))
+        os.supports_effective_ids.update([wrapper] * (original in os.supports_effective_ids))
+
+    put(_open, _open_file, io, builtins)
+    for name in paths.words("stat lstat readlink chmod chown utime getxattr setxattr listxattr"):
+        put(getattr(posix, name), _looking(getattr(posix, name)), os)
+    for name in ("remove", "unlink", "rmdir"):
+        put(getattr(posix, name), _removing(getattr(posix, name)), os)
+    for name in ("rename", "replace"):
+        put(getattr(posix, name), _renaming(getattr(posix, name)), os)
+    for name in ("link", "symlink"):
+        put(getattr(posix, name), _linking(getattr(posix, name)), os)
+    put(posix.open, _open_descriptor, os)
+    for function in (_access, _truncate, _mkdir, _chdir, _listdir, _scandir, _system):
+        put(getattr(posix, function.__name__[1:]), function, os)
+    # A .pth file may have imported these already, and they keep some of the functions.
+    for module in filter(None, map(sys.modules.get, ("pathlib", "glob", "tarfile", "bz2"))):
+        for owner in [module, *(x for x in vars(module).values() if isinstance(x, type))]:
+            for name, value in list(vars(owner).items()):
+                original = value.__func__ if isinstance(value, staticmethod) else value
+                if id(original) in replaced:
+                    setattr(owner, name, replaced[id(original)])
+
+
+def enter_trial() -> None:
+    """Once the process has the attempt's variables."""
+    global view, writer
+    folder = os.environ.get("HPD_TRIAL_DIR", "")
+    if "HPD_CHANNEL" not in os.environ or "/studies/" not in folder:
+        return
+    ledger, (study, _, number) = None, folder.rpartition("/trials/")
+    if os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and posix.access(study, os.W_OK):
+        ledger = Ledger(study)
+        ledger.read()
+        os.register_at_fork(after_in_child=ledger.renew_lock)
+    home = folder.rpartition("/studies/")[0]
+    places = paths.Places(ledger.root if ledger else "", home, os.environ)
+    view = View(places, ledger, int(number) if ledger else -1)
+    writer = Changes(view) if ledger else None
+
+
+class reading_as:
+    """In this block, a script that runs a search reads the files of one of its trials."""
+
+    def __init__(self, ledger: Ledger, trial: int) -> None:
+        home = ledger.study.rpartition("/studies/")[0]
+        self._view = View(paths.Places(ledger.root, home, os.environ), ledger, trial, is_guest=True)
+
+    def __enter__(self) -> None:
+        global view
+        self._own, view = view, self._view
+
+    def __exit__(self, *_: object) -> None:
+        global view
+        view = self._own
+
+
+class bypassed:
+    """In this block, paths mean what they say."""
+
+    def __enter__(self) -> None:
+        self._is_outermost = _thread.get_ident() not in _bypassing
+        _bypassing.add(_thread.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_outermost:
+            _bypassing.discard(_thread.get_ident())
+
+
+def begin_training() -> None:
+    """What the trial writes from here on is an output."""
+    if view:
+        view.begin_training()
+
+
+def begin_objective() -> None:
+    """What it writes from here on, the script that runs the search may read."""
+    if view and view.ledger:
+        view.ledger.add("objective", view.trial)
+
+
+def current() -> View | None:
+    return None if _bypassing and _thread.get_ident() in _bypassing else view
+
+
+def unbound(function: Callable[..., Any], original: Any, module: str) -> Any:
+    """Like a built-in function, it does not become a method in a class, and pickles by name."""
+    name = original.__name__
+    members = {
+        "__call__": staticmethod(function),
+        "__wrapped__": staticmethod(original),
+        "__doc__": original.__doc__,
+        "__module__": module,
+        "__reduce__": lambda self: name,
+        "__repr__": lambda self: repr(original),
+    }
+    wrapper = type(name, (), members)()
+    wrapper.__name__ = wrapper.__qualname__ = name
+    return wrapper
+
+
+def for_reading(given: Any) -> Any:
+    return seen.for_reading(given) if (seen := current()) else given
+
+
+def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
+    path = tracked(seen, given) if (seen := current()) else None
+    found = writer.for_replacing(path, is_exclusive) if writer and path else None
+    return in_place_of(given, path, found)
+
+
+def for_updating(given: Any) -> Any:
+    path = tracked(seen, given) if (seen := current()) else None
+    return in_place_of(given, path, writer.for_updating(path) if writer and path else None)
+
+
+def for_mode(given: Any, mode: object) -> Any:
+    """`mode` is as `open` takes it."""
+    text = str(mode)
+    if "w" in text or "x" in text:
+        return for_replacing(given, is_exclusive="x" in text or "-" in text)
+    return for_updating(given) if "a" in text or "+" in text else for_reading(given)
+
+
+def _as_if_direct(error: OSError, given: Any) -> None:
+    """The error names the script's path, and its traceback ends at the script's line."""
+    if error.filename is not None and not isinstance(given, int):
+        error.filename = os.fspath(given)
+    error.__traceback__ = None
+
+
+def _open_file(file: Any, mode: Any = "r", *rest: Any, **named: Any) -> Any:
+    seen = view
+    try:
+        if seen is None or (_bypassing and not current()) or named.get("opener"):
+            return _open(file, mode, *rest, **named)
+        if type(mode) is not str or mode not in _READS:
+            return _open(for_mode(file, mode), mode, *rest, **named)
+        try:
+            return _open(seen.for_reading(file), mode, *rest, **named)
+        except FileNotFoundError:
+            if (other := seen.after_a_miss(file, is_opening=True)) is None:
+                raise
+        return _open(other, mode, *rest, **named)
+    except OSError as error:
+        _as_if_direct(error, file)
+        raise
+
+
+def _open_descriptor(path: Any, flags: int, *rest: Any, **named: Any) -> int:
+    found, seen = path, current()
+    try:
+        if seen is None or named.get("dir_fd") is not None:
+            pass
+        elif flags & (os.O_DIRECTORY | os.O_PATH):
+            found = seen.for_looking(path)
+        elif flags & os.O_CREAT and flags & os.O_EXCL:
+            found = for_replacing(path, is_exclusive=True)
+        elif flags & os.O_TRUNC:
+            found = for_replacing(path)
+        else:
+            found = for_updating(path) if flags & os.O_ACCMODE else seen.for_reading(path)
+        return posix.open(found, flags, *rest, **named)
+    except OSError as error:
+        _as_if_direct(error, path)
+        raise
+
+
+def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
+    follows = original not in (posix.lstat, posix.readlink)
+
+    def look(path: Any, *rest: Any, **named: Any) -> Any:
+        seen = current()
+        try:
+            if seen is None or named.get("dir_fd") is not None:
+                return original(path, *rest, **named)
+            found = seen.for_looking(path, named.get("follow_symlinks", follows))
+            try:
+                return original(found, *rest, **named)
+            except FileNotFoundError:
+                if (other := seen.after_a_miss(path, is_opening=False)) is None:
+                    raise
+            return original(other, *rest, **named)
+        except OSError as error:
+            _as_if_direct(error, path)
+            raise
+
+    return look
+
+
+def _access(path: Any, *rest: Any, **named: Any) -> bool:
+    seen = current() if named.get("dir_fd") is None else None
+    if posix.access(seen.for_looking(path) if seen else path, *rest, **named):
+        return True
+    other = seen.after_a_miss(path, is_opening=False) if seen else None
+    return other is not None and posix.access(other, *rest, **named)
+
+
+def _truncate(path: Any, length: int) -> None:
+    if length or isinstance(path, int) or not os.path.exists(path):
+        posix.truncate(for_updating(path), length)
+    else:
+        _open_file(path, "wb").close()
+
+
+def _chdir(path: Any) -> None:
+    """From the real folder, if there is one, relative paths lead where the script expects."""
+    seen = current()
+    posix.chdir(seen.for_looking(path) if seen and not posix.access(path, os.F_OK) else path)
+
+
+def _system(command: Any) -> int:
+    inputs.running(str(command))
+    if writer and isinstance(command, str):
+        from hpd.trial.hooks import spawning
+
+        command = spawning.for_a_shell(command)
+    return posix.system(command)
+
+
+def changing(given: Any, named: dict[str, Any]) -> str | None:
+    seen = current()
+    has_fd = any(x is not None for name, x in named.items() if name.endswith("dir_fd"))
+    return tracked(seen, given) if seen and not has_fd else None
+
+
+def _mkdir(path: Any, *rest: Any, **named: Any) -> None:
+    try:
+        if (name := changing(path, named)) and writer:
+            writer.make_folder(name, lambda found: posix.mkdir(found, *rest, **named))
+        else:
+            posix.mkdir(path, *rest, **named)
+    except OSError as error:
+        _as_if_direct(error, path)
+        raise
+
+
+def _removing(original: Callable[..., None]) -> Callable[..., None]:
+    def remove(path: Any, **named: Any) -> None:
+        try:
+            if (name := changing(path, named)) and writer:
+                writer.remove(name, original)
+            else:
+                original(path, **named)
+        except OSError as error:
+            _as_if_direct(error, path)
+            raise
+
+    return remove
+
+
+def _renaming(original: Callable[..., None]) -> Callable[..., None]:
+    def rename(src: Any, dst: Any, **named: Any) -> None:
+        old, new = changing(src, named), changing(dst, named)
+        if not writer or not view or not (old or new):
+            return original(src, dst, **named)
+        view.forget_folders()
+        if writer.rename(src, dst, is_the_librarys=not new and paths.is_for_a_library()):
+            return None
+        import shutil
+
+        if os.path.isdir(src) and not os.path.islink(src):
+            shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
+            return shutil.rmtree(src)
+        shutil.copy2(src, dst, follow_symlinks=False)
+        return os.remove(src)
+
+    return rename
+
+
+def _linking(original: Callable[..., None]) -> Callable[..., None]:
+    def link(src: Any, dst: Any, *rest: Any, **named: Any) -> None:
+        seen, path = current(), changing(dst, named)
+        if seen is None or writer is None:
+            return original(src, dst, *rest, **named)
+        seen.forget_folders()
+        source = seen.for_looking(src) if original is posix.link else src
+        found = in_place_of(dst, path, path and writer.for_replacing(path, is_exclusive=True))
+        return original(source, found, *rest, **named)
+
+    return link
+
+
+def _listing(path: Any) -> dict[str, str] | None:
+    try:
+        return seen.listing("." if path is None else path) if (seen := current()) else None
+    except OSError as error:
+        _as_if_direct(error, path)
+        raise
+
+
+def _listdir(path: Any = None) -> list[Any]:
+    names = _listing(path)
+    return posix.listdir(path) if names is None else [spelt_as(path or "", x) for x in names]
+
+
+def _scandir(path: Any = None) -> Any:
+    names = _listing(path)
+    return posix.scandir(path) if names is None else _Scan(path, names)
+
+
+class _Scan:
+    """Stands in for what `os.scandir` returns."""
+
+    def __init__(self, folder: Any, names: dict[str, str]) -> None:
+        assert view
+        real, left = view.resolve(folder or ".")[1], dict(names)
+        entries: list[Any] = []
+        if real in names.values():
+            found = posix.scandir(folder)
+            entries = [x for x in found if names.get(os.fsdecode(x.name)) == real]
+            left = {name: at for name, at in names.items() if at != real}
+        entries += [_Found(os.fspath(folder or "."), name) for name in left]
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __enter__(self) -> _Scan:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+
+class _Found:
+    """Stands in for an `os.DirEntry`, for a file that lies in the trial's folder."""
+
+    def __init__(self, folder: Any, name: str) -> None:
+        self.name = spelt_as(folder, name)
+        self.path = os.path.join(folder, self.name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+
+def move_folder(given: str) -> str:
+    """Gives a library's output folder a place in the trial's own. Reads by its old name follow."""
+    asked, own = os.path.expanduser(given), os.environ["HPD_TRIAL_DIR"]
+    if f"{os.path.realpath(asked)}/".startswith(f"{os.path.realpath(own)}/"):
+        return given
+    # All the parts are kept, so that two such folders stay apart.
+    place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
+    changes.make_way(f"{own}/{place}/x")
+    if view and writer and (path := view.resolve(asked)[1]):
+        writer.move_folder(path, place)
+    return f"{own}/{place}".rstrip("/")

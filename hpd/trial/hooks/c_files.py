@@ -1,0 +1,56 @@
+"""Makes the libraries that open files from C follow a trial's view of the disk."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from types import ModuleType
+from typing import Any
+
+from hpd.trial.files import wrappers
+from hpd.trial.files.libraries import FUNCTIONS
+
+
+def watch(module: ModuleType) -> None:
+    """Versions differ in what they have, so whatever is missing is passed over."""
+    for name, at, keyword, mode in FUNCTIONS[module.__name__]:
+        *way, last = name.split(".")
+        owner: Any = module
+        for part in way:
+            owner = getattr(owner, part, None)
+        if (original := getattr(owner, last, None)) is None:
+            continue
+        call = _following(original, at, keyword, mode)
+        if isinstance(original, type):
+            call = _as_a_class(original, call)
+        elif isinstance(vars(owner).get(last), staticmethod):
+            call = staticmethod(call)
+        setattr(owner, last, call)
+
+
+def _following(original: Any, at: int, keyword: str, mode: str) -> Any:
+    @functools.wraps(original, updated=())
+    def call(*arguments: Any, **named: Any) -> Any:
+        given = arguments[at] if len(arguments) > at else named.get(keyword)
+        if not isinstance(given, (str, os.PathLike)) or re.match(r":|\w+://|file:", str(given)):
+            return original(*arguments, **named)
+        after = [*arguments[at + 1 : at + 2], "r"]
+        found = wrappers.for_mode(given, mode or named.get("mode") or after[0] or "r")
+        if len(arguments) > at:
+            return original(*arguments[:at], found, *arguments[at + 1 :], **named)
+        return original(*arguments, **{**named, keyword: found})
+
+    return call
+
+
+def _as_a_class(original: type, call: Any) -> type:
+    """A class in C may allow no subclass, and its name may be used in annotations."""
+    members = {
+        "__call__": lambda cls, *arguments, **named: call(*arguments, **named),
+        "__instancecheck__": lambda cls, value: isinstance(value, original),
+        "__getattr__": lambda cls, name: getattr(original, name),
+    }
+    found: type = type("Following", (type,), members)(original.__name__, (), {})
+    found.__doc__, found.__module__ = original.__doc__, original.__module__
+    return found
