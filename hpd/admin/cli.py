@@ -36,6 +36,11 @@ _POOL_OPTIONS = [
     click.option("--min-free-disk", metavar="1GiB", help="With less, no trial starts."),
     click.option("--ray", metavar="ADDRESS", help="Use every node of this Ray cluster."),
     click.option("--node-timeout", metavar="60s", help="Give up on a node that is silent so long."),
+    click.option(
+        "--trust-network/--no-trust-network",
+        default=None,
+        help="Use Ray without TLS, though trials' variables then cross the network in the clear.",
+    ),
 ]
 
 

@@ -13,7 +13,10 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 
 #: Without these the service might find other libraries than `hpd start` does, or be refused by Ray.
-_CARRIED = ("LD_LIBRARY_PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH")
+_CARRIED = (
+    *("LD_LIBRARY_PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH"),
+    *("RAY_USE_TLS", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"),
+)
 
 
 class Service:

@@ -7,6 +7,7 @@ cluster. The actor is sent to the nodes by value, so a node that lacks hpd can s
 
 import asyncio
 import contextlib
+import ipaddress
 import itertools
 import logging
 import os
@@ -17,6 +18,7 @@ from typing import Any
 from msgspec import msgpack
 
 from hpd.cluster.messages import Offer
+from hpd.protocol.errors import Refusal
 from hpd.trial import process
 
 _LARGEST = 2**22
@@ -108,6 +110,9 @@ class _Bridge:
             made = Offer(id, host, address, cpus, id == self._own, fault, self._alive)
             _offer(self._control, made, *line)
 
+        if fault := _exposure(node["NodeManagerAddress"]):
+            offer(fault)
+            return
         for session in itertools.count():
             actor = (
                 actor
@@ -165,6 +170,19 @@ async def _carry(actor: Any, session: int, line: socket.socket) -> str:
         writer.close()
 
 
+def _exposure(host: str) -> str | None:
+    """Why nothing may be sent to this host. With TLS on here, Ray speaks to no node without it."""
+    if "--trust-network" in sys.argv or os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+        return None
+    if all(ipaddress.ip_address(x[4][0]).is_loopback for x in socket.getaddrinfo(host, None)):
+        return None
+    return (
+        f"Ray's link to {host} is not encrypted, so your environment, tokens included, would cross "
+        "the network in the clear. Turn on Ray's TLS, for `ray start` and for `hpd start`, as "
+        "docs/cluster.md shows. If you trust the network, add --trust-network"
+    )
+
+
 def _fault_from(words: str) -> str:
     if "No module named" in words:
         return "the Python that runs Ray there lacks hpd. Install it there, with its `ray` extra"
@@ -175,17 +193,29 @@ def _offer(control: socket.socket, offer: Offer, *line: socket.socket) -> None:
     socket.send_fds(control, [msgpack.encode(offer)], [sock.fileno() for sock in line])
 
 
+def _connect(address: str) -> Any:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        if fault := _exposure(host := host.strip("[]")):
+            raise Refusal(fault)
+        socket.create_connection((host, int(port)), 10).close()  # Ray would try for many minutes
+    import ray
+
+    ray.init(address, namespace="hpd", log_to_driver=False, logging_level=logging.ERROR)
+    for node in ray.nodes():
+        if node["Alive"] and (fault := _exposure(node["NodeManagerAddress"])):
+            raise Refusal(fault)
+    return ray
+
+
 def main() -> None:
     process.die_with_parent()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     address, control = sys.argv[1], socket.socket(fileno=0)
     try:
-        if address != "auto":  # Ray itself would try for many minutes
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), 10).close()
-        import ray
-
-        ray.init(address, namespace="hpd", log_to_driver=False, logging_level=logging.ERROR)
+        ray = _connect(address)
+    except Refusal as refusal:
+        _offer(control, Offer(fault=str(refusal)))
     except Exception as error:
         cause = " ".join(str(error).split())[:500].rstrip(".")
         fault = f"Ray cannot be reached at {address} ({cause}). See `ray status` on this machine"

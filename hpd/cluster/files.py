@@ -1,18 +1,24 @@
-"""Makes a folder on this machine a copy of the one at the same path on another."""
+"""Makes a folder on this machine a copy of the one at the same path on another.
+
+In the daemon's home, people put files of their own into a trial's folder. So each folder there has
+a record of what a node has had of it, and nothing else is deleted or overwritten.
+"""
 
 import asyncio
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import shutil
 import stat
+import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal
 
 import anyio
-from msgspec import Struct
+from msgspec import DecodeError, Struct, msgpack
 
 from hpd.cluster.link import Link
 from hpd.cluster.messages import ListFiles, Piece, ReadFiles
@@ -37,8 +43,8 @@ class Item(Struct, frozen=True, array_like=True):
 class Files:
     """Only what lies in the folder of studies is shown or changed."""
 
-    def __init__(self, studies: str, node: str) -> None:
-        self._root, self._node = os.fsencode(studies), node
+    def __init__(self, studies: str, node: str, is_home: bool = False) -> None:
+        self._root, self._node, self._is_home = os.fsencode(studies), node, is_home
         self._locks: dict[bytes, anyio.Lock] = {}
         self._users: Counter[bytes] = Counter()
 
@@ -46,6 +52,10 @@ class Files:
         if isinstance(question, ReadFiles):
             return await anyio.to_thread.run_sync(lambda: list(map(self._read, question.pieces)))
         found = await anyio.to_thread.run_sync(_survey, self._checked(question.folder))
+        if self._is_home and found is not None and not question.after:
+            await anyio.to_thread.run_sync(
+                _record, self._beside(question.folder, b"synced/"), found
+            )
         return found and [x for x in found if x.name > question.after][:_PAGE]
 
     async def pull(self, link: Link, path: str, spare: str | None = None) -> set[str]:
@@ -76,10 +86,8 @@ class Files:
         while len(page) == _PAGE:
             page = await link.ask(ListFiles(folder, page[-1].name), list[Item] | None) or []
             items += page
-        study = folder[len(self._root) + 1 :].partition(b"/")[0]
-        # Always the same, so that what a killed copy has left is cleared by the next.
-        tag = hashlib.sha256(self._node.encode() + folder).hexdigest()[:16].encode()
-        copy = _Copy(folder, items, b"%b/%b/.arriving-%b" % (self._root, study, tag))
+        record = self._beside(folder, b"synced/") if self._is_home else None
+        copy = _Copy(folder, items, self._beside(folder, b"arriving-"), record)
         asked: deque[asyncio.Task[list[bytes | None]]] = deque()
         try:
             batches = await anyio.to_thread.run_sync(copy.plan)
@@ -94,6 +102,14 @@ class Files:
             for task in asked:
                 task.cancel()  # which also keeps one that has failed from being logged
             copy.close()
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(copy.record)
+
+    def _beside(self, folder: bytes, kind: bytes) -> bytes:
+        """Always the same, so that what a killed copy has left is cleared by the next."""
+        below = folder[len(self._root) + 1 :]
+        tag = hashlib.sha256(self._node.encode() + below).hexdigest()[:16].encode()
+        return b"%b/%b/.%b%b" % (self._root, below.partition(b"/")[0], kind, tag)
 
     def _checked(self, path: bytes) -> bytes:
         if not path.startswith(self._root + b"/") or os.path.normpath(path) != path:
@@ -109,8 +125,11 @@ class Files:
 
 
 class _Copy:
-    def __init__(self, folder: bytes, items: list[Item], unfinished: bytes) -> None:
-        self._folder, self._unfinished = folder, unfinished
+    def __init__(
+        self, folder: bytes, items: list[Item], unfinished: bytes, record: bytes | None
+    ) -> None:
+        self._folder, self._unfinished, self._record = folder, unfinished, record
+        self._users: set[bytes] | None = None  # what someone has put or changed here
         self._items = {self._path(item): item for item in items}
         self._old: dict[bytes, Item] = {}
         self.missed: set[bytes] = set()
@@ -121,6 +140,7 @@ class _Copy:
         self.close()
         os.makedirs(self._folder, exist_ok=True)
         self._old = {self._path(item): item for item in _survey(self._folder) or []}
+        self._users = self._find_users(self._record) if self._record else set()
         self._check_room()
         batches: list[list[Piece]] = []
         room = 0
@@ -132,8 +152,13 @@ class _Copy:
                         os.chmod(path, item.mode)
                 continue
             self._has_changed = True
-            if old and (old.kind != "file" or item.kind != "file"):
+            if old and (old.kind != "file" or item.kind != "file" or path in self._users):
+                inside = {x for x in self._old if _is_within(x, path)}
+                if inside & self._users:
+                    os.rename(path, _free_name(path + b".yours", self._items))
                 _remove(path)
+                self._users -= inside
+                self._old = {x: kept for x, kept in self._old.items() if x not in inside}
             if item.kind == "folder":
                 os.makedirs(path, 0o700, exist_ok=True)
             elif item.kind == "link":
@@ -179,13 +204,29 @@ class _Copy:
                     self._put(path)
         if self._has_changed:
             durable.sync_tree(os.fsdecode(self._folder))
-        for path in self._old.keys() - self._items.keys() if not self.missed else ():
+        gone = self._old.keys() - self._items.keys() - (self._users or set())
+        for path in sorted(gone, reverse=True) if not self.missed else ():
             if spare and (_is_within(path, spare) or _is_within(spare, path)):
                 continue
-            # Deeper ones go with their folders, and a link may now lie on the way to them.
-            parent = self._items.get(os.path.dirname(path))
-            if os.path.dirname(path) == self._folder or (parent and parent.kind == "folder"):
+            if self._old[path].kind != "folder":
                 _remove(path)
+                continue
+            with contextlib.suppress(OSError):  # it holds something of the user's
+                os.rmdir(path)
+
+    def record(self) -> None:
+        if self._record and self._users is not None:
+            known = (self._old.keys() | self._items.keys()) - self._users
+            _record(
+                self._record, [x for x in _survey(self._folder) or [] if self._path(x) in known]
+            )
+
+    def _find_users(self, record: bytes) -> set[bytes]:
+        had = {self._path(item): _version(item) for item in _recorded(record)}
+        there = {path: _version(item) for path, item in self._items.items()}
+        return {
+            x for x, old in self._old.items() if _version(old) not in (had.get(x), there.get(x))
+        }
 
     def whole_folders(self) -> set[str]:
         folders = (path for path, item in self._items.items() if item.kind == "folder")
@@ -214,6 +255,36 @@ class _Copy:
         except FileNotFoundError:  # its checkpoint has just been discarded
             self.missed.add(path)
             self.close()
+
+
+def _version(item: Item) -> tuple[object, ...]:
+    return item.kind, item.size, item.written, item.kind == "link" and item.target
+
+
+def _recorded(path: bytes) -> list[Item]:
+    try:
+        with open(path, "rb") as file:
+            return msgpack.decode(file.read(), type=list[Item])
+    except (FileNotFoundError, DecodeError):
+        return []
+
+
+def _record(path: bytes, items: list[Item]) -> None:
+    if items == _recorded(path):
+        return
+    with contextlib.suppress(FileExistsError, FileNotFoundError):
+        os.mkdir(os.path.dirname(path))
+    new = b"%b.%d" % (path, threading.get_ident())  # several nodes may ask for a folder at once
+    with contextlib.suppress(FileNotFoundError):  # its study has just been removed
+        with open(new, "wb") as file:
+            file.write(msgpack.encode(items))
+        durable.sync(os.fsdecode(new))
+        os.replace(new, path)
+
+
+def _free_name(path: bytes, coming: Container[bytes]) -> bytes:
+    names = (path + (b"-%d" % count if count > 1 else b"") for count in itertools.count(1))
+    return next(x for x in names if x not in coming and not os.path.lexists(x))
 
 
 def _is_within(path: bytes, folder: bytes) -> bool:

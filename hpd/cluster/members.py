@@ -37,7 +37,11 @@ class Cluster:
     def __init__(
         self, hub: Hub, home: Home, options: Options, runtimes: Runtimes, tasks: TaskGroup
     ) -> None:
-        self.hub, self.runtimes, self.files = hub, runtimes, Files(home.studies, LOCAL)
+        self.hub, self.runtimes, self.files = (
+            hub,
+            runtimes,
+            Files(home.studies, LOCAL, is_home=True),
+        )
         self.place = places.of_daemon(home)
         self.timeout = parse_duration(options.node_timeout or _TIMEOUT)
         #: Why Ray cannot be reached.
@@ -78,6 +82,7 @@ class Cluster:
             with ours:
                 with theirs:
                     command = [sys.executable, "-P", "-m", "hpd.cluster.bridge", address]
+                    command += ["--trust-network"] if self._options.trust_network else []
                     bridge = subprocess.Popen(
                         command, stdin=theirs.fileno(), start_new_session=True
                     )

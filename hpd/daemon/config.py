@@ -154,4 +154,5 @@ _READERS: dict[str, Callable[[object], object]] = {
     "min_free_disk": _size,
     "ray": _ray,
     "node_timeout": _node_timeout,
+    "trust_network": _switch,
 }

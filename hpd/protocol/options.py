@@ -12,6 +12,7 @@ class Options(Struct, frozen=True):
     min_free_disk: str | None = None
     ray: str | None = None
     node_timeout: str | None = None
+    trust_network: bool | None = None
 
     def given(self) -> dict[str, str | int | bool]:
         return {name: value for name, value in asdict(self).items() if value is not None}

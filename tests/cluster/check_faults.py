@@ -12,6 +12,7 @@ import pytest
 from tests.cluster import work
 from tests.cluster.work import finish_steps, hold_one_on_each, nodes_of, outcomes, seen, submit
 from tests.support.bench import ROOT, is_alive, until
+from tests.support.lab import tls_variables
 
 HASTY = "--node-timeout=9s"
 
@@ -293,3 +294,16 @@ def test_ray_stop_spares_a_nodes_trials(build_lab):
         assert far.processes("train.py")
         far.start_ray()
         assert_spared(lab, study)
+
+
+def test_without_tls_a_cluster_is_refused_until_its_network_is_trusted(build_lab):
+    with build_lab(has_tls=False) as lab:
+        lab.add(24)
+        lab.add(24)
+        for address in (lab.address, "127.0.0.1:6379", "auto"):
+            refused = lab.bench.run("hpd", "start", "--ray", address, status=2)
+            assert "not encrypted" in refused.stderr
+        lab.bench.run("hpd", "start", "--ray", lab.address, status=2, env=tls_variables(lab.folder))
+        lab.start("--trust-network")
+        lab.wait_for_nodes(2)
+        assert work.TOKEN.encode() in work.traffic_of_a_far_trial(lab)

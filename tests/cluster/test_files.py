@@ -35,10 +35,11 @@ class Pair:
         return anyio.run(self._pull, str(path or self.here), spare and str(spare))
 
     def leftovers(self):
-        return sorted(set(os.listdir(self.here.parents[1])) - {"trials"})
+        return sorted(set(os.listdir(self.here.parents[1])) - {"trials", ".synced"})
 
     async def _pull(self, path, spare):
-        ours, theirs = (Files(os.fsdecode(root), "local") for root in self._roots)
+        ours = Files(os.fsdecode(self._roots[0]), "local", is_home=True)
+        theirs = Files(os.fsdecode(self._roots[1]), "far")
 
         def moved(path):
             return path.replace(*self._roots, 1)
@@ -134,6 +135,38 @@ def test_a_copy_follows_any_changes(rounds):
             pair.pull()
             assert picture(pair.here) == picture(pair.there)
             assert pair.leftovers() == []
+
+
+def test_what_the_user_puts_into_the_folder_at_home_is_never_deleted_or_overwritten(pair):
+    def texts():
+        files = (x for x in pair.here.rglob("*") if x.is_file())
+        return {str(x.relative_to(pair.here)): x.read_text() for x in files}
+
+    def write(root, text, *names):
+        for name in names:
+            (root / name).parent.mkdir(exist_ok=True)
+            (root / name).write_text(text)
+
+    write(pair.there, "trial's", "old/weights", "older/weights", "log", "edited")
+    pair.pull()
+    write(pair.here, "mine", "notes", "old/scores", "plots/a", "edited", "model")
+    for folder in ("old", "older"):
+        shutil.rmtree(pair.there / folder)
+    write(pair.there, "newer", "log", "model", "plots")
+    for _ in range(2):
+        pair.pull()
+        mine = ["notes", "old/scores", "plots.yours/a", "edited.yours", "model.yours"]
+        theirs = dict.fromkeys(["log", "model", "plots"], "newer") | {"edited": "trial's"}
+        assert texts() == dict.fromkeys(mine, "mine") | theirs
+    assert not (pair.here / "older").exists()
+
+
+def test_a_checkpoint_that_was_sent_to_the_node_goes_when_the_trial_deletes_it_there(pair):
+    (pair.here / "old").mkdir(parents=True)
+    home = Files(str(pair.here.parents[2]), "local", is_home=True)
+    anyio.run(home.answer, ListFiles(os.fsencode(pair.here), b""))
+    pair.pull()
+    assert os.listdir(pair.here) == []
 
 
 def test_a_big_file_with_two_names_travels_once_and_pipes_are_left(pair):

@@ -64,6 +64,16 @@ def test_names_are_unique_on_one_host_and_hpd_itself_opens_no_port(lab):
     finish_steps(lab, study)
 
 
+def test_under_tls_no_variable_can_be_read_on_the_wire(lab):
+    traffic = work.traffic_of_a_far_trial(lab)
+    assert len(traffic) > 10_000
+    assert work.TOKEN.encode() not in traffic
+    assert lab.bench.env["RAY_AUTH_TOKEN"].encode() not in traffic
+    lab.bench.run("hpd", "stop")
+    refused = lab.bench.run("hpd", "start", "--ray", lab.address, status=2, env={"RAY_USE_TLS": ""})
+    assert "--trust-network" in refused.stderr
+
+
 def test_an_ask_that_no_single_node_can_meet_is_refused(lab):
     assert "node" in lab.bench.refusal("submit", "--gpus=2", "--", "true")
 

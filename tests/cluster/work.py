@@ -1,6 +1,8 @@
 """Studies for a lab to run, and what must be true of them afterwards."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.support.bench import until
@@ -158,3 +160,30 @@ def run_population(lab, **more):
         if x["parent"] and x["attempts"]
     ]
     assert any(source != goal for source, goal in moves), moves
+
+
+TOKEN = "a-token-that-is-secret"
+#: Keeps all that passes the far machine's own network card, until its input closes.
+CAPTURE = """
+import select, socket, sys
+wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+wire.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**24)
+wire.bind(("wire", 0))
+print(flush=True)
+with open(sys.argv[1], "wb") as file:
+    while wire in select.select([wire, sys.stdin], [], [])[0]:
+        file.write(wire.recv(2**17))
+"""
+
+
+def traffic_of_a_far_trial(lab):
+    head, far = lab.machines
+    command = [*far.prefix, sys.executable, "-c", CAPTURE, lab.folder / "traffic"]
+    lab.bench.env["API_TOKEN"] = TOKEN
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as capture:
+        capture.stdout.readline()
+        with head.taken():
+            study = submit(lab, "print('loss=1', len(os.environ['API_TOKEN']))", 1)
+            (trial,) = finish(lab, study, 1)
+    assert nodes_of(trial) == [far.name]
+    return (lab.folder / "traffic").read_bytes()

@@ -35,10 +35,32 @@ Node(given, head=False, shutdown_at_exit=False, spawn_reaper=False)
 _PATIENT_RAY = {"health_check_failure_threshold": 100}
 
 
+def tls_variables(folder):
+    """As docs/cluster.md has it."""
+    key, certificate = str(folder / "tls.key"), str(folder / "tls.crt")
+    names = "DNS:localhost,IP:127.0.0.1" + "".join(f",IP:10.77.0.{x}" for x in range(1, 65))
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-days",
+        "3650",
+        "-subj",
+        "/CN=ray",
+    ]
+    command += ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName={names}"]
+    subprocess.run(command, check=True, capture_output=True)
+    certificates = dict.fromkeys(["RAY_TLS_SERVER_CERT", "RAY_TLS_CA_CERT"], certificate)
+    return {"RAY_USE_TLS": "1", "RAY_TLS_SERVER_KEY": key, **certificates}
+
+
 class Lab:
     """`bench` runs its commands on the head. Trials find `gates` at the same place everywhere."""
 
-    def __init__(self, folder, libraries, is_ray_patient=True):
+    def __init__(self, folder, libraries, is_ray_patient=True, has_tls=True):
         """Raises NoNamespace."""
         if not shutil.which("ip"):
             raise NoNamespace("The machines of a cluster are wired with `ip`, from iproute2")
@@ -49,6 +71,7 @@ class Lab:
         self.gates.mkdir()
         self.bench.home.mkdir(0o700)
         self.machines = []
+        self.bench.env |= tls_variables(folder) if has_tls else {}
         try:
             self.wire("link add switch type bridge", "link set switch up")
         except subprocess.CalledProcessError:

@@ -51,7 +51,7 @@ def test_cards_studies_and_trials_are_shown_and_steered(bench, install_gpus):
         assert re.search(r"▒+ first #0 █*░+ first #1 █*░+·+", screen)
         assert "1 unusable" in screen
         assert line(screen, "STEP").split()[-1] == "size"
-        assert re.search(r"running +0 +7 +1 .* 4.0G/8.0G .* 22", screen)
+        until(lambda: re.search(r"running +0 +7 +1 .* 4.0G/8.0G .* 22", top.text))
         assert "local" not in screen
 
         top.press("enter")

@@ -22,7 +22,6 @@ class Variables(dict):  # type: ignore[type-arg]
 
 def fix(stored: str | None) -> None:
     """Every run of a script that searches starts from the seed that its first run has stored."""
-    seeding.enter()
     if stored:
         with contextlib.suppress(OSError), open(stored, "rb") as file:
             seeding.start(file.read())

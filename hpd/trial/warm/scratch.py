@@ -60,7 +60,7 @@ class Scratch:
             folder = _owner(path)
             if folder is not None and not os.listdir(path):
                 folder.cleanup()
-                folder.__init__(dir=os.path.dirname(path))  # for the imports that follow
+                folder.__init__(dir=os.path.dirname(folder.name))  # for the imports that follow
                 self._folders.append(folder)
                 is_only_named = True
             if _is_held(path) if is_only_named else os.path.lexists(path):
@@ -75,7 +75,9 @@ class Scratch:
 def _owner(path: str) -> Any:
     for info in list(getattr(weakref.finalize, "_registry", {}).values()):
         owner = info.weakref()
-        if type(owner) is tempfile.TemporaryDirectory and owner.name == path:
+        if type(owner) is tempfile.TemporaryDirectory and owner.name.endswith(
+            os.path.basename(path)
+        ):
             return owner
     return None
 
