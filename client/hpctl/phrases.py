@@ -44,7 +44,11 @@ def tie(best: BestView) -> str | None:
     if not best.made_no_difference:
         return f"trials {trials} have exactly the same value, and the same parameters"
     names = _some(best.made_no_difference)
-    return f"trials {trials} have exactly the same value; among them, {names} made no difference"
+    text = f"trials {trials} have exactly the same value; among them, {names} made no difference"
+    if not best.tie_read:
+        return text
+    files = _some([f"{path}, which trial {trial} wrote" for path, trial in best.tie_read.items()])
+    return f"{text}. All of them used {files}"
 
 
 def model(best: BestView) -> str | None:

@@ -41,7 +41,8 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
         if word.startswith("PYTHONPATH="):  # it would hide the hooks
             command[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
     run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
-    text = f"cd {_quoted(cwd)} && mkdir -p {folder} && {' '.join(run)}"
+    start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
+    text = f"{start} && {' '.join(run)}"
     return "HPD_NEWLINE=$(printf '\\n.') && " * (_NEWLINE in text) + text
 
 

@@ -1,10 +1,10 @@
-"""Finds the model that a trial saved at its end: the newest weights in its own folder."""
+"""Finds the model that a trial saved at its end: the newest weights that it wrote."""
 
 import contextlib
 import os
 import re
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from itertools import islice
 
 from hpd.core.records import Completed, Trial
@@ -34,12 +34,21 @@ _COMPOSITE = {"modules.json", "model_index.json"}
 _PASSED_OVER = re.compile(r"\..*|wandb|(.*-)?checkpoint[-_]\d+|step-\d+")
 
 
-def find(folder: str, checkpoints: Container[str | None], best_by: str | None = None) -> str | None:
+def find(
+    folder: str,
+    checkpoints: Container[str | None],
+    best_by: str | None = None,
+    outside: Collection[str] = (),
+) -> str | None:
     """Shallow folders are read first, and a huge tree only in part. Links are not followed.
 
-    `best_by` is the objective's name, if the trial's value is that of its best model.
+    `best_by` is the objective's name, if the trial's value is that of its best model. `outside`
+    are the files that it has written elsewhere.
     """
     found: list[tuple[bool, int, str]] = []
+    for place in list(dict.fromkeys(map(os.path.dirname, outside)))[:_MOST_IN_A_FOLDER]:
+        with contextlib.suppress(OSError), os.scandir(place) as listing:
+            found += _candidates(place, [x for x in listing if x.path in outside])
     queue, left = deque([folder]), _MOST_ENTRIES
     while queue and left > 0:
         with contextlib.suppress(OSError), os.scandir(here := queue.popleft()) as listing:
@@ -55,8 +64,13 @@ def find(folder: str, checkpoints: Container[str | None], best_by: str | None = 
                 if x.path not in checkpoints and not _PASSED_OVER.fullmatch(x.name)
             ]
             found += _candidates(here, entries)
-    ranked = ((_fit(x[-1].removeprefix(folder), best_by), *x) for x in found)
+    ranked = ((_fit(name_of(x[-1], folder), best_by), *x) for x in found)
     return max(ranked)[-1] if found else None
+
+
+def name_of(path: str, folder: str) -> str:
+    """The part of a model's path that the script chose."""
+    return path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
 
 
 def is_picked(objective: Objective, trial: Trial) -> bool:

@@ -1,5 +1,6 @@
 """Builds what clients are shown from the scheduler's records."""
 
+import functools
 import os
 from itertools import islice
 
@@ -23,7 +24,7 @@ from hpd.core.records import (
 )
 from hpd.core.state import Study
 from hpd.core.verdict import signature
-from hpd.daemon import rerun, saved_model, ties
+from hpd.daemon import rerun, saved_model, shared_files, ties
 from hpd.daemon.engine import Engine
 from hpd.launch import freezing
 from hpd.protocol.machine import AttemptId
@@ -136,14 +137,15 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     tied, differing = await ties.find(engine, leaders[0])
     checkpoints = {*study.progress.kept, leaders[0].checkpoint}
     picked = (x.name for x in study.spec.objectives[:1] if saved_model.is_picked(x, leaders[0]))
-    model = await anyio.to_thread.run_sync(
-        saved_model.find, best.dir, checkpoints, next(picked, None), abandon_on_cancel=True
-    )
+    run = functools.partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
+    outside = await run(shared_files.find, engine.folders.study(study.id), best.number, tied)
+    wanted = best.dir, checkpoints, next(picked, None), set(outside.written)
+    model = await run(saved_model.find, *wanted)
     code = study.progress.code
     place = engine.folders.code(
         study.id, leaders[0].attempts[-1].code or (code.digest if code else "")
     )
-    edited = await anyio.to_thread.run_sync(freezing.edited_since, place, abandon_on_cancel=True)
+    edited = await run(freezing.edited_since, place)
     return BestView(
         **asdict(best),
         command=rerun.words(study.spec, leaders[0], best.dir, params_file),
@@ -152,11 +154,12 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
         pareto_front=front,
         tied=tied,
         made_no_difference=differing,
+        tie_read=dict(list(outside.borrowed.items())[:_MOST_LEADERS]),
         edited_since=edited,
         model=model,
         model_may_differ=model is not None
         and saved_model.may_differ(
-            model.removeprefix(best.dir), study.spec.objectives[0], leaders[0]
+            saved_model.name_of(model, best.dir), study.spec.objectives[0], leaders[0]
         ),
     )
 

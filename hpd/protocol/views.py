@@ -69,6 +69,7 @@ class BestView(TrialView, kw_only=True):
     pareto_front: list[TrialView]
     tied: list[int] = []  # the other trials with exactly its values
     made_no_difference: list[str] = []  # the parameters that differ among all of those
+    tie_read: dict[str, int] = {}  # files that all of those read, with the trial that wrote each
     model: str | None = None  # the weights that it saved last, apart from checkpoints
     model_may_differ: bool = False  # it may be from another step than the value
     edited_since: list[str] = []  # files of its code that now differ from what it ran

@@ -41,7 +41,7 @@ class Changes:
                 is_news = self._me.is_in_objective and path not in self._me.results
                 if is_news or (path in self._me.paths and path not in self._me.unsettled):
                     ledger.add("private", self._trial, path)
-                return place
+                return self._with_way(path, place)
             entry, kind = view.entry_for(path), _kind(path)
             if kind not in (None, stat.S_IFREG, stat.S_IFLNK):
                 return path
@@ -80,7 +80,7 @@ class Changes:
         view.is_training()
         with ledger:
             if place := view.own_place(path):
-                return make(place)
+                return make(self._with_way(path, place))
             entry = ledger.entries.get(path)
             if not exists(path):
                 make(path)
@@ -202,6 +202,12 @@ class Changes:
         for each, entry in self._ledger.below(path):
             if entry.maker is not None or entry.is_shared:
                 self._ledger.add("gone", self._trial, each)
+
+    def _with_way(self, path: str, place: str) -> str:
+        """The budget may have taken the trial's files since an earlier attempt."""
+        if (entry := self._ledger.entries.get(path)) and self._trial in entry.private:
+            make_way(place)
+        return place
 
     def _make_private(self, path: str, history: str) -> str:
         place = self._ledger.place(self._trial, path)

@@ -12,6 +12,10 @@ import os
 import posix
 import time
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 #: Stands for the trial where a file is the study's, but no longer any one trial's.
 NOBODY = -2
 _OUTSIDE = "_outside"
@@ -62,9 +66,9 @@ class Member:
 
 
 class Ledger:
-    def __init__(self, study: str) -> None:
-        """`study` is the study's folder."""
-        self.study = study
+    def __init__(self, study: str, is_one_run: bool = False) -> None:
+        """`study` is the study's folder, or else that of the one run."""
+        self.study, self._is_one_run = study, is_one_run
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
         self.fd = posix.open(f"{study}/files.ledger", flags, 0o600)
         self.offset = 0
@@ -77,6 +81,11 @@ class Ledger:
         #: Rises whenever what holds for a whole folder may have changed.
         self.layout = 0
         self.renew_lock()
+
+    def begin(self, root: Callable[[], str]) -> None:
+        self.read()
+        if not self.offset:
+            self.add("root", NOBODY, root())
 
     def renew_lock(self) -> None:
         self._lock, self._depth = _thread.RLock(), 0
@@ -124,7 +133,7 @@ class Ledger:
         return trial is not None and self.member(trial).is_live
 
     def folder_of(self, trial: int) -> str:
-        return f"{self.study}/trials/{trial}"
+        return self.study if self._is_one_run else f"{self.study}/trials/{trial}"
 
     def place(self, trial: int, path: str) -> str:
         """Of the trial's own version."""

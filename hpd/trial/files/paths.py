@@ -52,17 +52,23 @@ def real_folder(folder: str) -> str:
         posix.close(fd)
 
 
+def of_the_home(inner: str) -> list[str]:
+    """hpd's folders, given a path in a study's. The home itself may be where the project is too."""
+    home = inner.rpartition("/studies/")[0]
+    return [f"{home}/{name}" for name in ("studies", "running", "runtimes", "nodes")]
+
+
 class Places:
-    def __init__(self, root: str, home: str, environ: Mapping[str, str]) -> None:
-        """`root` is where the study was submitted, and `home` is hpd's."""
-        self._root, self._home = root, f"{real_folder(home)}/"
+    def __init__(self, root: str, ours: list[str], environ: Mapping[str, str]) -> None:
+        """`root` is where the study was submitted, and `ours` are hpd's own folders."""
+        self._root, self._ours = root, tuple(f"{real_folder(x)}/" for x in ours)
         caches = [x for name in _CACHE_VARIABLES if (x := environ.get(name))]
         folders = ["/dev", "/proc", "/sys", *map(os.path.abspath, caches)]
         self._shared = tuple(f"{real_folder(x)}/" for x in folders)
         self._settings = f"{real_folder(environ.get('HOME') or '/root')}/."
 
     def is_hpds(self, real: str) -> bool:
-        return f"{real}/".startswith(tuple(self._home + x for x in ("studies/", "run", "nodes/")))
+        return f"{real}/".startswith(self._ours)
 
     def name(self, real: str) -> str | None:
         """The ledger's name for a folder, or None if all trials share what is in it."""

@@ -68,15 +68,18 @@ def enter_trial() -> None:
     """Once the process has the attempt's variables."""
     global view, writer
     folder = os.environ.get("HPD_TRIAL_DIR", "")
-    if "HPD_CHANNEL" not in os.environ or "/studies/" not in folder:
+    is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
+    if "HPD_CHANNEL" in os.environ:
+        study, _, number = folder.rpartition("/trials/")
+        ledger, ours = Ledger(study) if is_apart else None, paths.of_the_home(folder)
+    elif is_apart:  # the `rerun` line of `hpctl best`
+        ledger, ours, number = Ledger(folder, is_one_run=True), [folder], "0"
+    else:
         return
-    ledger, (study, _, number) = None, folder.rpartition("/trials/")
-    if os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and posix.access(study, os.W_OK):
-        ledger = Ledger(study)
-        ledger.read()
+    if ledger:
+        ledger.begin(os.getcwd)
         os.register_at_fork(after_in_child=ledger.renew_lock)
-    home = folder.rpartition("/studies/")[0]
-    places = paths.Places(ledger.root if ledger else "", home, os.environ)
+    places = paths.Places(ledger.root if ledger else "", ours, os.environ)
     view = View(places, ledger, int(number) if ledger else -1)
     writer = Changes(view) if ledger else None
 
@@ -85,8 +88,8 @@ class reading_as:
     """In this block, a script that runs a search reads the files of one of its trials."""
 
     def __init__(self, ledger: Ledger, trial: int) -> None:
-        home = ledger.study.rpartition("/studies/")[0]
-        self._view = View(paths.Places(ledger.root, home, os.environ), ledger, trial, is_guest=True)
+        places = paths.Places(ledger.root, paths.of_the_home(ledger.study), os.environ)
+        self._view = View(places, ledger, trial, is_guest=True)
 
     def __enter__(self) -> None:
         global view

@@ -53,7 +53,7 @@ class Sharing:
             return
         pairs = {**order["env"], **order["overlay"]}.items()
         environ = {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
-        places = paths.Places(ledger.root, ledger.study.rpartition("/studies/")[0], environ)
+        places = paths.Places(ledger.root, paths.of_the_home(ledger.study), environ)
         new = {
             f"{folder}/{os.path.basename(path)}"
             for path in programs.named_by(argv, cwd, environ)
@@ -223,9 +223,7 @@ def _open(study: str, cwd: str) -> Ledger:
     ):
         close()
     _ledger = _ledger or Ledger(study)
-    _ledger.read()
-    if not _ledger.offset:
-        _ledger.add("root", 0, paths.real_folder(cwd))
+    _ledger.begin(lambda: paths.real_folder(cwd))
     return _ledger
 
 

@@ -1,0 +1,149 @@
+"""Caches, logs, databases and tables of results stay shared."""
+
+import contextlib
+import json
+import pickle
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from hpd.trial.files import tables
+
+
+def copies(trials):
+    return [x for trial in trials for x in Path(trial["dir"]).rglob("*") if x.is_file()]
+
+
+def test_a_cache_that_all_find_missing_is_kept_once(hpd, search):
+    script = """
+        if not os.path.exists("cache/features.npy"):
+            with open("builds.txt", "a") as file:
+                file.write("x")
+            meet("building")
+            os.makedirs("cache", exist_ok=True)
+            Path("cache/features.npy").write_text("features")
+        assert Path("cache/features.npy").read_text() == "features"
+        print("loss:", x)
+    """
+    trials = search(script, values=(3, 1, 2, 4, 5), max_concurrent=3)
+    assert (hpd.work / "builds.txt").read_text() == "xxx"
+    assert (copies(trials), [len(x["attempts"]) for x in trials]) == ([], [1] * 5)
+
+
+def test_nobody_reads_half_a_cache(hpd, search):
+    script = """
+        if x != 3:
+            meet("begun")
+        if not os.path.exists("shards"):
+            assert x == 3
+            os.mkdir("shards")
+            for shard in range(4):
+                with open(f"shards/{shard}", "w") as file:
+                    file.write("half")
+                    file.flush()
+                    if shard == 0:
+                        meet("begun")
+                    time.sleep(0.1)
+                    file.write(" and half")
+        assert [path.read_text() for path in Path("shards").iterdir()] == ["half and half"] * 4
+        meet("training")
+        print("loss:", x)
+    """
+    assert copies(search(script)) == []
+
+
+def test_a_cache_that_differs_between_trials_is_each_ones_own(search):
+    script = """
+        if not os.path.exists("features.npy"):
+            if x < 4:
+                meet("building")
+            Path("features.npy").write_text(str(x))
+        print("loss:", Path("features.npy").read_text())
+    """
+    trials = search(script, values=(3, 1, 2, 4, 5, 6), max_concurrent=3)
+    assert [x["value"] for x in trials] == [3, 1, 2, 4, 5, 6]
+
+
+def test_a_tie_names_the_cache_that_all_read(hpd, search):
+    script = """
+        if not os.path.exists("features.npy"):
+            Path("features.npy").write_text(str(x))
+        print("loss:", Path("features.npy").read_text())
+    """
+    search(script, max_concurrent=1)
+    assert hpd.json("best", search.study["id"])["tie_read"] == {"features.npy": 0}
+    assert "features.npy, which trial 0 wrote" in hpd.ctl("best", search.study["id"]).stdout
+
+
+def test_datasets_own_cache_is_built_once(hpd, search):
+    hpd.write("rows.csv", "a\n1\n2\n")
+    script = """
+        meet("loading")
+        rows = datasets.load_dataset("csv", data_files="rows.csv", cache_dir="cache")["train"]
+        rows = rows.map(lambda row: {"b": row["a"] * 2})
+        rows.map(lambda row: {"c": x}).save_to_disk("prepared")
+        meet("training")
+        assert list(rows["b"]) == [2, 4]
+        print("loss:", datasets.load_from_disk("prepared")[0]["c"])
+    """
+    trials = search(script, "import datasets", env={"HF_HUB_OFFLINE": "1"})
+    assert [x["value"] for x in trials] == [3, 1, 2]
+    assert {x.parent.name for x in copies(trials)} == {"prepared"}
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_logs_databases_and_tables_lose_no_row(hpd, search, is_there):
+    if is_there:
+        hpd.write("results.json", '[{"x": 9}]')
+        hpd.write("results.csv", "x,loss\n9,0.1\n")
+        hpd.write("appended.csv", "x\n9\n")
+        (hpd.work / "results.pkl").write_bytes(pickle.dumps({9: 0.1}))
+    script = """
+        import json, pickle, sqlite3
+        print("loss:", x)
+        load = lambda name, read, empty: read(Path(name)) if os.path.exists(name) else empty
+        rows = load("results.json", lambda path: json.loads(path.read_text()), [])
+        scores = load("results.pkl", lambda path: pickle.loads(path.read_bytes()), {})
+        frame = load("results.csv", pandas.read_csv, pandas.DataFrame())
+        has_header = os.path.exists("appended.csv")
+        if x < 4:
+            meet("loaded")
+        Path("results.json").write_text(json.dumps([*rows, {"x": x}], indent=2))
+        Path("results.pkl").write_bytes(pickle.dumps({**scores, x: x / 7}))
+        frame = pandas.concat([frame, pandas.DataFrame([{"x": x, "loss": x / 7}])])
+        frame.sort_values("x").to_csv("results.csv", index=False)
+        if not has_header:
+            Path("appended.csv").write_text("x\\n")
+        with open("appended.csv", "a") as file:
+            print(x, file=file)
+        with sqlite3.connect("runs.db", timeout=60) as db:
+            db.execute("create table if not exists runs (x)")
+            db.execute("insert into runs values (?)", [x])
+    """
+    trials = search(script, "import pandas", values=(3, 1, 2, 4, 5, 6), max_concurrent=3)
+    assert [len(x["attempts"]) for x in trials] == [1] * 6
+    every = [1, 2, 3, 4, 5, 6] + [9] * is_there
+    assert sorted(x["x"] for x in json.loads(hpd.read("results.json"))) == every
+    assert sorted(pickle.loads((hpd.work / "results.pkl").read_bytes())) == every
+    for name in ("results.csv", "appended.csv"):
+        assert sorted(int(x.partition(",")[0]) for x in hpd.read(name).split()[1:]) == every
+    with contextlib.closing(sqlite3.connect(hpd.work / "runs.db")) as db:
+        assert sorted(x for (x,) in db.execute("select x from runs")) == every[:6]
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "own"),
+    [
+        ("config.json", b'{"lr": 1, "depth": 2}', b'{"lr": 3, "depth": 2}'),
+        ("config.json", b'{"depth": 2}', b'{"depth": 2, "lr": 3}'),
+        ("progress.json", b'{"epoch": 1, "seen": [1]}', b'{"epoch": 2, "seen": [1, 2]}'),
+        ("metrics.json", b"", b'{"loss": 1, "accuracy": 2}'),
+        ("predictions.csv", b"", b"id,y\n1,0\n2,1\n"),
+        ("train.csv", b"id,y\n1,0\n", b"id,y\n1,1\n2,1\n"),
+        ("score.txt", b"0.5", b"0.7"),
+    ],
+)
+def test_a_file_that_is_rewritten_is_no_table(name, base, own):
+    with pytest.raises(tables.NotATable):
+        tables.merged(name, base, own, base or own.replace(b"1", b"5"), is_appended=False)
