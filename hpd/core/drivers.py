@@ -4,7 +4,6 @@ At its first search the job becomes the study's driver and leaves the trial list
 without a lease while each trial runs the script again, and takes a lease again before it goes on.
 """
 
-import os
 import re
 
 import msgspec
@@ -165,7 +164,9 @@ def _trials_spec(driver: Driver, entry: Searching, policy: Policy) -> StudySpec:
 def _without_secrets(entry: Searching, job: StudySpec) -> list[str]:
     """A study's command is shown, so variables that a wrapper has filled in are named again."""
     words, cited = [escape(word) for word in entry.argv], macros_in(job.command)
-    variables = {os.fsdecode(name): x.decode(errors="replace") for name, x in entry.env.items()}
+    variables = {
+        x.decode(errors="replace"): y.decode(errors="replace") for x, y in entry.env.items()
+    }
     for name, value in sorted(variables.items(), key=lambda pair: -len(pair[1])):
         is_secret = _SECRET.search(name) or (ENVVAR + name in cited and not name.startswith("HPD_"))
         if is_secret and name.isidentifier() and len(value) >= _SHORTEST_SECRET:

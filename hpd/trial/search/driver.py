@@ -16,6 +16,7 @@ from hpd.trial.clock import TICK, RunningClock
 from hpd.trial.facts import CONTEXT
 from hpd.trial.search import calls, chance, plain, record
 from hpd.trial.search.line import Line
+from hpd.trial.search.trial_files import TrialFiles
 
 #: A launcher's, which would mislead ranks that hpd starts.
 _OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
@@ -64,7 +65,9 @@ def drive(conductor: Conductor, timeout: float | None) -> None:
         shim = Line(stack.enter_context(sockets.connect(os.environ["HPD_CHANNEL"])))
         loop = _Loop(conductor, timeout, shim, stack)
         loop.watch(listener, lambda: loop.welcome(listener.accept()[0]))
-        shim.send("searching", **_opening(conductor, loop.limit))
+        opening = _opening(conductor, loop.limit)
+        loop.files = stack.enter_context(contextlib.closing(TrialFiles(opening["objectives"])))
+        shim.send("searching", **opening)
         try:
             loop.run()
         except Exception:
@@ -123,6 +126,8 @@ class _Past:
 
 
 class _Loop:
+    files: TrialFiles
+
     def __init__(
         self, conductor: Conductor, timeout: float | None, shim: Line, stack: contextlib.ExitStack
     ) -> None:
@@ -269,7 +274,9 @@ class _Loop:
         error = plain.decode_error(result["error"]) if result["error"] else None
         self._told.add(index)
         try:
-            self._conductor.tell(index, plain.decode(result.get("values")), error)
+            values = plain.decode(result.get("values"))
+            with self.files.of(ended["trial"], values):
+                self._conductor.tell(index, values, error)
         finally:
             self._note_down(index, told=True)
 
