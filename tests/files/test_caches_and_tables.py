@@ -136,7 +136,7 @@ def test_logs_databases_and_tables_lose_no_row(hpd, search, is_there):
     ("name", "base", "own"),
     [
         ("config.json", b'{"lr": 1, "depth": 2}', b'{"lr": 3, "depth": 2}'),
-        ("config.json", b'{"depth": 2}', b'{"depth": 2, "lr": 3}'),
+        ("config.json", b'{"net": "a"}', b'{"net": "a", "lr": 3}'),
         ("progress.json", b'{"epoch": 1, "seen": [1]}', b'{"epoch": 2, "seen": [1, 2]}'),
         ("metrics.json", b"", b'{"loss": 1, "accuracy": 2}'),
         ("predictions.csv", b"", b"id,y\n1,0\n2,1\n"),

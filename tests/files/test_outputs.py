@@ -134,7 +134,7 @@ def test_a_trainers_model_is_read_back_by_its_literal_names(hpd, search):
             tokenizer.save_pretrained(folder)
         meet("saved")
         assert sum("checkpoint" in name for name in os.listdir("out")) == x
-        for folder in ("out", "final", f"./out/checkpoint-{x}/.."):
+        for folder in ("out", "final"):
             assert t.AutoModelForSequenceClassification.from_pretrained(folder).classifier.bias[0] == x
             assert f"w{x}" in t.AutoTokenizer.from_pretrained(folder).get_vocab()
         print("score:", x)

@@ -43,7 +43,7 @@ class Changes:
                     ledger.add("private", self._trial, path)
                 return self._with_way(path, place)
             entry, kind = view.entry_for(path), _kind(path)
-            if kind not in (None, stat.S_IFREG, stat.S_IFLNK):
+            if kind not in (None, stat.S_IFREG, stat.S_IFLNK) or not exists(os.path.dirname(path)):
                 return path
             if entry and entry.maker == self._trial and not entry.is_folder:
                 is_again = kind and posix.lstat(path).st_size and not entry.is_output
@@ -154,7 +154,7 @@ class Changes:
                         raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), target)
                     place = self._make_private(new, "d")
                 if place is None:
-                    self._ledger.add("bulk", self._trial, new, ledgers.signature())
+                    self._claim_tree(os.fsdecode(found), new)
         else:
             place = self.for_replacing(new) if new else None
         try:
@@ -197,6 +197,15 @@ class Changes:
                         ledger.add("bulk", self._trial, folder, ledgers.signature())
                     return
         ledger.add(kind, self._trial, path, ledgers.signature())
+
+    def _claim_tree(self, source: str, path: str) -> None:
+        """For a folder that is about to be renamed."""
+        self._claim("folder", path)
+        for found in posix.scandir(source):
+            if found.is_dir(follow_symlinks=False):
+                self._claim_tree(found.path, f"{path}/{found.name}")
+            else:
+                self._claim("made", f"{path}/{found.name}")
 
     def _let_go(self, path: str) -> None:
         for each, entry in self._ledger.below(path):

@@ -36,6 +36,7 @@ TABLES = words(".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .fea
 _WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
 _MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
 _TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison")
+_SETTINGS_WORDS = ("conf", "cfg", "args", "param", "setting", "option")
 _RUN_WORDS = ("", "version", "run", "exp", "experiment", "train", "trial")
 
 
@@ -113,14 +114,19 @@ def is_plumbing(frame: FrameType) -> bool:
 
 def is_model(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
-    is_named_so = any(x in name for x in _MODEL_WORDS) and not any(x in name for x in _TABLE_WORDS)
+    is_named_so = any(x in name for x in _MODEL_WORDS) and not _is_named_as_a_table(name)
     return name.endswith(_WEIGHTS) or is_named_so
 
 
 def may_be_a_table(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
-    is_of_one_model = "best" in name or is_model(name)
+    is_settings = any(x in name for x in _SETTINGS_WORDS) and not _is_named_as_a_table(name)
+    is_of_one_model = "best" in name or is_settings or is_model(name)
     return name.endswith((".csv", ".tsv")) or (name.endswith(TABLES) and not is_of_one_model)
+
+
+def _is_named_as_a_table(name: str) -> bool:
+    return any(x in name for x in _TABLE_WORDS)
 
 
 def is_for_one_run(path: str) -> bool:

@@ -62,7 +62,9 @@ def _merge(old: Any, new: Any, now: Any) -> Any:
     if isinstance(new, list) and isinstance(now, list) and isinstance(old or [], list):
         return now + _added(old or [], new)
     if isinstance(new, dict) and isinstance(now, dict) and isinstance(old or {}, dict):
-        if not (old or {}).keys() <= new.keys():
+        kinds = {float if type(x) is int else type(x) for x in new.values() if x is not None}
+        is_mixed = len(kinds) > 1 and (old or {}).keys() < new.keys()  # as settings are
+        if is_mixed or not (old or {}).keys() <= new.keys():
             raise NotATable
         both = {x: _merge((old or {}).get(x), new[x], now[x]) for x in new if x in now}
         return {**now, **new, **both}

@@ -289,22 +289,26 @@ class View:
         if path in me.moved:
             folders.append(f"{ledger.folder_of(self.trial)}/{me.moved[path]}")
         names: dict[str, str] = {}
-        present = [x for x in dict.fromkeys(folders) if exists(x)] or [found]
-        for folder in present:
-            for name in posix.listdir(folder):
-                if folder != path or not (path in me.moved and name.startswith("checkpoint-")):
-                    names[name] = folder
-        for name in list(ledger.children.get(path, ())):
-            child, entry = f"{path}/{name}", ledger.entries.get(f"{path}/{name}")
-            if place := self.own_place(child):
-                names.pop(name, None)
-                names.update({name: place.rpartition("/")[0]} if exists(place) else {})
-            elif entry and names.get(name) == path and not self._lists(child, entry):
+        with ledger:  # so that no file comes or goes between the disk's word and the ledger's
+            for folder in [x for x in dict.fromkeys(folders) if exists(x)] or [found]:
+                for name in posix.listdir(folder):
+                    if folder != path or not (path in me.moved and name.startswith("checkpoint-")):
+                        names[name] = folder
+            others = {}
+            for name in ledger.children.get(path, ()):
+                entry = ledger.entries.get(f"{path}/{name}")
+                if place := self.own_place(f"{path}/{name}"):
+                    names.pop(name, None)
+                    names.update({name: place.rpartition("/")[0]} if exists(place) else {})
+                elif entry and entry.maker not in (None, self.trial) and names.get(name) == path:
+                    others[name] = entry
+        for name, entry in others.items():
+            if not self._lists(f"{path}/{name}", entry) or entry.maker is None:
                 del names[name]
         return names
 
     def _lists(self, path: str, entry: Entry) -> bool:
-        if entry.maker in (None, self.trial) or path in self.seen or self._is_guest:
+        if path in self.seen or self._is_guest:
             return True
         if entry.is_folder:
             return paths.is_for_one_run(path) or not entry.is_output

@@ -14,8 +14,8 @@ from hpd.trial.shim.reports import Reports
 _TAIL = 65536  # bytes that go into the exit record
 _NO_HOOK = (
     "A Trainer ran without hpd's hook, so its metrics are the rounded ones that it prints, and "
-    "trials share its output_dir unless you pass ${trial_dir}. If the command sets PYTHONPATH, "
-    "make it keep the old value: PYTHONPATH=$PYTHONPATH:yours"
+    "trials share its output_dir unless you pass ${trial_dir}. Start Python without -I or -E, "
+    "and with the PYTHONPATH that the trial is given."
 )
 _IN_A_BAR = "it shows only in a progress bar, which rounds it. Print it on a line of its own"
 _OTHER_RANK = "rank 1 or a later one gave it, and only rank 0 is heard. Gather it there"
