@@ -375,6 +375,7 @@ def test_slow_imports_before_an_unsafe_one_stay_warm(lab):
         ("log = open('shared.log', 'a')", "keeps .*shared.log open"),
         ("import os; os.getenv('HPD_TRIAL')", "reads HPD_TRIAL"),
         ("import os; ENV = os.environ.copy()", "a copy of the environment"),
+        ("import json, os; ENV = json.dumps({**os.environ})", "a copy of the environment"),
         ("import tempfile; DIR = tempfile.mkdtemp(dir='.')", "keeps .*tmp.* for itself"),
         ("import os; os.mkdir(f'scratch-{os.getpid()}')", "keeps scratch-"),
         ("import tempfile as t; D = t.TemporaryDirectory(); F = [D.name + '/x']", "for itself"),
@@ -427,13 +428,13 @@ def test_an_import_that_reads_the_cards_gets_a_template_for_each(bench):
 
 @pytest.mark.parametrize("command", [["python", "probe.py"], *other_pythons(in_ci=None)])
 def test_each_trial_has_a_librarys_temporary_folder_to_itself(lab, command):
-    lab.write(
-        "site-packages/scratch.py", "import tempfile; DIR = tempfile.TemporaryDirectory(dir='.')"
-    )
+    lab.write("site-packages/scratch.py", "import tempfile; DIR = tempfile.TemporaryDirectory()")
+    (temporary := lab.work.parent / "tmp").mkdir()
+    lab.env["TMPDIR"] = str(temporary)
     lab.write("probe.py", "import os, scratch; os.mkdir(scratch.DIR.name + '/mine')")
     trials = lab.study(command=list(map(str, command)), run_cap=2, max_concurrent=1)
     assert [(t["state"], t["attempts"][0]["start"]) for t in trials] == [("completed", "warm")] * 2
-    assert not list(lab.work.glob("tmp*"))
+    assert not list(temporary.iterdir())
 
 
 def test_torch_works_and_leaves_as_in_plain_python(lab):

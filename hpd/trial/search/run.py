@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from hpd.trial import channel, leaving, search, sockets
+from hpd.trial.files import wrappers
 from hpd.trial.hooks import seeding, trainer_arguments
 from hpd.trial.search import calls, chance, overwrites, plain
 from hpd.trial.search.line import Line
@@ -35,6 +36,7 @@ class Run:
         self.index: int = welcome["index"]
         if warning := overwrites.finish():
             self._send("warn", text=warning)
+        wrappers.begin_objective()
         founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
         seeding.advance(founder)
         # A trial that runs alone goes on with the script's random numbers, as in one process.

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import resource
 import signal
 import stat
 import sys
 import time
+from typing import Any
 
 from hpd.trial.process import libc
 from hpd.trial.warm import Unsafe
@@ -52,6 +54,24 @@ def check(files_before: dict[int, str], settings_before: dict[str, object]) -> N
     if any(signal.getitimer(signal.ITIMER_REAL)):
         raise Unsafe("an import sets an alarm")
     _rehearse_fork()
+
+
+def is_held(word: str) -> bool:
+    """Whether any object refers to text that has this word in it."""
+    wanted: dict[type, Any] = {str: word, bytes: word.encode()}
+    level, seen = gc.get_objects(), {id(wanted)}
+    while level:
+        parts, level = gc.get_referents(*level), []
+        for part in parts:
+            if (kind := type(part)) is str or kind is bytes:
+                if wanted[kind] in part:
+                    return True
+            elif (
+                (kind is dict or kind is tuple) and not gc.is_tracked(part) and id(part) not in seen
+            ):
+                seen.add(id(part))
+                level.append(part)
+    return False
 
 
 def flush_c_streams() -> None:

@@ -16,6 +16,9 @@ from hpd.trial.warm.randomness import Randomness
 from hpd.trial.warm.scratch import Scratch
 from hpd.trial.warm.settings import Settings
 
+#: Set while the imports run. Its value shows where a library keeps a copy of all variables.
+_TRACER = "HPD_TRACER"
+
 
 class Imports:
     def __init__(self, words: list[str], at_start: set[str], limit: int) -> None:
@@ -31,6 +34,8 @@ class Imports:
         self._settings_before = hazards.settings()
         self._output = b""
         self._variables: list[bytes] = []
+        self._tracer = int.from_bytes(os.urandom(16), "big")
+        self._has_listed_variables = False
 
     def run(self) -> dict[str, Any]:
         """The answer for the daemon: `ready`, or `unsafe` if a fork would behave differently."""
@@ -54,10 +59,13 @@ class Imports:
             raise Unsafe("a library reads the command's arguments as it is imported")
         hazards.check(self._open_before, self._settings_before)
         self._scratch.check()
-        if _Listed.alive:
+        if self._has_listed_variables:
+            self._has_listed_variables = False
+            os.environ.pop(_TRACER, None)
             gc.collect()
-        if _Listed.alive:
-            raise Unsafe("an import keeps a copy of the environment")
+            if hazards.is_held(f"{self._tracer:x}"):
+                raise Unsafe("an import keeps a copy of the environment")
+            os.environ[_TRACER] = f"{self._tracer:x}"
 
     def hand_over(self, arguments: list[str]) -> None:
         """Makes a forked process look as if it had done the imports itself."""
@@ -114,10 +122,8 @@ class Imports:
         def getitem(environ: object, name: Any) -> Any:
             if id(name) not in listed and isinstance(name, (str, bytes)):
                 names.add(os.fsencode(name))
-            value = get(environ, name)
-            if id(name) in listed and os.fsdecode(name) == "CUDA_VISIBLE_DEVICES":
-                return _ListedText(value) if isinstance(value, str) else _ListedBytes(value)
-            return value
+            self._has_listed_variables |= id(name) in listed and os.fsdecode(name) == _TRACER
+            return get(environ, name)
 
         def setitem(environ: object, name: Any, value: Any) -> None:
             put(environ, name, value)
@@ -128,33 +134,14 @@ class Imports:
                 listed[id(name)] = name
                 yield name
 
+        os.environ[_TRACER] = f"{self._tracer:x}"
         kind.__getitem__, kind.__setitem__, kind.__iter__ = getitem, setitem, iterate
         try:
             yield
         finally:
             kind.__getitem__, kind.__setitem__, kind.__iter__ = get, put, walk
             self._variables = sorted(names)
-
-
-class _Listed:
-    """The value that a library got as it went through all variables, for as long as it keeps it."""
-
-    alive = 0
-
-    def __new__(cls, value: object) -> Any:  # which `copy` calls too
-        _Listed.alive += 1
-        return super().__new__(cls, value)  # type: ignore[call-arg]
-
-    def __del__(self) -> None:
-        _Listed.alive -= 1
-
-
-class _ListedText(_Listed, str):
-    pass
-
-
-class _ListedBytes(_Listed, bytes):
-    pass
+            os.environ.pop(_TRACER, None)
 
 
 class _WatchedArgv(list):  # type: ignore[type-arg]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import re
 import sys
@@ -12,7 +11,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from hpd.trial.warm import Unsafe
+from hpd.trial.files.wrappers import unbound
+from hpd.trial.warm import Unsafe, hazards
 
 #: What a name has from a clock or a UUID.
 _UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
@@ -43,7 +43,7 @@ class Scratch:
             self._new.append((name := mktemp(*arguments, **options), True))
             return name
 
-        vars(os).update(mkdir=make_folder)
+        vars(os).update(mkdir=unbound(make_folder, mkdir, "os"))
         vars(tempfile).update(mkstemp=make_file, mktemp=make_name)
         try:
             yield
@@ -58,40 +58,23 @@ class Scratch:
         for _ in range(len(self._new)):
             path, is_only_named = self._new.pop(0)
             folder = _owner(path)
-            if folder is not None and not os.listdir(path):
+            if folder and os.path.dirname(path) == tempfile.gettempdir() and not os.listdir(path):
                 folder.cleanup()
-                folder.__init__(dir=os.path.dirname(folder.name))  # for the imports that follow
+                folder.__init__()  # for the imports that follow
                 self._folders.append(folder)
                 is_only_named = True
-            if _is_held(path) if is_only_named else os.path.lexists(path):
+            if hazards.is_held(os.path.basename(path)) if is_only_named else os.path.lexists(path):
                 raise Unsafe(f"an import keeps {path}, which each trial needs for itself")
         self._new.clear()
 
     def renew(self) -> None:
         for folder in self._folders:
-            folder.__init__(dir=os.path.dirname(folder.name))
+            folder.__init__()
 
 
 def _owner(path: str) -> Any:
     for info in list(getattr(weakref.finalize, "_registry", {}).values()):
         owner = info.weakref()
-        if type(owner) is tempfile.TemporaryDirectory and owner.name.endswith(
-            os.path.basename(path)
-        ):
+        if type(owner) is tempfile.TemporaryDirectory and owner.name == path:
             return owner
     return None
-
-
-def _is_held(path: str) -> bool:
-    """Whether any object refers to text that has this name in it."""
-    name = os.path.basename(path)
-    level, seen = gc.get_objects(), set()
-    while level:
-        parts, level = gc.get_referents(*level), []
-        for part in parts:
-            if type(part) is str and name in part:
-                return True
-            if type(part) in (dict, tuple) and not gc.is_tracked(part) and id(part) not in seen:
-                seen.add(id(part))
-                level.append(part)
-    return False
