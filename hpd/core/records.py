@@ -356,6 +356,8 @@ class Progress(Struct):
     intercepts: bool = False
     driver: Driver | None = None
     paused: str | None = None  # why
+    turns: str | None = None  # a path at which its trials take turns
+    has_files_to_place: bool = False
     round: int = 0
     vacant: list[int] = []  # members that have failed since the last round
     kept: dict[str, Kept] = {}  # by path

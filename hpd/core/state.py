@@ -63,6 +63,7 @@ class Study(Struct):
     rungs: dict[str, dict[int, float]] = {}  # costs by trial, for each bracket and count of reports
     is_deciding: bool = False
     discarding: set[str] = set()
+    is_placing_files: bool = False
     allowance: int | None = None  # what others leave it of a `max_size` that it shares
     lent: list[str] = []  # paths below its folder that other unfinished studies name
     sampling: Lease | None = None  # room that is held while the sampler chooses

@@ -143,8 +143,8 @@ class _Rewriter:
     def command(self, argv: list[str]) -> list[str]:
         argv = list(argv)
         for at in range(2, len(argv)):
-            has_shell = any(_SHELL.fullmatch(program_name(word)) for word in argv[:at])
-            if has_shell and re.fullmatch(r"-[a-z]*c", argv[at - 1]):
+            is_code = re.fullmatch(r"-[a-z]*c", argv[at - 1])
+            if is_code and any(_SHELL.fullmatch(program_name(word)) for word in argv[:at]):
                 argv[at] = self.text(keep_hook(argv[at]))
                 return argv
         line = shlex.join(argv)

@@ -223,6 +223,23 @@ def test_a_generated_module_is_imported_even_if_an_earlier_run_left_one(hpd, com
     assert any("made.py is new or generated" in note for note in studies[0]["notes"])
 
 
+@pytest.mark.parametrize("name", ["made.py", "generated/made.py"])
+def test_trials_side_by_side_each_import_the_module_that_they_generate(hpd, name):
+    script = f"""
+        import glob, os, runpy, sys, time
+        os.makedirs("generated", exist_ok=True)
+        with open("{name}", "w") as file: file.write("N = " + os.environ["HPD_TRIAL"])
+        open(os.environ["HPD_TRIAL_DIR"] + "/ready", "w").close()
+        while len(glob.glob(os.environ["HPD_TRIAL_DIR"] + "/../*/ready")) < 3: time.sleep(0.01)
+        sys.path.append(os.path.abspath("generated"))
+        import made
+        print("loss=" + str(made.N + runpy.run_path("{name}")["N"]))
+    """
+    for _ in range(2):  # the second time, one is left from before
+        assert [x["value"] for x in hpd.study(script, metric="loss", run_cap=3)] == [0, 2, 4]
+        hpd.write(name, "N = 9")
+
+
 def test_a_retry_takes_mended_code_and_a_restart_keeps_it(hpd):
     study = hpd.submit("raise SystemExit('broken')", wait=True, status=1)
     hpd.ctl("retry", study["id"])

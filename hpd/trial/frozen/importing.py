@@ -9,7 +9,7 @@ import sys
 from _frozen_importlib import ModuleSpec
 
 from hpd.trial.frozen import inputs
-from hpd.trial.frozen.snapshot import Snapshot
+from hpd.trial.frozen.snapshot import Snapshot, is_installed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,25 +49,36 @@ def _redirect_loader(snapshot: Snapshot) -> None:
     def path_stats(self: object, path: str) -> Any:
         file = snapshot.find(path)
         inputs.importing(path, file)
-        if file is None and not snapshot.folder(os.path.dirname(path)):
+        if (
+            file is None
+            and not snapshot.folder(os.path.dirname(path))
+            and _own_version(path) == path
+        ):
             return stat(self, path)
         cached = machinery.cache_from_source(path)
         if file is None:
             moved.pop(cached, None)
             _say_unfrozen(path)
             raise OSError("bytecode can't tell two writes in one second apart, so none is used")
-        snapshot.will_run(file.read())
         moved[cached] = f"{file.bytecode}.{os.path.basename(cached)}"
         return {"mtime": 0, "size": file.size}
 
     def get_data(self: object, path: str) -> Any:
         file = snapshot.find(path)
-        return file.read() if file else read(self, moved.get(path, path))
+        return file.read() if file else read(self, moved.get(path) or _own_version(path))
 
     def set_data(self: object, path: str, data: bytes, **options: Any) -> None:
         write(self, moved.get(path, path), data, **options)
 
     loader.path_stats, loader.get_data, loader.set_data = path_stats, get_data, set_data
+
+
+def _own_version(path: Any) -> Any:
+    """A module that trials generate may lie in each one's folder."""
+    if not str(path).endswith(".py") or is_installed(str(path)):
+        return path
+    wrappers = sys.modules.get("hpd.trial.files.wrappers")
+    return wrappers.for_reading(path) if wrappers else path
 
 
 def _record_extensions() -> None:
@@ -101,10 +112,8 @@ def _redirect_open_code(snapshot: Snapshot) -> None:
     def open_code(path: str) -> Any:
         file = snapshot.find(path)
         if file is None:
-            return original(path)
-        source = _RUN_CELLS if file.cells else file.read()
-        snapshot.will_run(source)
-        return io.BytesIO(source)
+            return original(_own_version(path))
+        return io.BytesIO(_RUN_CELLS if file.cells else file.read())
 
     io.open_code = open_code
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Container
 
 _BATCH = 64
+_TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
 _STANDARD = os.path.dirname(os.__file__) + "/"
 _snapshot: Snapshot | None = None
 _ledger = ledger.Ledger("")
@@ -34,6 +35,7 @@ _more: list[str] = []
 _more_reader = ledger.Reader("")
 _noted = 0  # in that file
 _written: set[str] = set()
+_commands: list[tuple[int, str]] = []  # that this process has run, with their times
 _used: set[str] = set()
 _used_reader = ledger.Reader("")
 
@@ -88,14 +90,15 @@ def writing(path: str) -> None:
     except (OSError, ValueError):
         pass
     _written.add(path)
+    if path.endswith(".py") and (file := _snapshot.find(path)):  # left by an earlier run
+        ledger.append(file.mark)
     ledger.append(f"{_ledger.folder}/written", path)
 
 
 def running(command: str) -> None:
     """Another program may write the files that it is given."""
-    if _snapshot:
-        _snapshot.commands.append((time.time_ns() - 10**7, command))
-        del _snapshot.commands[:-100]
+    _commands.append((time.time_ns() - _TICK, command))
+    del _commands[:-100]
 
 
 def importing(path: str, file: File | None) -> None:
@@ -154,7 +157,7 @@ def _is_from_own_command(path: str) -> bool:
     if status is None or _snapshot is None:
         return False
     changed = status.st_ctime_ns
-    if any(name in command and at <= changed for at, command in _snapshot.commands):
+    if any(name in command and at <= changed for at, command in _commands):
         return True
     try:
         began = posix.stat(os.environ.get("HPD_CHANNEL", "")).st_mtime_ns

@@ -23,7 +23,6 @@ def install(snapshot: Snapshot) -> None:
     def claim(path: str) -> Any:
         if sys._getframe().f_back is None:  # no import is asking, but the interpreter itself
             file = snapshot.find(path)
-            snapshot.will_run(file.read() if file else b"")
             if file and (file.cells or not _is_as_frozen(path, file)):
                 return _Runpy(path, file)
         raise ImportError("not a script that has changed", path=path)

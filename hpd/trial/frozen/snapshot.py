@@ -24,14 +24,8 @@ from __future__ import annotations
 import marshal
 import os
 import posix  # hpd wraps the functions of `os` in trials
-import sys
-import time
 
 from hpd.trial.frozen.ledger import resolved
-
-_WRITES = os.O_WRONLY | os.O_RDWR
-_SIGNS = (b'.py"', b".py'", b"subprocess", b"os.system", b"os.popen")
-_TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
 
 
 def is_installed(path: str) -> bool:
@@ -93,11 +87,8 @@ class Snapshot:
         self.handled: list[str] = index.get("handled", [])
         self._roots: list[str] = index.get("roots", [])
         self._links: dict[str, str] = index.get("links", {})
-        #: Those that this process has run, each with its time in ns.
-        self.commands: list[tuple[int, str]] = []
         self.attempt = ""
         self._real: dict[str, str] = {}
-        self._watching = False
 
     def folder(self, path: str) -> dict[str, tuple[int, int]] | None:
         """What is frozen in it. None if nothing is, at any depth."""
@@ -134,26 +125,3 @@ class Snapshot:
         span = self.folders.get(folder, {}).get(name)
         file = File(self, os.path.join(folder, name), *span) if span else None
         return None if file is None or os.path.exists(file.mark) else file
-
-    def will_run(self, source: bytes) -> None:
-        """A module that a trial generates may be left from an earlier run, and so be frozen. An
-        audit hook tells that write from an edit. As it slows `id()` and the like, it is added only
-        for code that spells out the name of a Python file, or runs other programs."""
-        if not self._watching and any(x in source for x in _SIGNS):
-            self._watching = True
-            sys.addaudithook(self._notice_write)
-
-    def _notice_write(self, event: str, arguments: tuple[object, ...]) -> None:
-        if event == "open":
-            path, _, flags = arguments
-            if not (isinstance(flags, int) and flags & _WRITES):
-                return
-        elif event in ("os.rename", "os.link", "os.symlink"):
-            path = arguments[1]
-        else:
-            if event in ("subprocess.Popen", "os.system"):
-                self.commands.append((time.time_ns() - _TICK, str(arguments[:2])))
-                del self.commands[:-100]
-            return
-        if str(path).endswith(".py") and (file := self.find(path)):
-            os.close(os.open(file.mark, os.O_CREAT | os.O_WRONLY, 0o600))
