@@ -9,6 +9,7 @@ import hashlib
 import json
 import marshal
 import os
+import re
 import sys
 import tempfile
 import zlib
@@ -308,6 +309,7 @@ def _lay_out(
         "editable": editable,
         "listed": listed,
         "cwd": cwd,
+        "numba": any(b"numba" in x and re.search(rb"cache\s*=", x) for x in found.files.values()),
         "roots": [x for x in found.roots if x in folders],
         "links": found.links,
         "reached": [*found.reached, *shell.files],

@@ -56,6 +56,7 @@ class WatchedInputs:
         self._each_time: list[str] = []
         self._in_turn: deque[str] = deque()
         self._libraries: dict[str, list[int]] = {}  # folders of packages, with their stamps
+        self._listed: dict[str, list[int]] = {}  # folders of data, likewise
         self._changed: list[str] = []
         self._excused: set[str] = set()
         self._checked = -1e9
@@ -154,7 +155,8 @@ class WatchedInputs:
         for path in self._ledger.catch_up():
             package = _PACKAGE.fullmatch(path)
             is_deep = package and package[3] != "/__init__.py" and package[3].startswith("/")
-            (self._in_turn if is_deep else self._each_time).append(path)
+            is_folder = self._ledger.entries[path][0] == "folder"
+            (self._in_turn if is_deep or is_folder else self._each_time).append(path)
             if package:
                 self._libraries.setdefault(package[1], [])
         self._in_turn += self._sampled.catch_up()
@@ -183,6 +185,8 @@ class WatchedInputs:
         if path in self._excused:
             return False
         kind, old_stamp, content = self._entry(path)
+        if kind == "folder":
+            return bool(self._newcomers(path))
         status = look_at(path)
         if status is None or (kind == "command" and self._find(kind, path) != path):
             return True
@@ -194,6 +198,27 @@ class WatchedInputs:
         file = self._sampled.file if is_sampled else self.file
         ledger.append(file, f"{kind} {stamp(status)} {content} {path}")
         return False
+
+    def _newcomers(self, folder: str) -> list[str]:
+        """In a folder that trials list, the new files of a type of which they have read all."""
+        now = folder_stamp(folder)
+        if not now or now[0] < self._ledger.began or self._listed.get(folder) == now:
+            return []
+        new, read, unread = [], set(), set()
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                path, suffix = f"{folder}/{name}", os.path.splitext(name)[1]
+                if path in self._ledger.entries or path in self._sampled.entries:
+                    read.add(suffix)
+                elif not ledger.is_scratch(name) and (status := look_at(path)):
+                    is_new = status.st_ctime_ns >= self._ledger.began
+                    new += [path] * is_new
+                    unread |= set() if is_new else {suffix}
+        new = [path for path in new if os.path.splitext(path)[1] in read - unread]
+        if new and (new := self._ledger.unwritten(sorted(new))):
+            return new
+        self._listed[folder] = now
+        return []
 
     def _find(self, kind: str, path: str) -> str | None:
         if kind != "command":
@@ -211,6 +236,8 @@ class WatchedInputs:
         elif kind == "interpreter" or (kind in _PROGRAMS and is_python([path])):
             what = f"the interpreter {path}"
         how = "has changed" if os.path.exists(path) else "has gone"
+        if kind == "folder" and (new := self._newcomers(path)):
+            how = f"has gained {os.path.basename(new[0])}"
         if (other := self._find(kind, path)) not in (None, path):
             how = f"has given way to {other}"
         return Change(printable(path), printable(f"{what} {how}"))

@@ -167,6 +167,12 @@ def test_bytecode_is_not_shared_with_plain_python(project):
     assert cached == {path: path.read_bytes() for path in project.work.rglob("*.pyc")} != {}
 
 
+def test_numbas_cache_is_kept_with_the_copy(hpd):
+    script = "# @numba.njit(cache=True)\nimport os; print(os.environ['NUMBA_CACHE_DIR'])"
+    study = hpd.submit(script, wait=True)
+    assert hpd.log(study).startswith(f"{study['dir']}/code-")
+
+
 def test_code_is_frozen_wherever_the_script_gets_it(hpd):
     hpd.run(sys.executable, "-m", "venv", "--without-pip", "env")
     site = sysconfig.get_path("purelib", vars={"base": "env"})

@@ -126,6 +126,17 @@ def test_changed_data_pauses_the_study_until_it_is_resumed(hpd):
     assert len([x for x in hpd.status(study)["notes"] if "went on" in x]) == 1
 
 
+def test_a_file_that_joins_those_that_trials_read_pauses_the_study(hpd):
+    for name in ("data/a.csv", "data/notes.txt"):
+        hpd.write(name, "1")
+    study = begin(hpd, "import glob\nloss = len([open(x) for x in glob.glob('data/*.csv')])")
+    for name in ("data/about.txt", "data/b.csv"):
+        hpd.write(name, "1")
+    assert "/data has gained b.csv" in pauses(hpd, study)
+    hpd.ctl("resume", study["id"])
+    assert values(hpd, study) == [1, 2, 2]
+
+
 def test_a_trial_that_reads_data_after_a_change_is_marked(hpd):
     data = hpd.write("train.csv", "1")
     script = """

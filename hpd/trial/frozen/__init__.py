@@ -27,6 +27,8 @@ def install() -> None:
         return
     from hpd.trial.frozen import importing, inputs
 
+    if current.uses_numba:  # its cache goes by the time of the file on disk, which may be edited
+        os.environ["NUMBA_CACHE_DIR"] = f"{place}/numba"
     if ledger := os.environ.get("HPD_INPUTS"):
         inputs.install(current, ledger)
     importing.install(current)

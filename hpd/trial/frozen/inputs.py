@@ -18,7 +18,7 @@ from hpd.trial.frozen.snapshot import File, Snapshot, is_installed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Collection
 
 _BATCH = 64
 _TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
@@ -28,7 +28,7 @@ _ledger = ledger.Ledger("")
 _cwd = _home = ""
 _started = 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
-_folders: dict[str, tuple[Container[str], bool]] = {}
+_folders: dict[str, tuple[Collection[str], bool]] = {}
 _seen: set[str] = set()
 _left = ledger.MOST_DATA  # to be looked at by this process
 _more: list[str] = []
@@ -46,7 +46,8 @@ def install(snapshot: Snapshot, file: str) -> None:
     _more_reader = ledger.Reader(f"{file}.more")
     _used_reader = ledger.Reader(f"{_ledger.folder}/used")
     _cwd, _home = snapshot.cwd, file.rsplit("/", 5)[0] + "/"
-    _compare("interpreter", sys.executable)
+    for path in (sys.executable, _libpython()):
+        _compare("interpreter", path)
     atexit.register(_flush)
 
 
@@ -95,6 +96,18 @@ def writing(path: str) -> None:
     ledger.append(f"{_ledger.folder}/written", path)
 
 
+def listing(folder: str) -> None:
+    """A file that joins a folder of data may be read with the rest."""
+    if folder in _seen or len(_seen) > ledger.MOST_DATA:
+        return
+    _seen.add(folder)
+    frozen, holds_data = _folders.get(folder) or _classify(folder)
+    if holds_data and not any(name.endswith(".py") for name in frozen):
+        _ledger.catch_up()
+        if folder not in _ledger.entries:
+            ledger.append(_ledger.file, f"folder - - {folder}")
+
+
 def running(command: str) -> None:
     """Another program may write the files that it is given."""
     _commands.append((time.time_ns() - _TICK, command))
@@ -113,7 +126,17 @@ def importing(path: str, file: File | None) -> None:
             _compare("module", path)
 
 
-def _classify(folder: str) -> tuple[Container[str], bool]:
+def _libpython() -> str:
+    """The executable may be a stub, which stays the same from one release to the next."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            mapped = [line.split(None, 5)[-1].strip() for line in file if b"/libpython" in line]
+    except OSError:
+        return ""
+    return os.fsdecode(mapped[0]) if mapped else ""
+
+
+def _classify(folder: str) -> tuple[Collection[str], bool]:
     if _snapshot is None:
         return (), False
     if len(_folders) > ledger.MOST_MORE:

@@ -13,6 +13,7 @@
     links      a link to a folder of code -> where it led
     reached    the files that the command is seen to use
     notebooks  path -> a digest of its code cells
+    numba      whether the code may use Numba's cache
     handled    the names of the files that a shell script gives to programs other than Python
 
 Trials add `bytecode/`, `copies/` with the files that they have opened after an edit, and `written/`
@@ -84,6 +85,7 @@ class Snapshot:
         self.cwd: str = index.get("cwd", "/")
         self.reached: list[str] = index.get("reached", [])
         self.notebooks: dict[str, str] = index.get("notebooks", {})
+        self.uses_numba: bool = index.get("numba", False)
         self.handled: list[str] = index.get("handled", [])
         self._roots: list[str] = index.get("roots", [])
         self._links: dict[str, str] = index.get("links", {})
