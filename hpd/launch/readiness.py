@@ -22,7 +22,7 @@ SHORTAGES = {
 }
 _POLL, _LONGEST_BACKOFF = 0.25, 60.0
 #: Seconds that a folder of data may be away before that counts as a change.
-FOLDER_PATIENCE = 60.0
+_FOLDER_PATIENCE = 60.0
 
 
 class Unfit(Exception):
@@ -66,7 +66,7 @@ class Readiness:
         if folder is None:
             self._away_since.pop(study, None)
             return changes
-        end = self._away_since.setdefault(study, time.monotonic()) + FOLDER_PATIENCE
+        end = self._away_since.setdefault(study, time.monotonic()) + _FOLDER_PATIENCE
         if time.monotonic() >= end:
             return changes
         why = printable(f"lacks {folder}, whose files trials read. Put it back, and they go on")

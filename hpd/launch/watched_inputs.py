@@ -22,10 +22,10 @@ from hpd.trial.warm import stamp as folder_stamp
 
 #: Library modules and large data sets are checked in turn: so many files at each check, and so
 #: many more for each second since the last.
-_LEAST_IN_TURN, IN_TURN_A_SECOND = 100, 10_000
+_LEAST_IN_TURN, _IN_TURN_A_SECOND = 20, 10_000
 _LONGEST_TURN, _LONGEST_SAMPLING = 2.0, 0.2
 #: Of the files beyond a study's first thousand, a larger one is known by its size alone.
-LARGEST_SAMPLED = 2**16
+_LARGEST_SAMPLED = 2**16
 _MOST_CHANGES = 100
 _PACKAGE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)(\.[^/]*|/__init__\.py|/.*)")
 #: A `command` is a program that is looked up on PATH.
@@ -168,7 +168,7 @@ class WatchedInputs:
 
     def _take_turn(self) -> list[str]:
         now, changed = time.monotonic(), []
-        allowed = _LEAST_IN_TURN + int((now - self._checked) * IN_TURN_A_SECOND)
+        allowed = _LEAST_IN_TURN + int((now - self._checked) * _IN_TURN_A_SECOND)
         for _ in range(min(allowed, len(self._in_turn))):
             self._in_turn.rotate(-1)
             if self._differs(self._in_turn[-1]):
@@ -244,4 +244,4 @@ class WatchedInputs:
 
 
 def _sample(path: str, size: int) -> str:
-    return ledger.fingerprint(path, size) if size <= LARGEST_SAMPLED else str(size)
+    return ledger.fingerprint(path, size) if size <= _LARGEST_SAMPLED else str(size)
