@@ -100,7 +100,8 @@ def reseed(source: Any, number: int) -> None:
     """`source` is a generator, or the module of a shared one."""
     if hasattr(source, "default_generator"):
         source.default_generator.manual_seed(number % 2**63)
-        source.cuda.manual_seed_all(number % 2**63)  # put off until CUDA is first used
+        if os.environ.get("CUDA_VISIBLE_DEVICES"):  # it takes a millisecond
+            source.cuda.manual_seed_all(number % 2**63)  # put off until CUDA is first used
     elif hasattr(source, "initial_seed"):
         source.manual_seed(number % 2**63)
     elif hasattr(source, "getstate"):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from hpd.trial.files.wrappers import unbound
+from hpd.trial.files import wrappers
 from hpd.trial.warm import Unsafe, hazards
 
 #: What a name has from a clock or a UUID.
@@ -43,7 +43,7 @@ class Scratch:
             self._new.append((name := mktemp(*arguments, **options), True))
             return name
 
-        vars(os).update(mkdir=unbound(make_folder, mkdir, "os"))
+        vars(os).update(mkdir=wrappers.unbound(make_folder, mkdir, "os"))
         vars(tempfile).update(mkstemp=make_file, mktemp=make_name)
         try:
             yield
@@ -68,6 +68,8 @@ class Scratch:
         self._new.clear()
 
     def renew(self) -> None:
+        if self._folders:
+            wrappers.enter_trial()  # early, or they would not be the trial's own to delete
         for folder in self._folders:
             folder.__init__()
 
