@@ -67,6 +67,9 @@ class Places:
         folders = ["/dev", "/proc", "/sys", *map(os.path.abspath, caches)]
         self._shared = tuple(f"{real_folder(x)}/" for x in folders)
         self._settings = f"{real_folder(environ.get('HOME') or '/root')}/."
+        #: The names of folders that may be treated otherwise than the one that they are in.
+        special = (*self._ours, *self._shared, f"{root}/", f"{real_folder(root)}/")
+        self.borders = _SHARED_FOLDERS | {os.path.basename(x[:-1]) for x in special}
 
     def is_hpds(self, real: str) -> bool:
         return f"{real}/".startswith(self._ours)

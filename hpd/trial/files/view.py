@@ -83,14 +83,21 @@ class View:
         self._folders = {}
 
     def _learn(self, folder: str) -> tuple[str | None, str | None, bool]:
-        real, ledger = paths.real_folder(folder), self.ledger
-        plain = None if self.places.is_hpds(real) else f"{os.path.normpath(f'{folder}/x')[:-1]}"
-        name = self.places.name(real) if ledger else None
-        is_covered = False
-        if ledger and name is not None:
-            moved = ledger.member(self.trial).moved
-            above = ledger.above(name)
-            is_covered = any(self.trial in x.private or x.is_bulk or at in moved for at, x in above)
+        ledger, (parent, _, last) = self.ledger, folder.rpartition("/")
+        if last[:1] in ("", ".") or last in self.places.borders or link_at(folder):
+            real = paths.real_folder(folder)
+            plain = None if self.places.is_hpds(real) else os.path.normpath(f"{folder}/x")[:-1]
+            name = self.places.name(real) if ledger else None
+            above = ledger.above(name) if ledger and name else []
+            is_covered = False
+        else:  # a data set may have a folder for each sample, so this way is quick
+            plain, name, is_covered = self._folders.get(parent) or self._learn(parent)
+            plain, name = plain and f"{plain}{last}/", name and name + last
+            entry = ledger.entries.get(name) if ledger and name else None
+            above = [(name, entry)] if name and entry else []
+        for at, each in above:
+            is_moved = ledger and at in ledger.member(self.trial).moved
+            is_covered = bool(is_covered or is_moved or each.is_bulk or self.trial in each.private)
         if len(self._folders) > _MOST_FOLDERS:
             self._folders = {}
         found = self._folders[folder] = plain, None if name is None else f"{name}/", is_covered
