@@ -72,6 +72,13 @@ class Decide(Struct, frozen=True):
     vacant: int
 
 
+class PlaceFiles(Struct, frozen=True):
+    """Puts the winner's versions at the paths that several trials have written."""
+
+    study: int
+    winner: int | None
+
+
 class Discard(Struct, frozen=True):
     study: int
     paths: list[str]
@@ -168,6 +175,7 @@ Effect = (
     | Inform
     | Release
     | Discard
+    | PlaceFiles
     | Notify
     | Retire
 )

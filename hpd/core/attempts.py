@@ -14,6 +14,7 @@ from hpd.core import (
     retries,
     rounds,
     series,
+    shared_files,
     stopping,
 )
 from hpd.core.actions import (
@@ -29,7 +30,18 @@ from hpd.core.actions import (
 )
 from hpd.core.events import InputsChanged, Journaled, Lost
 from hpd.core.notes import add_note
-from hpd.core.records import Completed, Failed, Halt, Outcome, Paused, Phase, Pruned, Running, Trial
+from hpd.core.records import (
+    Completed,
+    Failed,
+    Halt,
+    Outcome,
+    Paused,
+    Phase,
+    Pruned,
+    Running,
+    Trial,
+    Waiting,
+)
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import (
     Asking,
@@ -159,8 +171,10 @@ def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float)
         took = max(exit.at - attempt.started, 0) if exit.seconds is None else exit.seconds
         attempt.started = exit.at - took
     keeping.take_files(study, trial, exit.files)
+    actions = shared_files.take_exit(study, trial, exit)
+    if shared_files.is_void(trial, exit):
+        return actions + _close(state, study, trial, "interrupted", Waiting(), now)
     outcome, phase = retries.after_exit(state, study, trial, exit)
-    actions: list[Action] = []
     if outcome == "interrupted" and retries.has_run_twice(study, trial, exit):
         trial.resume = trial.checkpoint = None
         study.spec = replace(study.spec, resources=replace(study.spec.resources, ranks=1))

@@ -54,6 +54,11 @@ class Decided(Struct, frozen=True):
     clones: list[Clone]
 
 
+class FilesPlaced(Struct, frozen=True):
+    study: int
+    winner: int | None
+
+
 class Discarded(Struct, frozen=True):
     study: int
     paths: list[str]
@@ -157,5 +162,6 @@ Event = (
     | PriorityAsked
     | Decided
     | Discarded
+    | FilesPlaced
     | Allotted
 )

@@ -11,7 +11,7 @@ from itertools import islice
 
 from hpd.core import results
 from hpd.core.needs import Need, need_of
-from hpd.core.reasons import AtLimit, Closed, OnHold, Reason
+from hpd.core.reasons import AtLimit, Closed, OnHold, Reason, TakesTurns
 from hpd.core.records import JOB, Trial
 from hpd.core.state import Ask, Queue, Rank, State, Study
 
@@ -71,6 +71,8 @@ def line_of(study: Study) -> Line | Reason | None:
         is_on_hold = study.has_budget and results.is_hopeless(study)
         return OnHold(study.progress.failures.count) if is_on_hold else None
     held = len(study.running) + (study.sampling is not None) - bool(study.waiting_driver)
+    if held and study.progress.turns:
+        return TakesTurns(study.progress.turns)
     return AtLimit(held) if held >= (study.spec.max_concurrent or held + 1) else line
 
 

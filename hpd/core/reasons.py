@@ -18,6 +18,17 @@ class AtLimit(Struct, frozen=True):
         return f"max_concurrent allows {counted(self.running, 'trial')} at a time"
 
 
+class TakesTurns(Struct, frozen=True):
+    path: str
+
+    def __str__(self) -> str:
+        return (
+            f"trials take turns at {self.path}, which each of them writes and a program other "
+            "than Python uses. To run them side by side, write "
+            f"$HPD_TRIAL_DIR/{self.path.rpartition('/')[2]} in its place"
+        )
+
+
 class OnHold(Struct, frozen=True):
     failures: int
 
@@ -176,6 +187,7 @@ Reason = (
     | NeverFits
     | Closed
     | AtLimit
+    | TakesTurns
     | OnHold
     | InLine
     | NeedsCards

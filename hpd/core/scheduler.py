@@ -14,6 +14,7 @@ from hpd.core import (
     results,
     retries,
     rounds,
+    shared_files,
     watching,
 )
 from hpd.core.actions import Action, Notify, OweNotice, Retire, SaveStudy, SaveTrial
@@ -101,6 +102,8 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             study.progress.doomed = [x for x in study.progress.doomed if x not in event.paths]
             study.discarding -= set(event.paths)
             return [SaveStudy(study)]
+        case events.FilesPlaced():
+            return shared_files.take_placement(state.studies[event.study], event.winner)
         case events.ClockSet():
             return clock_steps.follow(state, event.step)
         case events.DrainAsked():
@@ -136,8 +139,11 @@ def _take_suggestion(
 def _retire(state: State, now: float) -> list[Action]:
     actions: list[Action] = []
     for study in list(state.loose.values()):
-        end = study.progress.end = results.ending(study, now)
-        if end:
+        end = results.ending(study, now)
+        if end and (study.progress.has_files_to_place or study.is_placing_files):
+            actions += shared_files.place(study)
+        elif end:
+            study.progress.end = end
             if study.has_budget:
                 study.progress.halt = Halt(end.state, end.reason)
             study.blocked = None

@@ -11,7 +11,7 @@ from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
 _BETWEEN_PATHS = re.compile(r"""[\s=,:;'"`()\[\]<>|&]+""")
 #: From the first part of a path that has a macro, a variable or a wildcard.
-_OPEN_END = re.compile(r"[^/]*[$*?{%].*", re.DOTALL)
+_OPEN_END = re.compile(r"(?<![^/])[^/]*[$*?{%].*", re.DOTALL)
 #: Variables that a study merely inherits, unless its command names them.
 _INCIDENTAL = re.compile(rb"OLDPWD|PYTHONPATH|WANDB_SWEEP_PARAM_PATH|HPD_(?!BEST_).*")
 

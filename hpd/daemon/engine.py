@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.core import actions
-from hpd.core.events import ClockSet, Decided, Discarded, Event, Journaled, Lost
+from hpd.core.events import ClockSet, Decided, Discarded, Event, FilesPlaced, Journaled, Lost, Noted
 from hpd.core.placement import torch_cap
 from hpd.core.reasons import Closed
 from hpd.core.records import JOB, Running
@@ -27,7 +27,7 @@ from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
 from hpd.node.clocks import WallClock
 from hpd.node.interface import Node
-from hpd.protocol.attempts import Checkpoint, Exit
+from hpd.protocol.attempts import Checkpoint, Exit, Note
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import LOCAL, AttemptId, Card
 from hpd.search import pbt
@@ -37,6 +37,7 @@ from hpd.store.disk import Disk
 from hpd.store.folders import Folders
 from hpd.store.relocation import HomeWatch
 from hpd.store.schema import is_damage
+from hpd.trial.files import settling
 
 log = logging.getLogger(__name__)
 
@@ -239,6 +240,8 @@ class Engine:
                 for each in self.nodes.values():
                     each.discard(study, paths)
                 self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))
+            case actions.PlaceFiles():
+                self._tasks.start_soon(self._place_files, effect)
             case actions.Vouch(attempt, node):
                 self.nodes[node].vouch(attempt)
             case actions.Inform(attempt, node, news):
@@ -263,6 +266,15 @@ class Engine:
     async def _discard(self, order: actions.Discard, bin: str) -> None:
         await anyio.to_thread.run_sync(self.folders.empty_bin, bin)
         self.post(Discarded(order.study, order.paths))
+
+    async def _place_files(self, order: actions.PlaceFiles) -> None:
+        folder = self.folders.study(order.study)
+        try:
+            await anyio.to_thread.run_sync(settling.end_study, folder, order.winner)
+        except OSError as error:
+            text = f"The winner's files are in its folder, but not all at their paths: {error}"
+            self.post(Noted(order.study, Note("placing", text)))
+        self.post(FilesPlaced(order.study, order.winner))
 
     async def _suggest(self, study: Study, number: int) -> None:
         self.post(await self.samplers.suggest(study, number))

@@ -204,9 +204,9 @@ class Launcher:
         shared = jobs.shared_variables(job, self._home, runtime)
         group = shim.group if jobs.is_group(job) else None
         own = jobs.own_variables(job, shim.socket, group or "")
-        argv = jobs.arguments(job, shared | own, runtime)
+        given = jobs.arguments(job, shared | own, runtime)
         argv, port_at = with_port_option(
-            shell_scripts.redirect(argv, inputs.scripts if inputs else {})
+            shell_scripts.redirect(given, inputs.scripts if inputs else {})
         )
         command = parse_python(argv)
         jobs.prepare_folders(job)
@@ -259,6 +259,7 @@ class Launcher:
             has_cards=bool(job.devices),
             folder=job.trial_dir,
             program=job.spec.command[0],
+            command=given if given != argv else [],
         )
         with shim.listen() as listener:
             failpoints.reach("sending", order)

@@ -8,12 +8,13 @@ import marshal
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import takewhile
-from typing import NamedTuple
 
 from hpd.launch.gathering import read_small
 from hpd.protocol.python_command import is_python, program_name
+from hpd.trial import shell_syntax
+from hpd.trial.shell_syntax import Word
 
 _LARGEST = 2**18
 _SHELL = re.compile(r"(ba|da|z|k)?sh")
@@ -38,22 +39,9 @@ _PREFIX = re.compile(
 )
 _SETS = re.compile(r"export|declare|typeset|local|-x")
 _OPTION = re.compile(r"[-+][abefhlmuvxBCEHPT]*o?|--(login|noprofile|norc|posix)")
-_BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
-_REDIRECTION = re.compile(r"\d*(<<<|<<-?|[<>]&|>[>|]?|<>?)(?!\()|&>>?")
-_CLOSERS = {"(": ")", "{": "}", '"': '"', "`": "`"}
 
 #: By the names of the frozen scripts, the words of the `#!` line of those that run by themselves.
 Names = dict[str, list[str]]
-
-
-class _Word(NamedTuple):
-    text: str
-    start: int
-    end: int
-
-    @property
-    def name(self) -> str:
-        return program_name(self.text.replace('"', "").replace("'", ""))
 
 
 class ShellScripts:
@@ -108,7 +96,7 @@ def redirect(argv: list[str], names: Names) -> list[str]:
 def keep_hook(text: str) -> str:
     """Where the text replaces PYTHONPATH, hpd's folder stays in front, as it does after `env`."""
     try:
-        commands = list(_commands(text))
+        commands = [x.words for x in shell_syntax.commands(text)]
     except (IndexError, RecursionError):
         return text
     for words in reversed(commands):
@@ -153,7 +141,7 @@ class _Rewriter:
 
     def text(self, text: str) -> str:
         try:
-            commands = list(_commands(text))
+            commands = [x.words for x in shell_syntax.commands(text)]
         except (IndexError, RecursionError):  # what is not understood is left as it is
             return text
         for words in reversed(commands):
@@ -165,7 +153,7 @@ class _Rewriter:
                 text = text[: edit.start] + edit.text + text[edit.end :]
         return text
 
-    def _edit(self, words: list[_Word]) -> _Word | None:
+    def _edit(self, words: list[Word]) -> Word | None:
         first, at = words[0], 1
         if first.text in (".", "source"):
             if words[1:] and self._is_frozen(script := words[1]):
@@ -174,15 +162,13 @@ class _Rewriter:
             while at < len(words) and _OPTION.fullmatch(words[at].text):
                 at += 1 + words[at].text.endswith("o")
             if at < len(words) and self._is_frozen(words[at]):
-                return _Word(
-                    _evaluating([x.text for x in words[:at]]), first.start, words[at].start
-                )
+                return Word(_evaluating([x.text for x in words[:at]]), first.start, words[at].start)
         elif "/" in first.text and self._names.get(first.name) and self._is_frozen(first):
             shell = list(map(shlex.quote, self._names[first.name]))
-            return _Word(_evaluating(shell), first.start, first.start)
+            return Word(_evaluating(shell), first.start, first.start)
         return None
 
-    def _is_frozen(self, word: _Word) -> bool:
+    def _is_frozen(self, word: Word) -> bool:
         is_frozen = word.name in self._names and not word.text.startswith("*")  # a case's pattern
         self.run |= {word.name} if is_frozen else set()
         return is_frozen
@@ -194,62 +180,3 @@ def _evaluating(shell: list[str]) -> str:
     tracing = "set -x; " * (options != shell[1:])
     code = shlex.quote(f'eval "{tracing}{_TEXT}"')
     return " ".join([shell[0], *(x for x in options if x != "-"), "-c", code, ""])
-
-
-def _commands(text: str) -> Iterator[list[_Word]]:
-    """Each simple command's words, less redirections. Substitutions are parts of words."""
-    words: list[_Word] = []
-    documents: list[str] = []
-    at, operator = 0, ""
-    while (at := _BLANKS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        if found := _REDIRECTION.match(text, at):
-            at, operator = found.end(), found[1] or ">"
-        elif text[at] in ";&|()\n" and not text.startswith("((", at):
-            is_in_test = any(x.text == "[[" for x in words) and words[-1].text != "]]"
-            if not is_in_test:
-                yield words
-                words = []
-            at += 1
-            while text[at - 1] == "\n" and documents:
-                end = re.compile(rf"^\t*{re.escape(documents.pop(0))}(\n|\Z)", re.M).search(
-                    text, at
-                )
-                at = end.end() if end else len(text)
-        else:
-            end_of_word = _end_of_word(text, at)
-            word = _Word(text[at:end_of_word], at, end_of_word)
-            if operator in ("<<", "<<-"):
-                documents.append(re.sub(r"""['"\\]""", "", word.text))
-            elif not operator:
-                words.append(word)
-            at, operator = end_of_word, ""
-    yield words
-
-
-def _end_of_word(text: str, start: int) -> int:
-    at = start
-    while at < len(text):
-        opens = text[at] == "(" and (at == start or text[at - 1] in "$=<>@?*+!")
-        if opens or text[at] in "\\'\"`" or text[at - 1 : at + 1] == "${":
-            at = _past(text, at)
-        elif text[at] in " \t\n;&|()<>" and not text.startswith(("<(", ">("), at):
-            break
-        else:
-            at += 1
-    return at
-
-
-def _past(text: str, start: int) -> int:
-    """Where the quote, escape or bracket that opens there ends. Raises IndexError."""
-    opener, at = text[start], start + 1
-    if opener == "\\":
-        return at + 1
-    if opener == "'":
-        while text[at] != "'":
-            at += 2 if text[at] == "\\" and text[start - 1 : start] == "$" else 1
-        return at + 1
-    while text[at] != _CLOSERS[opener]:
-        is_substitution = text[at] in "({" and text[at - 1] == "$"
-        inner = "\\`" if opener == '"' else "\\" if opener == "`" else "\\`'\"("
-        at = _past(text, at) if text[at] in inner or is_substitution else at + 1
-    return at + 1

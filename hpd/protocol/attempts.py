@@ -40,6 +40,7 @@ class Order(Struct, frozen=True):
     has_cards: bool = False
     folder: str | None = None  # the trial's own, which is synced before its end counts
     program: str = ""  # for messages, with no variable filled in
+    command: list[str] = []  # `argv` before it was changed to run frozen shell scripts
 
 
 class Ready(_Tagged, frozen=True):

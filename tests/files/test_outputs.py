@@ -14,8 +14,8 @@ HABITS = """
     def check(name, found):
         assert str(found).strip() == str(x), f"{name} gave {found!r}"
 
-    logging.basicConfig(filename="train.log", filemode="w", level=logging.INFO, format="%(message)s")
-    logging.info(x)
+    logging.basicConfig(filename="train.log", filemode="w", format="%(message)s")
+    logging.error(x)
     Path("config.json").write_text(json.dumps(x))
     shutil.rmtree("work", ignore_errors=True)
     os.makedirs("work/deep")
@@ -55,13 +55,13 @@ HABITS = """
     check("the run's folder", Path("runs/2027-01-02_09-30-00/metrics.txt").read_text())
     check("a renamed folder", Path("final/weights.bin").read_text())
     assert not os.path.exists("staging") and not os.path.exists("best.tmp")
-    assert [(at, names) for at, _, names in os.walk("work")] == [("work", []), ("work/deep", ["state"])]
+    assert [names for _, _, names in os.walk("work")] == [[], ["state"]]
     (latest,) = Path("epochs").iterdir()
     check("a listing", latest.read_text())
     check("cat", subprocess.check_output(["cat", "renamed.pt"], text=True))
     check("a shell", os.popen("cat < copied.pt").read())
-    child = "import sys; print(open('../renamed.pt').read())"
-    check("a child", subprocess.check_output([sys.executable, "-c", child], cwd="epochs", text=True))
+    child = [sys.executable, "-c", "print(open('../renamed.pt').read())"]
+    check("a child", subprocess.check_output(child, cwd="epochs", text=True))
     with open("best.pt", "rb") as file:
         print("loss:", pickle.load(file))
 """
@@ -135,7 +135,7 @@ def test_a_trainers_model_is_read_back_by_its_literal_names(hpd, search):
         meet("saved")
         assert sum("checkpoint" in name for name in os.listdir("out")) == x
         for folder in ("out", "final"):
-            assert t.AutoModelForSequenceClassification.from_pretrained(folder).classifier.bias[0] == x
+            assert type(model).from_pretrained(folder).classifier.bias[0] == x
             assert f"w{x}" in t.AutoTokenizer.from_pretrained(folder).get_vocab()
         print("score:", x)
     """

@@ -76,6 +76,7 @@ def test_an_ordinary_wrapper_runs_side_by_side(hpd, search):
         ("D=out; cp $D/a.pt ${E:-kept}/", {"out/a.pt", "kept"}),
         ("cd sub && ./score --model=m.bin < in.txt", {"sub/m.bin", "sub/in.txt"}),
         ("CUDA=1 timeout 5 python a.py b.pt > log.txt", {"5"}),
+        ('[ -f a.zip ] || curl -o a.zip $URL; echo "$(cat b)"', {"b"}),
         ("rm -f out/*.pt $UNKNOWN/x", {"out"}),
         ("sort all.csv; echo 1 >> all.csv  # cat other.txt", set()),
     ],

@@ -47,6 +47,8 @@ class Changes:
                 return path
             if entry and entry.maker == self._trial and not entry.is_folder:
                 is_again = kind and posix.lstat(path).st_size and not entry.is_output
+                if entry.stamp:  # from an earlier attempt, and about to be out of date
+                    ledger.add("left", self._trial, path)
                 if is_again:
                     ledger.add("output", self._trial, path)
                 return path

@@ -12,6 +12,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
+from hpd.trial import shell_syntax
 from hpd.trial.files.paths import words
 
 _MOST_NAMES, _LARGEST_PROGRAM, _DEEPEST = 200, 2**22, 3
@@ -20,15 +21,19 @@ _WITHOUT_HOOK = re.compile(r"-[A-Za-z]*[IES][A-Za-z]*")
 _SHELL = re.compile(r"(ba|da|z|k)?sh|source|\.")
 #: They neither read a file that they name, nor replace it.
 _HARMLESS = words(
-    """mkdir echo printf ls du df test [ [[ touch git chmod set unset trap sleep date which
+    """mkdir echo printf ls du df touch git chmod set unset trap sleep date which
     dirname basename realpath readlink conda module for case ln flock nvidia-smi"""
 )
-_PREFIXES = words("env exec time nohup nice export local if then else elif do while ! { uv run")
+_PREFIXES = words(
+    "env exec time nohup nice export local if then else elif do while until ! { uv run"
+)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^{}]*))?\})")
 _FILE_NAME = re.compile(r"(?<![\w./$%{}-])[\w./-]*\w\.[A-Za-z]\w{0,11}(?![\w(%{$])")
+_SUBSTITUTION = re.compile(r"[$<]\((.*)\)|`(.*)`", re.S)
 #: A file that is made only if it is missing is a cache.
-_GUARD = re.compile(r"(?i)exist|is_?file|(\[|\btest)\s+(!\s+)?-[edfrs]\s|\s-nc\s|--no-clobber")
+_TESTS = ("[", "[[", "test")
+_GUARD = re.compile(r"(?i)exist|is_?file")
 _LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
 
 
@@ -58,7 +63,9 @@ class _Reader:
         program = os.path.basename(argv[0]) if argv else "echo"
         if program == "cd" and argv[1:] and "$" not in argv[1]:
             self._cwd = os.path.join(self._cwd, argv[1])
-        if program in _HARMLESS or program == "cd":
+        if program in _TESTS or "-nc" in argv:
+            self.shared.update(map(self._path, argv))
+        if program in _HARMLESS or program in _TESTS or program == "cd":
             return
         if program == "tee":
             is_appending = "-a" in argv
@@ -85,27 +92,23 @@ class _Reader:
 
     def _shell(self, text: str, arguments: list[str], depth: int) -> None:
         self._variables.update({str(at): word for at, word in enumerate(arguments)})
-        for line in text.replace("\\\n", " ").splitlines():
-            lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-            lexer.whitespace_split = True
-            try:
-                tokens = list(lexer)
-            except ValueError:  # a quotation that goes on in the next line
-                continue
-            argv: list[str] = []
-            has_stderr, is_guarded = "2>" in line or "&>" in line, _GUARD.search(line)
-            for before, token in zip(["", *tokens], [*tokens, ";"]):
-                word = _VARIABLE.sub(self._value, token)
-                if is_guarded or before == ">>":
-                    self.shared.add(self._path(word))
-                if before in (">", ">|", "&>", ">&", ">>", "<"):
-                    if before == "<" or not (has_stderr or _LOG.fullmatch(word)):
-                        self._name(word)
-                elif token and not token.strip(";|&()"):
-                    self.command(argv, depth + 1)
-                    argv = []
-                elif token.strip("<>&|"):
-                    argv.append(word)
+        with contextlib.suppress(IndexError, RecursionError):
+            for command in shell_syntax.commands(text):
+                is_log = any("&" in operator for operator, _ in command.redirections)
+                for operator, word in command.redirections:
+                    target = self._expanded(word.text, depth)
+                    if operator == ">>":
+                        self.shared.add(self._path(target))
+                    elif operator == "<" or not (is_log or _LOG.fullmatch(target)):
+                        self._name(target)
+                self.command([self._expanded(x.text, depth) for x in command.words], depth + 1)
+
+    def _expanded(self, word: str, depth: int) -> str:
+        for inner in _SUBSTITUTION.findall(word):
+            self._shell("".join(inner), [], depth)
+        with contextlib.suppress(ValueError):
+            word = " ".join(shlex.split(word))
+        return _VARIABLE.sub(self._value, word)
 
     def _value(self, found: re.Match[str]) -> str:
         value = self._variables.get(found[1] or found[2]) or found[3]

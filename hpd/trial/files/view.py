@@ -12,7 +12,7 @@ import stat
 import time
 
 from hpd.trial.files import paths
-from hpd.trial.files.ledger import Entry, Ledger
+from hpd.trial.files.ledger import Entry, Ledger, stamp
 from hpd.trial.frozen import inputs
 
 TYPE_CHECKING = False
@@ -194,7 +194,7 @@ class View:
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
-        if entry.is_shared and not entry.is_folder:
+        if (entry.is_shared and not entry.is_folder) or _has_been_replaced(path, entry):
             return True
         self._wait(lambda: not _is_output(entry) and self._is_being_made(path, entry))
         if _is_output(entry):
@@ -285,7 +285,9 @@ class View:
     def listing(self, given: Any) -> dict[str, str] | None:
         """The names in a folder, each with the folder that really holds it. None if all is as the
         disk has it."""
-        _, path, is_known = self.resolve(given)
+        plain, path, is_known = self.resolve(given)
+        if plain:
+            inputs.listing(plain)
         ledger = self.ledger
         if path is None or ledger is None or not (is_known or path in ledger.children):
             return None
@@ -319,13 +321,18 @@ class View:
             return True
         if entry.is_folder:
             return paths.is_for_one_run(path) or not entry.is_output
-        if _is_output(entry) and not entry.is_shared:
+        if _is_output(entry) and not (entry.is_shared or _has_been_replaced(path, entry)):
             return self._is_awaited(path)
         return self._shows(path, entry)
 
 
 def _is_output(entry: Entry) -> bool:
     return entry.is_output or entry.has_outputs if entry.differs or not entry.is_cache else False
+
+
+def _has_been_replaced(path: str, entry: Entry) -> bool:
+    """By a person or another program, since its maker left it."""
+    return entry.stamp not in ("", stamp(path))
 
 
 def _is_moved(path: str, moved: dict[str, str]) -> bool:

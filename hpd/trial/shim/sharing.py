@@ -41,8 +41,8 @@ class Sharing:
         elif donor := _donor(os.fsdecode(order["overlay"].get(b"HPD_RESUME", b"")), study):
             with settling.alone(ledger):
                 settling.inherit(ledger, int(donor), self._trial)
-        if not programs.runs_python(order["argv"]):
-            self.on_program(order["argv"], order["cwd"])
+        if not programs.runs_python(command := order.get("command") or order["argv"]):
+            self.on_program(command, order["cwd"])
         if ledger.turns and not self._me.has_turn:
             self._take_turn()
 
