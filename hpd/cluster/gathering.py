@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec import Struct, field
 
-from hpd.cluster import lacks
+from hpd.cluster import data, lacks, messages
 from hpd.cluster.link import Link
 from hpd.cluster.messages import CheckFiles, Entered, Gone, Printed, ReadLog
 from hpd.core import events, verdict
@@ -80,6 +80,12 @@ class Gatherer:
         # An attempt that never began has only what it was given, and perhaps not all of that.
         found = self._hub.state.running_trial(attempt)
         has_begun = bool(found and found[1].attempts[-1].started)
+        # What a trial has made of other data is neither ranked nor resumed from.
+        if isinstance(entry, Exit | Checkpoint) and (why := await self._other_data(attempt)):
+            if not is_end:
+                return None
+            self._backlogs.pop(attempt, None)
+            return events.Lost(attempt, why, blameless=True)
         is_home = not has_begun or self._is_shared or await self._bring(message, backlog)
         if isinstance(entry, Concluded):
             await self._copy_record(attempt.study)
@@ -115,6 +121,8 @@ class Gatherer:
             try:
                 if attempt.trial == JOB:
                     await files.pull(self._link, folders.search(attempt.study))
+                elif isinstance(entry, Exit):
+                    await self._link.ask(messages.CollectOutputs(attempt), None)
                 if not isinstance(entry, OfDriver):
                     # The checkpoint on record stays until a newer one is.
                     spare = trial.resume.path if trial.resume else None
@@ -149,6 +157,24 @@ class Gatherer:
             with contextlib.suppress(OSError):
                 await self._pool.files.pull(driver.link, self._hub.folders.search(study))
 
+    async def _other_data(self, attempt: AttemptId) -> str | None:
+        job = None if self._node.name == LOCAL else self._hub.job_of(attempt)
+        if job is None:
+            return None
+        try:
+            question = messages.ListData(attempt.study, job.inputs)
+            theirs = await self._link.ask(question, dict[bytes, str])
+        except ConnectionError:
+            raise
+        except OSError:  # its record can't be read
+            return None
+        record = f"{self._hub.folders.study(attempt.study)}/inputs/{LOCAL}/{job.inputs}"
+        paths = await anyio.to_thread.run_sync(data.differing, record, theirs) if theirs else []
+        if not paths:
+            return None
+        why: str = await self._link.ask(messages.RejectData(attempt.study, paths[0]), str)
+        return why
+
     async def _lack(self, attempt: AttemptId, exit: Exit) -> str | None:
         if not exit.status or exit.stopped_for or self._node.name == LOCAL:
             return None
@@ -171,9 +197,9 @@ class Gatherer:
         async with backlog.log_lock:
             for _ in range(32):  # more than a log keeps; one that grows faster is not chased
                 question = ReadLog(attempt, backlog.log_offset)
-                start, data = await self._link.ask(question, tuple[int, bytes])
-                if not data:
+                start, text = await self._link.ask(question, tuple[int, bytes])
+                if not text:
                     return
-                write_log(self._hub.folders.log(attempt), start, data)
-                backlog.log_offset = start + len(data)
+                write_log(self._hub.folders.log(attempt), start, text)
+                backlog.log_offset = start + len(text)
                 self._hub.announce()

@@ -9,6 +9,7 @@ from hpd.launch import freezing, surroundings
 from hpd.launch.job import Job
 from hpd.launch.mentions import Mentions
 from hpd.protocol.attempts import Exit
+from hpd.trial.warm import stamp
 
 _QUOTED = re.compile(r"""['"`]([^'"`\n]{1,1000})['"`]""")
 _WORD = re.compile(r"""[^\s'"`:,()]+""")
@@ -95,7 +96,7 @@ class Lacks:
     """What a station knows that it lacks, for each study."""
 
     def __init__(self) -> None:
-        self._missing: dict[int, tuple[bytes, str, float]] = {}
+        self._missing: dict[int, tuple[str, list[int], str, float]] = {}
 
     def check(self, study: int, paths: list[bytes], error: str | None = None) -> str | None:
         """`error` is the one that named them, and is shown as it may be the script's own slip."""
@@ -104,22 +105,31 @@ class Lacks:
                 name = path.decode(errors="replace")
                 sign = f", going by a trial's error ({error})" if error else ""
                 why = f"lacks {name}{sign}. Put it there, and the node will take trials"
-                self._missing[study] = path, why, time.monotonic() + _MEMORY
-                return why
+                return self._note(study, path, why)
         return None
 
     def on_full_disk(self, study: int) -> str:
         why = "lacks the disk space for a trial's files. Make room: it is tried every 10 minutes"
-        self._missing[study] = b"", why, time.monotonic() + _MEMORY
+        return self._note(study, b"", why)
+
+    def on_other_data(self, study: int, path: bytes) -> str:
+        name = path.decode(errors="replace")
+        why = f"has another {name} than the daemon's machine. Make the two alike"
+        return self._note(study, path, why)
+
+    def _note(self, study: int, path: bytes, why: str) -> str:
+        """It holds until the path changes."""
+        name = os.fsdecode(path)
+        self._missing[study] = name, stamp(name), why, time.monotonic() + _MEMORY
         return why
 
     def reasons(self) -> dict[int, str]:
         self._missing = {
-            study: (path, why, until)
-            for study, (path, why, until) in self._missing.items()
-            if not os.path.exists(path) and time.monotonic() < until
+            study: (path, old, why, until)
+            for study, (path, old, why, until) in self._missing.items()
+            if stamp(path) == old and time.monotonic() < until
         }
-        return {study: why for study, (_, why, _) in self._missing.items()}
+        return {study: why for study, (_, _, why, _) in self._missing.items()}
 
     def forget(self, study: int) -> None:
         self._missing.pop(study, None)

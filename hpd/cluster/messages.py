@@ -180,7 +180,35 @@ class CheckFiles(_Tagged, frozen=True):
     error: str  # that names them
 
 
-Question = ListFiles | ReadFiles | ReadLog | GetCode | GetRuntime | CheckFiles
+class ListData(_Tagged, frozen=True):
+    """The fingerprints of what the study's trials have read there."""
+
+    study: int
+    inputs: int  # which state of them
+
+
+class RejectData(_Tagged, frozen=True):
+    """As `CheckFiles`, for a file that has other contents on the daemon's machine."""
+
+    study: int
+    path: bytes
+
+
+class CollectOutputs(_Tagged, frozen=True):
+    attempt: AttemptId
+
+
+Question = (
+    ListFiles
+    | ReadFiles
+    | ReadLog
+    | GetCode
+    | GetRuntime
+    | CheckFiles
+    | ListData
+    | RejectData
+    | CollectOutputs
+)
 
 
 class Ask(_Tagged, frozen=True):

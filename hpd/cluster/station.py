@@ -19,7 +19,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 import hpd
-from hpd.cluster import messages, places
+from hpd.cluster import data, messages, outputs, places
 from hpd.cluster.files import Files
 from hpd.cluster.lacks import Lacks
 from hpd.cluster.link import Link
@@ -149,6 +149,9 @@ class Station:
         try:
             for folder in folders if self._has_copies else ():
                 await self._files.pull(self.link, folder)
+            if job.one_of_several and job.attempt.number:
+                study, trial = self._folders.study(job.attempt.study), job.attempt.trial
+                await anyio.to_thread.run_sync(outputs.adopt, study, trial, job.submitter.cwd)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -208,6 +211,15 @@ class Station:
                 return read_log(self._folders.log(attempt), offset, 2**20)
             case messages.CheckFiles(study, paths, error):
                 return self._shown(self._lacks.check(study, paths, error))
+            case messages.ListData(study, inputs):
+                record = f"{self._folders.study(study)}/inputs/{self._terms.name}/{inputs}"
+                return await anyio.to_thread.run_sync(data.read_here, record)
+            case messages.RejectData(study, path):
+                return self._shown(self._lacks.on_other_data(study, path))
+            case messages.CollectOutputs(attempt):
+                folder = self._folders.study(attempt.study)
+                await anyio.to_thread.run_sync(outputs.collect, folder, attempt.trial)
+                return None
         raise ValueError(f"a station cannot answer {type(question).__name__}")
 
 

@@ -74,6 +74,54 @@ def test_under_tls_no_variable_can_be_read_on_the_wire(lab):
     assert "--trust-network" in refused.stderr
 
 
+def test_a_model_that_a_far_trial_saves_in_its_working_directory_comes_home(lab):
+    script = (
+        "import hpd; x = str(hpd.params()['x']); open('best.pt', 'w').write(x); print('loss=1')"
+    )
+    with lab.machines[0].taken():
+        trials = finish(lab, submit(lab, script), 2)
+    assert [Path(x["dir"], "files/best.pt").read_text() for x in trials] == ["0", "1"]
+
+
+def test_a_trial_that_moves_to_another_node_reads_its_own_model_there(lab):
+    script = """
+import hpd
+x = hpd.params()["x"]
+if not hpd.last_checkpoint():
+    open("own.pt", "w").write(str(x))
+    tell("saved")
+    gate("pause")
+    with hpd.checkpoint(1):
+        pass
+    hpd.report(step=1, loss=9)
+hpd.report(step=2, loss=int(open("own.pt").read()))
+"""
+    head, far = lab.machines
+    with head.taken():
+        study = submit(lab, script, max_concurrent=1)
+        until(lambda: seen(lab, "saved"))
+        lab.bench.ctl("pause", study["id"])
+        lab.open("pause")
+        until(lambda: lab.bench.status(study)["state"] == "paused")
+    with far.taken():
+        lab.bench.ctl("resume", study["id"])
+        trials = finish(lab, study, 2)
+    assert nodes_of(trials[0]) == [far.name, "local"]
+    assert [trial["value"] for trial in trials] == [0, 1]
+
+
+def test_no_result_counts_from_a_node_whose_data_differs(lab):
+    head, far = lab.machines
+    for machine, text in [(head, "1"), (far, "0")]:
+        (machine.work / "rows.csv").write_text(text)
+    with head.taken():
+        study = submit(lab, "print('loss=' + open('rows.csv').read())")
+        until(lambda: "rows.csv than the daemon's" in lab.bench.ctl("why", study["id"]).stdout)
+    trials = finish(lab, study, 2)
+    assert [trial["value"] for trial in trials] == [1, 1]
+    assert outcomes(trials[0]) == ["interrupted", "completed"]
+
+
 def test_an_ask_that_no_single_node_can_meet_is_refused(lab):
     assert "node" in lab.bench.refusal("submit", "--gpus=2", "--", "true")
 
