@@ -73,7 +73,7 @@ def checkpoint(step: int) -> Iterator[Path]:
             if any(folder.iterdir()):
                 raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
             return
-        random_state.save(str(folder))
+        durable.sync(random_state.save(str(folder)))
         durable.sync_tree(str(folder))
         final = Path(saving.next_place(step))
         final.parent.mkdir(exist_ok=True)

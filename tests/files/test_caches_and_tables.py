@@ -132,6 +132,26 @@ def test_logs_databases_and_tables_lose_no_row(hpd, search, is_there):
         assert sorted(x for (x,) in db.execute("select x from runs")) == every[:6]
 
 
+def test_what_is_done_under_a_lock_is_shared(hpd, search):
+    script = """
+        print("loss:", x)
+        with filelock.FileLock("total.lock"):
+            total = int(Path("total").read_text()) if os.path.exists("total") else 0
+            Path("total").write_text(str(total + x))
+            Path("best.pt").write_text(str(x))
+        with open("mutex", "w") as file:
+            meet("opened")
+            fcntl.flock(file, fcntl.LOCK_EX)
+            count = int(Path("count").read_text()) if os.path.exists("count") else 0
+            time.sleep(0.05)
+            Path("count").write_text(str(count + 1))
+        meet("added")
+        assert Path("best.pt").read_text() == str(x)
+    """
+    search(script, "import fcntl, filelock")
+    assert (hpd.read("total"), hpd.read("count")) == ("6", "3")
+
+
 @pytest.mark.parametrize(
     ("name", "base", "own"),
     [

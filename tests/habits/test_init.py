@@ -190,22 +190,20 @@ def test_fire_and_absl_and_a_metric_whose_line_names_its_data(drafted, source):
 
 
 @pytest.mark.parametrize(
-    ("option", "use", "given", "noted"),
+    ("option", "use", "given"),
     [
-        ("model-path", "json.dump({}, open(a.model_path, 'w'))", "${trial_dir}/m.pt", None),
-        ("save", "torch.save(m, a.save); torch.load(a.save)", "${trial_dir}/m.pt", None),
-        ("out", "torch.save(m, os.path.join(a.out, 'last.pt'))", "${trial_dir}", None),
-        ("out", "m.save(f'{a.out}_last.pt')", None, None),
-        ("data", "open(os.path.join(a.data, 'vocab'), 'w'); open(a.data)", None, None),
-        ("model", "M.from_pretrained(a.model).save_pretrained(a.model)", None, "'--model'"),
-        ("tag", "torch.save(m, 'best.pt'); open('/dev/null', 'w'); open('in')", None, "'best.pt'"),
+        ("model-path", "json.dump({}, open(a.model_path, 'w'))", "${trial_dir}/m.pt"),
+        ("save", "torch.save(m, a.save); torch.load(a.save)", "${trial_dir}/m.pt"),
+        ("out", "torch.save(m, os.path.join(a.out, 'last.pt'))", "${trial_dir}"),
+        ("out", "m.save(f'{a.out}_last.pt')", None),
+        ("data", "open(os.path.join(a.data, 'vocab'), 'w'); open(a.data)", None),
+        ("model", "M.from_pretrained(a.model).save_pretrained(a.model)", None),
     ],
 )
-def test_trials_do_not_save_over_each_other_unannounced(drafted, option, use, given, noted):
+def test_only_an_option_for_output_gets_the_trials_folder(drafted, option, use, given):
     options = f"p.add_argument('--lr', type=float)\np.add_argument('--{option}', default='a/m.pt')"
-    made, spec = drafted(f"import argparse\n{options}\nprint('loss:', 1)\n{use}")
+    _, spec = drafted(f"import argparse\n{options}\nprint('loss:', 1)\n{use}")
     assert spec.command[2:-1] == ([f"--{option}", given] if given else [])
-    assert re.findall("save to (.*?), so", "".join(made.notes)) == ([noted] if noted else [])
 
 
 def test_a_script_with_nothing_to_search_runs_once_and_is_told_what_to_change(drafted):

@@ -231,20 +231,20 @@ def test_objects_reach_the_objective_as_themselves_and_none_is_pickled(hpd, job)
     assert "not plain data" in job.notes
 
 
-def test_deleting_files_above_the_call_is_pointed_out_once(hpd, job):
+def test_deleting_files_above_the_call_harms_no_trial_and_appending_is_pointed_out(hpd, job):
     printed = job.run(
         script("""
-        import shutil, tempfile
-        with tempfile.TemporaryDirectory() as scratch:
-            open(scratch + "/fine", "w")
-        open("log", "a")
+        import shutil
         shutil.rmtree("out", ignore_errors=True)
         os.makedirs("out", exist_ok=True)
-        optuna.create_study().optimize(lambda trial: 1, n_trials=3)
+        save = lambda trial: open(f"out/{trial.number}.pt", "w").write("x")
+        optuna.create_study().optimize(save, n_trials=3)
+        open("log", "a")
+        optuna.create_study().optimize(lambda trial: 1, n_trials=2)
         """)
     )
-    assert printed.count("search.py, line 9, deletes") == 1
-    assert job.notes.count("search.py, line 9, deletes") == 1
+    assert sorted(x.name for x in (hpd.work / "out").iterdir()) == ["0.pt", "1.pt", "2.pt"]
+    assert printed.count("appends to log") == job.notes.count("appends to log") == 1
 
 
 def test_a_trial_that_never_reaches_the_call_says_so(hpd, job):

@@ -24,7 +24,16 @@ for step in range(3):
 """
 CARDS = 4
 START = ("hpd", "start", "--foreground", "--cpus=8")
-OF_A_HOME = {"hpd.db", "hpd.lock", "hpd.log", "ballast", "studies", "runtimes", "running"}
+OF_A_HOME = {
+    "hpd.db",
+    "hpd.lock",
+    "hpd.log",
+    "last-path",
+    "ballast",
+    "studies",
+    "runtimes",
+    "running",
+}
 
 
 def soak(bench, trials, kills, seed):

@@ -285,3 +285,20 @@ def test_a_resumed_lightning_fit_keeps_its_split_and_gets_a_new_order(lab):
     assert first == second
     assert len(seen(lab, "order")) == 4
     assert are_distinct(seen(lab, "order"))
+
+
+def test_a_stored_search_that_runs_in_place_asks_new_points_after_a_restart(lab):
+    lab.write(
+        "search.py",
+        """
+        import optuna
+        from telling import *
+
+        study = optuna.create_study(storage="sqlite:///s.db", study_name="s", load_if_exists=True)
+        study.optimize(lambda trial: trial.suggest_float("x", 0, 1), n_trials=3)
+        crash_once()
+        tell(points=[trial.value for trial in study.trials])
+        """,
+    )
+    lab.ctl("submit", "--wait", "--no-intercept", "--", "python", "search.py")
+    assert len(set(json.loads(lab.read("seen"))["points"])) == 6

@@ -1,4 +1,4 @@
-"""Finds where a script saves, since trials that share a path overwrite each other's models."""
+"""Finds where a script saves, so that the draft can send that to the trial's folder."""
 
 import ast
 import re
@@ -13,7 +13,6 @@ _FOLDER = re.compile(r"(out|output|save|results?|checkpoint|ckpt|log|work|run)_?
 _OUTPUT = re.compile(r"(out|output|save)(_?path)?")
 _SAVERS = ("save", "save_pretrained", "save_model", "save_weights", "dump", "save_file")
 _LOADERS = ("load", "from_pretrained", "load_model", "load_weights", "load_file")
-_MOST_NAMED = 3
 
 
 def own_place(script: Script, option: Option) -> str | None:
@@ -31,21 +30,6 @@ def own_place(script: Script, option: Option) -> str | None:
     elif is_output and name in (_folder_of(path) for path in written):
         return "${trial_dir}"
     return None
-
-
-def overwriting(script: Script, options: list[Option]) -> list[str]:
-    """A note on what all trials would still write to."""
-    flags = {words_of(x.name): x.flag for x in options if x.kind == "text"}
-    found = (flags.get(last_name(x)) or script.literal(x) for x in _paths(script, written=True))
-    shared = [x for x in found if isinstance(x, str) and not x.startswith("/dev/")]
-    if not shared:
-        return []
-    names = ", ".join(map(repr, list(dict.fromkeys(shared))[:_MOST_NAMED]))
-    return [
-        f"Every trial would save to {names}, so what is left there is the last trial's, not the "
-        "best one's. Save in the trial's folder: ${trial_dir} in the command, or "
-        'os.environ["HPD_TRIAL_DIR"] in the script.'
-    ]
 
 
 def _paths(script: Script, written: bool) -> Iterator[ast.expr]:

@@ -13,7 +13,6 @@ from hpctl.drafting.dicts import find_reads
 from hpctl.drafting.metric import Metric, guess_metric
 from hpctl.drafting.options import Option, find_options
 from hpctl.drafting.ranges import Range, is_length, suggest, words_of
-from hpctl.drafting.saving import overwriting
 from hpctl.drafting.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal
 from hpd.protocol.metric_names import goal_of
@@ -83,9 +82,7 @@ def draft(path: str, given: list[str]) -> Draft:
     if unknown:
         names = ", ".join(option.name for option in unknown)
         notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
-    if searched:
-        notes += overwriting(script, command.free)
-    else:
+    if not searched:
         notes.append(_nothing_to_search(script))
     if metric and goal_of(metric.name) is None:
         notes.append(f"The name {metric.name} does not say which way is better. Check its `goal`.")

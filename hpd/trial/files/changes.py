@@ -9,7 +9,7 @@ import stat
 import time
 
 from hpd.trial.files import ledger as ledgers
-from hpd.trial.files import paths
+from hpd.trial.files import locks, paths
 from hpd.trial.files.view import View, exists, read_table, spelt_as
 from hpd.trial.frozen import inputs
 
@@ -45,6 +45,8 @@ class Changes:
             entry, kind = view.entry_for(path), _kind(path)
             if kind not in (None, stat.S_IFREG, stat.S_IFLNK) or not exists(os.path.dirname(path)):
                 return path
+            if locks.guards(path) and (kind or entry):
+                return self.for_updating(path)
             if entry and entry.maker == self._trial and not entry.is_folder:
                 is_again = kind and posix.lstat(path).st_size and not entry.is_output
                 if entry.stamp:  # from an earlier attempt, and about to be out of date
@@ -109,7 +111,7 @@ class Changes:
         if is_folder and ((names := view.listing(path)) or (names is None and posix.listdir(path))):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         with self._ledger:
-            if self.owns(path):
+            if self.owns(path) or locks.guards(path):
                 remove(path)
                 return self._let_go(path)
             self._make_private(path, "d")
@@ -145,7 +147,7 @@ class Changes:
         if is_the_librarys and found in (old, source):
             posix.rename(source, target)
             return True
-        if old and found == old and not self.owns(old):
+        if old and found == old and not (self.owns(old) or locks.guards(old)):
             return False
         if new and kind == stat.S_IFDIR:
             view.is_training()

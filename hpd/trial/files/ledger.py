@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 #: Stands for the trial where a file is the study's, but no longer any one trial's.
 NOBODY = -2
 _OUTSIDE = "_outside"
+_lockf = fcntl.lockf  # before it is wrapped
 
 
 class Entry:
@@ -95,7 +96,7 @@ class Ledger:
         self._lock.acquire()
         try:
             if not self._depth:
-                fcntl.lockf(self.fd, fcntl.LOCK_EX)
+                _lockf(self.fd, fcntl.LOCK_EX)
             self.read()
         except BaseException:
             self._lock.release()
@@ -106,7 +107,7 @@ class Ledger:
         self._depth -= 1
         try:
             if not self._depth:
-                fcntl.lockf(self.fd, fcntl.LOCK_UN)
+                _lockf(self.fd, fcntl.LOCK_UN)
         finally:
             self._lock.release()
 

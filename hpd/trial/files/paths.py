@@ -32,6 +32,8 @@ _SHARING_LIBRARIES = words(
 )
 #: What `datasets` writes from these is no cache.
 _SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
+#: In a checkpoint. A script that loads each file of the folder that it saved is not shown it.
+RANDOM_STATE = ".hpd-random-state"
 TABLES = words(".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather")
 _WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
 _MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
@@ -87,8 +89,8 @@ class Places:
         return self._root + rest if is_inside else real
 
 
-def is_a_lock(name: str) -> bool:
-    return name.lower().rpartition(".")[2] in ("lock", "lck", "lockfile", "sock")
+def is_a_lock(path: str) -> bool:
+    return os.path.basename(path).lower().rpartition(".")[2] in ("lock", "lck", "lockfile", "sock")
 
 
 def is_for_a_library() -> bool:

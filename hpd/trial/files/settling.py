@@ -37,7 +37,7 @@ def misread(ledger: Ledger, trial: int) -> str | None:
             continue
         if path in member.unsettled and not _is_same(ledger.place(trial, path), path):
             try:
-                _merged(ledger, trial, path)
+                _merged(ledger, trial, path, read_table(path))
                 continue
             except tables.NotATable:
                 ledger.add("differs", trial, path)
@@ -96,16 +96,11 @@ def _settle(ledger: Ledger, trial: int, path: str) -> bool:
     pairs = [(own + rest, path + rest) for rest in _files_in(own)]
     makers = [ledger.entries[x].maker for _, x in pairs if x in ledger.entries]
     is_early = any(map(ledger.is_live, makers))
-    try:
-        rows = _merged(ledger, trial, path)
-    except tables.NotATable:
-        pass
-    else:
+    with contextlib.suppress(tables.NotATable):
+        _merged(ledger, trial, path, read_table(path))
         if not entry.is_table:
             ledger.add("table", trial, path)
-        if not is_early:
-            _add_rows(ledger, trial, path, rows)
-        return is_early or rows is not None
+        return is_early or _add_rows(ledger, trial, path)
     if is_early and holds_open(entry.pid, path):
         return True
     different = [real for mine, real in pairs if not _is_same(mine, real)]
@@ -147,20 +142,20 @@ def _is_a_copy_too_many(ledger: Ledger, trial: int, path: str) -> bool:
     return True
 
 
-def _merged(ledger: Ledger, trial: int, path: str) -> bytes | None:
+def _merged(ledger: Ledger, trial: int, path: str, current: bytes) -> bytes | None:
     base, own = ledger.base(trial, path), ledger.place(trial, path)
     if not (os.path.isfile(base) and os.path.isfile(own)):
         raise tables.NotATable
     is_appended = "+" in ledger.member(trial).unsettled[path] or ledger.entries[path].is_table
-    return tables.merged(path, read_table(base), read_table(own), read_table(path), is_appended)
+    return tables.merged(path, read_table(base), read_table(own), current, is_appended)
 
 
-def _add_rows(ledger: Ledger, trial: int, path: str, rows: bytes | None) -> None:
-    if rows is not None:
-        if ledger.entries[path].maker is None and os.path.exists(path):
-            keep_earlier(ledger, path)
-        hand_over(ledger, path)
-        real, current = os.path.realpath(path), read_table(path)
+def _add_rows(ledger: Ledger, trial: int, path: str) -> bool:
+    if ledger.entries[path].maker is None and os.path.exists(path):
+        keep_earlier(ledger, path)
+    hand_over(ledger, path)
+    real, current = os.path.realpath(path), read_table(path)
+    if (rows := _merged(ledger, trial, path, current)) is not None:
         if rows.startswith(current):  # others may be appending to it
             with open(real, "ab") as file:
                 file.write(rows[len(current) :])
@@ -171,6 +166,7 @@ def _add_rows(ledger: Ledger, trial: int, path: str, rows: bytes | None) -> None
             os.rename(part, real)
         write(ledger.base(trial, path), read_table(ledger.place(trial, path)))
     ledger.add("settled", trial, path)
+    return rows is not None
 
 
 def hand_over(ledger: Ledger, path: str) -> None:

@@ -11,7 +11,7 @@ import posix
 import stat
 import time
 
-from hpd.trial.files import paths
+from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Entry, Ledger, stamp
 from hpd.trial.frozen import inputs
 
@@ -111,7 +111,7 @@ class View:
                 return given if found == path else spelt_as(given, found)
             if path.endswith(paths.TABLES):
                 self.tables[path] = None
-        if plain is None:
+        if plain is None or (locks.held and locks.guards(plain)):  # which is state, and not data
             return given
         found = inputs.reading(plain)
         return given if found == plain else spelt_as(given, found)
@@ -185,12 +185,15 @@ class View:
             self.tables[path] = read_table(path)
         is_new = entry and maker is not None and not (entry.is_shared or entry.is_folder)
         is_noted = path in me.borrowed or len(me.borrowed) >= _MOST_BORROWED
-        if is_new and not is_noted and not self.is_training():
+        if is_new and not (is_noted or locks.guards(path) or self.is_training()):
             ledger.add("borrowed", self.trial, path, maker)
         return found
 
-    def _shows(self, path: str, entry: Entry) -> bool:
-        if entry.maker in (None, self.trial) or path in self.seen or self._is_guest:
+    def _sees_anyway(self, path: str) -> bool:
+        return path in self.seen or self._is_guest or locks.guards(path)
+
+    def _shows(self, path: str, entry: Entry, is_listed: bool = False) -> bool:
+        if entry.maker in (None, self.trial) or self._sees_anyway(path):
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
@@ -199,13 +202,16 @@ class View:
         self._wait(lambda: not _is_output(entry) and self._is_being_made(path, entry))
         if _is_output(entry):
             shows = paths.may_be_a_table(path) and self.is_training()
+            until = time.monotonic() + _QUIET
+            self._wait(lambda: shows and time.monotonic() < until and holds_open(entry.pid, path))
         elif entry.is_folder:
             shows = entry.has_files and not (self._is_setting_up(entry) and self._is_writing(entry))
         else:
             shows = not (self._is_setting_up(entry) and holds_open(entry.pid, path))
         shows = shows or self._is_awaited(path)
-        if shows and entry.maker is not None:
+        if shows:
             self.seen.add(path)
+        if shows and entry.maker is not None and not is_listed and not _is_a_mark(path):
             self._lenders.add(entry.maker)
         return shows
 
@@ -233,7 +239,7 @@ class View:
         assert entry.maker is not None
         touched = entry.touched if entry.is_folder else self.ledger.member(entry.maker).touched
         if 0 <= time.time() - touched < _QUIET:
-            return entry.has_files
+            return entry.has_files and (not _is_a_mark(path) or holds_open(entry.pid, path))
         try:
             is_growing = abs(time.time() - posix.stat(path).st_mtime) < _STUCK
         except OSError:
@@ -286,13 +292,17 @@ class View:
         """The names in a folder, each with the folder that really holds it. None if all is as the
         disk has it."""
         plain, path, is_known = self.resolve(given)
-        if plain:
+        if plain and not locks.guards(f"{plain}/"):
             inputs.listing(plain)
+        elif not plain and not isinstance(given, int) and "/step-" in (at := os.fsdecode(given)):
+            return {name: at for name in posix.listdir(at) if name != paths.RANDOM_STATE}
         ledger = self.ledger
         if path is None or ledger is None or not (is_known or path in ledger.children):
             return None
         self._wait_for_lenders(path, lambda: False)
         me = ledger.member(self.trial)
+        if me.is_writing and not self._is_guest:
+            ledger.add("reading", self.trial)
         found = self.own_place(path) or path
         folders = [found] if found != path and not _is_moved(path, me.moved) else [path, found]
         if path in me.moved:
@@ -317,17 +327,22 @@ class View:
         return names
 
     def _lists(self, path: str, entry: Entry) -> bool:
-        if path in self.seen or self._is_guest:
+        if self._sees_anyway(path):
             return True
         if entry.is_folder:
             return paths.is_for_one_run(path) or not entry.is_output
         if _is_output(entry) and not (entry.is_shared or _has_been_replaced(path, entry)):
             return self._is_awaited(path)
-        return self._shows(path, entry)
+        return self._shows(path, entry, is_listed=True)
 
 
 def _is_output(entry: Entry) -> bool:
     return entry.is_output or entry.has_outputs if entry.differs or not entry.is_cache else False
+
+
+def _is_a_mark(path: str) -> bool:
+    """An empty file only says that something has happened."""
+    return stamp(path).split(",")[1:2] == ["0"]
 
 
 def _has_been_replaced(path: str, entry: Entry) -> bool:

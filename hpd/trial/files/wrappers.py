@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import _thread
 import builtins
+import fcntl
 import io
 import os
 import posix
 import sys
 
-from hpd.trial.files import changes, paths
+from hpd.trial.files import changes, locks, paths
 from hpd.trial.files.changes import Changes, in_place_of, tracked
 from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.view import View, spelt_as
@@ -34,6 +35,7 @@ _bypassing: set[int] = set()
 
 def install() -> None:
     replaced: dict[int, Any] = {}
+    function: Any
 
     def put(original: Any, function: Callable[..., Any], *owners: Any) -> None:
         wrapper = replaced[id(original)] = unbound(function, original, owners[0].__name__)
@@ -52,6 +54,8 @@ def install() -> None:
         put(getattr(posix, name), _renaming(getattr(posix, name)), os)
     for name in ("link", "symlink"):
         put(getattr(posix, name), _linking(getattr(posix, name)), os)
+    for function in (fcntl.flock, fcntl.lockf):
+        put(function, locks.noting(function, _shared_path), fcntl)
     put(posix.open, _open_descriptor, os)
     for function in (_access, _truncate, _mkdir, _chdir, _listdir, _scandir, _system):
         put(getattr(posix, function.__name__[1:]), function, os)
@@ -165,6 +169,14 @@ def for_mode(given: Any, mode: object) -> Any:
     if "w" in text or "x" in text:
         return for_replacing(given, is_exclusive="x" in text or "-" in text)
     return for_updating(given) if "a" in text or "+" in text else for_reading(given)
+
+
+def _shared_path(place: str) -> str | None:
+    ledger = view.ledger if view and "/files/" in place else None
+    if view is None or ledger is None:
+        return None
+    trial = view.trial
+    return next((x for x in ledger.member(trial).paths if ledger.place(trial, x) == place), None)
 
 
 def _as_if_direct(error: OSError, given: Any) -> None:

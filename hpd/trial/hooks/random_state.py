@@ -17,10 +17,10 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from hpd.trial import codec
+from hpd.trial.files.paths import RANDOM_STATE
 from hpd.trial.hooks import loops, seeding
 from hpd.trial.search import chance
 
-_FILE = ".hpd-random-state"
 #: The file's and function's names, then the loop's first line, its body's first, and its last.
 _Loop = tuple[str, str, int, int, int]
 
@@ -33,7 +33,7 @@ def save(folder: str, data: object = None) -> str:
     from hpd.trial.search import plain
 
     states = plain.encode(chance.states(_variables(data, release=True)))
-    with open(os.path.join(folder, _FILE), "wb") as file:
+    with open(os.path.join(folder, RANDOM_STATE), "wb") as file:
         file.write(codec.pack({"states": states, "loops": [] if data else _training_loops()}))
     return file.name
 
@@ -127,7 +127,7 @@ class _Checkpoint:
         self._step, self._tracer = step, sys.gettrace()
         self._states: dict[str, Any] = {}
         self.loops: list[_Loop] = []
-        with contextlib.suppress(OSError), open(os.path.join(folder, _FILE), "rb") as file:
+        with contextlib.suppress(OSError), open(os.path.join(folder, RANDOM_STATE), "rb") as file:
             saved = codec.unpack(file.read())
             self._states, self.loops = plain.decode(saved["states"]), [*map(tuple, saved["loops"])]
 

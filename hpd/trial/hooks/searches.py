@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import functools
 import linecache
+import os
 import sys
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import search
 from hpd.trial.files import wrappers
+from hpd.trial.hooks import seeding
 
 
 def watch_optuna(module: ModuleType) -> None:
     optimize, delete = module.Study.optimize, module.delete_study
 
     @functools.wraps(optimize)
+    def in_place(study: Any, *arguments: Any, **options: Any) -> Any:
+        attempt = os.environ.get("HPD_ATTEMPT", "0")
+        if attempt != "0" and study.get_trials(deepcopy=False):
+            seeding.advance(attempt)
+            study.sampler.reseed_rng()  # or it would draw its first points again
+        return optimize(study, *arguments, **options)
+
+    @functools.wraps(optimize)
     def optimize_as_trials(*arguments: Any, **options: Any) -> Any:
         if not search.folder:
-            return optimize(*arguments, **options)
+            return in_place(*arguments, **options)
         from hpd.trial.search import optuna_search
 
-        return optuna_search.optimize(optimize, *arguments, **options)
+        return optuna_search.optimize(in_place, *arguments, **options)
 
     @functools.wraps(delete)
     def delete_study(*arguments: Any, **options: Any) -> None:

@@ -35,9 +35,9 @@ def enter() -> None:
         return
     chance.fix(f"{folder}/seed" if role == "trial" or may_own_the_record() else None)
     if role == "trial":
-        from hpd.trial.search import overwrites
+        from hpd.trial.search import appends
 
-        overwrites.watch()
+        appends.watch()
 
 
 def current_role() -> str | None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from hpd.trial import channel, leaving, search, sockets
 from hpd.trial.files import wrappers
 from hpd.trial.hooks import seeding, trainer_arguments
-from hpd.trial.search import calls, chance, overwrites, plain
+from hpd.trial.search import appends, calls, chance, plain
 from hpd.trial.search.line import Line
 
 
@@ -34,7 +34,7 @@ class Run:
         self._serial = 0
         welcome = self._converse("hello")
         self.index: int = welcome["index"]
-        if warning := overwrites.finish():
+        if warning := appends.finish():
             self._send("warn", text=warning)
         wrappers.begin_objective()
         founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
