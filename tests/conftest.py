@@ -40,7 +40,8 @@ def install_gpus(bench, tmp_path, stand_in_libraries):
     """Gives the bench stand-in cards of these sizes in GiB. Call it before starting the daemon."""
 
     def install(*sizes):
-        gpus = StandInGpus(tmp_path / "gpus", stand_in_libraries, sizes)
+        # Hidden, or the state that trials read there would be data whose change pauses a study.
+        gpus = StandInGpus(tmp_path / ".gpus", stand_in_libraries, sizes)
         bench.env |= gpus.env
         return gpus
 
