@@ -115,6 +115,33 @@ def test_libraries_that_write_from_c_follow(search):
     assert [x["value"] for x in search(script, imports)] == [3, 1, 2]
 
 
+@pytest.mark.long
+def test_more_libraries_that_write_from_c_follow(search):
+    imports = "import catboost, cv2, faiss, lightgbm, numpy, polars, sentencepiece as sp, xgboost"
+    script = """
+        rows, labels = numpy.random.rand(20, 2), x + numpy.random.rand(20) / 1000
+        xgboost.XGBRegressor(n_estimators=1).fit(rows, labels).save_model("a.json")
+        lightgbm.train({"verbose": -1}, lightgbm.Dataset(rows, labels), 1).save_model("b.txt")
+        catboost.CatBoostRegressor(1, verbose=0).fit(rows, labels).save_model("c.cbm")
+        cv2.imwrite("d.png", numpy.full((2, 2), x, "uint8"))
+        faiss.write_index(faiss.IndexFlatL2(x), "e.index")
+        polars.DataFrame({"x": [x]}).write_parquet("f.parquet")
+        sp.SentencePieceTrainer.train(input="train.py", model_prefix="g", vocab_size=100 + x)
+        meet("saved")
+        (trees := xgboost.XGBRegressor()).load_model("a.json")
+        models = [trees, lightgbm.Booster(model_file="b.txt")]
+        models += [catboost.CatBoostRegressor().load_model("c.cbm")]
+        found = [round(float(model.predict(rows)[0])) for model in models]
+        found += [cv2.imread("d.png")[0, 0, 0], faiss.read_index("e.index").d]
+        found += [polars.read_parquet("f.parquet")["x"][0]]
+        found += [sp.SentencePieceProcessor(model_file="g.model").vocab_size() - 100]
+        assert found == [x] * 7, found
+        print("score:", x)
+    """
+    trials = search(script, imports, metric={"name": "score", "goal": "minimize"})
+    assert [x["value"] for x in trials] == [3, 1, 2]
+
+
 def test_a_trainers_model_is_read_back_by_its_literal_names(hpd, search):
     imports = "import torch, tokenizers, transformers as t"
     script = """

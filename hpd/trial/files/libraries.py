@@ -15,7 +15,10 @@ FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
     ],
     "safetensors": [("serialize_file", 1, "filename", "w"), ("safe_open", 0, "filename", "r")],
     "tokenizers": [("Tokenizer.save", 1, "path", "w"), ("Tokenizer.from_file", 0, "path", "r")],
-    "sentencepiece": [("SentencePieceProcessor.LoadFromFile", 1, "arg", "r")],
+    "sentencepiece": [
+        ("SentencePieceProcessor.LoadFromFile", 1, "filename", "r"),
+        ("SentencePieceProcessor.load_from_file", 1, "filename", "r"),
+    ],
     "h5py._hl.files": [("File.__init__", 1, "name", "")],
     "sqlite3": [("connect", 0, "database", "a"), ("dbapi2.connect", 0, "database", "a")],
     "pyarrow": [("memory_map", 0, "path", ""), ("OSFile", 0, "path", "")],

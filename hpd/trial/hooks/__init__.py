@@ -55,6 +55,7 @@ _HOOKS = {
     "torch": ["seeding.seed", "copies.watch_torch"],
     "wandb.sdk": ["wandb.watch_runs"],
     "wandb.wandb_agent": ["wandb.replace_agent"],
+    "sentencepiece": ["c_files.watch_sentencepiece"],
     "shutil": ["trees.watch"],
     "subprocess": ["spawning.watch_subprocess"],
 }

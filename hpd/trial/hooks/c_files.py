@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -54,3 +55,22 @@ def _as_a_class(original: type, call: Any) -> type:
     found: type = type("Following", (type,), members)(original.__name__, (), {})
     found.__doc__, found.__module__ = original.__doc__, original.__module__
     return found
+
+
+def watch_sentencepiece(module: ModuleType) -> None:
+    """Its trainer is given what two files' names begin with, perhaps in a line of options."""
+    train = module.SentencePieceTrainer._Train
+
+    def follow(prefix: Any) -> str:
+        with (wrappers.view and wrappers.view.ledger) or contextlib.nullcontext():
+            wrappers.for_replacing(f"{prefix}.vocab")
+            return str(wrappers.for_replacing(f"{prefix}.model")).removesuffix(".model")
+
+    def train_apart(arg: Any = None, **options: Any) -> Any:
+        if isinstance(arg, str):
+            arg = re.sub(r"(?<=--model_prefix=)\S+", lambda found: follow(found[0]), arg)
+        elif "model_prefix" in options:
+            options["model_prefix"] = follow(options["model_prefix"])
+        return train(arg, **options)
+
+    module.SentencePieceTrainer._Train = staticmethod(train_apart)
