@@ -214,6 +214,26 @@ def test_no_trial_resumes_from_anothers_checkpoint(hpd, search, reports_first):
     assert (hpd.work / "last.ckpt").read_text() == "1"
 
 
+def test_no_trial_resumes_from_a_study_that_runs_beside_its_own(hpd):
+    script = """
+        import hpd, os
+        x = hpd.params()["x"]
+        if x < 10:
+            open("began", "a").write("x")
+            wait_for("other")
+        total = x + (int(open("last.ckpt").read()) if os.path.exists("last.ckpt") else 0)
+        print("loss:", total)
+        open("last.ckpt", "w").write(str(total))
+        open("other", "a")
+    """
+    options = {"method": "grid", "metric": "loss"}
+    first = hpd.submit(script, parameters={"x": [1, 2]}, **options)
+    hpd.read("began")
+    hpd.submit(parameters={"x": [10, 20]}, max_concurrent=1, **options)
+    hpd.ctl("wait", first["id"])
+    assert [x["value"] for x in hpd.trials(first)] == [1, 2]
+
+
 def test_a_file_of_its_own_name_stays_where_it_was_put(hpd, search):
     trials = search("""
         os.makedirs("models", exist_ok=True)

@@ -231,13 +231,30 @@ class Changes:
     def _history(self, path: str) -> str:
         """How the trial came to replace it. A table's rows are told from what it had read."""
         view, ledger = self._view, self._ledger
-        if (path in view.tables or path in view.asked) and paths.may_be_a_table(path):
+        if (path in view.read or path in view.asked) and paths.may_be_a_table(path):
             untouched = ledger.earlier(path) if exists(ledger.earlier(path)) else path
-            read = view.tables.get(path)
+            read = view.read.get(path)
             if read is None:
                 read = b"" if path in view.asked else read_table(untouched)
             write(ledger.base(self._trial, path), read)
+        elif path in view.read and not view.entry_for(path) and _is_another_studys(ledger, path):
+            ledger.add("left", ledgers.NOBODY, path)
+            ledger.add("differs", self._trial, path)
+            ledger.add("borrowed", self._trial, path, ledgers.NOBODY)
         return "a" * (path in view.asked) + "t" * self._me.is_training
+
+
+def _is_another_studys(ledger: ledgers.Ledger, path: str) -> bool:
+    """Whether it has been written since this study began, and another has written it."""
+    studies = os.path.dirname(ledger.study)
+    if not paths.is_model(path) or posix.lstat(path).st_ctime < ledger.began:
+        return False
+    others = (f"{studies}/{x}/files.ledger" for x in posix.listdir(studies))
+    return any(
+        os.fsencode(f" {path}\0") in read_table(other)
+        for other in others
+        if other != f"{ledger.study}/files.ledger"
+    )
 
 
 def tracked(view: View, given: Any) -> str | None:

@@ -74,8 +74,10 @@ class Ledger:
         self.fd = posix.open(f"{study}/files.ledger", flags, 0o600)
         self.offset = 0
         self.root = ""  # where the study was submitted
+        self.began = 0.0
         self.entries: dict[str, Entry] = {}
         self.members: dict[int, Member] = {}
+        self.unsettled: set[int] = set()  # the trials that have unsettled versions
         self.children: dict[str, set[str]] = {}
         #: The paths at which trials take turns.
         self.turns: set[str] = set()
@@ -86,7 +88,7 @@ class Ledger:
     def begin(self, root: Callable[[], str]) -> None:
         self.read()
         if not self.offset:
-            self.add("root", NOBODY, root())
+            self.add("root", NOBODY, root(), time.time())
 
     def renew_lock(self) -> None:
         self._lock, self._depth = _thread.RLock(), 0
@@ -185,7 +187,7 @@ class Ledger:
     def _apply(self, kind: str, trial: int, detail: str, path: str) -> None:
         member = self.member(trial)
         if kind == "root":
-            self.root = path.rstrip("/")
+            self.root, self.began = path.rstrip("/"), float(detail or 0)
         elif kind == "began":
             member.is_live, member.pid = True, int(detail)
         elif kind == "training":
@@ -245,6 +247,7 @@ class Ledger:
             entry.private.add(trial)
             member.paths.add(path)
             member.unsettled[path] = member.unsettled.get(path, "") + detail
+            self.unsettled.add(trial)
             member.results |= {path} if member.is_in_objective else set()
             member.is_live = True
             self.layout += 1
@@ -254,6 +257,7 @@ class Ledger:
             self.layout += 1
         elif kind in ("settled", "same", "dropped"):
             member.unsettled.pop(path, None)
+            self.unsettled -= set() if member.unsettled else {trial}
             entry.is_cache |= kind == "same"
             if kind != "settled":
                 entry.private.discard(trial)
@@ -266,6 +270,19 @@ class Ledger:
             entry.namers.add(trial)
         elif kind == "unseen":
             entry.is_unseen = bool(detail)
+
+
+_last: Ledger | None = None
+
+
+def open_for(study: str) -> Ledger:
+    """A spare shim, and a warm trial that it forks, go on from what it has read already."""
+    global _last
+    if _last and stamp(f"{study}/files.ledger").partition(",")[0] != str(os.fstat(_last.fd).st_ino):
+        os.close(_last.fd)
+        _last = None
+    _last = _last or Ledger(study)
+    return _last
 
 
 def signature() -> str:

@@ -36,6 +36,8 @@ _SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
 RANDOM_STATE = ".hpd-random-state"
 TABLES = words(".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather")
 _WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
+#: The reads that are remembered, in case the trial replaces the file.
+REMEMBERED = TABLES + _WEIGHTS
 _MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
 _TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison")
 _SETTINGS_WORDS = ("conf", "cfg", "args", "param", "setting", "option")
@@ -101,7 +103,7 @@ def is_for_a_library() -> bool:
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if module.startswith("datasets.") and function in _SAVING:
             return False
-        found = found or module.startswith(_SHARING_LIBRARIES)
+        found = found or module.startswith(_SHARING_LIBRARIES) or function == "_get_default_tempdir"
         frame = frame.f_back
     return found
 

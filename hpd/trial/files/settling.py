@@ -15,6 +15,9 @@ from hpd.trial.files.changes import keep_earlier, make_way, write
 from hpd.trial.files.ledger import NOBODY, Ledger, stamp
 from hpd.trial.files.view import holds_open, read_table
 
+#: Bytes. A smaller file that is written in training is a result or a mark, however alike.
+_LEAST_LATE_CACHE = 1024
+
 
 @contextlib.contextmanager
 def alone(ledger: Ledger) -> Iterator[None]:
@@ -83,10 +86,12 @@ def end_attempt(ledger: Ledger, trial: int) -> list[str]:
     _complete_moved_folders(ledger, trial)
     ledger.add("ended", trial)
     unmerged = []
-    for other, member in list(ledger.members.items()):
+    for other in sorted(ledger.unsettled):
+        member = ledger.member(other)
         for path in [] if member.is_live else list(member.unsettled):
             unmerged += [] if _settle(ledger, other, path) else [path]
-    os.fsync(ledger.fd)
+    if ledger.member(trial).paths:
+        os.fsync(ledger.fd)
     return unmerged
 
 
@@ -129,6 +134,8 @@ def _is_a_copy_too_many(ledger: Ledger, trial: int, path: str) -> bool:
     if any(trial in x.private for _, x in ledger.above(path)[1:]):
         return False
     if sorted(_files_in(own)) != sorted(_files_in(path)):
+        return False
+    if "t" in history and os.lstat(own).st_size < _LEAST_LATE_CACHE:
         return False
     if paths.is_model(path) and ("a" not in history or "t" in history):
         return False

@@ -45,8 +45,8 @@ class View:
         #: Other trials' paths that it has been shown, and so must go on seeing.
         self.seen: set[str] = set()
         self.asked: set[str] = set()  # it has looked for these in vain
-        #: What it has read of possible tables. None where no trial had written them.
-        self.tables: dict[str, bytes | None] = {}
+        #: The tables and models that it has read, with a table's content if a trial had written it.
+        self.read: dict[str, bytes | None] = {}
         #: How often it has asked for each hidden path since it last wrote anything.
         self.polls: dict[str, int] = {}
         self._lenders: set[int] = set()
@@ -109,8 +109,8 @@ class View:
         if path is not None:
             if is_known and (found := self._open_known(path)):
                 return given if found == path else spelt_as(given, found)
-            if path.endswith(paths.TABLES):
-                self.tables[path] = None
+            if path.endswith(paths.REMEMBERED):
+                self.read[path] = None
         if plain is None or (locks.held and locks.guards(plain)):  # which is state, and not data
             return given
         found = inputs.reading(plain)
@@ -182,7 +182,7 @@ class View:
                 ledger.add("reading", self.trial)
             return found
         if paths.may_be_a_table(path) and path in ledger.entries:
-            self.tables[path] = read_table(path)
+            self.read[path] = read_table(path)
         is_new = entry and maker is not None and not (entry.is_shared or entry.is_folder)
         is_noted = path in me.borrowed or len(me.borrowed) >= _MOST_BORROWED
         if is_new and not (is_noted or locks.guards(path) or self.is_training()):

@@ -16,7 +16,7 @@ import sys
 
 from hpd.trial.files import changes, locks, paths
 from hpd.trial.files.changes import Changes, in_place_of, tracked
-from hpd.trial.files.ledger import Ledger
+from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.view import View, spelt_as
 from hpd.trial.frozen import inputs
 
@@ -75,7 +75,7 @@ def enter_trial() -> None:
     is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
     if "HPD_CHANNEL" in os.environ:
         study, _, number = folder.rpartition("/trials/")
-        ledger, ours = Ledger(study) if is_apart else None, paths.of_the_home(folder)
+        ledger, ours = open_for(study) if is_apart else None, paths.of_the_home(folder)
     elif is_apart:  # the `rerun` line of `hpctl best`
         ledger, ours, number = Ledger(folder, is_one_run=True), [folder], "0"
     else:

@@ -9,13 +9,11 @@ from typing import Any
 
 from hpd.trial.files import paths, programs, settling
 from hpd.trial.files.changes import keep_earlier
-from hpd.trial.files.ledger import Ledger, signature, stamp
+from hpd.trial.files.ledger import NOBODY, Ledger, open_for, signature, stamp
 from hpd.trial.shim.journal import Journal
 
 #: Of the user's files that another program names, this much is copied in case it overwrites them.
 _LARGEST_COPY, _ALL_COPIES = 2**28, 2**30
-#: The last study's, so that a spare shim need not read it again.
-_ledger: Ledger | None = None
 
 
 class Sharing:
@@ -32,7 +30,8 @@ class Sharing:
         if order["overlay"].get(b"HPD_REDIRECT_OUTPUT") != b"1":
             return
         study, _, number = order["folder"].rpartition("/trials/")
-        ledger, self._trial = _open(study, order["cwd"]), int(number)
+        ledger, self._trial = open_for(study), int(number)
+        ledger.begin(lambda: paths.real_folder(order["cwd"]))
         self._ledger, self._me = ledger, ledger.member(self._trial)
         if self._me.paths or self._me.is_training or ledger.turns:
             with settling.alone(ledger):
@@ -172,7 +171,8 @@ class Sharing:
         trial = self._trial
         if not self.void and (path := settling.misread(ledger, trial)):
             name, lender = ledger.shown(path), ledger.entries[path].lender
-            self.void = f"it read {name}, which is an output of trial {lender}"
+            whose = "another study" if lender == NOBODY else f"trial {lender}"
+            self.void = f"it read {name}, which is an output of {whose}"
             self._note(f"void {name}", f"Trial {trial} ran again without {name}: {self.void}.")
         elif not self.void and self._me.borrowed:
             name = ledger.shown(path := min(self._me.borrowed))
@@ -206,33 +206,13 @@ class Sharing:
                     settling.copy(path, ledger.place(self._trial, path))
                     ledger.add("handed", self._trial, path)
                 settling.restore(ledger, path)
-            is_confirmed = any(x.private for _, x in ledger.below(root))
-            if has_completed and not own and not (is_confirmed and root not in self._named):
+            is_confirmed = any(len(x.private) > 1 for _, x in ledger.below(root))
+            if has_completed and not (own or is_confirmed):
                 ledger.add("turns", self._trial, root)  # it was a cache, or a person's edit
                 ledger.add("unseen", self._trial, root)
 
     def _note(self, topic: str, text: str) -> None:
         self._journal.take({"type": "note", "topic": topic, "text": text})
-
-
-def _open(study: str, cwd: str) -> Ledger:
-    global _ledger
-    path = f"{study}/files.ledger"
-    if _ledger and not (
-        os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(_ledger.fd))
-    ):
-        close()
-    _ledger = _ledger or Ledger(study)
-    _ledger.begin(lambda: paths.real_folder(cwd))
-    return _ledger
-
-
-def close() -> None:
-    """In a trial's process, which opens the ledger for itself."""
-    global _ledger
-    if _ledger:
-        os.close(_ledger.fd)
-        _ledger = None
 
 
 def _donor(checkpoint: str, study: str) -> str:

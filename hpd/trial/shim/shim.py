@@ -95,7 +95,6 @@ class Shim:
         process.die_with_parent()
         if os.getppid() != self._pid or files.void:
             os._exit(1)
-        sharing.close()
         os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
         if self._on_child != signal.SIG_DFL:
             signal.signal(signal.SIGCHLD, self._on_child)
