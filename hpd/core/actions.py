@@ -114,6 +114,7 @@ class Launch(Struct, frozen=True):
     lease: Lease
     resume: str | None
     founder: int  # the trial that its line began with
+    is_fresh: bool = False
 
 
 class Stop(Struct, frozen=True):

@@ -40,6 +40,7 @@ class Job(Struct, frozen=True):
     founder: int = 0
     driver: str | None = None  # the socket that leads to its driver, if that is on another node
     inputs: int = 0  # how often its study has gone on after a change to them
+    is_fresh: bool = False  # see `Order`
 
     @property
     def ranks(self) -> int:
@@ -168,7 +169,15 @@ def arguments(job: Job, env: Env, runtime: str) -> list[str]:
     return argv
 
 
+def set_progress_aside(job: Job) -> None:
+    """A script may find its checkpoints by itself."""
+    if job.is_fresh and os.path.isdir(job.trial_dir) and os.listdir(job.trial_dir):
+        os.rename(job.trial_dir, f"{job.trial_dir}.before-attempt-{job.attempt.number}")
+        _make(job.trial_dir)
+
+
 def prepare_folders(job: Job) -> None:
+    set_progress_aside(job)
     # After a database is restored, a new trial may find the files of one that it has forgotten.
     for folder in (job.trial_dir, f"{job.log}.tail") if job.attempt.number == 0 else ():
         if os.path.isdir(folder) and os.listdir(folder):

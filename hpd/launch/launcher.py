@@ -260,6 +260,7 @@ class Launcher:
             folder=job.trial_dir,
             program=job.spec.command[0],
             command=given if given != argv else [],
+            is_fresh=job.is_fresh,
         )
         with shim.listen() as listener:
             failpoints.reach("sending", order)

@@ -41,6 +41,7 @@ class Order(Struct, frozen=True):
     folder: str | None = None  # the trial's own, which is synced before its end counts
     program: str = ""  # for messages, with no variable filled in
     command: list[str] = []  # `argv` before it was changed to run frozen shell scripts
+    is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
 
 
 class Ready(_Tagged, frozen=True):

@@ -35,6 +35,8 @@ _more: list[str] = []
 _more_reader = ledger.Reader("")
 _noted = 0  # in that file
 _written: set[str] = set()
+_links: set[str] = set()
+_own_folders: set[str] = set()
 _commands: list[tuple[int, str]] = []  # that this process has run, with their times
 _used: set[str] = set()
 _used_reader = ledger.Reader("")
@@ -66,6 +68,31 @@ def reading(path: str) -> str:
             if len(_more) >= _BATCH:
                 _flush()
     return path
+
+
+def borrowing(given: str) -> None:
+    """Of a path in hpd's own folders. What is another study's is data, which hpd must keep."""
+    folder = given.rpartition("/")[0]
+    if _snapshot is None or folder in _own_folders:
+        return
+    path = os.path.abspath(given)
+    if not _lent(path):
+        _own_folders.update([folder] * given.startswith(_home))
+    elif path not in _seen and _left:
+        _seen.add(path)
+        _look_at_data(path, os.path.basename(path))
+
+
+def following(link: str) -> None:
+    """What is read by the path that it leads to would not show that it has been repointed."""
+    folder, _, name = link.rpartition("/")
+    if link in _links or len(_links) > ledger.MOST_DATA or ledger.is_scratch(name):
+        return
+    _links.add(link)
+    if (_folders.get(folder) or _classify(folder))[1]:
+        _ledger.catch_up()
+        if f"{link}/" not in _ledger.entries and posix.lstat(link).st_ctime_ns < _ledger.began:
+            ledger.append(_ledger.file, ledger.link_entry(f"{link}/"))
 
 
 def in_place_of(path: str) -> str:
@@ -201,6 +228,15 @@ def _use(file: File) -> None:
             ledger.append(_used_reader.file, file.path)
 
 
+def _lent(path: str) -> str | None:
+    """Its place below `studies`, if it lies in a trial's folder of another study."""
+    studies = ledger.resolved(f"{_home}studies") + "/"
+    below = ledger.resolved(path).partition(studies)[2]
+    study, _, rest = below.partition("/")
+    is_other = study.isdigit() and not _ledger.folder.startswith(f"{_home}studies/{study}/")
+    return below if is_other and rest.startswith(("trials/", "job/")) else None
+
+
 def _look_at_data(path: str, name: str) -> None:
     global _left
     _left = max(_left - 1, 0)
@@ -221,6 +257,8 @@ def _compare(kind: str, path: str) -> None:
         _more.append(path)
     elif known is None:
         _ledger.add(kind, path, status)
+        if kind == "data" and (lent := _lent(path)):
+            ledger.append(f"{_ledger.folder}/borrowed", lent)
     elif (
         known[1] != ledger.stamp(status)
         and known[2] != ledger.fingerprint(path, status.st_size)

@@ -7,6 +7,7 @@ It lies in `STUDY/inputs/NODE`, in files of entries that each end with a NUL:
     N.sampled  the daemon's entries for those
     written    the paths that trials have written
     used       the frozen files that they have used
+    borrowed   the files of other studies that they have read, as paths below `studies`
 """
 
 from __future__ import annotations
@@ -100,6 +101,11 @@ def fingerprint(path: str, size: int) -> str:
     except OSError:
         return str(size)  # a program may be run, and not read
     return f"{size}:{check:x}"
+
+
+def link_entry(link: str) -> str:
+    """It ends with a slash, as the path may also have an entry as a file or folder."""
+    return f"link - {os.fsencode(resolved(link[:-1])).hex()} {link}"
 
 
 def append(file: str, *entries: str) -> None:
