@@ -5,7 +5,7 @@ The first trial to write a path writes it in place, where the daemon's machine w
 
 import os
 
-from hpd.trial.files import paths, settling
+from hpd.trial.files import disk, paths, settling
 from hpd.trial.files.ledger import Ledger
 
 
@@ -27,7 +27,7 @@ def collect(study: str, trial: int) -> None:
             folders = {os.path.dirname(x) for x in files if paths.is_model(x)} - {ledger.root}
             for path in sorted(files):
                 if made[path].is_output or paths.is_model(path) or os.path.dirname(path) in folders:
-                    settling.copy(path, ledger.place(trial, path))
+                    disk.copy(path, ledger.place(trial, path))
                     ledger.add("handed", trial, path)
     finally:
         os.close(ledger.fd)

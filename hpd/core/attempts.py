@@ -40,7 +40,6 @@ from hpd.core.records import (
     Pruned,
     Running,
     Trial,
-    Waiting,
 )
 from hpd.core.state import Clearing, State, Study
 from hpd.protocol.attempts import (
@@ -172,11 +171,11 @@ def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float)
         attempt.started = exit.at - took
     keeping.take_files(study, trial, exit.files)
     actions = shared_files.take_exit(study, trial, exit)
-    if shared_files.is_void(trial, exit):
-        return actions + _close(state, study, trial, "interrupted", Waiting(), now)
-    outcome, phase = retries.after_exit(state, study, trial, exit)
-    if outcome == "interrupted" and retries.has_run_twice(study, trial, exit):
+    void = shared_files.after_void(trial, exit)
+    outcome, phase = void or retries.after_exit(state, study, trial, exit)
+    if outcome == "interrupted" and not void and retries.has_run_twice(study, trial, exit):
         trial.resume = trial.checkpoint = None
+        trial.is_fresh = True
         study.spec = replace(study.spec, resources=replace(study.spec.resources, ranks=1))
         text = f"Trials now run as one process, as {retries.RAN_TWICE}. Those runs do not count."
         actions += [SaveSpec(study), *add_note(study, Note("ranks", text))]

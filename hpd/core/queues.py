@@ -72,7 +72,7 @@ def line_of(study: Study) -> Line | Reason | None:
         return OnHold(study.progress.failures.count) if is_on_hold else None
     held = len(study.running) + (study.sampling is not None) - bool(study.waiting_driver)
     if held and study.progress.turns:
-        return TakesTurns(study.progress.turns)
+        return TakesTurns(study.progress.turns[0])
     return AtLimit(held) if held >= (study.spec.max_concurrent or held + 1) else line
 
 

@@ -159,6 +159,7 @@ class Setbacks(Struct):
     losses: int = 0
     stalls: int = 0
     ooms: int = 0
+    voids: int = 0  # attempts that had another trial's file
     ran_out_with: int = 0  # on each card, the last time
     needs_largest: bool = False
     ram_floor: int = 0
@@ -241,6 +242,7 @@ class Trial(Struct):
     judged_reports: int = 0  # how often it had reported by then
     saved: Saved | None = None
     is_retried: bool = False  # and has not started since
+    is_fresh: bool = False  # its next attempt to start must find none of its progress
     is_checkpoint_scored: bool = True  # once it has completed: the checkpoint has its value
 
     @property
@@ -356,7 +358,7 @@ class Progress(Struct):
     intercepts: bool = False
     driver: Driver | None = None
     paused: str | None = None  # why
-    turns: str | None = None  # a path at which its trials take turns
+    turns: list[str] = []  # the paths at which its trials take turns
     has_files_to_place: bool = False
     round: int = 0
     vacant: list[int] = []  # members that have failed since the last round

@@ -5,9 +5,12 @@ from msgspec.structs import replace
 from hpd.core.actions import Action, PlaceFiles, ReplaceReports, SaveStudy
 from hpd.core.notes import add_note
 from hpd.core.reasons import TakesTurns
-from hpd.core.records import Running, Trial
+from hpd.core.records import Failed, Outcome, Phase, Running, Trial, Waiting
 from hpd.core.state import Study
 from hpd.protocol.attempts import Exit, Note
+
+#: Each comes of another path, and a script has few.
+_MOST_VOIDS = 10
 
 
 def take_exit(study: Study, trial: Trial, exit: Exit) -> list[Action]:
@@ -15,19 +18,25 @@ def take_exit(study: Study, trial: Trial, exit: Exit) -> list[Action]:
     progress.has_files_to_place |= exit.has_written
     if study.is_driver(trial):
         return []
-    progress.turns = exit.turns[0] if exit.turns else None
-    actions = (
-        add_note(study, Note("turns", f"The {TakesTurns(x)}.")) if (x := progress.turns) else []
-    )
-    if is_void(trial, exit):
+    progress.turns = exit.turns
+    notes = [Note("turns", f"The {TakesTurns(path)}.") for path in exit.turns[:1]]
+    actions = [action for note in notes for action in add_note(study, note)]
+    if exit.void:
         trial.resume = trial.checkpoint = trial.saved = None
+        trial.is_fresh = True
         actions.append(ReplaceReports(replace(trial.attempt_id, number=len(trial.attempts)), None))
     return actions
 
 
-def is_void(trial: Trial, exit: Exit) -> bool:
-    """Whether the trial is to run again from its start."""
-    return exit.void is not None and trial.phase != Running("cancel")
+def after_void(trial: Trial, exit: Exit) -> tuple[Outcome, Phase] | None:
+    """None if the attempt counts."""
+    if exit.void is None or trial.phase == Running("cancel"):
+        return None
+    trial.setbacks.voids += 1
+    if trial.setbacks.voids < _MOST_VOIDS:
+        return "interrupted", Waiting()
+    reason = f"in each of {_MOST_VOIDS} attempts, {exit.void}. Keep that file in $HPD_TRIAL_DIR"
+    return "failed", Failed(reason, own_fault=False, cause="external")
 
 
 def place(study: Study) -> list[Action]:

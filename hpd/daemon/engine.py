@@ -23,6 +23,7 @@ from hpd.core.scheduler import step
 from hpd.core.state import State, Study
 from hpd.daemon.budgets import Budgets
 from hpd.daemon.notices import Notices
+from hpd.daemon.shared_files import Neighbours
 from hpd.launch.job import Job
 from hpd.launch.launcher import Frozen
 from hpd.node.clocks import WallClock
@@ -37,7 +38,7 @@ from hpd.store.disk import Disk
 from hpd.store.folders import Folders
 from hpd.store.relocation import HomeWatch
 from hpd.store.schema import is_damage
-from hpd.trial.files import settling
+from hpd.trial.files import placing
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Engine:
         self._wall = WallClock()
         self._purging = anyio.Lock()
         self.notices, self.budgets = Notices(self), Budgets(self)
+        self._neighbours = Neighbours(self.folders)
         #: Attempts that were given the path that the home had before.
         self._displaced = {x.attempt_id for _, x, _ in self.state.leases() if x and watch.had_moved}
         for study in db.owed_notices():
@@ -69,6 +71,9 @@ class Engine:
         """Adopts whatever the store says is running there."""
         self.settle()
         self.nodes[name] = node
+        for study, trial, _ in self.state.leases(name):
+            if trial and not study.is_driver(trial) and study.progress.has_files_to_place:
+                self._neighbours.join(study.id, self.db.submitter(study.id)[0].cwd)
         for study in self.state.studies.values():
             study.told = None  # its driver may have missed the last news
         running = [t for _, t, _ in self.state.leases(name) if t]
@@ -227,7 +232,9 @@ class Engine:
             case actions.Tell(trial):
                 self.samplers.tell(trial)
             case actions.Launch():
-                self.nodes[effect.lease.node].start(self._job(effect), self._code(effect.study))
+                if (job := self._job(effect)).one_of_several:
+                    self._neighbours.join(job.attempt.study, job.submitter.cwd)
+                self.nodes[effect.lease.node].start(job, self._code(effect.study))
             case actions.Stop(attempt, node):
                 self.nodes[node].stop(attempt)
             case actions.AskToPause(attempt, node, is_asked):
@@ -252,6 +259,7 @@ class Engine:
                 self._tasks.start_soon(self.notices.give, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
+                self._neighbours.leave(study)
                 for each in self.nodes.values():
                     each.forget(study)
                 self._tasks.start_soon(self.samplers.retire, study)
@@ -270,7 +278,7 @@ class Engine:
     async def _place_files(self, order: actions.PlaceFiles) -> None:
         folder = self.folders.study(order.study)
         try:
-            await anyio.to_thread.run_sync(settling.end_study, folder, order.winner)
+            await anyio.to_thread.run_sync(placing.end_study, folder, order.winner)
         except OSError as error:
             text = f"The winner's files are in its folder, but not all at their paths: {error}"
             self.post(Noted(order.study, Note("placing", text)))
@@ -317,6 +325,7 @@ class Engine:
             one_of_several=not is_job and (driver is not None or study.progress.budget != 1),
             search=self.folders.search(study.id) if is_job or driver else None,
             resume=launch.resume,
+            is_fresh=launch.is_fresh,
             founder=launch.founder,
             trial_dir=self.folders.trial(study.id, attempt.trial),
             params_file=self.folders.params_file(study.id, attempt.trial),

@@ -42,6 +42,8 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
             command[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
     run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
     start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
+    for path in map(_quoted, study.progress.turns):  # no hook keeps another program from these
+        start += f" && {{ [ ! -e {path} ] || cp -a --backup=t -t {folder} -- {path}; }}"
     text = f"{start} && {' '.join(run)}"
     return "HPD_NEWLINE=$(printf '\\n.') && " * (_NEWLINE in text) + text
 

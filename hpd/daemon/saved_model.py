@@ -18,7 +18,7 @@ _WEIGHTS = re.compile(
     r"|.*(model|weights).*\.(bin|h5|hdf5|msgpack|pb|npz|zip|pkl|pickle|joblib)"
 )
 #: Anything may be saved in these, so one counts only where there are no plain weights.
-_MAYBE_WEIGHTS = re.compile(r".*\.(pkl|pickle|joblib|h5|hdf5)")
+_MAYBE_WEIGHTS = re.compile(r".*\.(pkl|pickle|joblib|h5|hdf5)|(.*[_-])?model[_\d-]*\.(json|txt)")
 _OTHER_STATE = re.compile(
     r"(?<![a-z])(opt|optim|optimizer|scheduler|scaler|rng|random|args|config|params|tokenizer|vocab"
     r"|label|preds?|predictions?|logits|history|losses|metrics|results?|scores|features|cache|data"

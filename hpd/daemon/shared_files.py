@@ -1,9 +1,33 @@
-"""Reads a study's ledger for what `best` says of the files outside a trial's folder."""
+"""Gives studies in one folder one ledger of their files, and reads that for `best`."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
+from hpd.store.folders import Folders
 from hpd.trial.files.ledger import Ledger, stamp
+
+
+class Neighbours:
+    """The unfinished searches that have begun, with their working directories."""
+
+    def __init__(self, folders: Folders) -> None:
+        self._folders = folders
+        self._places: dict[int, str] = {}
+
+    def join(self, study: int, cwd: str) -> None:
+        if study in self._places:
+            return
+        cwd, ledger = os.path.realpath(cwd), f"{self._folders.study(study)}/files.ledger"
+        for other in [x for x, place in self._places.items() if place == cwd][-1:]:
+            with contextlib.suppress(OSError):  # it has one, or the disk has no links
+                os.link(f"{self._folders.study(other)}/files.ledger", ledger)
+        with contextlib.suppress(OSError):
+            os.close(os.open(ledger, os.O_CREAT | os.O_WRONLY, 0o600))
+        self._places[study] = cwd
+
+    def leave(self, study: int) -> None:
+        self._places.pop(study, None)
 
 
 class Outside(NamedTuple):
@@ -26,12 +50,13 @@ def find(study: str, trial: int, tied: list[int]) -> Outside:
             path
             for path, entry in own
             if entry.maker == trial and entry.stamp and entry.stamp == stamp(path)
-            if not entry.borrowers and not entry.is_cache
+            if not (entry.borrowers or entry.is_cache or entry.is_shared)
         ],
         {
             ledger.shown(path): entry.lender
             for path, entry in ledger.entries.items()
-            if tied and entry.lender is not None and not entry.is_shared
+            if tied and entry.lender is not None and ledger.is_own(entry.lender)
+            if not entry.is_shared
             if equals <= entry.borrowers | entry.private | {entry.lender}
         },
     )

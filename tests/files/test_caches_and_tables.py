@@ -166,4 +166,4 @@ def test_what_is_done_under_a_lock_is_shared(hpd, search):
 )
 def test_a_file_that_is_rewritten_is_no_table(name, base, own):
     with pytest.raises(tables.NotATable):
-        tables.merged(name, base, own, base or own.replace(b"1", b"5"), is_appended=False)
+        tables.merged(name, base, own, base or own.replace(b"1", b"5"), is_sure=False)

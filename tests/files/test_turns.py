@@ -82,4 +82,4 @@ def test_an_ordinary_wrapper_runs_side_by_side(hpd, search):
     ],
 )
 def test_the_paths_that_a_shell_line_names(line, names):
-    assert named_by(["bash", "-c", line], "/p", {}) == {f"/p/{x}" for x in names}
+    assert named_by(["bash", "-c", line], "/p", {}).used.keys() == {f"/p/{x}" for x in names}

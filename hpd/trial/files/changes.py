@@ -10,7 +10,7 @@ import time
 
 from hpd.trial.files import ledger as ledgers
 from hpd.trial.files import locks, paths
-from hpd.trial.files.view import View, exists, read_table, spelt_as
+from hpd.trial.files.view import View, exists, read_table
 from hpd.trial.frozen import inputs
 
 TYPE_CHECKING = False
@@ -29,6 +29,8 @@ class Changes:
         self._view, self._ledger, self._trial = view, view.ledger, view.trial
         self._me = view.ledger.member(view.trial)
         self._records = 0
+        #: Another program names the path that it last kept apart, so the shim may have to end it.
+        self.is_named = False
 
     def for_replacing(self, path: str, is_exclusive: bool = False) -> str:
         """Where to write. With `is_exclusive`, a file that the trial can see stays in the way."""
@@ -65,6 +67,44 @@ class Changes:
             else:
                 self._claim("made", path)
             return path
+
+    def for_adding(self, path: str, is_appending: bool) -> str:
+        """For `open` with `a` or `r+`. Rows that can't simply be shared are added at its end."""
+        view, entry = self._view, self._view.entry_for(path)
+        is_its_own = view.own_place(path) or (entry and entry.maker == self._trial)
+        if is_its_own or not _may_have_rows(path) or locks.guards(path):
+            return self.for_updating(path)
+        if is_appending:
+            is_missing = path in view.asked and not exists(view.find(path) or path)
+            if is_missing and self.for_replacing(path) == path:
+                return path
+            return self.for_updating(path)
+        if not exists(found := view.find(path) or path):
+            return found
+        view.read[path] = rows = read_table(path)
+        if rows and (place := self.for_replacing(path)) != path:
+            write(place, rows)
+            return place
+        return self.for_updating(path)
+
+    def for_touching(self, path: str) -> str:
+        """For a file that is made if it is missing, and not emptied."""
+        is_there = exists(self._view.find(path) or path)
+        return self.for_updating(path) if is_there else self.for_replacing(path)
+
+    def for_filling(self, path: str) -> str:
+        """For a folder into which a library writes files of its own choosing."""
+        view, ledger = self._view, self._ledger
+        view.is_training()
+        with ledger:
+            entry = view.entry_for(path)
+            if place := view.own_place(path):
+                return self._with_way(path, place)
+            is_anothers = entry and entry.maker != self._trial and ledger.is_live(entry.maker)
+            if not is_anothers and (not exists(path) or self.owns(path)):
+                ledger.add("bulk", self._trial, path, ledgers.signature())
+                return path
+            return self._make_private(path, "d")
 
     def for_updating(self, path: str) -> str:
         """For an append, or a change in place. Those are shared."""
@@ -104,6 +144,7 @@ class Changes:
         view = self._view
         found = view.find(path, follows=False) or path
         if found != path or not exists(path):
+            view.asked.add(path)
             return remove(found)
         is_folder = _kind(path) == stat.S_IFDIR
         if is_folder != (remove is posix.rmdir):
@@ -226,35 +267,23 @@ class Changes:
         place = self._ledger.place(self._trial, path)
         make_way(place)
         self._ledger.add("private", self._trial, path, history)
+        self.is_named = any(entry.namers for _, entry in self._ledger.above(path))
         return place
 
     def _history(self, path: str) -> str:
         """How the trial came to replace it. A table's rows are told from what it had read."""
         view, ledger = self._view, self._ledger
-        if (path in view.read or path in view.asked) and paths.may_be_a_table(path):
-            untouched = ledger.earlier(path) if exists(ledger.earlier(path)) else path
+        if (path in view.read or path in view.asked) and _may_have_rows(path):
+            untouched = ledger.any_earlier(path) or path
             read = view.read.get(path)
             if read is None:
                 read = b"" if path in view.asked else read_table(untouched)
             write(ledger.base(self._trial, path), read)
-        elif path in view.read and not view.entry_for(path) and _is_another_studys(ledger, path):
-            ledger.add("left", ledgers.NOBODY, path)
-            ledger.add("differs", self._trial, path)
-            ledger.add("borrowed", self._trial, path, ledgers.NOBODY)
         return "a" * (path in view.asked) + "t" * self._me.is_training
 
 
-def _is_another_studys(ledger: ledgers.Ledger, path: str) -> bool:
-    """Whether it has been written since this study began, and another has written it."""
-    studies = os.path.dirname(ledger.study)
-    if not paths.is_model(path) or posix.lstat(path).st_ctime < ledger.began:
-        return False
-    others = (f"{studies}/{x}/files.ledger" for x in posix.listdir(studies))
-    return any(
-        os.fsencode(f" {path}\0") in read_table(other)
-        for other in others
-        if other != f"{ledger.study}/files.ledger"
-    )
+def _may_have_rows(path: str) -> bool:
+    return paths.may_be_a_table(path) or path.endswith(".log")
 
 
 def tracked(view: View, given: Any) -> str | None:
@@ -268,10 +297,6 @@ def tracked(view: View, given: Any) -> str | None:
     return None if paths.is_a_lock(path) or paths.is_for_a_library() else path
 
 
-def in_place_of(given: Any, path: str | None, found: str | None) -> Any:
-    return given if found is None or found == path else spelt_as(given, found)
-
-
 def keep_earlier(ledger: ledgers.Ledger, path: str) -> None:
     """Copies the user's file to where it is safe, unless that has been done."""
     import shutil
@@ -281,7 +306,7 @@ def keep_earlier(ledger: ledgers.Ledger, path: str) -> None:
     if not exists(place := ledger.earlier(path)):
         make_way(place)
         with wrappers.bypassed():
-            shutil.copy2(path, f"{place}.part", follow_symlinks=False)
+            shutil.copy2(ledger.any_earlier(path) or path, f"{place}.part", follow_symlinks=False)
         posix.rename(f"{place}.part", place)
 
 

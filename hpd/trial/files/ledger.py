@@ -1,7 +1,8 @@
 """The record of which trial has written which path. Every process of a study reads and adds to it.
 
-The file is only appended to. A record is `KIND TRIAL DETAIL PATH` between two NULs, so that one
-which a power cut has torn spoils no other.
+The file is only appended to. A record is `KIND STUDY TRIAL DETAIL PATH` between two NULs, so that
+one which a power cut has torn spoils no other. Studies that run in one folder at the same time have
+links to one file, and each sees the others' trials under numbers that are far above its own.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 #: Stands for the trial where a file is the study's, but no longer any one trial's.
 NOBODY = -2
 _OUTSIDE = "_outside"
+_APART = 10**9
 _lockf = fcntl.lockf  # before it is wrapped
 
 
@@ -27,6 +29,7 @@ class Entry:
 
     def __init__(self) -> None:
         self.maker: int | None = None  # the trial whose version lies at the path itself
+        self.study = 0  # that last put a file there
         self.pid = 0  # that made it
         self.stamp = ""  # as its maker left it
         self.is_folder = False
@@ -37,13 +40,16 @@ class Entry:
         self.is_cache = False  # two trials have written the same bytes
         self.differs = False  # two have written different ones
         self.is_unseen = False  # a program that is not Python writes it
+        self.is_new = False  # it was missing when such a program first named it
+        self.is_spoilt = False  # its maker is being ended half way through it
+        self.preparer: int | None = None  # that is having such a program make it, or has had
         self.has_files = self.has_outputs = False  # of a folder, at any depth
         self.touched = 0.0  # when a file was last made there
         #: The trials that keep their version in their own folder, or have removed it there.
         self.private: set[int] = set()
         self.lender: int | None = None  # from which the borrowers read it before they trained
         self.borrowers: set[int] = set()
-        self.namers: set[int] = set()  # up to two trials whose other programs name it
+        self.namers: set[int] = set()  # up to two trials of each study whose other programs name it
 
 
 class Member:
@@ -53,7 +59,7 @@ class Member:
         self.is_live = False
         self.is_training = False
         self.is_writing = False  # it has yet to read anything that it made
-        self.has_turn = False
+        self.has_turn = self.is_held = False
         self.is_in_objective = False
         self.pid = 0  # of its shim
         self.touched = 0.0
@@ -63,6 +69,8 @@ class Member:
         self.unsettled: dict[str, str] = {}
         self.results: set[str] = set()  # its own versions that a script's objective wrote
         self.borrowed: set[str] = set()  # in this attempt
+        self.preparing: set[str] = set()
+        self.links: set[str] = set()  # its own versions that are symbolic links
         self.moved: dict[str, str] = {}  # output folders, with their places in its own
 
 
@@ -74,7 +82,9 @@ class Ledger:
         self.fd = posix.open(f"{study}/files.ledger", flags, 0o600)
         self.offset = 0
         self.root = ""  # where the study was submitted
-        self.began = 0.0
+        self._studies, _, name = study.rpartition("/")
+        self._id = 0 if is_one_run else int(name)
+        self.open_studies: set[int] = set()  # the others
         self.entries: dict[str, Entry] = {}
         self.members: dict[int, Member] = {}
         self.unsettled: set[int] = set()  # the trials that have unsettled versions
@@ -87,8 +97,8 @@ class Ledger:
 
     def begin(self, root: Callable[[], str]) -> None:
         self.read()
-        if not self.offset:
-            self.add("root", NOBODY, root(), time.time())
+        if not self.root:
+            self.add("root", NOBODY, root() or "/")
 
     def renew_lock(self) -> None:
         self._lock, self._depth = _thread.RLock(), 0
@@ -115,7 +125,9 @@ class Ledger:
 
     def add(self, kind: str, trial: int, path: str = "", detail: object = "") -> None:
         with self:
-            record = os.fsencode(f"\0{kind} {trial} {detail} {path}\0")
+            record = os.fsencode(
+                f"\0{kind} {self.study_of(trial)} {_number(trial)} {detail} {path}\0"
+            )
             while record:
                 record = record[posix.write(self.fd, record) :]
             self.read()
@@ -125,9 +137,16 @@ class Ledger:
             while data := posix.pread(self.fd, 2**16, self.offset).rpartition(b"\0")[0]:
                 self.offset += len(data) + 1
                 for record in os.fsdecode(data).split("\0"):
-                    fields = record.split(" ", 3)
-                    if len(fields) == 4 and fields[1].lstrip("-").isdigit():
-                        self._apply(fields[0], int(fields[1]), fields[2], fields[3])
+                    fields = record.split(" ", 4)
+                    if len(fields) == 5 and fields[1].isdigit() and fields[2].lstrip("-").isdigit():
+                        self._apply(fields[0], int(fields[1]), int(fields[2]), *fields[3:])
+
+    def study_of(self, trial: int) -> int:
+        return trial // _APART if trial >= _APART else self._id
+
+    def is_own(self, trial: int) -> bool:
+        """Whether it is of this study."""
+        return 0 <= trial < _APART
 
     def member(self, trial: int) -> Member:
         return self.members.get(trial) or self.members.setdefault(trial, Member())
@@ -136,7 +155,9 @@ class Ledger:
         return trial is not None and self.member(trial).is_live
 
     def folder_of(self, trial: int) -> str:
-        return self.study if self._is_one_run else f"{self.study}/trials/{trial}"
+        if self._is_one_run:
+            return self.study
+        return f"{self._studies}/{self.study_of(trial)}/trials/{_number(trial)}"
 
     def place(self, trial: int, path: str) -> str:
         """Of the trial's own version."""
@@ -146,9 +167,15 @@ class Ledger:
         """Where the user's own file is kept while the path holds a trial's."""
         return f"{self.study}/earlier/{self.short(path)}"
 
+    def any_earlier(self, path: str) -> str | None:
+        """Such a copy, of this study's or another's."""
+        others = (f"{self._studies}/{x}/earlier/{self.short(path)}" for x in self.open_studies)
+        return next(filter(stamp, [self.earlier(path), *others]), None)
+
     def base(self, trial: int, path: str) -> str:
         """Where a table is kept as the trial had read it."""
-        return f"{self.study}/tables/{trial}/{self.short(path)}"
+        study = self.study if self.is_own(trial) else f"{self._studies}/{self.study_of(trial)}"
+        return f"{study}/tables/{_number(trial)}/{self.short(path)}"
 
     def short(self, path: str) -> str:
         is_inside = path.startswith(f"{self.root}/")
@@ -184,12 +211,23 @@ class Ledger:
                 self.children.setdefault(rest, set()).add(name)
         return self.entries[path]
 
-    def _apply(self, kind: str, trial: int, detail: str, path: str) -> None:
+    def _apply(self, kind: str, study: int, trial: int, detail: str, path: str) -> None:
+        is_own = study == self._id
+        if not is_own:
+            trial += study * _APART if trial >= 0 else 0
+            self.open_studies.discard(study) if kind == "closed" else self.open_studies.add(study)
         member = self.member(trial)
-        if kind == "root":
-            self.root, self.began = path.rstrip("/"), float(detail or 0)
-        elif kind == "began":
-            member.is_live, member.pid = True, int(detail)
+        if kind == "root" and is_own:
+            self.root = path
+            for entry in self.entries.values():  # what finished studies have left is the user's
+                if entry.study not in self.open_studies:
+                    entry.__init__()  # type: ignore[misc]
+        elif kind == "turns" and not is_own:
+            self._entry(path).is_unseen = bool(detail)
+        elif kind in ("root", "closed") or (kind == "released" and not is_own):
+            pass
+        elif kind in ("began", "held"):
+            member.is_live, member.pid, member.is_held = True, int(detail), kind == "held"
         elif kind == "training":
             member.is_training = True
         elif kind == "reading":
@@ -202,9 +240,9 @@ class Ledger:
             self.turns = self.turns | {path} if detail else self.turns - {path}
         elif kind == "ended":
             member.is_live = member.is_training = member.has_turn = member.is_in_objective = False
-            member.borrowed = set()
+            member.borrowed, member.preparing, member.is_held = set(), set(), False
         elif kind == "released":
-            for entry in self.entries.values():
+            for entry in (x for x in self.entries.values() if x.study == study):
                 entry.is_shared |= entry.maker is not None
                 entry.is_output = entry.has_outputs = False
         elif kind == "moved":
@@ -215,6 +253,8 @@ class Ledger:
             self.layout += 1
         else:
             self._apply_to_path(kind, trial, detail, path)
+            if kind in ("made", "folder", "bulk", "left") or self.entries[path].maker is None:
+                self.entries[path].study = study
 
     def _apply_to_path(self, kind: str, trial: int, detail: str, path: str) -> None:
         member, entry = self.member(trial), self._entry(path)
@@ -239,7 +279,7 @@ class Ledger:
             entry.maker, entry.stamp = trial, detail
         elif kind == "gone":
             entry.maker, entry.is_bulk, entry.is_shared = None, False, False
-            entry.is_output = entry.differs
+            entry.is_output, entry.is_spoilt, entry.stamp = entry.differs, False, ""
             self.layout += entry.is_folder
         elif kind in ("shared", "table"):
             entry.is_shared, entry.is_table = True, entry.is_table or kind == "table"
@@ -268,8 +308,22 @@ class Ledger:
             entry.lender, member.is_live = int(detail), True
         elif kind == "named":
             entry.namers.add(trial)
+            entry.is_new |= bool(detail)
+        elif kind == "preparing":
+            entry.preparer = trial if detail != "never" else None
+            member.preparing = member.preparing - {path} | ({path} if detail == "now" else set())
+            self.layout += 1
+        elif kind == "spoilt":
+            entry.is_spoilt = True
+        elif kind == "link":
+            member.links.add(path)
+            self.layout += 1
         elif kind == "unseen":
             entry.is_unseen = bool(detail)
+
+
+def _number(trial: int) -> int:
+    return trial % _APART if trial >= 0 else trial
 
 
 _last: Ledger | None = None
@@ -278,7 +332,8 @@ _last: Ledger | None = None
 def open_for(study: str) -> Ledger:
     """A spare shim, and a warm trial that it forks, go on from what it has read already."""
     global _last
-    if _last and stamp(f"{study}/files.ledger").partition(",")[0] != str(os.fstat(_last.fd).st_ino):
+    inode = stamp(f"{study}/files.ledger").partition(",")[0]
+    if _last and (_last.study, str(os.fstat(_last.fd).st_ino)) != (study, inode):
         os.close(_last.fd)
         _last = None
     _last = _last or Ledger(study)

@@ -34,12 +34,12 @@ _SHARING_LIBRARIES = words(
 _SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
 #: In a checkpoint. A script that loads each file of the folder that it saved is not shown it.
 RANDOM_STATE = ".hpd-random-state"
-TABLES = words(".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather")
+TABLES = words(
+    ".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather .yaml .yml .npy"
+)
 _WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
-#: The reads that are remembered, in case the trial replaces the file.
-REMEMBERED = TABLES + _WEIGHTS
 _MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
-_TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison")
+_TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison", "summary")
 _SETTINGS_WORDS = ("conf", "cfg", "args", "param", "setting", "option")
 _RUN_WORDS = ("", "version", "run", "exp", "experiment", "train", "trial")
 
@@ -121,23 +121,27 @@ def is_plumbing(frame: FrameType) -> bool:
 
 def is_model(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
-    is_named_so = any(x in name for x in _MODEL_WORDS) and not _is_named_as_a_table(name)
+    is_named_so = any(x in name for x in _MODEL_WORDS) and not is_named_as_a_table(name)
     return name.endswith(_WEIGHTS) or is_named_so
 
 
 def may_be_a_table(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
-    is_settings = any(x in name for x in _SETTINGS_WORDS) and not _is_named_as_a_table(name)
+    is_settings = any(x in name for x in _SETTINGS_WORDS) and not is_named_as_a_table(name)
     is_of_one_model = "best" in name or is_settings or is_model(name)
+    if name.endswith((".yaml", ".yml", ".npy")):  # which are seldom tables
+        return is_named_as_a_table(name) and not is_of_one_model
     return name.endswith((".csv", ".tsv")) or (name.endswith(TABLES) and not is_of_one_model)
 
 
-def _is_named_as_a_table(name: str) -> bool:
-    return any(x in name for x in _TABLE_WORDS)
+def is_named_as_a_table(path: str) -> bool:
+    return any(x in path.rpartition("/")[2].lower() for x in _TABLE_WORDS)
 
 
 def is_for_one_run(path: str) -> bool:
     """Whether a folder is named by the clock, or by the next free number."""
     name = path.rpartition("/")[2].lower()
     shape = "".join("0" if x.isdigit() else x for x in name if x not in "-_:. ")
-    return "000000" in shape or (shape[-1:] == "0" and shape.rstrip("0") in _RUN_WORDS)
+    is_first = name in ("exp", "run") or path.split("/")[-3::2] == ["runs", "train"]
+    is_numbered = shape[-1:] == "0" and shape.rstrip("0") in _RUN_WORDS
+    return is_first or is_numbered or "000000" in shape

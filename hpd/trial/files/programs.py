@@ -24,6 +24,17 @@ _HARMLESS = words(
     """mkdir echo printf ls du df touch git chmod set unset trap sleep date which
     dirname basename realpath readlink conda module for case ln flock nvidia-smi"""
 )
+_READERS = words("cat wc grep head tail cut sort awk jq yq ls find diff md5sum sha256sum")
+_FETCHERS = words("wget curl tar unzip gunzip 7z gdown kaggle aws gsutil hf")
+_OUTPUT_OPTION = re.compile(r"-[oO]|--?(out|output|save)([-_](file|dir|path|model))?")
+_NO_WORK = (
+    r"(?!\s*(?:mkdir\b[^;&\n]*(?:[;\s]*fi\b|;?\s*\Z)|sleep|exit|continue|break"
+    r"|\{?\s*echo[^;\n]*[;\s]*exit))"
+)
+_IF_MISSING = re.compile(
+    rf"\bif\s+(?:\[+|test)\s+!\s+-[edfs]\s+([^\s;]+)[\s\];]*then{_NO_WORK}"
+    rf"|(?:\[+|test)\s+-[edfs]\s+(\S+)[\s\]]*\|\|(?!\s*mkdir[^&\n]*(?:\n|\Z)){_NO_WORK}"
+)
 _PREFIXES = words(
     "env exec time nohup nice export local if then else elif do while until ! { uv run"
 )
@@ -37,10 +48,21 @@ _GUARD = re.compile(r"(?i)exist|is_?file")
 _LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
 
 
-def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> set[str]:
+class Names:
+    def __init__(self) -> None:
+        #: Each path, with whether the program writes it: yes, no, or None if that is not known.
+        self.used: dict[str, bool | None] = {}
+        self.shared: set[str] = set()  # it appends to these, or first tests for them
+        self.wanted: set[str] = set()  # it makes these if they are missing
+        self.fetches = False  # it downloads or unpacks something
+
+
+def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> Names:
     reader = _Reader(cwd, dict(environ))
     reader.command(argv, 0)
-    return set([x for x in reader.names if x not in reader.shared][:_MOST_NAMES])
+    names = reader.names
+    names.used = dict([x for x in names.used.items() if x[0] not in names.shared][:_MOST_NAMES])
+    return names
 
 
 def runs_python(argv: list[str]) -> bool:
@@ -49,11 +71,22 @@ def runs_python(argv: list[str]) -> bool:
     return is_python and not _WITHOUT_HOOK.fullmatch("".join(argv[1:2]))
 
 
+def _writes(argv: list[str], at: int) -> bool | None:
+    program, option = os.path.basename(argv[0]), argv[at].rpartition("=")[0] or argv[at - 1]
+    if program in ("rm", "mv") or _OUTPUT_OPTION.fullmatch(option):
+        return program != "grep"
+    if program in ("cp", "rsync", "install"):
+        return at == len(argv) - 1
+    if program in ("sed", "perl"):
+        return any(x.startswith(("-i", "-pi", "--in-place")) for x in argv)
+    return False if program in _READERS else None
+
+
 class _Reader:
     def __init__(self, cwd: str, variables: dict[str, str]) -> None:
         self._cwd, self._variables = cwd, variables
-        self.names: dict[str, None] = {}
-        self.shared: set[str] = set()
+        self.names = Names()
+        self._is_captured = False  # what the command prints is put into another
 
     def command(self, argv: list[str], depth: int) -> None:
         while argv and (argv[0] in _PREFIXES or _ASSIGNMENT.fullmatch(argv[0])):
@@ -64,12 +97,14 @@ class _Reader:
         if program == "cd" and argv[1:] and "$" not in argv[1]:
             self._cwd = os.path.join(self._cwd, argv[1])
         if program in _TESTS or "-nc" in argv:
-            self.shared.update(map(self._path, argv))
-        if program in _HARMLESS or program in _TESTS or program == "cd":
+            self.names.shared.update(map(self._path, argv))
+        self.names.fetches |= program in _FETCHERS or "clone" in argv[1:2]
+        is_harmless = program in _HARMLESS and not (program == "ls" and self._is_captured)
+        if is_harmless or program in _TESTS or program == "cd":
             return
         if program == "tee":
             is_appending = "-a" in argv
-            self.shared.update(map(self._path, argv[1:] if is_appending else []))
+            self.names.shared.update(map(self._path, argv[1:] if is_appending else []))
             return
         for at, word in enumerate(argv):
             if runs_python(argv[at:]):  # perhaps behind `srun`, `timeout 5` or the like
@@ -88,7 +123,7 @@ class _Reader:
             if text and (at == 0 or re.search(r"\.(py|R|r|jl|m?js|pl|rb|lua|m)$", word)):
                 self._source(text)
             elif at and (not word.startswith("-") or "=" in word):
-                self._name(word.rpartition("=")[2])
+                self._name(word.rpartition("=")[2], _writes(argv, at))
 
     def _shell(self, text: str, arguments: list[str], depth: int) -> None:
         self._variables.update({str(at): word for at, word in enumerate(arguments)})
@@ -98,14 +133,19 @@ class _Reader:
                 for operator, word in command.redirections:
                     target = self._expanded(word.text, depth)
                     if operator == ">>":
-                        self.shared.add(self._path(target))
+                        self.names.shared.add(self._path(target))
                     elif operator == "<" or not (is_log or _LOG.fullmatch(target)):
-                        self._name(target)
+                        self._name(target, operator != "<")
                 self.command([self._expanded(x.text, depth) for x in command.words], depth + 1)
+            for found in _IF_MISSING.finditer(text):
+                if "$" not in (path := self._expanded(found[1] or found[2], depth)):
+                    self.names.wanted.add(self._path(path))
 
     def _expanded(self, word: str, depth: int) -> str:
         for inner in _SUBSTITUTION.findall(word):
+            outer, self._is_captured = self._is_captured, True
             self._shell("".join(inner), [], depth)
+            self._is_captured = outer
         with contextlib.suppress(ValueError):
             word = " ".join(shlex.split(word))
         return _VARIABLE.sub(self._value, word)
@@ -117,7 +157,7 @@ class _Reader:
     def _source(self, text: str) -> None:
         for line in re.split("[\n\0]", text):
             for name in _FILE_NAME.findall(line) if len(line) < 1000 else ():
-                self.shared.add(self._path(name)) if _GUARD.search(line) else self._name(name)
+                self.names.shared.add(self._path(name)) if _GUARD.search(line) else self._name(name)
 
     def _text(self, word: str) -> str:
         path = self._path(word)
@@ -127,11 +167,12 @@ class _Reader:
                     return file.read()
         return ""
 
-    def _name(self, word: str) -> None:
+    def _name(self, word: str, is_written: bool | None = None) -> None:
         """Of a pattern, the folder."""
         word = os.path.dirname(word.partition("*")[0]) if "*" in word else word
         if word and len(word) < 1000 and not re.search(r"[$`\n\0]|://", word):
-            self.names[self._path(word)] = None
+            known = self.names.used.get(path := self._path(word), False)
+            self.names.used[path] = known or (known if is_written is False else is_written)
 
     def _path(self, word: str) -> str:
         return os.path.normpath(os.path.join(self._cwd, os.path.expanduser(word)))

@@ -10,33 +10,43 @@ import io
 import json
 import math
 import pickle
+import re
+import struct
 from typing import Any
 
-_LINES = (".csv", ".tsv", ".jsonl", ".txt", ".md")
+from hpd.trial.files.paths import is_named_as_a_table
+
+_SHEETS = (".csv", ".tsv")
+_LINES = (".jsonl", ".txt", ".md", ".log", ".yaml", ".yml")
 _PICKLES = (".pkl", ".pickle")
+_INDEX = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # the columns that pandas numbers its rows in
 
 
 class NotATable(Exception):
     pass
 
 
-def merged(path: str, base: bytes, own: bytes, current: bytes, is_appended: bool) -> bytes | None:
+def merged(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) -> bytes | None:
     """What the path is to hold. The trial read `base` there, which was empty if there was no file,
     and wrote `own`. None if other trials have added rows since, in a format that hpd can't edit."""
+    if own == base:
+        raise NotATable
+    if path.endswith(_SHEETS):
+        return _merge_sheets(path, base, own, current, is_sure)
     if path.endswith(_LINES):
-        return _merge_lines(path, base, own, current, is_appended)
+        return _merge_lines(path, base, own, current, is_sure)
     try:
         read = json.loads if path.endswith(".json") else _unpickle
         old, new, now = (read(x) if x else None for x in (base, own, current))
     except Exception:  # either reader raises whatever it meets
-        if path.endswith(".json") or not base or len(own) <= len(base) * 0.9 or own == base:
-            raise NotATable from None
-        if path.endswith(_PICKLES) and b"pandas" not in own[:200]:
+        is_a_sheet = path.endswith((".xlsx", ".parquet", ".feather")) or b"pandas" in own[:200]
+        has_grown = base and len(own) > len(base) * (0.9 if is_a_sheet else 1)
+        if path.endswith(".json") or not has_grown or not (is_a_sheet or is_named_as_a_table(path)):
             raise NotATable from None
         return own if current == base else None
     if new == old or (old is None and not _is_first_row(new, now)):
         raise NotATable
-    whole = _merge(old, new, now)
+    whole = _merge(old, new, now, is_named_as_a_table(path))
     if current == base:
         return own
     if path.endswith(_PICKLES):
@@ -56,18 +66,20 @@ def _is_first_row(new: Any, now: Any) -> bool:
     return key not in now or _is_first_row(value, now[key])
 
 
-def _merge(old: Any, new: Any, now: Any) -> Any:
+def _merge(old: Any, new: Any, now: Any, may_have_totals: bool) -> Any:
     if old is not None and _is_equal(old, new):
         return now
     if isinstance(new, list) and isinstance(now, list) and isinstance(old or [], list):
         return now + _added(old or [], new)
-    if isinstance(new, dict) and isinstance(now, dict) and isinstance(old or {}, dict):
+    if isinstance(new, dict) and isinstance(now, dict) and isinstance(old := old or {}, dict):
+        grown = [x for x in new if isinstance(new[x], list) and new[x] != old.get(x)]
+        totals = new.keys() - grown if may_have_totals and grown else set()  # such as a date
         kinds = {float if type(x) is int else type(x) for x in new.values() if x is not None}
-        is_mixed = len(kinds) > 1 and (old or {}).keys() < new.keys()  # as settings are
-        if is_mixed or not (old or {}).keys() <= new.keys():
+        is_mixed = len(kinds) > 1 and old.keys() < new.keys() and not totals  # as settings are
+        if is_mixed or not old.keys() <= new.keys():
             raise NotATable
-        both = {x: _merge((old or {}).get(x), new[x], now[x]) for x in new if x in now}
-        return {**now, **new, **both}
+        shared = [x for x in new if x in now and x not in totals]
+        return {**now, **new, **{x: _merge(old.get(x), new[x], now[x], False) for x in shared}}
     if old is not None:
         raise NotATable
     return new
@@ -95,39 +107,80 @@ def _is_equal(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def _merge_lines(path: str, base: bytes, own: bytes, current: bytes, is_appended: bool) -> bytes:
-    old, new, now = (x.splitlines() for x in (base, own, current))
-    has_header = path.endswith((".csv", ".tsv"))
+def _merge_lines(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) -> bytes:
+    between = rb"\n(?![ \t])" if path.endswith((".yaml", ".yml")) else rb"\n"
+    old, new, now = (re.split(between, x.rstrip(b"\n")) if x else [] for x in (base, own, current))
     if not old:
-        old = new[:1] if (has_header or is_appended) and new[:1] == now[:1] else []
-        is_one_row = len(new) == len(old) + 1 and (path.endswith(".jsonl") or bool(old))
-        if not (is_one_row or is_appended):
+        old = new[:1] if len(new) > 1 and new[:1] == now[:1] else []  # a heading
+        is_one_row = len(new) == 1 and path.endswith((".jsonl", ".yaml", ".yml"))
+        if not (is_sure or is_one_row):
             raise NotATable
-    cells = {line: _cells(line, path) if has_header else line for line in (*old, *new)}
-    rows = _added([cells[x] for x in old], [cells[x] for x in new])
-    if not rows:
+    if not (rows := _added(old, new)):
+        raise NotATable
+    return own if current == base else b"".join(line + b"\n" for line in now + rows)
+
+
+def _merge_sheets(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) -> bytes:
+    dialect = "excel-tab" if path.endswith(".tsv") else "excel"
+    try:
+        (had, old), (has, new), (names, now) = (_sheet(x, dialect) for x in (base, own, current))
+    except csv.Error:
+        raise NotATable from None
+    keys = [x for x in had if not _INDEX.fullmatch(x)]
+    if not base and has != names and is_sure and not set(has) & set(names):
+        return current + own  # lines that were appended, with no heading
+    if not set(keys) <= set(has) or not (base or is_sure or len(new) == 1):
+        raise NotATable
+    cells = [[[_number(row.get(x) or "") for x in keys] for row in rows] for rows in (old, new)]
+    extra = set(map(id, _added(*cells)))
+    rows = [row for row, key in zip(new, cells[1]) if id(key) in extra]
+    columns = [x for x in has if x not in had and not _INDEX.fullmatch(x)]
+    if not rows and not (columns and len(now) == len(new) and _is_for_one_trial(columns, names)):
         raise NotATable
     if current == base:
         return own
-    lines = [next(line for line in new if cells[line] is row) for row in rows]
-    ending = b"\r\n" if b"\r\n" in own else b"\n"
-    return b"".join(line + ending for line in now + lines)
+    for row, mine in zip(now, new) if not rows else ():
+        row.update({x: mine[x] for x in columns})
+    text, added = io.StringIO(), [x for x in has if x not in names and not _INDEX.fullmatch(x)]
+    ending = "\r\n" if b"\r\n" in own else "\n"
+    writer = csv.DictWriter(text, names + added, "", "ignore", dialect, lineterminator=ending)
+    is_appended = not added and rows and current.endswith(b"\n")
+    writer.writerows(rows if is_appended else [{x: x for x in writer.fieldnames}, *now, *rows])
+    return current * bool(is_appended) + text.getvalue().encode("latin-1")
 
 
-def _cells(line: bytes, path: str) -> list[Any]:
-    def read(cell: str) -> Any:
-        try:
-            return float(cell)
-        except ValueError:
-            return cell
+def _is_for_one_trial(columns: list[str], present: list[str]) -> bool:
+    """A column that every trial would add to its data is a feature, and not a result."""
+    return all(re.search(r"\d", x) for x in columns) and set(columns).isdisjoint(present)
 
-    text = line.decode("latin-1")
-    return [read(x) for x in next(csv.reader([text], "excel-tab" if path[-3] == "t" else "excel"))]
+
+def _sheet(data: bytes, dialect: str) -> tuple[list[str], list[dict[str, str]]]:
+    reader = csv.DictReader(io.StringIO(data.decode("latin-1"), newline=""), dialect=dialect)
+    return list(reader.fieldnames or []), list(reader)
+
+
+def _number(cell: str) -> float | str:
+    try:
+        return float(cell)
+    except ValueError:
+        return cell
 
 
 def _unpickle(data: bytes) -> Any:
+    """Nothing is imported. NumPy's numbers become Python's."""
+
+    class Kind:
+        def __init__(self, code: str, *_: object) -> None:
+            self.format = {"f8": "d", "f4": "f", "i8": "q", "i4": "i"}[code]
+
+        def __setstate__(self, state: object) -> None:
+            pass
+
     class Plain(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            raise pickle.UnpicklingError("only plain values are read")
+            known = {"dtype": Kind, "scalar": lambda kind, raw: struct.unpack(kind.format, raw)[0]}
+            if not module.startswith("numpy") or name not in known:
+                raise pickle.UnpicklingError("only plain values are read")
+            return known[name]
 
     return Plain(io.BytesIO(data)).load()

@@ -12,7 +12,7 @@ import stat
 import time
 
 from hpd.trial.files import locks, paths
-from hpd.trial.files.ledger import Entry, Ledger, stamp
+from hpd.trial.files.ledger import NOBODY, Entry, Ledger, stamp
 from hpd.trial.frozen import inputs
 
 TYPE_CHECKING = False
@@ -45,10 +45,12 @@ class View:
         #: Other trials' paths that it has been shown, and so must go on seeing.
         self.seen: set[str] = set()
         self.asked: set[str] = set()  # it has looked for these in vain
-        #: The tables and models that it has read, with a table's content if a trial had written it.
+        #: The possible tables that it has read, with their content if a trial had written them.
         self.read: dict[str, bytes | None] = {}
         #: How often it has asked for each hidden path since it last wrote anything.
         self.polls: dict[str, int] = {}
+        self.last_asked: list[str] = []
+        self._links: set[str] = ledger.member(trial).links if ledger else set()
         self._lenders: set[int] = set()
         self._questions, self._asked_at = 0, 0.0
 
@@ -84,6 +86,9 @@ class View:
 
     def _learn(self, folder: str) -> tuple[str | None, str | None, bool]:
         ledger, (parent, _, last) = self.ledger, folder.rpartition("/")
+        if self._links and last and (target := self._own_link(parent, last)):
+            self._folders[folder] = self._learn(os.path.join(parent, target).rstrip("/"))
+            return self._folders[folder]
         if last[:1] in ("", ".") or last in self.places.borders or link_at(folder):
             real = paths.real_folder(folder)
             plain = None if self.places.is_hpds(real) else os.path.normpath(f"{folder}/x")[:-1]
@@ -97,36 +102,53 @@ class View:
             above = [(name, entry)] if name and entry else []
         for at, each in above:
             is_moved = ledger and at in ledger.member(self.trial).moved
-            is_covered = bool(is_covered or is_moved or each.is_bulk or self.trial in each.private)
+            is_special = is_moved or each.is_bulk or each.preparer is not None
+            is_covered = bool(is_covered or is_special or self.trial in each.private)
         if len(self._folders) > _MOST_FOLDERS:
             self._folders = {}
         found = self._folders[folder] = plain, None if name is None else f"{name}/", is_covered
         return found
+
+    def _own_link(self, parent: str, name: str) -> str | None:
+        """Where the trial's own version of a link leads."""
+        known = (self._folders.get(parent) or self._learn(parent))[1]
+        place = self.own_place(known + name) if known and known + name in self._links else None
+        return link_at(place) if place else None
+
+    def spelt(self, given: Any, path: str | None, found: str | None) -> Any:
+        """What to give the system. The script's own spelling may go through another's link."""
+        is_as_given = path is None or (found in (None, path) and not self._links)
+        return given if is_as_given else spelt_as(given, found or str(path))
 
     def for_reading(self, given: Any) -> Any:
         """What to open in its place."""
         plain, path, is_known = self.resolve(given)
         if path is not None:
             if is_known and (found := self._open_known(path)):
-                return given if found == path else spelt_as(given, found)
-            if path.endswith(paths.REMEMBERED):
+                return self.spelt(given, path, found)
+            if path.endswith(paths.TABLES):
                 self.read[path] = None
-        if plain is None or (locks.held and locks.guards(plain)):  # which is state, and not data
+        if plain is None:
+            if isinstance(given, (str, bytes, os.PathLike)) and "\0" not in os.fsdecode(given):
+                inputs.borrowing(os.fsdecode(given))
+            return given
+        if locks.held and locks.guards(plain):  # which is state, and not data
             return given
         found = inputs.reading(plain)
-        return given if found == plain else spelt_as(given, found)
+        return given if found == plain and not self._links else spelt_as(given, found)
 
     def for_looking(self, given: Any, follows: bool = True) -> Any:
         """What to `stat` in its place."""
         _, path, is_known = self.resolve(given)
         found = self.find(path, follows) if path and is_known else None
-        return given if found in (None, path) else spelt_as(given, str(found))
+        return self.spelt(given, path, found)
 
     def after_a_miss(self, given: Any, is_opening: bool) -> Any:
         """What to try instead of a path that was not found, or None."""
         plain, path, _ = self.resolve(given)
         if path is not None:
             self.asked.add(path)
+            self.last_asked = [*self.last_asked[-4:], path]
             folder = path.rpartition("/")[0]
             if is_opening and self._wait_for_lenders(folder, lambda: exists(path)):
                 return self.for_reading(given)
@@ -158,6 +180,7 @@ class View:
 
     def find(self, path: str, follows: bool = True, hops: int = 0) -> str | None:
         """Where the path leads for this trial. None if no trial has a part in it."""
+        self._wait_for_preparation(path)
         assert self.ledger
         found, entry = self.own_place(path), self.entry_for(path)
         if found is None and entry is None:
@@ -170,6 +193,13 @@ class View:
             return (self.find(target, True, hops + 1) or target) if target else found
         return found
 
+    def _wait_for_preparation(self, path: str) -> None:
+        ledger = self.ledger
+        assert ledger
+        above = [at for at, x in ledger.above(path) if x.preparer not in (None, self.trial)]
+        if above and not self._is_guest:
+            self._wait(lambda: any(is_being_prepared(ledger, at) for at in above))
+
     def _open_known(self, path: str) -> str | None:
         ledger, found = self.ledger, self.find(path)
         assert ledger
@@ -177,6 +207,8 @@ class View:
             return found
         entry = self.entry_for(path) if found == path else None
         maker, me = entry.maker if entry else None, ledger.member(self.trial)
+        for at in [x for x in me.preparing if f"{path}/".startswith(f"{x}/") and exists(path)]:
+            ledger.add("preparing", self.trial, at, "done")
         if maker == self.trial or (found and not entry):
             if me.is_writing:
                 ledger.add("reading", self.trial)
@@ -184,6 +216,7 @@ class View:
         if paths.may_be_a_table(path) and path in ledger.entries:
             self.read[path] = read_table(path)
         is_new = entry and maker is not None and not (entry.is_shared or entry.is_folder)
+        is_new = is_new and entry and not _has_been_replaced(path, entry)
         is_noted = path in me.borrowed or len(me.borrowed) >= _MOST_BORROWED
         if is_new and not (is_noted or locks.guards(path) or self.is_training()):
             ledger.add("borrowed", self.trial, path, maker)
@@ -197,9 +230,14 @@ class View:
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
-        if (entry.is_shared and not entry.is_folder) or _has_been_replaced(path, entry):
+        if entry.is_shared and not entry.is_folder:
+            # Having found it missing, the trial has gone on as its first writer would.
+            return path not in self.asked or entry.maker == NOBODY or self._is_awaited(path)
+        if _has_been_replaced(path, entry):
             return True
         self._wait(lambda: not _is_output(entry) and self._is_being_made(path, entry))
+        if entry.is_spoilt or entry.maker is None:
+            return False
         if _is_output(entry):
             shows = paths.may_be_a_table(path) and self.is_training()
             until = time.monotonic() + _QUIET
@@ -234,7 +272,7 @@ class View:
 
     def _is_being_made(self, path: str, entry: Entry) -> bool:
         assert self.ledger
-        if not self._is_setting_up(entry) or path.endswith(".log"):
+        if not self._is_setting_up(entry) or entry.is_spoilt or path.endswith(".log"):
             return False
         assert entry.maker is not None
         touched = entry.touched if entry.is_folder else self.ledger.member(entry.maker).touched
@@ -297,8 +335,15 @@ class View:
         elif not plain and not isinstance(given, int) and "/step-" in (at := os.fsdecode(given)):
             return {name: at for name in posix.listdir(at) if name != paths.RANDOM_STATE}
         ledger = self.ledger
-        if path is None or ledger is None or not (is_known or path in ledger.children):
+        if path in self._links:
+            path = str(self.resolve(os.path.join(os.fsdecode(given), "x"))[1]).rpartition("/")[0]
+        if (
+            path is None
+            or ledger is None
+            or not (is_known or self._links or path in ledger.children)
+        ):
             return None
+        self._wait_for_preparation(path)
         self._wait_for_lenders(path, lambda: False)
         me = ledger.member(self.trial)
         if me.is_writing and not self._is_guest:
@@ -313,16 +358,20 @@ class View:
                 for name in posix.listdir(folder):
                     if folder != path or not (path in me.moved and name.startswith("checkpoint-")):
                         names[name] = folder
-            others = {}
+            others, is_a_writer = {}, False
             for name in ledger.children.get(path, ()):
                 entry = ledger.entries.get(f"{path}/{name}")
+                is_a_writer |= f"{path}/{name}" in me.paths and paths.is_model(name)
                 if place := self.own_place(f"{path}/{name}"):
                     names.pop(name, None)
                     names.update({name: place.rpartition("/")[0]} if exists(place) else {})
                 elif entry and entry.maker not in (None, self.trial) and names.get(name) == path:
                     others[name] = entry
         for name, entry in others.items():
-            if not self._lists(f"{path}/{name}", entry) or entry.maker is None:
+            # Beside its own models, those of others would pass for its latest or its best.
+            is_a_rival = is_a_writer and paths.is_model(name) and not entry.is_folder
+            is_a_rival = is_a_rival and not self._sees_anyway(f"{path}/{name}")
+            if is_a_rival or not self._lists(f"{path}/{name}", entry) or entry.maker is None:
                 del names[name]
         return names
 
@@ -338,6 +387,13 @@ class View:
 
 def _is_output(entry: Entry) -> bool:
     return entry.is_output or entry.has_outputs if entry.differs or not entry.is_cache else False
+
+
+def is_being_prepared(ledger: Ledger, path: str) -> bool:
+    """Whether a program that is not Python is still making it."""
+    preparer = ledger.entries[path].preparer
+    member = ledger.member(NOBODY if preparer is None else preparer)
+    return path in member.preparing and not member.is_training and exists(f"/proc/{member.pid}")
 
 
 def _is_a_mark(path: str) -> bool:

@@ -15,9 +15,9 @@ import posix
 import sys
 
 from hpd.trial.files import changes, locks, paths
-from hpd.trial.files.changes import Changes, in_place_of, tracked
+from hpd.trial.files.changes import Changes, tracked
 from hpd.trial.files.ledger import Ledger, open_for
-from hpd.trial.files.view import View, spelt_as
+from hpd.trial.files.view import View, link_at, spelt_as, tell_shim
 from hpd.trial.frozen import inputs
 
 TYPE_CHECKING = False
@@ -152,15 +152,28 @@ def for_reading(given: Any) -> Any:
     return seen.for_reading(given) if (seen := current()) else given
 
 
+def _for_writing(given: Any, decide: Callable[[Changes, str], str]) -> Any:
+    seen = current()
+    path = tracked(seen, given) if seen else None
+    if seen is None or writer is None or path is None:
+        return given
+    found = decide(writer, path)
+    if writer.is_named:
+        writer.is_named = False
+        tell_shim("look", waits=True)
+    return seen.spelt(given, path, found)
+
+
 def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
-    path = tracked(seen, given) if (seen := current()) else None
-    found = writer.for_replacing(path, is_exclusive) if writer and path else None
-    return in_place_of(given, path, found)
+    return _for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
 
 
 def for_updating(given: Any) -> Any:
-    path = tracked(seen, given) if (seen := current()) else None
-    return in_place_of(given, path, writer.for_updating(path) if writer and path else None)
+    return _for_writing(given, Changes.for_updating)
+
+
+def for_filling(given: Any) -> Any:
+    return _for_writing(given, Changes.for_filling)
 
 
 def for_mode(given: Any, mode: object) -> Any:
@@ -168,7 +181,9 @@ def for_mode(given: Any, mode: object) -> Any:
     text = str(mode)
     if "w" in text or "x" in text:
         return for_replacing(given, is_exclusive="x" in text or "-" in text)
-    return for_updating(given) if "a" in text or "+" in text else for_reading(given)
+    if "a" in text or "+" in text:
+        return _for_writing(given, lambda by, path: by.for_adding(path, "a" in text))
+    return for_reading(given)
 
 
 def _shared_path(place: str) -> str | None:
@@ -215,6 +230,8 @@ def _open_descriptor(path: Any, flags: int, *rest: Any, **named: Any) -> int:
             found = for_replacing(path, is_exclusive=True)
         elif flags & os.O_TRUNC:
             found = for_replacing(path)
+        elif flags & (os.O_CREAT | os.O_ACCMODE | os.O_APPEND) == os.O_CREAT | os.O_WRONLY:
+            found = _for_writing(path, Changes.for_touching)
         else:
             found = for_updating(path) if flags & os.O_ACCMODE else seen.for_reading(path)
         return posix.open(found, flags, *rest, **named)
@@ -232,6 +249,8 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
             if seen is None or named.get("dir_fd") is not None:
                 return original(path, *rest, **named)
             found = seen.for_looking(path, named.get("follow_symlinks", follows))
+            if original is posix.readlink and (plain := seen.resolve(path)[0]) and link_at(plain):
+                inputs.following(plain)
             try:
                 return original(found, *rest, **named)
             except FileNotFoundError:
@@ -327,13 +346,17 @@ def _renaming(original: Callable[..., None]) -> Callable[..., None]:
 
 def _linking(original: Callable[..., None]) -> Callable[..., None]:
     def link(src: Any, dst: Any, *rest: Any, **named: Any) -> None:
-        seen, path = current(), changing(dst, named)
-        if seen is None or writer is None:
+        seen = current()
+        if seen is None or writer is None or any(x.endswith("dir_fd") for x in named):
             return original(src, dst, *rest, **named)
         seen.forget_folders()
-        source = seen.for_looking(src) if original is posix.link else src
-        found = in_place_of(dst, path, path and writer.for_replacing(path, is_exclusive=True))
-        return original(source, found, *rest, **named)
+        path, found = seen.resolve(dst)[1], for_replacing(dst, is_exclusive=True)
+        # A link that the view will never follow, as in W&B's folder, must lead to the trial's own.
+        is_direct = original is posix.link or (path is None and os.path.isabs(src))
+        original(seen.for_looking(src) if is_direct else src, found, *rest, **named)
+        if path and seen.ledger and not is_direct and seen.own_place(path):
+            seen.ledger.add("link", seen.trial, path)
+        return None
 
     return link
 
@@ -363,7 +386,7 @@ class _Scan:
         assert view
         real, left = view.resolve(folder or ".")[1], dict(names)
         entries: list[Any] = []
-        if real in names.values():
+        if real in names.values() and view.spelt(folder, real, None) is folder:
             found = posix.scandir(folder)
             entries = [x for x in found if names.get(os.fsdecode(x.name)) == real]
             left = {name: at for name, at in names.items() if at != real}
@@ -415,14 +438,14 @@ class _Found:
         return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
 
 
-def move_folder(given: str) -> str:
+def move_folder(given: str, is_made: bool = True) -> str:
     """Gives a library's output folder a place in the trial's own. Reads by its old name follow."""
     asked, own = os.path.expanduser(given), os.environ["HPD_TRIAL_DIR"]
     if f"{os.path.realpath(asked)}/".startswith(f"{os.path.realpath(own)}/"):
         return given
     # All the parts are kept, so that two such folders stay apart.
     place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
-    changes.make_way(f"{own}/{place}/x")
+    changes.make_way(f"{own}/{place}" + "/x" * is_made)
     if view and writer and (path := view.resolve(asked)[1]):
         writer.move_folder(path, place)
     return f"{own}/{place}".rstrip("/")

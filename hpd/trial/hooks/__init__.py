@@ -56,6 +56,7 @@ _HOOKS = {
     "wandb.sdk": ["wandb.watch_runs"],
     "wandb.wandb_agent": ["wandb.replace_agent"],
     "sentencepiece": ["c_files.watch_sentencepiece"],
+    "tokenizers.implementations.base_tokenizer": ["c_files.watch_tokenizers"],
     "shutil": ["trees.watch"],
     "subprocess": ["spawning.watch_subprocess"],
 }

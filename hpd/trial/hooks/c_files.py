@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
 import re
+import shutil
+import tempfile
 from types import ModuleType
 from typing import Any
 
@@ -37,7 +40,14 @@ def _following(original: Any, at: int, keyword: str, mode: str) -> Any:
         if not isinstance(given, (str, os.PathLike)) or re.match(r":|\w+://|file:", str(given)):
             return original(*arguments, **named)
         after = [*arguments[at + 1 : at + 2], "r"]
-        found = wrappers.for_mode(given, mode or named.get("mode") or after[0] or "r")
+        if mode == "folder":
+            found = wrappers.for_filling(given)
+        elif original.__name__.startswith(("read_", "scan_")) and "*" in str(given):
+            found = [
+                *map(wrappers.for_reading, sorted(glob.glob(str(given), recursive=True)))
+            ] or given
+        else:
+            found = wrappers.for_mode(given, mode or named.get("mode") or after[0] or "r")
         if len(arguments) > at:
             return original(*arguments[:at], found, *arguments[at + 1 :], **named)
         return original(*arguments, **{**named, keyword: found})
@@ -55,6 +65,18 @@ def _as_a_class(original: type, call: Any) -> type:
     found: type = type("Following", (type,), members)(original.__name__, (), {})
     found.__doc__, found.__module__ = original.__doc__, original.__module__
     return found
+
+
+def watch_tokenizers(module: ModuleType) -> None:
+    """A tokenizer's model chooses its files' names, so it saves elsewhere, and they are copied."""
+    save = module.BaseTokenizer.save_model
+
+    @functools.wraps(save)
+    def save_model(self: Any, directory: str, prefix: str | None = None) -> list[str]:
+        with tempfile.TemporaryDirectory() as scratch:
+            return [shutil.copy(file, directory) for file in save(self, scratch, prefix)]
+
+    module.BaseTokenizer.save_model = save_model
 
 
 def watch_sentencepiece(module: ModuleType) -> None:

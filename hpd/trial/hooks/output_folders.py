@@ -37,7 +37,11 @@ def watch_lightning(module: ModuleType) -> None:
     @functools.wraps(make)
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         asked = os.fspath(options.get("default_root_dir") or ".")
-        if wrappers.writer and "://" not in asked:
+        if wrappers.writer and os.path.abspath(asked) == os.getcwd():
+            for name in ("lightning_logs", "checkpoints"):  # and not all of the project
+                wrappers.move_folder(name, is_made=False)
+            options["default_root_dir"] = os.environ["HPD_TRIAL_DIR"]
+        elif wrappers.writer and "://" not in asked:
             options["default_root_dir"] = wrappers.move_folder(asked)
         make(self, *arguments, **options)
 

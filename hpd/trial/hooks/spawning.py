@@ -40,7 +40,7 @@ def for_a_shell(command: str, cwd: Any = None) -> str:
 
     # Only bare words, since a quotation may be any text.
     command = re.sub(r"""'[^']*'|"[^"]*"|[^\s'"=<>|;&()]+""", follow, command)
-    tell_shim("program", argv=["sh", "-c", command], cwd=folder, waits=True)
+    _announce(["sh", "-c", command], folder)
     return command
 
 
@@ -52,8 +52,16 @@ def _for_a_program(words: list[Any], cwd: Any) -> list[Any]:
         option, equals, value = text.rpartition("=")
         if place := _own_version(value, folder):
             words[at] = texts[at] = option + equals + place
-    tell_shim("program", argv=texts, cwd=folder, waits=True)
+    _announce(texts, folder)
     return words
+
+
+def _announce(argv: list[str], folder: str) -> None:
+    """With what the script has just found missing, which the program may be about to make."""
+    view = wrappers.view
+    assert view
+    missing = [x for x in view.last_asked if view.entry_for(x) is None]
+    tell_shim("program", argv=argv, cwd=folder, missing=missing, waits=True)
 
 
 def _own_version(word: str, folder: str) -> str | None:

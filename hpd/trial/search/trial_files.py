@@ -7,13 +7,13 @@ import os
 from typing import Any
 
 from hpd.trial import search
-from hpd.trial.files import settling, wrappers
-from hpd.trial.files.ledger import Ledger
+from hpd.trial.files import placing, wrappers
+from hpd.trial.files.ledger import Ledger, open_for
 
 
 class TrialFiles:
     def __init__(self, objectives: list[dict[str, str]]) -> None:
-        self._ledger = Ledger(os.path.dirname(search.folder))
+        self._study = os.path.dirname(search.folder)
         self._sign = -1 if objectives and objectives[0]["goal"] == "maximize" else 1
         self._costs: dict[int, float] = {}
 
@@ -22,17 +22,19 @@ class TrialFiles:
         first = values[0] if isinstance(values, list) and values else values
         if isinstance(first, float) and not math.isnan(first):
             self._costs[trial] = self._sign * first
-        self._ledger.read()
-        return wrappers.reading_as(self._ledger, trial)
+        return wrappers.reading_as(self._ledger(), trial)
 
     def close(self) -> None:
         """Where several trials wrote one path, the script finds the best one's file."""
-        self._ledger.read()
-        trials = [x for x, member in self._ledger.members.items() if member.paths]
+        if not os.path.exists(f"{self._study}/files.ledger"):
+            return
+        ledger = self._ledger()
+        trials = [x for x, member in ledger.members.items() if member.paths and ledger.is_own(x)]
         trials.sort(key=lambda x: (self._costs.get(x, math.inf), x), reverse=True)
-        try:
+        if trials:
             with wrappers.bypassed():
-                if trials:
-                    settling.give_to_script(self._ledger, trials)
-        finally:
-            os.close(self._ledger.fd)
+                placing.give_to_script(ledger, trials)
+
+    def _ledger(self) -> Ledger:
+        (ledger := open_for(self._study)).read()
+        return ledger

@@ -79,7 +79,7 @@ class Shim:
         group = Group(order["group"]) if order["group"] else None
         pipes = [group.output, group.others] if group else list(os.pipe())
         limits = self._other_limits(order["limits"])
-        files = sharing.Sharing(order, journal)
+        files = sharing.begin(order, journal)
         gc.freeze()
         ranks: list[int] = []
         while len(ranks) < order["ranks"] and (pid := os.fork()):
@@ -93,7 +93,7 @@ class Shim:
             return Supervisor(order, listener, self._signals, *parts, ranks, pipes, group)
 
         process.die_with_parent()
-        if os.getppid() != self._pid or files.void:
+        if os.getppid() != self._pid:
             os._exit(1)
         os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
         if self._on_child != signal.SIG_DFL:
@@ -112,6 +112,7 @@ class Shim:
             os.close(fd)
         for fd in pipes:
             os.close(fd)
+        files.wait_to_start()
         _take_on_submitters_settings(order, limits)
         return None
 

@@ -99,7 +99,7 @@ class Supervisor:
         is_cut_short = self._stopped_for or self._steering.is_leaving
         self._journal.receipts.on_exit(not (is_cut_short or any(self._statuses.values())))
         self._check_receipts()
-        self._files.finish(not (is_cut_short or any(self._statuses.values())))
+        shared = self._files.finish(not (is_cut_short or any(self._statuses.values())))
         self._journal.flush(everything=True)
         self._wait_for_own_signal()
         try:
@@ -107,7 +107,7 @@ class Supervisor:
         except OSError as error:
             self._statuses[0] = os.EX_IOERR
             self._exceptions[0] = f"its files could not be synced: {error}", self._clock.now()
-        self._record_exit()
+        self._record_exit(shared)
         # On a full disk the result waits here, unless the attempt is no longer wanted.
         self._forget(self._signals.fd)
         while not self._journal.flush() and not self._was_told_to_stop:
@@ -157,7 +157,7 @@ class Supervisor:
             ):
                 durable.sync_tree(folder)
 
-    def _record_exit(self) -> None:
+    def _record_exit(self, shared: dict[str, Any]) -> None:
         failed = [pid for pid, status in self._statuses.items() if status]
         if not self._ram:  # it was too short to be looked at
             self._journal.add("usage", ram=self._largest_child)
@@ -180,7 +180,7 @@ class Supervisor:
             is_duplicated=len(self._ranks) > 1 and not self._grouped and not failed,
             unheard=self._output.unheard(),
             files=saving.size_of_files(self._order["folder"]),
-            **self._files.outcome,
+            **shared,
         )
 
     @property
@@ -236,7 +236,7 @@ class Supervisor:
         if self._is_ending:
             return
         self._journal.reserve_room()
-        self._files.look()
+        self._clock.set_back(self._files.look())
         if self._files.void:
             self.stop("request")
         pids = family.descendants()
@@ -288,6 +288,7 @@ class Supervisor:
     def stop(self, cause: str) -> None:
         if not self._is_ending:
             self._stopped_for = cause
+            self._files.before_stopping()
             self._end_family()
 
     def _time_out(self) -> None:
@@ -413,8 +414,11 @@ class Supervisor:
             answer(peer, self._journal.has_trained)
         elif kind == "waited":  # for another trial to finish writing a file
             self._clock.set_back(float(message["seconds"]))
-        elif kind == "program":
-            self._files.on_program(list(map(str, message["argv"])), str(message["cwd"]))
+        elif kind in ("program", "look"):
+            if kind == "program":
+                argv, missing = ([*map(str, message[x])] for x in ("argv", "missing"))
+                self._files.on_program(argv, str(message["cwd"]), missing)
+            self._files.look()
             self.stop("request") if self._files.void else answer(peer, False)
         elif kind == "grouped":
             self._grouped = True

@@ -1,0 +1,104 @@
+"""Puts the best trial's files at their paths, after a script's search and at a study's end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from hpd.trial.files.changes import keep_earlier
+from hpd.trial.files.disk import copy, files_in, is_same, remove
+from hpd.trial.files.ledger import NOBODY, Ledger, stamp
+from hpd.trial.files.settling import alone, end_attempt, hand_over, restore, restore_removed
+
+
+def give_to_script(ledger: Ledger, trials: list[int]) -> None:
+    """After its search, a script finds what its objective wrote. The last of `trials` prevails."""
+    with alone(ledger):
+        versions = {
+            path + rest: ledger.place(trial, path) + rest
+            for trial in trials
+            for path in sorted(ledger.member(trial).results | _handed(ledger, trial))
+            for rest in files_in(ledger.place(trial, path))
+        }
+        for path, own in versions.items():
+            entry = ledger.entries.get(path)
+            if not (entry and entry.is_table) and not is_same(own, path):
+                if os.path.lexists(path) and (entry is None or entry.maker is None):
+                    keep_earlier(ledger, path)
+                _put(ledger, own, path)
+        ledger.add("released", NOBODY)
+
+
+def _handed(ledger: Ledger, trial: int) -> set[str]:
+    """Those of which it was the first writer, and that other trials' objectives wrote too."""
+    results = {x for member in ledger.members.values() for x in member.results}
+    return {x for x in ledger.member(trial).paths & results if trial in ledger.entries[x].private}
+
+
+def end_study(study: str, winner: int | None) -> None:
+    """Each path then holds the user's earlier file, or else the winner's."""
+    ledger = Ledger(study)
+    try:
+        with alone(ledger):
+            for trial in [x for x in ledger.members if ledger.is_own(x) and ledger.is_live(x)]:
+                end_attempt(ledger, trial)  # its shim was killed
+            for root in ledger.turns:
+                restore_removed(ledger, root)
+            _sort_out_copies(ledger)
+            for own, path in list(_versions(ledger, winner)) if winner is not None else []:
+                if _is_free(ledger, path) and not is_same(own, path):
+                    _put(ledger, own, path)
+            ledger.add("closed", NOBODY)
+    finally:
+        os.close(ledger.fd)
+
+
+def _sort_out_copies(ledger: Ledger) -> None:
+    """Those of the user's files. One that is not put back stays only if it is the last there is."""
+    named = [x for x, entry in ledger.entries.items() if entry.namers or entry.private]
+    for path in {x + rest for x in named for rest in files_in(ledger.earlier(x))}:
+        entry, earlier = ledger.entries.get(path), ledger.earlier(path)
+        if entry and not entry.is_table and len(entry.private) > 1 and entry.stamp == stamp(path):
+            restore(ledger, path)
+        if is_same(earlier, path) or (entry and entry.is_table):
+            remove(earlier)
+
+
+def _is_free(ledger: Ledger, path: str) -> bool:
+    """Whether it holds nothing, or what a trial left there and nobody has changed since."""
+    entry = ledger.entries.get(path)
+    if entry is None or entry.maker is None or (entry.is_shared and not entry.differs):
+        return not os.path.lexists(path)
+    return not entry.is_table and stamp(path) in ("", entry.stamp)
+
+
+def _versions(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
+    """Its files with their paths, but for any that would be mixed into a folder of the user's."""
+    member = ledger.member(trial)
+    places = {x: ledger.place(trial, x) for x in member.paths if trial in ledger.entries[x].private}
+    outputs = {x: f"{ledger.folder_of(trial)}/{at}" for x, at in member.moved.items() if at}
+    for path, own in [*places.items(), *outputs.items()]:
+        if os.path.isdir(own) and not all(_is_ours(ledger, path + x) for x in files_in(path)):
+            continue
+        for rest in files_in(own):
+            if path not in outputs or (_has_weights(own) and not rest.startswith("/checkpoint-")):
+                yield own + rest, path + rest
+
+
+def _is_ours(ledger: Ledger, path: str) -> bool:
+    above = ledger.above(path)
+    return any(
+        x.is_bulk or (at == path and (x.maker is not None or x.is_shared)) for at, x in above
+    )
+
+
+def _has_weights(folder: str) -> bool:
+    """Whether a Trainer has saved its final model there."""
+    return any(x.endswith((".safetensors", "model.bin")) for x in os.listdir(folder))
+
+
+def _put(ledger: Ledger, own: str, path: str) -> None:
+    hand_over(ledger, path)
+    copy(own, path)
+    ledger.add("left", NOBODY, path, stamp(path))
+    ledger.add("differs", NOBODY, path)
