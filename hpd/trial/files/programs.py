@@ -35,6 +35,7 @@ _IF_MISSING = re.compile(
     rf"\bif\s+(?:\[+|test)\s+!\s+-[edfs]\s+([^\s;]+)[\s\];]*then{_NO_WORK}"
     rf"|(?:\[+|test)\s+-[edfs]\s+(\S+)[\s\]]*\|\|(?!\s*mkdir[^&\n]*(?:\n|\Z)){_NO_WORK}"
 )
+_SCRIPT = re.compile(r"[\w.-]+\.py\b|(?<=-m )[\w.]+")
 _PREFIXES = words(
     "env exec time nohup nice export local if then else elif do while until ! { uv run"
 )
@@ -53,7 +54,8 @@ class Names:
         #: Each path, with whether the program writes it: yes, no, or None if that is not known.
         self.used: dict[str, bool | None] = {}
         self.shared: set[str] = set()  # it appends to these, or first tests for them
-        self.wanted: set[str] = set()  # it makes these if they are missing
+        #: What it makes if that is missing, each with the Python scripts that it runs afterwards.
+        self.wanted: dict[str, set[str]] = {}
         self.fetches = False  # it downloads or unpacks something
 
 
@@ -71,6 +73,18 @@ def runs_python(argv: list[str]) -> bool:
     return is_python and not _WITHOUT_HOOK.fullmatch("".join(argv[1:2]))
 
 
+def _end_of_block(text: str, start: int, closer: str) -> int:
+    """Of what follows `then` or `||`."""
+    if closer == "}" and not text[start:].lstrip().startswith(("{", "(")):
+        return start + len(re.split(r"(?<![\\&|])\n|;", text[start:])[0])
+    depth = int(closer == "fi")
+    for found in re.finditer(r"\b(?:(if)|fi)\b" if depth else r"([{(])|[})]", text[start:]):
+        depth += 1 if found[1] else -1
+        if not depth:
+            return start + found.end()
+    return len(text)
+
+
 def _writes(argv: list[str], at: int) -> bool | None:
     program, option = os.path.basename(argv[0]), argv[at].rpartition("=")[0] or argv[at - 1]
     if program in ("rm", "mv") or _OUTPUT_OPTION.fullmatch(option):
@@ -79,7 +93,7 @@ def _writes(argv: list[str], at: int) -> bool | None:
         return at == len(argv) - 1
     if program in ("sed", "perl"):
         return any(x.startswith(("-i", "-pi", "--in-place")) for x in argv)
-    return False if program in _READERS else None
+    return False if program in _READERS and "-f" not in argv[at - 1] else None
 
 
 class _Reader:
@@ -139,7 +153,9 @@ class _Reader:
                 self.command([self._expanded(x.text, depth) for x in command.words], depth + 1)
             for found in _IF_MISSING.finditer(text):
                 if "$" not in (path := self._expanded(found[1] or found[2], depth)):
-                    self.names.wanted.add(self._path(path))
+                    end = _end_of_block(text, found.end(), "fi" if found[1] else "}")
+                    after, before = (set(_SCRIPT.findall(x)) for x in (text[end:], text[:end]))
+                    self.names.wanted[self._path(path)] = after - before
 
     def _expanded(self, word: str, depth: int) -> str:
         for inner in _SUBSTITUTION.findall(word):

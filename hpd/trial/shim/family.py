@@ -60,6 +60,13 @@ def cpu_seconds(pids: list[int]) -> float:
     return ticks / _TICKS
 
 
+def words(pid: int) -> list[str]:
+    """Of its command."""
+    with contextlib.suppress(OSError):
+        return _read(pid, "cmdline").split("\0")
+    return []
+
+
 def naps(pid: int) -> int:
     """How often its main thread has gone to sleep."""
     with contextlib.suppress(OSError):

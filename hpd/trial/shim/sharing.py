@@ -86,6 +86,7 @@ class TrialSharing(Sharing):
             return self._looked - since
         if self._journal.has_trained and self._me.is_live and not self._me.is_training:
             self._ledger.add("training", self._trial)
+        self._turns.follow_preparation()
         if not self.void:
             self._refuse(self._turns.clash())
         return 0

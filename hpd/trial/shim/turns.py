@@ -15,6 +15,7 @@ from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, signature, stamp
 from hpd.trial.files.view import is_being_prepared
+from hpd.trial.shim import family
 
 #: Of the user's files that such a program may overwrite or remove, this much is copied first.
 _LARGEST_COPY, _ALL_COPIES, _MOST_COPIES = 2**28, 2**30, 1000
@@ -27,7 +28,7 @@ class Turns:
         self.named: set[str] = set()
         #: Those that its programs may write, each as it was when they began.
         self._stamps: dict[str, str] = {}
-        self._wanted: set[str] = set()
+        self._wanted: dict[str, set[str]] = {}
         self._roots: frozenset[str] = frozenset()  # at which this attempt has its turn
 
     def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> str | None:
@@ -44,7 +45,7 @@ class Turns:
             return None if folder is None or is_free else name
 
         used = {name: x for path, x in names.used.items() if (name := known(path))}
-        self._wanted |= set(filter(None, map(known, names.wanted)))
+        self._wanted.update({name: x for path, x in names.wanted.items() if (name := known(path))})
         made = [x for x in missing if names.fetches or any(_is_near(x, y) for y in used)]
         if not (used.keys() - self.named or made):
             return None
@@ -76,8 +77,8 @@ class Turns:
             if len(own) < 2 and self._trial not in own:
                 ledger.add("named", self._trial, path, "" if namers or stamp(path) else "new")
             self.named.add(path)
-            is_likely = is_written is None and (ledger.entries[path].is_new or paths.is_model(path))
-            if not (is_written or is_likely):
+            is_likely = None in used.values() and paths.is_model(path)
+            if not (is_written or is_likely or ledger.entries[path].is_new):
                 continue  # if it changes, a person has changed it
             self._stamps.setdefault(path, stamp(path))
             for file in [] if own else islice(_files_at(path), _MOST_COPIES):
@@ -109,7 +110,7 @@ class Turns:
         if not (ledger.turns or self._wanted):
             return True
         with settling.alone(ledger):
-            known = self._wanted & ledger.entries.keys()
+            known = self._wanted.keys() & ledger.entries.keys()
             self._begin_turns([x for x in known if self._is_left_by_another(x, None)])
             is_held = any(is_being_prepared(ledger, x) for x in known) or self._is_anothers_turn()
             if not (is_held and self._me.is_held):
@@ -148,6 +149,15 @@ class Turns:
                 ledger.add("dropped", self._trial, path)
                 ledger.add("made", self._trial, path, signature())
         ledger.add("turn", self._trial)
+
+    def follow_preparation(self) -> None:
+        """That is over once the shell has come to a script that follows it."""
+        for path in self._me.preparing & self._wanted.keys():
+            running = {
+                os.path.basename(x) for pid in family.descendants() for x in family.words(pid)
+            }
+            if running & self._wanted[path]:
+                self._ledger.add("preparing", self._trial, path, "done")
 
     def clash(self) -> str | None:
         """A path at which one of its programs may have had another trial's file."""
