@@ -1,7 +1,8 @@
 """Freezes shell scripts, by rewriting the commands that run or source them.
 
-`bash run.sh` becomes `bash -c 'eval "$(...)"' run.sh`, which reads the copy and keeps `$0`. Which
-copy a path stands for is decided as the trial runs, by a small script that lies beside them.
+Which copy a path stands for is decided as the trial runs, by small scripts that lie beside them.
+A shell reads a script as it goes, so it runs the copy even if nothing has been edited yet. Bash
+lets a script assign BASH_SOURCE if that came from the environment, so a copy takes the real name.
 """
 
 import marshal
@@ -18,19 +19,37 @@ from hpd.trial.shell_syntax import Word
 
 _LARGEST = 2**18
 _SHELL = re.compile(r"(ba|da|z|k)?sh")
-_LOOKUP = '/bin/sh "$HPD_CODE/shell"'
-_TEXT = f'$({_LOOKUP} run "$0" 2>/dev/null || command -p cat "$0" || echo exit 127)'
+#: Prints the copy of $2, to `run` or `source` as $1 says. $3 is bash's version, if that is asking.
 _FINDER = """case $2 in */*) folder=${2%/*}/ ;; *) folder=. ;; esac
-name=$2 kind=$1
+kind=$1 name=$2 bash=$3
 serve() {
     [ "${name##*/}" = "${1##*/}" ] || return 0
     [ "$folder" -ef "${1%/*}/" ] || { [ ! -e "$folder" ] && [ ! -e "${1%/*}/" ]; } || return 0
     command -p grep -qszxF -e "$1" "${HPD_INPUTS%/*}/written" && return
-    [ "$kind" = run ] && command -p cat "$0-run-$2" || printf %s "$0-source-$2"
+    # Bash reads a sourced file at once, so no later edit can reach it.
+    [ "$kind" = source ] && [ "$bash" ] && command -p cmp -s "$name" "$0-text-$2" && return
+    printf %s "$0-$kind-$2"
     exit
 }
 """
-_SOURCE_NAME = re.compile(r"\$BASH_SOURCE\b|(\$\{)BASH_SOURCE\b(?:\[0\])?(?!\[)")
+#: Is given a shell's command, and puts the copy in place of word $hpd_at. Only bash 5 can set $0.
+_STARTER = r"""eval "hpd_name=\${$hpd_at}"
+hpd_copy=$(/bin/sh "$HPD_CODE/shell" run "$hpd_name")
+[ "$hpd_copy" = "$hpd_name" ] && return
+for hpd_word do
+    shift
+    case $((hpd_at -= 1)),${BASH_VERSION-} in
+    0,[5-9].*) set -- "$@" "$hpd_copy" ;;
+    0,*) set -- "$@" -c '{ case $- in *x*) set +x; hpd_trace="set -x; " ;; esac; } 2>/dev/null
+eval "${hpd_trace-}$(command -p cat "$HPD_CODE/'"${hpd_copy##*/}"'")"' "$hpd_name" ;;
+    *) set -- "$@" "$hpd_word" ;;
+    esac
+done
+[ -z "${BASH_VERSION-}" ] || set -- /usr/bin/env "BASH_SOURCE=$hpd_name" "$@"
+"""
+_START = shlex.quote('hpd_at=$0; [ -z "$HPD_CODE" ] || . "$HPD_CODE/shell-start"; exec "$@"')
+_SOURCE = '"$({{ /bin/sh "$HPD_CODE/shell" source {} "${{BASH_VERSION-}}"; }} 2>/dev/null)"'
+_TAKE_NAME = "BASH_ARGV0=$BASH_SOURCE; BASH_SOURCE[0]=$0; export -n BASH_SOURCE"
 #: What may stand before a command's name.
 _PREFIX = re.compile(
     r"\w+=.*|[!{]|if|then|elif|else|do|while|until|time|exec|(/usr/bin/)?env|nohup|nice|setsid"
@@ -71,10 +90,10 @@ class ShellScripts:
         parts, finder = {}, _FINDER
         for number, (path, text) in enumerate(sorted(self._rewritten.items())):
             finder += f"serve {shlex.quote(path)} {number}\n"
-            parts[f"shell-run-{number}"] = _named(text, "0")
-            own = f"hpd_script_{number}"
-            parts[f"shell-source-{number}"] = f"{own}={shlex.quote(path)}; {_named(text, own)}"
-        parts["shell"] = finder + '[ "$kind" = source ] && printf %s "$name"\n'
+            parts[f"shell-text-{number}"] = text
+            parts[f"shell-run-{number}"] = _in_bash(_TAKE_NAME, text)
+            parts[f"shell-source-{number}"] = _in_bash(f"BASH_SOURCE[0]={shlex.quote(path)}", text)
+        parts |= {"shell": finder + 'printf %s "$name"\n', "shell-start": _STARTER}
         names = {"shell-names": marshal.dumps(sorted(self._names.items()), 2)}
         return names | {x: os.fsencode(text) for x, text in parts.items()} if self.files else {}
 
@@ -109,9 +128,12 @@ def keep_hook(text: str) -> str:
     return text
 
 
-def _named(text: str, variable: str) -> str:
-    """BASH_SOURCE would name the copy, or nothing."""
-    return _SOURCE_NAME.sub(lambda x: f"${{{variable}" + ("" if x[1] else "}"), text)
+def _in_bash(code: str, text: str) -> str:
+    """Puts it ahead of the text, on its first line so that line numbers stay. A function notes its
+    file's name as it is parsed, though, so one that begins on that line must come after it."""
+    has_function = re.match(r"[^#\n]*(\(\)|\bfunction\b)", text) and "BASH_SOURCE" in text
+    end = "\n" if has_function else " "
+    return f'{{ [ -z "${{BASH_VERSION-}}" ] || {{ {code}; }} || :; }} 2>/dev/null;{end}{text}'
 
 
 def _interpreter_of(text: bytes) -> list[str]:
@@ -134,6 +156,10 @@ class _Rewriter:
             is_code = re.fullmatch(r"-[a-z]*c", argv[at - 1])
             if is_code and any(_SHELL.fullmatch(program_name(word)) for word in argv[:at]):
                 argv[at] = self.text(keep_hook(argv[at]))
+                shells = [i for i in range(at) if program_name(argv[i]) == "bash"]
+                if shells and '/shell" source ' in argv[at]:
+                    argv[at] = f"{{ BASH_SOURCE=(); }} 2>/dev/null; {argv[at]}"
+                    argv[shells[-1] : shells[-1]] = "/usr/bin/env", "BASH_SOURCE="
                 return argv
         line = shlex.join(argv)
         changed = self.text(line)
@@ -157,26 +183,19 @@ class _Rewriter:
         first, at = words[0], 1
         if first.text in (".", "source"):
             if words[1:] and self._is_frozen(script := words[1]):
-                return script._replace(text=f'"$({_LOOKUP} source {script.text})"')
+                return script._replace(text=_SOURCE.format(script.text))
         elif _SHELL.fullmatch(first.name):
             while at < len(words) and _OPTION.fullmatch(words[at].text):
                 at += 1 + words[at].text.endswith("o")
             if at < len(words) and self._is_frozen(words[at]):
-                return Word(_evaluating([x.text for x in words[:at]]), first.start, words[at].start)
+                return Word(f"{first.text} -c {_START} {at + 1} ", first.start, first.start)
         elif "/" in first.text and self._names.get(first.name) and self._is_frozen(first):
             shell = list(map(shlex.quote, self._names[first.name]))
-            return Word(_evaluating(shell), first.start, first.start)
+            start = f"{shell[0]} -c {_START} {len(shell) + 1} {' '.join(shell)} "
+            return Word(start, first.start, first.start)
         return None
 
     def _is_frozen(self, word: Word) -> bool:
         is_frozen = word.name in self._names and not word.text.startswith("*")  # a case's pattern
         self.run |= {word.name} if is_frozen else set()
         return is_frozen
-
-
-def _evaluating(shell: list[str]) -> str:
-    """With -x, the shell would print the whole script as the argument of `eval`."""
-    options = [re.sub(r"^(-[a-zA-Z]*)x", r"\1", word) for word in shell[1:]]
-    tracing = "set -x; " * (options != shell[1:])
-    code = shlex.quote(f'eval "{tracing}{_TEXT}"')
-    return " ".join([shell[0], *(x for x in options if x != "-"), "-c", code, ""])

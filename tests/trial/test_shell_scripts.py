@@ -20,15 +20,21 @@ SCRIPTS = {
     "mentions": "echo bash sub/in.sh 'x; sub/in.sh' \"$(echo ')')\" # it's; sub/in.sh\n"
     "cat <<'END'\nsub/in.sh isn't run\nEND\nall=(sub/in.sh); echo $all $((1 << 2)) ${#all}\n"
     "case x in */in.sh) ;; *) sub/in.sh ;; esac\n[[ -z x || sub/in.sh = y ]]; sub/in.sh last",
+    "quoted text": "cat <<'END'\n${BASH_SOURCE[0]}\nEND\necho '$BASH_SOURCE'\n"
+    "bash -c 'echo \"[${BASH_SOURCE[0]}]\"'; env | grep BASH_",
+    "its call stack": 'set -u\nf() { echo "${BASH_SOURCE[@]}" "${FUNCNAME[@]}" $-; caller 0; }\n'
+    'f; echo "${BASH_SOURCE[-1]}" ${#BASH_SOURCE[@]} $SHLVL\n(return 2>/dev/null) || no-such-thing',
+    "a library's functions": 'source "$PWD/sub/lib.sh"\nlog',
+    "tracing": "set -x\nx=$(echo a)",
 }
+LIBRARY = 'log() { echo "${BASH_SOURCE[@]}" "${FUNCNAME[@]}" $BASH_LINENO; }'
 
 
-@pytest.mark.parametrize("command", [["./run.sh", "a 'b"], ["bash", "-c", "cd . && ./run.sh"]])
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_copy_behaves_as_the_script_did(tmp_path, name, command):
+def assert_alike(tmp_path, text, command, is_emptied=True):
     project = tmp_path / "a project"
     (project / "sub").mkdir(parents=True)
-    scripts = {project / "run.sh": f"#!/bin/bash\n{SCRIPTS[name]}", project / "sub/in.sh": INNER}
+    scripts = {project / "run.sh": f"#!/bin/bash\n{text}", project / "sub/in.sh": INNER}
+    scripts[project / "sub/lib.sh"] = LIBRARY
     for path, text in scripts.items():
         path.write_text(text)
         path.chmod(0o755)
@@ -43,6 +49,25 @@ def test_a_copy_behaves_as_the_script_did(tmp_path, name, command):
     submitter = Submitter(str(project), {b"PATH": b"/usr/bin:/bin"}, 0o022)
     words = [word.replace("$", "$$") for word in command]
     freezing.unpack(freezing.freeze(StudySpec("x", words), submitter).archive, place)
-    for path in scripts:
+    for path in scripts if is_emptied else ():
         path.write_text("")
     assert run(shell_scripts.redirect(command, shell_scripts.names_at(place))) == expected
+
+
+@pytest.mark.parametrize("command", [["./run.sh", "a 'b"], ["bash", "-c", "cd . && ./run.sh"]])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_copy_behaves_as_the_script_did(tmp_path, name, command):
+    assert_alike(tmp_path, SCRIPTS[name], command)
+
+
+@pytest.mark.parametrize("shell", ["bash -ex", "sh -ex", "sh"])
+def test_a_shells_options_hold(tmp_path, shell):
+    assert_alike(tmp_path, 'echo "$0" "$@"; false; echo on', [*shell.split(), "run.sh", "a b", ""])
+
+
+def test_a_library_that_the_command_sources_knows_its_path(tmp_path):
+    assert_alike(tmp_path, "", ["bash", "-c", '. "$PWD/sub/lib.sh"; log; env | grep BASH_'])
+
+
+def test_sourcing_an_unedited_file_leaves_no_trace(tmp_path):
+    assert_alike(tmp_path, "set -x; . sub/lib.sh; log", ["./run.sh"], is_emptied=False)
