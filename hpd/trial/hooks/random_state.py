@@ -2,8 +2,8 @@
 
 Before that point it must draw as the first attempt did, or its split would differ. After it, it
 must not, or it would be given the same batches again. The point is where the script enters the
-loop in which it saved the checkpoint. Without such a checkpoint, it is the first shuffled loader or
-step after an optimizer has been loaded.
+loop in which it saved the checkpoint, or a file of its own that it has read back. Another is the
+first shuffled loader or step after an optimizer has been loaded.
 """
 
 from __future__ import annotations
@@ -33,15 +33,16 @@ def save(folder: str, data: object = None) -> str:
     from hpd.trial.search import plain
 
     states = plain.encode(chance.states(_variables(data, release=True)))
+    found = [] if data else _training_loops(list(_stack()))
     with open(os.path.join(folder, RANDOM_STATE), "wb") as file:
-        file.write(codec.pack({"states": states, "loops": [] if data else _training_loops()}))
+        file.write(codec.pack({"states": states, "loops": found}))
     return file.name
 
 
 def restore_at_loop(folder: str, step: int) -> None:
     """A script may ask for its checkpoint long before it trains, and split its data in between."""
     global _awaited
-    _awaited = checkpoint = _Checkpoint(folder, step)
+    _awaited = checkpoint = _Checkpoint(_read(folder), step)
     for frame in _stack():
         for loop in _loops_at(frame, checkpoint.loops):
             if frame.f_lineno < loop[3]:  # it has asked in the loop's own first line
@@ -49,6 +50,32 @@ def restore_at_loop(folder: str, step: int) -> None:
                 return
             checkpoint.loops.remove(loop)  # such as one over folds
     checkpoint.trace()
+
+
+def in_own_loop() -> dict[str, Any] | None:
+    """What to keep as the script writes a file, unless it is in no loop."""
+    frames = [x for x in _stack() if seeding.is_users(x.f_code.co_filename)]
+    if not (found := _training_loops(frames)):
+        return None
+    from hpd.trial.search import plain
+
+    return {
+        "site": str([frame.f_lineno for frame in frames]),
+        "loops": found,
+        "states": plain.encode(chance.states(_variables(release=True))),
+        "calls": [[*site, count] for site, count in seeding.calls.items()],
+    }
+
+
+def restore_own_at_loop(saved: dict[str, Any]) -> None:
+    global _awaited
+    checkpoint = _OwnFile(saved, int(os.environ["HPD_ATTEMPT"]))
+    for frame in _stack():  # a loop that has begun, such as one over folds, is not waited for
+        place = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
+        checkpoint.loops = [x for x in checkpoint.loops if x[:2] != place or frame.f_lineno < x[2]]
+    if checkpoint.loops and not _awaited:
+        _awaited = checkpoint
+        checkpoint.trace()
 
 
 def stop_waiting() -> None:
@@ -63,7 +90,8 @@ def stop_waiting() -> None:
 def restore_private(folder: str, step: int, data: object) -> None:
     """All but the shared generators."""
     sources = chance.generators(_variables(data))
-    _Checkpoint(folder, step).restore({k: x for k, x in sources.items() if k not in chance.SHARED})
+    private = {name: x for name, x in sources.items() if name not in chance.SHARED}
+    _Checkpoint(_read(folder), step).restore(private)
 
 
 def leave_to_script() -> None:
@@ -83,7 +111,7 @@ def watch_torch(torch: ModuleType) -> None:
         if seed_at_load is None or _is_settled:
             return
         leave_to_script()
-        if _awaited:
+        if type(_awaited) is _Checkpoint:
             _awaited.restore(chance.generators(_variables()))
         elif seed_at_load == generator.initial_seed():  # else the script seeds each epoch
             attempt = os.environ.get("HPD_TRIAL"), os.environ.get("HPD_ATTEMPT")
@@ -120,22 +148,28 @@ def watch_torch(torch: ModuleType) -> None:
     sys.modules[optimizer.__module__].register_optimizer_step_pre_hook(move_on)
 
 
+def _read(folder: str) -> dict[str, Any]:
+    with contextlib.suppress(OSError), open(os.path.join(folder, RANDOM_STATE), "rb") as file:
+        return dict(codec.unpack(file.read()))
+    return {}
+
+
 class _Checkpoint:
-    def __init__(self, folder: str, step: int) -> None:
+    def __init__(self, saved: dict[str, Any], step: int) -> None:
         from hpd.trial.search import plain
 
-        self._step, self._tracer = step, sys.gettrace()
-        self._states: dict[str, Any] = {}
-        self.loops: list[_Loop] = []
-        with contextlib.suppress(OSError), open(os.path.join(folder, RANDOM_STATE), "rb") as file:
-            saved = codec.unpack(file.read())
-            self._states, self.loops = plain.decode(saved["states"]), [*map(tuple, saved["loops"])]
+        self._saved, self._step, self._tracer = saved, step, sys.gettrace()
+        self._states: dict[str, Any] = plain.decode(saved["states"]) if saved else {}
+        self.loops: list[_Loop] = [*map(tuple, saved.get("loops", ()))]
 
     def restore(self, sources: dict[str, Any]) -> None:
         if "torch" in sources and not _is_settled:  # the cards' states are not saved
             chance.branch_one(sources["torch"], self._step, only_cuda=True)
         leave_to_script()
         seeding.advance(self._step)
+        self._put_back(sources)
+
+    def _put_back(self, sources: dict[str, Any]) -> None:
         # Only the first rank's states are saved. Branching keeps ranks alike that were alike.
         is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
         for name, source in sources.items():
@@ -167,6 +201,13 @@ class _Checkpoint:
         sys.settrace(self._tracer)
 
 
+class _OwnFile(_Checkpoint):
+    def restore(self, sources: dict[str, Any]) -> None:
+        """Changes nothing that the loop had not, as it may only have been preparing data."""
+        seeding.calls.update({(file, line): count for file, line, count in self._saved["calls"]})
+        self._put_back({name: x for name, x in sources.items() if name in self._states})
+
+
 def _stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -193,10 +234,10 @@ def _loops_at(frame: FrameType, among: list[_Loop]) -> list[_Loop]:
     return [x for x in among if x[:2] == place and x[2] <= frame.f_lineno <= x[4]]
 
 
-def _training_loops() -> list[_Loop]:
+def _training_loops(frames: list[FrameType]) -> list[_Loop]:
     """Those that the script is in now, outermost first."""
     found = []
-    for frame in reversed(list(_stack())):
+    for frame in reversed(frames):
         code = frame.f_code
         for first, body, last in _loops_in(code.co_filename):
             if code.co_firstlineno <= first <= frame.f_lineno <= last:

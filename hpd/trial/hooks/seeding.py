@@ -7,13 +7,12 @@ the script, and its hook inside other imports, so it imports only what is built 
 from __future__ import annotations
 
 import _random
-import itertools
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from types import FrameType, ModuleType
     from typing import Any
 
@@ -26,7 +25,8 @@ _LIBRARIES = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__fil
 
 current = _of_next_fork = b""
 _is_fixed = False
-_calls: dict[Site, Iterator[int]] = {}
+#: How many seeds each line has asked for.
+calls: dict[Site, int] = {}
 #: Shared generators that an import in the template has seeded, which are left as they are.
 seeded_by_imports: set[str] = set()
 #: In a template, the entropy that NumPy has asked for, and where.
@@ -74,12 +74,14 @@ def seed(module: ModuleType) -> None:
     if not hasattr(module, _SIGNS[module.__name__]):
         return
     if module.__name__ == "random":
-        _fix_random(module.Random)
+        _fix_random(module)
         os.register_at_fork(after_in_child=_after_fork)  # after its own, which reseeds it
     elif module.__name__ == "numpy.random" and hasattr(module.bit_generator, "randbits"):
         _fix_numpy(module.bit_generator)
-    elif module.__name__ == "torch" and current:
-        _watch_resuming(module)
+    elif module.__name__ == "torch":
+        _fix_torch(module)
+        if current:
+            _watch_resuming(module)
     if _is_fixed:
         _seed_shared(module)
 
@@ -93,7 +95,8 @@ def derive(*parts: object) -> int:
 
 def for_site(site: Site) -> int:
     """By the line that asks, so that what one library draws leaves another's numbers alone."""
-    return derive(current, site, next(_calls.setdefault(site, itertools.count())))
+    calls[site] = count = calls.get(site, 0) + 1
+    return derive(current, site, count - 1)
 
 
 def reseed(source: Any, number: int) -> None:
@@ -120,7 +123,7 @@ def _take(given: bytes) -> None:
     global current, _of_next_fork
     current = _of_next_fork = given
     os.environ[_VARIABLE] = given.hex()
-    _calls.clear()
+    calls.clear()
 
 
 def _count_earlier(kind: int) -> int:
@@ -172,18 +175,31 @@ def _as_bytes(number: int) -> bytes:
     return number.to_bytes(16, "big")
 
 
-def _fix_random(kind: Any) -> None:
-    """Only for the user's own code: libraries make such generators for names that must differ."""
-    original: Callable[..., None] = kind.seed
+def _fix_random(module: Any) -> None:
+    """Not for a library's own generator, which may be for names that must differ."""
+    original: Callable[..., None] = module.Random.seed
 
-    def fixed(self: Any, a: Any = None, version: int = 2) -> None:
+    def seed(self: Any, a: Any = None, version: int = 2) -> None:
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__") == "random" and frame.f_back:
             frame = frame.f_back
-        is_ours = a is None and _is_fixed and is_users(frame.f_code.co_filename)
+        is_ours = a is None and _is_fixed and (self is shared or is_users(frame.f_code.co_filename))
         original(self, for_site(_site(frame)) if is_ours else a, version)
 
-    kind.seed = fixed
+    module.Random.seed, shared = seed, module.seed.__self__
+    module.seed = shared.seed  # it was bound to the original
+
+
+def _fix_torch(torch: Any) -> None:
+    original: Callable[[], int] = torch.seed
+
+    def seed() -> int:
+        if not _is_fixed:
+            return original()
+        return int(torch.manual_seed(for_site(_site(sys._getframe(1))) % 2**64).initial_seed())
+
+    seed.__module__, seed.__qualname__, seed.__doc__ = "torch.random", "seed", original.__doc__
+    torch.seed = torch.random.seed = seed
 
 
 def _fix_numpy(module: Any) -> None:

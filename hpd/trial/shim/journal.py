@@ -41,6 +41,7 @@ class Journal:
         self._latest: dict[str, dict[str, Any]] = {}  # only the newest of these kinds matters
         self._peak = 0
         self.has_objective = self.has_trained = False
+        self.objective_reports = 0
         #: What the daemon needs of a driver and must not reach the disk, as it may hold tokens.
         self.withheld = b""
         self.steps = Steps(base_name(wanted[-1]) if wanted else None)
@@ -99,7 +100,8 @@ class Journal:
     ) -> None:
         self.steps.on_report(step, values)
         self.receipts.on_report(values)
-        self.has_objective |= not self._wanted.isdisjoint(values)
+        self.objective_reports += not self._wanted.isdisjoint(values)
+        self.has_objective = self.objective_reports > 0
         self.has_trained = (
             self.has_trained or self.has_objective or any("loss" in x for x in values)
         )
