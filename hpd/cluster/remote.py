@@ -1,5 +1,6 @@
 """A node of a cluster, as the daemon meets it. It outlasts the stations that come and go there."""
 
+import contextlib
 import logging
 import math
 import time
@@ -22,7 +23,7 @@ from hpd.core import events
 from hpd.core.records import JOB
 from hpd.core.state import State
 from hpd.launch import freezing
-from hpd.launch.job import Job, prepare_folders
+from hpd.launch.job import Job, prepare_folders, set_progress_aside
 from hpd.launch.launcher import Frozen
 from hpd.launch.runtime import Runtimes
 from hpd.node.interface import Node
@@ -125,6 +126,8 @@ class RemoteNode:
 
     def start(self, job: Job, code: Frozen | None) -> None:
         self._attempts.add(job.attempt)
+        with contextlib.suppress(OSError):
+            set_progress_aside(job)  # or a node with its own disk would fetch it
         if self.link:  # else the next station will find that it never began
             self._beginning[job.attempt] = []
             self._tasks.start_soon(self._begin, self.link, job, code)

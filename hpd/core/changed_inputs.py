@@ -4,16 +4,18 @@ Each state of those inputs has a number. A node starts no attempt whose inputs d
 record for that number, so going on knowingly is to count up.
 """
 
+from hpd.core import keeping
 from hpd.core.actions import Action, SaveStudy
 from hpd.core.notes import add_note
 from hpd.core.records import Trial
-from hpd.core.state import Study
+from hpd.core.state import State, Study
 from hpd.protocol.attempts import Note
 from hpd.protocol.code import Change
 
 #: One that changes this often is probably written by trials, in a way that hpd does not see.
 _MOST_PAUSES = 2
 _MOST_LISTED, _MOST_NAMED = 10, 3
+_CONSEQUENCE = "so further trials would not run the same experiment"
 
 
 def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> list[Action]:
@@ -26,8 +28,8 @@ def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> list[Action
     if not (progress.accepts_change or is_habit):
         progress.is_paused_by_change = True
         progress.paused = progress.paused or (
-            f"{what}, so further trials would not run the same experiment. Undo that, or accept "
-            f"it, and go on with: hpctl resume {study.id}"
+            f"{what}, {_CONSEQUENCE}. Undo that, and it goes on by itself, or accept it with: "
+            f"hpctl resume {study.id}"
         )
         return [SaveStudy(study)]
     progress.inputs += 1
@@ -40,6 +42,38 @@ def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> list[Action
         text = f"The study went on although {what}. `hpctl trials` marks the trials since."
         note = Note(f"inputs {progress.inputs}", text)
     return [SaveStudy(study), *add_note(study, note)]
+
+
+def awaits_undoing(study: Study) -> bool:
+    """Whether a change is all that keeps it paused."""
+    return study.progress.is_paused_by_change and _CONSEQUENCE in (study.progress.paused or "")
+
+
+def on_look(state: State) -> list[Action]:
+    """When no node sees the change any more, the next attempt looks for itself. A node that has
+    just been started sees none."""
+    actions: list[Action] = []
+    for study in [x for x in state.studies.values() if x.progress.is_paused_by_change]:
+        seen = (machine.changed.get(study.id) for machine in state.machines.values())
+        if awaits_undoing(study) and study.progress.inputs not in seen:
+            study.progress.paused = None
+            state.loosen(study)
+            actions.append(SaveStudy(study))
+    return actions
+
+
+def drop_progress(study: Study, trial: Trial) -> None:
+    trial.resume = trial.checkpoint = None
+    if study.is_driver(trial) or not any(x.started for x in trial.attempts):
+        return
+    trial.is_fresh, trial.saved, trial.needed = True, None, None
+    keeping.start_afresh(study, trial)
+    text = (
+        "Retried trials start afresh after divergence, or a change of code or data. Their "
+        "progress is dropped, with the checkpoints that hpd knows. All else that was in their "
+        "folders lies beside those, in `*.before-attempt-N`."
+    )
+    add_note(study, Note("afresh", text))
 
 
 def on_late_read(study: Study, trial: Trial, path: str) -> list[Action]:
@@ -60,15 +94,17 @@ def on_launch(study: Study, trial: Trial) -> None:
     if trial.is_retried and not study.spec.pbt:
         ran_with = [x.inputs for x in trial.attempts if x.started]
         if ran_with and ran_with[-1] != progress.inputs:
-            trial.resume = trial.checkpoint = None
+            drop_progress(study, trial)
 
 
 def on_start(study: Study, trial: Trial) -> list[Action]:
     progress, attempt = study.progress, trial.attempts[-1]
-    trial.is_retried = False
+    trial.is_retried = trial.is_fresh = False
     if attempt.inputs == progress.inputs:
         attempt.changed = list(progress.changed)[-_MOST_LISTED:]
-    if not progress.accepts_change:
+    is_undone = progress.is_paused_by_change and not progress.paused
+    if not (progress.accepts_change or is_undone):
         return []
     progress.accepts_change = False  # the change has been undone
+    progress.is_paused_by_change &= not is_undone
     return [SaveStudy(study)]

@@ -8,7 +8,7 @@ import heapq
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, changed_inputs, queues, results, timing
+from hpd.core import accounting, changed_inputs, keeping, queues, results, timing
 from hpd.core.actions import Action, Launch, SaveStudy, SaveTrial, Suggest
 from hpd.core.admission import objection
 from hpd.core.needs import Need, need_of, need_to_return
@@ -229,6 +229,7 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
         *actions,
         SaveTrial(trial),
         SaveStudy(study),
+        *keeping.discard([study]),  # before a fresh start moves them
         Launch(
             trial.attempt_id,
             study,
@@ -236,6 +237,7 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
             lease,
             trial.resume.path if trial.resume else None,
             trial.founder,
+            trial.is_fresh,
         ),
     ]
 

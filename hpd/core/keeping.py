@@ -66,6 +66,18 @@ def take_files(study: Study, trial: Trial, size: int) -> None:
         study.progress.files[trial.number] = Files(size)
 
 
+def start_afresh(study: Study, trial: Trial) -> None:
+    """Its folder is set aside, where nothing deletes from it, so what stays counts for good."""
+    progress = study.progress
+    for path in [path for path, x in progress.kept.items() if x.trial == trial.number]:
+        if _is_lent(study, _below(study, path)):
+            _keep_for_good(progress, path)
+        else:
+            _doom(progress, path)
+    if trial.number in progress.files:
+        progress.for_good += progress.files.pop(trial.number).size
+
+
 def take_allotment(study: Study, event: Allotted) -> list[Action]:
     study.allowance, study.lent = event.allowance, event.lent
     return tidy(study)

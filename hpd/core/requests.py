@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from hpd.core import keeping, pausing
+from hpd.core import changed_inputs, keeping, pausing
 from hpd.core.actions import Action, SaveSpec, SaveStudy, SaveTrial, Stop, Tell
 from hpd.core.admission import MOST_TRIALS, budget_of
 from hpd.core.events import (
@@ -72,7 +72,9 @@ def pause(event: PauseAsked) -> list[Action]:
     study = event.study
     if study.progress.end:
         raise Refusal(f"{study.spec.name} is over, so there is nothing to pause.")
-    why = study.progress.paused or f"paused by request. Go on with: hpctl resume {study.id}"
+    why = f"paused by request. Go on with: hpctl resume {study.id}"
+    if not changed_inputs.awaits_undoing(study):
+        why = study.progress.paused or why
     return pausing.pause(study, why)
 
 
@@ -140,7 +142,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
             trial.phase.cause in ("diverged", "setup", "overruled") or _has_nan(study, trial)
         )
         if ((event.code and event.is_mended) or is_spoilt) and not study.spec.pbt:
-            trial.resume = trial.checkpoint = None
+            changed_inputs.drop_progress(study, trial)
         if trial.member in progress.vacant:
             progress.vacant.remove(trial.member)
         study.move(trial, Waiting())

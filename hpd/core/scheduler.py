@@ -2,6 +2,7 @@
 
 from hpd.core import (
     attempts,
+    changed_inputs,
     clock_steps,
     crowding,
     drivers,
@@ -65,7 +66,7 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             state.see(event.machine)
             watching.take_in(state, event)
             actions = retries.on_lost_cards(state, event.machine) + measuring.take_in(state, event)
-            return actions + note_unfitness(state, event.machine)
+            return actions + note_unfitness(state, event.machine) + changed_inputs.on_look(state)
         case events.Journaled():
             return attempts.apply_entry(state, event, now)
         case events.InputsChanged():

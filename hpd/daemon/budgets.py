@@ -13,6 +13,7 @@ from hpd.core import keeping
 from hpd.core.events import Allotted
 from hpd.core.state import Study
 from hpd.protocol.errors import Refusal
+from hpd.trial.frozen.ledger import Reader, names_in, printable
 
 if TYPE_CHECKING:
     from hpd.daemon.engine import Engine
@@ -29,6 +30,9 @@ class Budgets:
         self.announced: dict[int, str] = {}
         self._used: dict[int, int] = {}  # of those that share the default budget
         self._spare = 0
+        #: By study: its nodes' records of what its trials have read in others' folders, and that.
+        self._read: dict[int, tuple[dict[str, Reader], set[str]]] = {}
+        self._busy: set[int] = set()
         for event in self._changes():  # before any journal is read
             study = engine.state.studies[event.study]
             study.allowance, study.lent = event.allowance, event.lent
@@ -58,9 +62,9 @@ class Budgets:
         return min(budget, self._used[study.id] + max(self._spare, 0) // len(self._used))
 
     def check_unborrowed(self, study: Study) -> None:
-        """Raises Refusal if an unfinished study names something of this one's."""
+        """Raises Refusal if an unfinished study names or reads something of this one's."""
         for other in self._engine.state.studies.values():
-            for path in _borrowed(other):
+            for path in self._borrowed(other, looks=True):
                 if _split(path)[0] == study.id:
                     raise Refusal(
                         f"Study {other.id} ({other.spec.name}) is not over, and names "
@@ -86,8 +90,15 @@ class Budgets:
 
     def _changes(self) -> list[Allotted]:
         studies = self._engine.state.studies.values()
+        # A trial may have read something and ended since the last look.
+        busy, self._busy = self._busy, {x.id for x in studies if x.running}
+        busy |= self._busy
+        self._read = {id: x for id, x in self._read.items() if id in self._engine.state.studies}
         lent = defaultdict[int, list[str]](list)
-        named = {*self.announced.values(), *(path for x in studies for path in _borrowed(x))}
+        named = {
+            *self.announced.values(),
+            *(path for x in studies for path in self._borrowed(x, x.id in busy)),
+        }
         for id, below in map(_split, sorted(named)):
             lent[id].append(below)
         sharers = [x for x in studies if x.progress.shares_disk]
@@ -107,9 +118,17 @@ class Budgets:
                 changes.append(Allotted(study.id, allowance, lent.get(study.id, [])))
         return changes
 
-
-def _borrowed(study: Study) -> list[str]:
-    return study.progress.borrowed.paths if study.progress.borrowed else []
+    def _borrowed(self, study: Study, looks: bool) -> list[str]:
+        named = study.progress.borrowed.paths if study.progress.borrowed else []
+        if not study.progress.made:
+            return named
+        looks |= study.id not in self._read
+        readers, read = self._read.setdefault(study.id, ({}, set()))
+        folder = f"{self._engine.folders.study(study.id)}/inputs"
+        for file in [f"{folder}/{node}/borrowed" for node in names_in(folder)] if looks else ():
+            news = readers.setdefault(file, Reader(file)).news()
+            read.update(printable(x) for x in news if re.match(r"\d+/", x))
+        return [*named, *sorted(read)]
 
 
 def _split(path: str) -> tuple[int, str]:

@@ -19,7 +19,7 @@ from hpd.core.state import Study
 from hpd.daemon import borrowing, curves, views, watching
 from hpd.daemon.engine import Engine
 from hpd.daemon.logs import serve_log
-from hpd.daemon.lookup import find_study, find_trial, refresh
+from hpd.daemon.lookup import find_study, find_trial, refresh, say_whose
 from hpd.launch import bytecode, freezing
 from hpd.launch.runtime import Runtimes
 from hpd.protocol import messages
@@ -78,7 +78,7 @@ class Handlers:
                     engine.settle()
             case messages.GetStudy():
                 async for answer in self._follow(request):
-                    yield answer
+                    yield replace(answer, notes=say_whose(engine, request))
             case messages.ListTrials():
                 study = find_study(engine, request)
                 number = 0 if study.progress.driver else JOB
@@ -134,7 +134,8 @@ class Handlers:
                 engine.budgets.update()
         if isinstance(request, messages.Cancel):
             await engine.until(lambda: not _is_being_cancelled(study, request.trial))
-        return self._show(study)
+        notes = say_whose(engine, request) if isinstance(request, messages.AboutStudy) else []
+        return replace(self._show(study), notes=notes)
 
     async def _named_by(self, study: Study) -> set[str]:
         engine, borrowed = self._engine, study.progress.borrowed

@@ -9,7 +9,7 @@ from hpd.core.records import JOB, Trial
 from hpd.core.state import Study
 from hpd.daemon.engine import Engine
 from hpd.protocol.errors import Refusal
-from hpd.protocol.messages import AboutStudy, Remove
+from hpd.protocol.messages import AboutStudy, Cancel, Remove
 
 _MOST_LISTED = 20
 
@@ -22,6 +22,8 @@ def find_study(engine: Engine, request: AboutStudy) -> Study:
     if isinstance(request, Remove) and (name := request.found_by if study else reference):
         _check_certain(engine, name, request.cwd, study)
     if study is None and (ids := _nearest(engine, reference, request.cwd, most=1)[1]):
+        if isinstance(request, Cancel) and (whose := say_whose(engine, request)):
+            raise Refusal(f"{whose[0]} Nothing was cancelled. If you mean it, give its id.")
         study = _by_id(engine, ids[0])
     if study is None:
         from difflib import get_close_matches  # which would slow the daemon's start
@@ -30,6 +32,16 @@ def find_study(engine: Engine, request: AboutStudy) -> Study:
         hint = f"Did you mean {close[0]!r}?" if close else "`hpctl ls` lists them."
         raise Refusal(f"There is no study {reference!r}. {hint}")
     return study
+
+
+def say_whose(engine: Engine, request: AboutStudy) -> list[str]:
+    """A note, if the name means a study of another project."""
+    name = request.study
+    is_ours, ids = _nearest(engine, name, request.cwd, most=1) if request.cwd else (True, [])
+    if is_ours or not ids or name.isdecimal():
+        return []
+    folder = dict(engine.db.named(name))[ids[0]]
+    return [f"This project has no study {name!r}. Study {ids[0]} was submitted from {folder}."]
 
 
 def _nearest(engine: Engine, name: str, cwd: str | None, most: int = -1) -> tuple[bool, list[int]]:

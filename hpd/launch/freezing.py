@@ -98,7 +98,8 @@ def refreeze(spec: StudySpec, submitter: Submitter, archive: bytes, study: str) 
     differing = {x for x in before.keys() | now.keys() if before.get(x) != now.get(x)}
     # Trials leave files that look like configuration. A node that has its own disk tells nothing.
     used = _recorded(study, "used") if glob.glob(f"{glob.escape(study)}/inputs/*") else before
-    differing = {x for x in differing if x in used or not CONFIG.fullmatch(x)}
+    used = {*used, *_named_in(archive)}
+    differing = {x for x in differing if x in used or not (x[-3:] == ".py" or CONFIG.fullmatch(x))}
     return replace(code, is_mended=bool(differing - _recorded(study, "written")))
 
 
@@ -159,6 +160,12 @@ def _recorded(study: str, name: str) -> set[str]:
     return {path for file in files for path in Reader(file).news()}
 
 
+def _named_in(archive: bytes) -> list[str]:
+    """The files that the command is seen to use."""
+    parts = msgpack.decode(zlib.decompress(archive))
+    return [*marshal.loads(parts["index"]).get("reached", []), *marshal.loads(parts["watched"])]
+
+
 def _contents(archive: bytes) -> dict[str, bytes | str]:
     """By path, each frozen file, and the entry of each watched one."""
     parts = msgpack.decode(zlib.decompress(archive))
@@ -198,6 +205,9 @@ def _to_watch(named: Mentions, found: Gathering, shell: ShellScripts, cwd: str) 
             kinds[path] = "code"
         elif path not in found.configs or os.path.basename(path) in shell.handled:
             kinds[path] = "data"
+    for path, kind in named.read_by_shell().items():
+        if path not in shell.files and not path.endswith(".py") and _is_input(path, cwd, named):
+            kinds[path] = "code" if CONFIG.fullmatch(path) else kind
     kinds |= dict.fromkeys(sorted(named.generated), "written")
     has_script = any(SCRIPT.fullmatch(x) and not x.endswith("sh") for x in named.others)
     programs = {x: "program" for x in named.pythons if x}

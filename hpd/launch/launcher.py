@@ -169,7 +169,8 @@ class Launcher:
                         freezing.provide(code.place, code.fetch)
                         witness.inputs = self.readiness.inputs(job, code.place)
                     changes = await self.readiness.check(job, witness.inputs)
-                if changes:
+                if changes and witness.inputs:
+                    self.readiness.await_undoing(job, witness.inputs, changes)
                     self._emit(InputsChanged(job.attempt, changes))
                     return
                 if not shim.is_stopping:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from hpd.launch.gathering import CONFIG, located, read_small
+from hpd.launch.shell_reads import ShellReads, makefiles
 from hpd.launch.shell_scripts import keep_hook
 from hpd.protocol.command import render
 from hpd.protocol.launchers import launcher_of
@@ -19,7 +20,9 @@ _WORD = re.compile(r"[\w./~+@-]+")
 _SHELL = re.compile(rb"#!.*\b(ba|da|z|k)?sh\b")
 _PYTHON = re.compile(rb"#!.*\bpython")
 #: What trials are likely to write to. That it changes says nothing about the code.
-_OUTPUT_OPTION = re.compile(r"-o|-+(\w+[-_])*(out|output|outfile|log|logfile|save|results?)\b.*")
+_OUTPUT_OPTION = re.compile(
+    r"-o|-+(\w+[-_])*(?<!h[eo]ld-)(out|output|outfile|log|logfile|save|results?)\b(?!-(of|from)\b).*"
+)
 _OUTPUT_FILE = re.compile(r".*\.(log|out|db|sqlite3?|lock)")
 SCRIPT = re.compile(r".*\.(sh|bash|R|r|jl|js|pl|rb|lua)")
 _DATA_OPTION = re.compile(r"data([-_]?set)?([-_]?(dir|path|root|folder))?$|input|corpus")
@@ -76,6 +79,12 @@ class Mentions:
         #: Shell scripts that hide it unless they are frozen.
         self.replacers: set[str] = set()
         self._budget = _MOST_WORDS
+        self._read: dict[str, str] = {}
+        self._touched: set[str] = set()
+        values = [x.domain.values for x in spec.parameters if isinstance(x.domain, Choice)]
+        values += [[x.domain.value] for x in spec.parameters if isinstance(x.domain, Constant)]
+        self._arguments = [*words[1:], *(x for each in values for x in each if isinstance(x, str))]
+        self._read |= dict.fromkeys(self._existing(makefiles(words), [self._cwd]), "code")
 
         program = self.program = self.which(words[0]) if words else None
         self.interpreter = program if is_python(argv) else self._python_beside(program)
@@ -106,8 +115,8 @@ class Mentions:
                 self._generates(value, [self._cwd])
         for parameter in spec.parameters:
             domain = parameter.domain
-            values = domain.values if isinstance(domain, Choice) else []
-            for value in [domain.value] if isinstance(domain, Constant) else values:
+            choices = domain.values if isinstance(domain, Choice) else []
+            for value in [domain.value] if isinstance(domain, Constant) else choices:
                 if isinstance(value, str) and (value[-3:] == ".py" or _INPUT_FILE.fullmatch(value)):
                     self._file(value)
                 elif isinstance(value, str):
@@ -116,6 +125,10 @@ class Mentions:
                     path = value if value.startswith("/") else path
                     if not _OUTPUT_OPTION.fullmatch(f"--{option}") and os.path.isfile(path):
                         self.values.append(located(path))
+
+    def read_by_shell(self) -> dict[str, str]:
+        """Each is "code" or "data"."""
+        return {path: kind for path, kind in self._read.items() if path not in self._touched}
 
     def which(self, program: str) -> str | None:
         return which(program, self._cwd, self.env.get("PATH", os.defpath))
@@ -178,6 +191,14 @@ class Mentions:
                     bases[path] = None
         for name in _GENERATES.findall(text):
             self._generates(name, bases)
+        reads = ShellReads(text, self.env, self._arguments)
+        self._read |= dict.fromkeys(self._existing(reads.read, bases), "data")
+        self._read |= dict.fromkeys(self._existing(reads.code, bases), "code")
+        self._touched.update(self._existing(reads.touched, bases))
+
+    def _existing(self, names: list[str], bases: Iterable[str]) -> list[str]:
+        paths = [os.path.join(base, name) for name in names[:_MOST_WORDS] for base in bases]
+        return [located(path) for path in paths if os.path.isfile(path)]
 
     def _generates(self, name: str, bases: Iterable[str]) -> None:
         paths = [os.path.join(base, name) for base in bases if "\0" not in name]

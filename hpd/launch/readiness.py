@@ -41,6 +41,7 @@ class Readiness:
         self._backoffs: dict[int, float] = {}
         self._away_since: dict[int, float] = {}
         self._running: dict[WatchedInputs, int] = {}
+        self._changed: dict[int, tuple[int, list[Change]]] = {}
 
     def inputs(self, job: Job, place: str) -> WatchedInputs:
         study = job.attempt.study
@@ -72,6 +73,30 @@ class Readiness:
         why = printable(f"lacks {folder}, whose files trials read. Put it back, and they go on")
         await self.hold(study, why, lambda: time.monotonic() < end and not os.path.isdir(folder))
         raise Unfit(why)
+
+    def changed(self) -> dict[int, int]:
+        return {study: inputs for study, (inputs, _) in self._changed.items()}
+
+    def await_undoing(self, job: Job, inputs: WatchedInputs, changes: list[Change]) -> None:
+        """The study is among the `changed` for as long as any of these stands."""
+        study, entry = job.attempt.study, (job.inputs, changes)
+
+        async def watch() -> None:
+            took = 0.0
+            while self._changed.get(study) is entry and self._inputs.get(study) is inputs:
+                await anyio.sleep(1 + 20 * took)
+                began = time.monotonic()
+                if not await anyio.to_thread.run_sync(
+                    inputs.shows, changes, abandon_on_cancel=True
+                ):
+                    break
+                took = time.monotonic() - began
+            if self._changed.get(study) is entry:
+                del self._changed[study]
+                await self._look_again()
+
+        self._changed[study] = entry
+        self._tasks.start_soon(watch)
 
     async def back_off(self, study: int, error: str) -> None:
         delay = self._backoffs.get(study, 0.5)

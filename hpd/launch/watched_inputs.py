@@ -10,6 +10,7 @@ import re
 import threading
 import time
 from collections import deque
+from itertools import islice
 
 from hpd.launch import shell_scripts
 from hpd.launch.job import Job
@@ -81,12 +82,18 @@ class WatchedInputs:
             changed += [path for path in self._take_turn() if path not in paths]
             if changed:
                 used = set(Reader(f"{self._ledger.folder}/used").news())  # so from its copy
+                used -= {x for x, text in self._named.items() if text.startswith("code")}
                 kept = self._ledger.unwritten([x for x in changed if x not in used])
                 self._excused |= set(changed).difference(kept)
                 changed = kept
             self._changed = changed
             found = {x.path: x for x in map(self._describe, changed[: 100 * _MOST_CHANGES])}
             return list(found.values())[:_MOST_CHANGES]
+
+    def shows(self, changes: list[Change]) -> bool:
+        """Whether any of those still stands as it was described."""
+        with self._lock:
+            return any(self._differs(x) and self._describe(x) in changes for x in self._changed)
 
     def missing_folder(self) -> str | None:
         """One that has gone with all the data that was last found changed, as a disk may."""
@@ -112,9 +119,9 @@ class WatchedInputs:
         while self._unsampled and time.monotonic() < deadline:
             path = self._unsampled.popleft()
             is_known = path in self._sampled.entries or path in self._ledger.entries
-            if is_known or ledger.is_scratch(os.path.basename(path)):
+            if is_known or ledger.is_scratch_file(os.path.basename(path)):
                 continue
-            if (status := look_at(path)) and status.st_ctime_ns < self._ledger.began:
+            if (status := look_at(path)) and self._ledger.predates(path, status):
                 entries[path] = f"data {stamp(status)} {_sample(path, status.st_size)} {path}"
         if entries:
             ledger.append(self._sampled.file, *entries.values())
@@ -139,7 +146,11 @@ class WatchedInputs:
                 known.setdefault(path, (kind, "", ""))
         for path, (kind, old_stamp, content) in known.items():
             path = self._find(kind, path) or path
-            if status := look_at(path):
+            if kind == "link":
+                lines.append(ledger.link_entry(path))
+            elif kind == "absent":
+                lines += [] if look_at(path) else [f"absent - - {path}"]
+            elif status := look_at(path):
                 if stamp(status) != old_stamp:
                     content = ledger.fingerprint(path, status.st_size)
                 lines.append(f"{kind} {stamp(status)} {content} {path}")
@@ -187,7 +198,11 @@ class WatchedInputs:
         kind, old_stamp, content = self._entry(path)
         if kind == "folder":
             return bool(self._newcomers(path))
+        if kind == "link":
+            return self._is_repointed(path[:-1], os.fsdecode(bytes.fromhex(content)))
         status = look_at(path)
+        if kind == "absent":
+            return status is not None
         if status is None or (kind == "command" and self._find(kind, path) != path):
             return True
         if stamp(status) == old_stamp:
@@ -199,25 +214,62 @@ class WatchedInputs:
         ledger.append(file, f"{kind} {stamp(status)} {content} {path}")
         return False
 
+    def _data_in(self, folder: str) -> list[str]:
+        entries = (self._sampled.entries | self._ledger.entries).items()
+        return [
+            x for x, (kind, *_) in entries if kind == "data" and f"{x}/".startswith(f"{folder}/")
+        ]
+
+    def _is_repointed(self, link: str, target: str) -> bool:
+        is_moved = os.path.exists(link) and ledger.resolved(link) != target
+        # A project may have moved, and left a link.
+        return (
+            is_moved
+            and ledger.resolved(link) != ledger.resolved(target)
+            and bool(self._data_in(target))
+        )
+
+    def _in_new_folders(self, folder: str, names: list[str]) -> list[str] | None:
+        """A new class is a folder beside others that are all read, with files of their type. None
+        while one is still without."""
+        read = [x[len(folder) + 1 :] for x in self._data_in(folder)] if names else []
+        suffixes = {os.path.splitext(x)[1] for x in read if "/" in x}
+        unread = [f"{folder}/{x}" for x in set(names) - {x.partition("/")[0] for x in read}]
+        if (
+            not (suffixes and unread)
+            or min(os.stat(x).st_ctime_ns for x in unread) < self._ledger.began
+        ):
+            return []
+        below = (
+            f"{at}/{x}" for top in sorted(unread) for at, _, files in os.walk(top) for x in files
+        )
+        alike = (x for x in islice(below, 1000) if os.path.splitext(x)[1] in suffixes)
+        return [x for x in alike if os.stat(x).st_ctime_ns >= self._ledger.began] or None
+
     def _newcomers(self, folder: str) -> list[str]:
         """In a folder that trials list, the new files of a type of which they have read all."""
         now = folder_stamp(folder)
         if not now or now[0] < self._ledger.began or self._listed.get(folder) == now:
             return []
-        new, read, unread = [], set(), set()
+        new, read, unread, folders = [], set(), set(), []
+        deeper: list[str] | None = []
         with contextlib.suppress(OSError):
             for name in os.listdir(folder):
                 path, suffix = f"{folder}/{name}", os.path.splitext(name)[1]
-                if path in self._ledger.entries or path in self._sampled.entries:
+                is_known = path in self._ledger.entries or path in self._sampled.entries
+                if is_known and self._entry(path)[0] != "folder":
                     read.add(suffix)
                 elif not ledger.is_scratch(name) and (status := look_at(path)):
                     is_new = status.st_ctime_ns >= self._ledger.began
                     new += [path] * is_new
                     unread |= set() if is_new else {suffix}
-        new = [path for path in new if os.path.splitext(path)[1] in read - unread]
+                elif not ledger.is_scratch(name) and os.path.isdir(path):
+                    folders.append(name)
+            deeper = self._in_new_folders(folder, folders)
+        new = [path for path in new if os.path.splitext(path)[1] in read - unread] + (deeper or [])
         if new and (new := self._ledger.unwritten(sorted(new))):
             return new
-        self._listed[folder] = now
+        self._listed[folder] = [] if deeper is None else now
         return []
 
     def _find(self, kind: str, path: str) -> str | None:
@@ -229,6 +281,12 @@ class WatchedInputs:
 
     def _describe(self, path: str) -> Change:
         kind, what = self._entry(path)[0], path
+        if kind == "link":
+            return Change(printable(path[:-1]), printable(f"{path[:-1]} leads elsewhere"))
+        if kind == "version":
+            site, name = os.path.split(os.path.dirname(path))
+            text = f"the package {name.removesuffix('.dist-info')} in {site} is no longer as it was"
+            return Change(printable(f"{site}/{name.partition('-')[0]}"), printable(text))
         if package := _PACKAGE.fullmatch(path):
             folder = f"{package[1]}/{package[2]}"
             path = folder if package[3].startswith("/") else path
@@ -236,8 +294,9 @@ class WatchedInputs:
         elif kind == "interpreter" or (kind in _PROGRAMS and is_python([path])):
             what = f"the interpreter {path}"
         how = "has changed" if os.path.exists(path) else "has gone"
+        how = "has been installed" if kind == "absent" else how
         if kind == "folder" and (new := self._newcomers(path)):
-            how = f"has gained {os.path.basename(new[0])}"
+            how = f"has gained {os.path.relpath(new[0], path)}"
         if (other := self._find(kind, path)) not in (None, path):
             how = f"has given way to {other}"
         return Change(printable(path), printable(f"{what} {how}"))

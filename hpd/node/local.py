@@ -121,6 +121,7 @@ class LocalNode:
         gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
         machine = Machine(self._name, self._cpus, self._memory, gpus, available, self._share_busy)
         holds = dict(self._launcher.readiness.holds)
+        machine = replace(machine, changed=self._launcher.readiness.changed())
         return Seen(replace(machine, disk_fault=self._look_at_disk(), unfit=holds), asked_at)
 
     def _look_at_disk(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import TypeVar
@@ -23,7 +24,9 @@ from hpd.protocol.messages import (
     Refused,
     Remove,
     Request,
+    Studies,
 )
+from hpd.protocol.text import one_line
 from hpd.trial import sockets
 
 A = TypeVar("A", bound=Message)
@@ -132,6 +135,8 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
             if isinstance(answer, Refused):
                 raise Refusal(answer.text)
             assert isinstance(answer, kind)
+            if isinstance(answer, Studies) and isinstance(request, AboutStudy) and answer.notes:
+                print(one_line(answer.notes[0]), file=sys.stderr)
             yield answer
 
 

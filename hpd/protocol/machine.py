@@ -75,6 +75,7 @@ class Machine(Struct, frozen=True):
     away: str | None = None  # why it takes none at all, as in "has left". If for long, it is empty
     unfit: dict[int, str] = {}  # by study, why it takes none of that one's, as in "lacks /data"
     expected: Hardware | None = None  # what it had, while it is empty but may well come back
+    changed: dict[int, int] = {}  # by study, the state of its inputs from which the disk differs
 
     @property
     def hardware(self) -> Hardware:

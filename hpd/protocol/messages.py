@@ -153,7 +153,7 @@ class Pool(Message):
 
 class Studies(Message):
     studies: list[StudyView]
-    notes: list[str] = []  # of a dry run
+    notes: list[str] = []  # of a dry run, or on whose study a name has meant
 
 
 class Trials(Message):

@@ -1,8 +1,10 @@
 """Every trial runs the same experiment, or the study pauses. If none can start, it waits."""
 
+import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import sysconfig
 
@@ -121,7 +123,7 @@ def test_changed_data_pauses_the_study_until_it_is_resumed(hpd):
     hpd.ctl("extend", study["id"], "--trials=1")
     reaches(hpd, study, "paused")
     data.write_text("2")
-    hpd.ctl("resume", study["id"])
+    reaches(hpd, study, "completed")
     assert values(hpd, study) == [1, 2, 2, 2]
     assert len([x for x in hpd.status(study)["notes"] if "went on" in x]) == 1
 
@@ -173,7 +175,7 @@ def test_what_is_no_input_pauses_nothing(hpd):
     site = make_venv(hpd)
     hpd.write(f"{site}/used/__init__.py", "")
     hpd.write(f"{site}/other-1.dist-info/METADATA", "Name: other\nVersion: 1")
-    edited = [".env", "cache/features.npy", "train.log", f"{site}/other-1.dist-info/METADATA"]
+    edited = [".env", "cache/features.npy", "x_cache.npy", f"{site}/other-1.dist-info/METADATA"]
     names = [*edited, "data.csv", "results.csv", "theirs.csv", "by_shell.csv", "train.py"]
     for name in names[:-1]:
         hpd.write(name, "1")
@@ -248,7 +250,7 @@ def test_a_retry_starts_afresh_only_after_the_data_or_a_used_file_is_mended(hpd)
     hpd.write("c.yaml", "1")
     study = hpd.submit(script, wait=True, status=1)
     starts = []
-    for name in ("unused.json", "d", "unused.json", "c.yaml"):
+    for name in ("unused.json", "d", "plot.py", "c.yaml"):
         hpd.write(name, str(len(starts) + 2))
         hpd.ctl("retry", study["id"])
         hpd.json("wait", study["id"], status=1)
@@ -298,3 +300,140 @@ def test_a_study_waits_and_loses_no_trial_while_shims_cannot_start(hpd):
     until(lambda: "could not start a trial" in (hpd.status(study)["reason"] or ""))
     assert values(hpd, study) == [None]
     (hpd.home / "hpd.log").unlink()  # it holds the tracebacks of those shims
+
+
+@pytest.mark.parametrize("mended", ["data", "code"])
+def test_a_script_does_not_find_its_old_checkpoint_after_a_mend(hpd, mended):
+    script = """
+        import hpd, os, pathlib
+        own = pathlib.Path(os.environ["HPD_TRIAL_DIR"], "last.txt")
+        if not own.exists(): own.write_text(str(int(open("d").read()) + 0))
+        with hpd.checkpoint(int(own.read_text()) + 1) as folder: (folder / "w").write_text("w")
+        print(f"loss={1 / int(own.read_text())}")
+    """
+    hpd.write("d", "0")
+    study = hpd.submit(script, metric="loss", run_cap=1, wait=True, status=1)
+    hpd.write(*(("d", "2") if mended == "data" else ("train.py", script.replace("+ 0", "+ 2"))))
+    hpd.ctl("retry", study["id"])
+    assert values(hpd, study) == [0.5]
+    assert [x.read_text() for x in hpd.home.glob("studies/*/trials/0.before-*/last.txt")] == ["0"]
+    assert [x.name for x in hpd.home.glob("studies/*/trials/*/checkpoints/step-*")] == ["step-3"]
+    assert any("progress is dropped" in x for x in hpd.status(study)["notes"])
+
+
+def test_what_only_a_shell_reads_pauses_the_study_unless_it_is_just_shown_or_written(hpd):
+    read = ["a.tsv", "config.yaml", "conf/small.sh", "Makefile"]
+    others = ["conf/large.sh", "README", "score.txt", "run.sh"]
+    for name in read + others:
+        hpd.write(name, "\n")
+    hpd.write("Makefile", "all:\n")
+    hpd.write("train.py", "loss = 1" + HOLD)
+    lines = ["M=small; source conf/$M.sh", "E=$(grep epochs config.yaml | cut -d: -f2)", "make"]
+    lines += [
+        "cat README",
+        "touch score.txt; S=$(cat score.txt)",
+        "cut -f1 a.tsv | python train.py",
+    ]
+    hpd.write("run.sh", "\n".join(lines))
+    study = begin(hpd, "loss = 1", command="bash run.sh", run_cap=9)
+    for name in others:
+        hpd.write(name, "#")
+    for name in read[1:]:
+        hpd.write(name, "#")
+    reason = pauses(hpd, study)
+    assert all(f"{name} has changed" in reason for name in read[1:])
+    assert "more" not in reason
+    hpd.write("a.tsv", "2")
+    hpd.ctl("resume", study["id"])
+    values(hpd, study)
+    assert sorted(flags(hpd, study)[-1]) == sorted(map(os.path.basename, read))
+
+
+def test_a_study_that_trials_have_read_from_is_not_removed(hpd):
+    script = "import hpd\nwith hpd.checkpoint(1) as folder: (folder / 'm').write_text('1')"
+    first = hpd.submit(script, wait=True)
+    (hpd.work / "pretrained").symlink_to(hpd.trials(first)[0]["checkpoint"])
+    study = begin(hpd, "loss = open('pretrained/m').read()")
+    assert "step-1/m" in hpd.refusal("rm", first["id"])
+    os.remove(hpd.work / "pretrained/m")
+    assert "pretrained/m has gone" in pauses(hpd, study)
+
+
+def execute(path, statement):
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(statement)
+
+
+def test_data_is_watched_however_it_is_named_or_reached(hpd):
+    site = make_venv(hpd)
+    files = ["apache_cached_requests.csv", "HDFS.log", "other.csv"]
+    for name in [*files, "v1/t", "v2/t", "classes/a/1.txt", f"{site}/lib-1.dist-info/METADATA"]:
+        hpd.write(name, "1")
+    hpd.write(f"{site}/lib.py", "try: import unrelated\nexcept ImportError: pass")
+    (hpd.work / "link").symlink_to("v1")
+    for name in ("data.db", "results.db"):
+        execute(hpd.work / name, "create table t (v)")
+    script = f"""
+import glob, lib, os, sqlite3
+try: import fast
+except ImportError: pass
+sqlite3.connect("data.db").execute("select v from t")
+with sqlite3.connect("results.db") as db: db.execute("insert into t values (1)")
+loss = len([open(x) for x in [*{files}, os.path.realpath("link/t"), *glob.glob("classes/*/*")]])"""
+    study = begin(hpd, script, command="python train.py --out_of_domain=other.csv")
+    for name in [*files, "classes/b/1.txt", f"{site}/fast.py", f"{site}/unrelated.py"]:
+        hpd.write(name, "22")
+    os.rename(hpd.work / site / "lib-1.dist-info", hpd.work / site / "lib-2.dist-info")
+    (hpd.work / "link").unlink()
+    (hpd.work / "link").symlink_to("v2")
+    execute(hpd.work / "data.db", "insert into t values (1)")
+    pauses(hpd, study)
+    hpd.ctl("resume", study["id"])
+    assert values(hpd, study) == [5, 6, 6]
+    changed = [*files, "classes", "data.db", "fast.py", "lib", "link"]
+    assert sorted(flags(hpd, study)[-1]) == sorted(changed)
+
+
+def test_data_is_watched_when_load_dataset_has_it_cached(hpd):
+    hpd.env["HF_HOME"] = str(hpd.work / ".hf")
+    data = hpd.write("t.csv", "v\n1")
+    script = (
+        "import datasets\nloss = datasets.load_dataset('csv', data_files='t.csv')['train'][0]['v']"
+    )
+    hpd.run(sys.executable, "-c", script)
+    study = begin(hpd, script)
+    data.write_text("v\n2")
+    assert f"{data} has changed" in pauses(hpd, study)
+
+
+def test_a_study_goes_on_once_a_file_is_back_unless_a_person_has_paused_it(hpd):
+    data = hpd.write("d.csv", "1")
+    studies = [begin(hpd, "loss = open('d.csv').read()") for _ in range(2)]
+    data.unlink()
+    assert all("has gone" in pauses(hpd, study) for study in studies)
+    hpd.ctl("pause", studies[1]["id"])
+    data.write_text("2")
+    until(lambda: "has changed" in (hpd.status(studies[0])["reason"] or ""))
+    data.write_text("1")
+    reaches(hpd, studies[0], "completed")
+    assert flags(hpd, studies[0]) == [[]] * 3
+    assert hpd.status(studies[1])["state"] == "paused"
+
+
+def test_a_backup_of_the_project_makes_no_input_of_it(hpd):
+    hpd.write("README.md", "1")
+    script = (
+        "import os, shutil\nshutil.copytree('.', os.environ['HPD_TRIAL_DIR'] + '/code')\nloss = 1"
+    )
+    study = begin(hpd, script)
+    hpd.write("README.md", "22")
+    assert values(hpd, study) == [1] * 3
+
+
+def test_a_name_that_means_another_projects_study_says_so(hpd):
+    hpd.write("b/.git/HEAD", "")
+    hpd.submit("print('loss=1')", name="train", metric="loss", run_cap=1, wait=True)
+    assert hpd.ctl("best", "train").stderr == ""
+    whose = f"submitted from {hpd.work}."
+    assert whose in hpd.ctl("best", "train", cwd=hpd.work / "b").stderr
+    assert whose in hpd.refusal("cancel", "train", cwd=hpd.work / "b")

@@ -4,7 +4,7 @@ import click
 
 from hpctl.output import json_option, print_json, say
 from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetWhy, Why
+from hpd.protocol.messages import GetStudy, GetWhy, Studies, Why
 from hpd.protocol.text import one_line
 
 
@@ -18,7 +18,8 @@ def why(study: str, as_json: bool) -> None:
     Examples:
       hpctl why spam
     """
-    view = ask(GetWhy(study), Why).why
+    (named,) = ask(GetStudy(study), Studies).studies
+    view = ask(GetWhy(str(named.id)), Why).why
     if as_json:
         print_json(view)
         return

@@ -32,6 +32,7 @@ def install(snapshot: Snapshot) -> None:
     sys.path += [x for x in snapshot.listed if x not in sys.path and not os.path.isdir(x)]
     if snapshot.editable:
         sys.meta_path.append(_EditableFinder(snapshot))
+    sys.meta_path.append(_MissFinder(snapshot))
     _redirect_loader(snapshot)
     _redirect_open_code(snapshot)
     _record_extensions()
@@ -152,6 +153,20 @@ class _EditableFinder:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         base = self._snapshot.editable.get(name)
         return _frozen_spec(self._snapshot, name, base) if base else None
+
+
+class _MissFinder:
+    """Finds nothing, but notes what the user's own code could not import."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and "importlib" in str(frame.f_globals.get("__name__")):
+            frame = frame.f_back
+        if path is None and self._snapshot.find(frame.f_code.co_filename):
+            inputs.missing(name)
 
 
 def _frozen_spec(snapshot: Snapshot, name: str, base: str) -> ModuleSpec | None:

@@ -36,6 +36,7 @@ _more_reader = ledger.Reader("")
 _noted = 0  # in that file
 _written: set[str] = set()
 _links: set[str] = set()
+_backups: list[str] = []  # that are being made
 _own_folders: set[str] = set()
 _commands: list[tuple[int, str]] = []  # that this process has run, with their times
 _used: set[str] = set()
@@ -59,7 +60,7 @@ def reading(path: str) -> str:
     frozen, holds_data = _folders.get(folder) or _classify(folder)
     if name in frozen:
         return _serve(path)
-    if holds_data and path not in _seen:
+    if holds_data and path not in _seen and not _backups:
         _seen.add(path)
         if _left:
             _look_at_data(path, name)
@@ -123,9 +124,49 @@ def writing(path: str) -> None:
     ledger.append(f"{_ledger.folder}/written", path)
 
 
+class not_yet_writing:
+    """In this block, that the file is opened for writing says nothing."""
+
+    def __init__(self, path: str) -> None:
+        self._paths = {path} - _written
+
+    def __enter__(self) -> None:
+        _written.update(self._paths)
+
+    def __exit__(self, *_: object) -> None:
+        _written.difference_update(self._paths)
+
+
+class copying:
+    """A copy of a folder with the script in it is a backup, and makes no input of what it holds."""
+
+    def __init__(self, folder: str) -> None:
+        inside = ledger.resolved(folder).rstrip("/") + "/"
+        self._is_backup = bool(_snapshot and any(x.startswith(inside) for x in _snapshot.reached))
+        self._folder = folder
+
+    def __enter__(self) -> None:
+        _backups.extend([self._folder] * self._is_backup)
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_backup:
+            _backups.remove(self._folder)
+
+
+def missing(module: str) -> None:
+    """The user's code has done without it."""
+    if _snapshot is None:
+        return
+    _ledger.catch_up()
+    sites = [x for x in sys.path if str(x).endswith(("/site-packages", "/dist-packages"))]
+    paths = [f"{site}/{module}{end}" for site in sites for end in (".py", "/__init__.py")]
+    if new := [x for x in paths if x not in _ledger.entries and not ledger.look_at(x)]:
+        ledger.append(_ledger.file, *(f"absent - - {path}" for path in new))
+
+
 def listing(folder: str) -> None:
     """A file that joins a folder of data may be read with the rest."""
-    if folder in _seen or len(_seen) > ledger.MOST_DATA:
+    if _backups or folder in _seen or len(_seen) > ledger.MOST_DATA:
         return
     _seen.add(folder)
     frozen, holds_data = _folders.get(folder) or _classify(folder)
@@ -186,7 +227,8 @@ def _serve(path: str) -> str:
         return path
     if path.endswith(".json") and not ledger.look_at(path) and file.path not in _known_inputs():
         return path  # most likely an old result, deleted so that it is made again
-    _use(file)
+    if not _backups:
+        _use(file)
     if file.is_at(path) or path in _written:
         return path
     _ledger.catch_up()
@@ -240,7 +282,7 @@ def _lent(path: str) -> str | None:
 def _look_at_data(path: str, name: str) -> None:
     global _left
     _left = max(_left - 1, 0)
-    if not (ledger.is_scratch(name) or path in _written):
+    if not (ledger.is_scratch_file(name) or path in _written):
         _compare("data", path)
     if not _left:
         _flush()
@@ -257,6 +299,8 @@ def _compare(kind: str, path: str) -> None:
         _more.append(path)
     elif known is None:
         _ledger.add(kind, path, status)
+        if kind == "module":
+            _note_version(path)
         if kind == "data" and (lent := _lent(path)):
             ledger.append(f"{_ledger.folder}/borrowed", lent)
     elif (
@@ -265,6 +309,14 @@ def _compare(kind: str, path: str) -> None:
         and _ledger.unwritten([path])
     ):
         _tell_of_change(path)
+
+
+def _note_version(module: str) -> None:
+    """A new release may differ only in its data files."""
+    site, _, name = module.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")
+    for each in ledger.names_in(site) if site.endswith("-packages") else ():
+        if each.lower().startswith(f"{name.lower()}-") and each.endswith(".dist-info"):
+            _compare("version", f"{site}/{each}/METADATA")
 
 
 def _flush() -> None:

@@ -26,7 +26,9 @@ _SYSTEM = (
 )
 _CACHES = {"cache", "caches", "cached", "pycache", "torchinductor"}
 _KEPT_BY_LIBRARIES = ("mlruns", "wandb", "site-packages", "dist-packages")
-_NEVER_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3", ".lock", ".pid", ".pyc")
+_NEVER_INPUT = (".lock", ".pid", ".pyc")
+#: Such a file is data only if it has lain still since the study was submitted.
+SELDOM_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3")
 
 
 def is_system(path: str) -> bool:
@@ -35,9 +37,21 @@ def is_system(path: str) -> bool:
 
 def is_scratch(name: str) -> bool:
     """Of a file or a folder: hidden, a cache, a log, a database, or a library's own."""
-    if name.startswith(".") or name in _KEPT_BY_LIBRARIES or name.endswith(_NEVER_INPUT):
+    if name in _KEPT_BY_LIBRARIES or name.endswith(SELDOM_INPUT) or is_scratch_file(name):
         return True
-    return not _CACHES.isdisjoint(name.lower().replace("-", "_").replace(".", "_").split("_"))
+    return not _CACHES.isdisjoint(_words(name))
+
+
+def is_scratch_file(name: str) -> bool:
+    """Of one that a trial has read. A cache says so at either end of its name."""
+    if name.startswith(".") or name.endswith(_NEVER_INPUT):
+        return True
+    words, stem = _words(name), _words(name.partition(".")[0])
+    return not _CACHES.isdisjoint((words[0], words[-1], stem[-1]))
+
+
+def _words(name: str) -> list[str]:
+    return name.lower().replace("-", "_").replace(".", "_").split("_")
 
 
 def may_hold_data(folder: str, cwd: str) -> bool:
@@ -174,8 +188,11 @@ class Ledger:
 
     def add(self, kind: str, path: str, status: os.stat_result) -> None:
         """What is newer than the study's first trial may be a trial's work, done from C."""
-        if status.st_ctime_ns < self.began:
+        if self.predates(path, status):
             append(self.file, f"{kind} {stamp(status)} {fingerprint(path, status.st_size)} {path}")
+
+    def predates(self, path: str, status: os.stat_result) -> bool:
+        return status.st_ctime_ns < (self.submitted if path.endswith(SELDOM_INPUT) else self.began)
 
     def unwritten(self, paths: list[str]) -> list[str]:
         """Those that no trial has written: of this study, or of any that has run since it came."""
@@ -183,8 +200,8 @@ class Ledger:
         real = {path: resolved(path) for path in paths}
         names = {name for pair in real.items() for path in pair for name in path.split("/")}
         written: set[str] = set()
-        for study in _names_in(studies):
-            for node in _names_in(f"{studies}/{study}/inputs"):
+        for study in names_in(studies):
+            for node in names_in(f"{studies}/{study}/inputs"):
                 log = f"{studies}/{study}/inputs/{node}/written"
                 if (status := look_at(log)) and status.st_mtime_ns >= self.submitted:
                     near = {x for x in Reader(log).news() if x.rpartition("/")[2] in names}
@@ -192,7 +209,7 @@ class Ledger:
         return [path for path in paths if written.isdisjoint(_ancestry(real[path]))]
 
 
-def _names_in(folder: str) -> list[str]:
+def names_in(folder: str) -> list[str]:
     try:
         return posix.listdir(folder)
     except OSError:

@@ -57,11 +57,13 @@ _HOOKS = {
     "wandb.wandb_agent": ["wandb.replace_agent"],
     "sentencepiece": ["c_files.watch_sentencepiece"],
     "tokenizers.implementations.base_tokenizer": ["c_files.watch_tokenizers"],
-    "shutil": ["trees.watch"],
+    "shutil": ["trees.watch", "data_reads.watch_copies"],
+    "datasets.data_files": ["data_reads.watch_datasets"],
     "subprocess": ["spawning.watch_subprocess"],
 }
 for _name in libraries.FUNCTIONS:
     _HOOKS.setdefault(_name, []).append("c_files.watch")
+_HOOKS["sqlite3"].append("data_reads.watch_sqlite")
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
 ALL_STACKS, OWN_STACK = 53, 23
@@ -72,7 +74,8 @@ _is_in_trial = False
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
     for name in {"argparse", "shutil", "subprocess"} & sys.modules.keys():  # from a .pth file
-        _attach(_HOOKS[name][0], sys.modules[name])
+        for hook in _HOOKS[name]:
+            _attach(hook, sys.modules[name])
     atexit.register(_send_uncaught_exception)
 
 
