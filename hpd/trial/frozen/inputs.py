@@ -74,7 +74,7 @@ def reading(path: str) -> str:
 def borrowing(given: str) -> None:
     """Of a path in hpd's own folders. What is another study's is data, which hpd must keep."""
     folder = given.rpartition("/")[0]
-    if _snapshot is None or folder in _own_folders:
+    if _snapshot is None or folder in _own_folders or not ledger.look_at(given):
         return
     path = os.path.abspath(given)
     if not _lent(path):
@@ -92,7 +92,12 @@ def following(link: str) -> None:
     _links.add(link)
     if (_folders.get(folder) or _classify(folder))[1]:
         _ledger.catch_up()
-        if f"{link}/" not in _ledger.entries and posix.lstat(link).st_ctime_ns < _ledger.began:
+        try:
+            status = posix.lstat(link)
+        except (OSError, ValueError):
+            return
+        is_input = stat.S_ISLNK(status.st_mode) and _ledger.predates(link, status)
+        if is_input and f"{link}/" not in _ledger.entries:
             ledger.append(_ledger.file, ledger.link_entry(f"{link}/"))
 
 
