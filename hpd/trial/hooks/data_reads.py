@@ -51,7 +51,12 @@ def watch_sqlite(sqlite3: Any) -> None:
         if name.startswith("file:"):
             name = name[len("file:") :].partition("?")[0]
         path = os.path.abspath(name).replace("//", "/")
-        if not os.path.isfile(path):
+        if name != os.fsdecode(database) and "mode=ro" in os.fsdecode(database):
+            inputs.reading(path)
+            return original(database, *rest, **named)
+        # A callback can deadlock a connection that threads share.
+        is_shared = not (rest[3] if rest[3:] else named.get("check_same_thread", True))
+        if is_shared or not os.path.isfile(path):
             return original(database, *rest, **named)
 
         def authorize(action: int, what: Any, value: Any, schema: Any, _: Any) -> int:
