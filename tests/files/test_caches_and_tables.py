@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hpd.trial.files import tables
+from tests.support.bench import until
 
 
 def copies(trials):
@@ -167,3 +168,67 @@ def test_what_is_done_under_a_lock_is_shared(hpd, search):
 def test_a_file_that_is_rewritten_is_no_table(name, base, own):
     with pytest.raises(tables.NotATable):
         tables.merged(name, base, own, base or own.replace(b"1", b"5"), is_sure=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "own", "current", "whole"),
+    [
+        ("a.csv", b"x\n1\n", b"x,f1\n1,\n2,.5\n", b"x\n1\n3\n", b"x,f1\n1,\n3,\n2,.5\n"),
+        ("a.csv", b"id\n7\n", b"id,m2\n7,b\n", b"id,m3\n7,c\n", b"id,m3,m2\n7,c,b\n"),
+        ("a.yaml", b"", b"b:\n  x: 1\n", b"a:\n  x: 1\n", b"a:\n  x: 1\nb:\n  x: 1\n"),
+        (
+            "summary.json",
+            b'{"runs": [1], "at": 1}',
+            b'{"runs": [1, 2], "at": 2}',
+            b'{"runs": [1, 3], "at": 3}',
+            b'{"runs": [1, 3, 2], "at": 2}',
+        ),
+    ],
+)
+def test_rows_and_columns_join_those_added_meanwhile(name, base, own, current, whole):
+    assert tables.merged(name, base, own, current, is_sure=False) == whole
+
+
+def test_a_file_that_is_started_afresh_and_appended_to_is_the_trials_own(search):
+    script = """
+        if os.path.exists("preds.txt"):
+            os.remove("preds.txt")
+        if not os.path.exists("corpus.txt"):
+            if x < 4:
+                meet("building")
+            for line in range(10):
+                with open("corpus.txt", "a") as file:
+                    print(line, file=file)
+        assert len(Path("corpus.txt").read_text().split()) == 10
+        for epoch in range(2):
+            print("train loss: 1")
+            with open("preds.txt", "a") as file:
+                print(x, file=file)
+            if x < 4:
+                meet(epoch)
+        print("loss:", sum(map(int, open("preds.txt"))) / 2)
+    """
+    trials = search(script, values=(3, 1, 2, 4), max_concurrent=3)
+    assert [x["value"] for x in trials] == [3, 1, 2, 4]
+
+
+def test_half_a_cache_goes_with_the_trial_that_is_cancelled(hpd):
+    script = """
+        import hpd, os
+        x = hpd.params()["x"]
+        if x:
+            wait_for("begun")
+        if not os.path.exists("cache.dat"):
+            with open("cache.dat", "w") as file:
+                print("half", file=file, flush=True)
+                if not x:
+                    open("begun", "a")
+                    wait_for("never")
+                print("half", file=file)
+        print("loss:", len(open("cache.dat").readlines()))
+    """
+    study = hpd.submit(script, method="grid", metric="loss", parameters={"x": [0, 1]})
+    until((hpd.work / "begun").exists)
+    hpd.ctl("cancel", study["id"], 0)
+    assert hpd.json("wait", study["id"])["best"]["value"] == 2
+    assert hpd.read("cache.dat") == "half\nhalf\n"

@@ -44,6 +44,10 @@ HABITS = """
     if os.path.lexists("latest.pt"):
         os.remove("latest.pt")
     os.symlink("renamed.pt", "latest.pt")
+    os.makedirs(f"by-name/x{x}")
+    Path(f"by-name/x{x}/model.pt").write_text(str(x))
+    Path(f"by-name/model-{x}.pt").write_text(str(x))
+    os.symlink(f"x{x}", "by-name/latest")
     descriptor = os.open(b"raw.bin", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.write(descriptor, str(x).encode())
     os.close(descriptor)
@@ -53,6 +57,8 @@ HABITS = """
         check(name, Path(name).read_text())
         check(name, Path(name).resolve().read_text())
     check("the run's folder", Path("runs/2027-01-02_09-30-00/metrics.txt").read_text())
+    check("a linked folder", Path("by-name/latest/model.pt").read_text())
+    check("the newest model", max(Path("by-name").glob("*.pt")).read_text())
     check("a renamed folder", Path("final/weights.bin").read_text())
     assert not os.path.exists("staging") and not os.path.exists("best.tmp")
     assert [names for _, _, names in os.walk("work")] == [[], ["state"]]
@@ -99,6 +105,7 @@ def test_libraries_that_write_from_c_follow(search):
         joblib.dump(x, "f.joblib")
         frame.to_parquet("g.parquet")
         frame.to_feather("h.feather")
+        frame.assign(fold=0).to_parquet("parts", partition_cols=["fold"])
         with h5py.File("i.h5", "w") as file:
             file["x"] = x
         meet("saved")
@@ -108,7 +115,7 @@ def test_libraries_that_write_from_c_follow(search):
         found += [torch.load("a.pt"), torch.load("a.pt", mmap=True), torch.jit.load("b.pt").bias]
         found += [numpy.load("d.npy")[0], numpy.fromfile("e.raw", int)[0], joblib.load("f.joblib")]
         found += [pandas.read_parquet("g.parquet").x[0], pq.read_table("g.parquet")["x"][0].as_py()]
-        found += [pandas.read_feather("h.feather").x[0]]
+        found += [pandas.read_feather("h.feather").x[0], pandas.read_parquet("parts").x.mean()]
         assert all(value == x for value in found), found
         print("loss:", x)
     """
@@ -232,6 +239,20 @@ def test_no_trial_resumes_from_a_study_that_runs_beside_its_own(hpd):
     hpd.submit(parameters={"x": [10, 20]}, max_concurrent=1, **options)
     hpd.ctl("wait", first["id"])
     assert [x["value"] for x in hpd.trials(first)] == [1, 2]
+
+
+def test_the_next_free_folder_is_each_trials_own(search):
+    script = """
+        folder = next(x for x in (Path(f"runs/exp{n}") for n in ["", *"2345"]) if not x.exists())
+        folder.mkdir(parents=True, exist_ok=True)
+        print("train loss: 1")
+        with open(folder / "results.txt", "a") as file:
+            print(x, file=file)
+        (folder / "last.pt").touch()
+        print("loss:", sum(map(int, open(folder / "results.txt"))))
+    """
+    trials = search(script, values=(3, 1, 2, 4, 5), max_concurrent=3)
+    assert [x["value"] for x in trials] == [3, 1, 2, 4, 5]
 
 
 def test_a_file_of_its_own_name_stays_where_it_was_put(hpd, search):

@@ -70,6 +70,70 @@ def test_an_ordinary_wrapper_runs_side_by_side(hpd, search):
     assert [(x["value"], len(x["attempts"])) for x in trials] == [(3, 1), (1, 1), (2, 1)]
 
 
+PREPARING = (
+    "mkdir -p data; echo x >> made.txt; for i in 1 2 3; do echo $i; sleep 0.2; done > data/rows"
+)
+
+
+@pytest.mark.parametrize("by", ["the shell", "Python"])
+def test_what_another_program_makes_if_it_is_missing_is_made_once_and_whole(hpd, search, by):
+    guard = f"if [ ! -d data ]; then {PREPARING}; fi\n" * (by == "the shell")
+    hpd.write("run.sh", guard + 'python train.py "$1"')
+    script = f"""
+        if not os.path.exists("data"):
+            os.system({PREPARING!r})
+        assert len(Path("data/rows").read_text().split()) == 3
+        meet("training")
+        print("loss:", x)
+    """
+    search(script, command="sh run.sh ${args}")
+    assert hpd.read("made.txt") == "x\n"
+
+
+def test_a_file_that_a_started_program_writes_is_read_back(search):
+    script = """
+        os.system(f"echo {x} > raw.txt; sort -o score.txt raw.txt")
+        print("loss:", Path("score.txt").read_text())
+    """
+    assert [x["value"] for x in search(script)] == [3, 1, 2]
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_a_folder_that_the_shell_clears_is_put_back(hpd, search, at_once):
+    hpd.write("out/model.pt", "the user's")
+    hpd.write("out/notes.txt", "the user's")
+    hpd.write("run.sh", 'rm -rf out; mkdir out; python train.py "$1"')
+    script = """
+        Path("out/model.pt").write_text(str(x))
+        print("loss:", Path("out/model.pt").read_text())
+    """
+    trials = search(script, command="sh run.sh ${args}", max_concurrent=at_once)
+    assert [Path(x["dir"], "files/out/model.pt").read_text() for x in trials] == ["3", "1", "2"]
+    assert [x.read_text() for x in (hpd.work / "out").iterdir()] == ["the user's"] * 2
+    hpd.run("sh", "-c", hpd.json("best", search.study["id"])["rerun"])
+    assert hpd.read(f"rerun-{search.study['id']}-1/out/model.pt") == "the user's"
+
+
+def test_a_persons_edit_of_a_file_that_the_shell_reads_is_left_alone(hpd):
+    hpd.write("rows.txt", "a\n")
+    hpd.write("run.sh", "wc -l rows.txt; echo >> began; until [ -e go ]; do sleep 0.05; done")
+    study = hpd.submit(command="sh run.sh", run_cap=2)
+    until(lambda: len(hpd.read("began")) == 2)
+    hpd.write("rows.txt", "a\nb\n")
+    hpd.touch("go")
+    assert not any("turns" in x for x in hpd.json("wait", study["id"])["notes"])
+    assert hpd.read("rows.txt") == "a\nb\n"
+
+
+def test_two_studies_take_turns_with_each_other(hpd):
+    hpd.write("run.sh", SCRIPTS["the shell writes it"])
+    options = {"command": "sh run.sh ${args}", "method": "grid", "metric": "loss"}
+    studies = [hpd.submit(parameters={"x": x}, **options) for x in ([1, 2, 3], [4, 5, 6])]
+    for study in studies:
+        hpd.ctl("wait", study["id"])
+    assert [x["value"] for study in studies for x in hpd.trials(study)] == [1, 2, 3, 4, 5, 6]
+
+
 @pytest.mark.parametrize(
     ("line", "names"),
     [

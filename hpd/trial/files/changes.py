@@ -72,13 +72,18 @@ class Changes:
         """For `open` with `a` or `r+`. Rows that can't simply be shared are added at its end."""
         view, entry = self._view, self._view.entry_for(path)
         is_its_own = view.own_place(path) or (entry and entry.maker == self._trial)
+        is_building = entry and entry.maker == self._trial and not entry.is_shared
+        if entry and is_building and path in view.asked and not view.is_training():
+            if time.time() - entry.touched > _HEARTBEAT:  # it builds a cache piece by piece
+                self._ledger.add("made", self._trial, path, ledgers.signature())
+            return view.own_place(path) or path
         if is_its_own or not _may_have_rows(path) or locks.guards(path):
             return self.for_updating(path)
         if is_appending:
-            is_missing = path in view.asked and not exists(view.find(path) or path)
-            if is_missing and self.for_replacing(path) == path:
-                return path
-            return self.for_updating(path)
+            is_first = path in view.asked and path not in view.seen
+            return (
+                path if is_first and self.for_replacing(path) == path else self.for_updating(path)
+            )
         if not exists(found := view.find(path) or path):
             return found
         view.read[path] = rows = read_table(path)

@@ -129,7 +129,7 @@ def may_be_a_table(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
     is_settings = any(x in name for x in _SETTINGS_WORDS) and not is_named_as_a_table(name)
     is_of_one_model = "best" in name or is_settings or is_model(name)
-    if name.endswith((".yaml", ".yml", ".npy")):  # which are seldom tables
+    if name.endswith(".npy"):  # which is seldom a table
         return is_named_as_a_table(name) and not is_of_one_model
     return name.endswith((".csv", ".tsv")) or (name.endswith(TABLES) and not is_of_one_model)
 

@@ -113,6 +113,8 @@ def _merge_lines(path: str, base: bytes, own: bytes, current: bytes, is_sure: bo
     if not old:
         old = new[:1] if len(new) > 1 and new[:1] == now[:1] else []  # a heading
         is_one_row = len(new) == 1 and path.endswith((".jsonl", ".yaml", ".yml"))
+        if is_one_row and not (path.endswith(".jsonl") or new[0].startswith(b"- ")):
+            is_one_row = new[0].partition(b":")[0] not in [x.partition(b":")[0] for x in now]
         if not (is_sure or is_one_row):
             raise NotATable
     if not (rows := _added(old, new)):

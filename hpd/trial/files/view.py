@@ -49,6 +49,7 @@ class View:
         self.read: dict[str, bytes | None] = {}
         #: How often it has asked for each hidden path since it last wrote anything.
         self.polls: dict[str, int] = {}
+        self._found_empty: set[str] = set()
         self.last_asked: list[str] = []
         self._links: set[str] = ledger.member(trial).links if ledger else set()
         self._lenders: set[int] = set()
@@ -230,10 +231,10 @@ class View:
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
-        if entry.is_shared and not entry.is_folder:
-            # Having found it missing, the trial has gone on as its first writer would.
-            return path not in self.asked or entry.maker == NOBODY or self._is_awaited(path)
-        if _has_been_replaced(path, entry):
+        was_missing = path in self.asked or path.rpartition("/")[0] in self._found_empty
+        if was_missing and entry.maker != NOBODY and paths.may_be_a_table(path):
+            return self._is_awaited(path)  # it has gone on as the file's first writer would
+        if (entry.is_shared and not entry.is_folder) or _has_been_replaced(path, entry):
             return True
         self._wait(lambda: not _is_output(entry) and self._is_being_made(path, entry))
         if entry.is_spoilt or entry.maker is None:
@@ -373,6 +374,7 @@ class View:
             is_a_rival = is_a_rival and not self._sees_anyway(f"{path}/{name}")
             if is_a_rival or not self._lists(f"{path}/{name}", entry) or entry.maker is None:
                 del names[name]
+        self._found_empty.update([] if names else [path])
         return names
 
     def _lists(self, path: str, entry: Entry) -> bool:
