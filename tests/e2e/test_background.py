@@ -27,6 +27,19 @@ def test_training_in_the_background_gives_its_last_value(hpd, command):
     assert (trial["state"], trial["values"]) == ("completed", [1])
 
 
+@pytest.mark.parametrize("report", ["print(f'loss: {x}')", "__import__('hpd').report(loss=x)"])
+def test_training_that_has_reported_by_the_scripts_end_is_waited_for(hpd, report):
+    lines = "import time", "for x in (3, 2, 1):", " time.sleep(0.5)", f" {report}"
+    hpd.write("slow.py", "\n".join([*lines, " time.sleep(0.5)", " open('begun', 'w')"]))
+    script = "echo starting\npython slow.py &\nuntil [ -e begun ]; do sleep 0.1; done; echo ok"
+    assert run(hpd, script, metric="loss")["values"] == [1]
+
+
+def test_a_monitor_is_not_taken_for_the_training(hpd):
+    monitor = "python -c 'import time\nwhile 1: print(50); time.sleep(0.02)' &"
+    assert run(hpd, f"{monitor}\npython train.py; sleep 0.2", metric="loss")["values"] == [1]
+
+
 def test_a_job_without_a_metric_waits_for_it_too(hpd):
     trial = run(hpd, "(sleep 0.7; nohup python train.py > train.log 2>&1) &")
     assert trial["state"] == "completed"

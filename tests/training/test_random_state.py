@@ -177,6 +177,61 @@ def test_a_script_that_resumes_from_its_own_file_keeps_its_split_and_gets_a_new_
     assert are_distinct(seen(lab, "order"))
 
 
+OWN_FILE = """
+import json, os, random, numpy as np
+from telling import tell, crash_once
+
+folder = FOLDER
+os.makedirs(folder, exist_ok=True)
+assert not [name for name in os.listdir(folder) if "random" in name]
+if os.path.exists(f"{folder}/shards"):
+    open(f"{folder}/shards").close()
+for shard in range(2):
+    random.random()
+    open(f"{folder}/shards", "w").close()
+first = json.load(open(f"{folder}/epoch")) + 1 if os.path.exists(f"{folder}/epoch") else 0
+
+def draw():
+    return [random.random(), np.random.rand(), np.random.default_rng().random()]
+
+tell(split=draw())
+for epoch in range(first, 4):
+    tell(batch=draw())
+    with open(f"{folder}/new", "w") as file:
+        json.dump(epoch, file)
+    os.replace(file.name, f"{folder}/epoch")
+    if epoch == 1:
+        crash_once()
+"""
+
+
+@pytest.mark.parametrize("folder", ["os.environ['HPD_TRIAL_DIR']", "'out'"])
+def test_reading_back_its_own_file_keeps_the_split_and_replays_no_batch(lab, folder):
+    lab.study(OWN_FILE.replace("FOLDER", folder))
+    first, second = seen(lab, "split")
+    assert first == second
+    assert len(seen(lab, "batch")) == 4
+    assert all(map(are_distinct, zip(first, *seen(lab, "batch"), strict=True)))
+
+
+def test_asking_for_a_fresh_seed_gives_each_trial_one_split(lab):
+    text = """
+    import random, numpy as np, torch
+    from telling import tell, crash_once
+
+    for _ in range(2):
+        random.seed(None), np.random.seed(None), torch.seed()
+        tell(split=[random.random(), np.random.rand(), torch.rand(1).item()])
+    crash_once()
+    print("loss: 1")
+    """
+    lab.study(text, metric="loss", run_cap=2)
+    for trial in (0, 1):
+        first, second = (seen(lab, "split", trial=trial, attempt=x) for x in (0, 1))
+        assert first == second
+    assert all(map(are_distinct, zip(*seen(lab, "split", attempt=0), strict=True)))
+
+
 @pytest.mark.long
 def test_a_loader_whose_workers_start_ahead_of_the_loop_gets_a_new_order(lab):
     text = """

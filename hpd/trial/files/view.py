@@ -14,6 +14,7 @@ import time
 from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, stamp
 from hpd.trial.frozen import inputs
+from hpd.trial.hooks import own_saves
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,6 +124,8 @@ class View:
 
     def for_reading(self, given: Any) -> Any:
         """What to open in its place."""
+        if own_saves.earlier and isinstance(given, (str, bytes, os.PathLike)):
+            own_saves.reading(given)
         plain, path, is_known = self.resolve(given)
         if path is not None:
             if is_known and (found := self._open_known(path)):
@@ -333,8 +336,10 @@ class View:
         plain, path, is_known = self.resolve(given)
         if plain and not locks.guards(f"{plain}/"):
             inputs.listing(plain)
-        elif not plain and not isinstance(given, int) and "/step-" in (at := os.fsdecode(given)):
-            return {name: at for name in posix.listdir(at) if name != paths.RANDOM_STATE}
+        elif not plain and not isinstance(given, int) and "/trials/" in (at := os.fsdecode(given)):
+            found_here = posix.listdir(at)
+            if any(x.startswith(paths.RANDOM_STATE) for x in found_here):
+                return {x: at for x in found_here if not x.startswith(paths.RANDOM_STATE)}
         ledger = self.ledger
         if path in self._links:
             path = str(self.resolve(os.path.join(os.fsdecode(given), "x"))[1]).rpartition("/")[0]

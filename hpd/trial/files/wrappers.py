@@ -19,6 +19,7 @@ from hpd.trial.files.changes import Changes, tracked
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.view import View, link_at, spelt_as, tell_shim
 from hpd.trial.frozen import inputs
+from hpd.trial.hooks import own_saves
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ def enter_trial() -> None:
     places = paths.Places(ledger.root if ledger else "", ours, os.environ)
     view = View(places, ledger, int(number) if ledger else -1)
     writer = Changes(view) if ledger else None
+    if folder and "HPD_CHANNEL" in os.environ:
+        own_saves.enter_trial()
 
 
 class reading_as:
@@ -165,6 +168,8 @@ def _for_writing(given: Any, decide: Callable[[Changes, str], str]) -> Any:
 
 
 def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
+    if current():
+        own_saves.writing(given)
     return _for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
 
 
@@ -327,6 +332,8 @@ def _removing(original: Callable[..., None]) -> Callable[..., None]:
 
 def _renaming(original: Callable[..., None]) -> Callable[..., None]:
     def rename(src: Any, dst: Any, **named: Any) -> None:
+        if current():
+            own_saves.writing(dst)
         old, new = changing(src, named), changing(dst, named)
         if not writer or not view or not (old or new):
             return original(src, dst, **named)

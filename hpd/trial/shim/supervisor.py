@@ -20,6 +20,7 @@ from hpd.trial.shim.background import Background, is_shell_script
 from hpd.trial.shim.group import Group
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from hpd.trial.shim.reporters import Reporters
 from hpd.trial.shim.sharing import Sharing
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
@@ -56,6 +57,8 @@ class Supervisor:
         self._stalls = Stalls(order["stall_timeout"] or math.inf, group, self._clock.now)
         self._files = files
         self._background: Background | None = None  # while it is waited for
+        # A shell script starts cold, and a short warm trial should not pay for looking.
+        self._reporters = Reporters() if order["cold"] and is_shell_script(order) else None
         self._peers: dict[socket.socket, codec.Unframer] = {}
         self._daemons: set[socket.socket] = set()
         self._statuses: dict[int, int] = {}  # in the order of ending
@@ -216,13 +219,16 @@ class Supervisor:
 
     def _has_left_work(self) -> bool:
         is_cut_short = self._stopped_for or self._steering.is_leaving
-        # A shell script starts cold, and a short warm trial should not pay for looking.
-        if is_cut_short or any(self._statuses.values()) or not self._order["cold"]:
+        if is_cut_short or any(self._statuses.values()) or not self._reporters:
             return False
-        if not family.descendants() or not is_shell_script(self._order):
+        if not (pids := family.descendants()):
             return False
         self._catch_up()
-        return not self._journal.has_objective
+        return not self._journal.has_objective or self._reporters.is_among(pids)
+
+    def _look_for_reporters(self) -> None:
+        if self._reporters and not self._statuses:
+            self._reporters.look(self._journal.objective_reports, self._pipes)
 
     def _catch_up(self) -> None:
         self._accept()
@@ -237,6 +243,7 @@ class Supervisor:
             return
         self._journal.reserve_room()
         self._clock.set_back(self._files.look())
+        self._look_for_reporters()
         if self._files.void:
             self.stop("request")
         pids = family.descendants()
@@ -321,6 +328,7 @@ class Supervisor:
         self.set_timer(self.publish, _TICK)
 
     def publish(self) -> None:
+        self._look_for_reporters()
         if not self._journal.flush():
             self.set_timer(self._publish_soon, 0.5)
         for daemon in self._daemons:
@@ -431,7 +439,10 @@ class Supervisor:
         else:
             if peer not in self._daemons:
                 self._spoke()
+            reports = self._journal.objective_reports
             self._steering.obey(peer, message)
+            if self._reporters and self._journal.objective_reports > reports:
+                self._reporters.heard(sockets.peer(peer)[0], self._journal.objective_reports)
             self._check_receipts()
 
     def _check_receipts(self) -> None:
