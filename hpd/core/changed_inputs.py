@@ -70,8 +70,8 @@ def drop_progress(study: Study, trial: Trial) -> None:
     keeping.start_afresh(study, trial)
     text = (
         "Retried trials start afresh after divergence, or a change of code or data. Their "
-        "progress is dropped, with the checkpoints that hpd knows. All else that was in their "
-        "folders lies beside those, in `*.before-attempt-N`."
+        "progress is dropped, with the checkpoints that hpd keeps. What else they could have "
+        "resumed from is moved to folders named `*.before-attempt-N`."
     )
     add_note(study, Note("afresh", text))
 

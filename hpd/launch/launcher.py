@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 
 from hpd import failpoints
 from hpd.core.events import Event, InputsChanged, Journaled, Lost, Noted
-from hpd.launch import freezing, shell_scripts
+from hpd.launch import freezing, old_checkpoints, shell_scripts
 from hpd.launch import job as jobs
 from hpd.launch.job import Env, Job
 from hpd.launch.readiness import SHORTAGES, Readiness
@@ -211,6 +211,9 @@ class Launcher:
         )
         command = parse_python(argv)
         jobs.prepare_folders(job)
+        if inputs and job.is_fresh and not job.one_of_several:
+            written = f"{os.path.dirname(inputs.file)}/written"
+            old_checkpoints.set_aside(written, job.submitter.cwd, job.attempt.number)
         for name in (b"HPD_CODE", b"HPD_INPUTS"):
             shared.pop(name, None)  # it may have been submitted from inside a trial
         shared[b"HPD_RUNTIME"] = os.fsencode(runtime)

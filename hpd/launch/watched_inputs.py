@@ -134,7 +134,8 @@ class WatchedInputs:
         before = Ledger(f"{folder}/{max(earlier, default=-1)}")
         before.catch_up()
         submitted = before.submitted or int(min(self._job.opened, time.time()) * 1e9) - 10**7
-        if written := [path for path, text in self._named.items() if text == "written"]:
+        written = {path for path, text in self._named.items() if text == "written"}
+        if written := written.difference(Reader(f"{folder}/written").news()):
             ledger.append(f"{folder}/written", *written)
         lines = []
         known = dict(before.entries)

@@ -321,6 +321,24 @@ def test_a_script_does_not_find_its_old_checkpoint_after_a_mend(hpd, mended):
     assert any("progress is dropped" in x for x in hpd.status(study)["notes"])
 
 
+def test_a_single_job_does_not_find_its_checkpoints_in_the_project_after_a_mend(hpd):
+    script = """
+        import glob, os
+        print("found", glob.glob("out/checkpoint-*"))
+        os.makedirs("out/checkpoint-4")
+        for name in ("checkpoint-4/w", "table.csv"): open(f"out/{name}", "a").write("w")
+        1 / int(open("d").read())
+    """
+    hpd.write("d", "0")
+    hpd.write("out/checkpoint-1/w", "the user's")
+    study = hpd.submit(script, wait=True, status=1)
+    hpd.write("d", "1")
+    hpd.ctl("retry", study["id"])
+    values(hpd, study)
+    assert hpd.log(study).splitlines()[-1] == "found ['out/checkpoint-1']"
+    assert [x.name for x in hpd.work.glob("out/.before-attempt-*/*")] == ["checkpoint-4"]
+
+
 def test_what_only_a_shell_reads_pauses_the_study_unless_it_is_just_shown_or_written(hpd):
     read = ["a.tsv", "config.yaml", "conf/small.sh", "Makefile"]
     others = ["conf/large.sh", "README", "score.txt", "run.sh"]
