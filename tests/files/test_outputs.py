@@ -88,7 +88,7 @@ def test_every_habit_of_saving_gives_each_trial_its_own_files(hpd, search, is_wa
     assert [x.name for x in (hpd.work / "work").iterdir()] == ["notes.txt"]
     for name in ("renamed.pt", "config.json", "final/weights.bin", "raw.bin"):
         assert (hpd.work / name).read_text() == "1", name
-    assert hpd.json("best", search.study["id"])["model"].startswith(f"{trials[1]['dir']}/files/")
+    assert Path(hpd.json("best", search.study["id"])["model"]).read_text() == "1"
 
 
 def test_libraries_that_write_from_c_follow(search):

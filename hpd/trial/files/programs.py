@@ -156,6 +156,11 @@ class _Reader:
                     end = _end_of_block(text, found.end(), "fi" if found[1] else "}")
                     after, before = (set(_SCRIPT.findall(x)) for x in (text[end:], text[:end]))
                     self.names.wanted[self._path(path)] = after - before
+                    block = _Reader(self._cwd, dict(self._variables))
+                    block._shell(text[found.end() : end], [], depth)
+                    self.names.shared.update(
+                        x for x, y in block.names.used.items() if y is not False
+                    )
 
     def _expanded(self, word: str, depth: int) -> str:
         for inner in _SUBSTITUTION.findall(word):

@@ -234,7 +234,8 @@ class View:
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
-        was_missing = path in self.asked or path.rpartition("/")[0] in self._found_empty
+        folder = path.rpartition("/")[0]
+        was_missing = path in self.asked or folder in self.asked or folder in self._found_empty
         if was_missing and entry.maker != NOBODY and paths.may_be_a_table(path):
             return self._is_awaited(path)  # it has gone on as the file's first writer would
         if (entry.is_shared and not entry.is_folder) or _has_been_replaced(path, entry):
