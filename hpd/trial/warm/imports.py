@@ -59,6 +59,7 @@ class Imports:
             raise Unsafe("a library reads the command's arguments as it is imported")
         hazards.check(self._open_before, self._settings_before)
         self._scratch.check()
+        self._randomness.check()
         if self._has_listed_variables:
             self._has_listed_variables = False
             os.environ.pop(_TRACER, None)

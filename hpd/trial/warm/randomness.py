@@ -1,6 +1,7 @@
 """Gives each forked trial the random state that a new process would have.
 
-A generator that an import left unseeded is seeded afresh. One that an import seeded is kept.
+A generator that an import left unseeded is seeded afresh. One that an import seeded is kept,
+unless its seed may have come from the clock, the pid or the system: then trials start cold.
 """
 
 from __future__ import annotations
@@ -14,14 +15,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpd.trial.hooks import seeding
+from hpd.trial.warm import Unsafe
 
 _TORCHS_FIXED_SEED = 67280421310721  # of a new torch.Generator
 _MOST_DRAWS = 2000
+_LARGEST_CHOSEN_SEED = 10**6
 
 
 class Randomness:
     def __init__(self) -> None:
         self._unseeded: dict[int, random.Random] = {}
+        self._seeds: list[object] = []  # that imports have given
         self._seeded_state: Any = None
         self._draws = 0  # words that imports took from `random`
         self._sites: dict[int, tuple[str, int]] = {}
@@ -40,11 +44,14 @@ class Randomness:
             self._unseeded.pop(id(generator), None)
             if a is None:
                 self._unseeded[id(generator)] = generator
+            else:
+                self._seeds.append(a)
 
         def seed_shared(a: Any = None, version: int = 2) -> None:
             nonlocal was_seeded
             seed_function(a, version)
             was_seeded = a is not None
+            self._seeds += [a] * was_seeded
 
         before = random.getstate()
         kind.seed, random.seed, seeding.entropy_sites = seed, seed_shared, self._sites
@@ -61,6 +68,13 @@ class Randomness:
             self._survey_numpy(numpy)
         if hasattr(torch := sys.modules.get("torch"), "default_generator"):
             self._survey_torch(torch)
+        self.check()
+
+    def check(self) -> None:
+        for seed in self._seeds:
+            is_small = isinstance(seed, int) and abs(seed) <= _LARGEST_CHOSEN_SEED
+            if not is_small or seed == os.getpid():
+                raise Unsafe(f"an import seeds a generator with {seed!r:.40}, which may vary")
 
     def refresh(self) -> None:
         seeding.on_start.append(self._renew)
@@ -69,10 +83,11 @@ class Randomness:
             processes.current_process().authkey = os.urandom(32)
 
     def _survey_numpy(self, numpy: Any) -> None:
-        if numpy.mtrand._rand._bit_generator._seed_seq is None:  # numpy.random.seed(n) clears it
+        shared = numpy.mtrand._rand._bit_generator._seed_seq
+        if shared is None:  # numpy.random.seed(n) clears it
             seeding.seeded_by_imports.add("numpy.random")
         kinds = numpy.SeedSequence, numpy.BitGenerator
-        for item in gc.get_objects() if self._sites else ():
+        for item in gc.get_objects():
             if issubclass(type(item), kinds):
                 sequence = getattr(item, "_seed_seq", item)
                 entropy = getattr(sequence, "entropy", None)
@@ -80,12 +95,18 @@ class Randomness:
                     self._sequences.append((item, entropy))
                 elif type(entropy) is int and entropy in self._sites:
                     self._bit_generators.append(item)
+                elif entropy is not None and sequence is not shared:
+                    self._seeds.append(entropy)
+                elif sequence is None and type(item) is numpy.MT19937:
+                    self._seeds.append(int(item.state["state"]["key"][0]))  # until it is drawn from
 
     def _survey_torch(self, torch: Any) -> None:
         """torch seeds itself with 64 random bits, and people choose small seeds."""
 
         def is_unseeded(generator: Any) -> bool:
-            return bool(2**32 <= generator.initial_seed() != _TORCHS_FIXED_SEED)
+            seed = generator.initial_seed()
+            self._seeds += [seed] * (seed < 2**32)
+            return bool(2**32 <= seed != _TORCHS_FIXED_SEED)
 
         if not is_unseeded(torch.default_generator):
             seeding.seeded_by_imports.add("torch")

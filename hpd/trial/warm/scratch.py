@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import re
 import sys
 import tempfile
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,12 +18,15 @@ from hpd.trial.warm import Unsafe, hazards
 
 #: What a name has from a clock or a UUID.
 _UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
+_DEEPEST, _WIDEST = 4, 300  # of the search for paths in a module
+_CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 
 
 class Scratch:
     def __init__(self) -> None:
         self._new: list[tuple[str, bool]] = []  # each with whether only its name is taken
         self._folders: list[Any] = []  # TemporaryDirectory objects
+        self._searched = set(sys.modules)
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -66,12 +71,32 @@ class Scratch:
             if hazards.is_held(os.path.basename(path)) if is_only_named else os.path.lexists(path):
                 raise Unsafe(f"an import keeps {path}, which each trial needs for itself")
         self._new.clear()
+        pid = re.compile(rf"(?<![^\W_]){os.getpid()}(?![^\W_])")
+        for name in sys.modules.keys() - self._searched:
+            self._searched.add(name)
+            for path in _paths_in(sys.modules[name]):
+                if pid.search(path) and not os.path.lexists(path):
+                    raise Unsafe(f"an import keeps {path}, which each trial needs for itself")
 
     def renew(self) -> None:
         if self._folders:
             wrappers.enter_trial()  # early, or they would not be the trial's own to delete
         for folder in self._folders:
             folder.__init__()
+
+
+def _paths_in(module: object) -> Iterator[str]:
+    """Among its globals, and what the objects there hold."""
+    level = [module]
+    for _ in range(_DEEPEST):
+        parts, level = gc.get_referents(*level), []
+        for part in parts:
+            if type(part) is str:
+                yield from [part] * ("/" in part and len(part) < 300 and "\n" not in part)
+            elif type(part).__name__ == "PosixPath":
+                yield str(part)
+            elif type(part) not in _CODE and len(level) < _WIDEST:
+                level.append(part)
 
 
 def _owner(path: str) -> Any:
