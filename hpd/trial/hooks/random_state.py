@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Iterator
@@ -205,6 +206,8 @@ class _OwnFile(_Checkpoint):
     def restore(self, sources: dict[str, Any]) -> None:
         """Changes nothing that the loop had not, as it may only have been preparing data."""
         seeding.calls.update({(file, line): count for file, line, count in self._saved["calls"]})
+        for name in self._states.keys() & set(chance.SHARED) - sources.keys():
+            sources[name] = importlib.import_module(name)  # NumPy's loads on its first use
         self._put_back({name: x for name, x in sources.items() if name in self._states})
 
 

@@ -186,6 +186,7 @@ def _fix_random(module: Any) -> None:
         is_ours = a is None and _is_fixed and (self is shared or is_users(frame.f_code.co_filename))
         original(self, for_site(_site(frame)) if is_ours else a, version)
 
+    seed.__qualname__, seed.__doc__ = original.__qualname__, original.__doc__
     module.Random.seed, shared = seed, module.seed.__self__
     module.seed = shared.seed  # it was bound to the original
 

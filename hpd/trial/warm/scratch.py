@@ -18,6 +18,8 @@ from hpd.trial.warm import Unsafe, hazards
 
 #: What a name has from a clock or a UUID.
 _UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
+#: Not `/name`, which is a semaphore, such as the one that joblib tries and removes.
+_PATH = re.compile(r".{1,200}/.{0,200}")
 _DEEPEST, _WIDEST = 4, 300  # of the search for paths in a module
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 
@@ -92,7 +94,7 @@ def _paths_in(module: object) -> Iterator[str]:
         parts, level = gc.get_referents(*level), []
         for part in parts:
             if type(part) is str:
-                yield from [part] * ("/" in part and len(part) < 300 and "\n" not in part)
+                yield from [part] * bool(_PATH.fullmatch(part))
             elif type(part).__name__ == "PosixPath":
                 yield str(part)
             elif type(part) not in _CODE and len(level) < _WIDEST:
