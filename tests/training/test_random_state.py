@@ -214,6 +214,21 @@ def test_reading_back_its_own_file_keeps_the_split_and_replays_no_batch(lab, fol
     assert all(map(are_distinct, zip(first, *seen(lab, "batch"), strict=True)))
 
 
+def test_a_generator_that_is_first_loaded_inside_the_loop_replays_no_batch(lab):
+    text = """
+    import os, numpy as np
+    from telling import tell, crash_once
+
+    for epoch in range(int(open("done").read()) if os.path.exists("done") else 0, 2):
+        tell(batch=np.random.rand())
+        with open("done", "w") as file:
+            print(epoch + 1, file=file)
+        crash_once()
+    """
+    lab.study(text)
+    assert are_distinct(seen(lab, "batch"))
+
+
 def test_asking_for_a_fresh_seed_gives_each_trial_one_split(lab):
     text = """
     import random, numpy as np, torch
