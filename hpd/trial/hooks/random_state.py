@@ -73,7 +73,7 @@ def restore_own_at_loop(saved: dict[str, Any]) -> None:
     checkpoint = _OwnFile(saved, int(os.environ["HPD_ATTEMPT"]))
     for frame in _stack():  # a loop that has begun, such as one over folds, is not waited for
         place = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
-        checkpoint.loops = [x for x in checkpoint.loops if x[:2] != place or frame.f_lineno < x[2]]
+        checkpoint.loops = [x for x in checkpoint.loops if x[:2] != place or frame.f_lineno < x[3]]
     if checkpoint.loops and not _awaited:
         _awaited = checkpoint
         checkpoint.trace()
