@@ -13,7 +13,7 @@ from tests.support.bench import until
 
 
 def copies(trials):
-    return [x for trial in trials for x in Path(trial["dir"]).rglob("*") if x.is_file()]
+    return [x for trial in trials for x in Path(trial["dir"], "files").rglob("*") if x.is_file()]
 
 
 def test_a_cache_that_all_find_missing_is_kept_once(hpd, search):

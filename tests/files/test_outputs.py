@@ -241,6 +241,18 @@ def test_no_trial_resumes_from_a_study_that_runs_beside_its_own(hpd):
     assert [x["value"] for x in hpd.trials(first)] == [1, 2]
 
 
+def test_like_checkpoints_are_no_cache(search):
+    script = """
+        assert not os.path.exists("last.pkl")
+        if x < 4:
+            meet("begun")
+        for _ in range(2):
+            Path("last.pkl").write_text("alike")
+        print("loss:", x)
+    """
+    search(script, values=(3, 1, 2, 4, 5, 6, 7), max_concurrent=3)
+
+
 def test_the_next_free_folder_is_each_trials_own(search):
     script = """
         folder = next(x for x in (Path(f"runs/exp{n}") for n in ["", *"2345"]) if not x.exists())

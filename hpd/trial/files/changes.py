@@ -10,7 +10,8 @@ import time
 
 from hpd.trial.files import ledger as ledgers
 from hpd.trial.files import locks, paths
-from hpd.trial.files.view import View, exists, read_table
+from hpd.trial.files.probes import exists, read_table
+from hpd.trial.files.view import View
 from hpd.trial.frozen import inputs
 
 TYPE_CHECKING = False
@@ -50,7 +51,7 @@ class Changes:
             if locks.guards(path) and (kind or entry):
                 return self.for_updating(path)
             if entry and entry.maker == self._trial and not entry.is_folder:
-                is_again = kind and posix.lstat(path).st_size and not entry.is_output
+                is_again = kind and posix.lstat(path).st_size and not entry.is_rewritten
                 if entry.stamp:  # from an earlier attempt, and about to be out of date
                     ledger.add("left", self._trial, path)
                 if is_again:

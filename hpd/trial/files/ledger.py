@@ -36,7 +36,7 @@ class Entry:
         self.is_bulk = False  # the folder's files are its maker's, and have no entries
         self.is_output = False  # it was written in training, or more than once
         self.is_shared = False  # it is appended to or a table, or a folder that several use
-        self.is_table = False
+        self.is_rewritten = self.is_table = False
         self.is_cache = False  # two trials have written the same bytes
         self.differs = False  # two have written different ones
         self.is_unseen = False  # a program that is not Python writes it
@@ -273,6 +273,7 @@ class Ledger:
                 each.has_outputs |= entry.is_output and kind != "folder"
         elif kind in ("output", "differs"):
             entry.is_output, entry.differs = True, entry.differs or kind == "differs"
+            entry.is_rewritten |= kind == "output"
             for _, each in self.above(path):
                 each.has_outputs = True
         elif kind == "left":

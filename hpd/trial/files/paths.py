@@ -32,7 +32,7 @@ _SHARING_LIBRARIES = words(
 )
 #: What `datasets` writes from these is no cache.
 _SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
-#: In a checkpoint. A script that loads each file of the folder that it saved is not shown it.
+#: In a checkpoint or a trial's folder. Listings leave it out, as the script did not put it there.
 RANDOM_STATE = ".hpd-random-state"
 TABLES = words(
     ".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather .yaml .yml .npy"
@@ -123,6 +123,11 @@ def is_model(path: str) -> bool:
     name = path.rpartition("/")[2].lower()
     is_named_so = any(x in name for x in _MODEL_WORDS) and not is_named_as_a_table(name)
     return name.endswith(_WEIGHTS) or is_named_so
+
+
+def is_a_checkpoint(path: str) -> bool:
+    """Whether its name is that of no download."""
+    return any(x in path.rpartition("/")[2].lower() for x in _MODEL_WORDS[2:])
 
 
 def may_be_a_table(path: str) -> bool:

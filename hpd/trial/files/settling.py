@@ -13,7 +13,7 @@ from hpd.trial.files import paths, tables
 from hpd.trial.files.changes import keep_earlier, write
 from hpd.trial.files.disk import copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import NOBODY, Ledger, stamp
-from hpd.trial.files.view import holds_open, read_table
+from hpd.trial.files.probes import holds_open, read_table
 
 #: Bytes. A smaller file that is written in training is a result or a mark, however alike.
 _LEAST_LATE_CACHE = 1024
@@ -140,6 +140,8 @@ def _is_a_copy_too_many(ledger: Ledger, trial: int, path: str) -> bool:
         return False
     if "t" in history and os.lstat(own).st_size < _LEAST_LATE_CACHE:
         return False
+    if ledger.entries[path].is_rewritten or paths.is_a_checkpoint(path):
+        return "a" not in history and not paths.is_model(path) and "t" not in history
     if paths.is_model(path) and ("a" not in history or "t" in history):
         return False
     for other in member.paths:

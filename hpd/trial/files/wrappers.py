@@ -17,13 +17,15 @@ import sys
 from hpd.trial.files import changes, locks, paths
 from hpd.trial.files.changes import Changes, tracked
 from hpd.trial.files.ledger import Ledger, open_for
-from hpd.trial.files.view import View, link_at, spelt_as, tell_shim
+from hpd.trial.files.probes import link_at, spelt_as, tell_shim
+from hpd.trial.files.scanning import Scan
+from hpd.trial.files.view import View
 from hpd.trial.frozen import inputs
 from hpd.trial.hooks import own_saves
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
     from typing import Any
 
 _open = io.open
@@ -383,66 +385,7 @@ def _listdir(path: Any = None) -> list[Any]:
 
 def _scandir(path: Any = None) -> Any:
     names = _listing(path)
-    return posix.scandir(path) if names is None else _Scan(path, names)
-
-
-class _Scan:
-    """Stands in for what `os.scandir` returns."""
-
-    def __init__(self, folder: Any, names: dict[str, str]) -> None:
-        assert view
-        real, left = view.resolve(folder or ".")[1], dict(names)
-        entries: list[Any] = []
-        if real in names.values() and view.spelt(folder, real, None) is folder:
-            found = posix.scandir(folder)
-            entries = [x for x in found if names.get(os.fsdecode(x.name)) == real]
-            left = {name: at for name, at in names.items() if at != real}
-        entries += [_Found(os.fspath(folder or "."), name) for name in left]
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __enter__(self) -> _Scan:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
-
-
-class _Found:
-    """Stands in for an `os.DirEntry`, for a file that lies in the trial's folder."""
-
-    def __init__(self, folder: Any, name: str) -> None:
-        self.name = spelt_as(folder, name)
-        self.path = os.path.join(folder, self.name)
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, follow_symlinks=follow_symlinks)
-
-    def inode(self) -> int:
-        return os.lstat(self.path).st_ino
-
-    def is_symlink(self) -> bool:
-        return os.path.islink(self.path)
-
-    def is_junction(self) -> bool:
-        return False
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+    return posix.scandir(path) if names is None or view is None else Scan(view, path, names)
 
 
 def move_folder(given: str, is_made: bool = True) -> str:

@@ -10,7 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from hpd.trial.files import paths, wrappers
-from hpd.trial.files.view import tell_shim
+from hpd.trial.files.probes import tell_shim
 from hpd.trial.frozen import inputs
 
 

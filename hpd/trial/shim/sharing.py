@@ -9,7 +9,7 @@ from typing import Any
 
 from hpd.trial.files import paths, programs, settling
 from hpd.trial.files.ledger import open_for
-from hpd.trial.files.view import holds_open
+from hpd.trial.files.probes import holds_open
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.turns import Turns
 

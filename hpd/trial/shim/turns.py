@@ -14,7 +14,7 @@ from hpd.trial.files import paths, programs, settling
 from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, signature, stamp
-from hpd.trial.files.view import is_being_prepared
+from hpd.trial.files.sight import is_being_prepared
 from hpd.trial.shim import family
 
 #: Of the user's files that such a program may overwrite or remove, this much is copied first.
