@@ -45,7 +45,7 @@ def torch(scale: float) -> Row:
         run = _run(who, counts[who] * scale, imports=TORCH)
         return [[1000 * run.cost()], [run.to_first_line()]]
 
-    targets = {"ray": ("at most", 1 / 60), "fork": ("at most", 2)}
+    targets = {"ray": ("at most", 1 / 100), "fork": ("at most", 2)}
     figures = [
         Figure("a trial that imports torch and `Trainer`, steady state", "ms", targets),
         Figure("the one-off import: from nothing running until such a trial is past it", "s"),
