@@ -10,7 +10,7 @@ import time
 
 from hpd.trial.files import ledger as ledgers
 from hpd.trial.files import locks, paths
-from hpd.trial.files.probes import exists, read_table
+from hpd.trial.files.probes import exists, make_way, read_table, write
 from hpd.trial.files.view import View
 from hpd.trial.frozen import inputs
 
@@ -314,22 +314,6 @@ def keep_earlier(ledger: ledgers.Ledger, path: str) -> None:
         with wrappers.bypassed():
             shutil.copy2(ledger.any_earlier(path) or path, f"{place}.part", follow_symlinks=False)
         posix.rename(f"{place}.part", place)
-
-
-def make_way(place: str) -> None:
-    folder = place.rpartition("/")[0]
-    if not exists(folder):
-        make_way(folder)
-        try:
-            posix.mkdir(folder)
-        except FileExistsError:
-            return
-
-
-def write(place: str, data: bytes) -> None:
-    make_way(place)
-    with open(posix.open(place, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb") as file:
-        file.write(data)
 
 
 def _kind(path: str) -> int | None:

@@ -8,7 +8,7 @@ import os
 import shutil
 
 from hpd.trial import durable
-from hpd.trial.files.changes import make_way
+from hpd.trial.files.probes import make_way
 
 
 def copy(source: str, target: str) -> None:

@@ -1,4 +1,4 @@
-"""Asks the system, and the shim, without going through the wrappers."""
+"""Reaches the disk, and the shim, without going through the wrappers."""
 
 from __future__ import annotations
 
@@ -51,6 +51,22 @@ def read_table(path: str) -> bytes:
         return posix.read(fd, status.st_size) if is_fit else b""
     finally:
         posix.close(fd)
+
+
+def make_way(place: str) -> None:
+    folder = place.rpartition("/")[0]
+    if not exists(folder):
+        make_way(folder)
+        try:
+            posix.mkdir(folder)
+        except FileExistsError:
+            return
+
+
+def write(place: str, data: bytes) -> None:
+    make_way(place)
+    with open(posix.open(place, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb") as file:
+        file.write(data)
 
 
 def spelt_as(given: Any, path: str) -> str | bytes:

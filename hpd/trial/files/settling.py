@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from hpd.trial import durable
 from hpd.trial.files import paths, tables
-from hpd.trial.files.changes import keep_earlier, write
+from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import NOBODY, Ledger, stamp
-from hpd.trial.files.probes import holds_open, read_table
+from hpd.trial.files.probes import holds_open, read_table, write
 
 #: Bytes. A smaller file that is written in training is a result or a mark, however alike.
 _LEAST_LATE_CACHE = 1024
@@ -86,6 +86,7 @@ def end_attempt(ledger: Ledger, trial: int) -> list[str]:
         elif entry.maker == trial and not entry.is_folder and entry.stamp != stamp(path):
             ledger.add("left", trial, path, stamp(path))
     _complete_moved_folders(ledger, trial)
+    remove(ledger.base(trial, f"{ledger.root}/.read"))
     ledger.add("ended", trial)
     unmerged = []
     for other in sorted(ledger.unsettled):

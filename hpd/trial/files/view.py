@@ -7,7 +7,7 @@ import posix
 
 from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Entry, Ledger
-from hpd.trial.files.probes import exists, link_at, read_table, spelt_as
+from hpd.trial.files.probes import exists, link_at, read_table, spelt_as, write
 from hpd.trial.files.sight import Sight, has_been_replaced
 from hpd.trial.frozen import inputs
 from hpd.trial.hooks import own_saves
@@ -191,7 +191,13 @@ class View(Sight):
                 ledger.add("reading", self.trial)
             return found
         if paths.may_be_a_table(path) and path in ledger.entries:
-            self.read[path] = read_table(path)
+            self.read[path] = rows = read_table(path)
+            # Rows may be added at any moment, and its own are told by exactly what it was given.
+            is_changing = ledger.entries[path].private or ledger.entries[path].is_table
+            if rows and is_changing and not locks.guards(path):
+                found = ledger.base(self.trial, f"{ledger.root}/.read/{ledger.short(path)}")
+                write(f"{found}.{posix.getpid()}", rows)
+                posix.rename(f"{found}.{posix.getpid()}", found)
         is_new = entry and maker is not None and not (entry.is_shared or entry.is_folder)
         is_new = is_new and entry and not has_been_replaced(path, entry)
         is_noted = path in me.borrowed or len(me.borrowed) >= _MOST_BORROWED

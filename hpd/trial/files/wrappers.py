@@ -14,10 +14,10 @@ import os
 import posix
 import sys
 
-from hpd.trial.files import changes, locks, paths
+from hpd.trial.files import locks, paths
 from hpd.trial.files.changes import Changes, tracked
 from hpd.trial.files.ledger import Ledger, open_for
-from hpd.trial.files.probes import link_at, spelt_as, tell_shim
+from hpd.trial.files.probes import link_at, make_way, spelt_as, tell_shim
 from hpd.trial.files.scanning import Scan
 from hpd.trial.files.view import View
 from hpd.trial.frozen import inputs
@@ -395,7 +395,7 @@ def move_folder(given: str, is_made: bool = True) -> str:
         return given
     # All the parts are kept, so that two such folders stay apart.
     place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
-    changes.make_way(f"{own}/{place}" + "/x" * is_made)
+    make_way(f"{own}/{place}" + "/x" * is_made)
     if view and writer and (path := view.resolve(asked)[1]):
         writer.move_folder(path, place)
     return f"{own}/{place}".rstrip("/")
