@@ -213,7 +213,8 @@ class View(Sight):
             inputs.listing(plain)
         elif not plain and not isinstance(given, int) and "/trials/" in (at := os.fsdecode(given)):
             found_here = posix.listdir(at)
-            if any(x.startswith(paths.RANDOM_STATE) for x in found_here):
+            is_the_scripts = "trainer_state.json" not in found_here  # so it knows what it put there
+            if is_the_scripts and any(x.startswith(paths.RANDOM_STATE) for x in found_here):
                 return {x: at for x in found_here if not x.startswith(paths.RANDOM_STATE)}
         ledger = self.ledger
         if path in self._links:
