@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_pbt_commands import PAIR
 from tests.support.bench import until
 
 HABITS = """
@@ -294,6 +295,24 @@ def test_what_a_person_puts_at_the_path_in_mid_study_stays(hpd):
     hpd.touch("go")
     hpd.ctl("wait", study["id"])
     assert (hpd.work / "best.pt").read_text() == "the user's"
+
+
+def test_a_clone_has_the_model_that_its_line_saved(hpd):
+    script = """
+        import hpd, pathlib
+        start, rate = hpd.last_checkpoint(), hpd.params()["rate"]
+        for step in range(int(start.name[5:]) + 1 if start else 1, 7):
+            if step == 1:
+                pathlib.Path("best.pt").write_text(str(rate))
+            with hpd.checkpoint(step) as folder:
+                (folder / "state").touch()
+            hpd.report(step=step, score=rate, saved=float(pathlib.Path("best.pt").read_text()))
+    """
+    trials = hpd.study(script, **PAIR)
+    clones = [x for x in trials if x["parent"]]
+    assert clones
+    for clone in clones:
+        assert clone["metrics"]["saved"] == trials[clone["parent"]["trial"]]["metrics"]["saved"]
 
 
 def test_a_single_job_writes_where_it_says(hpd):

@@ -90,6 +90,15 @@ def test_what_another_program_makes_if_it_is_missing_is_made_once_and_whole(hpd,
     assert hpd.read("made.txt") == "x\n"
 
 
+def test_waiting_for_another_trial_counts_towards_no_timeout(hpd):
+    """Each of the two works for 3 s, the second only after the first has."""
+    hpd.write("run.sh", "[ -f data ] || { sleep 3; touch data $$; }; python train.py $$")
+    script = "import os, sys, time; time.sleep(0 if os.path.exists(sys.argv[1]) else 3)"
+    trials = hpd.study(script, command="sh run.sh", run_cap=2, timeout="5.8s")
+    assert [x["state"] for x in trials] == ["completed"] * 2
+    assert max(x["attempts"][0]["ended"] - x["attempts"][0]["started"] for x in trials) > 5.8
+
+
 def test_a_file_that_a_started_program_writes_is_read_back(search):
     script = """
         os.system(f"echo {x} > raw.txt; sort -o score.txt raw.txt")
