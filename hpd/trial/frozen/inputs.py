@@ -167,6 +167,14 @@ def missing(module: str) -> None:
     paths = [f"{site}/{module}{end}" for site in sites for end in (".py", "/__init__.py")]
     if new := [x for x in paths if x not in _ledger.entries and not ledger.look_at(x)]:
         ledger.append(_ledger.file, *(f"absent - - {path}" for path in new))
+    atexit.register(_excuse_if_fatal, module, paths)
+
+
+def _excuse_if_fatal(module: str, paths: list[str]) -> None:
+    """No trial has a result without it, so installing it changes no experiment."""
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, ModuleNotFoundError) and error.name == module:
+        ledger.append(f"{_ledger.folder}/written", *paths)
 
 
 def listing(folder: str) -> None:
