@@ -61,6 +61,11 @@ path = json.loads((start / "path").read_text()) if start else []
 card.hold(1000)
 for step in range(len(path) + 1, 7):
     gate("go")
+    # The two meet at each step, or a quick one would leave its place free for the other.
+    with open(meeting := f"{os.environ['GATES']}/step-{step}", "a") as file:
+        file.write("x")
+    while os.path.getsize(meeting) < 2:
+        time.sleep(0.02)
     path.append(int(os.environ["HPD_TRIAL"]))
     with hpd.checkpoint(step) as folder:
         (folder / "path").write_text(json.dumps(path))

@@ -134,7 +134,7 @@ class Machine:
         self._lab, self.number, self._cards, self._cpus = lab, number, cards, cpus
         self.address = f"10.77.0.{number + 1}"
         own = lab.folder / f"machine-{number}" if number else lab.folder
-        self.gpus = StandInGpus(own / "gpus", lab.libraries, cards)
+        self.gpus = StandInGpus(own / ".gpus", lab.libraries, cards)
         self.home = lab.bench.home if "home" in shares else own / "home"
         self.work = lab.bench.work if "work" in shares else own / "work"
         spaces = ["--net", "--mount", *["--pid", "--fork", "--mount-proc"] * own_pids]
@@ -151,7 +151,7 @@ class Machine:
         if number:
             self.prefix.append("--mount")
             self.prefix += [f"--pid=/proc/{self.keeper.pid}/ns/pid_for_children"] * own_pids
-            self.mount(self.gpus.folder, lab.folder / "gpus")
+            self.mount(self.gpus.folder, lab.folder / ".gpus")
             self.mount(self.home, lab.bench.home)
             self.mount(self.work, lab.bench.work)
             (own / "ray").mkdir()
