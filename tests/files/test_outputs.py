@@ -257,7 +257,10 @@ def test_like_checkpoints_are_no_cache(search):
 def test_the_next_free_folder_is_each_trials_own(search):
     script = """
         folder = next(x for x in (Path(f"runs/exp{n}") for n in ["", *"2345"]) if not x.exists())
-        folder.mkdir(parents=True, exist_ok=True)
+        if x < 4:
+            meet("chosen")
+            time.sleep(x / 20)
+        (folder / "weights").mkdir(parents=True, exist_ok=True)
         print("train loss: 1")
         with open(folder / "results.txt", "a") as file:
             print(x, file=file)

@@ -131,6 +131,10 @@ class Changes:
         with ledger:
             if place := view.own_place(path):
                 return make(self._with_way(path, place))
+            if run := self._anothers_run_above(path):
+                self._make_private(run, "d")
+                make_way(place := ledger.place(self._trial, path))
+                return make(place)
             entry = ledger.entries.get(path)
             if not exists(path):
                 make(path)
@@ -144,6 +148,17 @@ class Changes:
         was_seen = path in view.seen
         view.seen.add(path)
         return make(path) if was_seen else None
+
+    def _anothers_run_above(self, path: str) -> str | None:
+        """A script may make its run's folder only by making one inside it."""
+        ledger = self._ledger
+        for at, entry in ledger.above(path.rpartition("/")[0]):
+            is_anothers = entry.is_folder and entry.maker not in (None, self._trial)
+            is_taken = is_anothers and (at in self._view.asked or ledger.is_live(entry.maker))
+            is_in_use = any(x.startswith(f"{at}/") for x in self._me.paths) if is_taken else False
+            if is_taken and paths.is_for_one_run(at) and not is_in_use:
+                return at
+        return None
 
     def remove(self, path: str, remove: Callable[[str], None]) -> None:
         """A file or an empty folder."""
