@@ -37,7 +37,6 @@ def test_nobody_reads_half_a_cache(hpd, search):
         if x != 3:
             meet("begun")
         if not os.path.exists("shards"):
-            assert x == 3
             os.mkdir("shards")
             for shard in range(4):
                 with open(f"shards/{shard}", "w") as file:

@@ -102,7 +102,9 @@ def at_the_end(world):
         for number in range(progress.made if progress.driver or not world.is_driven(id) else 0):
             trial, truth = world.trial(id, number), plan.truth(number)
             assert trial.params == truth.params
-            assert sum(x.outcome in ("oom", "host_oom") for x in trial.attempts) <= 8
+            short = [x for x in trial.attempts if x.outcome in ("oom", "host_oom")]
+            # Beside someone else's memory it is not the trial's fault, and it gets more tries.
+            assert len(short) <= (28 if any(x.use.beside for x in short) else 8)
             if trial.state == "completed":
                 assert trial.phase.values == [truth.value]
                 is_alone = trial.attempt_id not in world.crowded

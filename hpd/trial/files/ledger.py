@@ -98,7 +98,9 @@ class Ledger:
     def begin(self, root: Callable[[], str]) -> None:
         self.read()
         if not self.root:
-            self.add("root", NOBODY, root() or "/")
+            with self:  # the record clears what came before it, so there must be only one
+                if not self.root:
+                    self.add("root", NOBODY, root() or "/")
 
     def renew_lock(self) -> None:
         self._lock, self._depth = _thread.RLock(), 0
