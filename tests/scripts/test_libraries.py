@@ -21,7 +21,7 @@ if not os.path.isdir("tiny"):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     BertModel(BertConfig(vocab_size=7, num_attention_heads=1, **sizes)).save_pretrained("tiny")
 """
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def test_sentence_transformers_searches_on_two_ranks(bench, job):

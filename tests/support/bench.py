@@ -52,6 +52,7 @@ class Bench:
         # The developer's own systemd and units are out of reach.
         self.config = folder / "config"
         self.env |= {"XDG_CONFIG_HOME": str(self.config), "XDG_RUNTIME_DIR": str(folder)}
+        self.env |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         self.env["PATH"] = f"{BIN}:{os.environ['PATH']}"
         self.prefix = []  # goes before every command
 

@@ -48,7 +48,7 @@ def changes(bench):
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
         bench.env.pop("HF_HUB_OFFLINE", None)
         bench.env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(bench.work / "hf")}
-        bench.env |= {"HF_TOKEN": "made-up", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        bench.env |= {"HF_TOKEN": "made-up"}
         bench.env |= {"HF_HUB_DISABLE_XET": "1"}
         yield server.changes
         server.shutdown()
