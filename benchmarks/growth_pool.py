@@ -64,6 +64,8 @@ class Pool:
                 elif isinstance(action, actions.Launch):
                     self.running[action.attempt] = action
                     queue.append(events.Journaled(action.attempt, 0, Start(self.now, 1, None)))
+                elif isinstance(action, actions.PlaceFiles):
+                    queue.append(events.FilesPlaced(action.study))
                 elif self.db and isinstance(action, Record):
                     self._unsaved.append(action)
         if self.db:

@@ -6,6 +6,7 @@ from hpd.core import (
     changed_inputs,
     divergence,
     drivers,
+    fresh_start,
     keeping,
     measuring,
     objectives,
@@ -174,8 +175,7 @@ def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float)
     void = shared_files.after_void(trial, exit)
     outcome, phase = void or retries.after_exit(state, study, trial, exit)
     if outcome == "interrupted" and not void and retries.has_run_twice(study, trial, exit):
-        trial.resume = trial.checkpoint = None
-        trial.is_fresh = True
+        actions += fresh_start.drop_progress(study, trial)
         study.spec = replace(study.spec, resources=replace(study.spec.resources, ranks=1))
         text = f"Trials now run as one process, as {retries.RAN_TWICE}. Those runs do not count."
         actions += [SaveSpec(study), *add_note(study, Note("ranks", text))]

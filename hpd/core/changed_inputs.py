@@ -4,7 +4,7 @@ Each state of those inputs has a number. A node starts no attempt whose inputs d
 record for that number, so going on knowingly is to count up.
 """
 
-from hpd.core import keeping
+from hpd.core import fresh_start
 from hpd.core.actions import Action, SaveStudy
 from hpd.core.notes import add_note
 from hpd.core.records import Trial
@@ -62,18 +62,16 @@ def on_look(state: State) -> list[Action]:
     return actions
 
 
-def drop_progress(study: Study, trial: Trial) -> None:
+def retry_afresh(study: Study, trial: Trial) -> list[Action]:
     trial.resume = trial.checkpoint = None
     if study.is_driver(trial) or not any(x.started for x in trial.attempts):
-        return
-    trial.is_fresh, trial.saved, trial.needed = True, None, None
-    keeping.start_afresh(study, trial)
+        return []
     text = (
         "Retried trials start afresh after divergence, or a change of code or data. Their "
         "progress is dropped, with the checkpoints that hpd keeps. What else they could have "
         "resumed from is moved to folders named `*.before-attempt-N`."
     )
-    add_note(study, Note("afresh", text))
+    return fresh_start.drop_progress(study, trial) + add_note(study, Note("afresh", text))
 
 
 def on_late_read(study: Study, trial: Trial, path: str) -> list[Action]:
@@ -87,14 +85,15 @@ def on_late_read(study: Study, trial: Trial, path: str) -> list[Action]:
     return add_note(study, Note("changed", text))
 
 
-def on_launch(study: Study, trial: Trial) -> None:
+def on_launch(study: Study, trial: Trial) -> list[Action]:
     """A retry does not go on from what was learnt from other inputs."""
     progress, attempt = study.progress, trial.attempts[-1]
     attempt.inputs, attempt.code = progress.inputs, progress.code.digest if progress.code else ""
     if trial.is_retried and not study.spec.pbt:
         ran_with = [x.inputs for x in trial.attempts if x.started]
         if ran_with and ran_with[-1] != progress.inputs:
-            drop_progress(study, trial)
+            return retry_afresh(study, trial)
+    return []
 
 
 def on_start(study: Study, trial: Trial) -> list[Action]:

@@ -56,7 +56,6 @@ class Decided(Struct, frozen=True):
 
 class FilesPlaced(Struct, frozen=True):
     study: int
-    winner: int | None
 
 
 class Discarded(Struct, frozen=True):

@@ -222,7 +222,8 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> list[Actio
     actions = _join(state, trial, lease)
     trial.attempts.append(Attempt(len(trial.attempts), lease, use=use))
     trial.metrics, trial.step = {}, None
-    changed_inputs.on_launch(study, trial)
+    actions += changed_inputs.on_launch(study, trial)
+    study.progress.has_files_to_place |= study.is_one_of_several(trial.number)
     study.move(trial, Running())
     state.hold(study, trial)
     return [

@@ -127,6 +127,6 @@ def _of_study(study: Study) -> list[str]:
             or study.sampling
             or progress.driver
         ),
-        "is over but still held": results.ending(study, 0) is None,
+        "is over but still held": study.is_placing_files or results.ending(study, 0) is None,
     }
     return [text for text, holds in checks.items() if not holds]

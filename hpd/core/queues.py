@@ -70,6 +70,8 @@ def line_of(study: Study) -> Line | Reason | None:
     if not line:
         is_on_hold = study.has_budget and results.is_hopeless(study)
         return OnHold(study.progress.failures.count) if is_on_hold else None
+    if study.is_placing_files:
+        return Closed("the best trial's files are being put at their paths")
     held = len(study.running) + (study.sampling is not None) - bool(study.waiting_driver)
     if held and study.progress.turns:
         return TakesTurns(study.progress.turns[0])

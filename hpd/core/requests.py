@@ -142,7 +142,7 @@ def retry(state: State, event: RetryAsked, now: float) -> list[Action]:
             trial.phase.cause in ("diverged", "setup", "overruled") or _has_nan(study, trial)
         )
         if ((event.code and event.is_mended) or is_spoilt) and not study.spec.pbt:
-            changed_inputs.drop_progress(study, trial)
+            actions += changed_inputs.retry_afresh(study, trial)
         if trial.member in progress.vacant:
             progress.vacant.remove(trial.member)
         study.move(trial, Waiting())

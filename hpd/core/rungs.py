@@ -27,6 +27,14 @@ def stopped_at(study: Study, trial: int) -> float | None:
     return study.rungs.get(_STOPPED, {}).get(trial)
 
 
+def forget(study: Study, trial: int) -> list[Action]:
+    """No other trial is compared with what this one has reported so far."""
+    names = [name for name, table in study.rungs.items() if trial in table]
+    for name in names:
+        del study.rungs[name][trial]
+    return [SaveRung(study, name) for name in names]
+
+
 class Rungs:
     """One trial's view of its bracket. `saves` stores what has been changed through it."""
 

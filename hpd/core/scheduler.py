@@ -104,7 +104,7 @@ def _apply(state: State, event: events.Event, now: float) -> list[Action]:
             study.discarding -= set(event.paths)
             return [SaveStudy(study)]
         case events.FilesPlaced():
-            return shared_files.take_placement(state.studies[event.study], event.winner)
+            return shared_files.take_placement(state.studies[event.study])
         case events.ClockSet():
             return clock_steps.follow(state, event.step)
         case events.DrainAsked():
@@ -141,7 +141,7 @@ def _retire(state: State, now: float) -> list[Action]:
     actions: list[Action] = []
     for study in list(state.loose.values()):
         end = results.ending(study, now)
-        if end and (study.progress.has_files_to_place or study.is_placing_files):
+        if end and study.progress.has_files_to_place:
             actions += shared_files.place(study)
         elif end:
             study.progress.end = end

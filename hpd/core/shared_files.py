@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from hpd.core import fresh_start
 from hpd.core.actions import Action, PlaceFiles, ReplaceReports, SaveStudy
 from hpd.core.notes import add_note
 from hpd.core.reasons import TakesTurns
@@ -14,16 +15,13 @@ _MOST_VOIDS = 10
 
 
 def take_exit(study: Study, trial: Trial, exit: Exit) -> list[Action]:
-    progress = study.progress
-    progress.has_files_to_place |= exit.has_written
     if study.is_driver(trial):
         return []
-    progress.turns = exit.turns
+    study.progress.turns = exit.turns
     notes = [Note("turns", f"The {TakesTurns(path)}.") for path in exit.turns[:1]]
     actions = [action for note in notes for action in add_note(study, note)]
     if exit.void:
-        trial.resume = trial.checkpoint = trial.saved = None
-        trial.is_fresh = True
+        actions += fresh_start.drop_progress(study, trial)
         actions.append(ReplaceReports(replace(trial.attempt_id, number=len(trial.attempts)), None))
     return actions
 
@@ -44,15 +42,10 @@ def place(study: Study) -> list[Action]:
     if study.is_placing_files:
         return []
     study.is_placing_files = True
-    return [PlaceFiles(study.id, _winner(study))]
+    front = study.progress.front
+    return [PlaceFiles(study.id, front[0].trial if front else None)]
 
 
-def take_placement(study: Study, winner: int | None) -> list[Action]:
-    """It may have been extended or retried meanwhile."""
-    study.is_placing_files = False
-    study.progress.has_files_to_place = winner != _winner(study)
+def take_placement(study: Study) -> list[Action]:
+    study.is_placing_files = study.progress.has_files_to_place = False
     return [SaveStudy(study)]
-
-
-def _winner(study: Study) -> int | None:
-    return study.progress.front[0].trial if study.progress.front else None

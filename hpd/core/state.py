@@ -63,7 +63,7 @@ class Study(Struct):
     rungs: dict[str, dict[int, float]] = {}  # costs by trial, for each bracket and count of reports
     is_deciding: bool = False
     discarding: set[str] = set()
-    is_placing_files: bool = False
+    is_placing_files: bool = False  # no trial starts meanwhile
     allowance: int | None = None  # what others leave it of a `max_size` that it shares
     lent: list[str] = []  # paths below its folder that other unfinished studies name
     sampling: Lease | None = None  # room that is held while the sampler chooses
@@ -132,6 +132,10 @@ class Study(Struct):
     def waiting_driver(self) -> Trial | None:
         driver = self.progress.driver
         return self.running.get(JOB) if driver and driver.stage != "outside" else None
+
+    def is_one_of_several(self, trial: int) -> bool:
+        """Whether its files are kept apart from other trials'."""
+        return trial != JOB and (self.progress.driver is not None or self.progress.budget != 1)
 
     def spec_of(self, trial: Trial | None) -> StudySpec:
         driver = self.progress.driver

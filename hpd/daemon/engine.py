@@ -62,18 +62,19 @@ class Engine:
         self._purging = anyio.Lock()
         self.notices, self.budgets = Notices(self), Budgets(self)
         self._neighbours = Neighbours(self.folders)
+        for study in self.state.studies.values():
+            if study.progress.has_files_to_place:
+                program = study.progress.driver and study.progress.driver.program
+                self._neighbours.join(study.id, (program or db.submitter(study.id)[0]).cwd)
         #: Attempts that were given the path that the home had before.
         self._displaced = {x.attempt_id for _, x, _ in self.state.leases() if x and watch.had_moved}
-        for study in db.owed_notices():
-            tasks.start_soon(self.notices.give, study)
+        for id in db.owed_notices():
+            tasks.start_soon(self.notices.give, id)
 
     def attach(self, name: str, node: Node) -> None:
         """Adopts whatever the store says is running there."""
         self.settle()
         self.nodes[name] = node
-        for study, trial, _ in self.state.leases(name):
-            if trial and not study.is_driver(trial) and study.progress.has_files_to_place:
-                self._neighbours.join(study.id, self.db.submitter(study.id)[0].cwd)
         for study in self.state.studies.values():
             study.told = None  # its driver may have missed the last news
         running = [t for _, t, _ in self.state.leases(name) if t]
@@ -282,7 +283,7 @@ class Engine:
         except OSError as error:
             text = f"The winner's files are in its folder, but not all at their paths: {error}"
             self.post(Noted(order.study, Note("placing", text)))
-        self.post(FilesPlaced(order.study, order.winner))
+        self.post(FilesPlaced(order.study))
 
     async def _suggest(self, study: Study, number: int) -> None:
         self.post(await self.samplers.suggest(study, number))
@@ -322,7 +323,7 @@ class Engine:
             caps=[torch_cap(share, card) for share, card in leased],
             simulated=any(card.simulated for _, card in leased),
             cpus=spec.resources.cpus,  # a timed trial is leased more than it asks for
-            one_of_several=not is_job and (driver is not None or study.progress.budget != 1),
+            one_of_several=study.is_one_of_several(attempt.trial),
             search=self.folders.search(study.id) if is_job or driver else None,
             resume=launch.resume,
             is_fresh=launch.is_fresh,

@@ -279,7 +279,6 @@ class Exit(_Tagged, frozen=True):
     files: int = 0  # the size of `files` in the trial's folder
     void: str | None = None  # it had another trial's file, and so does not count
     turns: list[str] = []  # the paths at which its study's trials take turns
-    has_written: bool = False  # outside its folder
 
 
 OfDriver = Searching | Wanted | Returning

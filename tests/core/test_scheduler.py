@@ -12,6 +12,8 @@ from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
 
 
 class Desk:
+    is_disk_slow = False
+
     def __init__(self, cpus):
         self.state, self.running, self.studies, self.reports = State(), [], [], []
         self.post(events.Seen(Machine("n", cpus, 2**40, Cards(absent="none"), 2**40), 0))
@@ -26,6 +28,8 @@ class Desk:
                     self.running.append(action.attempt)
                 elif isinstance(action, actions.SaveReport):
                     self.reports.append(action.report)
+                elif isinstance(action, actions.PlaceFiles) and not self.is_disk_slow:
+                    queue.append(events.FilesPlaced(action.study))
             assert violations(self.state) == []
 
     def submit(self, **options):
@@ -78,6 +82,22 @@ def test_failures_stop_a_study_if_they_are_alike_or_endless(run_cap, errors, mad
     while desk.running:
         desk.finish(error=errors[study.progress.made % len(errors)])
     assert (study.progress.end.state, study.progress.made) == ("failed", made)
+
+
+def test_a_trial_that_is_added_while_files_are_placed_waits_and_has_its_own_placed():
+    desk = Desk(cpus=2)
+    desk.is_disk_slow = True
+    study = desk.submit(run_cap=2)
+    desk.finish()
+    desk.finish()
+    desk.post(events.ExtendAsked(study, 1))
+    assert not desk.running
+    assert "files are being put" in str(study.blocked)
+    desk.post(events.FilesPlaced(study.id))
+    desk.finish()
+    assert study.progress.end is None
+    desk.post(events.FilesPlaced(study.id))
+    assert study.progress.end.state == "completed"
 
 
 def test_a_repeated_or_late_entry_changes_nothing():

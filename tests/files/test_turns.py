@@ -17,6 +17,10 @@ SCRIPTS = {
         python train.py "$1"
         sed 's/^/loss: /' model.txt
     """,
+    "Python writes it, and the shell tests for it": """
+        python train.py "$1"
+        if [ -f model.txt ]; then sed 's/^/loss: /' model.txt; fi
+    """,
     "another program writes it": """
         awk -v "${1#--}" -f train.awk
         sleep 0.4
@@ -150,6 +154,10 @@ def test_two_studies_take_turns_with_each_other(hpd):
         ("cd sub && ./score --model=m.bin < in.txt", {"sub/m.bin", "sub/in.txt"}),
         ("CUDA=1 timeout 5 python a.py b.pt > log.txt", {"5"}),
         ('[ -f a.zip ] || curl -o a.zip $URL; echo "$(cat b)"', {"b"}),
+        ("if [ -f a.zip ]; then echo cached; else curl -o a.zip $URL; fi", set()),
+        ("[ -f m.bin ] && rm m.bin; ./train -o m.bin", {"m.bin"}),
+        ("./train -o m.bin; [ -f m.bin ] || exit", {"m.bin"}),
+        ("[ -d out ] || mkdir out; ./score out", {"out"}),
         ("rm -f out/*.pt $UNKNOWN/x", {"out"}),
         ("sort all.csv; echo 1 >> all.csv  # cat other.txt", set()),
     ],

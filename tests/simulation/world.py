@@ -43,7 +43,7 @@ class World:
         self.chance = random.Random(workload.seed)
         self.now, self.ticks = 0.0, 0
         self.state = State()
-        self.processes, self.asked = {}, []
+        self.processes, self.asked, self.placed = {}, [], []
         self.foreign, self.lost, self.lingering = {}, {}, {}
         self.plans, self.stored, self.progress = {}, {}, {}
         self.launched, self.finished, self.cancelled = set(), Counter(), set()
@@ -76,6 +76,8 @@ class World:
             event.entry, Exit | OfDriver
         )
         self.check(self)
+        while self.placed:
+            self.post(events.FilesPlaced(self.placed.pop()))
 
     def perform(self, action):
         match action:
@@ -85,6 +87,8 @@ class World:
                 self.stored[trial.study, trial.number] = msgpack.encode(trial)
             case actions.Suggest(study, number):
                 self.asked.append((study.id, number))
+            case actions.PlaceFiles(study):
+                self.placed.append(study)
             case actions.Launch():
                 self.launch(action)
             case actions.Stop(attempt):

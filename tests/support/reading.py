@@ -44,6 +44,8 @@ def run_study(outputs, metric, goal="minimize", summary="last", **keys):
                     queue.append(events.Suggested(action.study.id, {"x": action.number}))
                 elif isinstance(action, actions.Launch):
                     launched.append(action.attempt)
+                elif isinstance(action, actions.PlaceFiles):
+                    queue.append(events.FilesPlaced(action.study))
 
     post(events.Seen(Machine("n", 1, 2**40, Cards(absent="none"), 2**40), 0))
     spec = StudySpec(

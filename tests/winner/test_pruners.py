@@ -312,3 +312,14 @@ def test_a_trainer_with_small_batches_is_compared_at_equal_epochs(hpd):
         max_concurrent=1,
     )
     assert [trial["state"] for trial in trials] == ["completed", "completed", "pruned"]
+
+
+@each_rule
+def test_the_reports_of_a_void_attempt_stop_no_other_trial(rule):
+    race = Race(rule, 4)
+    for trial in range(3):
+        for _ in range(4):
+            race.report(trial, 0)
+        race.write(trial, Exit(0, 0, None, b"", void="it read last.pt"))
+    race.study.rungs = {name: dict(table) for name, table in race.disk.items()}
+    assert not any(race.report(3, 1) for _ in range(4))

@@ -40,6 +40,7 @@ class Entry:
         self.is_cache = False  # two trials have written the same bytes
         self.differs = False  # two have written different ones
         self.is_unseen = False  # a program that is not Python writes it
+        self.is_spared = False  # and then a trial has completed its turn without writing it
         self.is_new = False  # it was missing when such a program first named it
         self.is_spoilt = False  # its maker is being ended half way through it
         self.preparer: int | None = None  # that is having such a program make it, or has had
@@ -322,7 +323,7 @@ class Ledger:
             member.links.add(path)
             self.layout += 1
         elif kind == "unseen":
-            entry.is_unseen = bool(detail)
+            entry.is_unseen, entry.is_spared = bool(detail), not detail
 
 
 def _number(trial: int) -> int:

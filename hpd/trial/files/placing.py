@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 
 from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy, files_in, is_same, remove
-from hpd.trial.files.ledger import NOBODY, Ledger, stamp
-from hpd.trial.files.settling import alone, end_attempt, hand_over, restore, restore_removed
+from hpd.trial.files.ledger import NOBODY, Entry, Ledger, stamp
+from hpd.trial.files.settling import alone, claim_for_lost_attempt, end_attempt, hand_over, restore
 
 
 def give_to_script(ledger: Ledger, trials: list[int]) -> None:
@@ -42,9 +43,8 @@ def end_study(study: str, winner: int | None) -> None:
         with alone(ledger):
             for trial in [x for x in ledger.members if ledger.is_own(x) and ledger.is_live(x)]:
                 end_attempt(ledger, trial)  # its shim was killed
-            for root in ledger.turns:
-                restore_removed(ledger, root)
-            _sort_out_copies(ledger)
+                claim_for_lost_attempt(ledger)
+            _put_back_users_files(ledger)
             for own, path in list(_versions(ledger, winner)) if winner is not None else []:
                 if _is_free(ledger, path) and not is_same(own, path):
                     _put(ledger, own, path)
@@ -53,15 +53,27 @@ def end_study(study: str, winner: int | None) -> None:
         os.close(ledger.fd)
 
 
-def _sort_out_copies(ledger: Ledger) -> None:
-    """Those of the user's files. One that is not put back stays only if it is the last there is."""
-    named = [x for x, entry in ledger.entries.items() if entry.namers or entry.private]
-    for path in {x + rest for x in named for rest in files_in(ledger.earlier(x))}:
-        entry, earlier = ledger.entries.get(path), ledger.earlier(path)
-        if entry and not entry.is_table and len(entry.private) > 1 and entry.stamp == stamp(path):
-            restore(ledger, path)
-        if is_same(earlier, path) or (entry and entry.is_table):
+def _put_back_users_files(ledger: Ledger) -> None:
+    """The copy of one that is not put back stays only if it is the last there is."""
+    named = {x for x, entry in ledger.entries.items() if entry.namers or entry.private}
+    for path in {x + rest for x in named | ledger.turns for rest in files_in(ledger.earlier(x))}:
+        entry, earlier = ledger.entries.get(path) or Entry(), ledger.earlier(path)
+        is_a_trials = entry.stamp == stamp(path) and not entry.is_spared
+        if entry.is_table:
             remove(earlier)
+        elif not stamp(path):
+            restore(ledger, path)
+        elif is_a_trials and not is_same(earlier, path):
+            hand_over(ledger, path)
+            if entry.is_unseen and not _has_a_copy(ledger, path):
+                os.rename(path, f"{path}.incomplete-{time.time_ns()}")  # it may be a person's
+            restore(ledger, path)
+        if is_same(earlier, path):
+            remove(earlier)
+
+
+def _has_a_copy(ledger: Ledger, path: str) -> bool:
+    return any(is_same(ledger.place(x, path), path) for x in ledger.entries[path].private)
 
 
 def _is_free(ledger: Ledger, path: str) -> bool:

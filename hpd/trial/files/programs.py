@@ -43,7 +43,6 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^{}]*))?\})")
 _FILE_NAME = re.compile(r"(?<![\w./$%{}-])[\w./-]*\w\.[A-Za-z]\w{0,11}(?![\w(%{$])")
 _SUBSTITUTION = re.compile(r"[$<]\((.*)\)|`(.*)`", re.S)
-#: A file that is made only if it is missing is a cache.
 _TESTS = ("[", "[[", "test")
 _GUARD = re.compile(r"(?i)exist|is_?file")
 _LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
@@ -53,7 +52,8 @@ class Names:
     def __init__(self) -> None:
         #: Each path, with whether the program writes it: yes, no, or None if that is not known.
         self.used: dict[str, bool | None] = {}
-        self.shared: set[str] = set()  # it appends to these, or first tests for them
+        self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
+        self.tested: set[str] = set()  # it looks for these before it does anything with them
         #: What it makes if that is missing, each with the Python scripts that it runs afterwards.
         self.wanted: dict[str, set[str]] = {}
         self.fetches = False  # it downloads or unpacks something
@@ -63,6 +63,8 @@ def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> Names:
     reader = _Reader(cwd, dict(environ))
     reader.command(argv, 0)
     names = reader.names
+    names.tested.update(names.wanted)
+    names.shared.update(filter(names.used.get, names.tested))
     names.used = dict([x for x in names.used.items() if x[0] not in names.shared][:_MOST_NAMES])
     return names
 
@@ -110,7 +112,12 @@ class _Reader:
         program = os.path.basename(argv[0]) if argv else "echo"
         if program == "cd" and argv[1:] and "$" not in argv[1]:
             self._cwd = os.path.join(self._cwd, argv[1])
-        if program in _TESTS or "-nc" in argv:
+        for option, word in zip(argv, argv[1:]) if program in _TESTS else ():
+            if option in ("-e", "-f", "-s"):
+                self._test(word)
+        if program in ("rm", "mv"):  # it was looked for in order to be rid of it
+            self.names.tested.difference_update(map(self._path, argv))
+        if "-nc" in argv:
             self.names.shared.update(map(self._path, argv))
         self.names.fetches |= program in _FETCHERS or "clone" in argv[1:2]
         is_harmless = program in _HARMLESS and not (program == "ls" and self._is_captured)
@@ -178,7 +185,7 @@ class _Reader:
     def _source(self, text: str) -> None:
         for line in re.split("[\n\0]", text):
             for name in _FILE_NAME.findall(line) if len(line) < 1000 else ():
-                self.names.shared.add(self._path(name)) if _GUARD.search(line) else self._name(name)
+                self._test(name) if _GUARD.search(line) else self._name(name)
 
     def _text(self, word: str) -> str:
         path = self._path(word)
@@ -187,6 +194,11 @@ class _Reader:
                 with open(path, errors="replace") as file:
                     return file.read()
         return ""
+
+    def _test(self, word: str) -> None:
+        if self._path(word) not in self.names.used:
+            self.names.tested.add(self._path(word))
+        self._name(word, False)
 
     def _name(self, word: str, is_written: bool | None = None) -> None:
         """Of a pattern, the folder."""

@@ -98,6 +98,17 @@ def end_attempt(ledger: Ledger, trial: int) -> list[str]:
     return unmerged
 
 
+def claim_for_lost_attempt(ledger: Ledger) -> None:
+    """A shim that was killed has not recorded which of the user's files its programs replaced."""
+    for path, entry in list(ledger.entries.items()):
+        if not entry.namers or entry.is_shared or ledger.is_live(entry.maker):
+            continue
+        earlier, is_unrecorded = ledger.earlier(path), entry.stamp != stamp(path)
+        if is_unrecorded and os.path.isfile(earlier) and not is_same(earlier, path):
+            ledger.add("unseen", NOBODY, path, "yes")
+            ledger.add("left", NOBODY, path, stamp(path))
+
+
 def _settle(ledger: Ledger, trial: int, path: str) -> bool:
     """Compares a trial's version with the one at the path, or leaves that until its maker ends."""
     own, entry = ledger.place(trial, path), ledger.entries[path]

@@ -52,7 +52,9 @@ class TrialSharing(Sharing):
         resume = os.fsdecode(order["overlay"].get(b"HPD_RESUME", b""))
         if self._me.paths or self._me.is_live or self._me.is_training:
             with settling.alone(ledger):
-                ledger.add("ended", trial)  # its last shim may have been killed
+                if self._me.is_live:
+                    settling.claim_for_lost_attempt(ledger)
+                ledger.add("ended", trial)
                 if order.get("is_fresh"):
                     settling.undo(ledger, trial)
                 ledger.add("began", trial, detail=os.getpid())
@@ -126,8 +128,7 @@ class TrialSharing(Sharing):
             with contextlib.suppress(OSError):
                 ledger.add("ended", self._trial)
         turns = sorted(map(ledger.shown, ledger.turns))[:10]
-        has_written = bool(self._me.paths or self._me.moved or self._turns.named)
-        return {"void": self.void, "turns": turns, "has_written": has_written}
+        return {"void": self.void, "turns": turns}
 
     def _settle(self, has_completed: bool) -> None:
         ledger, trial = self._ledger, self._trial

@@ -25,7 +25,8 @@ class Turns:
     def __init__(self, ledger: Ledger, trial: int, environ: dict[bytes, bytes]) -> None:
         self._ledger, self._trial, self._environ = ledger, trial, environ
         self._me = ledger.member(trial)
-        self.named: set[str] = set()
+        self._named: set[str] = set()
+        self._tested: set[str] = set()  # if such a program writes one of these, it is a cache
         #: Those that its programs may write, each as it was when they began.
         self._stamps: dict[str, str] = {}
         self._wanted: dict[str, set[str]] = {}
@@ -46,8 +47,9 @@ class Turns:
 
         used = {name: x for path, x in names.used.items() if (name := known(path))}
         self._wanted.update({name: x for path, x in names.wanted.items() if (name := known(path))})
+        self._tested.update(filter(None, map(known, names.tested)))
         made = [x for x in missing if names.fetches or any(_is_near(x, y) for y in used)]
-        if not (used.keys() - self.named or made):
+        if not (used.keys() - self._named or made):
             return None
         with settling.alone(ledger):
             ledger.add("began", self._trial, detail=os.getpid())
@@ -76,9 +78,10 @@ class Turns:
             own = set(filter(ledger.is_own, namers))
             if len(own) < 2 and self._trial not in own:
                 ledger.add("named", self._trial, path, "" if namers or stamp(path) else "new")
-            self.named.add(path)
+            self._named.add(path)
             is_likely = None in used.values() and paths.is_model(path)
-            if not (is_written or is_likely or ledger.entries[path].is_new):
+            may_be_written = is_written or is_likely or ledger.entries[path].is_new
+            if path in self._tested or not may_be_written:
                 continue  # if it changes, a person has changed it
             self._stamps.setdefault(path, stamp(path))
             for file in [] if own else islice(_files_at(path), _MOST_COPIES):
@@ -92,7 +95,7 @@ class Turns:
         """Whether the program would use, or destroy, what another trial has put there."""
         entries = [x for _, x in self._ledger.below(path) if not (x.is_folder or x.is_shared)]
         theirs = [x for x in entries if x.maker not in (None, self._trial)]
-        if path in self._wanted:
+        if path in self._tested:
             return any(x.is_output for x in theirs) and not os.path.isdir(path)
         entry = self._ledger.entries[path]
         return bool(is_written and theirs) or (entry.is_unseen and len(entry.namers) > 1)
@@ -163,7 +166,7 @@ class Turns:
         """A path at which one of its programs may have had another trial's file."""
         ledger = self._ledger
         found = [x for x in self._changed() if len(ledger.entries[x].namers) > 1]
-        for path in self.named:
+        for path in self._named:
             entries = [x for _, x in ledger.below(path)]
             makers = {x.maker for x in entries if x.is_output and not (x.is_folder or x.is_shared)}
             is_mixed = self._trial in makers and makers - {None, self._trial}
@@ -187,6 +190,8 @@ class Turns:
             ledger.add("unseen", trial, path, "yes")
             if not is_void:
                 ledger.add("made", trial, path, signature())
+            elif ledger.any_earlier(path):
+                ledger.add("left", NOBODY, path, stamp(path))
         for path in list(self._me.preparing) if was_stopped and not self._me.is_training else ():
             if os.path.lexists(path):  # the next trial would take it for whole
                 os.rename(path, f"{path}.incomplete-{os.getpid()}-{trial}")

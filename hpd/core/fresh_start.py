@@ -1,0 +1,29 @@
+"""Drops all that a trial's earlier attempts have left, when it must not go on from them."""
+
+from hpd.core import keeping, rungs
+from hpd.core.actions import Action, SaveTrial
+from hpd.core.records import Trial
+from hpd.core.state import Study
+
+
+def drop_progress(study: Study, trial: Trial) -> list[Action]:
+    """The caller saves the trial and the study."""
+    actions = rungs.forget(study, trial.number)
+    for clone in _waiting_clones(study, trial):
+        actions += [*drop_progress(study, clone), SaveTrial(clone)]
+    trial.is_fresh = True
+    trial.resume = trial.checkpoint = trial.saved = trial.needed = trial.parent = None
+    trial.judged_at = trial.judged_reports = 0
+    keeping.start_afresh(study, trial)
+    return actions
+
+
+def _waiting_clones(study: Study, donor: Trial) -> list[Trial]:
+    """Those that were to start from one of its checkpoints."""
+    kept = study.progress.kept
+    return [
+        trial
+        for trial in (study.waiting.values() if study.spec.pbt else ())
+        if trial is not donor and trial.resume and trial.resume.path in kept
+        if kept[trial.resume.path].trial == donor.number
+    ]
