@@ -231,3 +231,21 @@ def test_half_a_cache_goes_with_the_trial_that_is_cancelled(hpd):
     hpd.ctl("cancel", study["id"], 0)
     assert hpd.json("wait", study["id"])["best"]["value"] == 2
     assert hpd.read("cache.dat") == "half\nhalf\n"
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_new_tables_that_are_saved_at_each_epoch_lose_no_row(hpd, search, at_once):
+    script = """
+        for epoch in range(3):
+            sheet, rows = Path("all.csv"), Path("all.json")
+            text = sheet.read_text() if sheet.exists() else "x,epoch\\n"
+            earlier = json.loads(rows.read_text()) if rows.exists() else []
+            sheet.write_text(f"{text}{x},{epoch}\\n")
+            rows.write_text(json.dumps([*earlier, [x, epoch]]))
+            print("loss:", x)
+    """
+    search(script, "import json", max_concurrent=at_once)
+    rows = [[x, epoch] for x in (1, 2, 3) for epoch in range(3)]
+    assert sorted(json.loads(hpd.read("all.json"))) == rows
+    assert sorted(hpd.read("all.csv").split()) == [*(f"{x},{y}" for x, y in rows), "x,epoch"]
+    assert not [x for x in search.study["notes"] if "missing" in x]

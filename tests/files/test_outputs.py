@@ -300,13 +300,17 @@ def test_what_a_person_puts_at_the_path_in_mid_study_stays(hpd):
     assert (hpd.work / "best.pt").read_text() == "the user's"
 
 
-def test_a_clone_has_the_model_that_its_line_saved(hpd):
+def test_a_clone_has_the_files_that_its_line_saved(hpd):
     script = """
         import hpd, pathlib
         start, rate = hpd.last_checkpoint(), hpd.params()["rate"]
         for step in range(int(start.name[5:]) + 1 if start else 1, 7):
             if step == 1:
                 pathlib.Path("best.pt").write_text(str(rate))
+                pathlib.Path("curve.csv").write_text(f"{rate}\\n")
+            print(step, file=open("curve.csv", "a"))
+            first = pathlib.Path("curve.csv").read_text().split()[0]
+            assert first == pathlib.Path("best.pt").read_text()
             with hpd.checkpoint(step) as folder:
                 (folder / "state").touch()
             hpd.report(step=step, score=rate, saved=float(pathlib.Path("best.pt").read_text()))
@@ -314,6 +318,7 @@ def test_a_clone_has_the_model_that_its_line_saved(hpd):
     trials = hpd.study(script, **PAIR)
     clones = [x for x in trials if x["parent"]]
     assert clones
+    assert not [x for x in trials if x["state"] == "failed"]
     for clone in clones:
         assert clone["metrics"]["saved"] == trials[clone["parent"]["trial"]]["metrics"]["saved"]
 

@@ -45,6 +45,17 @@ def test_trials_take_turns_and_keep_their_versions(hpd, search, who, is_there):
     assert "$HPD_TRIAL_DIR/model.txt" in note
 
 
+@pytest.mark.parametrize("writing", ['print x > "score.txt"', 'f = "score.txt"; print x > f'])
+def test_a_program_that_replaces_the_users_file_takes_turns(hpd, search, writing):
+    hpd.write("score.txt", "0")
+    hpd.write("train", f"#!/usr/bin/awk -f\nBEGIN {{ x = substr(ARGV[1], 3); {writing} }}").chmod(
+        0o755
+    )
+    hpd.write("run.sh", './train "${1#--}"; sleep 0.4; printf "loss: "; cat score.txt')
+    assert [x["value"] for x in search("", command="sh run.sh ${args}")] == [3, 1, 2]
+    assert hpd.read("score.txt") == "0"
+
+
 def test_why_names_the_path(hpd):
     hpd.write("run.sh", "echo $1 > model.txt; until [ -e go ]; do sleep 0.05; done; cat model.txt")
     parameters = {"loss": [1, 2, 3]}

@@ -44,6 +44,9 @@ class Changes:
                 is_news = self._me.is_in_objective and path not in self._me.results
                 if is_news or (path in self._me.paths and path not in self._me.unsettled):
                     ledger.add("private", self._trial, path)
+                if path in view.reread and "a" in self._me.unsettled.get(path, ""):
+                    view.reread.remove(path)
+                    ledger.add("private", self._trial, path, "g")
                 return self._with_way(path, place)
             entry, kind = view.entry_for(path), _kind(path)
             if kind not in (None, stat.S_IFREG, stat.S_IFLNK) or not exists(os.path.dirname(path)):
@@ -52,8 +55,8 @@ class Changes:
                 return self.for_updating(path)
             if entry and entry.maker == self._trial and not entry.is_folder:
                 is_again = kind and posix.lstat(path).st_size and not entry.is_rewritten
-                if entry.stamp:  # from an earlier attempt, and about to be out of date
-                    ledger.add("left", self._trial, path)
+                if entry.stamp or paths.is_model(path):  # the shim must expect the change
+                    ledger.add("made", self._trial, path, ledgers.signature())
                 if is_again:
                     ledger.add("output", self._trial, path)
                 return path
@@ -138,16 +141,28 @@ class Changes:
             entry = ledger.entries.get(path)
             if not exists(path):
                 make(path)
-                return self._claim("folder", path)
+                self._claim("folder", path)
+                return self._begin_building(path)
+            is_left_unfinished = entry and entry.is_unfinished and entry.maker == self._trial
+            if is_left_unfinished and not (path in self._me.building or path in view.seen):
+                view.seen.add(path)
+                return self._begin_building(path)
             if not (entry and entry.is_folder) or entry.maker in (None, self._trial):
                 return make(path)  # which fails
             if paths.is_for_one_run(path) and path not in view.seen:
                 return make(self._make_private(path, "d"))
             if not entry.is_shared:
                 ledger.add("shared", self._trial, path)
+            if entry.is_unfinished:
+                self._begin_building(path)
         was_seen = path in view.seen
         view.seen.add(path)
         return make(path) if was_seen else None
+
+    def _begin_building(self, path: str) -> None:
+        """A folder that is made because it was missing may be a cache of many files."""
+        if path in self._view.asked and path in self._ledger.entries and not self._me.is_training:
+            self._ledger.add("building", self._trial, path)
 
     def _anothers_run_above(self, path: str) -> str | None:
         """A script may make its run's folder only by making one inside it."""
@@ -300,7 +315,8 @@ class Changes:
             if read is None:
                 read = b"" if path in view.asked else read_table(untouched)
             write(ledger.base(self._trial, path), read)
-        return "a" * (path in view.asked) + "t" * self._me.is_training
+        has_resumed = paths.is_model(path) and not view.entry_for(path) and inputs.has_read(path)
+        return "a" * (path in view.asked) + "t" * self._me.is_training + "r" * has_resumed
 
 
 def _may_have_rows(path: str) -> bool:

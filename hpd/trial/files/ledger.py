@@ -37,6 +37,9 @@ class Entry:
         self.is_output = False  # it was written in training, or more than once
         self.is_shared = False  # it is appended to or a table, or a folder that several use
         self.is_rewritten = self.is_table = False
+        self.is_grown = False  # a trial found it missing, and has since loaded and saved its own
+        self.was_made = False  # by a trial, at some time
+        self.is_unfinished = False  # a folder that was missing, and that no trial has yet filled
         self.is_cache = False  # two trials have written the same bytes
         self.differs = False  # two have written different ones
         self.is_unseen = False  # a program that is not Python writes it
@@ -66,11 +69,13 @@ class Member:
         self.touched = 0.0
         self.paths: set[str] = set()  # all that it has made, or keeps in its own folder
         #: Its own versions that have yet to be compared with those at their paths, with how it came
-        #: to write each: a (asked for it in vain), t (in training), + (appended), d (removed it).
+        #: to write each: a (asked for it in vain), t (in training), + (appended), d (removed it),
+        #: g (loaded and saved its own), r (had read the user's model there).
         self.unsettled: dict[str, str] = {}
         self.results: set[str] = set()  # its own versions that a script's objective wrote
         self.borrowed: set[str] = set()  # in this attempt
         self.preparing: set[str] = set()
+        self.building: set[str] = set()  # the unfinished folders that this attempt is filling
         self.links: set[str] = set()  # its own versions that are symbolic links
         self.moved: dict[str, str] = {}  # output folders, with their places in its own
 
@@ -150,6 +155,10 @@ class Ledger:
     def is_own(self, trial: int) -> bool:
         """Whether it is of this study."""
         return 0 <= trial < _APART
+
+    def is_anothers(self, entry: Entry) -> bool:
+        """Whether another study has put what lies at the path."""
+        return entry.study != self._id
 
     def member(self, trial: int) -> Member:
         return self.members.get(trial) or self.members.setdefault(trial, Member())
@@ -231,10 +240,12 @@ class Ledger:
             pass
         elif kind in ("began", "held"):
             member.is_live, member.pid, member.is_held = True, int(detail), kind == "held"
-        elif kind == "training":
-            member.is_training = True
-        elif kind == "reading":
-            member.is_writing = False
+        elif kind in ("training", "reading"):
+            member.is_training |= kind == "training"
+            member.is_writing &= kind != "reading"
+            while member.building:
+                folder = self.entries[member.building.pop()]
+                folder.is_unfinished = folder.is_spoilt = False
         elif kind == "objective":
             member.is_in_objective = True
         elif kind == "turn":
@@ -244,6 +255,7 @@ class Ledger:
         elif kind == "ended":
             member.is_live = member.is_training = member.has_turn = member.is_in_objective = False
             member.borrowed, member.preparing, member.is_held = set(), set(), False
+            member.building = set()
         elif kind == "released":
             for entry in (x for x in self.entries.values() if x.study == study):
                 entry.is_shared |= entry.maker is not None
@@ -266,6 +278,7 @@ class Ledger:
             entry.maker, entry.pid, entry.stamp = trial, int(pid), ""
             entry.is_folder, entry.is_bulk = kind != "made", kind == "bulk"
             entry.is_output |= member.is_training and not entry.is_cache
+            entry.was_made = True
             member.paths.add(path)
             member.is_live = member.is_writing = True
             member.touched = float(at)
@@ -283,13 +296,15 @@ class Ledger:
             entry.maker, entry.stamp = trial, detail
         elif kind == "gone":
             entry.maker, entry.is_bulk, entry.is_shared = None, False, False
-            entry.is_output, entry.is_spoilt, entry.stamp = entry.differs, False, ""
+            entry.is_output, entry.stamp = entry.differs, ""
+            entry.is_spoilt = entry.is_unfinished = False
             self.layout += entry.is_folder
         elif kind in ("shared", "table"):
             entry.is_shared, entry.is_table = True, entry.is_table or kind == "table"
         elif kind == "private":
             entry.private.add(trial)
             member.paths.add(path)
+            entry.is_grown |= detail == "g"
             member.unsettled[path] = member.unsettled.get(path, "") + detail
             self.unsettled.add(trial)
             member.results |= {path} if member.is_in_objective else set()
@@ -319,6 +334,9 @@ class Ledger:
             self.layout += 1
         elif kind == "spoilt":
             entry.is_spoilt = True
+        elif kind == "building":
+            entry.is_unfinished = member.is_writing = member.is_live = True
+            member.building.add(path)
         elif kind == "link":
             member.links.add(path)
             self.layout += 1
@@ -356,3 +374,8 @@ def stamp(path: str) -> str:
     except OSError:
         return ""
     return f"{status.st_ino},{status.st_size},{status.st_mtime_ns}"
+
+
+def is_same_stamp(one: str, other: str) -> bool:
+    """Of a file and its copy too, which keeps its size and time."""
+    return one.partition(",")[2] == other.partition(",")[2]

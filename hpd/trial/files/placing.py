@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import time
+from collections import Counter
 from collections.abc import Iterator
 
+from hpd.trial.files import tables
 from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy, files_in, is_same, remove
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, stamp
-from hpd.trial.files.settling import alone, claim_for_lost_attempt, end_attempt, hand_over, restore
+from hpd.trial.files.probes import read_table, write
+from hpd.trial.files.settling import (
+    alone,
+    claim_for_lost_attempt,
+    end_attempt,
+    hand_over,
+    restore,
+    set_aside,
+)
+from hpd.trial.files.sight import is_output
 
 
 def give_to_script(ledger: Ledger, trials: list[int]) -> None:
@@ -44,13 +55,25 @@ def end_study(study: str, winner: int | None) -> None:
             for trial in [x for x in ledger.members if ledger.is_own(x) and ledger.is_live(x)]:
                 end_attempt(ledger, trial)  # its shim was killed
                 claim_for_lost_attempt(ledger)
+            _set_unfinished_folders_aside(ledger)
             _put_back_users_files(ledger)
+            _take_away_losers_files(ledger, winner)
             for own, path in list(_versions(ledger, winner)) if winner is not None else []:
                 if _is_free(ledger, path) and not is_same(own, path):
                     _put(ledger, own, path)
+            for path in [x for x, entry in ledger.entries.items() if entry.is_grown]:
+                _join_rows(ledger, path)
             ledger.add("closed", NOBODY)
     finally:
         os.close(ledger.fd)
+
+
+def _set_unfinished_folders_aside(ledger: Ledger) -> None:
+    for path in [x for x, entry in ledger.entries.items() if entry.is_folder and entry.is_spoilt]:
+        if not any(path in x.building for x in ledger.members.values()):  # another study may be
+            set_aside(path)
+            for each, _ in ledger.below(path):
+                ledger.add("gone", NOBODY, each)
 
 
 def _put_back_users_files(ledger: Ledger) -> None:
@@ -66,10 +89,40 @@ def _put_back_users_files(ledger: Ledger) -> None:
         elif is_a_trials and not is_same(earlier, path):
             hand_over(ledger, path)
             if entry.is_unseen and not _has_a_copy(ledger, path):
-                os.rename(path, f"{path}.incomplete-{time.time_ns()}")  # it may be a person's
+                set_aside(path)  # it may be a person's
             restore(ledger, path)
         if is_same(earlier, path):
             remove(earlier)
+
+
+def _take_away_losers_files(ledger: Ledger, winner: int | None) -> None:
+    """Of an output that several trials wrote. The next run would resume from it."""
+    writers = Counter(
+        x for n, each in ledger.members.items() if ledger.is_own(n) for x in each.paths
+    )
+    for path in [x for x, count in writers.items() if count > 1]:
+        entry = ledger.entries[path]
+        if not is_output(entry) or entry.is_shared or entry.is_spared or entry.stamp != stamp(path):
+            continue
+        is_a_losers = entry.maker not in (None, winner) and not ledger.is_anothers(entry)
+        has_successor = winner is not None and os.path.lexists(ledger.place(winner, path))
+        if is_a_losers and entry.stamp and not has_successor:
+            hand_over(ledger, path)
+            restore(ledger, path)
+
+
+def _join_rows(ledger: Ledger, path: str) -> None:
+    """Of a table that each trial has built up by itself, having found none."""
+    entry, rows = ledger.entries[path], b""
+    if entry.is_table or not entry.differs or not _is_free(ledger, path):
+        return
+    hand_over(ledger, path)
+    with contextlib.suppress(tables.NotATable):
+        for trial in sorted(filter(ledger.is_own, entry.private)):
+            if own := read_table(ledger.place(trial, path)):
+                rows = (rows and tables.merged(path, b"", own, rows, is_sure=True)) or own
+        write(joined := ledger.base(NOBODY, path), rows)
+        _put(ledger, joined, path)
 
 
 def _has_a_copy(ledger: Ledger, path: str) -> bool:

@@ -45,6 +45,11 @@ _FILE_NAME = re.compile(r"(?<![\w./$%{}-])[\w./-]*\w\.[A-Za-z]\w{0,11}(?![\w(%{$
 _SUBSTITUTION = re.compile(r"[$<]\((.*)\)|`(.*)`", re.S)
 _TESTS = ("[", "[[", "test")
 _GUARD = re.compile(r"(?i)exist|is_?file")
+#: What stands before the name of a file that a program writes, and what may stand after it.
+_WRITING = re.compile(
+    r"""(?i)((write|save|dump)[\w.]*\s*\((\([^()]*\)|[^()])*|(?<![=>-])>["', ]*)$"""
+)
+_MODE = re.compile(r"""["']\s*,\s*["']w""")
 _LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
 
 
@@ -53,6 +58,7 @@ class Names:
         #: Each path, with whether the program writes it: yes, no, or None if that is not known.
         self.used: dict[str, bool | None] = {}
         self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
+        self.read_back: set[str] = set()  # it reads these after a program may have written them
         self.tested: set[str] = set()  # it looks for these before it does anything with them
         #: What it makes if that is missing, each with the Python scripts that it runs afterwards.
         self.wanted: dict[str, set[str]] = {}
@@ -184,8 +190,11 @@ class _Reader:
 
     def _source(self, text: str) -> None:
         for line in re.split("[\n\0]", text):
-            for name in _FILE_NAME.findall(line) if len(line) < 1000 else ():
-                self._test(name) if _GUARD.search(line) else self._name(name)
+            for name in _FILE_NAME.finditer(line) if len(line) < 1000 else ():
+                if _GUARD.search(line):
+                    self._test(name[0])
+                is_written = _WRITING.search(line, 0, name.start()) or _MODE.match(line, name.end())
+                self._name(name[0], True if is_written else None)
 
     def _text(self, word: str) -> str:
         path = self._path(word)
@@ -205,6 +214,8 @@ class _Reader:
         word = os.path.dirname(word.partition("*")[0]) if "*" in word else word
         if word and len(word) < 1000 and not re.search(r"[$`\n\0]|://", word):
             known = self.names.used.get(path := self._path(word), False)
+            if known is None and is_written is False:
+                self.names.read_back.add(path)
             self.names.used[path] = known or (known if is_written is False else is_written)
 
     def _path(self, word: str) -> str:

@@ -6,13 +6,14 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 
 from hpd.trial import durable
 from hpd.trial.files import paths, tables
 from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy, files_in, is_same, link_or_copy, remove
-from hpd.trial.files.ledger import NOBODY, Ledger, stamp
+from hpd.trial.files.ledger import NOBODY, Ledger, is_same_stamp, stamp
 from hpd.trial.files.probes import holds_open, read_table, write
 
 #: Bytes. A smaller file that is written in training is a result or a mark, however alike.
@@ -70,9 +71,9 @@ def inherit(ledger: Ledger, donor: int, clone: int) -> None:
     for path in sorted(ledger.member(donor).paths) if donor != clone else []:
         entry = ledger.entries[path]
         source = ledger.place(donor, path) if donor in entry.private else path
-        is_its_own = donor in entry.private or entry.maker == donor
-        is_output = entry.is_output or paths.is_model(path)
-        if is_its_own and is_output and not entry.is_shared and os.path.isfile(source):
+        is_output = (entry.is_output or paths.is_model(path)) and not entry.is_shared
+        is_its_own = donor in entry.private or (entry.maker == donor and is_output)
+        if is_its_own and not entry.is_table and os.path.isfile(source):
             copy(source, ledger.place(clone, path))
             ledger.add("handed", clone, path)
 
@@ -81,8 +82,10 @@ def end_attempt(ledger: Ledger, trial: int) -> list[str]:
     """Returns the tables to which a trial's rows could not be added."""
     for path in list(ledger.member(trial).paths):
         entry = ledger.entries[path]
-        if entry.maker == trial and entry.is_spoilt:
-            take_away(ledger, trial, path)
+        if entry.maker == trial and entry.is_spoilt and not entry.is_folder:
+            if os.path.lexists(path):  # for a person to see: a retry must not take it for its own
+                copy(path, ledger.place(trial, path))
+            restore(ledger, path)
         elif entry.maker == trial and not entry.is_folder and entry.stamp != stamp(path):
             ledger.add("left", trial, path, stamp(path))
     _complete_moved_folders(ledger, trial)
@@ -214,24 +217,42 @@ def hand_over(ledger: Ledger, path: str) -> None:
 
 def _complete_moved_folders(ledger: Ledger, trial: int) -> None:
     """What the script wrote into its output folder by the old name joins the rest."""
-    member = ledger.member(trial)
-    for folder, place in member.moved.items():
-        for path, entry in (
-            [] if f"{ledger.root}/".startswith(f"{folder}/") else ledger.below(folder)
-        ):
+    for path, own, target in _written_by_old_names(ledger, trial):
+        is_wanted = os.path.getsize(own) < 2**26 or paths.is_model(path)
+        if is_wanted and not (os.path.lexists(target) or path.endswith(".csv")):
+            link_or_copy(own, target) if own != path else copy(own, target)
+
+
+def reopen_moved_folders(ledger: Ledger, trial: int) -> None:
+    """A further attempt would replace or remove those copies, and leave the files as they were."""
+    for _, own, target in _written_by_old_names(ledger, trial):
+        if is_same_stamp(stamp(own), stamp(target)):
+            remove(target)
+
+
+def _written_by_old_names(ledger: Ledger, trial: int) -> Iterator[tuple[str, str, str]]:
+    """Each file's path, where the trial's version lies, and its place in the moved folder."""
+    for folder, place in ledger.member(trial).moved.items():
+        holds_project = f"{ledger.root}/".startswith(f"{folder}/")
+        for path, entry in [] if holds_project else ledger.below(folder):
             own = ledger.place(trial, path) if trial in entry.private else path
             is_its_own = trial in entry.private or entry.maker == trial
-            is_small = os.path.isfile(own) and os.path.getsize(own) < 2**26
-            if is_its_own and os.path.isfile(own) and (is_small or paths.is_model(path)):
+            if is_its_own and os.path.isfile(own) and not entry.is_shared:
                 target = f"{ledger.folder_of(trial)}/{place}{path[len(folder) :]}"
-                if not (os.path.lexists(target) or entry.is_shared or path.endswith(".csv")):
-                    link_or_copy(own, target) if own != path else copy(own, target)
+                if target != own:
+                    yield path, own, target
 
 
 def restore_removed(ledger: Ledger, root: str) -> None:
     for rest in files_in(ledger.earlier(root)):
         if not os.path.lexists(root + rest):
             restore(ledger, root + rest)
+
+
+def set_aside(path: str) -> None:
+    """No trial must take it for whole, and it is not hpd's to delete."""
+    if os.path.lexists(path):
+        os.rename(path, f"{path}.incomplete-{time.time_ns()}")
 
 
 def take_away(ledger: Ledger, trial: int, path: str) -> None:

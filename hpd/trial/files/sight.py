@@ -48,26 +48,42 @@ class Sight:
     def _sees_anyway(self, path: str) -> bool:
         return path in self.seen or self._is_guest or locks.guards(path)
 
+    def _is_a_stray(self, path: str) -> bool:
+        """Whether someone else has put a model where trials save theirs. The first trials found
+        nothing there, so the later ones must not."""
+        assert self.ledger
+        entry = self.ledger.entries.get(path)
+        if not (entry and entry.was_made and is_output(entry) and paths.is_model(path)):
+            return False
+        if entry.maker == self.trial or entry.is_folder or entry.is_shared or entry.namers:
+            return False
+        is_foreign = exists(path) if entry.maker is None else has_been_replaced(path, entry)
+        return is_foreign and not (self._sees_anyway(path) or self.ledger.any_earlier(path))
+
     def _shows(self, path: str, entry: Entry, is_listed: bool = False) -> bool:
-        if entry.maker in (None, self.trial) or self._sees_anyway(path):
+        assert self.ledger
+        if entry.maker is None or self._sees_anyway(path):
             return True
         if entry.is_folder and paths.is_for_one_run(path):
             return True  # so that a search for the next free number goes on
+        if entry.maker == self.trial:
+            return not entry.is_unfinished or path in self.ledger.member(self.trial).building
         folder = path.rpartition("/")[0]
         was_missing = path in self.asked or folder in self.asked or folder in self._found_empty
         if was_missing and entry.maker != NOBODY and paths.may_be_a_table(path):
             return self._is_awaited(path)  # it has gone on as the file's first writer would
         if (entry.is_shared and not entry.is_folder) or has_been_replaced(path, entry):
             return True
-        self._wait(lambda: not _is_output(entry) and self._is_being_made(path, entry))
+        self._wait(lambda: not is_output(entry) and self._is_being_made(path, entry))
         if entry.is_spoilt or entry.maker is None:
             return False
-        if _is_output(entry):
+        if is_output(entry):
             shows = paths.may_be_a_table(path) and self.is_training()
             until = time.monotonic() + _QUIET
             self._wait(lambda: shows and time.monotonic() < until and holds_open(entry.pid, path))
         elif entry.is_folder:
-            shows = entry.has_files and not (self._is_setting_up(entry) and self._is_writing(entry))
+            is_filling = self._is_setting_up(entry) and self._is_writing(entry)
+            shows = entry.has_files and not (is_filling or entry.is_unfinished)
         else:
             shows = not (self._is_setting_up(entry) and holds_open(entry.pid, path))
         shows = shows or self._is_awaited(path)
@@ -155,12 +171,12 @@ class Sight:
             return True
         if entry.is_folder:
             return paths.is_for_one_run(path) or not entry.is_output
-        if _is_output(entry) and not (entry.is_shared or has_been_replaced(path, entry)):
+        if is_output(entry) and not (entry.is_shared or has_been_replaced(path, entry)):
             return self._is_awaited(path)
         return self._shows(path, entry, is_listed=True)
 
 
-def _is_output(entry: Entry) -> bool:
+def is_output(entry: Entry) -> bool:
     return entry.is_output or entry.has_outputs if entry.differs or not entry.is_cache else False
 
 
@@ -174,6 +190,13 @@ def is_being_prepared(ledger: Ledger, path: str) -> bool:
 def _is_a_mark(path: str) -> bool:
     """An empty file only says that something has happened."""
     return stamp(path).split(",")[1:2] == ["0"]
+
+
+def is_another_cache(path: str, entry: Entry) -> bool:
+    """Whether someone has rebuilt one that a trial made. One that is touched keeps its size."""
+    if is_output(entry) or entry.is_shared or entry.namers or not entry.stamp:
+        return False
+    return stamp(path).split(",")[1:2] not in ([], entry.stamp.split(",")[1:2])
 
 
 def has_been_replaced(path: str, entry: Entry) -> bool:

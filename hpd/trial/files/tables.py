@@ -44,7 +44,8 @@ def merged(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) ->
         if path.endswith(".json") or not has_grown or not (is_a_sheet or is_named_as_a_table(path)):
             raise NotATable from None
         return own if current == base else None
-    if new == old or (old is None and not _is_first_row(new, now)):
+    are_rows = is_sure and isinstance(new, list) and isinstance(now, list)
+    if new == old or (old is None and not (are_rows or _is_first_row(new, now))):
         raise NotATable
     whole = _merge(old, new, now, is_named_as_a_table(path))
     if current == base:

@@ -8,7 +8,7 @@ import posix
 from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Entry, Ledger
 from hpd.trial.files.probes import exists, link_at, read_table, spelt_as, write
-from hpd.trial.files.sight import Sight, has_been_replaced
+from hpd.trial.files.sight import Sight, has_been_replaced, is_another_cache
 from hpd.trial.frozen import inputs
 from hpd.trial.hooks import own_saves
 
@@ -33,6 +33,7 @@ class View(Sight):
         self._layout = -1
         #: The possible tables that it has read, with their content if a trial had written them.
         self.read: dict[str, bytes | None] = {}
+        self.reread: set[str] = set()  # its own versions of such, since it last wrote them
         self.last_asked: list[str] = []
         self._links: set[str] = ledger.member(trial).links if ledger else set()
 
@@ -118,8 +119,12 @@ class View(Sight):
             return given
         if locks.held and locks.guards(plain):  # which is state, and not data
             return given
-        found = inputs.reading(plain)
+        found = inputs.reading(plain, is_known and self._is_untouched(path))
         return given if found == plain and not self._links else spelt_as(given, found)
+
+    def _is_untouched(self, path: str | None) -> bool:
+        entry = self.ledger.entries.get(path) if self.ledger and path else None
+        return bool(entry and entry.private and not (entry.namers or entry.was_made))
 
     def for_looking(self, given: Any, follows: bool = True) -> Any:
         """What to `stat` in its place."""
@@ -167,10 +172,10 @@ class View(Sight):
         self._wait_for_preparation(path)
         assert self.ledger
         found, entry = self.own_place(path), self.entry_for(path)
+        if found is None and (self._is_a_stray(path) or (entry and not self._shows(path, entry))):
+            return self.ledger.place(self.trial, path) + "/.hidden"
         if found is None and entry is None:
             return None
-        if found is None and entry and not self._shows(path, entry):
-            return self.ledger.place(self.trial, path) + "/.hidden"
         found = found or path
         if follows and hops < 40 and (link := link_at(found)):
             _, target, _ = self.resolve(os.path.join(path.rpartition("/")[0], link))
@@ -189,7 +194,11 @@ class View(Sight):
         if maker == self.trial or (found and not entry):
             if me.is_writing:
                 ledger.add("reading", self.trial)
+            if paths.may_be_a_table(path):
+                self.reread.add(path)
             return found
+        if entry and is_another_cache(path, entry):
+            inputs.tell_of_change(path)
         if paths.may_be_a_table(path) and path in ledger.entries:
             self.read[path] = rows = read_table(path)
             # Rows may be added at any moment, and its own are told by exactly what it was given.
@@ -247,6 +256,8 @@ class View(Sight):
                 if place := self.own_place(f"{path}/{name}"):
                     names.pop(name, None)
                     names.update({name: place.rpartition("/")[0]} if exists(place) else {})
+                elif self._is_a_stray(f"{path}/{name}"):
+                    names.pop(name, None)
                 elif entry and entry.maker not in (None, self.trial) and names.get(name) == path:
                     others[name] = entry
         for name, entry in others.items():

@@ -54,12 +54,13 @@ def install(snapshot: Snapshot, file: str) -> None:
     atexit.register(_flush)
 
 
-def reading(path: str) -> str:
-    """Gives the path to open in its place."""
+def reading(path: str, is_untouched: bool = False) -> str:
+    """Gives the path to open in its place. It is untouched if trials have only written their own
+    versions of it."""
     folder, _, name = path.rpartition("/")
     frozen, holds_data = _folders.get(folder) or _classify(folder)
     if name in frozen:
-        return _serve(path)
+        return _serve(path, is_untouched)
     if holds_data and path not in _seen and not _backups:
         _seen.add(path)
         if _left:
@@ -69,6 +70,10 @@ def reading(path: str) -> str:
             if len(_more) >= _BATCH:
                 _flush()
     return path
+
+
+def has_read(path: str) -> bool:
+    return path in _seen
 
 
 def borrowing(given: str) -> None:
@@ -234,7 +239,7 @@ def _classify(folder: str) -> tuple[Collection[str], bool]:
     return _folders[folder]
 
 
-def _serve(path: str) -> str:
+def _serve(path: str, is_untouched: bool = False) -> str:
     file = _snapshot.find(path) if _snapshot else None
     if file is None or file.cells:
         return path
@@ -247,12 +252,13 @@ def _serve(path: str) -> str:
     _ledger.catch_up()
     if _is_from_own_command(path):
         writing(path)
-    if not _ledger.unwritten([path]):
+        return path
+    if not (is_untouched or _ledger.unwritten([path])):
         return path
     try:
         return file.copy()
     except OSError:
-        _tell_of_change(path)
+        tell_of_change(path)
         return path
 
 
@@ -321,7 +327,7 @@ def _compare(kind: str, path: str) -> None:
         and known[2] != ledger.fingerprint(path, status.st_size)
         and _ledger.unwritten([path])
     ):
-        _tell_of_change(path)
+        tell_of_change(path)
 
 
 def _note_version(module: str) -> None:
@@ -346,7 +352,7 @@ def _flush() -> None:
         _seen.clear()
 
 
-def _tell_of_change(path: str) -> None:
+def tell_of_change(path: str) -> None:
     try:
         from hpd.trial import channel
 

@@ -11,6 +11,7 @@ from hpd.trial.files import paths, programs, settling
 from hpd.trial.files.ledger import open_for
 from hpd.trial.files.probes import holds_open
 from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.saved_models import SavedModels
 from hpd.trial.shim.turns import Turns
 
 
@@ -57,10 +58,12 @@ class TrialSharing(Sharing):
                 ledger.add("ended", trial)
                 if order.get("is_fresh"):
                     settling.undo(ledger, trial)
+                settling.reopen_moved_folders(ledger, trial)
                 ledger.add("began", trial, detail=os.getpid())
         elif resume.startswith(f"{study}/trials/"):
             with settling.alone(ledger):
                 settling.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
+        self._models = SavedModels(ledger, trial)
         self._turns = Turns(ledger, trial, {**order["env"], **order["overlay"]})
         if not programs.runs_python(command := order.get("command") or order["argv"]):
             self._turns.on_program(command, order["cwd"], [])
@@ -91,7 +94,14 @@ class TrialSharing(Sharing):
         self._turns.follow_preparation()
         if not self.void:
             self._refuse(self._turns.clash())
+        if self._models.is_due():
+            self._look_at_models()
         return 0
+
+    def _look_at_models(self) -> None:
+        if not self.void and (path := self._models.look()):
+            self.void = f"something outside the study replaced its {self._ledger.shown(path)}"
+            self._note("replaced", f"Trial {self._trial} ran again, as {self.void}.")
 
     def _refuse(self, path: str | None) -> None:
         if path:
@@ -109,17 +119,24 @@ class TrialSharing(Sharing):
         own = {x: ledger.entries[x] for x in self._me.paths} if not self._me.is_training else {}
         own = {x: y for x, y in own.items() if y.maker == self._trial and not y.is_shared}
         latest = sorted(own, key=lambda x: own[x].touched)[-20:]
+        building = {x: ledger.entries[x] for x in self._me.building}
+        spoilt = [x for x, entry in building.items() if entry.is_unfinished and entry.has_files]
         for path in [x for x in latest if x[-4:] != ".log" and holds_open(own[x].pid, x)]:
             folder = os.path.dirname(path)
-            for each in [x for x in own if x.startswith(f"{folder}/")] if folder in own else [path]:
-                if not own[each].is_folder:
-                    with contextlib.suppress(OSError):
-                        ledger.add("spoilt", self._trial, each)
+            files = [x for x in own if x.startswith(f"{folder}/")] if folder in own else [path]
+            spoilt += [x for x in files if not own[x].is_folder]
+        for path in spoilt:
+            with contextlib.suppress(OSError):
+                ledger.add("spoilt", self._trial, path)
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
         ledger = self._ledger
         try:
-            self._close_gate() if self._gate else self.look()
+            if self._gate:
+                self._close_gate()
+            else:
+                self.look()
+                self._look_at_models()
             if self._me.is_live or self._me.is_training:
                 with settling.alone(ledger):
                     self._settle(has_completed)
@@ -146,7 +163,15 @@ class TrialSharing(Sharing):
         self._turns.finish(bool(self.void), has_completed and not self.void, self._was_stopped)
         if self.void:
             settling.undo(ledger, trial)
+        if has_completed and self._me.building:
+            ledger.add("reading", trial)
         rebuilt = [x for x, history in self._me.unsettled.items() if history == "a"]
+        for path in sorted(x for x, history in self._me.unsettled.items() if "r" in history)[:1]:
+            self._note(
+                "resumed",
+                f"Trials load {ledger.shown(path)}, which was there before the study, and then "
+                "save their own. To have them start from nothing, move it away and submit again.",
+            )
         for path in settling.end_attempt(ledger, trial):
             self._note(
                 "table",

@@ -15,6 +15,7 @@ from hpd.trial.files.changes import keep_earlier
 from hpd.trial.files.disk import copy
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, signature, stamp
 from hpd.trial.files.sight import is_being_prepared
+from hpd.trial.frozen.ledger import append
 from hpd.trial.shim import family
 
 #: Of the user's files that such a program may overwrite or remove, this much is copied first.
@@ -60,7 +61,7 @@ class Turns:
                 self._prepare(path)
             if made and self._me.preparing:
                 return None
-            self._note_names(used)
+            self._note_names(used, set(map(known, names.read_back)))
             return self._begin_turns([x for x in used if self._is_left_by_another(x, used[x])])
 
     def _is_made_for_it(self, path: str) -> bool:
@@ -71,7 +72,7 @@ class Turns:
         if (self._ledger.entries.get(path) or Entry()).preparer is None and not stamp(path):
             self._ledger.add("preparing", self._trial, path, "now")
 
-    def _note_names(self, used: dict[str, bool | None]) -> None:
+    def _note_names(self, used: dict[str, bool | None], read_back: set[str | None]) -> None:
         ledger, room = self._ledger, _ALL_COPIES
         for path, is_written in sorted(used.items()):
             namers = set((ledger.entries.get(path) or Entry()).namers)
@@ -79,17 +80,24 @@ class Turns:
             if len(own) < 2 and self._trial not in own:
                 ledger.add("named", self._trial, path, "" if namers or stamp(path) else "new")
             self._named.add(path)
-            is_likely = None in used.values() and paths.is_model(path)
+            is_likely = path in read_back or (None in used.values() and paths.is_model(path))
             may_be_written = is_written or is_likely or ledger.entries[path].is_new
             if path in self._tested or not may_be_written:
                 continue  # if it changes, a person has changed it
             self._stamps.setdefault(path, stamp(path))
+            if is_written and not own and os.path.isfile(path):
+                self._stop_watching(path)
             for file in [] if own else islice(_files_at(path), _MOST_COPIES):
                 is_the_users = not namers and (ledger.entries.get(file) or Entry()).maker is None
                 size = os.lstat(file).st_size
                 if (is_the_users or ledger.any_earlier(file)) and size <= min(room, _LARGEST_COPY):
                     room -= size
                     keep_earlier(ledger, file)
+
+    def _stop_watching(self, path: str) -> None:
+        """It is no input, whose change would pause the study."""
+        if inputs := self._environ.get(b"HPD_INPUTS"):
+            append(f"{os.path.dirname(os.fsdecode(inputs))}/written", path)
 
     def _is_left_by_another(self, path: str, is_written: bool | None) -> bool:
         """Whether the program would use, or destroy, what another trial has put there."""
@@ -193,8 +201,7 @@ class Turns:
             elif ledger.any_earlier(path):
                 ledger.add("left", NOBODY, path, stamp(path))
         for path in list(self._me.preparing) if was_stopped and not self._me.is_training else ():
-            if os.path.lexists(path):  # the next trial would take it for whole
-                os.rename(path, f"{path}.incomplete-{os.getpid()}-{trial}")
+            settling.set_aside(path)
             ledger.add("preparing", trial, path, "never")
         for root in self._roots:
             below = ledger.below(root)
