@@ -249,3 +249,21 @@ def test_new_tables_that_are_saved_at_each_epoch_lose_no_row(hpd, search, at_onc
     assert sorted(json.loads(hpd.read("all.json"))) == rows
     assert sorted(hpd.read("all.csv").split()) == [*(f"{x},{y}" for x, y in rows), "x,epoch"]
     assert not [x for x in search.study["notes"] if "missing" in x]
+
+
+def test_a_table_whose_heading_is_written_with_its_folder_loses_no_row(hpd, search):
+    script = """
+        is_missing = not os.path.exists("results")
+        meet("looked")
+        if is_missing:
+            os.makedirs("results")
+            Path("results/all.csv").write_text("x\\n")
+        Path("results/curve.csv").write_text("loss\\n")
+        for epoch in range(2):
+            print(x, file=open("results/curve.csv", "a"))
+            print("loss:", x)
+        print(x, file=open("results/all.csv", "a"))
+    """
+    search(script)
+    assert sorted(hpd.read("results/all.csv").split()) == ["1", "2", "3", "x"]
+    assert hpd.read("results/curve.csv").split() == ["loss", "1", "1"]

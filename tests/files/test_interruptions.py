@@ -175,6 +175,10 @@ def test_a_trials_own_later_saves_are_not_taken_for_someone_elses(hpd):
         from pathlib import Path
         ledger = Path(os.environ["HPD_TRIAL_DIR"], "../../files.ledger")
         print("loss: 1", flush=True)
+        if os.environ["HPD_TRIAL_DIR"].endswith("1"):
+            wait_for("saved")
+            Path("best.pt").write_text("a rival's")
+            raise SystemExit
         Path("new").write_text("renamed")
         for count, save in enumerate([
             lambda: Path("best.pt").write_text("first"),
@@ -185,10 +189,44 @@ def test_a_trials_own_later_saves_are_not_taken_for_someone_elses(hpd):
             while ledger.read_bytes().count(b"\\0left ") < count:
                 time.sleep(0.05)
             save()
+            open("saved", "a")
     """
-    study = hpd.submit(script, metric="loss", run_cap=2, max_concurrent=1)
-    until(lambda: hpd.trials(study)[0]["state"] == "completed")
-    assert len(hpd.trials(study)[0]["attempts"]) == 1
+    trials = hpd.study(script, metric="loss", run_cap=2)
+    assert [len(x["attempts"]) for x in trials] == [1, 1]
+
+
+def test_another_program_may_rewrite_a_model_at_a_path_of_the_trials_own(search):
+    script = """
+        print("train loss: 1", flush=True)
+        Path(f"model-{x}.bin").write_text("9")
+        time.sleep(2.5)  # longer than a shim takes to see that it is saved
+        subprocess.run(["sh", "-c", 'echo $X > "model-$(echo $X).bin"'], env={"X": str(x)})
+        print("loss:", Path(f"model-{x}.bin").read_text())
+    """
+    trials = search(script, "import subprocess")
+    assert [(x["value"], len(x["attempts"])) for x in trials] == [(3, 1), (1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("reports", [False, True])
+def test_a_cancelled_trials_outputs_stay_where_they_are(hpd, reports):
+    script = f"""
+        import os
+        if not os.path.exists("results"):
+            os.makedirs("results")
+        with open("results/model.pkl", "w") as file:
+            file.write("weights")
+        if {reports}:
+            curve = open("results/curve.txt", "w")
+            print("loss: 1", flush=True)
+        open("began", "a").write("x")
+        wait_for("never")
+    """
+    study = hpd.submit(script, max_concurrent=1, **GRID)
+    hpd.read("began")
+    until(lambda: not reports or hpd.trials(study)[0]["metrics"])
+    hpd.ctl("cancel", study["id"])
+    hpd.ctl("wait", study["id"], status=None)
+    assert len(list(hpd.work.glob("results/*"))) == 1 + reports
 
 
 @pytest.mark.parametrize("at_once", [1, 3])

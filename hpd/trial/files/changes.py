@@ -120,13 +120,22 @@ class Changes:
         view, ledger = self._view, self._ledger
         if place := view.own_place(path):
             if path in self._me.unsettled and "+" not in self._me.unsettled[path]:
-                ledger.add("private", self._trial, path, "+")
+                ledger.add("private", self._trial, path, "+" + "f" * self._may_have_heading(path))
             return place
         entry = ledger.entries.get(path)
         if not (entry and entry.is_shared):
             ledger.add("shared", self._trial, path)
         view.seen.add(path)
         return path
+
+    def _may_have_heading(self, path: str) -> bool:
+        """Whoever makes a table's folder may write its heading, without looking for the file."""
+        folder = self._ledger.entries.get(path.rpartition("/")[0])
+        base = self._ledger.base(self._trial, path)
+        if not (folder and folder.is_folder and path.endswith((".csv", ".tsv"))) or exists(base):
+            return False
+        write(base, b"")
+        return True
 
     def make_folder(self, path: str, make: Callable[[str], None]) -> None:
         view, ledger = self._view, self._ledger

@@ -70,7 +70,8 @@ class Member:
         self.paths: set[str] = set()  # all that it has made, or keeps in its own folder
         #: Its own versions that have yet to be compared with those at their paths, with how it came
         #: to write each: a (asked for it in vain), t (in training), + (appended), d (removed it),
-        #: g (loaded and saved its own), r (had read the user's model there).
+        #: g (loaded and saved its own), r (had read the user's model there), f (appended, in a
+        #: folder that trials made).
         self.unsettled: dict[str, str] = {}
         self.results: set[str] = set()  # its own versions that a script's objective wrote
         self.borrowed: set[str] = set()  # in this attempt

@@ -40,6 +40,7 @@ TABLES = words(
 _WEIGHTS = words(".pt .pth .pth.tar .ckpt .safetensors .bin .keras .h5 .onnx .joblib .ubj .cbm")
 _MODEL_WORDS = ("model", "weight", "ckpt", "checkpoint", "state", "best", "last")
 _TABLE_WORDS = ("result", "score", "table", "board", "runs", "experiment", "comparison", "summary")
+_DATA_WORDS = ("data", "cache", "feat", "process", "prep", "token", "embed", "shard")
 _SETTINGS_WORDS = ("conf", "cfg", "args", "param", "setting", "option")
 _RUN_WORDS = ("", "version", "run", "exp", "experiment", "train", "trial")
 
@@ -141,6 +142,10 @@ def may_be_a_table(path: str) -> bool:
 
 def is_named_as_a_table(path: str) -> bool:
     return any(x in path.rpartition("/")[2].lower() for x in _TABLE_WORDS)
+
+
+def is_named_as_data(path: str) -> bool:
+    return any(x in path.rpartition("/")[2].lower() for x in _DATA_WORDS)
 
 
 def is_for_one_run(path: str) -> bool:

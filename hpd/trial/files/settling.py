@@ -176,7 +176,7 @@ def _merged(ledger: Ledger, trial: int, path: str, current: bytes) -> bytes | No
     if not os.path.getsize(base) and current.count(b"\n") > 2 and is_same(own, path):
         raise tables.NotATable  # a cache that was built line by line
     history = ledger.member(trial).unsettled[path]
-    is_sure = "+" in history or ledger.entries[path].is_table
+    is_sure = ("+" in history and "f" not in history) or ledger.entries[path].is_table
     return tables.merged(path, read_table(base), read_table(own), current, is_sure)
 
 

@@ -31,7 +31,7 @@ class SavedModels:
     def look(self) -> str | None:
         """Returns a model of this trial's that something else has replaced."""
         ledger = self._ledger
-        outputs = [x for x in self._me.paths if _is_a_plain_output(ledger.entries[x])]
+        outputs = [x for x in self._me.paths if _is_contested(ledger.entries[x])]
         for path in filter(paths.is_model, outputs):
             entry = ledger.entries[path]
             if entry.maker == self._trial:
@@ -63,8 +63,11 @@ class SavedModels:
                     settling.hand_over(self._ledger, path)
 
 
-def _is_a_plain_output(entry: Entry) -> bool:
-    return is_output(entry) and not (entry.is_folder or entry.is_shared or entry.namers)
+def _is_contested(entry: Entry) -> bool:
+    """A run by hand writes where all trials do. At a path that only one trial has, a change is
+    more likely the work of one of its own programs, which hpd does not see."""
+    is_plain = not (entry.is_folder or entry.is_shared or entry.namers)
+    return is_plain and bool(entry.private) and is_output(entry)
 
 
 def _is_saved(path: str, entry: Entry) -> bool:

@@ -116,10 +116,12 @@ class TrialSharing(Sharing):
         """A cache that it is in the middle of must not pass for whole."""
         ledger, self._was_stopped = self._ledger, True
         ledger.read()
-        own = {x: ledger.entries[x] for x in self._me.paths} if not self._me.is_training else {}
+        if self._me.is_training or self._journal.has_trained:
+            return
+        own = {x: ledger.entries[x] for x in self._me.paths}
         own = {x: y for x, y in own.items() if y.maker == self._trial and not y.is_shared}
         latest = sorted(own, key=lambda x: own[x].touched)[-20:]
-        building = {x: ledger.entries[x] for x in self._me.building}
+        building = {x: ledger.entries[x] for x in self._me.building if paths.is_named_as_data(x)}
         spoilt = [x for x, entry in building.items() if entry.is_unfinished and entry.has_files]
         for path in [x for x in latest if x[-4:] != ".log" and holds_open(own[x].pid, x)]:
             folder = os.path.dirname(path)
@@ -163,7 +165,7 @@ class TrialSharing(Sharing):
         self._turns.finish(bool(self.void), has_completed and not self.void, self._was_stopped)
         if self.void:
             settling.undo(ledger, trial)
-        if has_completed and self._me.building:
+        if self._me.building and (has_completed or self._journal.has_trained):
             ledger.add("reading", trial)
         rebuilt = [x for x, history in self._me.unsettled.items() if history == "a"]
         for path in sorted(x for x, history in self._me.unsettled.items() if "r" in history)[:1]:
