@@ -222,6 +222,17 @@ def test_no_trial_resumes_from_anothers_checkpoint(hpd, search, reports_first):
     assert (hpd.work / "last.ckpt").read_text() == "1"
 
 
+def test_what_is_saved_after_an_optimizers_step_is_hidden_from_the_others(search):
+    script = """
+        torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
+        is_taken = os.path.exists("best.ckpt")
+        Path("best-v1.ckpt" if is_taken else "best.ckpt").write_text(str(x))
+        print("loss:", Path("best.ckpt").read_text())
+    """
+    trials = search(script, "import torch", max_concurrent=1)
+    assert [(x["value"], len(x["attempts"])) for x in trials] == [(3, 1), (1, 1), (2, 1)]
+
+
 def test_no_trial_resumes_from_a_study_that_runs_beside_its_own(hpd):
     script = """
         import hpd, os

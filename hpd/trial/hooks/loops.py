@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, saving
+from hpd.trial.files import wrappers
 
 has_stepped = False
 #: The places that have copied or saved since the last step, each with its model's fingerprint.
@@ -42,6 +43,7 @@ def watch_first_step(module: ModuleType) -> None:
         _tell_copies()
         if not has_stepped:
             has_stepped = True
+            wrappers.begin_training()
             atexit.register(_tell_copies)
             tell("untrained", holds=False)
 
