@@ -149,9 +149,7 @@ class Changes:
                 return make(place)
             entry = ledger.entries.get(path)
             if not exists(path):
-                make(path)
-                self._claim("folder", path)
-                return self._begin_building(path)
+                return self._make_new_folder(path, make)
             is_left_unfinished = entry and entry.is_unfinished and entry.maker == self._trial
             if is_left_unfinished and not (path in self._me.building or path in view.seen):
                 view.seen.add(path)
@@ -167,6 +165,18 @@ class Changes:
         was_seen = path in view.seen
         view.seen.add(path)
         return make(path) if was_seen else None
+
+    def _make_new_folder(self, path: str, make: Callable[[str], None]) -> None:
+        """It is on record before it is there, so that nobody takes it for the user's."""
+        if not posix.access(path.rpartition("/")[0] or "/", os.W_OK):
+            return make(path)  # which fails
+        self._claim("folder", path)
+        try:
+            make(path)
+        except OSError:
+            self._let_go(path)
+            raise
+        return self._begin_building(path)
 
     def _begin_building(self, path: str) -> None:
         """A folder that is made because it was missing may be a cache of many files."""

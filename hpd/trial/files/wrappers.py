@@ -13,6 +13,7 @@ import io
 import os
 import posix
 import sys
+from stat import S_ISDIR
 
 from hpd.trial.files import locks, paths
 from hpd.trial.files.changes import Changes, tracked
@@ -255,11 +256,17 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if seen is None or named.get("dir_fd") is not None:
                 return original(path, *rest, **named)
-            found = seen.for_looking(path, named.get("follow_symlinks", follows))
+            is_followed = named.get("follow_symlinks", follows)
+            found = seen.for_looking(path, is_followed)
             if original is posix.readlink and (plain := seen.resolve(path)[0]) and link_at(plain):
                 inputs.following(plain)
             try:
-                return original(found, *rest, **named)
+                status = original(found, *rest, **named)
+                if found is path and original is not posix.readlink and S_ISDIR(status.st_mode):
+                    # Another trial may have made it since the ledger was read, and not filled it.
+                    found = seen.for_looking(path, is_followed)
+                    return status if found is path else original(found, *rest, **named)
+                return status
             except FileNotFoundError:
                 if (other := seen.after_a_miss(path, is_opening=False)) is None:
                     raise
