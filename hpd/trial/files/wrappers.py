@@ -262,7 +262,7 @@ def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
                 inputs.following(plain)
             try:
                 status = original(found, *rest, **named)
-                if found is path and original is not posix.readlink and S_ISDIR(status.st_mode):
+                if found is path and type(status) is os.stat_result and S_ISDIR(status.st_mode):
                     # Another trial may have made it since the ledger was read, and not filled it.
                     found = seen.for_looking(path, is_followed)
                     return status if found is path else original(found, *rest, **named)
