@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from hpd.trial import durable
+from hpd.trial import fsync
 from tests.support.bench import until
 from tests.support.gpus import compile_libraries
 from tests.support.lab import Lab, Machine
@@ -66,7 +66,7 @@ def time_copies(lab: Lab, head: Machine, far: Machine) -> dict[str, float]:
         assert again["node"] == far.name
         times["to a node, with the trial's start"] = again["started"] - began
     began = time.time()
-    durable.sync(str(shutil.copy(weights, lab.folder)))
+    fsync.sync(str(shutil.copy(weights, lab.folder)))
     return times | {"within this machine's disk, without hpd": time.time() - began}
 
 

@@ -20,15 +20,15 @@ from msgspec.structs import replace
 
 from benchmarks.growth_pool import MIB, Pool, spec_of
 from benchmarks.harness import Workspace, daemon
-from hpd.core.actions import SaveReport, SaveStudy, SaveTrial
-from hpd.core.records import Trial
-from hpd.core.state import Study
+from hpd.model.actions import SaveReport, SaveStudy, SaveTrial
+from hpd.model.records import Trial
 from hpd.protocol import connection, messages
 from hpd.protocol.attempts import Report
 from hpd.protocol.home import Home
 from hpd.protocol.spec import Resources, StudySpec, Submitter
-from hpd.search import draws
-from hpd.search.messages import Past
+from hpd.samplers import draws
+from hpd.samplers.messages import Past
+from hpd.scheduler.state import Study
 from hpd.store.database import Database, NewStudy, Record
 
 RUNS = 7
@@ -203,7 +203,7 @@ def constant() -> None:
 def tpe() -> None:
     import optuna
 
-    from hpd.search.sampler import Search
+    from hpd.samplers.optuna_sampler import Search
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     spec, chance = replace(spec_of(seed=0), method="bayes"), random.Random(0)

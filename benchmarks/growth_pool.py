@@ -5,10 +5,8 @@ import time
 from collections import defaultdict, deque
 from typing import Any
 
-from hpd.core import actions, admission, events
-from hpd.core.records import Cancelled, Trial
-from hpd.core.scheduler import step
-from hpd.core.state import State, Study
+from hpd.model import actions, events
+from hpd.model.records import Cancelled, Trial
 from hpd.protocol.attempts import Entry, Exit, Report, Start, Usage
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import (
@@ -21,8 +19,11 @@ from hpd.protocol.spec import (
     StudySpec,
     Submitter,
 )
-from hpd.search import draws
-from hpd.search.service import next_point
+from hpd.samplers import draws
+from hpd.samplers.service import next_point
+from hpd.scheduler import admission
+from hpd.scheduler.state import State, Study
+from hpd.scheduler.step import step
 from hpd.store.database import Database, NewStudy, Record
 
 MIB, GIB = 2**20, 2**30

@@ -21,8 +21,8 @@ from benchmarks import functions
 from benchmarks.functions import FUNCTIONS, Point
 from benchmarks.harness import daemon
 from hpctl.studyfile import load_mapping
-from hpd.search.messages import Past
-from hpd.search.sampler import Search
+from hpd.samplers.messages import Past
+from hpd.samplers.optuna_sampler import Search
 
 IN_FLIGHT = 8
 TRIALS = 64

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.harness import daemon
-from hpctl.phrases import ended
+from hpctl.terminal.phrases import ended
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetPool, GetStudy, Pool, Studies
 

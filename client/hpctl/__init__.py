@@ -32,23 +32,23 @@ __all__ = [
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hpctl.api import dry_run, gpus, studies, study, submit
-    from hpctl.handle import Study, StudyFailed
+    from hpctl.api.functions import dry_run, gpus, studies, study, submit
+    from hpctl.api.results import Attempt, Best, Card, Status, Trial, Why
+    from hpctl.api.study import Study, StudyFailed
     from hpctl.lineage import Stage
-    from hpctl.options import Options
-    from hpctl.results import Attempt, Best, Card, Status, Trial, Why
-    from hpctl.submission import DryRun
-    from hpctl.waiting import WaitTimeout
+    from hpctl.submission.options import Options
+    from hpctl.submission.request import DryRun
+    from hpctl.terminal.progress import WaitTimeout
     from hpd.protocol.errors import HpdError, NoDaemon, Refusal
 else:
     _NAMES = {
-        "hpctl.api": "dry_run gpus studies study submit",
-        "hpctl.handle": "Study StudyFailed",
+        "hpctl.api.functions": "dry_run gpus studies study submit",
+        "hpctl.api.study": "Study StudyFailed",
         "hpctl.lineage": "Stage",
-        "hpctl.options": "Options",
-        "hpctl.results": "Attempt Best Card Status Trial Why",
-        "hpctl.submission": "DryRun",
-        "hpctl.waiting": "WaitTimeout",
+        "hpctl.submission.options": "Options",
+        "hpctl.api.results": "Attempt Best Card Status Trial Why",
+        "hpctl.submission.request": "DryRun",
+        "hpctl.terminal.progress": "WaitTimeout",
         "hpd.protocol.errors": "HpdError NoDaemon Refusal",
     }
 

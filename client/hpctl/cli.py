@@ -10,7 +10,7 @@ import click
 
 import hpd
 from hpd.protocol.errors import HpdError
-from hpd.protocol.text import lines
+from hpd.protocol.terminal_text import lines
 
 COMMANDS = (
     *("init", "submit", "top", "ls", "status", "trials", "best", "ancestry", "logs", "why", "gpus"),
@@ -95,8 +95,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["__complete"]:
-        from hpctl import completing
+        from hpctl import completion
 
-        completing.answer(cli, *sys.argv[2:])
+        completion.answer(cli, *sys.argv[2:])
     else:
         cli(prog_name="hpctl")

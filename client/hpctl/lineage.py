@@ -6,8 +6,8 @@ from typing import Any, TextIO
 
 from msgspec import Struct
 
-from hpctl import phrases
-from hpctl.export import sheet
+from hpctl.export import csv_file
+from hpctl.terminal import phrases
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
@@ -87,4 +87,4 @@ def write_csv(stages: Sequence[Stage], file: TextIO) -> None:
         [*(getattr(stage, column) for column in _COLUMNS), *map(row.get, paths)]
         for stage, row in zip(stages, rows, strict=True)
     )
-    sheet.write(file, header, cells)
+    csv_file.write(file, header, cells)

@@ -17,10 +17,10 @@ from hpd.admin import control, orphans
 from hpd.admin.homes import make_home
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import HpdError, Refusal
 from hpd.protocol.home import Home
-from hpd.protocol.options import Options
-from hpd.protocol.text import lines, one_line
+from hpd.protocol.terminal_text import lines, one_line
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
 
@@ -260,9 +260,9 @@ def _save(home: Home, given: Options) -> None:
 
 
 def _run(home: Home, given: Options, ready_fd: int | None) -> None:
-    from hpd.daemon import logbook
+    from hpd.daemon import logging_setup
     from hpd.daemon import main as daemon
-    from hpd.daemon.notify import Notifier
+    from hpd.daemon.sd_notify import Notifier
     from hpd.store.schema import Unwritable
 
     notifier = Notifier()
@@ -277,13 +277,13 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
         options = _prepare(home, given)
         if given.gpus:  # a card in config.toml may have gone since, and must not keep the rest idle
             control.check_cards(options)
-        logbook.set_up(home, detached=ready_fd is not None)
+        logging_setup.set_up(home, detached=ready_fd is not None)
         daemon.run(home, options, notifier, on_ready)
     except Refusal as refusal:
         notifier.status(str(refusal))
         if isinstance(refusal, Unwritable | daemon.NoCluster):
             refusal.exit_status = 1  # after which systemd tries again
-        if logbook.is_journal():
+        if logging_setup.is_journal():
             click.echo(f"<3>{one_line(str(refusal))}", err=True)
             sys.exit(refusal.exit_status)
         if ready_fd is None:

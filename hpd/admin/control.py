@@ -13,10 +13,10 @@ from typing import NamedTuple
 from hpd.admin import orphans
 from hpd.admin.service import Service, manager_fault
 from hpd.protocol.connection import answers, ask
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home, is_locked
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
-from hpd.protocol.options import Options
 from hpd.protocol.views import PoolView
 from hpd.trial import sockets
 
@@ -45,7 +45,7 @@ def check_cards(options: Options) -> None:
         return  # the cards are the nodes'
     import anyio
 
-    from hpd.gpus.selection import open_source
+    from hpd.agent.gpus.selection import open_source
 
     async def check() -> None:
         await (await open_source(options.gpus, options.simulate_gpus, {})).aclose()
@@ -180,7 +180,7 @@ def _spawn(home: Home, options: Options, serve: Callable[[int], None]) -> bool:
 
 
 def _detach(home: Home, options: Options, kept: int) -> None:
-    from hpd.trial import process
+    from hpd.trial import prctl
 
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -191,4 +191,4 @@ def _detach(home: Home, options: Options, kept: int) -> None:
     os.closerange(kept + 1, os.sysconf("SC_OPEN_MAX"))
     if not sys.flags.safe_path:
         del sys.path[0]  # the current folder, under `python -m hpd`
-    process.show_as(["hpd", "start", "--foreground", *options.words()])
+    prctl.show_as(["hpd", "start", "--foreground", *options.words()])

@@ -13,19 +13,19 @@ from msgspec import Struct
 import hpd
 from hpd.admin import orphans
 from hpd.admin.service import Service, linger_advice, manager_fault
-from hpd.cluster import places
+from hpd.agent.gpus.selection import open_source
+from hpd.cluster import shared_fs
 from hpd.daemon import config
-from hpd.gpus.selection import open_source
 from hpd.protocol.connection import ask
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home
 from hpd.protocol.machine import Cards
 from hpd.protocol.messages import GetPool, Pool
-from hpd.protocol.options import Options
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
 from hpd.store.database import Database
-from hpd.store.disk import Disk
+from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph", "gpfs", "beegfs", "9p", "afs")
@@ -67,7 +67,7 @@ def _home(home: Home) -> Finding:
     if not os.path.isdir(home.path) or os.stat(home.path).st_uid != os.geteuid():
         return Finding("home", "fault", f"{home.path} is not your folder. {remedy}")
     try:
-        places.check_not_a_copy(home)
+        shared_fs.check_not_a_copy(home)
     except Refusal as refusal:
         return Finding("home", "fault", str(refusal))
     if os.stat(home.path).st_mode & 0o077:

@@ -5,7 +5,7 @@ import stat
 
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
-from hpd.trial import durable
+from hpd.trial import fsync
 
 
 def make_home(home: Home) -> str | None:
@@ -15,7 +15,7 @@ def make_home(home: Home) -> str | None:
     try:
         if not os.path.isdir(home.path):
             os.makedirs(home.path, 0o700, exist_ok=True)
-            durable.sync_way(home.path)
+            fsync.sync_way(home.path)
         status = os.stat(home.path)
         is_for_a_group = status.st_mode & stat.S_ISGID and status.st_mode & stat.S_IWGRP
         if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX or is_for_a_group:

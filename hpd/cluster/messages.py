@@ -2,11 +2,11 @@
 
 from msgspec import Raw, Struct
 
-from hpd.launch.job import Job
+from hpd.agent.job import Job
 from hpd.protocol.attempts import Entry, News, Note
-from hpd.protocol.code import Change
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.machine import AttemptId, Machine
-from hpd.protocol.options import Options
+from hpd.protocol.snapshot import Change
 
 
 class _Tagged(Struct, tag=True, frozen=True):

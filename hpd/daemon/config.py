@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hpd.gpus.simulated import simulated_cards
+from hpd.agent.gpus.simulated import simulated_cards
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
-from hpd.protocol.options import Options
 from hpd.protocol.units import parse_duration, parse_size
-from hpd.trial import durable
+from hpd.trial import fsync
 
 _LARGEST = 2**16
 _HEADING = "# Options of `hpd start`. A change takes effect at the next start.\n"
@@ -75,9 +75,9 @@ def write_whole(path: str, text: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(f"{path}.new", "w", encoding="utf-8") as file:
             file.write(text)
-        durable.sync(file.name)
+        fsync.sync(file.name)
         os.replace(file.name, path)
-        durable.sync_way(os.path.dirname(path))
+        fsync.sync_way(os.path.dirname(path))
     except OSError as error:
         raise Refusal(f"Cannot write {path}: {error.strerror}. Nothing has changed.") from None
 

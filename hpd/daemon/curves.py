@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from hpd.core.records import JOB, Trial
-from hpd.core.state import Study
 from hpd.daemon.engine import Engine
+from hpd.model.records import JOB, Trial
 from hpd.protocol.views import Curve
+from hpd.scheduler.state import Study
 
 _PAGE = 10_000  # points
 

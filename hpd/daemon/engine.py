@@ -14,31 +14,40 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd import failpoints
-from hpd.core import actions
-from hpd.core.events import ClockSet, Decided, Discarded, Event, FilesPlaced, Journaled, Lost, Noted
-from hpd.core.placement import torch_cap
-from hpd.core.reasons import Closed
-from hpd.core.records import JOB, Running
-from hpd.core.scheduler import step
-from hpd.core.state import State, Study
-from hpd.daemon.budgets import Budgets
-from hpd.daemon.notices import Notices
+from hpd.agent.clocks import WallClock
+from hpd.agent.interface import Node
+from hpd.agent.job import Job
+from hpd.agent.launcher import Frozen
+from hpd.daemon.disk_shares import Budgets
+from hpd.daemon.on_end import Notices
 from hpd.daemon.shared_files import Neighbours
-from hpd.launch.job import Job
-from hpd.launch.launcher import Frozen
-from hpd.node.clocks import WallClock
-from hpd.node.interface import Node
+from hpd.model import actions
+from hpd.model.events import (
+    ClockSet,
+    Decided,
+    Discarded,
+    Event,
+    FilesPlaced,
+    Journaled,
+    Lost,
+    Noted,
+)
+from hpd.model.reasons import Closed
+from hpd.model.records import JOB, Running
 from hpd.protocol.attempts import Checkpoint, Exit, Note
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import LOCAL, AttemptId, Card
-from hpd.search import pbt
-from hpd.search.service import Samplers, needs_sampler, next_point
+from hpd.samplers import pbt
+from hpd.samplers.service import Samplers, needs_sampler, next_point
+from hpd.scheduler.placement import torch_cap
+from hpd.scheduler.state import State, Study
+from hpd.scheduler.step import step
 from hpd.store.database import Database, Record
-from hpd.store.disk import Disk
+from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 from hpd.store.relocation import HomeWatch
 from hpd.store.schema import is_damage
-from hpd.trial.files import placing
+from hpd.trial.files import winner_files
 
 log = logging.getLogger(__name__)
 
@@ -268,7 +277,7 @@ class Engine:
 
     async def unlink_runs(self, study: int) -> None:
         if os.path.exists(folder := self.folders.search(study)):
-            from hpd.trial.search import run_links
+            from hpd.trial.intercept import run_links
 
             await anyio.to_thread.run_sync(run_links.remove, folder, abandon_on_cancel=True)
 
@@ -279,7 +288,7 @@ class Engine:
     async def _place_files(self, order: actions.PlaceFiles) -> None:
         folder = self.folders.study(order.study)
         try:
-            await anyio.to_thread.run_sync(placing.end_study, folder, order.winner)
+            await anyio.to_thread.run_sync(winner_files.end_study, folder, order.winner)
         except OSError as error:
             text = f"The winner's files are in its folder, but not all at their paths: {error}"
             self.post(Noted(order.study, Note("placing", text)))

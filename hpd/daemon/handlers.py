@@ -13,24 +13,26 @@ from msgspec.structs import replace
 
 import hpd
 from hpd import failpoints
-from hpd.core import admission, events, timing
-from hpd.core.records import JOB, Running
-from hpd.core.state import Study
-from hpd.daemon import borrowing, curves, views, watching
+from hpd.agent import bytecode
+from hpd.agent.runtime_copy import Runtimes
+from hpd.agent.snapshot import create
+from hpd.daemon import cross_study_files, curves, live_view, views
 from hpd.daemon.engine import Engine
-from hpd.daemon.logs import serve_log
 from hpd.daemon.lookup import find_study, find_trial, refresh, say_whose
-from hpd.launch import bytecode, freezing
-from hpd.launch.runtime import Runtimes
+from hpd.daemon.trial_logs import serve_log
+from hpd.model import events
+from hpd.model.records import JOB, Running
 from hpd.protocol import messages
-from hpd.protocol.code import Code
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.messages import Answer, Studies
-from hpd.protocol.options import Options
+from hpd.protocol.snapshot import Code
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.protocol.views import NodeView, PoolView
-from hpd.search import methods
+from hpd.samplers import methods
+from hpd.scheduler import admission, timed_studies
+from hpd.scheduler.state import Study
 from hpd.store.database import NewCode, NewStudy, Receipt, Record
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,7 @@ class Handlers:
                     async for news in progress:
                         yield news
             case messages.Watch():
-                async for update in watching.updates(engine, request.focus, self.pool):
+                async for update in live_view.updates(engine, request.focus, self.pool):
                     yield messages.Watched(update)
             case messages.ListStudies():
                 last = 0
@@ -146,7 +148,7 @@ class Handlers:
 
     async def _named(self, spec: StudySpec, submitter: Submitter) -> set[str]:
         return await anyio.to_thread.run_sync(
-            borrowing.named, self._home.studies, spec, submitter.cwd, abandon_on_cancel=True
+            cross_study_files.named, self._home.studies, spec, submitter.cwd, abandon_on_cancel=True
         )
 
     async def _outwait_on_end(self, study: Study, caller: str | None) -> None:
@@ -168,7 +170,7 @@ class Handlers:
         )
         old, folder = self._engine.db.code(study.id), self._engine.folders.study(study.id)
         return await anyio.to_thread.run_sync(
-            freezing.refreeze, spec, submitter, old, folder, abandon_on_cancel=True
+            create.refreeze, spec, submitter, old, folder, abandon_on_cancel=True
         )
 
     def _event(
@@ -236,12 +238,12 @@ class Handlers:
         code = await _freeze(spec, request.submitter)
         arguments = self._home.studies, spec, request.submitter, code.archive if code else b""
         borrowed = await anyio.to_thread.run_sync(
-            borrowing.find, *arguments, abandon_on_cancel=True
+            cross_study_files.find, *arguments, abandon_on_cancel=True
         )
         named = await self._named(spec, request.submitter) if borrowed else set()
         if request.dry_run:
             engine.budgets.check_present(named, self._removing)
-            timed = timing.note(spec)
+            timed = timed_studies.note(spec)
             return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
         try:
             async with self._installing:
@@ -347,7 +349,7 @@ class Handlers:
 
 
 async def _freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
-    return await anyio.to_thread.run_sync(freezing.freeze, spec, submitter, abandon_on_cancel=True)
+    return await anyio.to_thread.run_sync(create.freeze, spec, submitter, abandon_on_cancel=True)
 
 
 def _still_to_end(study: Study) -> int:

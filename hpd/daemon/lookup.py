@@ -5,11 +5,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hpd.core.records import JOB, Trial
-from hpd.core.state import Study
 from hpd.daemon.engine import Engine
+from hpd.model.records import JOB, Trial
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import AboutStudy, Cancel, Remove
+from hpd.scheduler.state import Study
 
 _MOST_LISTED = 20
 

@@ -13,26 +13,26 @@ import anyio
 from anyio.abc import SocketListener, TaskGroup
 
 import hpd
-from hpd.cluster import places
-from hpd.core.events import DrainAsked
+from hpd.agent.clocks import LOOP_OPTIONS
+from hpd.agent.gpus.readers import Source
+from hpd.agent.gpus.selection import open_source
+from hpd.agent.local import LocalNode
+from hpd.agent.process_setup import settle_in
+from hpd.agent.runtime_copy import Runtimes
+from hpd.cluster import shared_fs
 from hpd.daemon.engine import Engine
 from hpd.daemon.handlers import Handlers
-from hpd.daemon.notify import Notifier
+from hpd.daemon.sd_notify import Notifier
 from hpd.daemon.server import serve
-from hpd.gpus.selection import open_source
-from hpd.gpus.sources import Source
-from hpd.launch.runtime import Runtimes
-from hpd.node.clocks import LOOP_OPTIONS
-from hpd.node.habits import settle_in
-from hpd.node.local import LocalNode
+from hpd.model.events import DrainAsked
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home, is_locked
 from hpd.protocol.machine import LOCAL
-from hpd.protocol.options import Options
 from hpd.protocol.views import PoolView
 from hpd.store import relocation
 from hpd.store.database import Database
-from hpd.store.disk import Disk
+from hpd.store.disk_space import Disk
 from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def run(
     signal.signal(
         signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
     )
-    places.check_not_a_copy(home)
+    shared_fs.check_not_a_copy(home)
     had_moved = relocation.has_moved(home)
     disk = Disk(home, options.min_free_disk)
     if disk.is_full():
@@ -177,7 +177,7 @@ class _Daemon:
         home, options, runtimes = self._home, self._options, self._runtimes
         names = {lease.node for _, _, lease in engine.state.leases()}
         if options.ray or names - {LOCAL}:  # without Ray, those are waited for and given up on
-            from hpd.cluster.members import Cluster
+            from hpd.cluster.membership import Cluster
 
             cluster = Cluster(engine, home, options, runtimes, tasks)
             for name in {*names, *cluster.expected()} if options.ray else names - {LOCAL}:

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Collection, Container, Iterator
 from itertools import islice
 
-from hpd.core.records import Completed, Trial
-from hpd.core.series import pick_of
+from hpd.model.records import Completed, Trial
 from hpd.protocol.metric_names import metrics_in
 from hpd.protocol.spec import Objective
+from hpd.scheduler.series import pick_of
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
 _WEIGHTS = re.compile(

@@ -5,8 +5,8 @@ They are read from the store when someone asks, so a tie costs nothing while the
 
 import anyio.lowlevel
 
-from hpd.core.records import Completed, Trial
 from hpd.daemon.engine import Engine
+from hpd.model.records import Completed, Trial
 from hpd.protocol.params import leaves
 
 

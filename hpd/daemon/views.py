@@ -7,10 +7,11 @@ from itertools import islice
 import anyio
 from msgspec.structs import asdict
 
-from hpd.core import accounting, keeping
-from hpd.core.queues import LOOKAHEAD
-from hpd.core.reasons import Closed, InLine, OnHold
-from hpd.core.records import (
+from hpd.agent.snapshot import create
+from hpd.daemon import rerun_command, saved_model, shared_files, ties
+from hpd.daemon.engine import Engine
+from hpd.model.reasons import Closed, InLine, OnHold
+from hpd.model.records import (
     JOB,
     Attempt,
     Cancelled,
@@ -22,11 +23,6 @@ from hpd.core.records import (
     Trial,
     Waiting,
 )
-from hpd.core.state import Study
-from hpd.core.verdict import signature
-from hpd.daemon import rerun, saved_model, shared_files, ties
-from hpd.daemon.engine import Engine
-from hpd.launch import freezing
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
@@ -40,6 +36,10 @@ from hpd.protocol.views import (
     TrialView,
     WhyView,
 )
+from hpd.scheduler import accounting, checkpoint_retention
+from hpd.scheduler.exit_classification import signature
+from hpd.scheduler.run_queue import LOOKAHEAD
+from hpd.scheduler.state import Study
 
 _MOST_LEADERS = 1000
 
@@ -65,7 +65,7 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         notes=list(progress.notes.values()),
         submitted=progress.submitted,
         ended=progress.end.at if progress.end else None,
-        checkpoints_size=keeping.used(study),
+        checkpoints_size=checkpoint_retention.used(study),
         checkpoints_budget=engine.budgets.promised(study),
         round=progress.round if study.spec.pbt else None,
         priority=study.spec.priority,
@@ -77,7 +77,7 @@ def study_view(engine: Engine, study: Study) -> StudyView:
 
 def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
     values = trial.phase.values if isinstance(trial.phase, Completed) else None
-    reason, output, checkpoint = None, "", keeping.scored_checkpoint(trial)
+    reason, output, checkpoint = None, "", checkpoint_retention.scored_checkpoint(trial)
     match trial.phase:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
@@ -145,12 +145,14 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     place = engine.folders.code(
         study.id, leaders[0].attempts[-1].code or (code.digest if code else "")
     )
-    edited = await run(freezing.edited_since, place)
+    edited = await run(create.edited_since, place)
     return BestView(
         **asdict(best),
-        command=rerun.words(study.spec, leaders[0], best.dir, params_file),
+        command=rerun_command.words(study.spec, leaders[0], best.dir, params_file),
         cwd=cwd,
-        rerun=rerun.line(study, leaders[0], cwd, params_file, runtime) if may_rerun else None,
+        rerun=rerun_command.line(study, leaders[0], cwd, params_file, runtime)
+        if may_rerun
+        else None,
         pareto_front=front,
         tied=tied,
         made_no_difference=differing,

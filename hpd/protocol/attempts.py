@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hpd.protocol.spec import EarlyTerminate, Objective, Pbt
-from hpd.trial.facts import CLAIMS
+from hpd.trial.constants import CLAIMS
 
 
 class _Tagged(Struct, tag=str.lower, frozen=True):

@@ -26,7 +26,7 @@ from hpd.protocol.messages import (
     Request,
     Studies,
 )
-from hpd.protocol.text import one_line
+from hpd.protocol.terminal_text import one_line
 from hpd.trial import sockets
 
 A = TypeVar("A", bound=Message)

@@ -6,9 +6,9 @@ Requests travel without their defaults, so an older daemon refuses only what it 
 
 from msgspec import Raw, Struct
 
+from hpd.protocol.live_view import Focus, Update
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.protocol.views import BestView, Curve, PoolView, StudyView, TrialView, WhyView
-from hpd.protocol.watching import Focus, Update
 
 VERSION = 1
 

@@ -74,6 +74,11 @@ class Objective(Struct, frozen=True):
     summary: Literal["last", "best"] = "last"
     target: float | None = None
 
+    @property
+    def sign(self) -> int:
+        """A value times this is a cost, of which lower is better."""
+        return -1 if self.goal == "maximize" else 1
+
 
 class EarlyTerminate(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """When to stop a trial that trails the others. Counts are of reports of the one objective."""
@@ -136,7 +141,7 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     on_end: list[str] = []  # a command, word for word, to run each time that the study ends
 
     @property
-    def yardstick(self) -> Objective | None:
+    def policy_objective(self) -> Objective | None:
         return self.judged_by or next(iter(self.objectives), None)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import msgspec
 from msgspec import Struct, msgpack
 
-from hpd.core.actions import (
+from hpd.model.actions import (
     DropReports,
     DropRungs,
     OweNotice,
@@ -22,13 +22,13 @@ from hpd.core.actions import (
     SaveTrial,
     Write,
 )
-from hpd.core.records import Progress, Trial
-from hpd.core.state import Study
+from hpd.model.records import Progress, Trial
 from hpd.protocol.home import Home
 from hpd.protocol.spec import StudySpec, Submitter
+from hpd.scheduler.state import Study
 from hpd.store import schema
-from hpd.store.checking import LateCheck
 from hpd.store.folders import Folders
+from hpd.store.integrity_check import LateCheck
 from hpd.store.relocation import Relocation
 
 _PAGE = 200

@@ -8,11 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpd.core.records import Borrowed, Progress, Trial
+from hpd.model.records import Borrowed, Progress, Trial
 from hpd.protocol.attempts import Checkpoint
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
-from hpd.trial import durable
+from hpd.trial import fsync
 
 _LOOKS = 30
 
@@ -104,7 +104,7 @@ def record_place(home: Home) -> None:
         if _last_place(home) != home.path:
             with open(f"{home.place}.new", "wb") as file:
                 file.write(os.fsencode(home.path))
-            durable.sync(f"{home.place}.new")
+            fsync.sync(f"{home.place}.new")
             os.replace(f"{home.place}.new", home.place)
 
 

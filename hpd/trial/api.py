@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from hpd.trial import channel, durable, leaving, saving
-from hpd.trial.hooks import random_state, receipts
+from hpd.trial import channel, checkpoints, early_exit, fsync
+from hpd.trial.integrations import random_state, receipts
 
 _began_at: int | None = None  # the step, once the script has asked what to resume from
 _latest: Path | None = None
@@ -50,7 +50,7 @@ def report(
             )
         values[str(name)] = number
     step = None if step is None else _whole(step)
-    leaving.report(step, values)
+    early_exit.report(step, values)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def checkpoint(step: int) -> Iterator[Path]:
     global _latest
     step = _whole(step)
     root = _checkpoints()
-    leaving.before_saving()
+    early_exit.before_saving()
     random_state.stop_waiting()
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
@@ -73,21 +73,21 @@ def checkpoint(step: int) -> Iterator[Path]:
             if any(folder.iterdir()):
                 raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
             return
-        durable.sync(random_state.save(str(folder)))
-        durable.sync_tree(str(folder))
-        final = Path(saving.next_place(step))
+        fsync.sync(random_state.save(str(folder)))
+        fsync.sync_tree(str(folder))
+        final = Path(checkpoints.next_place(step))
         final.parent.mkdir(exist_ok=True)
         if final.exists():
             shutil.move(final, Path(scratch, "old"))
         folder.rename(final)
         for parent in {final.parent, root}:
-            durable.sync(str(parent))
-    saving.announce(str(final), step, is_ours=True)
+            fsync.sync(str(parent))
+    checkpoints.announce(str(final), step, is_ours=True)
     _latest = final
     if _began_at is not None:
-        is_round = leaving.is_at_a_round(step, _began_at)
-        if is_round or leaving.is_asked_to_pause():
-            leaving.offer(step, is_round)
+        is_round = early_exit.is_at_a_round(step, _began_at)
+        if is_round or early_exit.is_asked_to_pause():
+            early_exit.offer(step, is_round)
 
 
 def last_checkpoint() -> Path | None:
@@ -97,7 +97,7 @@ def last_checkpoint() -> Path | None:
         offered = Path(os.environ.get("HPD_RESUME", ""))
         found = re.fullmatch(r"step-(\d+)", offered.name)
         if found and not offered.is_dir():
-            leaving.lost(str(offered))
+            early_exit.lost(str(offered))
             found = None
         _began_at = int(found[1]) if found else 0
         channel.send("stage", name="resumable", waits=True)

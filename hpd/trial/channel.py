@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpd.trial import codec, sockets
-from hpd.trial.facts import CLAIMS, base_name
+from hpd.trial.constants import CLAIMS, base_name
 
 
 class Origin:

@@ -12,12 +12,12 @@ def _start():
     here = os.path.dirname(os.path.abspath(__file__))
     supported = sys.version_info >= (3, 9)
     if supported:
-        from hpd.trial import frozen, hooks
+        from hpd.trial import integrations, snapshot
         from hpd.trial.files import wrappers
 
         wrappers.install()
-        frozen.install()
-        hooks.install()
+        snapshot.install()
+        integrations.install()
     while here in sys.path:
         sys.path.remove(here)
 
@@ -32,13 +32,13 @@ def _start():
         sys.modules.setdefault("sitecustomize", ours)
 
     if supported and "HPD_TEMPLATE" in os.environ:
-        from hpd.trial.warm import template
+        from hpd.trial.forkserver import template
 
         template.become_trial()
     if supported:
-        frozen.enter_trial()
+        snapshot.enter_trial()
         wrappers.enter_trial()
-        hooks.enter_trial()
+        integrations.enter_trial()
 
 
 if __name__ == "sitecustomize":

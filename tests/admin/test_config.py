@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from hpd.daemon import config, logbook
+from hpd.daemon import config, logging_setup
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
-from hpd.protocol.options import Options
 from tests.support.bench import until
 
 
@@ -74,14 +74,14 @@ def test_the_daemon_follows_the_file_and_options_overrule_it(bench):
 
 def test_the_log_is_rotated_and_a_crash_would_reach_the_new_one(hpd):
     log = hpd.home / "hpd.log"
-    for round in range(logbook.KEPT + 1):
-        os.truncate(log, logbook.LARGEST)
+    for round in range(logging_setup.KEPT + 1):
+        os.truncate(log, logging_setup.LARGEST)
         hpd.ctl("submit", "--wait", f"--name=job{round}", "--", "true")
     assert sorted(x.name for x in hpd.home.glob("hpd.log*")) == [
         "hpd.log",
-        *(f"hpd.log.{number + 1}" for number in range(logbook.KEPT)),
+        *(f"hpd.log.{number + 1}" for number in range(logging_setup.KEPT)),
     ]
-    until(lambda: f"job{logbook.KEPT}" in log.read_text())
+    until(lambda: f"job{logging_setup.KEPT}" in log.read_text())
     assert log.samefile(f"/proc/{hpd.daemon().pid}/fd/2")
 
 

@@ -15,8 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hpd.cluster import files
-from hpd.cluster.files import Files
+from hpd.cluster import folder_sync as files
+from hpd.cluster.folder_sync import Files
 from hpd.cluster.link import Link
 from hpd.cluster.messages import ListFiles, ReadFiles
 

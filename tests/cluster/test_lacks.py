@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from hpd.cluster import lacks
-from hpd.launch.job import Job
+from hpd.agent.job import Job
+from hpd.cluster import missing_inputs
 from hpd.protocol.attempts import Exit
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import Constant, Parameter, StudySpec, Submitter
@@ -49,7 +49,9 @@ def blame(home, script, *command):
     node.mkdir()
     run = subprocess.run([sys.executable, "-c", script], cwd=node, capture_output=True)
     assert run.returncode
-    found = lacks.suspected(job_of(home, *command), Exit(0, run.returncode, None, run.stderr))
+    found = missing_inputs.suspected(
+        job_of(home, *command), Exit(0, run.returncode, None, run.stderr)
+    )
     return max(below(home, found), key=len, default=None)
 
 
@@ -70,12 +72,15 @@ def blame(home, script, *command):
     ],
 )
 def test_what_a_command_needs_is_foreseen(home, command, needed, made):
-    assert [below(home, x) for x in lacks.foreseen(job_of(home, *command), None)] == [needed, made]
+    assert [below(home, x) for x in missing_inputs.foreseen(job_of(home, *command), None)] == [
+        needed,
+        made,
+    ]
 
 
 def test_a_parameter_may_name_the_data(home):
     job = job_of(home, "true", parameters=[Parameter(("data_dir",), Constant("data"))])
-    assert below(home, lacks.foreseen(job, None)[0]) == {"data"}
+    assert below(home, missing_inputs.foreseen(job, None)[0]) == {"data"}
 
 
 @pytest.mark.parametrize(
@@ -127,7 +132,7 @@ def test_a_module_is_lacking_if_the_interpreter_here_has_it(home, script, blamed
 
 def test_a_frame_of_a_traceback_names_nothing_that_is_lacking(home):
     tail = f'  File "{home}/tool", line 3, in <module>\n    1 / 0\nZeroDivisionError: no\n'
-    assert lacks.suspected(job_of(home, "true"), Exit(0, 1, None, tail.encode())) == []
+    assert missing_inputs.suspected(job_of(home, "true"), Exit(0, 1, None, tail.encode())) == []
 
 
 def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
@@ -139,5 +144,5 @@ def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
     for number, target in enumerate(targets):
         (checkpoint / str(number)).symlink_to(target)
     (checkpoint / "indirect").symlink_to("3")
-    found = lacks.linked(str(checkpoint), f"{home}/studies/1/trials/0")
+    found = missing_inputs.linked(str(checkpoint), f"{home}/studies/1/trials/0")
     assert below(home, found) == {"studies/1/trials/7/base", "data"}

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from hpd.cluster import places, roster
+from hpd.cluster import known_nodes as roster
+from hpd.cluster import shared_fs
+from hpd.cluster.known_nodes import Roster
 from hpd.cluster.messages import Hello, Offer
-from hpd.cluster.roster import Roster
 from hpd.protocol import framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
@@ -24,40 +25,40 @@ from hpd.trial import logfile
 
 def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tmp_path):
     daemons, copy, others, old = (Home(str(tmp_path / name)) for name in "abcd")
-    owner = places.of_daemon(daemons)
-    assert places.of_daemon(daemons) == places.of_station(daemons, owner) == owner
-    assert places.of_station(copy, owner) == places.of_station(copy, owner) != owner
+    owner = shared_fs.of_daemon(daemons)
+    assert shared_fs.of_daemon(daemons) == shared_fs.of_station(daemons, owner) == owner
+    assert shared_fs.of_station(copy, owner) == shared_fs.of_station(copy, owner) != owner
     os.makedirs(f"{old.studies}/1")  # of a daemon that has never joined a cluster
-    for home, claimant in [(copy, places.of_daemon(others)), (others, owner), (old, owner)]:
+    for home, claimant in [(copy, shared_fs.of_daemon(others)), (others, owner), (old, owner)]:
         with pytest.raises(Refusal, match="belongs to another daemon"):
-            places.of_station(home, claimant)
+            shared_fs.of_station(home, claimant)
     assert os.listdir(old.studies) == ["1"]
-    places.check_not_a_copy(daemons)
+    shared_fs.check_not_a_copy(daemons)
     with pytest.raises(Refusal, match="holds copies"):
-        places.check_not_a_copy(copy)
+        shared_fs.check_not_a_copy(copy)
 
 
 def test_the_doctor_sends_a_nodes_user_to_the_daemons_machine(bench):
     bench.home.mkdir(0o700)
-    places.of_station(Home(str(bench.home)), "another")
+    shared_fs.of_station(Home(str(bench.home)), "another")
     assert "Use hpctl there" in bench.run("hpd", "doctor", status=1).stdout
 
 
 def test_a_copied_home_does_not_pass_for_a_shared_disk_and_a_mount_is_noticed(tmp_path):
     daemons, clone = Home(str(tmp_path / "a")), Home(str(tmp_path / "b"))
-    owner = places.of_daemon(daemons)
-    places.new_proof(daemons, "two")
+    owner = shared_fs.of_daemon(daemons)
+    shared_fs.new_proof(daemons, "two")
     shutil.copytree(daemons.path, clone.path)
-    proof = places.new_proof(daemons, "two")
-    assert places.of_station(daemons, owner, proof) == owner
+    proof = shared_fs.new_proof(daemons, "two")
+    assert shared_fs.of_station(daemons, owner, proof) == owner
     with pytest.raises(Refusal, match="is a copy of the daemon's"):
-        places.of_station(clone, owner, proof.replace(daemons.path, clone.path))
+        shared_fs.of_station(clone, owner, proof.replace(daemons.path, clone.path))
     shutil.rmtree(clone.studies)
-    place = places.of_station(clone, owner, proof.replace(daemons.path, clone.path))
-    assert places.is_still(clone, place)
+    place = shared_fs.of_station(clone, owner, proof.replace(daemons.path, clone.path))
+    assert shared_fs.is_still(clone, place)
     shutil.rmtree(clone.studies)
     os.symlink(daemons.studies, clone.studies)
-    assert not places.is_still(clone, place)
+    assert not shared_fs.is_still(clone, place)
 
 
 def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(tmp_path):
@@ -135,6 +136,6 @@ def test_a_station_of_another_version_says_which_to_install():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.sendall(framing.encode(Hello("0.0.1", Raw(b"\xc0"))))
-        command = [sys.executable, "-m", "hpd.cluster.station"]
+        command = [sys.executable, "-m", "hpd.cluster.agent"]
         done = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, text=True)
     assert "Install 0.0.1 there" in done.stderr

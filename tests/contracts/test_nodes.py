@@ -16,23 +16,23 @@ import pytest
 from anyio.abc import UNIXSocketStream
 from msgspec.structs import replace
 
-from hpd.cluster.members import Cluster
+from hpd.agent.gpus.selection import open_source
+from hpd.agent.job import Job
+from hpd.agent.launcher import Frozen
+from hpd.agent.local import LocalNode
+from hpd.agent.runtime_copy import Runtimes
+from hpd.agent.snapshot import create
+from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
-from hpd.core.events import Journaled, Lost, Seen
-from hpd.core.records import Running
-from hpd.core.state import State
-from hpd.gpus.selection import open_source
-from hpd.launch import freezing
-from hpd.launch.job import Job
-from hpd.launch.launcher import Frozen
-from hpd.launch.runtime import Runtimes
-from hpd.node.local import LocalNode
+from hpd.model.events import Journaled, Lost, Seen
+from hpd.model.records import Running
 from hpd.protocol.attempts import Asking, Exit, Pausing, Report, Start
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId
-from hpd.protocol.options import Options
 from hpd.protocol.spec import EarlyTerminate, Objective, StudySpec, Submitter
-from hpd.store.disk import Disk
+from hpd.scheduler.state import State
+from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 from tests.support.bench import is_alive
 
@@ -86,7 +86,7 @@ class Daemon:
     async def _start_station(self, tasks, stack):
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "hpd.cluster.station"]
+            command = [sys.executable, "-P", "-m", "hpd.cluster.agent"]
             station = subprocess.Popen(command, stdin=theirs.fileno(), env=self.bench.env)
         stack.callback(station.wait)
         stack.callback(station.kill)
@@ -227,7 +227,7 @@ async def test_it_adopts_the_attempts_that_it_is_given_and_ends_any_other(daemon
 
 async def test_frozen_code_runs_and_an_attempt_whose_shim_is_killed_is_lost(daemon):
     job = daemon.job("import os; open('pid', 'w').write(str(os.getpid()))\n" + HELD)
-    code = freezing.freeze(job.spec, job.submitter)
+    code = create.freeze(job.spec, job.submitter)
     daemon.bench.write("train0.py", "exit('it has been edited')")
     async with daemon.running() as node:
         node.start(job, Frozen(daemon.folders.code(1, code.origin.digest), lambda: code.archive))

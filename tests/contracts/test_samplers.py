@@ -6,8 +6,7 @@ import anyio
 import psutil
 import pytest
 
-from hpd.core.records import Completed, Progress, Trial
-from hpd.core.state import Study
+from hpd.model.records import Completed, Progress, Trial
 from hpd.protocol.spec import (
     Choice,
     Constant,
@@ -18,9 +17,10 @@ from hpd.protocol.spec import (
     Parameter,
     StudySpec,
 )
-from hpd.search import draws, recall, service
-from hpd.search.messages import Past
-from hpd.search.sampler import Search
+from hpd.samplers import draws, service, tpe_window
+from hpd.samplers.messages import Past
+from hpd.samplers.optuna_sampler import Search
+from hpd.scheduler.state import Study
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 METHODS = ["bayes", "gp", "cmaes", "qmc", "nsga2"]
@@ -127,7 +127,7 @@ def test_draws_without_optuna_keep_to_their_distributions_and_tpe_can_learn_of_t
 
 def test_tpe_forgets_all_but_the_latest_and_the_best_and_is_still_rebuilt_alike(monkeypatch):
     for name, value in {"LATEST": 15, "BEST": 4, "STRIDE": 5}.items():
-        monkeypatch.setattr(recall, name, value)
+        monkeypatch.setattr(tpe_window, name, value)
     assert run("bayes", 50, SPACE[:2], rebuild=True) == run("bayes", 50, SPACE[:2])
     spec = StudySpec("s", [], "bayes", [Objective("y", "maximize")], SPACE[:2], seed=0)
     search = Search(spec, b"")
@@ -152,7 +152,7 @@ def test_a_long_study_leaves_the_shared_process_to_others_and_goes_on_alike(monk
     studies, history = [Study(id, spec, Progress(0, None)) for id in (0, 1)], [[], []]
 
     def workers():
-        return sum("hpd.search.worker" in x.cmdline() for x in psutil.Process().children())
+        return sum("hpd.samplers.worker" in x.cmdline() for x in psutil.Process().children())
 
     async def search():
         samplers = service.Samplers(lambda study, first: history[study][first : first + 4])

@@ -196,7 +196,7 @@ def test_listing_loads_nothing_heavy(hpd):
     more = loaded("import hpctl.cli as c; c.main()", "ls", "--json") - floor
     assert "hpd.protocol.connection" in more
     assert {name for name in more if not name.startswith("hpd.protocol")} == {
-        *("hpctl", "hpctl.cli", "hpctl.commands", "hpctl.commands.ls", "hpctl.output"),
-        *("hpd", "hpd.trial", "hpd.trial.codec", "hpd.trial.sockets"),
+        *("hpctl", "hpctl.cli", "hpctl.commands", "hpctl.commands.ls", "hpctl.terminal.output"),
+        *("hpctl.terminal", "hpd", "hpd.trial", "hpd.trial.codec", "hpd.trial.sockets"),
     }
     assert len(more) <= 21

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from hpd.launch import gathering
+from hpd.agent.snapshot import source_files
 from tests.e2e.test_warm_start import PROBES, other_pythons
 from tests.support.bench import until
 
@@ -293,7 +293,7 @@ def test_the_commit_is_recorded_with_whether_the_tree_was_dirty(hpd):
 def test_past_the_limits_imports_are_frozen_first_and_a_note_says_so(project):
     for folder, suffix in [("data", ".png"), ("venv", ".py")]:
         project.write(f"{folder}/pyvenv.cfg" if folder == "venv" else "data/0.png", "")
-        for number in range(gathering.MOST_FILES):
+        for number in range(source_files.MOST_FILES):
             project.touch(f"{folder}/{number}{suffix}")
     assert project.submit()["notes"] == []
     (project.work / "venv/pyvenv.cfg").unlink()

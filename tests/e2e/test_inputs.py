@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from hpd.trial.frozen import ledger
+from hpd.trial.snapshot import ledger
 from tests.e2e.test_frozen_code import flags, queue, release
 from tests.support.bench import until
 

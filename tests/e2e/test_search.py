@@ -21,7 +21,7 @@ def test_every_method_runs_and_several_studies_run_at_once(hpd):
         trials = hpd.trials(study)
         assert [t["value"] for t in trials] == [(t["params"]["x"] - 0.3) ** 2 for t in trials]
         assert (len(trials), best["value"]) == (12, min(t["value"] for t in trials))
-    until(lambda: not hpd.titled("hpd.search.worker"))
+    until(lambda: not hpd.titled("hpd.samplers.worker"))
 
 
 def test_a_seeded_search_is_the_same_through_a_restart_and_a_killed_sampler(hpd):
@@ -32,7 +32,7 @@ def test_a_seeded_search_is_the_same_through_a_restart_and_a_killed_sampler(hpd)
     hpd.start()
     hpd.ctl("extend", study["id"], "--trials=6")
     until(lambda: len(hpd.trials(study)) == 15)
-    hpd.titled("hpd.search.worker")[0].kill()
+    hpd.titled("hpd.samplers.worker")[0].kill()
     hpd.touch("go")
     hpd.ctl("wait", study["id"])
     unbroken = [trial["params"] for trial in hpd.study(run_cap=18, **common)]

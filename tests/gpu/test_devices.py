@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpd.trial.hooks.devices import within
+from hpd.trial.integrations.visible_devices import within
 
 SCRIPT = """
     import os

@@ -1,6 +1,6 @@
 import pytest
 
-from hpd.gpus import host
+from hpd.agent import host_resources
 
 V2 = {"proc/self/cgroup": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}
 V2 |= {"a/b/memory.max": "1000", "a/memory.max": "max"}
@@ -14,4 +14,4 @@ def test_the_tightest_cgroup_limit_holds(tmp_path, files):
         path = tmp_path / ("" if name.startswith("proc") else "sys/fs/cgroup") / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert (host.cores(tmp_path), host.memory(tmp_path)) == (1, 1000)
+    assert (host_resources.cores(tmp_path), host_resources.memory(tmp_path)) == (1, 1000)

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpd.gpus import host
+from hpd.agent import host_resources
 from tests.support.bench import until
 from tests.support.gpus import GIB
 from tests.support.reports import outcomes
@@ -101,7 +101,7 @@ def test_why_names_who_holds_the_cores_and_the_ram(hpd):
         "needs 4 cores, with 2 free, the rest held by holder #0 (6)"
         in job(hpd, "--cpus=4")["reason"]
     )
-    reason = job(hpd, "--priority=1", f"--memory={host.memory()}B")["reason"]
+    reason = job(hpd, "--priority=1", f"--memory={host_resources.memory()}B")["reason"]
     assert "of RAM" in reason
     assert "the rest held by holder #0" in reason
 
@@ -171,7 +171,7 @@ def test_unified_memory_is_one_pool_for_the_card_and_ram(bench, install_gpus):
     bench.start()
     (card,) = bench.json("gpus")
     assert card["total"] == psutil.virtual_memory().total
-    most = round(min(card["free"], host.memory()) * 0.6)
+    most = round(min(card["free"], host_resources.memory()) * 0.6)
     bench.submit(GATED, resources={"gpu_memory": f"{most}B"})
     assert "of RAM" in job(bench, "--gpus=0", f"--memory={most}B")["reason"]
 

@@ -19,15 +19,15 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 import hpctl
 from hpctl.cli import cli
-from hpctl.export import bulk, database
-from tests.examples.pages import blocks
+from hpctl.export import bulk, optuna_database
+from tests.docs_and_examples.pages import blocks
 from tests.report.studies import MARKUP, NAME
 
 STATES = {"completed": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 
 
 def load(path):
-    return optuna.load_study(study_name=None, storage=database.url(str(path)))
+    return optuna.load_study(study_name=None, storage=optuna_database.url(str(path)))
 
 
 def refusal(call, *arguments, **options):
@@ -101,7 +101,7 @@ def ask_dashboard(app, path):
 def test_the_dashboard_serves_every_kind_of_study(finished, kind):
     study = finished(kind)
     path = study.export(f"{kind} {{1}}?%41.db")
-    app = optuna_dashboard.wsgi(optuna.storages.RDBStorage(database.url(str(path))))
+    app = optuna_dashboard.wsgi(optuna.storages.RDBStorage(optuna_database.url(str(path))))
     detail = ask_dashboard(app, "/api/studies/1")
     assert detail["directions"] == ([x.goal for x in study.status().metrics] or ["minimize"])
     states = [trial["state"].upper() for trial in detail["trials"]]

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from optuna.distributions import FloatDistribution
 
 import hpctl
-from hpctl import report
+from hpctl import charts
+from hpctl.charts import curves, parallel
 from hpctl.export import snapshot
 from hpctl.export.space import Dimension, looks_logarithmic
-from hpctl.report import curves, parallel
 from tests.report.studies import MARKUP, NAME
 from tests.support.bench import until
 
@@ -177,7 +177,7 @@ def test_studies_with_little_to_show_say_so(lab, finished, visit):
     running.cancel()
 
     empty = replace(snapshot.take(str(running.id)), trials=[])
-    (lab.work / "empty.html").write_text(report.draw(empty)[0])
+    (lab.work / "empty.html").write_text(charts.draw(empty)[0])
     assert "no trials" in visit(lab.work / "empty.html").inner_text("body")
 
 
@@ -193,7 +193,7 @@ def test_ten_thousand_trials_on_two_nodes_are_thinned_and_it_says_so(lab, finish
         times = {"started": x.started + 60 * lap, "ended": x.ended + 60 * lap}
         attempt = replace(x, node=["one", "<b>two"][lap % 2], **times)
         taken.trials.append(replace(real[at], number=number, attempts=[attempt]))
-    text, notes = report.draw(taken)
+    text, notes = charts.draw(taken)
     (lab.work / "large.html").write_text(text)
     page = visit(lab.work / "large.html")
     assert len(notes) == page.locator(".thinned").count() == 4

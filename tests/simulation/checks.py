@@ -2,10 +2,10 @@
 
 from msgspec import msgpack
 
-from hpd.core import invariants, results
-from hpd.core.needs import need_of
-from hpd.core.queues import MOST_PARKED
-from hpd.core.records import JOB, Progress, Running
+from hpd.model.records import JOB, Progress, Running
+from hpd.profiling.resource_request import need_of
+from hpd.scheduler import invariants, results
+from hpd.scheduler.run_queue import MOST_PARKED
 from tests.simulation import workloads
 from tests.simulation.driving import DrivenWorld, with_drivers
 from tests.simulation.training import TrainingWorld, check_training, with_checkpoints

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import msgspec
 
-from hpd.core import actions, admission, events
-from hpd.core.records import JOB
+from hpd.model import actions, events
+from hpd.model.records import JOB
 from hpd.protocol.attempts import Concluded, Exit, Returning, Searching, Wanted
 from hpd.protocol.errors import Refusal
+from hpd.scheduler import admission
 from tests.simulation import workloads
 from tests.simulation.workloads import GIB
 from tests.simulation.world import World

@@ -4,7 +4,8 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from hpd.core import accounting, granting, measuring, needs, reserving
+from hpd.profiling import profiler, resource_request
+from hpd.scheduler import accounting, allocation, reservation
 from tests.simulation import rivals, workloads
 from tests.simulation.world import World
 
@@ -16,13 +17,15 @@ def with_foreknowledge(workload):
         plan = workload.plans[study.id]
         truth = plan.truth(trial.number if trial else study.progress.made)
         study.progress.footprint.busy = plan.busy
-        return replace(needs.need_of(study, None), mode="share", memory=truth.peak, busy=plan.busy)
+        return replace(
+            resource_request.need_of(study, None), mode="share", memory=truth.peak, busy=plan.busy
+        )
 
     with (
-        mock.patch.object(granting, "need_of", need_of),
-        mock.patch.object(measuring, "take_in", return_value=[]),
+        mock.patch.object(allocation, "need_of", need_of),
+        mock.patch.object(profiler, "take_in", return_value=[]),
         mock.patch.object(accounting, "HEADROOM", 0),
-        mock.patch.object(reserving, "HEADROOM", 0),
+        mock.patch.object(reservation, "HEADROOM", 0),
     ):
         world = World(workload).run()
     assert not world.gpu_ticks["oom"]

@@ -10,12 +10,13 @@ import itertools
 import random
 import time
 
-from hpd.core import actions, admission, events, invariants
-from hpd.core.scheduler import step
-from hpd.core.state import State
+from hpd.model import actions, events
 from hpd.protocol.attempts import Exit, Report, Stage, Start, Usage
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
+from hpd.scheduler import admission, invariants
+from hpd.scheduler.state import State
+from hpd.scheduler.step import step
 
 GIB = 2**30
 #: Seconds: a message's way, the daemon's work around the core, a suggestion, a trial's start.

@@ -5,18 +5,18 @@ import statistics
 
 import pytest
 
-from hpd.core import (
+from hpd.model.records import Cancelled, Waiting
+from hpd.policies import pbt
+from hpd.profiling import resource_request
+from hpd.scheduler import (
     accounting,
-    crowding,
-    keeping,
-    needs,
+    checkpoint_retention,
     placement,
-    queues,
-    refusals,
-    retries,
-    rounds,
+    placement_cache,
+    retry,
+    run_queue,
 )
-from hpd.core.records import Cancelled, Waiting
+from hpd.sources import script_deadlock
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
 
@@ -46,33 +46,33 @@ BREAKS = {
     "GPU . is over-leased": [(accounting.CardAccount, "leased", 0)],
     "cores are over-leased": [(accounting.Account, "free_cpus", 99)],
     "RAM is over-leased": [(accounting.Account, "free_ram", 2**60)],
-    "a timed trial has company": [(needs, "timed_metric", lambda spec: None)],
-    "a trial is lost": [(retries, "after_loss", _always("cancelled", Cancelled()))],
-    "a trial runs twice": [(retries, "after_exit", _always("interrupted", Waiting()))],
+    "a timed trial has company": [(resource_request, "timed_metric", lambda spec: None)],
+    "a trial is lost": [(retry, "after_loss", _always("cancelled", Cancelled()))],
+    "a trial runs twice": [(retry, "after_exit", _always("interrupted", Waiting()))],
     "waits needlessly": [
         (placement, "obstacle", _refuse_to_share),
-        (refusals.Refusals, "reserve", lambda *_: None),
+        (placement_cache.Refusals, "reserve", lambda *_: None),
     ],
-    "waits without a reason": [(queues, "AtLimit", lambda held: None)],
-    "never ends": [(refusals.Refusals, "reserve", lambda *_: None)],
+    "waits without a reason": [(run_queue, "AtLimit", lambda held: None)],
+    "never ends": [(placement_cache.Refusals, "reserve", lambda *_: None)],
     "a reservation waits for someone else": [
         (accounting.Account, "emptied", lambda self: _without_other_people(self))
     ],
-    "that was accepted never": [(crowding, "relieve", lambda state: [])],
+    "that was accepted never": [(script_deadlock, "relieve", lambda state: [])],
     "a driver that fits has failed": [
         (
-            crowding,
+            script_deadlock,
             "_fits",
             lambda books, need: (
                 not any(x.parked for account in books for x in account.cards.values())
             ),
         )
     ],
-    "a needed checkpoint is gone": [(keeping, "_protected", lambda study: set())],
-    "checkpoints pile up": [(keeping, "tidy", lambda study: [])],
-    "a round that nobody decides": [(rounds, "call", lambda state: [])],
-    "packing changed a result": [(retries, "on_out_of_memory", lambda *_: [])],
-    "a trial that fits has failed": [(retries, "_had_the_largest", lambda *_: True)],
+    "a needed checkpoint is gone": [(checkpoint_retention, "_protected", lambda study: set())],
+    "checkpoints pile up": [(checkpoint_retention, "tidy", lambda study: [])],
+    "a round that nobody decides": [(pbt, "call", lambda state: [])],
+    "packing changed a result": [(retry, "on_out_of_memory", lambda *_: [])],
+    "a trial that fits has failed": [(retry, "_had_the_largest", lambda *_: True)],
 }
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import msgspec
 
-from hpd.core import actions, events
+from hpd.model import actions, events
 from hpd.protocol.attempts import Checkpoint, Exit, Pausing, Report, Resumed, Stage
 from hpd.protocol.spec import Checkpoints, Pbt
-from hpd.search import pbt
+from hpd.samplers import pbt
 from tests.simulation import workloads
 from tests.simulation.world import World
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
-from hpd.core import actions, admission, events, placement, scheduler
-from hpd.core.records import Progress, Trial
-from hpd.core.state import State, Study
+from hpd.model import actions, events
+from hpd.model.records import Progress, Trial
 from hpd.protocol.attempts import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
+from hpd.scheduler import admission, placement, step
+from hpd.scheduler.state import State, Study
 from tests.simulation.workloads import GIB, MIB, Truth
 
 TICK = 5.0  # seconds
@@ -69,7 +70,7 @@ class World:
         return self
 
     def post(self, event):
-        for action in scheduler.step(self.state, event, self.now):
+        for action in step.step(self.state, event, self.now):
             self.perform(action)
         # Journal entries short of an exit leave the scheduling to the next look.
         self.scheduled = not isinstance(event, events.Journaled) or isinstance(

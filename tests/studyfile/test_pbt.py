@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpd.protocol.mutable import looks_fixed
+from hpd.protocol.pbt_mutable import looks_fixed
 from hpd.protocol.spec import FloatRange, Parameter, Pbt, StudySpec
-from hpd.trial.facts import POSITIONING
+from hpd.trial.constants import POSITIONING
 
 HEAD = "command: x\nmetric: loss\nparameters: {lr: {min: 0.0, max: 1.0}}\n"
 LR = Parameter(("lr",), FloatRange(0.0, 1.0))

@@ -3,13 +3,14 @@
 import os
 import tempfile
 
-from hpd.core import actions, admission, events
-from hpd.core.scheduler import step
-from hpd.core.state import State
+from hpd.model import actions, events
 from hpd.protocol import framing
 from hpd.protocol.attempts import Entry, Exit
 from hpd.protocol.machine import Cards, Machine
 from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
+from hpd.scheduler import admission
+from hpd.scheduler.state import State
+from hpd.scheduler.step import step
 from hpd.trial import codec
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal

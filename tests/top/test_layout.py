@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hpctl.top import ink, layout
+from hpctl.top import layout, styled_text
 from hpctl.top.board import Board
 from hpctl.top.logview import Transcript
+from hpd.protocol.live_view import CardUse, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.spec import Objective
 from hpd.protocol.views import CardView, PoolView, StudyView, TrialView
-from hpd.protocol.watching import CardUse, Slice, StudyRow, TrialRow, Update
 
 GIB = 2**30
 
@@ -54,7 +54,7 @@ def board(cards=8, nodes=1, text="spam", values=(3.0, 1.0, 2.0), state="complete
 
 
 def screen(board, width, height):
-    return "\n".join(map(ink.text, layout.draw(board, width, height).lines))
+    return "\n".join(map(styled_text.text, layout.draw(board, width, height).lines))
 
 
 @settings(max_examples=120)
@@ -77,7 +77,7 @@ def test_any_board_fills_any_screen_with_printable_text(
         shown.listing.arrange(shown.listing.next_order(), sorts % 2 == 0, "")
     lines = layout.draw(shown, width, height).lines
     assert len(lines) == height
-    assert all(ink.text(line).isprintable() for line in lines)
+    assert all(styled_text.text(line).isprintable() for line in lines)
 
 
 @pytest.mark.parametrize(("cards", "width", "height"), [(8, 80, 23), (8, 200, 59), (64, 200, 59)])
@@ -111,7 +111,7 @@ def test_output_may_be_cut_anywhere():
     transcript = Transcript()
     for byte in "é\r\n1%\r2%\r\x1b[31mdone\x1b[0m\n".encode():
         transcript.add(bytes([byte]))
-    assert [ink.text(line) for line in transcript.ending(0, 80, 10)] == ["é", "done"]
+    assert [styled_text.text(line) for line in transcript.ending(0, 80, 10)] == ["é", "done"]
 
 
 def test_a_trial_that_ended_during_a_gap_is_not_left_running():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpd.trial.shim.printed import LONGEST_LINE, PrintedMetrics
+from hpd.trial.shim.printed_metrics import LONGEST_LINE, PrintedMetrics
 
 
 def read(*chunks, wanted=()):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from hpd.launch import freezing, shell_scripts
+from hpd.agent.snapshot import create, shell_scripts
 from hpd.protocol.spec import StudySpec, Submitter
 
 INNER = '#!/usr/bin/env bash\nN=1; echo "in $0 $*"; [ "${BASH_SOURCE[0]}" = "$0" ] && echo main\n:'
@@ -48,7 +48,7 @@ def assert_alike(tmp_path, text, command, is_emptied=True):
     expected = run(command)
     submitter = Submitter(str(project), {b"PATH": b"/usr/bin:/bin"}, 0o022)
     words = [word.replace("$", "$$") for word in command]
-    freezing.unpack(freezing.freeze(StudySpec("x", words), submitter).archive, place)
+    create.unpack(create.freeze(StudySpec("x", words), submitter).archive, place)
     for path in scripts if is_emptied else ():
         path.write_text("")
     assert run(shell_scripts.redirect(command, shell_scripts.names_at(place))) == expected

@@ -2,10 +2,11 @@
 
 import click
 
-from hpctl import lineage, phrases
-from hpctl.export import sheet
-from hpctl.export.target import Target
-from hpctl.output import json_option, print_json, print_table, say
+from hpctl import lineage
+from hpctl.export import csv_file
+from hpctl.export.output_file import Target
+from hpctl.terminal import phrases
+from hpctl.terminal.output import json_option, print_json, print_table, say
 from hpd.protocol.units import counted
 
 
@@ -30,7 +31,7 @@ def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_
     target = None if output is None else Target(output, [".csv"], remedy, force)
     view, stages = lineage.trace(study, trial)
     if target:
-        with target.draft(lineage.is_schedule) as draft, sheet.create(draft) as file:
+        with target.draft(lineage.is_schedule) as draft, csv_file.create(draft) as file:
             lineage.write_csv(stages, file)
     which = f"trial {stages[-1].trial} of {phrases.title(view)}"
     if trial is None:

@@ -2,11 +2,11 @@
 
 import click
 
-from hpctl import phrases
-from hpctl.output import json_option, print_fields, print_json, print_table, say
+from hpctl.terminal import phrases
+from hpctl.terminal.output import json_option, print_fields, print_json, print_table, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import Best, GetBest, GetStudy, Studies
-from hpd.protocol.text import one_line
+from hpd.protocol.terminal_text import one_line
 
 
 @click.command()

@@ -5,9 +5,9 @@ import shlex
 import click
 
 from hpctl.export import write
-from hpctl.output import json_option, print_json, remark, say
-from hpctl.phrases import title
-from hpd.protocol.text import one_line
+from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.phrases import title
+from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import counted
 
 

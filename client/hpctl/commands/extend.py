@@ -2,8 +2,8 @@
 
 import click
 
-from hpctl import phrases
-from hpctl.output import json_option, print_json, say
+from hpctl.terminal import phrases
+from hpctl.terminal.output import json_option, print_json, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import Extend, Studies
 

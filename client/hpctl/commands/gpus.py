@@ -2,7 +2,7 @@
 
 import click
 
-from hpctl.output import json_option, print_json, print_table, remark, say
+from hpctl.terminal.output import json_option, print_json, print_table, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetPool, Pool
 from hpd.protocol.units import format_size

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from hpctl.output import json_option, print_json, remark, say
+from hpctl.terminal.output import json_option, print_json, remark, say
 from hpd.protocol.errors import Refusal
 
 SCHEMA_FILE = ".hpd-schema.json"
@@ -32,7 +32,7 @@ def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) ->
       hpctl init train.py -- --data messages.tsv --epochs 3
       hpctl init train.py -o wide.yaml
     """
-    from hpctl.drafting import draft
+    from hpctl.init import draft
 
     if output.lower().endswith((".py", ".json", ".toml")):
         raise Refusal(f"The draft is YAML. Give a name that ends in .yaml, not {output!r}.")

@@ -4,8 +4,8 @@ import sys
 
 import click
 
-from hpctl.output import json_option, print_json
-from hpctl.relay import read, relay
+from hpctl.terminal.log_output import read, relay
+from hpctl.terminal.output import json_option, print_json
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetLog, GetStudy, Studies
 

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from hpctl.output import json_option, print_json, print_table, say
+from hpctl.terminal.output import json_option, print_json, print_table, say
 from hpd.protocol.connection import collect
 from hpd.protocol.messages import ListStudies, Studies
 
@@ -25,7 +25,7 @@ def ls(as_json: bool) -> None:
     elif not studies:
         say("No studies yet. Draft one with `hpctl init train.py`, then: hpctl submit study.yaml")
     else:
-        from hpctl import phrases
+        from hpctl.terminal import phrases
 
         print_table(
             ["ID", "NAME", "STATE", "TRIALS", "SUBMITTED", "BEST", "REASON"],

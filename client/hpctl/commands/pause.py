@@ -2,8 +2,8 @@
 
 import click
 
-from hpctl import phrases, waiting
-from hpctl.output import json_option, print_json, remark, say
+from hpctl.terminal import phrases, progress
+from hpctl.terminal.output import json_option, print_json, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import Pause, Studies
 
@@ -28,11 +28,11 @@ def pause(study: str, wait: bool, as_json: bool) -> None:
         "or finish if they can't save one."
     )
     if wait and view.state != "paused":
-        with waiting.detachable(view, as_json):
+        with progress.detachable(view, as_json):
             remark(pausing)
-            view = waiting.until_paused(view)
+            view = progress.until_paused(view)
     if view.is_over:
-        waiting.conclude(view, as_json)
+        progress.conclude(view, as_json)
     elif as_json:
         print_json(view)
     elif view.state == "paused":

@@ -2,9 +2,9 @@
 
 import click
 
-from hpctl import phrases
-from hpctl.options import TYPES
-from hpctl.output import json_option, print_json, say
+from hpctl.submission.options import TYPES
+from hpctl.terminal import phrases
+from hpctl.terminal.output import json_option, print_json, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import Prioritize, Studies
 

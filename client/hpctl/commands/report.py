@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import click
 
-from hpctl.output import json_option, print_json, remark, say
-from hpctl.phrases import title
+from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.phrases import title
 
 
 @click.command()
@@ -33,7 +33,7 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
     """
     # Optuna would take seconds to import it, for evaluators that a report doesn't use.
     with _hidden("sklearn"):
-        from hpctl.report import write
+        from hpctl.charts import write
 
     written = write(study, output, force)
     if as_json:

@@ -4,8 +4,8 @@ import os
 
 import click
 
-from hpctl import phrases
-from hpctl.output import json_option, print_json, remark, say
+from hpctl.terminal import phrases
+from hpctl.terminal.output import json_option, print_json, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetStudy, Remove, Studies
 

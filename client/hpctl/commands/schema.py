@@ -2,7 +2,7 @@
 
 import click
 
-from hpctl.output import print_json
+from hpctl.terminal.output import print_json
 
 
 @click.command()

@@ -4,11 +4,11 @@ import time
 
 import click
 
-from hpctl import phrases, waiting
-from hpctl.output import json_option, print_fields, print_json
+from hpctl.terminal import phrases, progress
+from hpctl.terminal.output import json_option, print_fields, print_json
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetStudy, Studies
-from hpd.protocol.text import one_line
+from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import format_duration
 
 
@@ -39,7 +39,7 @@ def status(study: str, as_json: bool) -> None:
             ("pbt", phrases.rounds(view)),
             ("disk", phrases.disk(view)),
             ("best", phrases.best(view)),
-            ("tie", waiting.tie_in(view)),
+            ("tie", progress.tie_in(view)),
             ("params", view.best and phrases.pairs(view.best.params)),
             ("time", format_duration((view.ended or time.time()) - view.submitted)),
             ("commit", view.git_commit and view.git_commit + ", dirty" * bool(view.git_dirty)),

@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from hpctl import phrases, submission, waiting
-from hpctl.options import TYPES
-from hpctl.output import json_option, print_json, remark, say
-from hpctl.relay import relay
+from hpctl.submission import request as submission
+from hpctl.submission.options import TYPES
+from hpctl.terminal import phrases, progress
+from hpctl.terminal.log_output import relay
+from hpctl.terminal.output import json_option, print_json, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import GetLog, Studies, Submit
@@ -89,7 +90,7 @@ def submit(
         _show(submission.rehearse(request), as_json)
         return
     (study,) = ask(request, Studies).studies
-    with waiting.detachable(study, as_json):
+    with progress.detachable(study, as_json):
         for note in study.notes:
             remark(f"note: {note}")
         if not wait and as_json:
@@ -99,12 +100,12 @@ def submit(
         elif command or submission.is_notebook(files[0]):
             if study.reason:
                 remark(f"{phrases.title(study)} waits: {study.reason}")
-            waiting.announce_pauses(study)
+            progress.announce_pauses(study)
             relay(GetLog(str(study.id), follow=True), sys.stderr if as_json else sys.stdout)
-            waiting.conclude(waiting.follow(study, len(study.notes)), as_json, output_shown=True)
+            progress.conclude(progress.follow(study, len(study.notes)), as_json, output_shown=True)
         else:
             remark(f"Submitted {phrases.title(study)}.")
-            waiting.conclude(waiting.follow(study, len(study.notes)), as_json)
+            progress.conclude(progress.follow(study, len(study.notes)), as_json)
 
 
 def _request(files: tuple[str, ...], command: list[str] | None, settings: dict[str, Any]) -> Submit:

@@ -7,10 +7,10 @@ import sys
 
 import click
 
-from hpctl.output import print_json
+from hpctl.terminal.output import print_json
 from hpd.protocol.connection import answers, ask
+from hpd.protocol.live_view import Focus
 from hpd.protocol.messages import GetStudy, Studies, Watch, Watched
-from hpd.protocol.watching import Focus
 
 
 @click.command()
@@ -36,10 +36,10 @@ def top(study: str | None, once: bool, as_json: bool) -> None:
     if as_json:
         print_json(first)
     elif once or not is_terminal:
-        from hpctl.top import board, ink, layout
+        from hpctl.top import board, layout, styled_text
 
         for line in layout.snapshot(board.Board(first), shutil.get_terminal_size((140, 0)).columns):
-            click.echo(ink.text(line).rstrip())
+            click.echo(styled_text.text(line).rstrip())
     else:
         from hpctl.top.app import Top
 

@@ -5,8 +5,8 @@ import time
 
 import click
 
-from hpctl import figures, phrases
-from hpctl.output import json_option, print_json, print_table, remark, say
+from hpctl.terminal import metric_columns, phrases
+from hpctl.terminal.output import json_option, print_json, print_table, remark, say
 from hpd.protocol.connection import ask, collect
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
@@ -37,7 +37,7 @@ def trials(study: str, as_json: bool) -> None:
         say(f"{phrases.title(view)} has no trials yet.")
     else:
         metrics = [metric.name for metric in view.metrics]
-        others = figures.other_series(view.metrics, found)
+        others = metric_columns.other_series(view.metrics, found)
         shown = others[:_MOST_SERIES]
         metrics += [phrases.first_line(name, _LONGEST_NAME) or "" for name in shown]
         header = ["TRIAL", "MEMBER", "PARENT", "STATE", *metrics, "STEP", "TIME", "START"]
@@ -51,8 +51,8 @@ def trials(study: str, as_json: bool) -> None:
 
 
 def _row(study: StudyView, trial: TrialView, series: list[str], has_nodes: bool) -> list[object]:
-    so_far = [figures.so_far(trial, metric.name) for metric in study.metrics]
-    values = [*(trial.values or so_far), *(figures.so_far(trial, name) for name in series)]
+    so_far = [metric_columns.so_far(trial, metric.name) for metric in study.metrics]
+    values = [*(trial.values or so_far), *(metric_columns.so_far(trial, name) for name in series)]
     form = "{}" if trial.state == "completed" else "({})"
     last = trial.attempts[-1] if trial.attempts else None
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)

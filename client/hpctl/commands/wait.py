@@ -2,8 +2,8 @@
 
 import click
 
-from hpctl import waiting
-from hpctl.output import json_option
+from hpctl.terminal import progress
+from hpctl.terminal.output import json_option
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetStudy, Studies
 
@@ -20,5 +20,5 @@ def wait(study: str, as_json: bool) -> None:
       hpctl wait spam && hpctl best spam
     """
     (view,) = ask(GetStudy(study), Studies).studies
-    with waiting.detachable(view, as_json):
-        waiting.conclude(waiting.follow(view), as_json)
+    with progress.detachable(view, as_json):
+        progress.conclude(progress.follow(view), as_json)

@@ -2,10 +2,10 @@
 
 import click
 
-from hpctl.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_json, say
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetStudy, GetWhy, Studies, Why
-from hpd.protocol.text import one_line
+from hpd.protocol.terminal_text import one_line
 
 
 @click.command()

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from hpctl import frames
-from hpctl.export import sheet, snapshot
-from hpctl.export.target import Path, Target
+from hpctl.api import frames
+from hpctl.export import csv_file, snapshot
+from hpctl.export.output_file import Path, Target
 
 
 class Written(Struct):
@@ -31,9 +31,9 @@ def write(study: str, path: Path, force: bool) -> Written:
     if kind == "csv":
         _write_csv(taken, target)
     else:
-        from hpctl.export import database
+        from hpctl.export import optuna_database
 
-        notes, storage = database.write(taken, target), database.url(target.path)
+        notes, storage = optuna_database.write(taken, target), optuna_database.url(target.path)
     return Written(
         taken.study.id, taken.study.name, target.path, kind, len(taken.trials), notes, storage
     )
@@ -50,5 +50,5 @@ def _write_csv(taken: snapshot.Snapshot, target: Target) -> None:
         is_this_study = not rows or f'"{taken.study.dir}/'.encode(errors="replace") in rows
         return header.startswith(b'"trial","state",') and header != start and is_this_study
 
-    with target.draft(is_earlier_export) as draft, sheet.create(draft) as file:
-        sheet.write(file, list(columns), zip(*columns.values(), strict=True))
+    with target.draft(is_earlier_export) as draft, csv_file.create(draft) as file:
+        csv_file.write(file, list(columns), zip(*columns.values(), strict=True))

@@ -8,8 +8,8 @@ from typing import Any
 from hpctl.studyfile.keys import nearest
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
 from hpctl.studyfile.parameters import possible_values
-from hpctl.studyfile.words import SHELL_REMEDY, home, split
-from hpctl.submitter import interpreter
+from hpctl.studyfile.shell_words import SHELL_REMEDY, home, split
+from hpctl.submission.submitter import interpreter
 from hpd.protocol.command import (
     ARGS_MACROS,
     BUILT_IN_MACROS,

@@ -6,9 +6,9 @@ from hpctl.studyfile.initial import read_initial
 from hpctl.studyfile.keys import Keys
 from hpctl.studyfile.node import Node, shorten
 from hpctl.studyfile.parameters import no_such_parameter
-from hpd.protocol.mutable import looks_fixed
+from hpd.protocol.pbt_mutable import looks_fixed
 from hpd.protocol.spec import Constant, Parameter, Pbt
-from hpd.trial.facts import POSITIONING
+from hpd.trial.constants import POSITIONING
 
 SYNONYMS = {
     "population": "population_size pop_size n_population num_members members",

@@ -6,7 +6,7 @@ keys make sense together. It does not ask for a command, which a sweep file may 
 
 from typing import Any, TypeAlias, get_args
 
-from hpctl.studyfile import checkpoints, distributions, parameters, pbt, stopping, study
+from hpctl.studyfile import checkpoints, distributions, early_terminate, parameters, pbt, study
 from hpctl.studyfile.keys import Keys
 from hpctl.studyfile.node import SWITCH_WORDS
 from hpd.protocol.spec import Method, StoppingRule
@@ -120,9 +120,9 @@ def _resources() -> Schema:
 
 
 def _early_terminate() -> Schema:
-    rules = (*get_args(StoppingRule), *stopping.ALIASES)
+    rules = (*get_args(StoppingRule), *early_terminate.ALIASES)
     keys = _mapping(
-        stopping.KEYS,
+        early_terminate.KEYS,
         type=(_words(*rules), "The rule by which trials are compared."),
         min_iter=(_whole(1), "The first report of the metric that is judged."),
         max_iter=(_whole(1), "Rungs lie below this many reports."),

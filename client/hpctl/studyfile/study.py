@@ -9,17 +9,17 @@ from typing import Any, Literal, cast, get_args
 from msgspec import Struct
 
 from hpctl.studyfile import pbt
+from hpctl.studyfile.boolean_flags import check_switches
 from hpctl.studyfile.checkpoints import read_checkpoints
 from hpctl.studyfile.command import read_command
 from hpctl.studyfile.document import read_document
-from hpctl.studyfile.ignored import check_no_search_is_ignored
+from hpctl.studyfile.early_terminate import read_early_terminate
 from hpctl.studyfile.keys import Keys, one_of, squash
 from hpctl.studyfile.node import Node, Place, Source
 from hpctl.studyfile.objects import read_object
 from hpctl.studyfile.on_end import read_on_end
+from hpctl.studyfile.other_tuners import check_no_search_is_ignored
 from hpctl.studyfile.parameters import read_parameters
-from hpctl.studyfile.stopping import read_early_terminate
-from hpctl.studyfile.switches import check_switches
 from hpd.protocol.metric_names import goal_of, is_loss
 from hpd.protocol.spec import (
     STALL_TIMEOUT,

@@ -10,7 +10,7 @@ from hpctl.top.board import Board
 from hpctl.top.canvas import key
 from hpctl.top.screen import Main
 from hpd.protocol.errors import HpdError
-from hpd.protocol.watching import Update
+from hpd.protocol.live_view import Update
 
 
 class Top(App[HpdError]):

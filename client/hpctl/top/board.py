@@ -4,9 +4,9 @@ import time
 from collections import defaultdict, deque
 from typing import Literal
 
-from hpctl import phrases
+from hpctl.terminal import phrases
 from hpctl.top.listing import Listing, is_live
-from hpd.protocol.watching import NEWEST, Focus, StudyRow, TrialRow, Update
+from hpd.protocol.live_view import NEWEST, Focus, StudyRow, TrialRow, Update
 
 _HISTORY = 120  # seconds
 _ENOUGH = 30  # trials that must have ended in that time, for their rate to be trusted

@@ -9,7 +9,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from hpctl.top.feed import Feed, News
-from hpctl.top.ink import FAINT, HEADING, Line, fit, ink, join, width_of
+from hpctl.top.styled_text import FAINT, HEADING, Line, fit, ink, join, width_of
 
 
 class Heard(Message, bubble=False):

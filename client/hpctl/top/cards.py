@@ -7,7 +7,7 @@ from rich.style import Style
 
 from hpctl.top import charts
 from hpctl.top.board import Board
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     BAD,
     BOLD,
     FAINT,
@@ -24,8 +24,8 @@ from hpctl.top.ink import (
     width_of,
     wrap,
 )
+from hpd.protocol.live_view import CardUse, Slice
 from hpd.protocol.views import CardView, PoolView
-from hpd.protocol.watching import CardUse, Slice
 
 _GAP, _NARROWEST = 3, 16
 _WARM, _HOT = 80, 88  # Celsius

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.style import Style
 
-from hpctl import phrases
-from hpctl.top.ink import FAINT, Line, fit, ink
+from hpctl.terminal import phrases
+from hpctl.top.styled_text import FAINT, Line, fit, ink
 from hpd.protocol.units import format_duration
 
 _LEVELS = "▁▂▃▄▅▆▇"  # a full block would run into the row above

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hpctl import phrases
+from hpctl.terminal import phrases
 from hpctl.top import charts, listing, studies
 from hpctl.top.board import Board
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     BAD,
     BOLD,
     FAINT,
@@ -22,9 +22,9 @@ from hpctl.top.ink import (
     tone,
     wrap,
 )
-from hpd.protocol.text import plain_output
+from hpd.protocol.live_view import NEWEST, StudyRow, TrialRow
+from hpd.protocol.terminal_text import plain_output
 from hpd.protocol.views import StudyView
-from hpd.protocol.watching import NEWEST, StudyRow, TrialRow
 
 _LEAST_WIDTH, _LEAST_HEIGHT, _GAP = 46, 5, 3
 

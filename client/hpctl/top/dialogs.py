@@ -10,7 +10,7 @@ from hpctl.top import layout
 from hpctl.top.board import Board
 from hpctl.top.canvas import Canvas, hints, key
 from hpctl.top.cards import LEGEND
-from hpctl.top.ink import BOLD, FAINT, HEADING, Line, block, fit, ink, wrap
+from hpctl.top.styled_text import BOLD, FAINT, HEADING, Line, block, fit, ink, wrap
 
 _KEYS = (
     ("↑ ↓  j k", "move; also PgUp, PgDn, Home, End and the mouse"),

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from hpd.protocol.connection import collect, ride_through
 from hpd.protocol.errors import HpdError, NoDaemon
+from hpd.protocol.live_view import Focus, Update
 from hpd.protocol.messages import GetLog, Output, Watch, Watched
-from hpd.protocol.watching import Focus, Update
 
 _LOG_PAUSE = 0.5  # seconds
 _MOST_OUTPUT = 2**20

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from hpctl.top import cards, charts, details, studies, trials
 from hpctl.top.board import Board
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     ACCENT,
     BAD,
     BOLD,

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpctl import figures, phrases
+from hpctl.terminal import metric_columns, phrases
+from hpd.protocol.live_view import TrialRow
 from hpd.protocol.spec import Objective
-from hpd.protocol.watching import TrialRow
 
 #: A built-in order, or `=` and the name of a parameter.
 ORDERS = ("newest", "best", "time", "memory")
@@ -38,7 +38,7 @@ def score(row: TrialRow, metrics: list[Objective], at: int = 0) -> float | None:
     """Its result, or else its latest report."""
     trial = row.trial
     if at < len(metrics):
-        return trial.values[at] if trial.values else figures.so_far(trial, metrics[at].name)
+        return trial.values[at] if trial.values else metric_columns.so_far(trial, metrics[at].name)
     return row.curve[-1] if row.curve else None
 
 

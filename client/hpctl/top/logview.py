@@ -13,7 +13,7 @@ from textual.screen import ModalScreen
 from hpctl.top import charts, details, feed, trials
 from hpctl.top.board import Board
 from hpctl.top.canvas import Canvas, Heard, hints, key
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     ACCENT,
     BAD,
     FAINT,
@@ -29,10 +29,10 @@ from hpctl.top.ink import (
     text,
 )
 from hpctl.top.table import Column, table, window
+from hpd.protocol.live_view import TrialRow
 from hpd.protocol.messages import GetLog
-from hpd.protocol.text import plain_output
+from hpd.protocol.terminal_text import plain_output
 from hpd.protocol.views import AttemptView, StudyView
-from hpd.protocol.watching import TrialRow
 
 _MOST_LINES, _LONGEST = 10_000, 4000
 _MOST_ATTEMPTS = 4  # in sight

@@ -12,17 +12,17 @@ from textual.screen import Screen
 from textual.timer import Timer
 from textual.widgets import Input
 
-from hpctl import phrases
+from hpctl.terminal import phrases
 from hpctl.top import feed, layout, trials
 from hpctl.top.board import Board
 from hpctl.top.canvas import Canvas, Heard, hints, key
 from hpctl.top.dialogs import AllCards, Confirm, Help
-from hpctl.top.ink import BAD, BOLD, GOOD, WARN, Line, ink, wrap
 from hpctl.top.logview import LogView
+from hpctl.top.styled_text import BAD, BOLD, GOOD, WARN, Line, ink, wrap
 from hpd.protocol import messages
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import HpdError
-from hpd.protocol.watching import Focus, Update
+from hpd.protocol.live_view import Focus, Update
 
 _FAR = 10**9
 _NOTICE_STAYS = 6.0  # seconds

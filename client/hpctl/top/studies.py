@@ -4,10 +4,10 @@ import time
 
 from rich.style import Style
 
-from hpctl import phrases
+from hpctl.terminal import phrases
 from hpctl.top import charts
 from hpctl.top.board import Board
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     ACCENT,
     BAD,
     BOLD,
@@ -22,8 +22,8 @@ from hpctl.top.ink import (
     tone,
 )
 from hpctl.top.table import Column, table
+from hpd.protocol.live_view import StudyRow
 from hpd.protocol.views import StudyView
-from hpd.protocol.watching import StudyRow
 
 
 def draw(board: Board, rows: list[StudyRow], width: int) -> list[Line]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpctl.top.ink import BOLD, FAINT, Line, fit, ink, width_of
+from hpctl.top.styled_text import BOLD, FAINT, Line, fit, ink, width_of
 
 _GAP = 2
 

@@ -1,9 +1,10 @@
 """The pane of trials, and the details of the chosen one."""
 
-from hpctl import figures, phrases
+from hpctl.terminal import metric_columns as figures
+from hpctl.terminal import phrases
 from hpctl.top import charts, listing
 from hpctl.top.board import Board
-from hpctl.top.ink import (
+from hpctl.top.styled_text import (
     BAD,
     BOLD,
     FAINT,
@@ -17,8 +18,8 @@ from hpctl.top.ink import (
     tone,
 )
 from hpctl.top.table import Column, table
+from hpd.protocol.live_view import TrialRow
 from hpd.protocol.views import AttemptView, StudyView
-from hpd.protocol.watching import TrialRow
 
 
 def draw(board: Board, study: StudyView, rows: list[TrialRow], width: int) -> list[Line]:

@@ -7,8 +7,8 @@ import filecmp
 import os
 import shutil
 
-from hpd.trial import durable
-from hpd.trial.files.probes import make_way
+from hpd.trial import fsync
+from hpd.trial.files.unwrapped import make_way
 
 
 def copy(source: str, target: str) -> None:
@@ -17,11 +17,11 @@ def copy(source: str, target: str) -> None:
     part = f"{target}.hpd-part"
     try:
         shutil.copy2(source, part, follow_symlinks=False)
-        durable.sync(part)
+        fsync.sync(part)
         os.rename(part, target)
     finally:
         remove(part)
-    durable.sync(os.path.dirname(target))
+    fsync.sync(os.path.dirname(target))
 
 
 def link_or_copy(source: str, target: str) -> None:

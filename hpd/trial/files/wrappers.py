@@ -16,13 +16,13 @@ import sys
 from stat import S_ISDIR
 
 from hpd.trial.files import locks, paths
-from hpd.trial.files.changes import Changes, tracked
 from hpd.trial.files.ledger import Ledger, open_for
-from hpd.trial.files.probes import link_at, make_way, spelt_as, tell_shim
-from hpd.trial.files.scanning import Scan
-from hpd.trial.files.view import View
-from hpd.trial.frozen import inputs
-from hpd.trial.hooks import own_saves
+from hpd.trial.files.reads import View
+from hpd.trial.files.scandir import Scan
+from hpd.trial.files.unwrapped import link_at, make_way, spelt_as, tell_shim
+from hpd.trial.files.writes import Changes, tracked
+from hpd.trial.integrations import own_checkpoints
+from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def enter_trial() -> None:
     view = View(places, ledger, int(number) if ledger else -1)
     writer = Changes(view) if ledger else None
     if folder and "HPD_CHANNEL" in os.environ:
-        own_saves.enter_trial()
+        own_checkpoints.enter_trial()
 
 
 class reading_as:
@@ -172,7 +172,7 @@ def _for_writing(given: Any, decide: Callable[[Changes, str], str]) -> Any:
 
 def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
     if current():
-        own_saves.writing(given)
+        own_checkpoints.writing(given)
     return _for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
 
 
@@ -302,9 +302,9 @@ def _chdir(path: Any) -> None:
 def _system(command: Any) -> int:
     inputs.running(str(command))
     if writer and isinstance(command, str):
-        from hpd.trial.hooks import spawning
+        from hpd.trial.integrations import subprocesses
 
-        command = spawning.for_a_shell(command)
+        command = subprocesses.for_a_shell(command)
     return posix.system(command)
 
 
@@ -342,7 +342,7 @@ def _removing(original: Callable[..., None]) -> Callable[..., None]:
 def _renaming(original: Callable[..., None]) -> Callable[..., None]:
     def rename(src: Any, dst: Any, **named: Any) -> None:
         if current():
-            own_saves.writing(dst)
+            own_checkpoints.writing(dst)
         old, new = changing(src, named), changing(dst, named)
         if not writer or not view or not (old or new):
             return original(src, dst, **named)

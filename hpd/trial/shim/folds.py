@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpd.trial.facts import CLAIMS
-from hpd.trial.shim.labels import Origin, position
-from hpd.trial.shim.printed import Reading
+from hpd.trial.constants import CLAIMS
+from hpd.trial.shim.metric_labels import Origin, position
+from hpd.trial.shim.printed_metrics import Reading
 
 _COUNTER = re.compile(
     r"(?i)(?<![\w/-])(fold|seed|run|repeat|repetition|split|trial|experiment)"

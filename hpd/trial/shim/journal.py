@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpd.trial import codec
-from hpd.trial.facts import base_name
-from hpd.trial.process import libc
+from hpd.trial.constants import base_name
+from hpd.trial.prctl import libc
 from hpd.trial.shim import shapes
-from hpd.trial.shim.labels import Origin
+from hpd.trial.shim.metric_labels import Origin
+from hpd.trial.shim.pause_point import Steps
 from hpd.trial.shim.receipts import Receipts
-from hpd.trial.shim.steps import Steps
 
 MOST_NOTES = 50
 #: Past this many reports, and more than this many a second, reports are merged. A large one

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hpd.trial import oom
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.printed import PrintedMetrics
+from hpd.trial.shim.printed_metrics import PrintedMetrics
 from hpd.trial.shim.reports import Reports
 
 _TAIL = 65536  # bytes that go into the exit record

@@ -10,7 +10,7 @@ import collections
 import select
 from collections.abc import Iterable
 
-from hpd.trial.shim import family
+from hpd.trial.shim import process_tree
 
 
 class Reporters:
@@ -22,7 +22,7 @@ class Reporters:
 
     def look(self, reports: int, pipes: Iterable[int]) -> None:
         """`reports` counts the objective's values so far."""
-        written = {pid: _bytes_written(pid) for pid in family.descendants()}
+        written = {pid: _bytes_written(pid) for pid in process_tree.descendants()}
         unread = select.poll()
         for pipe in pipes:
             unread.register(pipe, select.POLLIN)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hpd.trial import oom
-from hpd.trial.facts import CLAIMS, base_name
+from hpd.trial.constants import CLAIMS, base_name
 from hpd.trial.shim import shapes
+from hpd.trial.shim.best_weights import KeptModel, Scores
 from hpd.trial.shim.folds import MEAN, Figures, Folds
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.kept import KeptModel, Scores
-from hpd.trial.shim.labels import Labels, Origin, is_giving_up, position
-from hpd.trial.shim.printed import Line, Reading
+from hpd.trial.shim.metric_labels import Labels, Origin, is_giving_up, position
+from hpd.trial.shim.printed_metrics import Line, Reading
 
 MOST_SERIES = 1000
 LONGEST_NAME = 200

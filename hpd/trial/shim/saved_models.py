@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import time
 
-from hpd.trial.files import paths, settling
+from hpd.trial.files import attempt_end, paths
 from hpd.trial.files.ledger import Entry, Ledger, is_same_stamp, stamp
-from hpd.trial.files.probes import holds_open
-from hpd.trial.files.sight import is_output
+from hpd.trial.files.unwrapped import holds_open
+from hpd.trial.files.visibility import is_output
 
 #: Seconds. A file that has been closed and still for so long has been saved.
 _STILL = 0.5
@@ -58,9 +58,9 @@ class SavedModels:
     def _copy_rivals(self, path: str, rival: int) -> None:
         """The path's first writer gets its copy at once, as this trial may run for hours yet."""
         if not self._ledger.is_live(rival):
-            with settling.alone(self._ledger):
+            with attempt_end.alone(self._ledger):
                 if not self._ledger.is_live(self._ledger.entries[path].maker):
-                    settling.hand_over(self._ledger, path)
+                    attempt_end.hand_over(self._ledger, path)
 
 
 def _is_contested(entry: Entry) -> bool:

@@ -16,9 +16,9 @@ import time
 import traceback
 from typing import Any, NoReturn
 
-from hpd.trial import codec, process
+from hpd.trial import codec, prctl
 from hpd.trial.shim import orders
-from hpd.trial.shim.shim import Shim, give_up
+from hpd.trial.shim.main import Shim, give_up
 from hpd.trial.shim.signals import WATCHED
 
 _SPARE_TIME = 10.0
@@ -42,7 +42,7 @@ def serve(control: socket.socket) -> dict[str, Any] | None:
 def serve_cold(control_fd: int) -> NoReturn:
     """The server for commands that start afresh. It runs in the daemon's interpreter."""
     control = socket.socket(fileno=control_fd)
-    process.show_as(["hpd launcher"])
+    prctl.show_as(["hpd launcher"])
     control.sendall(codec.frame(codec.pack({"type": "ready"})))
     order = serve(control)
     if order is None:

@@ -8,7 +8,7 @@ import os
 import signal
 import struct
 
-from hpd.trial.process import libc
+from hpd.trial.prctl import libc
 
 WATCHED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _INFO = struct.Struct("I124x")  # struct signalfd_siginfo

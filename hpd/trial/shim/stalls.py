@@ -10,9 +10,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hpd.trial.hooks import ALL_STACKS, OWN_STACK
-from hpd.trial.shim import family
-from hpd.trial.shim.group import Group
+from hpd.trial.integrations import ALL_STACKS, OWN_STACK
+from hpd.trial.shim import process_tree
+from hpd.trial.shim.rank_group import Group
 
 #: Of one core, over the whole wait. Watchdog and heartbeat threads stay below it.
 _BUSY = 0.05
@@ -55,15 +55,15 @@ class _Rank:
     def look(self) -> None:
         own, children, naps = self._meters
         self.has_busy_children = (
-            children.rate(family.cpu_seconds(family.descendants(self.pid))) > _BUSY
+            children.rate(process_tree.cpu_seconds(process_tree.descendants(self.pid))) > _BUSY
         )
         self.is_idle = (
-            own.rate(family.cpu_seconds([self.pid])) <= _BUSY and not self.has_busy_children
+            own.rate(process_tree.cpu_seconds([self.pid])) <= _BUSY and not self.has_busy_children
         )
-        self.polls = naps.rate(family.naps(self.pid)) > 0
+        self.polls = naps.rate(process_tree.naps(self.pid)) > 0
 
     def overlook_our_signals(self) -> None:
-        self._meters[2].skip_to(family.naps(self.pid))
+        self._meters[2].skip_to(process_tree.naps(self.pid))
 
 
 class Stalls:
@@ -84,7 +84,7 @@ class Stalls:
 
     def check(self, pids: list[int]) -> str | None:
         """What is wrong, if the attempt has stalled."""
-        is_idle = self._cpu.rate(family.cpu_seconds(pids)) <= _BUSY
+        is_idle = self._cpu.rate(process_tree.cpu_seconds(pids)) <= _BUSY
         members = self._group.members() if self._group else {}
         self._ranks = {
             pid: self._ranks.get(pid) or _Rank(pid, stacks, self._span, self._now)
@@ -107,7 +107,7 @@ class Stalls:
         """Returns the ranks' stacks. Other Python processes print theirs."""
         for rank in self._ranks.values():
             _take(rank.stacks)
-        family.signal_all(ALL_STACKS, only_if_handled=True)
+        process_tree.signal_all(ALL_STACKS, only_if_handled=True)
         time.sleep(0.3)
         return "".join(
             f"rank {x.number}:\n{_take(x.stacks)}" for x in self._ranks.values()

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.news import NewsDesk
+from hpd.trial.shim.prune_wait import Verdicts, answer
 from hpd.trial.shim.reports import Reports
-from hpd.trial.shim.verdicts import Verdicts, answer
+from hpd.trial.shim.script_updates import NewsDesk
 
 LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
 _VERDICT_TIME = 10.0  # a daemon that is stuck must not hold the trial up

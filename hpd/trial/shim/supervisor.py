@@ -13,20 +13,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hpd.trial import codec, durable, saving, sockets
+from hpd.trial import checkpoints, codec, fsync, sockets
 from hpd.trial.clock import TICK, RunningClock, uptime
-from hpd.trial.shim import family
-from hpd.trial.shim.background import Background, is_shell_script
-from hpd.trial.shim.group import Group
+from hpd.trial.shim import process_tree
+from hpd.trial.shim.background_jobs import Background, is_shell_script
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from hpd.trial.shim.prune_wait import answer
+from hpd.trial.shim.rank_group import Group
 from hpd.trial.shim.reporters import Reporters
-from hpd.trial.shim.sharing import Sharing
+from hpd.trial.shim.shared_files import Sharing
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
 from hpd.trial.shim.steering import Steering
-from hpd.trial.shim.stops import Stops
-from hpd.trial.shim.verdicts import answer
+from hpd.trial.shim.stopped_clock import Stops
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
 LINGER = 0.5  # for helpers such as `tee`, or the other ranks, to finish by themselves
@@ -70,7 +70,7 @@ class Supervisor:
         self._ram = self._largest_child = 0
         self._steering = Steering(journal, output.reports, self)
         self._was_told_to_stop = False
-        self._oom_kills = [family.oom_kills()] * 3  # at the last few looks
+        self._oom_kills = [process_tree.oom_kills()] * 3  # at the last few looks
         self._signal = signal.SIGTERM
         self._timers: dict[Callable[[], None], float] = {}
         self.set_waiting(False)
@@ -118,7 +118,7 @@ class Supervisor:
         if not self._daemons:  # else the end is about to be committed
             with contextlib.suppress(OSError):
                 os.fsync(self._journal.fd)
-                durable.sync_way(os.path.dirname(self._order["journal"]))
+                fsync.sync_way(os.path.dirname(self._order["journal"]))
         return bool(self._daemons) and not (
             self._stopped_for or self._was_told_to_stop or self._group
         )
@@ -150,7 +150,7 @@ class Supervisor:
     def _sync_results(self) -> None:
         """A trial that counts as finished must not lose its files to a power cut."""
         if self._output.tail:
-            durable.sync(self._order["log"])
+            fsync.sync(self._order["log"])
         for folder in (self._order["log"] + ".tail", self._order.get("folder")):
             if (
                 folder
@@ -158,7 +158,7 @@ class Supervisor:
                 and os.path.isdir(folder)
                 and os.listdir(folder)
             ):
-                durable.sync_tree(folder)
+                fsync.sync_tree(folder)
 
     def _record_exit(self, shared: dict[str, Any]) -> None:
         failed = [pid for pid, status in self._statuses.items() if status]
@@ -177,12 +177,12 @@ class Supervisor:
             tail=self._output.tail,
             exceptions=(own + recent)[:16],
             stall=self._stall,
-            oom_killed=bool(failed) and family.oom_kills() > self._oom_kills[0],
+            oom_killed=bool(failed) and process_tree.oom_kills() > self._oom_kills[0],
             is_external=not self._external.isdisjoint(failed if own else self._exceptions)
             and bool(own + recent),
             is_duplicated=len(self._ranks) > 1 and not self._grouped and not failed,
             unheard=self._output.unheard(),
-            files=saving.size_of_files(self._order["folder"]),
+            files=checkpoints.size_of_files(self._order["folder"]),
             **shared,
         )
 
@@ -221,7 +221,7 @@ class Supervisor:
         is_cut_short = self._stopped_for or self._steering.is_leaving
         if is_cut_short or any(self._statuses.values()) or not self._reporters:
             return False
-        if not (pids := family.descendants()):
+        if not (pids := process_tree.descendants()):
             return False
         self._catch_up()
         return not self._journal.has_objective or self._reporters.is_among(pids)
@@ -246,9 +246,9 @@ class Supervisor:
         self._look_for_reporters()
         if self._files.void:
             self.stop("request")
-        pids = family.descendants()
-        self._oom_kills = [*self._oom_kills[1:], family.oom_kills()]
-        ram = family.ram(pids)
+        pids = process_tree.descendants()
+        self._oom_kills = [*self._oom_kills[1:], process_tree.oom_kills()]
+        ram = process_tree.ram(pids)
         if ram > self._ram * 1.05:
             self._ram = ram
             self._journal.add("usage", ram=ram)
@@ -272,7 +272,7 @@ class Supervisor:
         if self._is_waiting:
             background.worked()
         if pids and not background.is_at_work(pids):
-            names = ", ".join(sorted(set(map(family.name, pids))))
+            names = ", ".join(sorted(set(map(process_tree.name, pids))))
             text = f"\n[hpd: ending what the script left in the background, as idle: {names}]\n"
             self._output.take(text.encode(), has_metrics=False)
             self._background = None
@@ -307,8 +307,8 @@ class Supervisor:
             self.stop("timeout")
 
     def _end_family(self) -> None:
-        family.signal_all(self._signal)
-        family.signal_all(signal.SIGCONT)  # or a stopped one would never hear of it
+        process_tree.signal_all(self._signal)
+        process_tree.signal_all(signal.SIGCONT)  # or a stopped one would never hear of it
         # SIGKILL is repeated, since a process may fork between being listed and being killed.
         self.set_timer(self._end_family, GRACE if self._signal == signal.SIGTERM else _TICK)
         self._signal = signal.SIGKILL

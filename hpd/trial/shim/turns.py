@@ -10,13 +10,13 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 
-from hpd.trial.files import paths, programs, settling
-from hpd.trial.files.changes import keep_earlier
+from hpd.trial.files import attempt_end, paths, programs
 from hpd.trial.files.disk import copy
 from hpd.trial.files.ledger import NOBODY, Entry, Ledger, signature, stamp
-from hpd.trial.files.sight import is_being_prepared
-from hpd.trial.frozen.ledger import append
-from hpd.trial.shim import family
+from hpd.trial.files.visibility import is_being_prepared
+from hpd.trial.files.writes import keep_earlier
+from hpd.trial.shim import process_tree
+from hpd.trial.snapshot.ledger import append
 
 #: Of the user's files that such a program may overwrite or remove, this much is copied first.
 _LARGEST_COPY, _ALL_COPIES, _MOST_COPIES = 2**28, 2**30, 1000
@@ -52,7 +52,7 @@ class Turns:
         made = [x for x in missing if names.fetches or any(_is_near(x, y) for y in used)]
         if not (used.keys() - self._named or made):
             return None
-        with settling.alone(ledger):
+        with attempt_end.alone(ledger):
             ledger.add("began", self._trial, detail=os.getpid())
             for path in made if not self._me.is_training else ():
                 preparer = (ledger.entries.get(path) or Entry()).preparer
@@ -120,7 +120,7 @@ class Turns:
         ledger = self._ledger
         if not (ledger.turns or self._wanted):
             return True
-        with settling.alone(ledger):
+        with attempt_end.alone(ledger):
             known = self._wanted.keys() & ledger.entries.keys()
             self._begin_turns([x for x in known if self._is_left_by_another(x, None)])
             is_held = any(is_being_prepared(ledger, x) for x in known) or self._is_anothers_turn()
@@ -149,10 +149,10 @@ class Turns:
         ledger, self._roots = self._ledger, frozenset(self._ledger.turns)
         for path, entry in [x for root in ledger.turns for x in ledger.below(root)]:
             if entry.maker not in (None, self._trial) and not (entry.is_folder or entry.is_shared):
-                settling.hand_over(ledger, path)
+                attempt_end.hand_over(ledger, path)
                 # What another program has left may be a cache, which this turn will show.
                 if entry.maker == NOBODY and entry.stamp == stamp(path) and not entry.is_unseen:
-                    settling.restore(ledger, path)
+                    attempt_end.restore(ledger, path)
             if self._trial in entry.private and os.path.isfile(ledger.place(self._trial, path)):
                 if entry.maker is None and os.path.lexists(path):
                     keep_earlier(ledger, path)
@@ -165,7 +165,9 @@ class Turns:
         """That is over once the shell has come to a script that follows it."""
         for path in self._me.preparing & self._wanted.keys():
             running = {
-                os.path.basename(x) for pid in family.descendants() for x in family.words(pid)
+                os.path.basename(x)
+                for pid in process_tree.descendants()
+                for x in process_tree.words(pid)
             }
             if running & self._wanted[path]:
                 self._ledger.add("preparing", self._trial, path, "done")
@@ -201,14 +203,14 @@ class Turns:
             elif ledger.any_earlier(path):
                 ledger.add("left", NOBODY, path, stamp(path))
         for path in list(self._me.preparing) if was_stopped and not self._me.is_training else ():
-            settling.set_aside(path)
+            attempt_end.set_aside(path)
             ledger.add("preparing", trial, path, "never")
         for root in self._roots:
             below = ledger.below(root)
             own = [x for x, y in below if y.maker == trial and not (y.is_folder or y.is_shared)]
             for path in own:
-                settling.take_away(ledger, trial, path)
-            settling.restore_removed(ledger, root)
+                attempt_end.take_away(ledger, trial, path)
+            attempt_end.restore_removed(ledger, root)
             if has_completed and not own and not any(len(x.private) > 1 for _, x in below):
                 ledger.add("turns", trial, root)  # it was a cache
                 ledger.add("unseen", trial, root)

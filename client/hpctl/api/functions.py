@@ -1,0 +1,88 @@
+"""The functions of the Python client."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, Unpack
+
+from hpctl.api.results import Card, recast
+from hpctl.api.study import Study
+from hpctl.submission import request
+from hpctl.submission.options import Options, read_options
+from hpctl.submission.request import DryRun
+from hpctl.terminal.output import remark
+from hpd.protocol.connection import ask, collect
+from hpd.protocol.errors import Refusal
+from hpd.protocol.messages import GetPool, GetStudy, ListStudies, Pool, Studies, Submit
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Work: TypeAlias = _Path | Mapping[str, Any] | Sequence[_Path | float]
+
+
+def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
+    """Queues a study file, a dict with a study file's keys, or a command as a list of words.
+
+    Trials run in the current directory, with the current environment. Notes go to stderr.
+
+    The options are those of `hpctl submit`, and overrule the file or dict: name, gpus, ranks,
+    gpu_memory, cpus, memory, max_concurrent, priority, timeout, stall_timeout, warm_start,
+    intercept and on_end.
+    """
+    (view,) = ask(_request(work, options), Studies).studies
+    for note in view.notes:
+        remark(f"note: {note}")
+    return Study(view, notes_shown=len(view.notes))
+
+
+def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
+    """Checks what `submit` would queue, and gives sample commands. It needs no daemon."""
+    return request.rehearse(_request(work, options))
+
+
+def study(id_or_name: int | str, /) -> Study:
+    """A name means the newest study that has it, of the project that you are in if any does."""
+    (view,) = ask(GetStudy(str(id_or_name)), Studies).studies
+    return Study(view, found_by=None if str(id_or_name) == str(view.id) else str(id_or_name))
+
+
+def studies() -> list[Study]:
+    """All studies, oldest first."""
+    return [Study(view) for page in collect(ListStudies(), Studies) for view in page.studies]
+
+
+def gpus() -> list[Card]:
+    """The pool's cards, and who holds them."""
+    return [recast(card, Card) for card in ask(GetPool(), Pool).pool.cards]
+
+
+def _request(work: _Work, options: Options) -> Submit:
+    settings = read_options(options)
+    if isinstance(work, Mapping):
+        return request.of_mapping(work, settings)
+    if isinstance(work, str | os.PathLike):
+        path = os.fsdecode(work)
+        if request.is_script(path) or (" " in path and _is_no_study_file(path)):
+            raise Refusal(
+                f"{path!r} is not a study file. Give a command as a list of words: "
+                'hpctl.submit(["python", "train.py"])'
+            )
+        return request.of_file(path, settings)
+    if isinstance(work, Sequence) and work and not isinstance(work, bytes | bytearray):
+        return request.of_command([_word(item) for item in work], settings)
+    raise Refusal(
+        f"Cannot submit {work!r:.80}. Give a study file's path, a dict with its keys, "
+        "or a command as a list of words."
+    )
+
+
+def _is_no_study_file(path: str) -> bool:
+    suffixes = (".yaml", ".yml", ".toml", ".json", ".ipynb")
+    return not os.path.exists(path) and (not path.endswith(suffixes) or path.startswith("python"))
+
+
+def _word(item: object) -> str:
+    if not isinstance(item, str | os.PathLike | int | float):
+        raise Refusal(f"{item!r:.80} cannot be a word of a command. Give text, a path or a number.")
+    word = os.fsdecode(item) if isinstance(item, os.PathLike) else str(item)
+    if "\0" in word:
+        raise Refusal(f"{word!r:.80} holds a NUL, which no program can be passed. Remove it.")
+    return word

@@ -1,0 +1,98 @@
+"""What the charts share. They are plain plotly.js figures, with `customdata` naming the trial."""
+
+import html
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from hpctl.export.space import is_number, looks_logarithmic
+from hpd.protocol.terminal_text import one_line
+
+Json = dict[str, Any]
+Path = list[tuple[float, float | None]]  # None leaves a gap
+_T = TypeVar("_T")
+
+# Legible on white and on the dark page.
+BLUE, ORANGE, GREY = "#3b82d6", "#f08a12", "#939ba6"
+RED, GREEN, PURPLE = "#dc4446", "#1fa37a", "#9a6fd8"
+STATE_COLOURS = {
+    "completed": BLUE,
+    "running": GREEN,
+    "waiting": PURPLE,
+    "paused": PURPLE,
+    "pruned": GREY,
+    "cancelled": "#b08968",
+    "failed": RED,
+}
+
+
+class Chart(Struct):
+    name: str  # in the menu, where a section has several
+    data: list[Json]
+    layout: Json
+    height: int = 400
+
+
+class Section(Struct):
+    id: str
+    title: str
+    caption: str  # how to read it, or why there is nothing to draw
+    charts: list[Chart] = []
+    thinned: str | None = None  # what was left out to keep the page quick
+    has_scale: bool = False  # the reader may switch its y axis between linear and log
+
+
+def label(text: str, width: int = 40) -> str:
+    """Plotly reads tags, entities, `%{templates}` and `$TeX$` in what it shows."""
+    text = one_line(text)
+    if len(text) > width:  # names that share a prefix differ at their ends
+        text = f"{text[: width // 2]}…{text[-((width - 1) // 2) :]}"
+    return html.escape(text, quote=False).replace("%", "&#37;").replace("$", "&#36;")
+
+
+def axis(title: str, values: Iterable[float | None] = ()) -> Json:
+    """It is logarithmic if the values call for that."""
+    is_log = looks_logarithmic([x for x in values if x is not None])
+    return {"title": {"text": label(title, 50)}, "type": "log" if is_log else "linear"}
+
+
+def counting_axis(title: str, span: float) -> Json:
+    """Has no tick between whole numbers."""
+    return axis(title) | {"exponentformat": "none"} | ({"dtick": 1} if span < 10 else {})
+
+
+def drawable(value: float) -> float | None:
+    return value if is_number(value) else None
+
+
+def lines(name: str, paths: Iterable[tuple[int, Path]], **style: Any) -> Json:
+    """Many trials' paths as one trace, which draws far faster than a trace for each."""
+    rows: list[tuple[float | None, float | None, int | None]] = []
+    for trial, points in paths:
+        rows += [*((x, y, trial) for x, y in points), (None, None, None)]
+    return _trace(name, rows) | {"mode": "lines"} | style
+
+
+def dots(name: str, rows: Sequence[tuple[float, float, int]], **marker: Any) -> Json:
+    size = 8 if len(rows) < 300 else 4
+    return _trace(name, rows) | {"mode": "markers", "marker": {"size": size} | marker}
+
+
+def _trace(name: str, rows: Sequence[tuple[float | None, float | None, int | None]]) -> Json:
+    x, y, trials = ([row[at] for row in rows] for at in range(3))
+    return {"type": "scatter", "name": name, "x": x, "y": y, "customdata": trials}
+
+
+def sample(items: Sequence[_T], most: int) -> list[_T]:
+    """At most so many, in order. At random, as even strides would fall in step with a grid."""
+    chosen = random.Random(0).sample(range(len(items)), min(most, len(items)))
+    return [items[at] for at in sorted(chosen)]
+
+
+def spread(items: Sequence[_T], most: int) -> list[_T]:
+    """At most so many, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]

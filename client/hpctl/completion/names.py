@@ -1,0 +1,60 @@
+"""What a command's arguments complete to. It goes by their names, so new commands need nothing."""
+
+from collections import Counter
+
+import click
+from click.shell_completion import CompletionItem
+
+from hpctl.terminal import phrases
+from hpd.protocol.connection import answers, ask
+from hpd.protocol.errors import HpdError
+from hpd.protocol.messages import GetStudy, ListStudies, ListTrials, Studies, Trials
+
+_FILES = ("files", "script", "output")
+
+
+def teach(command: click.Command) -> None:
+    for parameter in command.params:
+        if parameter.name == "study":
+            parameter.type = _Asked("study")
+        elif parameter.name == "trial":
+            parameter.type = _Asked("trial")
+        elif parameter.name in _FILES:
+            parameter.type = click.Path()
+
+
+class _Asked(click.types.StringParamType):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        try:
+            found = _studies(incomplete) if self.name == "study" else _trials(ctx.params["study"])
+        except HpdError:
+            return []
+        return [CompletionItem(x, help=found[x]) for x in found if x.startswith(incomplete)]
+
+
+def _studies(typed: str) -> dict[str, str]:
+    """The newest first. One that its name would not reach is offered by its id."""
+    studies = [study for page in answers(ListStudies(), Studies) for study in page.studies]
+    ids = {str(study.id) for study in studies}
+    counts = Counter(study.name for study in studies)
+    found: dict[str, str] = {}
+    for study in reversed(studies):
+        name = study.name
+        about = f"{phrases.title(study)}, {study.state}"
+        is_usable = name.isprintable() and not name.startswith("-") and name not in ids
+        if is_usable and name.startswith(typed) and name not in found:
+            meant = ask(GetStudy(name), Studies, 0).studies[0] if counts[name] > 1 else study
+            found[name] = f"{phrases.title(meant)}, {meant.state}"
+        if typed.isdigit() or not is_usable:
+            found[str(study.id)] = about
+    return found
+
+
+def _trials(study: str) -> dict[str, str]:
+    pages = answers(ListTrials(study), Trials)
+    return {str(trial.number): trial.state for page in pages for trial in page.trials}

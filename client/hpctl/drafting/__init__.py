@@ -1,5 +1,0 @@
-"""Drafts a study file from a script's source, which is never run."""
-
-from hpctl.drafting.text import Draft, draft
-
-__all__ = ["Draft", "draft"]

@@ -1,0 +1,255 @@
+"""Finds the command-line options that a script declares, library by library."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from hpctl.init.script import Script, dotted, keywords, last_name
+
+_KINDS = {
+    **dict.fromkeys(("int", "INT", "IntRange", "integer"), "int"),
+    **dict.fromkeys(("float", "FLOAT", "FloatRange"), "float"),
+    **dict.fromkeys(("bool", "BOOL", "boolean"), "switch"),
+    **dict.fromkeys(("list", "List", "tuple", "Tuple"), "list"),
+}
+_TRAINING_ARGUMENTS = {
+    "learning_rate": 5e-5,
+    "weight_decay": 0.0,
+    "per_device_train_batch_size": 8,
+    "num_train_epochs": 3,
+    "output_dir": None,
+}
+
+
+class Option(Struct):
+    name: str
+    flag: str | None  # None for a positional argument, and for what is read from a dict
+    kind: str  # int, float, text, switch or list
+    default: Any = None
+    choices: list[Any] = []
+    is_required: bool = False
+    subcommand: str | None = None
+    spellings: list[str] = []
+    is_in_dict: bool = False  # wandb.config or hpd.params()
+
+
+def find_options(script: Script) -> list[Option]:
+    readers = (_argparse, _click, _functions, _absl, _dataclasses)
+    found: dict[tuple[str | None, str], Option] = {}
+    for option in (option for read in readers for option in read(script)):
+        found.setdefault((option.subcommand, option.name), option)
+    return list(found.values())
+
+
+def takes_training_arguments(script: Script) -> bool:
+    return any(map(_is_training_arguments, _parsed_classes(script)))
+
+
+def kind_of(value: object) -> str:
+    return _KINDS.get(type(value).__name__, "text")
+
+
+def _named(spellings: list[str], kind: str, default: Any, **more: Any) -> Option:
+    word = next((x for x in spellings if x.startswith("--")), spellings[0]).partition("/")[0]
+    flag = word if word.startswith("-") else None
+    return Option(word.lstrip("-"), flag, kind, default, spellings=spellings, **more)
+
+
+def _words(script: Script, nodes: list[ast.expr]) -> list[str]:
+    return [
+        word for word in map(script.literal, nodes) if isinstance(word, str) and word.strip("-")
+    ]
+
+
+def _choices(script: Script, node: ast.expr | None) -> list[Any]:
+    found = script.literal(node)
+    items = sorted(found, key=str) if isinstance(found, set) else found
+    return list(items) if isinstance(items, list | tuple) else []
+
+
+def _argparse(script: Script) -> Iterator[Option]:
+    subparsers = {
+        target: script.literal(value.args[0])
+        for target, value in script.assignments()
+        if isinstance(value, ast.Call) and last_name(value.func) == "add_parser" and value.args
+    }
+    for call in script.calls("add_argument"):
+        given = keywords(call)
+        if not (spellings := _words(script, call.args)):
+            continue
+        default, count = script.literal(given.get("default")), script.literal(given.get("nargs"))
+        kind = _KINDS.get(last_name(given.get("type")), "text")
+        if kind == "text" and last_name(given.get("type")) not in ("", "str"):
+            kind = kind_of(default)  # a function of the script's own
+        action = script.literal(given.get("action"))
+        if action in ("append", "extend") or count not in (None, "?"):
+            kind = "list"
+        elif "action" in given and action != "store":
+            kind = "switch"
+        is_positional = not spellings[0].startswith("-") and count not in ("?", "*", "...")
+        yield _named(
+            spellings,
+            kind,
+            default,
+            choices=_choices(script, given.get("choices")),
+            is_required=script.literal(given.get("required")) is True
+            or (is_positional and last_name(given.get("nargs")) != "REMAINDER"),
+            subcommand=subparsers.get(dotted(call.func).rpartition(".")[0]),
+        )
+
+
+def _command_name(script: Script, function: ast.FunctionDef) -> str | None:
+    """What a function that is decorated as a command is called on the command line."""
+    for each in function.decorator_list:
+        call = each if isinstance(each, ast.Call) else ast.Call(each, [], [])
+        if last_name(call.func) == "command":
+            names = _words(
+                script, [*call.args[:1], *(x.value for x in call.keywords if x.arg == "name")]
+            )
+            return names[0] if names else function.name.lower().replace("_", "-")
+    return None
+
+
+def _click(script: Script) -> Iterator[Option]:
+    has_group = script.mentions("group") or script.mentions("Group")
+    for function in script.all(ast.FunctionDef):
+        for call in function.decorator_list:
+            if not isinstance(call, ast.Call) or last_name(call.func) not in ("option", "argument"):
+                continue
+            given = keywords(call)
+            if not (spellings := _words(script, call.args)):
+                continue
+            default, type_ = script.literal(given.get("default")), given.get("type")
+            maker = type_ if isinstance(type_, ast.Call) else ast.Call(type_ or call, [], [])
+            kind = _KINDS.get(last_name(maker.func), "text" if type_ else kind_of(default))
+            if {"is_flag", "count", "flag_value"} & given.keys() or "/" in spellings[0]:
+                kind = "switch"
+            elif {"multiple", "nargs"} & given.keys():
+                kind = "list"
+            required = script.literal(given.get("required"))
+            is_argument = last_name(call.func) == "argument" and kind != "list"
+            if last_name(maker.func).endswith("Range") and kind in ("int", "float"):
+                kind = "bounded"  # a guessed range might leave the script's
+            yield _named(
+                spellings,
+                kind,
+                default,
+                choices=_choices(script, next(iter(maker.args), None)),
+                is_required="default" not in given
+                and (is_argument if required is None else required),
+                subcommand=_command_name(script, function) if has_group else None,
+            )
+
+
+def _functions(script: Script) -> Iterator[Option]:
+    """Typer and Fire make options of a function's parameters."""
+    is_typer = script.imports("typer")
+    runners = [
+        x
+        for x in script.calls("run", "Fire")
+        if dotted(x.func) in ("typer.run", "fire.Fire", "Fire")
+    ]
+    run = {last_name(argument) for call in runners for argument in call.args}
+    functions = [
+        x
+        for x in script.all(ast.FunctionDef)
+        if x.name in run or (is_typer and _command_name(script, x))
+    ]
+    has_several = len(functions) > 1 or (is_typer and script.mentions("callback"))
+    for function in functions:
+        signature = function.args
+        unset: list[ast.expr | None] = [None] * (len(signature.args) - len(signature.defaults))
+        defaults = [*unset, *signature.defaults, *signature.kw_defaults]
+        for parameter, default in zip(
+            [*signature.args, *signature.kwonlyargs], defaults, strict=True
+        ):
+            if last_name(parameter.annotation) != "Context":
+                option = _parameter(script, parameter, default, is_typer)
+                option.subcommand = _command_name(script, function) if has_several else None
+                yield option
+
+
+def _parameter(
+    script: Script, parameter: ast.arg, default: ast.expr | None, is_typer: bool
+) -> Option:
+    parts = [x for node in (parameter.annotation, default) if node for x in ast.walk(node)]
+    calls = (x for x in parts if isinstance(x, ast.Call))
+    declared = next((x for x in calls if last_name(x.func) in ("Option", "Argument")), None)
+    words = declared.args if declared else []
+    if declared and declared is default:
+        default, words = next(iter(words), keywords(declared).get("default")), words[1:]
+    value = script.literal(default)
+    is_required = default is None or value is ...
+    is_positional = last_name(declared.func) == "Argument" if declared else is_required and is_typer
+    name = parameter.arg.replace("_", "-").lower() if is_typer else parameter.arg
+    kind = _annotated(parameter.annotation) or kind_of(value)
+    if declared and {"min", "max"} & keywords(declared).keys():
+        kind = "bounded"
+    return _named(
+        [name] if is_positional else _words(script, words) or [f"--{name}"],
+        kind,
+        None if is_required else value,
+        is_required=is_required,
+    )
+
+
+def _annotated(annotation: ast.expr | None) -> str | None:
+    names = [last_name(x) for x in ast.walk(annotation)] if annotation else []
+    kinds = [_KINDS[name] for name in names if name in _KINDS]
+    return "list" if "list" in kinds else kinds[0] if kinds else "text" if names else None
+
+
+def _absl(script: Script) -> Iterator[Option]:
+    for call in script.all(ast.Call):
+        library, _, kind = last_name(call.func).partition("_")
+        if library == "DEFINE" and call.args[1:] and (names := _words(script, call.args[:1])):
+            choices = _choices(script, call.args[2]) if kind == "enum" and call.args[2:] else []
+            default = script.literal(call.args[1])
+            yield _named([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices=choices)
+
+
+def _parsed_classes(script: Script) -> list[str]:
+    """Those given to an HfArgumentParser, each followed by its bases."""
+    classes = {each.name: each for each in script.all(ast.ClassDef)}
+    names = [
+        last_name(node)
+        for call in script.calls("HfArgumentParser", "TrlParser")
+        for argument in [*call.args, *keywords(call).values()]
+        for node in ast.walk(script.resolve(argument) or argument)
+    ]
+    for name in names:  # grows as it is walked
+        bases = map(last_name, classes[name].bases) if name in classes else []
+        names += [base for base in bases if base not in names]
+    return names
+
+
+def _is_training_arguments(name: str) -> bool:
+    return name.endswith("TrainingArguments") or name in ("SFTConfig", "DPOConfig", "GRPOConfig")
+
+
+def _dataclasses(script: Script) -> Iterator[Option]:
+    classes = {each.name: each for each in script.all(ast.ClassDef)}
+    for name in _parsed_classes(script):
+        for field in classes[name].body if name in classes else []:
+            if not isinstance(field, ast.AnnAssign):
+                continue
+            default, is_required = field.value, field.value is None
+            choices = None
+            if isinstance(default, ast.Call) and last_name(default.func) == "field":
+                given = keywords(default)
+                is_required = not {"default", "default_factory", "init"} & given.keys()
+                choices = script.entries(given.get("metadata")).get("choices")
+                default = given.get("default")
+            word = last_name(field.target)
+            yield _named(
+                [f"--{word}", f"--{word.replace('_', '-')}"],
+                _annotated(field.annotation) or "text",
+                script.literal(default),
+                choices=_choices(script, choices),
+                is_required=is_required,
+            )
+    if takes_training_arguments(script):
+        for word, value in _TRAINING_ARGUMENTS.items():
+            yield _named([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value)

@@ -1,0 +1,129 @@
+"""Suggests where to search for an option, from its name and its default."""
+
+import math
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from hpctl.init.options import Option
+
+_NOT_OF_TRAINING = r"eval|val|valid|test|predict|log|logging|print|save|min|max|final|end|workers"
+_WIDTH = r"(hidden|embed|embedding)(_(size|dim|units|width))?|d_model|width|units|lora_r(ank)?"
+_KINDS_OF_PART = r"optim|optimizer|opt|scheduler|schedule|activation|act|pooling|norm"
+
+
+class Range(Struct):
+    value: Any  # as a study file has it
+    is_usual: bool  # whether people search this, so that the draft does
+
+
+def words_of(name: str) -> str:
+    """`batch_size`, of `batchSize` or `batch-size`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w]", "_", name).lower()
+
+
+def suggest(option: Option) -> Range | None:
+    name = words_of(option.name)
+    if option.kind in ("switch", "list", "bounded"):
+        return None
+    if len(option.choices) > 1:
+        is_plain = all(isinstance(x, str | int | float) for x in option.choices)
+        return Range(option.choices, _has(name, _KINDS_OF_PART)) if is_plain else None
+    default = option.default
+    if isinstance(default, str) and option.kind != "text":
+        default = _parsed(default)
+    if not isinstance(default, int | float) or not abs(default) < 1e15:
+        default = None
+    if (
+        _ends(name, r"seed|random_state|rank|world_size|port|gpus?|devices?|id|classes|labels")
+        and "lora" not in name
+    ):
+        return None
+    if not _has(name, _NOT_OF_TRAINING) and (default is None or default >= 0):
+        usual: object = None
+        if option.kind in ("float", "any") or (option.is_in_dict and default == 0):
+            usual = _usual_float(name, default)
+        if usual is None and option.kind in ("int", "any"):
+            usual = _usual_whole(name, int(default) if default else None)
+        if usual is not None:
+            return Range(usual, is_usual=True)
+    if default and option.kind in ("int", "float") and not _has(name, _NOT_OF_TRAINING):
+        return Range(_around(default, option.kind), is_usual=False)
+    return None
+
+
+def is_length(option: Option) -> bool:
+    """More of it is nearly always better, so a search learns nothing from varying it."""
+    return _has(words_of(option.name), r"epochs?|steps|iters|iterations|interval|every|freq")
+
+
+def _has(name: str, pattern: str) -> bool:
+    return bool(re.search(rf"(^|_)({pattern})(_|$)", name))
+
+
+def _ends(name: str, pattern: str) -> bool:
+    return bool(re.search(rf"(^|_)({pattern})$", name))
+
+
+def _parsed(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _usual_float(name: str, default: float | None) -> dict[str, Any] | None:
+    if _ends(name, r"lr|learning_?rate"):
+        return _decades(default or 1e-3)
+    if _ends(name, r"wd|weight_?decay|l2"):
+        is_small = default is not None and 0 < default < 0.01
+        return _decades(default or 0) if is_small else _linear(0.0, 0.1, 3 * (default or 0))
+    if _ends(name, r"(dropout|drop_path|drop)(_(rate|prob|p))?"):
+        return _linear(0.0, 0.5, default)
+    if _ends(name, "momentum"):
+        return _linear(0.8, 0.99, default)
+    if _ends(name, r"warmup_ratio|label_smoothing(_factor)?"):
+        return _linear(0.0, 0.2, default)
+    return None
+
+
+def _usual_whole(name: str, default: int | None) -> object:
+    if _ends(name, r"batch_?size|batch|bs|bsz"):
+        return _doublings(default or 32)
+    if _ends(name, _WIDTH):
+        return _doublings(default or (8 if "lora" in name else 128))
+    if _ends(name, r"layers?|depth"):
+        layers = default or 2
+        return {"min": max(1, layers // 2), "max": max(layers + 1, layers * 3 // 2)}
+    return None
+
+
+def _around(default: float, kind: str) -> dict[str, Any]:
+    if kind == "int":
+        low, high = sorted((int(default / 2) or int(default), int(default) * 2))
+        return {"min": low, "max": high}
+    if 0 < default < 0.01:
+        return _decades(default)
+    # What lies below 1 is often a share, a chance or a decay, which must stay there.
+    far = (1 + default) / 2 if 1 / 3 < default < 1 else 2 * default
+    near = 2 * default - 1 if 2 / 3 < default < 1 else default / 2
+    return _linear(_rounded(near), _rounded(far), None)
+
+
+def _doublings(default: int) -> list[int]:
+    return sorted({default // 2 or 1, default, default * 2})
+
+
+def _decades(default: float) -> dict[str, Any]:
+    low = max(_rounded(default / 10), math.ulp(0))
+    return {"min": low, "max": _rounded(default * 10), "log": True}
+
+
+def _linear(low: float, high: float, including: float | None) -> dict[str, Any]:
+    bounds = [low, high] if including is None else [low, high, _rounded(including)]
+    return {"min": min(bounds), "max": max(bounds)}
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.6g}")

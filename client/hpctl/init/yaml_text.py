@@ -1,0 +1,173 @@
+"""Chooses what a draft searches, and writes it out as commented YAML."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from hpctl.init.command import Command
+from hpctl.init.config_reads import find_reads
+from hpctl.init.metric import Metric, guess_metric
+from hpctl.init.options import Option, find_options
+from hpctl.init.ranges import Range, is_length, suggest, words_of
+from hpctl.init.script import Script, keywords, last_name
+from hpd.protocol.errors import Refusal
+from hpd.protocol.metric_names import goal_of
+from hpd.protocol.terminal_text import one_line
+
+_TRIALS = 20
+_MOST_SEARCHED = 6  # as many as that many trials can say something about
+_MOST_OFFERED = 12
+_NOT_TEXT = re.compile(r"(?i)true|false|yes|no|on|off|null|none|nan|inf")
+
+
+class Draft(Struct):
+    text: str
+    notes: list[str]
+
+
+def draft(path: str, given: list[str]) -> Draft:
+    """`given` are arguments for every trial."""
+    script = Script(path)
+    if script.calls("hyperparameter_search") or (
+        script.imports("optuna") and script.calls("optimize")
+    ):
+        raise Refusal(
+            f"{path} runs its own search, so it needs no study file:\n"
+            f"  hpctl submit --wait -- {shlex.join(['python', path, *given])}"
+        )
+    declared = find_options(script)
+    command = Command(script, declared, given)
+    taken = {words_of(option.name) for option in declared}
+    reads = [x for x in find_reads(script) if words_of(x.name) not in taken]
+    if declared:  # what has no default of its own is then an option under another name
+        reads = [x for x in reads if x.is_required or x.default is not None]
+    options = command.free + reads
+    ranges = {x.name: found for x in options if _is_usable(x) and (found := suggest(x))}
+    searched = _choose([x for x in options if x.name in ranges], ranges)
+    command.check(searched)
+    metric = guess_metric(script)
+
+    unknown = [x for x in options if x.is_in_dict and x.is_required and x not in searched]
+    if takes_any := command.takes_any_option(searched) and not unknown:
+        line = _scalar(" ".join(map(_word, command.words([]))))
+    else:
+        line = _flow(command.words(searched))  # a list gets only what it places
+    lines = [f"name: {_scalar(one_line(Path(path).stem)[:200])}", f"command: {line}"]
+    lines += [*_metric(metric), "parameters:"]
+    lines += [f"  {_entry(x, ranges[x.name].value)}" for x in searched]
+    lines += [f"  {_scalar(x.name)}: {_flow(_stopgap(x))}  # a guess: set this" for x in unknown]
+    offered = [
+        x
+        for x in options
+        if x.name in ranges and x not in searched + unknown
+        if x.is_in_dict or (takes_any and command.takes_any_option([x]))
+        if not (x.is_in_dict and takes_any)
+    ]
+    if offered:
+        lines.append("  # Uncomment to search these too:")
+        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in offered[:_MOST_OFFERED]]
+    if not searched:
+        lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
+    lines.append(f"{'' if searched else '# '}run_cap: {_TRIALS}  # trials")
+    if metric:
+        lines.append(
+            "# early_terminate: asha  # stops trials that trail, if they report as they go"
+        )
+
+    notes = _untyped(options)
+    if unknown:
+        names = ", ".join(option.name for option in unknown)
+        notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
+    if not searched:
+        notes.append(_nothing_to_search(script))
+    if metric and goal_of(metric.name) is None:
+        notes.append(f"The name {metric.name} does not say which way is better. Check its `goal`.")
+    if not metric:
+        notes.append(
+            f"{path} seems to report no metric. Have it print a line such as `loss=0.31`, "
+            "and name that under `metric`."
+        )
+    return Draft("\n".join(lines) + "\n", notes)
+
+
+def _is_usable(option: Option) -> bool:
+    return bool(re.fullmatch(r"\w[\w./-]{0,99}", option.name))
+
+
+def _choose(options: list[Option], ranges: dict[str, Range]) -> list[Option]:
+    usual = [x for x in options if ranges[x.name].is_usual]
+    # In a script with none of the usual names, any fraction is likelier than a count.
+    fractions = [x for x in options if x.kind == "float" and not is_length(x)]
+    counts = [x for x in options if x.kind == "int" and not is_length(x)]
+    ranked = sorted(usual, key=lambda x: not (x.is_required or x.kind == "float"))
+    chosen = (ranked or fractions or counts)[:_MOST_SEARCHED]
+    return [x for x in options if x in chosen or (x in usual and x.is_required)]
+
+
+def _stopgap(option: Option) -> object:
+    return 3 if is_length(option) else 1
+
+
+def _metric(metric: Metric | None) -> list[str]:
+    if metric is None:
+        return ["# metric: {name: loss, goal: minimize}  # none was found in the script"]
+    others = f" The script also reports {', '.join(metric.others)}." if metric.others else ""
+    goal = goal_of(metric.name) or ("maximize" if "score" in metric.name.lower() else "minimize")
+    return [
+        f"# The metric is a guess.{others}",
+        f"metric: {_flow({'name': metric.name, 'goal': goal})}",
+    ]
+
+
+def _untyped(options: list[Option]) -> list[str]:
+    return [
+        f"{x.flag} is left out, as the script would get its value as text. "
+        f"Give it `type={type(x.default).__name__}`."
+        for x in options
+        if x.flag and x.kind == "text" and type(x.default) in (int, float) and not is_length(x)
+    ]
+
+
+def _nothing_to_search(script: Script) -> str:
+    name, value = "learning_rate", "1e-3"
+    for call in script.calls("TrainingArguments", "Seq2SeqTrainingArguments"):
+        value = _flow(script.literal(keywords(call).get(name)) or 5e-5)
+        where = f"In the {last_name(call.func)} of line {call.lineno}, write"
+        break
+    else:
+        where = "Give it an option such as --learning_rate, or write"
+    return (
+        f"{script.path} takes nothing that could be searched, so the draft runs it once. {where} "
+        f'`{name}=hpd.params().get("{name}", {value})`, with `import hpd`, and draft again.'
+    )
+
+
+def _entry(option: Option, value: object) -> str:
+    is_plain = isinstance(option.default, str | int | float)
+    default = f"  # default {_flow(option.default)[:60]}" if is_plain else ""
+    return f"{_scalar(option.name)}: {_flow(value)}{default}"
+
+
+def _word(word: str) -> str:
+    return word if re.fullmatch(r"\$\{\w+\}(/[\w.-]+)?", word) else shlex.quote(word)
+
+
+def _scalar(text: str, plain: str = r"[A-Za-z_][\w./= ${}-]*(?<! )") -> str:
+    if re.fullmatch(plain, text) and not _NOT_TEXT.fullmatch(text):
+        return text
+    quoted = json.dumps(text, ensure_ascii=not text.isprintable())
+    return f"!!str {quoted}" if text.lower() in ("true", "false") else quoted
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, float) and 0 < abs(value) < 0.01:
+        return re.sub(r"\.?0*e-0?", "e-", f"{value:e}")
+    return _scalar(value, r"[A-Za-z_][\w./-]*") if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,1 @@
+"""Turns a study file, a dict or a command into a request to the daemon."""

@@ -1,0 +1,145 @@
+"""Makes the request that submits a file, a dict or a command, for `hpctl submit` and for Python."""
+
+import math
+import os
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpctl.api import jupyter
+from hpctl.submission import submitter
+from hpd.protocol import space
+from hpd.protocol.command import ENVVAR, escape, macros_in, render
+from hpd.protocol.connection import ask
+from hpd.protocol.errors import NoDaemon, Refusal
+from hpd.protocol.messages import Studies, Submit
+from hpd.protocol.python_command import parse_python
+from hpd.protocol.spec import Resources, StudySpec
+
+_SAMPLES = 3
+_OFF = ("0", "false", "off", "no")
+
+
+class Sample(Struct):
+    params: dict[str, Any]
+    command: list[str]
+
+
+class DryRun(Struct):
+    """A study that passed its checks, with commands such as its trials would run."""
+
+    name: str
+    method: str
+    notes: list[str]
+    samples: list[Sample]
+
+
+def is_script(path: str) -> bool:
+    return path.endswith((".py", ".sh"))
+
+
+def is_notebook(path: str) -> bool:
+    return path.endswith(".ipynb")
+
+
+def of_command(command: list[str], settings: Mapping[str, Any]) -> Submit:
+    if is_notebook(command[0]):
+        command = [submitter.interpreter(), *command]
+    spec = StudySpec(_name_of(command), [escape(word) for word in command])
+    is_off = os.environ.get("HPD_INTERCEPT", "").strip().lower() in _OFF
+    intercept = settings.get("intercept", True) and not is_off
+    return replace(_request(spec, [], settings), intercept=intercept)
+
+
+def of_file(path: str, settings: Mapping[str, Any]) -> Submit:
+    if is_notebook(path):
+        return of_command([path], settings)
+    from hpctl import studyfile
+
+    loaded = studyfile.load(Path(path))
+    return _request(loaded.spec, loaded.notes, settings)
+
+
+def of_mapping(keys: Mapping[str, Any], settings: Mapping[str, Any]) -> Submit:
+    from hpctl import studyfile
+
+    loaded = studyfile.load_mapping(keys)
+    spec = replace(loaded.spec, name=loaded.spec.name or _name_of(loaded.spec.command))
+    return _request(spec, loaded.notes, settings)
+
+
+def _name_of(command: list[str]) -> str:
+    python = parse_python(command)
+    if python and python.is_module:
+        return python.target or "job"
+    return Path(python.target if python else command[0]).stem or "job"
+
+
+def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
+    here = submitter.capture()
+    options = dict(settings)
+    if options.get("on_end") in ("", []):  # overrules the file's with none
+        options["on_end"] = []
+    elif "on_end" in options:
+        from hpctl import studyfile
+
+        options["on_end"], more = studyfile.load_on_end(options["on_end"])
+        notes = [*notes, *more]
+    spec = replace(_overrule(spec, options), command=jupyter.with_its_python(spec.command))
+    submitter.check_command(spec.command, here)
+    if spec.on_end:
+        spec = replace(spec, on_end=jupyter.with_its_python(spec.on_end))
+        try:
+            submitter.check_command([escape(word) for word in spec.on_end], here)
+        except Refusal as error:
+            raise Refusal(f"on_end: {error}") from None
+    return Submit(spec, here, notes)
+
+
+def _overrule(spec: StudySpec, options: dict[str, Any]) -> StudySpec:
+    options.pop("intercept", None)
+    if options.get("stall_timeout") == math.inf:
+        options["stall_timeout"] = None
+    asked = {name: options.pop(name) for name in Resources.__struct_fields__ if name in options}
+    spec = replace(spec, resources=replace(spec.resources, **asked), **options)
+    if not 0 < len(spec.name.strip()) <= 200:
+        raise Refusal("A study's name must have from 1 to 200 characters.")
+    return spec
+
+
+def rehearse(request: Submit) -> DryRun:
+    spec, notes = request.spec, list(request.notes)
+    try:
+        notes += ask(replace(request, dry_run=True), Studies).notes
+    except NoDaemon:
+        notes.append("No daemon is running, so this was not checked against a pool.")
+    chance = random.Random(spec.seed)
+    is_grid = spec.method == "grid" or not spec.parameters
+    initial = spec.pbt.initial if spec.pbt else []
+    count = min(
+        _SAMPLES,
+        spec.pbt.population if spec.pbt else spec.run_cap or _SAMPLES,
+        space.grid_size(spec.parameters) if is_grid else _SAMPLES,
+    )
+    names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
+    samples = []
+    for number in range(count):
+        if is_grid:
+            params = space.grid_point(spec.parameters, number)
+        else:
+            values = {x.name: space.value_at(x.domain, chance.random()) for x in spec.parameters}
+            values |= initial[number] if number < len(initial) else {}
+            params = space.nest(spec.parameters, list(values.values()))
+        words = render(
+            spec.command,
+            params,
+            trial_dir="TRIAL_DIR",
+            params_file="PARAMS_FILE",
+            env={name: f"${{{name}}}" for name in names},  # they may be secrets
+        )
+        samples.append(Sample(params, words))
+    return DryRun(spec.name, spec.method, notes, samples)

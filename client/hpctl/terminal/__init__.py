@@ -1,0 +1,1 @@
+"""Writes tables, JSON, progress and logs to a terminal."""

@@ -1,0 +1,121 @@
+"""Styled lines of text. Every piece is made by `ink`, which spells out control characters, and
+none is ever parsed as markup."""
+
+import textwrap
+from collections.abc import Iterable
+
+from rich.cells import cell_len
+from rich.segment import Segment
+from rich.style import Style
+
+from hpd.protocol.terminal_text import one_line
+
+Line = list[Segment]
+
+
+def _tone(number: int) -> Style:
+    return Style(color=f"color({number})")
+
+
+# The terminal keeps its own background, so these are mid tones, which read on white and on black.
+PLAIN, BOLD, REVERSE = Style(), Style(bold=True), Style(reverse=True)
+FAINT, ACCENT, GOOD, WARN, BAD = map(_tone, (244, 32, 35, 172, 167))
+HEADING = ACCENT + BOLD
+_HUES = [_tone(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
+_STATES = {
+    "running": ("●", ACCENT),
+    "waiting": ("○", WARN),
+    "pausing": ("‖", WARN),
+    "paused": ("‖", WARN),
+    "completed": ("✓", GOOD),
+    "pruned": ("↓", FAINT),
+    "failed": ("✗", BAD),
+    "cancelled": ("-", FAINT),
+}
+_LONGEST = 4000  # characters, which is more than any screen has room for
+
+
+def ink(text: object, style: Style = PLAIN) -> Line:
+    return [Segment(one_line(str(text)[:_LONGEST]), style)]
+
+
+def hue(study: int, trial: int) -> Style:
+    """A trial's colour, on the cards and in the table."""
+    return _HUES[(study * 4 + trial) % len(_HUES)]
+
+
+def tone(state: str) -> Style:
+    return _STATES[state][1]
+
+
+def badge(state: str) -> Line:
+    return ink(f"{_STATES[state][0]} {state}", tone(state))
+
+
+def width_of(line: Line) -> int:
+    return sum(cell_len(piece.text) for piece in line)
+
+
+def fit(line: Line, width: int, right: bool = False) -> Line:
+    """Padded or cut to exactly this width."""
+    if width <= 0:
+        return []
+    if (room := width - width_of(line)) < 0:
+        return Segment.adjust_line_length(line, width - 1) + ink("…", FAINT)
+    gap = [Segment(" " * room, PLAIN)] if room else []
+    return gap + line if right else line + gap
+
+
+def join(parts: Iterable[Line], gap: str = "  ") -> Line:
+    line: Line = []
+    for part in filter(None, parts):
+        line += [Segment(gap, FAINT), *part] if line else part
+    return line
+
+
+def spread(left: Line, right: Line, width: int, fill: str = " ") -> Line:
+    """The right part is left out where both do not fit."""
+    if width_of(left) + width_of(right) >= width:
+        right = []
+    return fit(left + ink(fill * (width - width_of(left) - width_of(right)), FAINT) + right, width)
+
+
+def rule(title: Line, note: Line, width: int) -> Line:
+    left = ink("─ ", FAINT) + title + ink(" ")
+    return spread(left, note and ink(" ") + note + ink(" ─", FAINT), width, "─")
+
+
+def wrap(text: str, width: int, style: Style = PLAIN) -> list[Line]:
+    parts = (one_line(part) for part in text[:_LONGEST].split("\n"))
+    return [ink(x, style) for part in parts for x in textwrap.wrap(part, max(width, 1))]
+
+
+def flow(parts: Iterable[Line], width: int) -> list[Line]:
+    """As many to a line as fit."""
+    lines: list[Line] = []
+    for part in parts:
+        if lines and width_of(lines[-1]) + 2 + width_of(part) <= width:
+            lines[-1] = lines[-1] + ink("  ") + part
+        else:
+            lines.append(part)
+    return lines
+
+
+def block(lines: list[Line], height: int) -> list[Line]:
+    height = max(height, 0)
+    return lines[:height] + [[]] * (height - len(lines))
+
+
+def beside(left: list[Line], width: int, right: list[Line]) -> list[Line]:
+    height = max(len(left), len(right))
+    pairs = zip(block(left, height), block(right, height), strict=True)
+    return [fit(a, width) + b for a, b in pairs]
+
+
+def highlight(line: Line, has_colour: bool) -> Line:
+    style = Style(color="color(231)", bgcolor="color(25)") if has_colour else REVERSE
+    return [Segment(text(line), style)]
+
+
+def text(line: Line) -> str:
+    return "".join(piece.text for piece in line)

@@ -1,0 +1,89 @@
+"""Where snapshots of the cards come from."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+from typing import Protocol
+
+import anyio
+from anyio.abc import UNIXSocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+from msgspec.structs import replace
+
+from hpd.protocol import streams
+from hpd.protocol.machine import Card, Cards
+
+#: Seconds. Without persistence mode, the first call has to wake every card.
+_FIRST_PATIENCE, _PATIENCE = 20.0, 5.0
+
+
+class Source(Protocol):
+    changes: bool  # whether it is worth reading again and again
+
+    async def read(self) -> Cards:
+        """Returns in bounded time, and reports trouble in the result."""
+
+    async def aclose(self) -> None: ...
+
+
+class Fixed:
+    changes = False
+
+    def __init__(self, cards: Cards) -> None:
+        self._cards = cards
+
+    async def read(self) -> Cards:
+        return self._cards
+
+    async def aclose(self) -> None:
+        pass
+
+
+class Nvml:
+    changes = True
+
+    def __init__(self) -> None:
+        self._reader: tuple[subprocess.Popen[bytes], UNIXSocketStream] | None = None
+        self._killed: subprocess.Popen[bytes] | None = None
+        self._last: tuple[Card, ...] = ()
+
+    async def read(self) -> Cards:
+        cards = Cards(fault="NVML does not answer. See whether nvidia-smi hangs too")
+        # A process that is stuck in the driver outlasts SIGKILL, and another would only join it.
+        if self._killed is None or self._killed.poll() is not None:
+            with (
+                anyio.move_on_after(_PATIENCE if self._reader else _FIRST_PATIENCE),
+                contextlib.suppress(*streams.GONE, ValueError),
+            ):
+                cards = await self._ask()
+        if cards.absent or cards.fault:
+            await self.aclose()  # a new process will load a mended driver's library
+        if cards.absent and not self._last:
+            self.changes = False
+        elif cards.absent or cards.fault:
+            fault = cards.fault or "the NVIDIA driver has gone. Load or reinstall it"
+            return Cards(tuple(replace(card, fault=fault) for card in self._last), fault=fault)
+        self._last = cards.cards
+        return cards
+
+    async def aclose(self) -> None:
+        if self._reader is not None:
+            (self._killed, stream), self._reader = self._reader, None
+            self._killed.kill()
+            with anyio.move_on_after(1, shield=True):
+                await stream.aclose()
+                while self._killed.poll() is None:
+                    await anyio.sleep(0.005)
+
+    async def _ask(self) -> Cards:
+        if self._reader is None:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = [sys.executable, "-P", "-m", "hpd.agent.gpus.nvml"]
+                process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=theirs.fileno())
+            self._reader = process, await UNIXSocketStream.from_socket(ours)
+        stream = self._reader[1]
+        await stream.send(b"?")
+        cards: Cards = await streams.receive(BufferedByteReceiveStream(stream), Cards)
+        return cards

@@ -1,0 +1,155 @@
+"""Holds a study's attempts back if their inputs have changed, or none of them could start."""
+
+import errno
+import os
+import time
+from collections.abc import Awaitable, Callable
+
+import anyio
+from anyio.abc import TaskGroup
+
+from hpd.agent.input_changes import WatchedInputs
+from hpd.agent.job import Job
+from hpd.protocol.home import Home
+from hpd.protocol.machine import LOCAL
+from hpd.protocol.snapshot import Change
+from hpd.trial.snapshot.ledger import printable
+
+#: No trial is to blame for these.
+SHORTAGES = {
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
+    *(errno.EROFS, errno.EIO, errno.ESTALE, errno.EACCES),
+}
+_POLL, _LONGEST_BACKOFF = 0.25, 60.0
+#: Seconds that a folder of data may be away before that counts as a change.
+_FOLDER_PATIENCE = 60.0
+
+
+class Unfit(Exception):
+    """This machine lacks something that the attempt needs."""
+
+
+class Readiness:
+    def __init__(
+        self, home: Home, node: str, tasks: TaskGroup, look_again: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`look_again` returns once the scheduler has been shown `holds`."""
+        self._home, self._node, self._tasks, self._look_again = home, node, tasks, look_again
+        #: By study, why this machine takes none of its trials for now.
+        self.holds: dict[int, str] = {}
+        self._inputs: dict[int, WatchedInputs] = {}
+        self._backoffs: dict[int, float] = {}
+        self._away_since: dict[int, float] = {}
+        self._running: dict[WatchedInputs, int] = {}
+        self._changed: dict[int, tuple[int, list[Change]]] = {}
+
+    def inputs(self, job: Job, place: str) -> WatchedInputs:
+        study = job.attempt.study
+        file = f"{self._home.studies}/{study}/inputs/{self._node}/{job.inputs}"
+        known = self._inputs.get(study)
+        if known is None or (known.file, known.place) != (file, place):
+            known = self._inputs[study] = WatchedInputs(file, place, job, self._node == LOCAL)
+        return known
+
+    async def check(self, job: Job, inputs: WatchedInputs | None) -> list[Change]:
+        """Raises Unfit, with the study on hold."""
+
+        def look() -> tuple[str | None, list[Change], str | None]:
+            if why := lack(job, inputs):
+                return why, [], None
+            return (None, inputs.changes(), inputs.missing_folder()) if inputs else (None, [], None)
+
+        study = job.attempt.study
+        why, changes, folder = await anyio.to_thread.run_sync(look, abandon_on_cancel=True)
+        if why:
+            await self.hold(study, why, lambda: lack(job, inputs) is not None)
+            raise Unfit(why)
+        if folder is None:
+            self._away_since.pop(study, None)
+            return changes
+        end = self._away_since.setdefault(study, time.monotonic()) + _FOLDER_PATIENCE
+        if time.monotonic() >= end:
+            return changes
+        why = printable(f"lacks {folder}, whose files trials read. Put it back, and they go on")
+        await self.hold(study, why, lambda: time.monotonic() < end and not os.path.isdir(folder))
+        raise Unfit(why)
+
+    def changed(self) -> dict[int, int]:
+        return {study: inputs for study, (inputs, _) in self._changed.items()}
+
+    def await_undoing(self, job: Job, inputs: WatchedInputs, changes: list[Change]) -> None:
+        """The study is among the `changed` for as long as any of these stands."""
+        study, entry = job.attempt.study, (job.inputs, changes)
+
+        async def watch() -> None:
+            took = 0.0
+            while self._changed.get(study) is entry and self._inputs.get(study) is inputs:
+                await anyio.sleep(1 + 20 * took)
+                began = time.monotonic()
+                if not await anyio.to_thread.run_sync(
+                    inputs.shows, changes, abandon_on_cancel=True
+                ):
+                    break
+                took = time.monotonic() - began
+            if self._changed.get(study) is entry:
+                del self._changed[study]
+                await self._look_again()
+
+        self._changed[study] = entry
+        self._tasks.start_soon(watch)
+
+    async def back_off(self, study: int, error: str) -> None:
+        delay = self._backoffs.get(study, 0.5)
+        if study not in self.holds:
+            delay = self._backoffs[study] = min(2 * delay, _LONGEST_BACKOFF)
+        end = time.monotonic() + delay
+        why = printable(f"could not start a trial ({error}), and tries again in {delay:g} s")
+        await self.hold(study, why, lambda: time.monotonic() < end)
+
+    async def hold(self, study: int, why: str, lasts: Callable[[], bool]) -> None:
+        """`lasts` may block."""
+        if study not in self.holds:
+            self.holds[study] = why
+            self._tasks.start_soon(self._lift, study, why, lasts)
+        await self._look_again()
+
+    def on_start(self, study: int) -> None:
+        self._backoffs.pop(study, None)
+
+    def count_attempt(self, inputs: WatchedInputs, change: int) -> None:
+        if inputs not in self._running:
+            self._tasks.start_soon(self._keep_up, inputs)
+        self._running[inputs] = self._running.get(inputs, 0) + change
+
+    def forget(self, study: int) -> None:
+        for known in (self.holds, self._inputs, self._backoffs, self._away_since):
+            known.pop(study, None)
+
+    async def _lift(self, study: int, why: str, lasts: Callable[[], bool]) -> None:
+        while self.holds.get(study) is why:
+            await anyio.sleep(_POLL)
+            if not await anyio.to_thread.run_sync(lasts, abandon_on_cancel=True):
+                self.holds.pop(study, None)
+                await self._look_again()
+
+    async def _keep_up(self, inputs: WatchedInputs) -> None:
+        while True:
+            await anyio.sleep(1)
+            was_idle = not self._running[inputs]
+            while await anyio.to_thread.run_sync(inputs.keep_up, abandon_on_cancel=True):
+                await anyio.sleep(0.01)  # a check may be waiting for its turn
+            if was_idle and not self._running[inputs]:
+                del self._running[inputs]
+                return
+
+
+def lack(job: Job, inputs: WatchedInputs | None) -> str | None:
+    """What none of the study's trials can do without, and is not there."""
+    cwd = job.submitter.cwd
+    if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
+        what = f"cannot enter {cwd}, where the study was submitted"
+    elif inputs and (program := inputs.missing_program()):
+        what = f"lacks {os.path.normpath(program)}, which the command runs"
+    else:
+        return None
+    return printable(f"{what}. Put it back, and trials go on")

@@ -1,0 +1,145 @@
+"""The daemon's handle on one process that forks shims: a warm template, or the cold launcher."""
+
+import array
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import SocketAttribute, UNIXSocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from hpd import failpoints
+from hpd.agent.job import Env
+from hpd.protocol import framing, streams
+from hpd.protocol.attempts import Order, Ready, Unsafe
+from hpd.protocol.units import format_duration
+from hpd.trial.forkserver import stamp
+
+log = logging.getLogger(__name__)
+
+#: Given the descriptor of the control socket, gives the command and its variables.
+Recipe = Callable[[int], tuple[list[str], Env]]
+
+
+class Template:
+    def __init__(self, recipe: Recipe, cwd: str, umask: int, patience: float) -> None:
+        self._recipe, self._cwd, self._umask, self._patience = recipe, cwd, umask, patience
+        self._answer: Ready | Unsafe = Unsafe("its template was closed")
+        self._answered = anyio.Event()
+        self._closing = anyio.CancelScope()
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._stream: UNIXSocketStream | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def run(self) -> None:
+        """Lasts as long as the process."""
+        try:
+            ours, theirs = socket.socketpair()
+            with self._closing, ours:
+                with theirs:
+                    argv, env = self._recipe(theirs.fileno())
+                    # A pipe, as trials get: Python decides at start-up what its streams can do.
+                    self._process = subprocess.Popen(
+                        argv,
+                        env=env,
+                        cwd=self._cwd,
+                        umask=self._umask,
+                        stdin=subprocess.DEVNULL,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.STDOUT,
+                        pass_fds=[theirs.fileno()],
+                        start_new_session=True,
+                    )
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._discard_output, self._process)
+                    await self._converse(await UNIXSocketStream.from_socket(ours))
+                    tasks.cancel_scope.cancel()
+        except (OSError, ValueError) as error:
+            self._answer = Unsafe(f"its template could not be started: {error}")
+        finally:
+            self._stream = None
+            self._answered.set()
+            await self._end_process()
+
+    async def answer(self) -> Ready | Unsafe:
+        await self._answered.wait()
+        return self._answer
+
+    @property
+    def has_answered(self) -> bool:
+        return self._answered.is_set()
+
+    def is_current(self) -> bool:
+        """False once a file that it relied on has changed, or its process has died."""
+        if not self.has_answered:
+            return True
+        if isinstance(self._answer, Ready) and self._stream is None:
+            return False
+        return all(stamp(os.fsdecode(path)) == old for path, old in self._answer.files.items())
+
+    async def send(self, order: Order, listener: socket.socket) -> None:
+        """If the process has died, the attempt's socket closes, which is how that is noticed."""
+        data = framing.encode(order)
+        async with self._sending:
+            with contextlib.suppress(*streams.GONE, anyio.ClosedResourceError):
+                if stream := self._stream:
+                    first = 4 if failpoints.is_chosen("half sent", order) else len(data)
+                    await _send(stream, data[:first], listener)
+                    failpoints.reach("half sent", order)
+
+    def close(self) -> None:
+        self._closing.cancel()
+
+    async def _converse(self, stream: UNIXSocketStream) -> None:
+        self._answer = Unsafe(f"its imports take more than {format_duration(self._patience)}")
+        with anyio.move_on_after(self._patience):
+            try:
+                buffered = BufferedByteReceiveStream(stream)
+                self._answer = await streams.receive(buffered, Ready | Unsafe)
+            except (*streams.GONE, ValueError):
+                self._answer = Unsafe("its interpreter exited instead of becoming a template")
+        if isinstance(self._answer, Ready):
+            self._stream = stream
+            self._answered.set()
+            with contextlib.suppress(*streams.GONE):
+                await stream.receive()
+
+    async def _discard_output(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        fd = process.stdout.fileno()
+        while True:
+            await anyio.wait_readable(fd)
+            output = os.read(fd, 65536)
+            if not output:
+                return
+            log.info("template %d printed: %r", process.pid, output[-2000:])
+
+    async def _end_process(self) -> None:
+        """Shims have sessions of their own, and so run on."""
+        if self._process is None:
+            return
+        with anyio.CancelScope(shield=True):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with anyio.move_on_after(2):
+                while self._process.poll() is None:
+                    await anyio.sleep(0.005)
+            assert self._process.stdout is not None
+            self._process.stdout.close()
+
+
+async def _send(stream: UNIXSocketStream, data: bytes, passed: socket.socket) -> None:
+    """At once where there is room. The stream itself would first give way to every other task."""
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [passed.fileno()])
+    try:
+        sent = stream.extra(SocketAttribute.raw_socket).sendmsg([data], [rights])
+    except BlockingIOError:
+        sent = 1
+        await stream.send_fds(data[:sent], [passed.fileno()])
+    if sent < len(data):
+        await stream.send(data[sent:])

@@ -1,0 +1,86 @@
+"""Remembers the nodes. One keeps its name when Ray is restarted there, so its trials are found,
+and for a while its hardware still counts, so that a reboot doesn't shrink the pool."""
+
+import contextlib
+import itertools
+import os
+import re
+import time
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpd.cluster.messages import Offer
+from hpd.protocol.home import Home
+from hpd.protocol.machine import LOCAL, Hardware, Machine
+from hpd.trial import fsync
+
+#: Seconds for which a node that has left is expected back.
+EXPECTED_FOR = 24 * 3600.0
+
+
+class _Holder(Struct, frozen=True):
+    ray_id: str
+    host: str
+    address: str
+    hardware: Hardware | None = None
+    left: float | None = None
+
+
+class Roster:
+    def __init__(self, home: Home) -> None:
+        self._path = home.roster
+        self._holders: dict[str, _Holder] = {}
+        with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
+            self._holders = msgspec.json.decode(file.read(), type=dict[str, _Holder])
+
+    def name(self, offer: Offer) -> str:
+        name = self._choose(offer)
+        old = self._holders.get(name, _Holder("", "", ""))
+        self._put(name, replace(old, ray_id=offer.ray_id, host=offer.host, address=offer.address))
+        return name
+
+    def on_joining(self, machine: Machine) -> None:
+        if old := self._holders.get(machine.node):
+            hardware = old.hardware if machine.gpus.fault else machine.hardware
+            self._put(machine.node, replace(old, hardware=hardware, left=None))
+
+    def on_leaving(self, name: str) -> float:
+        """Gives the seconds for which it is still expected."""
+        if (old := self._holders.get(name)) is None:
+            return 0
+        left = old.left or time.time()
+        self._put(name, replace(old, left=left))
+        return left + EXPECTED_FOR - time.time()
+
+    def expected(self) -> dict[str, Hardware]:
+        since = time.time() - EXPECTED_FOR
+        return {
+            name: holder.hardware
+            for name, holder in self._holders.items()
+            if holder.hardware and (holder.left is None or holder.left > since)
+        }
+
+    def _put(self, name: str, holder: _Holder) -> None:
+        if self._holders.get(name) != holder:
+            self._holders[name] = holder
+            with contextlib.suppress(OSError):
+                with open(f"{self._path}.new", "wb") as file:
+                    file.write(msgspec.json.encode(self._holders))
+                fsync.sync(file.name)
+                os.replace(file.name, self._path)
+
+    def _choose(self, offer: Offer) -> str:
+        for name, old in self._holders.items():
+            if (old.ray_id, old.host, old.address) == (offer.ray_id, offer.host, offer.address):
+                return name
+        vacant = {name: x for name, x in self._holders.items() if x.ray_id not in offer.alive}
+        if offer.is_own and (LOCAL in vacant or LOCAL not in self._holders):
+            return LOCAL
+        for name, old in vacant.items():
+            if name != LOCAL and (old.host, old.address) == (offer.host, offer.address):
+                return name
+        host = re.sub(r"[^\w-]", "-", offer.host.partition(".")[0], flags=re.ASCII)[:40] or "node"
+        names = (host if count == 1 else f"{host}-{count}" for count in itertools.count(1))
+        return next(name for name in names if name not in self._holders and name != LOCAL)

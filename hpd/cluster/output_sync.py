@@ -1,0 +1,51 @@
+"""Has a trial's outputs travel with its folder, between nodes that have disks of their own.
+
+The first trial to write a path writes it in place, where the daemon's machine would never see it.
+"""
+
+import os
+
+from hpd.trial.files import attempt_end, disk, paths
+from hpd.trial.files.ledger import Ledger
+
+
+def collect(study: str, trial: int) -> None:
+    """Blocks."""
+    if not os.path.exists(f"{study}/files.ledger"):
+        return
+    ledger = Ledger(study)
+    try:
+        with attempt_end.alone(ledger):
+            made = {x: ledger.entries[x] for x in ledger.member(trial).paths}
+            files = [
+                path
+                for path, entry in made.items()
+                if entry.maker == trial and trial not in entry.private and os.path.isfile(path)
+                if not (entry.is_shared or entry.is_cache)
+            ]
+            # A model's folder comes whole.
+            folders = {os.path.dirname(x) for x in files if paths.is_model(x)} - {ledger.root}
+            for path in sorted(files):
+                if made[path].is_output or paths.is_model(path) or os.path.dirname(path) in folders:
+                    disk.copy(path, ledger.place(trial, path))
+                    ledger.add("handed", trial, path)
+    finally:
+        os.close(ledger.fd)
+
+
+def adopt(study: str, trial: int, cwd: str) -> None:
+    """Has a trial that comes from another node find its own files by their old paths. Blocks."""
+    own = f"{study}/trials/{trial}/files"
+    names = [f"{at}/{name}"[len(own) + 1 :] for at, _, names in os.walk(own) for name in names]
+    if not names:
+        return
+    ledger = Ledger(study)
+    try:
+        ledger.begin(lambda: os.path.realpath(cwd))
+        for name in names:
+            is_outside = ledger.short(path := "/" + name.partition("/")[2]) == name
+            path = path if is_outside else f"{ledger.root}/{name}"
+            if not any(trial in entry.private for _, entry in ledger.above(path)):
+                ledger.add("handed", trial, path)
+    finally:
+        os.close(ledger.fd)

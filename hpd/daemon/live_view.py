@@ -1,0 +1,147 @@
+"""Pushes updates to a live view. They come on a beat, not at each change, and hold only a bounded
+number of trials, so a watcher costs little however large or fast the study is."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from itertools import islice
+
+import anyio
+
+from hpd.daemon import views
+from hpd.daemon.engine import Engine
+from hpd.daemon.live_view_trials import WatchedTrials
+from hpd.model.records import Completed, Pruned
+from hpd.protocol.live_view import CardUse, Focus, Slice, StudyRow, TrialRow, Update
+from hpd.protocol.machine import AttemptId
+from hpd.protocol.views import PoolView
+from hpd.scheduler import accounting
+from hpd.scheduler.state import Study
+
+_BEAT = 1.0  # seconds
+#: The part of the daemon's time that a watcher may take: as a rule, and to load a whole study.
+_SHARE, _SHARE_TO_LOAD = 0.02, 0.25
+_MOST_AT_ONCE = 2000  # trials
+_MOST_ENDED, _FURTHEST_BACK = 30, 1000  # studies
+_FRESH_FOR = 5.0  # seconds, since nothing tells of a study's removal
+_SAMPLE = 20  # trials behind an estimate of the time left
+
+
+async def updates(
+    engine: Engine, focus: Focus, pool: Callable[[], PoolView]
+) -> AsyncIterator[Update]:
+    studies = _Studies(engine, focus.study)
+    watched: WatchedTrials | None = None
+    rows: list[TrialRow] = []
+    is_first = True
+    while True:
+        engine.settle()
+        began = time.thread_time()
+        listed = studies.rows()
+        if watched is None or all(row.study.id != watched.id for row in listed):
+            ids = [row.study.id for row in listed]
+            id = focus.study if focus.study in ids else next(iter(ids), None)
+            watched = None if id is None else WatchedTrials(engine, id, focus.everything)
+            rows = []
+        uses, in_use = _card_uses(engine)
+        if watched:
+            rows += watched.news(in_use)
+        to_come = watched.to_come if watched else 0
+        shown = watched.id if watched else None
+        update = Update(pool(), uses, listed, shown, rows, to_come, is_first)
+        cost, rows, is_first = time.thread_time() - began, [], False
+        yield update
+        if not to_come:
+            await anyio.sleep(max(_BEAT, cost / _SHARE))
+        while watched and watched.to_come and len(rows) < _MOST_AT_ONCE:
+            await anyio.sleep(cost / _SHARE_TO_LOAD)
+            began = time.thread_time()
+            rows += watched.page()
+            cost = time.thread_time() - began
+
+
+class _Studies:
+    def __init__(self, engine: Engine, wanted: int | None) -> None:
+        self._engine = engine
+        self._wanted = set() if wanted is None else {wanted}
+        self._ended: list[StudyRow] = []
+        self._stamp: object = None
+
+    def rows(self) -> list[StudyRow]:
+        engine = self._engine
+        live = engine.state.studies
+        stamp = set(live), engine.db.next_id(), time.monotonic() // _FRESH_FOR
+        if stamp != self._stamp:
+            self._stamp, self._ended = stamp, self._latest_ended()
+        return [_study_row(engine, live[id]) for id in sorted(live)] + self._ended
+
+    def _latest_ended(self) -> list[StudyRow]:
+        engine = self._engine
+        live, last = engine.state.studies, engine.db.next_id() - 1
+        ids = (id for id in range(last, max(last - _FURTHEST_BACK, 0), -1) if id not in live)
+        found = {x.id: x for x in islice(filter(None, map(engine.db.study, ids)), _MOST_ENDED)}
+        # A long study stays in sight when it ends, however many have been submitted since.
+        older = (id for id in self._wanted if 0 < id <= last and id not in live and id not in found)
+        kept = sorted(filter(None, map(engine.db.study, older)), key=_by_end)[:_MOST_ENDED]
+        self._wanted = {*live, *(study.id for study in kept), *(self._wanted & set(found))}
+        ended = sorted([*found.values(), *kept], key=_by_end)
+        return [StudyRow(views.study_view(engine, study)) for study in ended]
+
+
+def _by_end(study: Study) -> float:
+    return -study.progress.end.at if study.progress.end else 0
+
+
+def _study_row(engine: Engine, study: Study) -> StudyRow:
+    is_paused = bool(study.progress.paused)
+    return StudyRow(
+        views.study_view(engine, study),
+        is_paused,
+        None if is_paused else _seconds_left(engine, study),
+        str(study.blocked) if study.blocked and not is_paused else None,
+    )
+
+
+def _seconds_left(engine: Engine, study: Study) -> float | None:
+    """If the rest take as long as the latest did, and as many run at once as do now."""
+    progress, now = study.progress, time.time()
+    running = [trial for trial in study.running.values() if not study.is_driver(trial)]
+    if progress.budget is None or progress.halt or study.spec.pbt or not running:
+        return None
+    latest = engine.db.trials_from(study.id, max(progress.made - len(running) - _SAMPLE, 0))
+    spans = [
+        sum(x.ended - x.started for x in trial.attempts if x.started and x.ended)
+        for trial in latest
+        if isinstance(trial.phase, Completed | Pruned)
+    ]
+    if not spans:
+        return None
+    usual = sum(spans) / len(spans)
+    rests = [max(usual - (now - (x.attempts[-1].started or now)), 0) for x in running]
+    unstarted = max(progress.budget - progress.made, 0) + len(study.waiting)
+    return max((sum(rests) + unstarted * usual) / len(running), *rests) or None
+
+
+def _card_uses(engine: Engine) -> tuple[list[CardUse], dict[AttemptId, int]]:
+    """With each attempt's use of the fullest of its cards."""
+    uses, fullest = [], dict[AttemptId, int]()
+    for node, books in accounting.accounts(engine.state).items():
+        for account in books.cards.values():
+            seen, slices = accounting.use_by_attempt(account.card), []
+            for tenant in (*account.tenants, *account.parked.values()):
+                label, attempt = tenant.holder.label, tenant.holder.attempt
+                if attempt is None:
+                    used = 0 if tenant.share else tenant.memory
+                    slices.append(Slice(label, None, None, tenant.memory, used))
+                    continue
+                used = seen.get(attempt, 0)
+                found = engine.state.running_trial(attempt)
+                if found and not seen and node not in engine.state.sighted:
+                    # Where processes can't be told apart, its peak is all that is known.
+                    used = min(found[1].attempts[-1].use.gpu or 0, tenant.memory)
+                fullest[attempt] = max(fullest.get(attempt, 0), used)
+                slices.append(Slice(label, attempt.study, attempt.trial, tenant.memory, used))
+            others = (
+                f"{x.program} ({x.user})" if x.program else f"pid {x.pid}" for x in account.others
+            )
+            uses.append(CardUse(slices, list(dict.fromkeys(others))))
+    return uses, fullest

@@ -1,0 +1,109 @@
+"""Runs a study's `on_end` command. A crash may repeat it, but never leaves it out."""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+from typing import TYPE_CHECKING
+
+import anyio
+
+from hpd.model.actions import OweNotice, SaveStudy
+from hpd.model.records import Completed
+from hpd.scheduler import checkpoint_retention
+from hpd.scheduler.state import Study
+
+if TYPE_CHECKING:
+    from hpd.daemon.engine import Engine
+
+
+class Notices:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    def is_running(self, study: Study) -> bool:
+        """Or about to. Its processes hold a lock on its log, and so outlast a daemon."""
+        if not study.spec.on_end:
+            return False
+        try:
+            with open(self._log(study.id), "r+b") as log:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return study.id in self._engine.db.owed_notices()
+
+    def _log(self, id: int) -> str:
+        return f"{self._engine.folders.study(id)}/logs/on-end.log"
+
+    async def give(self, id: int) -> None:
+        engine = self._engine
+        engine.settle()
+        if (study := engine.db.study(id)) is None:
+            return
+        log = self._log(id)
+        try:
+            process = self._start(study, log) if study.progress.end else None
+        except (OSError, ValueError) as error:
+            process = None
+            self._note(id, f"on_end could not be started: {error}")
+        engine.record(OweNotice(id, False))
+        while process and process.poll() is None:  # not awaited, as a cancel would kill it
+            await anyio.sleep(0.2)
+        engine.budgets.announced.pop(id, None)
+        if process:
+            status = process.returncode
+            self._note(id, f"on_end exited with status {status}. See {log}" if status else None)
+
+    def _start(self, study: Study, log: str) -> "subprocess.Popen[bytes]":
+        submitter, _ = self._engine.db.submitter(study.id)
+        variables, root = self._variables(study), f"{self._engine.folders.root}/"
+        own = {os.fsencode(name): os.fsencode(x) for name, x in variables.items()}
+        if best := variables["HPD_BEST_DIR"]:  # the study may be extended, and find a better one
+            self._engine.budgets.announced[study.id] = best.removeprefix(root)
+        os.makedirs(os.path.dirname(log), exist_ok=True)
+        with open(log, "a+b") as output:
+            with contextlib.suppress(OSError):
+                fcntl.flock(output, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return subprocess.Popen(
+                study.spec.on_end,
+                cwd=submitter.cwd,
+                env=submitter.env | own,
+                umask=submitter.umask,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[output.fileno()],  # as it may redirect the other two
+                start_new_session=True,
+            )
+
+    def _variables(self, study: Study) -> dict[str, str]:
+        end, front = study.progress.end, study.progress.front
+        assert end is not None
+        best = self._engine.db.trial(study.id, front[0].trial) if front else None
+        values = best.phase.values if best and isinstance(best.phase, Completed) else []
+        return {
+            "HPD_HOME": self._engine.home.path,
+            "HPD_STUDY": str(study.id),
+            "HPD_STUDY_NAME": study.spec.name,
+            "HPD_STUDY_STATE": end.state,
+            "HPD_STUDY_REASON": (end.reason or "").replace("\0", ""),
+            "HPD_STUDY_DIR": self._engine.folders.study(study.id),
+            "HPD_BEST_TRIAL": str(best.shown_number) if best else "",
+            "HPD_BEST_VALUE": str(values[0]) if values else "",
+            "HPD_BEST_PARAMS": json.dumps(best.params) if best else "",
+            "HPD_BEST_CHECKPOINT": (best and checkpoint_retention.scored_checkpoint(best)) or "",
+            "HPD_BEST_DIR": self._engine.folders.trial(study.id, best.number) if best else "",
+        }
+
+    def _note(self, id: int, text: str | None) -> None:
+        """None takes back what was noted of an earlier run."""
+        engine = self._engine
+        engine.settle()
+        study = engine.state.studies.get(id) or engine.db.study(id)
+        if study and study.progress.notes.get("on_end") != text:
+            study.progress.notes.pop("on_end", None)
+            study.progress.notes |= {"on_end": text} if text else {}
+            engine.record(SaveStudy(study))

@@ -1,0 +1,68 @@
+"""Writes the shell line that runs a trial again without the daemon, and overwrites nothing."""
+
+import json
+import os
+import shlex
+from itertools import groupby
+
+from hpd.agent.job import routes, sweep_file
+from hpd.model.records import Trial
+from hpd.protocol.command import ENVVAR, macros_in, render
+from hpd.protocol.python_command import without_env
+from hpd.protocol.spec import StudySpec
+from hpd.scheduler.state import Study
+from hpd.trial.integrations.receipts import ADAPTED
+
+_NEWLINE = '"${HPD_NEWLINE%.}"'  # a command's output loses the newlines at its end
+
+
+def words(
+    spec: StudySpec, trial: Trial, folder: str, params_file: str, mark: str = ""
+) -> list[str]:
+    """The submitter's variables may be secrets, so they are named between marks, not filled in."""
+    names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
+    env = {name: f"{mark}${{{name}}}{mark}" for name in names}
+    return render(spec.command, trial.params, trial_dir=folder, params_file=params_file, env=env)
+
+
+def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -> str:
+    """With the hooks, which send what the script saves to a new folder as they did in the study."""
+    folder = f"rerun-{study.id}-{trial.shown_number}"
+    variables = {"HPD_PARAMS": json.dumps(trial.params)} if trial.params else {}
+    if study.spec.parameters:
+        variables["WANDB_SWEEP_PARAM_PATH"] = sweep_file(params_file)
+    if ADAPTED in study.progress.notes:  # the hooks must fit the values to the script again
+        variables["HPD_ROUTES"] = routes(study.spec)
+    variables["HPD_REDIRECT_OUTPUT"] = "1"
+    variables["HPD_TRIAL_DIR"] = f"\0$PWD\0/{folder}"
+    variables["PYTHONPATH"] = f"{runtime}\0${{PYTHONPATH:+:$PYTHONPATH}}\0"
+    command = words(study.spec, trial, folder, params_file, "\0")
+    for at, word in enumerate(command[: len(command) - len(without_env(command))]):
+        if word.startswith("PYTHONPATH="):  # it would hide the hooks
+            command[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
+    run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
+    start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
+    for path in map(_quoted, study.progress.turns):  # no hook keeps another program from these
+        start += f" && {{ [ ! -e {path} ] || cp -a --backup=t -t {folder} -- {path}; }}"
+    text = f"{start} && {' '.join(run)}"
+    return "HPD_NEWLINE=$(printf '\\n.') && " * (_NEWLINE in text) + text
+
+
+def _quoted(word: str) -> str:
+    """Variables stand between NULs."""
+    parts = enumerate(word.split("\0"))
+    return "".join(f'"{x}"' if at % 2 else _printable(x) for at, x in parts) or "''"
+
+
+def _printable(text: str) -> str:
+    """Quoted for any POSIX shell, in characters that a terminal shows as they are."""
+    lines = []
+    for part in text.split("\n"):
+        runs = (("".join(run), is_plain) for is_plain, run in groupby(part, str.isprintable))
+        lines.append("".join(shlex.quote(x) if is_plain else _printf(x) for x, is_plain in runs))
+    return _NEWLINE.join(lines)
+
+
+def _printf(text: str) -> str:
+    escapes = "".join(f"\\{byte:03o}" for byte in os.fsencode(text))
+    return f"\"$(printf '{escapes}')\""

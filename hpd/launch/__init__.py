@@ -1,1 +1,0 @@
-"""Starts attempts, warm or cold, and follows their shims."""

@@ -1,0 +1,1 @@
+"""Policies decide how long each trial runs."""

@@ -1,0 +1,1 @@
+"""Measures what trials use, and predicts what the next will need."""

@@ -1,0 +1,150 @@
+"""Sees that every trial of a study is ranked by the same kind of series, or says why not."""
+
+import math
+import re
+
+from hpd.model.actions import Action, DropRungs, SaveStudy
+from hpd.model.records import Completed, Failed, Series, Trial
+from hpd.protocol.attempts import Fault, Note, Origin, Report
+from hpd.protocol.spec import Objective
+from hpd.scheduler import divergence, series
+from hpd.scheduler.notes import add_note
+from hpd.scheduler.state import Study
+from hpd.trial.constants import CLAIMS, base_name
+
+_MOST_LISTED = 12
+
+
+def take_report(study: Study, trial: Trial, report: Report) -> list[Action]:
+    """Keeps the best origin that any trial has had for each objective."""
+    progress, origin = study.progress, report.origin
+    actions: list[Action] = []
+    for name in (x.name for x in study.spec.objectives if x.name in report.values):
+        known = progress.origins.get(name)
+        if known is None or series.tier(origin) > series.tier(known):
+            progress.origins[name] = origin
+            actions.append(SaveStudy(study))
+            if known is None:
+                continue
+            study.rungs = {}
+            actions.append(DropRungs(study.id))
+            if progress.front and _is_lesser(known, origin) and not progress.driver:
+                progress.front = []
+                new, old = series.full_name(name, origin), series.full_name(name, known)
+                text = f"it gives `{new}`, and earlier trials gave only `{old}`"
+                trial.attempts[-1].fault = Fault("setup", f"{text}. Name one as the metric")
+    if report.unit and report.unit != progress.unit:
+        if progress.unit:
+            text = f"a time is printed in {progress.unit} and in {report.unit}. Keep to one unit"
+            trial.attempts[-1].fault = Fault("setup", text)
+        progress.unit = report.unit
+        actions.append(SaveStudy(study))
+    return actions
+
+
+def may_prune(study: Study, report: Report) -> bool:
+    """Whether the report is of the series that ranks trials, as far as is known."""
+    objective, claim = study.spec.policy_objective, report.origin.claim
+    if objective is None or objective.name not in report.values:
+        return False
+    if claim <= CLAIMS["baseline"] or claim == CLAIMS["summary"]:
+        return False
+    if claim <= CLAIMS["best"] and not study.progress.front:
+        return False  # a validation score may yet come
+    return series.tier(report.origin) == series.tier(
+        study.progress.origins.get(objective.name, report.origin)
+    )
+
+
+def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | Failed:
+    """Of an attempt that has run to its end. `unheard` is that of its exit."""
+    values = []
+    for objective in study.spec_of(trial).objectives:
+        if failure := _objection(study, trial, objective, unheard):
+            return failure
+        values.append(series.value_of(objective, trial.metrics[objective.name]))
+    return Completed(values)
+
+
+def note_choice(study: Study, trial: Trial) -> list[Action]:
+    """Says which series ranks the trials, if there was a choice."""
+    actions = []
+    for name in (x.name for x in study.spec.objectives if x.name in trial.metrics):
+        others = [
+            key
+            for key, x in series.of_metric(trial.metrics, name).items()
+            if key != name and x.origin.claim > CLAIMS["baseline"]
+        ]
+        if others and not study.progress.driver:
+            chosen = series.full_name(name, trial.metrics[name].origin)
+            text = (
+                f"Trials are ranked by `{chosen}`, and not by {_listed(sorted(others))}. "
+                "For another series, name it as the metric."
+            )
+            actions += add_note(study, Note(f"series {name}", text))
+    return actions
+
+
+def never_reported(name: str, seen: list[str]) -> Failed:
+    from difflib import get_close_matches  # which would slow the daemon's start
+
+    if seen:
+        # `Val Loss: 0.3` is kept as `Loss`, which `val_loss` is not close to.
+        ending = re.split(r"[\W_]", base_name(name))[-1].lower()
+        close = [x for x in seen if base_name(name).lower() in x.lower()]
+        close += [x for x in seen if x.lower() == ending] + get_close_matches(name, seen, 1)
+        hint = f". Did you mean {close[0]}?" if close else ""
+        detail = f", only {', '.join(sorted(seen)[:20])}{hint}"
+    else:
+        detail = f". Print `{name}=VALUE`, or call hpd.report"
+    return Failed(f"never reported {name}{detail}", cause="no metric")
+
+
+def _objection(
+    study: Study, trial: Trial, objective: Objective, unheard: dict[str, str]
+) -> Failed | None:
+    name, diverged = objective.name, trial.attempts[-1].diverged
+    found, usual = trial.metrics.get(name), study.progress.origins.get(name)
+    value = series.value_of(objective, found) if found else 0.0
+    if math.isnan(value) and found and math.isnan(found.last):
+        return Failed(f"reported NaN for {name}", cause="diverged")
+    if diverged and (divergence.spoils(objective, found) if found else usual is not None):
+        return Failed(f"diverged: {diverged.sign}", cause="diverged")
+    if found is None and name in unheard and usual is None:
+        return Failed(f"never reported {name}: {unheard[name]}", own_fault=False, cause="setup")
+    if found is None:
+        return never_reported(name, list(trial.metrics))
+    if math.isnan(value) or value == (-math.inf if objective.goal == "minimize" else math.inf):
+        return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
+    if len(rivals := series.rivals(trial.metrics, name)) > 1:
+        return Failed(_ambiguity(name, rivals), own_fault=False, cause="setup")
+    if usual and _is_lesser(found.origin, usual):
+        wanted, given = series.full_name(name, usual), series.full_name(name, found.origin)
+        return Failed(f"never reported {wanted}, only {given}", cause="no metric")
+    return None
+
+
+def _is_lesser(one: Origin, other: Origin) -> bool:
+    """Whether it is another quantity, and not just the same one by another route."""
+    if other.claim == CLAIMS["summary"]:  # a trial without folds has none, and needs none
+        return False
+    is_plainly_printed = one.claim in (CLAIMS[""], CLAIMS["val"]) and "test" not in one.label
+    if is_plainly_printed and other.claim >= CLAIMS["other"]:
+        return False
+    return series.tier(one) < series.tier(other)
+
+
+def _ambiguity(name: str, rivals: list[Series]) -> str:
+    names = [series.full_name(name, x.origin) for x in rivals]
+    text = (
+        f"{name} came from {len(rivals)} series, and hpd cannot tell which is meant: "
+        f'{_listed(names)}. To rank by one of them, name it in full, as in `name: "{names[0]}"`'
+    )
+    if any(map(str.isdigit, names[-1].removeprefix(name))):  # they are numbered, as folds are
+        text += f". To rank by their mean, have the script print `mean {name}=VALUE` at its end"
+    return text
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(f"`{name}`" for name in names[:_MOST_LISTED]) + more

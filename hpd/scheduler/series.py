@@ -1,0 +1,118 @@
+"""Files a trial's reports in series, and says which series and which value are the objective's.
+
+The series with the best claim to a metric is kept under the metric's own name, so that ranking,
+pruning, checkpoints and charts need know nothing of origins. The others are `NAME [LABEL]`.
+"""
+
+import math
+
+from msgspec.structs import replace
+
+from hpd.model.actions import Action, DropReports, RenameReports
+from hpd.model.records import Series, Trial
+from hpd.protocol.attempts import Origin, Pick, Report, Summary
+from hpd.protocol.spec import Objective, StudySpec
+from hpd.trial.constants import CLAIMS, QUALIFIED, base_name
+
+_UNLABELLED = {CLAIMS["reported"]: "training 1", CLAIMS["logged"]: "run 1"}
+
+
+def full_name(name: str, origin: Origin) -> str:
+    return f"{name} [{origin.label or _UNLABELLED.get(origin.claim, 'printed')}]"
+
+
+def record(spec: StudySpec, trial: Trial, report: Report) -> tuple[Report, list[Action]]:
+    """Gives the report back with its series' names."""
+    actions: list[Action] = []
+    attempt, values = trial.attempts[-1], {}
+    if report.step is not None:
+        trial.step = report.step
+    for name, value in report.values.items():
+        key, holder = _key(spec, trial, name, report.origin), trial.metrics.get(name)
+        if key == name and holder and holder.origin != report.origin:
+            displaced = full_name(name, holder.origin)
+            trial.metrics[displaced] = trial.metrics.pop(name)
+            actions.append(RenameReports(trial.attempt_id, name, displaced, attempt.resumed))
+        new = Series(value, math.nan, math.nan, origin=report.origin)
+        series = trial.metrics.setdefault(key, new)
+        series.last, series.count, series.total = value, series.count + 1, series.total + value
+        series.step, values[key] = report.step, value
+        if isinstance(series.pick, float):
+            series.pick = "last"
+        if attempt.diverged is None:
+            if value < series.low or math.isnan(series.low):
+                series.low = value
+            if value > series.high or math.isnan(series.high):
+                series.high = value
+    return replace(report, values=values), actions
+
+
+def find(spec: StudySpec, trial: Trial, name: str, origin: Origin) -> Series | None:
+    series = trial.metrics.get(_key(spec, trial, name, origin))
+    return series if series and series.origin == origin else None
+
+
+def summarize(spec: StudySpec, trial: Trial, summary: Summary) -> None:
+    for name, pick in summary.picks.items():
+        series = find(spec, trial, name, summary.origin)
+        if series and (not summary.if_better or _is_better(spec, name, series, pick)):
+            series.pick = pick
+
+
+def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:
+    now = series.last if series.pick == "last" else series.pick
+    if not isinstance(now, float) or not isinstance(pick, float) or pick == now:
+        return False
+    goals = {x.goal for x in spec.objectives if base_name(x.name) == name}
+    return math.isnan(now) or goals == {"minimize" if pick < now else "maximize"}
+
+
+def retract(trial: Trial, name: str) -> list[Action]:
+    """What the attempt has printed under this name no longer counts. What it inherited does."""
+    inherited = trial.resume.metrics if trial.resume and trial.attempts[-1].resumed else {}
+    actions: list[Action] = []
+    for key in of_metric(trial.metrics, name):
+        del trial.metrics[key]
+        actions.append(DropReports(trial.attempt_id, key))
+    trial.metrics |= {key: replace(x) for key, x in of_metric(inherited, name).items()}
+    return actions
+
+
+def of_metric(metrics: dict[str, Series], name: str) -> dict[str, Series]:
+    return {key: x for key, x in metrics.items() if key in (name, full_name(name, x.origin))}
+
+
+def rivals(metrics: dict[str, Series], name: str) -> list[Series]:
+    """The series that share the best claim. With more than one, the metric is ambiguous."""
+    claim = metrics[name].origin.claim
+    return [x for x in of_metric(metrics, name).values() if x.origin.claim == claim]
+
+
+def tier(origin: Origin) -> int:
+    """Series of different trials can be compared if this is the same for them."""
+    if origin.claim == CLAIMS["summary"]:
+        return origin.claim
+    return min((origin.claim + QUALIFIED) // 10 * 10, CLAIMS["logged"])
+
+
+def pick_of(objective: Objective, series: Series) -> Pick:
+    if objective.summary == "best":
+        return "min" if objective.goal == "minimize" else "max"
+    return series.pick
+
+
+def value_of(objective: Objective, series: Series) -> float:
+    pick = pick_of(objective, series)
+    if isinstance(pick, float):
+        return pick
+    mean = series.total / max(series.count, 1)
+    return {"last": series.last, "min": series.low, "max": series.high, "mean": mean}[pick]
+
+
+def _key(spec: StudySpec, trial: Trial, name: str, origin: Origin) -> str:
+    full, holder = full_name(name, origin), trial.metrics.get(name)
+    if any(objective.name == full for objective in spec.objectives):
+        return full
+    if holder is None or holder.origin == origin or holder.origin.claim < origin.claim:
+        return name
+    return full

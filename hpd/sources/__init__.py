@@ -1,0 +1,1 @@
+"""Sources decide where a study's trials come from."""

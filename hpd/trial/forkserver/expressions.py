@@ -1,0 +1,133 @@
+"""Judges a script's expressions from their syntax: which are harmless, and which have a value."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+#: Functions whose result is the same in every trial.
+_PURE: dict[str, Callable[..., Any]] = {
+    "str": str,
+    "int": int,
+    "os.getcwd": os.getcwd,
+    "os.fspath": os.fspath,
+    "pathlib.Path": pathlib.Path,
+    **{
+        f"os.path.{name}": getattr(os.path, name)
+        for name in ("abspath", "dirname", "expanduser", "join", "normpath", "realpath")
+    },
+}
+_PURE_PATH_METHODS = ("absolute", "as_posix", "expanduser", "joinpath", "resolve")
+#: Calls that cannot change what a later import does. A final dot takes in the whole module.
+_HARMLESS = (
+    *_PURE,
+    *("bool", "dict", "float", "frozenset", "len", "list", "print", "range", "set", "tuple"),
+    *("classmethod", "property", "staticmethod", "abc.abstractmethod", "contextlib.contextmanager"),
+    *("collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path.", "typing."),
+    *("logging.getLogger", "os.environ.get", "os.getenv", "re.compile"),
+    *("time.time", "time.monotonic", "time.perf_counter", "torch.no_grad", "torch.inference_mode"),
+    *(
+        "hpd.trial.snapshot.ipython_shell.shell.start_clock",
+        "hpd.trial.snapshot.ipython_shell.shell.stop_clock",
+    ),
+)
+
+
+class Unknown(Exception):
+    """The value is known only by running the script."""
+
+
+class Scope:
+    """What the top-level names of one file stand for, as far as it has been read."""
+
+    def __init__(self, name: str, file: str) -> None:
+        self._origins: dict[str, str | None] = {}
+        self._values: dict[str, Any] = {"__name__": name, "__file__": file}
+
+    def bind_import(self, name: str, origin: str) -> None:
+        if name == "*":  # it may replace any of them
+            self._values = {
+                x: self._values[x] for x in ("__name__", "__file__") if x in self._values
+            }
+        self._values.pop(name, None)
+        self._origins[name] = origin
+
+    def bind(self, name: str, node: ast.expr | None = None) -> None:
+        try:
+            self._values[name] = self.value(node)
+        except Unknown:
+            self._values.pop(name, None)
+        self._origins[name] = None
+
+    def dotted(self, node: ast.AST) -> str | None:
+        """`os.environ` for `environ`, after `from os import environ`."""
+        if isinstance(node, ast.Name):
+            return self._origins.get(node.id, node.id)
+        if isinstance(node, ast.Attribute) and (base := self.dotted(node.value)):
+            return f"{base}.{node.attr}"
+        return None
+
+    def value(self, node: ast.expr | None) -> Any:
+        try:
+            return self._evaluate(node)
+        except Exception as error:  # the script will meet it too, and show it
+            raise Unknown from error
+
+    def is_harmless(self, node: ast.AST) -> bool:
+        return all(
+            self._is_harmless_call(part) if isinstance(part, ast.Call) else True
+            for part in ast.walk(node)
+        ) and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+
+    def is_harmless_function(self, node: ast.expr) -> bool:
+        name = self.dotted(node) or ""
+        return any(
+            name.startswith(entry) if entry.endswith(".") else name == entry for entry in _HARMLESS
+        )
+
+    def _is_harmless_call(self, call: ast.Call) -> bool:
+        if self.is_harmless_function(call.func):
+            return True
+        try:
+            self.value(call)
+        except Unknown:
+            return False
+        return True
+
+    def _evaluate(self, node: ast.expr | None) -> Any:
+        value = self._evaluate
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.Name) and node.id in self._values:
+            return self._values[node.id]
+        dotted = self.dotted(node) if node else None
+        if dotted == "typing.TYPE_CHECKING":
+            return False
+        if dotted and dotted.endswith("Warning"):
+            return getattr(builtins, dotted)
+        if isinstance(node, ast.JoinedStr):
+            return "".join(str(value(part)) for part in node.values)
+        if isinstance(node, ast.FormattedValue) and node.conversion < 0 and not node.format_spec:
+            return format(value(node.value))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+            combine = operator.add if isinstance(node.op, ast.Add) else operator.truediv
+            return combine(value(node.left), value(node.right))
+        if isinstance(node, ast.Compare) and [type(op) for op in node.ops] == [ast.Eq]:
+            return value(node.left) == value(node.comparators[0])
+        if isinstance(node, ast.Attribute) and node.attr in ("parent", "parents"):
+            return getattr(value(node.value), node.attr)
+        if isinstance(node, ast.Subscript):
+            return value(node.value)[value(node.slice)]
+        if isinstance(node, ast.Call) and not node.keywords:
+            function = _PURE.get(self.dotted(node.func) or "")
+            if function is None and getattr(node.func, "attr", None) in _PURE_PATH_METHODS:
+                assert isinstance(node.func, ast.Attribute)
+                function = getattr(value(node.func.value), node.func.attr)
+            if function is not None:
+                return function(*map(value, node.args))
+        raise Unknown

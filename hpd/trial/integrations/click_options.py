@@ -1,0 +1,88 @@
+"""Fits parameters to what a click or typer command declares, and sees which of them it takes."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from hpd.trial.integrations import receipts
+from hpd.trial.integrations.receipts import Leftovers, Parameter, spelling
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
+
+def watch(core: ModuleType) -> None:
+    parse = core.Command.parse_args
+
+    @functools.wraps(parse)
+    def parse_args(self: Any, ctx: Any, args: list[str]) -> Any:
+        if not receipts.parameters():
+            return parse(self, ctx, args)
+        options = [x for x in self.get_params(ctx) if x.param_type_name == "option"]
+        commands = getattr(self, "commands", None)
+        end = next((at for at, x in enumerate(args) if x in (commands or ())), len(args))
+        words, meant = args[:end], _meant(options)
+        given = [x for x in meant if x.find(words)]
+        for parameter in given:
+            _fit(parameter, meant[parameter], words)
+        caller: Any = sys._getframe(1)
+        while caller.f_back and receipts.module_of(caller).startswith(("click.", "typer.")):
+            caller = caller.f_back
+        left = [x for x in receipts.awaited() if x not in meant and x.find(words)]
+        for parameter in left if commands is None else ():
+            names = [name for option in options for name in option.opts]
+            receipts.dropped(parameter, names, caller, is_strict=not ctx.ignore_unknown_options)
+
+        rest = parse(self, ctx, words + args[end:])
+
+        ctx.params.update({meant[x].name: None for x in given if x.value is None})
+        is_off = [x for x in meant if x.value is False and not ctx.params.get(meant[x].name)]
+        receipts.arrive(given + [x for x in is_off if x.is_placed])
+        for parameter, option in meant.items():
+            if not parameter.find(args):
+                receipts.not_given(parameter, option.opts[0], caller, is_overruled=False)
+        if left and commands is None:
+            ctx.args = Leftovers(ctx.args)
+            receipts.arrive(x for x in left if not x.find(rest))  # an argument has gathered it
+        return rest
+
+    core.Command.parse_args = parse_args
+
+
+def _meant(options: list[Any]) -> dict[Parameter, Any]:
+    exact = {name: option for option in options for name in option.opts}
+    alike = {option.name: option for option in options if not option.is_flag}
+    alike.update({spelling(name): option for name, option in exact.items() if name[2:]})
+    found = {}
+    for parameter in receipts.parameters():
+        for name in parameter.options or [f"--{parameter.name}"]:
+            if option := exact.get(name) or alike.get(spelling(name)):
+                found[parameter] = option
+    return found
+
+
+def _fit(parameter: Parameter, option: Any, words: list[str]) -> None:
+    found, value = parameter.find(words), parameter.value
+    if found is None:
+        return
+    name = found[0] if found[0] in option.opts else max(option.opts, key=len)
+    choices = getattr(getattr(option, "type", None), "choices", ())
+    fitted: list[str]
+    if value is None and parameter.text not in choices:
+        fitted, option.required = [], False  # it is set once the rest has been parsed
+    elif option.is_flag and isinstance(value, bool):
+        fitted = [name] if value else option.secondary_opts[:1]
+    elif isinstance(value, list) and option.multiple:
+        fitted = [word for x in value for word in (name, f"{x}")]
+    elif isinstance(value, list) and option.nargs > 1:
+        fitted = [name, *map(str, value)]
+    elif name != found[0]:
+        fitted = [name, parameter.text]
+    else:
+        return
+    if fitted != words[found[1]]:
+        words[found[1]] = fitted
+        receipts.tell_adapted()

@@ -1,0 +1,74 @@
+"""Tells which files are a trial's data, where its calls of `open` would mislead."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from hpd.trial.snapshot import inputs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: SQLite's codes for READ, SELECT, TRANSACTION, FUNCTION and RECURSIVE, and that for PRAGMA.
+_LEAVES_AS_IT_IS, _PRAGMA = (20, 21, 22, 31, 33), 19
+
+
+def watch_datasets(data_files: Any) -> None:
+    """With a warm cache, `load_dataset` opens none of its files."""
+    original = data_files.resolve_pattern
+
+    @functools.wraps(original)
+    def resolve_pattern(*arguments: Any, **named: Any) -> Any:
+        found = original(*arguments, **named)
+        for path in found:
+            if path.startswith("/"):
+                inputs.reading(os.path.normpath(path))
+        return found
+
+    data_files.resolve_pattern = resolve_pattern
+
+
+def watch_copies(shutil: Any) -> None:
+    original = shutil.copytree
+
+    @functools.wraps(original)
+    def copytree(src: Any, *rest: Any, **named: Any) -> Any:
+        with inputs.copying(os.path.abspath(os.fsdecode(src))):
+            return original(src, *rest, **named)
+
+    shutil.copytree = copytree
+
+
+def watch_sqlite(sqlite3: Any) -> None:
+    """A database is opened for writing, but only its statements show whether it is written."""
+    original = sqlite3.connect
+
+    @functools.wraps(original)
+    def connect(database: Any, *rest: Any, **named: Any) -> Any:
+        name = os.fsdecode(database)
+        if name.startswith("file:"):
+            name = name[len("file:") :].partition("?")[0]
+        path = os.path.abspath(name).replace("//", "/")
+        if name != os.fsdecode(database) and "mode=ro" in os.fsdecode(database):
+            inputs.reading(path)
+            return original(database, *rest, **named)
+        # A callback can deadlock a connection that threads share.
+        is_shared = not (rest[3] if rest[3:] else named.get("check_same_thread", True))
+        if is_shared or not os.path.isfile(path):
+            return original(database, *rest, **named)
+
+        def authorize(action: int, what: Any, value: Any, schema: Any, _: Any) -> int:
+            is_setting = action == _PRAGMA and what not in ("journal_mode", "user_version")
+            if not (action in _LEAVES_AS_IT_IS or is_setting or schema == "temp"):
+                inputs.writing(path)
+            return 0
+
+        with inputs.not_yet_writing(path):
+            connection = original(database, *rest, **named)
+        inputs.reading(path)
+        connection.set_authorizer(authorize)
+        return connection
+
+    sqlite3.connect = sqlite3.dbapi2.connect = connect

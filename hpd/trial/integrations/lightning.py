@@ -1,0 +1,170 @@
+"""Reports what a LightningModule logs, at the end of each evaluation and each training epoch.
+
+As with a Transformers Trainer, a fit goes on with the training before it if it starts from weights
+that this one produced, and has the same validation set. Any other is a new training.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import sys
+from traceback import walk_stack
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import channel, early_exit
+from hpd.trial.channel import Origin
+from hpd.trial.integrations import fingerprints, receipts
+
+_EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
+_TUNERS = (".tuner.lr_finder", ".tuner.batch_size_scaling")
+#: For each loader, its data set and the rows that its sampler keeps to.
+_Data = list[tuple[Any, list[int]]]
+
+
+class _Training:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.validation: _Data | None = None
+        self.validated: set[str] = set()  # the names that validation logs
+        self.first: set[tuple[float, ...]] = set()
+        self.produced: set[tuple[float, ...]] = set()
+        self.step = 0
+        self.progress = self.offset = 0.0
+        self.is_unchecked = True  # the current fit has yet to validate
+
+    def owns(self, model: Any) -> bool:
+        return not self.produced.isdisjoint(fingerprints.weights(model))
+
+    def remember(self, model: Any) -> None:
+        self.produced |= set(fingerprints.weights(model, is_trainable=True)) - self.first
+
+    def origin(self, kind: str, what: str = "") -> Origin:
+        label = f"training {self.number}" if self.number > 1 else ""
+        return Origin(kind, ", ".join(filter(None, [label, what])))
+
+
+_training = _Training(0)
+_other_sets: list[_Data] = []
+
+
+def watch(module: ModuleType) -> None:
+    """Listens on the dispatcher, which leaves the script's callbacks alone."""
+    dispatch, on_save = module._call_callback_hooks, module._call_callbacks_on_save_checkpoint
+
+    @functools.wraps(dispatch)
+    def call_callback_hooks(trainer: Any, hook_name: str, *rest: Any, **named: Any) -> None:
+        dispatch(trainer, hook_name, *rest, **named)
+        # At an epoch's end callbacks are called twice, and all has been logged by the second time.
+        is_early = named.get("monitoring_callbacks") is False
+        if hook_name not in _EVENTS or is_early or not _is_in_earnest(trainer):
+            return
+        # Every rank must ask for the values, since they may be reduced across the ranks.
+        values = None if hook_name == "on_train_start" else _logged(trainer)
+        if not trainer.is_global_zero:
+            return
+        if values is None:
+            _begin(trainer)
+        elif trainer.state.fn == "fit":
+            _report_fit(trainer, values)
+        else:
+            early_exit.report(_training.step, values, origin=_origin_outside_a_fit(trainer))
+
+    @functools.wraps(on_save)
+    def on_save_checkpoint(trainer: Any, *rest: Any, **named: Any) -> None:
+        on_save(trainer, *rest, **named)
+        if _training.number and trainer.training and _is_in_earnest(trainer):
+            _training.remember(trainer.lightning_module)
+
+    vars(module).update(
+        _call_callback_hooks=call_callback_hooks,
+        _call_callbacks_on_save_checkpoint=on_save_checkpoint,
+    )
+
+
+def _is_in_earnest(trainer: Any) -> bool:
+    """The tuner's search for a rate or a batch size also fits."""
+    if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
+        return False
+    callers = (receipts.module_of(frame) for frame, _ in walk_stack(sys._getframe()))
+    return not any(name.endswith(_TUNERS) for name in callers)
+
+
+def _logged(trainer: Any) -> dict[str, float]:
+    """`callback_metrics` also holds what other loops logged long ago."""
+    known = trainer.callback_metrics
+    own = [x.meta.name for x in trainer._results.values() if not x.has_reset]
+    names = [name + ending for name in own for ending in ("", "_epoch")]
+    numbers = {name: channel.as_number(known[name]) for name in names if name in known}
+    return {name: x for name, x in numbers.items() if x is not None}
+
+
+def _begin(trainer: Any) -> None:
+    global _training
+    model = trainer.lightning_module
+    if not _training.number or (_training.produced and not _training.owns(model)):
+        _training = _Training(_training.number + 1)
+    _training.first = set(fingerprints.weights(model, is_trainable=True))
+    _training.offset, _training.is_unchecked = _training.progress - _progress(trainer), True
+
+
+def _report_fit(trainer: Any, values: dict[str, float]) -> None:
+    global _training
+    if trainer.validating and _training.is_unchecked:
+        data = _data_of(trainer)
+        if _training.validation is not None and not _is_same(_training.validation, data):
+            first, _training = _training.first, _Training(_training.number + 1)
+            _training.first = first
+        _training.validation, _training.is_unchecked = data, False
+    training = _training
+    training.remember(trainer.lightning_module)
+    training.step, training.progress = trainer.global_step, training.offset + _progress(trainer)
+    if trainer.validating:
+        training.validated.update(values)
+    elif shared := {name: values.pop(name) for name in training.validated & values.keys()}:
+        channel.report(training.step, shared, origin=training.origin("train", "training set"))
+    origin = training.origin("reported")
+    early_exit.report(training.step, values, origin=origin, progress=training.progress)
+
+
+def _progress(trainer: Any) -> float:
+    """In what the training's length is given in, so that it is the same for any batch size."""
+    if trainer.max_steps > 0:
+        return float(trainer.global_step)
+    batches = trainer.num_training_batches
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    share = done / batches if 0 < batches < math.inf else bool(done)
+    return float(trainer.current_epoch + share)
+
+
+def _origin_outside_a_fit(trainer: Any) -> Origin:
+    training, data = _training, _data_of(trainer)
+    is_trained = training.number and (
+        not training.produced or training.owns(trainer.lightning_module)
+    )
+    if is_trained and training.validation is not None and _is_same(training.validation, data):
+        return training.origin("reported")
+    known = (at for at, x in enumerate(_other_sets, 1) if _is_same(x, data))
+    if (number := next(known, None)) is None:
+        _other_sets.append(data)
+    name = f"{'test' if trainer.testing else 'data'} set {number or len(_other_sets)}"
+    if is_trained:
+        is_validation = trainer.validating and training.validation is None
+        return training.origin("reported" if is_validation else "other", name)
+    return Origin("other baseline" if trainer.testing else "baseline", f"{name}, before training")
+
+
+def _data_of(trainer: Any) -> _Data:
+    found = []
+    for loader in trainer._active_loop._combined_loader.flattened:
+        rows = getattr(getattr(loader, "sampler", None), "indices", ())
+        found.append((getattr(loader, "dataset", loader), [int(row) for row in rows]))
+    return found
+
+
+def _is_same(one: _Data, other: _Data) -> bool:
+    return len(one) == len(other) and all(
+        x[1] == y[1] and fingerprints.is_same_data(x[0], y[0]) for x, y in zip(one, other)
+    )

@@ -1,0 +1,175 @@
+"""Optuna's studies as plain data, and the copies that all but the live driver work on."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hpd.trial import intercept
+from hpd.trial.intercept import calls, record, serialization
+
+_FIELDS = (
+    *("number", "values", "datetime_start", "datetime_complete", "params"),
+    *("user_attrs", "system_attrs", "intermediate_values"),
+)
+_opened = 0
+#: While a Trainer opens a study of its own, which its trials never do.
+inside: str | None = None
+
+
+def save_trial(frozen: Any) -> dict[str, Any]:
+    shapes = {name: (type(x).__name__, vars(x)) for name, x in frozen.distributions.items()}
+    saved = {name: serialization.encode(getattr(frozen, name)) for name in _FIELDS}
+    # By position, so that a choice that is only a stand-in is still found among the others.
+    places = {
+        name: x.to_internal_repr(frozen.params[name]) for name, x in frozen.distributions.items()
+    }
+    saved["params"] = serialization.encode(places)
+    return {**saved, "state": frozen.state.name, "distributions": serialization.encode(shapes)}
+
+
+def load_trial(saved: dict[str, Any]) -> Any:
+    optuna = sys.modules["optuna"]
+    fields = {name: serialization.decode(saved[name]) for name in _FIELDS}
+    distributions = {}
+    for name, (kind, attributes) in serialization.decode(saved["distributions"]).items():
+        shape = distributions[name] = object.__new__(getattr(optuna.distributions, kind))
+        vars(shape).update(attributes)
+        fields["params"][name] = shape.to_external_repr(fields["params"][name])
+    state = optuna.trial.TrialState[saved["state"]]
+    return optuna.trial.FrozenTrial(
+        **fields, state=state, distributions=distributions, value=None, trial_id=-1
+    )
+
+
+def snapshot(study: Any) -> Callable[[], dict[str, Any]]:
+    """The study as it is now, put into plain data only if that is asked for."""
+    storage, id = study._storage, study._study_id
+    trials = list(storage.get_all_trials(id, deepcopy=False))
+    attributes = dict(storage.get_study_user_attrs(id)), dict(storage.get_study_system_attrs(id))
+    return lambda: {
+        "name": study.study_name,
+        "directions": [direction.name.lower() for direction in study.directions],
+        "attributes": serialization.encode(attributes),
+        "trials": [save_trial(frozen) for frozen in trials],
+    }
+
+
+def fill(storage: Any, id: int, saved: dict[str, Any]) -> None:
+    users, systems = serialization.decode(saved["attributes"])
+    for key, value in users.items():
+        storage.set_study_user_attr(id, key, value)
+    for key, value in systems.items():
+        storage.set_study_system_attr(id, key, value)
+    for trial in saved["trials"]:
+        storage.create_new_trial(id, load_trial(trial))
+
+
+def in_memory(saved: dict[str, Any], **options: Any) -> Any:
+    study = _create(study_name=saved["name"], directions=saved["directions"], **options)
+    fill(study._storage, study._study_id, saved)
+    return study
+
+
+def move(study: Any, to: Any) -> None:
+    """The script keeps its own object, with its sampler and pruner."""
+    study._storage, study._study_id = to._storage, to._study_id
+
+
+class Mirror:
+    """A storage that shows what `fetch` gives, and fetches only when it is looked at."""
+
+    def __init__(self, fetch: Callable[[], dict[str, Any] | None]) -> None:
+        """`fetch` gives None if nothing has changed."""
+        self._fetch, self._copy = fetch, None
+        self.forward: Callable[[str], Any] | None = None  # gives what a write is to call instead
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if self.forward and name.startswith(("set_", "create_", "delete_")):
+            return self.forward(name)
+        if (saved := self._fetch()) is not None:
+            self._copy = in_memory(saved)._storage
+        return getattr(self._copy, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a script that pickles or copies its study."""
+        self.__getattr__("get_trial")
+        return copy.copy, (self._copy,)
+
+    def show_in(self, study: Any) -> None:
+        study._storage, study._study_id = self, 0
+
+
+def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Stands for `create_study` and `load_study`. Only the live driver reaches the storage."""
+    global _opened
+    role = "job" if inside else intercept.current_role()
+    if role is None or arguments or not calls.is_ours():
+        return original(*arguments, **options)
+    name = f"opened-{inside or _opened}"
+    _opened += not inside
+    policies = {key: options.get(key) for key in ("sampler", "pruner")}
+    if calls.is_replaying() and record.has(name):
+        (saved,) = record.read(name)
+        if "error" in saved:
+            raise serialization.decode_error(saved["error"])
+        study = in_memory(saved, **policies)
+        if role == "job" and options.get("storage") is not None:
+            calls.on_caught_up.append(functools.partial(_go_live, study, options["storage"]))
+        return study
+    if role == "trial" or (intercept.rank() and not has_process_group()):
+        given = {key: options[key] for key in ("direction", "directions") if key in options}
+        return _create(study_name=options.get("study_name"), **given, **policies)
+    if record.has(name) and (
+        inside or intercept.is_the_command()
+    ):  # an earlier run made it, and ended before its search
+        options = {
+            **options,
+            "study_name": record.read(name)[0].get("name"),
+            "load_if_exists": True,
+        }
+        original = _create
+    try:
+        study = original(**options)
+    except Exception as error:
+        record.pending[name] = {"error": serialization.encode_error(error)}
+        raise
+    record.pending[name] = snapshot(study)
+    is_new = options.get("storage") is not None and not study.get_trials(deepcopy=False)
+    if (inside or (is_new and intercept.is_the_command())) and not intercept.rank():
+        record.write(name, record.pending.pop(name)())
+    return study
+
+
+def has_process_group() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
+def _go_live(study: Any, storage: Any) -> None:
+    replayed = snapshot(study)
+    real = _create(
+        study_name=study.study_name,
+        storage=storage,
+        directions=study.directions,
+        load_if_exists=True,
+    )
+    if not real.get_trials(deepcopy=False):  # it lived in memory, or has been deleted
+        fill(real._storage, real._study_id, replayed())
+    move(study, real)
+
+
+def _create(**options: Any) -> Any:
+    """Quietly, as the script has not asked for this one."""
+    optuna = sys.modules["optuna"]
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(max(level, optuna.logging.WARNING))
+    try:
+        return sys.modules["optuna.study.study"].create_study.__wrapped__(**options)
+    finally:
+        optuna.logging.set_verbosity(level)

@@ -1,0 +1,278 @@
+"""Stands in for the backends of `Trainer.hyperparameter_search`.
+
+Every rank of a trial is handed the same parameters as plain data, so nothing is broadcast. Every
+rank of the script itself waits for the result, so that it can go on to train with all of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from hpd.trial import channel, intercept
+from hpd.trial.integrations import trainer_arguments, trainer_resume
+from hpd.trial.intercept import (
+    calls,
+    driver,
+    optuna_search,
+    optuna_studies,
+    run_links,
+    serialization,
+)
+from hpd.trial.intercept.optuna_driver import numbered
+from hpd.trial.intercept.optuna_trial import remote_trial
+from hpd.trial.intercept.ray_space import RaySearch
+from hpd.trial.intercept.trial_run import Run
+
+_NEEDED = ("_hp_search_setup", "_report_to_hp_search", "_get_output_dir", "hp_space")
+
+
+def search_with(
+    backend: str,
+    original: Callable[..., Any],
+    trainer: Any,
+    n_trials: int,
+    direction: Any,
+    options: dict[str, Any],
+) -> Any:
+    meaning = calls.meaning(_obstacle(backend, trainer))
+    if meaning == "in place":
+        run_links.finish()  # it would write through those of an earlier search
+        return original(trainer, n_trials, direction, **options)
+    ray = None
+    if backend == "ray":
+        # Transformers 4 has an argument for it.
+        scope = getattr(trainer.args, "ray_scope", None) or os.environ.get("RAY_SCOPE", "last")
+        ray = RaySearch(_ray_space(trainer), n_trials, direction, options, scope)
+    names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
+    if meaning == "trial":
+        _run_trial(trainer, ray, names, direction, options)
+    number = calls.count
+    if meaning == "replay":
+        found = calls.replay(None, lambda saved: _load_best(saved, ray))
+        if intercept.role == "job" and not intercept.rank():
+            run_links.show(number, _ids(found))
+        return found
+    with _model_set_aside(trainer):
+        if meaning == "follow":
+            driver.give_back_memory()
+            return calls.replay(None, lambda saved: _load_best(saved, ray))
+        best: list[Any] = []
+        run_links.show(number, [])
+        with calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
+            if ray:
+                ray.on_folder = lambda arguments: _link(trainer, *arguments)
+                driver.drive(ray, ray.timeout)
+                best.append(_best_run(*ray.best()))
+            else:
+                with _as_the_trainers_study(trainer, names):
+                    best.append(original(trainer, n_trials, direction, **options))
+            run_links.show(number, _ids(best[0]))
+        return best[0]
+
+
+def _obstacle(backend: str, trainer: Any) -> str | None:
+    if backend not in ("optuna", "ray"):
+        return f"its backend is {backend}. For a sweep, submit the sweep file instead"
+    if not all(hasattr(trainer, name) for name in _NEEDED):
+        return f"hpd does not fit Transformers {sys.modules['transformers'].__version__}"
+    if backend == "optuna":
+        __import__("optuna")  # as the backend is about to
+        return optuna_search.unfit()
+    return None
+
+
+def _ray_space(trainer: Any) -> Any:
+    space = trainer.hp_space(None)
+    if getattr(trainer.hp_space, "__name__", "") == "default_hp_space":  # which draws a float
+        space["seed"] = sys.modules["ray.tune"].randint(1, 40)
+    return space
+
+
+@contextlib.contextmanager
+def _as_the_trainers_study(trainer: Any, names: list[str]) -> Iterator[None]:
+    def adopt(conductor: Any) -> None:
+        optuna_studies.inside = None
+        conductor.on_folder = lambda arguments: _link(trainer, *arguments)
+
+    optuna_studies.inside, optuna_search.adopt = f"for-{calls.count}", adopt
+    optuna_search.names = names
+    try:
+        yield
+        if optuna_search.adopt is not None:
+            raise RuntimeError("hpd does not fit this Transformers. Submit with --no-intercept.")
+    finally:
+        optuna_studies.inside = optuna_search.adopt = None
+
+
+@contextlib.contextmanager
+def _model_set_aside(trainer: Any) -> Iterator[None]:
+    model, home = trainer.model, None
+    with contextlib.suppress(Exception):  # a quantised model cannot move
+        places = {parameter.device for parameter in model.parameters()}
+        if len(places) == 1 and next(iter(places)).type == "cuda":
+            model.to("cpu")
+            (home,) = places
+    try:
+        yield
+    finally:
+        if home is not None:
+            model.to(home)
+
+
+def _run_trial(
+    trainer: Any, ray: RaySearch | None, names: list[str], direction: Any, options: dict[str, Any]
+) -> NoReturn:
+    run, pruned = Run(None, names), ()
+    if ray:
+        trial = _as_rays_trial(run, ray, trainer)
+    else:
+        optuna = sys.modules["optuna"]
+        directions = direction if isinstance(direction, list) else [direction]
+        blank = {"name": options.get("study_name"), "directions": directions, "trials": []}
+        study = optuna_studies.in_memory({**blank, "attributes": serialization.encode(({}, {}))})
+        trial, pruned = remote_trial(run, study), (optuna.TrialPruned,)  # type: ignore[assignment]
+
+    def work() -> Any:
+        params = trial if ray else trainer.hp_space(trial)
+        _make_way_for(params, trainer.args)
+        _watch_arguments(trainer, params, ray.searched() if ray else _drawn(params, trial))
+        trainer.hp_space = lambda _: params
+        id = str(run.index if ray else trial.number)
+        name = f"run-{id}"
+        if trainer.hp_name is not None:
+            name = trainer.hp_name(trial)
+        folder = os.path.join(os.path.abspath(trainer.args.output_dir), name)
+        os.makedirs(folder, exist_ok=True)
+        trainer._get_output_dir = lambda trial=None: folder
+        if run.is_spokesman:
+            run.call("folder", name, folder, id)
+        trainer.objective = None
+        trainer.train(resume_from_checkpoint=None, trial=trial)
+        if ray:
+            return _rays_value(run, ray, trainer)
+        if trainer.objective is None:
+            trainer.objective = trainer.compute_objective(trainer.evaluate())
+        return trainer.objective
+
+    run.complete(work, pruned, optuna_search.classes(options.get("catch", ())))
+
+
+def _as_rays_trial(run: Run, ray: RaySearch, trainer: Any) -> Any:
+    """Gives its configuration."""
+    founder = run.index - int(os.environ["HPD_TRIAL"]) + int(os.environ["HPD_FOUNDER"])
+    ray.learn(run.index, founder, json.loads(os.environ["HPD_PARAMS"]))
+    run.call("origin", *ray.origin(run.index))
+    run.show(ray.config(run.index))
+    results = trainer_resume.evaluations = []
+    sent = 0
+
+    def report(_: object, step: int, metrics: dict[str, float]) -> None:
+        nonlocal sent
+        _add_result(trainer, results, metrics)
+        if run.is_spokesman:
+            run.call("results", sent, results[sent:])
+        sent = len(results)
+        run.report(step, trainer.objective)
+        if len(results) >= ray.schedule.most_evaluations:
+            trainer.control.should_training_stop = True
+        elif trainer_resume.current:
+            trainer_resume.current.on_evaluated()
+
+    trainer._report_to_hp_search = report
+    return ray.config(run.index)
+
+
+def _add_result(trainer: Any, results: list[dict[str, Any]], metrics: dict[str, float]) -> None:
+    trainer.objective = trainer.compute_objective(metrics.copy())
+    numbers = {str(name): channel.as_number(x) for name, x in metrics.items()}
+    result = {name: x for name, x in numbers.items() if x is not None}
+    results.append({**result, "objective": float(trainer.objective)})
+    results[-1].update(training_iteration=len(results), step=trainer.state.global_step)
+
+
+def _rays_value(run: Run, ray: RaySearch, trainer: Any) -> float:
+    results = trainer_resume.evaluations
+    assert results is not None
+    if not results:
+        _add_result(trainer, results, trainer.evaluate())
+    if run.is_spokesman:
+        run.call("results", 0, results)
+    return ray.value_of(results)
+
+
+def _make_way_for(params: Any, args: Any) -> None:
+    """Trainer casts each value to the type of the one that it replaces, and sets the seed late."""
+    if not isinstance(params, dict):
+        raise TypeError(
+            f"hp_space must return a dict of arguments, not {serialization.text_of(params)}"
+        )
+    fields = getattr(args, "__dataclass_fields__", {})
+    for name, value in params.items():
+        old = getattr(args, name, None)
+        if isinstance(old, bool) and isinstance(value, str):
+            raise ValueError(
+                f"{name} is a switch, and the text {value!r} would turn it on. "
+                "Suggest True or False, without quotes."
+            )
+        if type(old) is int and isinstance(value, float) and not value.is_integer():
+            if name in fields and "float" not in str(fields[name].type):
+                raise ValueError(
+                    f"{name} must be a whole number, and {value:.4g} was suggested. "
+                    "Draw it with suggest_int or tune.randint."
+                )
+            setattr(args, name, value)
+    if "seed" in params:
+        args.seed = int(params["seed"])
+
+
+def _drawn(params: dict[str, Any], trial: Any) -> list[str]:
+    """The arguments that come from Optuna, under whatever name it was asked for them."""
+    return [name for name, x in params.items() if any(x is y for y in trial.params.values())]
+
+
+def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) -> None:
+    drawn = {name: params[name] for name in searched}
+    is_default = getattr(trainer.hp_space, "__name__", "") == "default_hp_space"
+    if is_default and trainer.args.max_steps > 0:  # the user never asked for epochs
+        drawn.pop("num_train_epochs", None)
+        text = "max_steps overrules num_train_epochs, so ignore that in the default space's result."
+        channel.send("note", topic="epochs", text=text)
+    trainer_arguments.drawn, trainer_arguments.is_only_training = drawn, True
+
+
+def _link(trainer: Any, name: str, folder: str, id: str) -> None:
+    """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
+    run_links.add(calls.count, id, os.path.join(trainer.args.output_dir, name), folder)
+
+
+def _ids(best: Any) -> list[str]:
+    return [str(run.run_id) for run in (best if isinstance(best, list) else [best]) if run]
+
+
+def _best_run(*fields: Any) -> Any:
+    return sys.modules["transformers.trainer_utils"].BestRun(*fields)
+
+
+def _save_best(best: Any, ray: RaySearch | None) -> Any:
+    if ray:
+        return {"trials": ray.save_all()}
+    runs = best if isinstance(best, list) else [best]
+    return {
+        "is_list": isinstance(best, list),
+        "runs": [serialization.encode(run[:3]) for run in runs],
+    }
+
+
+def _load_best(saved: Any, ray: RaySearch | None) -> Any:
+    if saved is None:
+        return None
+    if ray:
+        ray.resume(None, dict(saved["trials"]))
+        return _best_run(*ray.best())
+    runs = [_best_run(*serialization.decode(run)) for run in saved["runs"]]
+    return runs if saved["is_list"] else runs[0]

@@ -1,0 +1,149 @@
+"""A shim's life: for each order it forks the command's processes, and supervises them."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from hpd.trial import codec, prctl
+from hpd.trial.logfile import LogWriter
+from hpd.trial.shim import orders, shared_files
+from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.output import Output
+from hpd.trial.shim.rank_group import Group
+from hpd.trial.shim.signals import Signals
+from hpd.trial.shim.supervisor import Supervisor
+
+#: Attempts. Its garbage is never collected, as each trial would pay for looking through it.
+_LIFE = 200
+
+
+class Shim:
+    def __init__(self, line: socket.socket, on_child: Any, mask: Iterable[int]) -> None:
+        """`on_child` and `mask` are the handler of SIGCHLD and the blocked signals of trials."""
+        os.setsid()
+        os.chdir("/")
+        prctl.adopt_orphans()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._line, self._on_child, self._mask = line, on_child, list(map(int, mask))
+        self._signals = Signals()
+        self._pid = os.getpid()
+        self._limits: dict[int, tuple[int, int]] = {}
+
+    def run(self) -> dict[str, Any]:
+        """Returns only in the process of a rank, with its variables added to the order."""
+        for left in reversed(range(_LIFE)):
+            order, listener = self._next_order()
+            supervisor = self._start(order, listener)
+            if supervisor is None:
+                return order
+            is_fit = supervisor.run() and left > 0
+            if is_fit:
+                prctl.show_as(["hpd spare"])
+                with contextlib.suppress(OSError):  # before the daemon can send its next order
+                    self._line.send(b".", socket.MSG_NOSIGNAL)
+            # The daemon learns of the end from this. Exiting would close its line only after the
+            # kernel has taken apart the memory shared with the template.
+            supervisor.close()
+            if not is_fit:
+                break
+        os._exit(0)
+
+    def _next_order(self) -> tuple[dict[str, Any], socket.socket]:
+        poll = select.poll()
+        for fd in (self._line.fileno(), self._signals.fd):
+            poll.register(fd, select.POLLIN)
+        while not self._signals.ask_to_end():
+            if self._line.fileno() in dict(poll.poll()):
+                if received := orders.receive(self._line):
+                    body, fd = received
+                    return codec.unpack(body), socket.socket(fileno=fd)
+                break
+        os._exit(0)
+
+    def _start(self, order: dict[str, Any], listener: socket.socket) -> Supervisor | None:
+        """None in the process of a rank."""
+        journal = Journal(order["journal"], order["metrics"])
+        log = LogWriter(order["log"])
+        journal.add("start", at=time.time(), pid=self._pid, cold=order["cold"])
+        journal.flush()
+        group = Group(order["group"]) if order["group"] else None
+        pipes = [group.output, group.others] if group else list(os.pipe())
+        limits = self._other_limits(order["limits"])
+        files = shared_files.begin(order, journal)
+        gc.freeze()
+        ranks: list[int] = []
+        while len(ranks) < order["ranks"] and (pid := os.fork()):
+            ranks.append(pid)
+        if len(ranks) == order["ranks"]:
+            if group is None:
+                os.close(pipes.pop())
+            prctl.show_as([f"hpd shim {order['title']}"])
+            output = Output(log, journal, order["metrics"])
+            parts = journal, output, files
+            return Supervisor(order, listener, self._signals, *parts, ranks, pipes, group)
+
+        prctl.die_with_parent()
+        if os.getppid() != self._pid:
+            os._exit(1)
+        os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
+        if self._on_child != signal.SIG_DFL:
+            signal.signal(signal.SIGCHLD, self._on_child)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        order["overlay"][b"HPD_GPUS"] = order["overlay"].get(b"CUDA_VISIBLE_DEVICES", b"")
+        if group:
+            rank = len(ranks) if order["ranks"] > 1 else None
+            pipes = [group.enter(rank)]
+            order["overlay"].update(group.variables(rank))
+            if order["port_at"] is not None:
+                order["argv"][order["port_at"]] = group.port
+        os.dup2(pipes[-1], 1)
+        os.dup2(pipes[-1], 2)
+        for fd in (listener.detach(), self._line.detach(), self._signals.fd, journal.fd, log.fd):
+            os.close(fd)
+        for fd in pipes:
+            os.close(fd)
+        files.wait_to_start()
+        _take_on_submitters_settings(order, limits)
+        return None
+
+    def _other_limits(self, wanted: dict[int, int]) -> dict[int, int]:
+        for kind in wanted.keys() - self._limits.keys():
+            self._limits[kind] = resource.getrlimit(kind)
+        return {kind: soft for kind, soft in wanted.items() if soft != self._limits[kind][0]}
+
+
+def _take_on_submitters_settings(order: dict[str, Any], limits: dict[int, int]) -> None:
+    # When RAM runs out, the kernel should take a trial, which is retried, before anything else.
+    with contextlib.suppress(OSError):
+        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        try:
+            os.write(fd, b"500")
+        finally:
+            os.close(fd)
+    os.umask(order["umask"])
+    for kind, soft in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        try:
+            resource.setrlimit(kind, (soft, hard))
+        except ValueError:  # more than the daemon may give
+            resource.setrlimit(kind, (hard, hard))
+    try:
+        os.chdir(order["cwd"])
+    except OSError as error:
+        give_up(f"cannot enter {order['cwd']}, where the study was submitted", error)
+
+
+def give_up(what: str, error: Exception) -> NoReturn:
+    cause = getattr(error, "strerror", None) or error
+    print(f"hpd: {what}: {cause}", file=sys.stderr, flush=True)
+    os._exit(127)

@@ -1,0 +1,169 @@
+"""Reads from the words around a printed value where it comes from: `train loss`, `best val_acc`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from hpd.trial.constants import CLAIMS, QUALIFIED
+from hpd.trial.shim.printed_metrics import WHERE, Line, Reading
+
+#: A claim and a label, as in the journal.
+Origin = tuple[int, str]
+_PLAIN = CLAIMS[""], ""
+
+_SPLITS = (
+    r"(?P<train>train(?:ing)?)|(?P<val>val|valid(?:ation|ating)?|dev)"
+    r"|(?P<test>test(?:ing)?|held-?out|hold-?out)"
+)
+_SPLIT = re.compile(
+    rf"(?i)(?<![\w./-])(?:{_SPLITS}|(?P<eval>eval|evaluation))(?:_\d)?"
+    r"(?![\w/]|\.\w| (?:is )?(?:complete|finished|done|ended))"
+)
+#: A quick test that a line may hold any label at all.
+_HINT = re.compile(r"train|val|dev|est|out|min|max")
+_NAMES_ITS_SPLIT = re.compile(rf"(?i)(?<![a-z])(?:{_SPLITS}|eval)(?![a-z])")
+_AROUND = (
+    r"(?:(?:running|starting|evaluat\w+|checking|computing|final|best|on|for|the|set|data(?:set)?"
+    r"|split|results?|performance|scores?|error|accuracy|loss|metrics|model|report|held|out|cross)\W+)*"
+)
+#: A logger's time, level and name may stand before it.
+_HEADING = re.compile(rf"(?i)(?:.*(?:[]:>*|]| -))?\W*{_AROUND}(?:{_SPLITS})\W+{_AROUND}")
+_BANNER = re.compile(r"(?i)training\W*$|(?:running|starting) train|training (?:the )?model")
+_TEST = re.compile(r"(?i)test")
+_BEST = re.compile(r"(?i)\b(?:best|lowest|highest|min|max)(?: so far)?\W{1,3}$")
+_BASELINE = re.compile(
+    r"(?i)\bbefore (?:training|fine-?tuning)\b|\b(?:initial|untrained) (?:\w+ )?$"
+)
+#: Such a score is there for comparison, and gives way to that of any other model.
+_YARDSTICKS = ("baseline", "random", "majority", "dummy", "chance")
+_QUALIFIER = re.compile(
+    r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|(?-i:[B-HJ-Z])|top-?\d|\w{1,20}_\d's"
+    r"|(?:class|label|category|digit|layer|client|subject|group) \d{1,9})(?: |(?<=\d)[:,\] |-]+)$"
+)
+#: As in a list of scores by class: `cat: accuracy=0.9`.
+_ITEM = re.compile(r"(?i)\W*([a-z][\w-]{0,30}) *: +")
+_CROSS_VALIDATED = re.compile(r"(?i)(?<![\w-])(?:cv|oof|cross.?valid\w*)(?: \w+)?\W{1,2}$")
+#: Words after a name that say no more than when it was measured, or on which split.
+_OCCASION = re.compile(
+    rf"(?i)\b(?:{_SPLITS}|eval\w*|epochs?|steps?|iter\w*|rounds?|episodes?|end|mean|average|score"
+    r"|folds?|seeds?|runs?|repeats?|splits?|trials?|experiments?|cv|model|network|all)\b"
+)
+#: Words that may stand before a metric without making it another one.
+_FILLER = re.compile(
+    r"(?i)with|the|an|and|at|of|for|is|has|got|set|data|model|final|last|current|new|now|done"
+    r"|epoch|end|avg|average|mean|total|overall|cv|result|results|info|debug|warning|ms|secs?"
+    r"|seconds|minutes|summary|scores?|metrics|stage|phase|fine-?tun\w+|refit|retrain"
+    r"|(?!balanc|weight|smooth|normaliz|adjust|mask|calibrat)\w+ed|saving"
+)
+_POSITION = re.compile(r"(?i)(?<![a-z])(?:epoch|episode|step|iter|iteration)\W{0,4}(\d{1,12})")
+_BROKEN = r"\b(?:nan|non-?finite|not finite|diverg\w+|explod\w+)\b"
+_STOPS = r"\b(?:abort|stopp?|exit|terminat|quit|halt|break|giving up|ending)(?:ing|ed)?\b"
+_GIVES_UP = re.compile(
+    rf"(?i)(?!.*\b(?:if|when|unless|no|never|false|0 runs)\b)(?:.*{_BROKEN}.*{_STOPS}"
+    rf"|.*{_STOPS}.*(?:due to|because|:).*{_BROKEN}|\W*(?:\w+\W+)?diverged\b(?![\"']? *[=:]))"
+)
+
+
+def is_giving_up(text: str) -> bool:
+    """Whether a line says that training ends because it has diverged."""
+    return len(text) < 300 and bool(re.search(_BROKEN, text.lower()) and _GIVES_UP.match(text))
+
+
+def position(text: str) -> tuple[int, ...]:
+    """The epoch and step that a line names."""
+    return tuple(map(int, _POSITION.findall(text)))
+
+
+def _other_split(reading: Reading, marks: list[re.Match[str]]) -> str:
+    """As in `Test: eval_f1=0.9`, where a function for validation is used on another set."""
+    own = _NAMES_ITS_SPLIT.search(reading.name)
+    if not own or not marks or marks[-1].lastgroup in ("val", "eval", own.lastgroup):
+        return ""
+    is_of_another_value = re.search(r"\d", reading.before[marks[-1].end() :])
+    is_a_time = "after train" in reading.before.lower()
+    return "" if is_of_another_value or is_a_time else str(marks[-1].lastgroup)
+
+
+class Labels:
+    def __init__(self, wanted: Sequence[str]) -> None:
+        self._wanted = wanted
+        self._heading = ""
+        self._plain: set[tuple[str, str]] = set()  # the objectives and splits seen with no word
+        #: For each objective and split: its latest position, and the word at its first.
+        self._openers: dict[tuple[str, str], tuple[tuple[int, ...], str]] = {}
+
+    def read(self, line: Line) -> Iterator[tuple[Reading, Origin]]:
+        """Of several values with one name and origin, the first is the line's own."""
+        if not line.readings and len(line.text) < 200:
+            if heading := _HEADING.fullmatch(line.text + " "):
+                is_banner = heading["train"] and _BANNER.search(line.text)
+                self._heading = "" if is_banner else str(heading.lastgroup)
+            return
+        seen = set()
+        has_labels = _HINT.search(line.text.lower())
+        for reading in line.readings:
+            name, origin = reading.name, _PLAIN
+            if has_labels or name in self._wanted:
+                name, origin = self._origin(line, reading)
+            if (name, origin) not in seen:
+                seen.add((name, origin))
+                yield reading if name == reading.name else reading._replace(name=name), origin
+        if self._heading and any(name in self._wanted for name, _ in seen):
+            self._heading = ""
+
+    def _origin(self, line: Line, reading: Reading) -> tuple[str, Origin]:
+        """With its name, which takes in the label if the objective's does, as `val loss`."""
+        name, lead = reading.name, reading.before
+        marks = [] if name.lower() in ("epoch", "step") else list(_SPLIT.finditer(lead))
+        split = ""
+        if marks and not _NAMES_ITS_SPLIT.search(name):
+            mark = marks[-1]
+            if mark["eval"] and marks[1:] and not re.search(r"\d", lead[marks[-2].end() :]):
+                mark = marks[-2]  # as in `test evaluation`
+            split = "val" if mark["eval"] else str(mark.lastgroup)
+            if not lead[mark.end() :].strip():
+                lead = lead[: mark.start()]
+            name = next((x for x in self._wanted if x == f"{mark[0]} {name}"), name)
+        word = "best" if _BEST.search(lead.partition(WHERE)[0]) else ""
+        if name in self._wanted:
+            word = word or _other_split(reading, marks)
+            split *= name == reading.name  # else it has become a part of the name
+            split, word = self._refine(line, name, split, word, lead)
+        word = "running" if reading.is_running else word
+        kind = f"{'best' * (word == 'best')} {split}".strip()
+        claim = CLAIMS[kind]
+        if word not in ("", "best"):
+            claim -= QUALIFIED if word in _YARDSTICKS else QUALIFIED - 1
+        label = f"{word} {split}".strip()
+        if name in self._wanted and _BASELINE.search(reading.before):
+            claim, label = CLAIMS["baseline"], "before training"
+        return name, (claim, label)
+
+    def _refine(self, line: Line, name: str, split: str, word: str, lead: str) -> tuple[str, str]:
+        """An objective's label takes in a heading, and any word that makes it another metric."""
+        where = position(line.text)
+        if not split and not _NAMES_ITS_SPLIT.search(name):
+            is_validated = _CROSS_VALIDATED.search(lead) and not where
+            split = "val" if is_validated else "" if where else self._heading
+        elif self._heading == "test" and not where and not _TEST.search(f"{split} {name}"):
+            word = word or "test"  # a function for validation is being used on the test set
+        word = word or self._qualifier(lead, (name, split) in self._plain)
+        if not word and not _ITEM.fullmatch(lead):
+            self._plain.add((name, split))
+        if where:
+            # The first value of each epoch is of one series, whatever remark stands before it.
+            latest, opener = self._openers.setdefault((name, split), (where, word))
+            if where > latest and len(where) == len(latest):
+                word = opener
+            self._openers[name, split] = where, opener
+        return split, word
+
+    def _qualifier(self, lead: str, has_plain: bool) -> str:
+        lead, _, after = lead.partition(WHERE)
+        if after and not _OCCASION.search(after):
+            return after.strip(") ").lower()
+        found = _QUALIFIER.search(lead) or (_ITEM.fullmatch(lead) if has_plain else None)
+        word = found[1].lower() if found else ""
+        is_filler = _FILLER.fullmatch(word) or _SPLIT.fullmatch(word)
+        return "" if is_filler or _CROSS_VALIDATED.search(lead) else word

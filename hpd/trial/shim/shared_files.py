@@ -1,0 +1,197 @@
+"""The shim's part in keeping trials' files apart, from before an attempt to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from typing import Any
+
+from hpd.trial.files import attempt_end, paths, programs
+from hpd.trial.files.ledger import open_for
+from hpd.trial.files.unwrapped import holds_open
+from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.saved_models import SavedModels
+from hpd.trial.shim.turns import Turns
+
+
+class Sharing:
+    """For a single job, whose files go where it puts them. `TrialSharing` is for a search."""
+
+    #: Why the attempt does not count, and is to run again.
+    void: str | None = None
+
+    def wait_to_start(self) -> None:
+        """In the attempt's process."""
+
+    def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
+        """Before a program starts that may not be Python."""
+
+    def look(self) -> float:
+        """May set `void`. Returns for how long the attempt has been held since the last look."""
+        return 0
+
+    def before_stopping(self) -> None:
+        """Its processes are about to be signalled."""
+
+    def finish(self, has_completed: bool) -> dict[str, Any]:
+        """Once its processes are gone. Returns fields for the exit record."""
+        return {}
+
+
+def begin(order: dict[str, Any], journal: Journal) -> Sharing:
+    is_one_of_several = order["overlay"].get(b"HPD_REDIRECT_OUTPUT") == b"1"
+    return TrialSharing(order, journal) if is_one_of_several else Sharing()
+
+
+class TrialSharing(Sharing):
+    def __init__(self, order: dict[str, Any], journal: Journal) -> None:
+        study, _, number = order["folder"].rpartition("/trials/")
+        ledger, trial = self._ledger, self._trial = open_for(study), int(number)
+        ledger.begin(lambda: paths.real_folder(order["cwd"]))
+        self._journal, self._me, self._was_stopped = journal, ledger.member(trial), False
+        resume = os.fsdecode(order["overlay"].get(b"HPD_RESUME", b""))
+        if self._me.paths or self._me.is_live or self._me.is_training:
+            with attempt_end.alone(ledger):
+                if self._me.is_live:
+                    attempt_end.claim_for_lost_attempt(ledger)
+                ledger.add("ended", trial)
+                if order.get("is_fresh"):
+                    attempt_end.undo(ledger, trial)
+                attempt_end.reopen_moved_folders(ledger, trial)
+                ledger.add("began", trial, detail=os.getpid())
+        elif resume.startswith(f"{study}/trials/"):
+            with attempt_end.alone(ledger):
+                attempt_end.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
+        self._models = SavedModels(ledger, trial)
+        self._turns = Turns(ledger, trial, {**order["env"], **order["overlay"]})
+        if not programs.runs_python(command := order.get("command") or order["argv"]):
+            self._turns.on_program(command, order["cwd"], [])
+        #: While it is held, the pipe through which each rank is let go.
+        self._gate = None if self._turns.may_start() else os.pipe()
+        self._ranks, self._looked = order["ranks"], time.monotonic()
+
+    def wait_to_start(self) -> None:
+        if self._gate:
+            os.close(self._gate[1])
+            if not os.read(self._gate[0], 1):
+                os._exit(1)
+            os.close(self._gate[0])
+
+    def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
+        self._refuse(self._turns.on_program(argv, cwd, missing))
+
+    def look(self) -> float:
+        self._ledger.read()
+        if self._gate:
+            since, self._looked = self._looked, time.monotonic()
+            if not self._was_stopped and self._turns.may_start():
+                os.write(self._gate[1], b"." * self._ranks)
+                self._close_gate()
+            return self._looked - since
+        if self._journal.has_trained and self._me.is_live and not self._me.is_training:
+            self._ledger.add("training", self._trial)
+        self._turns.follow_preparation()
+        if not self.void:
+            self._refuse(self._turns.clash())
+        if self._models.is_due():
+            self._look_at_models()
+        return 0
+
+    def _look_at_models(self) -> None:
+        if not self.void and (path := self._models.look()):
+            self.void = f"something outside the study replaced its {self._ledger.shown(path)}"
+            self._note("replaced", f"Trial {self._trial} ran again, as {self.void}.")
+
+    def _refuse(self, path: str | None) -> None:
+        if path:
+            self.void = f"it shared {self._ledger.shown(path)} with another trial"
+
+    def _close_gate(self) -> None:
+        for fd in self._gate or ():
+            os.close(fd)
+        self._gate = None
+
+    def before_stopping(self) -> None:
+        """A cache that it is in the middle of must not pass for whole."""
+        ledger, self._was_stopped = self._ledger, True
+        ledger.read()
+        if self._me.is_training or self._journal.has_trained:
+            return
+        own = {x: ledger.entries[x] for x in self._me.paths}
+        own = {x: y for x, y in own.items() if y.maker == self._trial and not y.is_shared}
+        latest = sorted(own, key=lambda x: own[x].touched)[-20:]
+        building = {x: ledger.entries[x] for x in self._me.building if paths.is_named_as_data(x)}
+        spoilt = [x for x, entry in building.items() if entry.is_unfinished and entry.has_files]
+        for path in [x for x in latest if x[-4:] != ".log" and holds_open(own[x].pid, x)]:
+            folder = os.path.dirname(path)
+            files = [x for x in own if x.startswith(f"{folder}/")] if folder in own else [path]
+            spoilt += [x for x in files if not own[x].is_folder]
+        for path in spoilt:
+            with contextlib.suppress(OSError):
+                ledger.add("spoilt", self._trial, path)
+
+    def finish(self, has_completed: bool) -> dict[str, Any]:
+        ledger = self._ledger
+        try:
+            if self._gate:
+                self._close_gate()
+            else:
+                self.look()
+                self._look_at_models()
+            if self._me.is_live or self._me.is_training:
+                with attempt_end.alone(ledger):
+                    self._settle(has_completed)
+        except OSError as error:
+            self._note("files", f"A trial's files could not all be put in its folder: {error}")
+            with contextlib.suppress(OSError):
+                ledger.add("ended", self._trial)
+        turns = sorted(map(ledger.shown, ledger.turns))[:10]
+        return {"void": self.void, "turns": turns}
+
+    def _settle(self, has_completed: bool) -> None:
+        ledger, trial = self._ledger, self._trial
+        if not self.void and (path := attempt_end.misread(ledger, trial)):
+            name = ledger.shown(path)
+            self.void = f"it read {name}, which is an output of {self._lender(path)}"
+            self._note(f"void {name}", f"Trial {trial} ran again, as {self.void}.")
+        caches = [x for x in self._me.borrowed if not ledger.entries[x].is_shared]
+        if not self.void and (caches := sorted(set(caches) - self._me.unsettled.keys())):
+            self._note(
+                "cache",
+                f"Trials share {ledger.shown(caches[0])}, which {self._lender(caches[0])} wrote. "
+                "If it depends on a searched parameter, put that parameter's value in its name.",
+            )
+        self._turns.finish(bool(self.void), has_completed and not self.void, self._was_stopped)
+        if self.void:
+            attempt_end.undo(ledger, trial)
+        if self._me.building and (has_completed or self._journal.has_trained):
+            ledger.add("reading", trial)
+        rebuilt = [x for x, history in self._me.unsettled.items() if history == "a"]
+        for path in sorted(x for x, history in self._me.unsettled.items() if "r" in history)[:1]:
+            self._note(
+                "resumed",
+                f"Trials load {ledger.shown(path)}, which was there before the study, and then "
+                "save their own. To have them start from nothing, move it away and submit again.",
+            )
+        for path in attempt_end.end_attempt(ledger, trial):
+            self._note(
+                "table",
+                f"hpd could not add every trial's rows to {ledger.shown(path)}, so they are under "
+                "files/ in each trial's own folder. Append a line to a CSV file instead.",
+            )
+        for path in rebuilt:
+            if ledger.entries[path].differs and not paths.is_model(path):
+                self._note(
+                    "rebuilt",
+                    f"Trials that found {ledger.shown(path)} missing wrote different files, so "
+                    "each makes its own. If they should share one, such as a split, make it first.",
+                )
+
+    def _lender(self, path: str) -> str:
+        lender = self._ledger.entries[path].lender
+        is_known = lender is not None and self._ledger.is_own(lender)
+        return f"trial {lender}" if is_known else "another trial"
+
+    def _note(self, topic: str, text: str) -> None:
+        self._journal.take({"type": "note", "topic": topic, "text": text})

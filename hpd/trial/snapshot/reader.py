@@ -1,0 +1,129 @@
+"""Reads a study's copy of its code, which hpd.agent.snapshot.create lays out.
+
+`sources` is every file, end to end. `index` is a marshalled dict:
+
+    folders    real path -> {name: (offset, size)}, with an entry for each folder above those too
+    homes      a script's offset -> its `sys.path[0]`
+    cells      a notebook's offset -> [(suffix, number of lines)]. Each cell is also a file, named
+               as the notebook with that suffix
+    editable   top-level module -> its path without a suffix, for installs that a finder serves
+    listed     the entries of `sys.path` that hold frozen code
+    cwd        where the study was submitted
+    roots      the folders that were searched, which may since have been moved and left a link
+    links      a link to a folder of code -> where it led
+    reached    the files that the command is seen to use
+    notebooks  path -> a digest of its code cells
+    numba      whether the code may use Numba's cache
+    handled    the names of the files that a shell script gives to programs other than Python
+
+Trials add `bytecode/`, `copies/` with the files that they have opened after an edit, and `written/`
+with a mark for each module that an attempt has written.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import posix  # hpd wraps the functions of `os` in trials
+
+from hpd.trial.snapshot.ledger import resolved
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+class File:
+    def __init__(self, snapshot: Snapshot, path: str, offset: int, size: int) -> None:
+        self.path = path
+        self._place, self._offset, self.size = snapshot.place, offset, size
+        self.mark = f"{snapshot.place}/written/{snapshot.attempt}-{offset}"
+        self.bytecode = f"{snapshot.place}/bytecode/{offset}"
+        self.home = snapshot.homes.get(offset)
+        self.cells = snapshot.cells.get(offset, [])
+
+    def read(self) -> bytes:
+        return _read(f"{self._place}/sources", self.size, self._offset)
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return _read(path, self.size + 1, 0) == self.read()
+        except OSError:
+            return False
+
+    def copy(self) -> str:
+        """The path of a file of the same name and content."""
+        folder = f"{self._place}/copies/{self._offset}"
+        copy = f"{folder}/{os.path.basename(self.path)}"
+        if not self.is_at(copy):
+            os.makedirs(folder, exist_ok=True)
+            scratch = f"{folder}/.{os.urandom(8).hex()}"
+            with open(scratch, "wb") as file:
+                file.write(self.read())
+            os.replace(scratch, copy)
+        return copy
+
+
+def _read(path: str, size: int, offset: int) -> bytes:
+    fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.pread(fd, size, offset)
+    finally:
+        os.close(fd)
+
+
+class Snapshot:
+    def __init__(self, place: str) -> None:
+        with open(f"{place}/index", "rb") as file:
+            index = marshal.loads(file.read())
+        self.place = place
+        self.folders: dict[str, dict[str, tuple[int, int]]] = index["folders"]
+        self.homes: dict[int, str] = index["homes"]
+        self.cells: dict[int, list[tuple[str, int]]] = index["cells"]
+        self.editable: dict[str, str] = index["editable"]
+        self.listed: list[str] = index["listed"]
+        self.cwd: str = index.get("cwd", "/")
+        self.reached: list[str] = index.get("reached", [])
+        self.notebooks: dict[str, str] = index.get("notebooks", {})
+        self.uses_numba: bool = index.get("numba", False)
+        self.handled: list[str] = index.get("handled", [])
+        self._roots: list[str] = index.get("roots", [])
+        self._links: dict[str, str] = index.get("links", {})
+        self.attempt = ""
+        self._real: dict[str, str] = {}
+
+    def folder(self, path: str) -> dict[str, tuple[int, int]] | None:
+        """What is frozen in it. None if nothing is, at any depth."""
+        return self.folders.get(self._as_submitted(path))
+
+    def _as_submitted(self, path: str) -> str:
+        if not self.folders or is_installed(path + "/"):
+            return ""
+        try:
+            path = path if path.startswith("/") else os.path.join(os.getcwd(), path)
+            if path not in self._real:
+                self._real[path] = path if path in self.folders else self._resolve(path)
+        except (OSError, ValueError):
+            return ""
+        return self._real[path]
+
+    def _resolve(self, path: str) -> str:
+        for link, target in self._links.items():
+            if f"{path}/".startswith(f"{link}/"):
+                path = target + path[len(link) :]
+        real = resolved(path)
+        for root in self._roots if real not in self.folders else ():
+            now = resolved(root)
+            if now != root and f"{real}/".startswith(f"{now}/"):
+                return root + real[len(now) :]
+        return real
+
+    def find(self, path: object) -> File | None:
+        path = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(path, str):
+            return None
+        folder, name = os.path.split(path)
+        folder = self._as_submitted(folder)
+        span = self.folders.get(folder, {}).get(name)
+        file = File(self, os.path.join(folder, name), *span) if span else None
+        return None if file is None or os.path.exists(file.mark) else file

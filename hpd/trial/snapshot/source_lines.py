@@ -1,0 +1,110 @@
+"""Has tracebacks, warnings and `inspect` show the frozen lines, even after an edit in mid-run."""
+
+from __future__ import annotations
+
+import _thread
+import io
+import os
+import sys
+from _frozen_importlib_external import decode_source
+
+from hpd.trial.snapshot.reader import Snapshot
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+_OPEN = io.open
+
+
+def install(snapshot: Snapshot) -> None:
+    if "linecache" in sys.modules:
+        _serve_lines(snapshot, sys.modules["linecache"])
+    else:
+        sys.meta_path.insert(0, _LinecacheFinder(snapshot))
+    if sys.version_info < (3, 13):  # from then on, these use linecache too
+        _wrap(snapshot, sys, "excepthook", "__excepthook__")
+        _wrap(snapshot, _thread, "_excepthook")
+        if "threading" in sys.modules:
+            _wrap(snapshot, sys.modules["threading"], "excepthook", "__excepthook__")
+
+
+def _serve_lines(snapshot: Snapshot, linecache: Any) -> None:
+    original = linecache.updatecache
+
+    def updatecache(filename: str, module_globals: Any = None) -> Any:
+        file = snapshot.find(filename)
+        if file is None:
+            return original(filename, module_globals)
+        try:
+            text = decode_source(file.read())
+        except (OSError, SyntaxError, ValueError):
+            return []
+        lines = io.StringIO(text.removesuffix("\n") + "\n").readlines()
+        linecache.cache[filename] = (file.size, None, lines, filename)  # no time: never outdated
+        return lines
+
+    linecache.updatecache = updatecache
+
+
+class _LinecacheFinder:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        if name != "linecache":
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                self._serve_once_loaded(spec.loader)
+                return spec
+        return None
+
+    def _serve_once_loaded(self, loader: Any) -> None:
+        load = loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            load(module)
+            if module.__name__ == "linecache" and hasattr(module, "updatecache"):
+                _serve_lines(self._snapshot, module)
+
+        loader.exec_module = exec_module
+
+
+def _wrap(snapshot: Snapshot, module: Any, *names: str) -> None:
+    """Libraries compare a hook with its default, so one that was the default stays so."""
+    original = getattr(module, names[0])
+    printer = _Printer(snapshot, original)
+    for name in names:
+        if getattr(module, name, None) is original:
+            setattr(module, name, printer)
+
+
+class _Printer:
+    """Stands in for a built-in printer of tracebacks, which gets its lines through `io.open`."""
+
+    def __init__(self, snapshot: Snapshot, original: Any) -> None:
+        self._snapshot, self._original = snapshot, original
+
+    def __call__(self, *arguments: Any) -> None:
+        io.open = self._open
+        try:
+            self._original(*arguments)
+        finally:
+            io.open = _OPEN
+
+    def _open(self, file: Any, *arguments: Any, **options: Any) -> Any:
+        frozen = self._snapshot.find(file) if arguments == ("rb",) else None
+        if frozen is None:
+            return _OPEN(file, *arguments, **options)
+        fd = os.memfd_create("source")  # the printer wants a descriptor
+        os.pwrite(fd, frozen.read(), 0)
+        return _OPEN(fd, "rb")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_original"), name)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
