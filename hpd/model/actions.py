@@ -84,13 +84,13 @@ class Discard(Struct, frozen=True):
     paths: list[str]
 
 
-class AskToPause(Struct, frozen=True):
+class AskToPause(Struct, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     is_asked: bool  # else that is taken back
 
 
-class Judge(Struct, frozen=True):
+class Judge(Struct, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     is_pruned: bool
@@ -117,25 +117,25 @@ class Launch(Struct, frozen=True):
     is_fresh: bool = False
 
 
-class Stop(Struct, frozen=True):
+class Stop(Struct, frozen=True, tag=True):
     attempt: AttemptId
     node: str
 
 
-class Vouch(Struct, frozen=True):
+class Vouch(Struct, frozen=True, tag=True):
     """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
 
     attempt: AttemptId
     node: str
 
 
-class Inform(Struct, frozen=True):
+class Inform(Struct, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     news: News
 
 
-class Release(Struct, frozen=True):
+class Release(Struct, frozen=True, tag=True):
     """The attempt's end is on record, so its journal can go, and its cards should be read again."""
 
     attempt: AttemptId

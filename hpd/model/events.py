@@ -12,7 +12,7 @@ from hpd.protocol.spec import StudySpec
 from hpd.scheduler.state import Study
 
 
-class Seen(Struct, frozen=True):
+class Seen(Struct, frozen=True, tag=True):
     machine: Machine
     asked_at: float  # the cards were read no earlier than this
 
@@ -76,25 +76,25 @@ class SamplerFailed(Struct, frozen=True):
     error: str
 
 
-class Journaled(Struct, frozen=True):
+class Journaled(Struct, frozen=True, tag=True):
     attempt: AttemptId
     number: int  # the entry's place in the journal
     entry: Entry
 
 
-class Noted(Struct, frozen=True):
+class Noted(Struct, frozen=True, tag=True):
     study: int
     note: Note
 
 
-class InputsChanged(Struct, frozen=True):
+class InputsChanged(Struct, frozen=True, tag=True):
     """So the attempt was not started."""
 
     attempt: AttemptId
     changes: list[Change]
 
 
-class Lost(Struct, frozen=True):
+class Lost(Struct, frozen=True, tag=True):
     """The attempt is gone, and left no exit record."""
 
     attempt: AttemptId
