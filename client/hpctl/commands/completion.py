@@ -19,4 +19,4 @@ def completion(shell: str) -> None:
       eval "$(hpctl completion zsh)"     # ~/.zshrc
       hpctl completion fish | source     # ~/.config/fish/config.fish
     """
-    click.echo((Path(__file__).parents[1] / "completing" / f"hpctl.{shell}").read_text(), nl=False)
+    click.echo((Path(__file__).parents[1] / "completion" / f"hpctl.{shell}").read_text(), nl=False)
