@@ -72,12 +72,14 @@ class Budgets:
                         f"hpctl cancel {other.id}"
                     )
 
-    def check_present(self, paths: Iterable[str], removing: set[int]) -> None:
+    def check_present(self, paths: Iterable[str]) -> None:
         """Raises Refusal if hpd has deleted one of these, which a script might do without."""
         engine, root = self._engine, self._engine.folders.root
         for path in sorted(paths):
             id, found = _split(path)[0], _DELETABLE.match(path)
-            if id in removing or (id < engine.db.next_id() and not os.path.isdir(f"{root}/{id}")):
+            if id in engine.removals.pending or (
+                id < engine.db.next_id() and not os.path.isdir(f"{root}/{id}")
+            ):
                 raise Refusal(f"{root}/{path} is gone, as study {id} was removed. Name another.")
             study = engine.state.studies.get(id)
             may_come = found and study and int(found[1]) in study.live

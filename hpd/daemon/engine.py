@@ -1,7 +1,6 @@
 """Feeds events to the scheduler, commits what it decides, and only then acts on it."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import os
@@ -20,6 +19,7 @@ from hpd.agent.job import Job
 from hpd.agent.launcher import Frozen
 from hpd.daemon.disk_shares import Budgets
 from hpd.daemon.on_end import Notices
+from hpd.daemon.removal import Removals
 from hpd.daemon.shared_files import Neighbours
 from hpd.model import actions
 from hpd.model.events import (
@@ -68,7 +68,7 @@ class Engine:
         self._changed = anyio.Event()
         self._watch, self._has_left = watch, False
         self._wall = WallClock()
-        self._purging = anyio.Lock()
+        self.removals = Removals(self, tasks)
         self.notices, self.budgets = Notices(self), Budgets(self)
         self._neighbours = Neighbours(self.folders)
         for study in self.state.studies.values():
@@ -166,7 +166,7 @@ class Engine:
     async def run(self) -> None:
         """Returns once a write has failed, and writing works again."""
         self._tasks.start_soon(self.budgets.run)
-        self._tasks.start_soon(self.purge)
+        self.removals.resume()
         while not self.fault:
             await self._has_pending.wait()
             self.settle()
@@ -177,16 +177,6 @@ class Engine:
             await anyio.sleep(1)
         self.db.reserve_room()
         log.info("the database can be written again")
-
-    async def purge(self) -> None:
-        """What it leaves undone is taken up after the next removal or start."""
-        async with self._purging:
-            try:
-                with contextlib.closing(self.db.purge()) as pieces:
-                    for _ in pieces:
-                        await anyio.lowlevel.checkpoint()
-            except sqlite3.DatabaseError as error:
-                log.warning("a removed study's rows cannot be deleted yet: %s", error)
 
     def _abandon(self) -> None:
         """Another daemon may take the home where it is now, and run these trials again. Nothing
@@ -207,8 +197,11 @@ class Engine:
             if not isinstance(error, sqlite3.OperationalError) or is_damage(error):
                 raise error
             self.state.studies = {study.id: study for study in self.db.live_studies()}
-        except Exception:
-            log.critical("cannot use the database, so the daemon ends", exc_info=True)
+        except Exception as cause:
+            is_explained = isinstance(cause, Refusal)
+            log.critical(
+                "cannot use the database, so hpd ends: %s", cause, exc_info=not is_explained
+            )
             os._exit(1)
         is_locked = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
         remedy = "Close whatever else has it open" if is_locked else "Make room on its disk"

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 import anyio
@@ -44,7 +43,7 @@ _RETRIABLE = ("failed", "cancelled")
 class Handlers:
     def __init__(self, engine: Engine, home: Home, options: Options, runtimes: Runtimes) -> None:
         self._engine, self._home, self._options, self._runtimes = engine, home, options, runtimes
-        self._removing: set[int] = set()
+        self.db = engine.db
         self._installing = anyio.Lock()
         self.cluster_fault: Callable[[], str | None] = lambda: None
 
@@ -121,8 +120,8 @@ class Handlers:
             if isinstance(request, messages.Remove):
                 await self._outwait_on_end(study, request.caller)
             study = refresh(engine, study)
-            engine.budgets.check_present(named, self._removing)
-            if study.id in self._removing:
+            engine.budgets.check_present(named)
+            if study.id in engine.removals.pending:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
                 return await self._remove(study, key)
@@ -242,14 +241,14 @@ class Handlers:
         )
         named = await self._named(spec, request.submitter) if borrowed else set()
         if request.dry_run:
-            engine.budgets.check_present(named, self._removing)
+            engine.budgets.check_present(named)
             timed = timed_studies.note(spec)
             return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
         try:
             async with self._installing:
                 self._runtimes.path(self._runtimes.current)
             engine.settle()
-            engine.budgets.check_present(named, self._removing)
+            engine.budgets.check_present(named)
             id = engine.folders.create(engine.db.next_id())
         except OSError as error:
             raise Refusal(
@@ -326,25 +325,7 @@ class Handlers:
             )
         self._engine.budgets.check_unborrowed(study)
         answer = self._show(study)
-        self._removing.add(study.id)
-        try:
-            # Files first: if that fails half way, the study is still there to be removed again.
-            with anyio.CancelScope(shield=True):
-                await self._engine.unlink_runs(study.id)
-                await anyio.to_thread.run_sync(self._engine.folders.remove, study.id)
-                self._engine.settle()
-                failpoints.reach("deleted", study)
-                self._engine.db.remove_study(Receipt(key, study.id, msgpack.encode(answer)))
-                await self._engine.purge()
-        except sqlite3.OperationalError as error:
-            raise Refusal(
-                f"Its files are gone, but the database cannot be written ({error}). "
-                "Make room on its disk, and remove it again."
-            ) from error
-        except OSError as error:
-            raise Refusal(f"Cannot delete the study's folder: {error}") from error
-        finally:
-            self._removing.remove(study.id)
+        await self._engine.removals.remove(Receipt(key, study.id, msgpack.encode(answer)))
         return answer
 
 

@@ -82,9 +82,10 @@ async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
 async def _answer(handlers: Handlers, request: Request, key: bytes, stream: SocketStream) -> None:
     last: Answer = Done()
     try:
-        async with contextlib.aclosing(handlers.answers(request, key)) as answers:
-            async for answer in answers:
-                await stream.send(framing.encode(answer))
+        with handlers.db.stopping_on_damage():
+            async with contextlib.aclosing(handlers.answers(request, key)) as answers:
+                async for answer in answers:
+                    await stream.send(framing.encode(answer))
     except anyio.BrokenResourceError:
         return
     except Refusal as refusal:

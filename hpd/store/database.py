@@ -28,7 +28,6 @@ from hpd.protocol.spec import StudySpec, Submitter
 from hpd.scheduler.state import Study
 from hpd.store import schema
 from hpd.store.folders import Folders
-from hpd.store.integrity_check import LateCheck
 from hpd.store.relocation import Relocation
 
 _PAGE = 200
@@ -87,12 +86,12 @@ Record = Write | NewStudy | NewCode | Receipt
 class Database:
     def __init__(self, home: Home) -> None:
         """Raises Refusal, having written nothing, unless it can be trusted."""
-        is_late = schema.is_checked_late(home.database)
-        self._db = schema.open_database(home.database, self.inspect(home, in_full=not is_late))
+        version = self.inspect(home, in_full=schema.needs_full_check(home.database))
+        self._db = schema.open_database(home.database, version)
         self.relocation = Relocation(home)
-        self._log = f"{home.database}-wal"
+        self._path = home.database
+        self._damage: str | None = None
         self.reserve_room()
-        self._check = LateCheck(home.database) if is_late else None
 
     @classmethod
     def inspect(cls, home: Home, in_full: bool = True) -> int:
@@ -111,9 +110,19 @@ class Database:
         return version
 
     def close(self) -> None:
-        if self._check:
-            self._check.stop()
         self._db.close()
+
+    @contextlib.contextmanager
+    def stopping_on_damage(self) -> Iterator[None]:
+        """Raises Refusal if SQLite meets a damaged page. Nothing more is then written."""
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_CORRUPT:
+                raise
+            self._damage = str(error)
+            schema.mark_suspect(self._path)
+            raise schema.damaged(self._path, error) from error
 
     def next_id(self) -> int:
         row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'studies'").fetchone()
@@ -126,7 +135,7 @@ class Database:
     def commit(self, writes: Iterable[Record]) -> None:
         """All of them or none, synced to disk."""
         studies, trials, rungs = {}, {}, {}  # each is written once, as it is now
-        with self._writing() as db:
+        with self.stopping_on_damage(), self._writing() as db:
             for write in writes:
                 match write:
                     case SaveTrial(trial):
@@ -200,12 +209,12 @@ class Database:
             self._db.execute(_SAVE_TRIAL, row)
 
     def _writing(self) -> sqlite3.Connection:
-        if self._check and self._check.finding:
-            raise sqlite3.DatabaseError(f"the database is damaged ({self._check.finding})")
+        if self._damage:
+            raise schema.damaged(self._path, self._damage)
         return self._db
 
     def remove_study(self, receipt: Receipt) -> None:
-        """It is gone at once, and leaves the bulk of its rows to `purge`."""
+        """Hides the study, and leaves the bulk of its rows to `purge`."""
         self._writing().execute("PRAGMA foreign_keys = OFF")
         try:
             with self._db as db:
@@ -215,25 +224,24 @@ class Database:
         finally:
             self._db.execute("PRAGMA foreign_keys = ON")
 
-    def purge(self) -> Generator[None, None, None]:
-        """Deletes what removed studies have left, a piece at a time. Deleted rows are overwritten
-        by way of the log, so on a full disk each piece must fit in the room that the log has."""
-        left = "SELECT study FROM progress WHERE study NOT IN (SELECT id FROM studies)"
-        for (study,) in self._db.execute(left).fetchall():
-            if self._check:
-                self._check.stop()  # a reader would keep the log from being emptied
-            try:
-                for statement in _PURGES:
-                    while self._purge_piece(statement, study):
-                        yield
-                with contextlib.suppress(sqlite3.OperationalError):  # it has copies of the pages
-                    self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                self.reserve_room()
-                if self._check:
-                    self._check.resume()
+    def removed_studies(self) -> list[int]:
+        """The ids of the studies that are hidden, and not yet purged."""
+        query = "SELECT study FROM progress WHERE study NOT IN (SELECT id FROM studies)"
+        return [study for (study,) in self._db.execute(query)]
 
-    def _purge_piece(self, statement: str, study: int) -> bool:
+    def purge(self, study: int) -> Generator[None, None, None]:
+        """Deletes a removed study's rows, and yields after each batch. Deleted rows are overwritten
+        by way of the write-ahead log, so on a full disk a batch must fit in the log's room."""
+        try:
+            for statement in _PURGES:
+                while self._delete_batch(statement, study):
+                    yield
+            with contextlib.suppress(sqlite3.OperationalError):  # the log has copies of the rows
+                self._db.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            self.reserve_room()
+
+    def _delete_batch(self, statement: str, study: int) -> bool:
         self._writing().executescript("PRAGMA wal_checkpoint(PASSIVE)")
         try:
             with self._db as db:
@@ -250,7 +258,7 @@ class Database:
         """SQLite writes its log over and over from the start, and stops reading it at zeros. With
         this, commits go on after trials have filled the disk, so that they can be cancelled."""
         for size in (schema.LOG_SIZE, schema.LOG_SIZE // 2, schema.LOG_SIZE // 8):
-            with contextlib.suppress(OSError), open(self._log, "r+b") as file:
+            with contextlib.suppress(OSError), open(f"{self._path}-wal", "r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, size)
                 return
 

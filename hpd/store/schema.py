@@ -68,7 +68,8 @@ _TABLES = f"""
 """
 LOG_SIZE = 8 * 2**20
 #: A larger database would delay the start if it were read in full first.
-_CHECKED_AT_ONCE = 8 * 2**20
+_LARGEST_FULLY_CHECKED = 8 * 2**20
+_SUSPECT = "-suspect"
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -97,17 +98,18 @@ def reading(path: str) -> Iterator[sqlite3.Connection]:
         yield db
 
 
-def suspicion(path: str) -> str:
-    """A file that is there once damage has been found after a start."""
-    return f"{path}-suspect"
+def mark_suspect(path: str) -> None:
+    """Makes each start read the whole database, until one finds it sound."""
+    with contextlib.suppress(OSError):
+        open(path + _SUSPECT, "wb").close()
 
 
-def is_checked_late(path: str) -> bool:
-    is_large = os.path.exists(path) and os.path.getsize(path) > _CHECKED_AT_ONCE
-    return is_large and not os.path.exists(suspicion(path))
+def needs_full_check(path: str) -> bool:
+    is_large = os.path.exists(path) and os.path.getsize(path) > _LARGEST_FULLY_CHECKED
+    return not is_large or os.path.exists(path + _SUSPECT)
 
 
-def find_damage(db: sqlite3.Connection) -> str | None:
+def _find_damage(db: sqlite3.Connection) -> str | None:
     """Reads every page."""
     try:
         finding: str = db.execute("PRAGMA quick_check(1)").fetchone()[0]
@@ -139,7 +141,7 @@ def inspect(path: str, has_studies: bool, in_full: bool) -> int:
                 f"{path} is in format {version}, which this hpd cannot read, and has been left as "
                 "it is. Set another HPD_HOME."
             )
-        if in_full and (finding := find_damage(db)):
+        if in_full and (finding := _find_damage(db)):
             raise damaged(path, finding)
     return version
 
@@ -163,7 +165,7 @@ def open_database(path: str, version: int) -> sqlite3.Connection:
             db.executescript(f"BEGIN; {_TABLES} COMMIT;")
         db.execute("SELECT 1 FROM studies").fetchone()  # which opens the log
     with contextlib.suppress(OSError):
-        os.unlink(suspicion(path))
+        os.unlink(path + _SUSPECT)
     return db
 
 

@@ -185,8 +185,8 @@ def test_a_study_of_many_reports_can_be_removed_from_a_full_disk(bench, small_di
     fill(bench, small_disk / "big")
     bench.ctl("rm", 1)
     count = "import sqlite3, sys; print(*sqlite3.connect(sys.argv[1]).execute(sys.argv[2]))"
-    left = bench.run("python", "-c", count, bench.home / "hpd.db", "SELECT count(*) FROM reports")
-    assert left.stdout == "(0,)\n"
+    left = "python", "-c", count, bench.home / "hpd.db", "SELECT count(*) FROM reports"
+    until(lambda: bench.run(*left).stdout == "(0,)\n")
 
 
 def test_studies_that_save_keep_to_half_of_the_disk_between_them(bench, small_disk):

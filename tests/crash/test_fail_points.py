@@ -91,7 +91,7 @@ def test_a_cancelled_trial_is_ended(hpd, point):
     assert not is_alive(pid)
 
 
-@pytest.mark.parametrize("point", ["deleted Study", "acknowledging Remove"])
+@pytest.mark.parametrize("point", ["hidden Receipt", "acknowledging Remove"])
 def test_removing_by_name_removes_one_study(hpd, point):
     (hpd.work / "inner").mkdir()
     for folder in (hpd.work / "inner", hpd.work):  # once the second is gone, it means the first
@@ -99,4 +99,28 @@ def test_removing_by_name_removes_one_study(hpd, point):
     hpd.run("hpd", "stop")
     assert through_a_death(hpd, point, "rm", "twin")["id"] == 2
     assert [study["id"] for study in hpd.json("ls")] == [1]
-    assert [path.name for path in (hpd.home / "studies").iterdir()] == ["1"]
+    until(lambda: [path.name for path in (hpd.home / "studies").iterdir()] == ["1"])
+
+
+def test_a_removal_that_is_cut_off_is_finished_by_the_next_daemon(hpd):
+    script = """
+    import hpd
+    for step in range(20):
+        hpd.report({f"m{x}": x for x in range(600)}, step=step)
+    """
+    hpd.study(script)
+    kept = hpd.study("print('loss=1')", metric="loss")
+    hpd.run("hpd", "stop")
+    hpd.start(env={"HPD_FAIL_AT": "deleted a batch Removals"})
+    doomed, client = hpd.daemon(), hpd.spawn("hpctl", "rm", 1)
+    until(lambda: not is_alive(doomed.pid))
+    ((left,),) = hpd.query("SELECT count(*) FROM reports WHERE study = 1")
+    assert 0 < left < 12_000
+    hpd.start()
+    client.communicate()
+    assert client.returncode == 0
+    assert [study["id"] for study in hpd.json("ls")] == [2]
+    for table in ("reports", "trials", "code", "progress"):
+        until(lambda table=table: hpd.query(f"SELECT DISTINCT study FROM {table}") == [(2,)])
+    assert not (hpd.home / "studies/1").exists()
+    assert hpd.json("trials", 2) == kept

@@ -122,29 +122,30 @@ def test_the_log_of_a_refused_database_is_left_too(hpd):
     assert [file.read_bytes() for file in files] == before
 
 
-def test_damage_in_a_large_database_is_found_after_the_start_and_then_refused(hpd):
-    hpd.study("")
+def test_damage_in_a_large_database_is_reported_when_met_and_ends_all_writing(hpd):
+    hpd.study("print('loss=1')", metric="loss")
     hpd.run("hpd", "stop")
     database = hpd.home / "hpd.db"
     run(database, "REPLACE INTO code VALUES (1, zeroblob(9000000))")
+    ((page,),) = hpd.query("SELECT rootpage FROM sqlite_master WHERE name = 'reports'")
     sound = database.read_bytes()
     with open(database, "r+b") as file:
-        file.seek(-20 * 4096, os.SEEK_END)
+        file.seek((page - 1) * 4096)
         file.write(bytes(4096))
     before = database.read_bytes()
-    hpd.start()
-    until(lambda: "is damaged" in (hpd.home / "hpd.log").read_text())
     assert "damaged" in hpd.run("hpd", "doctor", status=1).stdout
+    hpd.start()
+    assert "is damaged" in hpd.refusal("report", 1, "-o", "report.html")
     daemon, client = hpd.daemon(), hpd.spawn("hpctl", "extend", "1", "--trials=1")
     until(lambda: not is_alive(daemon.pid))
     client.kill()
     client.communicate()
+    assert "is damaged" in (hpd.home / "hpd.log").read_text()
     assert "damaged" in hpd.run("hpd", "start", status=2).stderr
     assert database.read_bytes() == before
 
     for suffix in ("-wal", "-shm"):
         (hpd.home / f"hpd.db{suffix}").unlink(missing_ok=True)
     database.write_bytes(sound)
-    (hpd.home / "hpd.log").unlink()  # with the traceback of the refused write
     hpd.start()
     assert not (hpd.home / "hpd.db-suspect").exists()
