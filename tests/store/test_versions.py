@@ -34,7 +34,7 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("archive", sorted(HOMES.glob("*.tar.xz")), ids=lambda x: x.name)
+@pytest.mark.parametrize("archive", sorted(HOMES.glob("v*.tar.xz")), ids=lambda x: x.name)
 def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
     then = json.loads((HOMES / archive.name.replace("tar.xz", "json")).read_text())
     restore(bench, archive)
