@@ -22,11 +22,11 @@ if not hpd.last_checkpoint() and os.environ.get("RANK", "0") == "0":
     hpd.report(step=1, loss=0.5, eval_loss=0.5, eval_accuracy=0.5)
 """
 SPAM = "command: python train.py\nmetric: loss\nmethod: grid\nparameters: {x: [1, 2]}"
-_RUNNABLE = re.compile(r"(?:(?:hpctl (?!top\b).*|hpd start *(?:#.*)?)\n)+")
+_RUNNABLE = re.compile(r"(?:(?:hpctl .*|hpd start *(?:#.*)?)\n)+")
 
 
 def is_run(language, code):
-    """Blocks with other programs in them install things, need a terminal, or really train."""
+    """Blocks with other programs in them install things or really train."""
     return language == "yaml" or (language == "sh" and _RUNNABLE.fullmatch(code))
 
 

@@ -16,7 +16,7 @@ from tests.support.bench import ROOT
 
 PROGRAMS = {"hpd": hpd, "hpctl": hpctl}
 #: Other programs' options, which the code matches by a pattern.
-FOREIGN = {"--log-file", "--num_nodes"}
+FOREIGN = {"--num_nodes"}
 
 
 def commands(command, path):
@@ -36,7 +36,7 @@ def flags(command):
     return {"--help", *(x for p in command.params for x in p.opts + p.secondary_opts)}
 
 
-def check(words, is_whole):
+def check(words, is_complete):
     """A command in a sentence may lack its arguments."""
     path = max((x for x in all_commands() if tuple(words[: len(x)]) == x), key=len)
     command, rest = all_commands()[path], words[len(path) :]
@@ -44,7 +44,7 @@ def check(words, is_whole):
         assert all(x.startswith("-") or x.isupper() for x in rest[:1]), words
     own = rest[: rest.index("--")] if "--" in rest else rest
     assert {x.partition("=")[0] for x in own if re.match(r"--?[a-z]", x)} <= flags(command), words
-    if is_whole and not {"--help", "--version"} & set(own):
+    if is_complete and not {"--help", "--version"} & set(own):
         command.make_context(path[-1], rest)
 
 
@@ -57,6 +57,7 @@ def source():
 
 def anchors(page):
     titles = re.findall(r"(?m)^#+ (.*)", prose(page))
+    titles += re.findall(r'<a id="(.*?)">', prose(page))
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
@@ -72,11 +73,11 @@ def test_links_lead_somewhere(page):
 def test_commands_options_and_variables_exist(page):
     for _, script in blocks(page, "sh"):
         for words in our_commands(script):
-            check(words, is_whole=True)
+            check(words, is_complete=True)
     ours = set().union(*map(flags, all_commands().values()))
     for span in spans(page):
         for words in our_commands(span.replace("\\|", "|")):
-            check(words, is_whole=False)
+            check(words, is_complete=False)
         # Other programs' options are named where the code deals with them.
         if (flag := re.match(r"--[\w-]{2,}", span)) and flag[0] not in ours:
             is_known = flag[0] in FOREIGN or flag[0] in source()
@@ -85,24 +86,24 @@ def test_commands_options_and_variables_exist(page):
 
 
 @pytest.mark.parametrize(
-    "slip", ["hpctl stauts a", "hpctl ls --jsno", "hpd service add", "x && hpctl extend a"]
+    "mistake", ["hpctl stauts a", "hpctl ls --jsno", "hpd service add", "x && hpctl extend a"]
 )
-def test_a_slip_in_a_page_would_be_noticed(slip):
-    (words,) = our_commands(slip)
+def test_a_mistake_in_a_page_would_be_noticed(mistake):
+    (words,) = our_commands(mistake)
     with pytest.raises((AssertionError, click.UsageError)):
-        check(words, is_whole=True)
+        check(words, is_complete=True)
 
 
-def test_the_table_of_commands_is_true_and_whole():
+def test_the_table_of_commands_is_correct_and_complete():
     rows = re.findall(r"(?m)^\| (`.*?) \|", text("docs/commands.md").partition("## Completion")[0])
     listed = set()
     for row in rows:
         words = row.replace("`", "").replace(",", "").split()
         if row.startswith("`  "):
-            check([*max(listed)[1], *words], is_whole=False)
+            check([*max(listed)[1], *words], is_complete=False)
         else:
             words = words if words[0] == "hpd" else ["hpctl", *words]
-            check(words, is_whole=False)
+            check(words, is_complete=False)
             listed.add((len(listed), tuple(words[:2])))
     assert {path for _, path in listed} | {("hpctl", "completion")} == {
         path for path in all_commands() if len(path) == 2
@@ -131,7 +132,7 @@ def test_each_help_has_examples_that_the_command_takes():
         lines = textwrap.indent(inspect.cleandoc(command.help), "|").replace("|  ", "")
         examples = list(our_commands(re.sub(r"(?m)^\|.*", "", lines)))
         for words in examples:
-            check(words, is_whole=True)
+            check(words, is_complete=True)
         assert any(tuple(words[: len(path)]) == path for words in examples), path
 
 
