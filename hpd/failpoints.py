@@ -1,4 +1,4 @@
-"""Places where a test can have the daemon killed: `HPD_FAIL_AT="recorded Launch" hpd start`."""
+"""Lets a test kill the daemon at a named step: `HPD_FAIL_AT="recorded Launch" hpd start`."""
 
 import os
 import signal

@@ -13,8 +13,8 @@ import click
 import msgspec
 
 import hpd
-from hpd.admin import control, orphans
-from hpd.admin.homes import make_home
+from hpd.admin import control, running_attempts
+from hpd.admin.home_setup import make_home
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
 from hpd.protocol.daemon_options import Options
@@ -27,7 +27,7 @@ from hpd.protocol.views import PoolView
 _POOL_OPTIONS = [
     click.option("--gpus", metavar="0,2", help="Manage only these, by index or UUID, or `none`."),
     click.option("--cpus", type=click.IntRange(1), metavar="N", help="Cores to hand out."),
-    click.option("--simulate-gpus", metavar="4x24GiB", help="Pretend cards, to try hpd out."),
+    click.option("--simulate-gpus", metavar="4x24GiB", help="Simulate GPUs, to try hpd out."),
     click.option(
         "--share-busy-gpus/--no-share-busy-gpus",
         default=None,
@@ -91,17 +91,17 @@ def start(foreground: bool, **pool_options: Any) -> None:
             )
         if options.differ_from(_options_of(pool)):
             _note(f"its options are not those of {home.config}. For those: hpd stop && hpd start")
-        _describe(pool, "is already running")
+        _print_pool(pool, "is already running")
         return
     unit = Service(home)
     if unit.is_installed and (fault := manager_fault()):
         _note(f"starting without {unit.name}, as your systemd cannot be reached ({fault}).")
     elif unit.is_installed:
         _save(home, given)
-        _describe(control.start_service(unit), f"started as {unit.name}")
+        _print_pool(control.start_service(unit), f"started as {unit.name}")
         return
     pool, is_new = control.start(home, given, lambda ready_fd: _run(home, given, ready_fd))
-    _describe(pool, "started" if is_new else "is already running")
+    _print_pool(pool, "started" if is_new else "is already running")
 
 
 @cli.command()
@@ -119,7 +119,7 @@ def stop(drain: bool, kill: bool) -> None:
         raise Refusal("--drain waits for trials, and --kill ends them. Choose one.")
     home = Home.current()
 
-    def tell(running: int) -> None:
+    def show_count(running: int) -> None:
         click.echo(
             f"Waiting for {counted(running, 'trial')} to end. Ctrl-C calls it off.", err=True
         )
@@ -127,22 +127,23 @@ def stop(drain: bool, kill: bool) -> None:
     try:
         with contextlib.ExitStack() as held:
             if drain:
-                held.enter_context(control.drained(home, tell))
-            far = held.enter_context(control.nodes_emptied()) if kill else None
+                held.enter_context(control.drained(home, show_count))
+            remote = held.enter_context(control.cluster_trials_stopped()) if kill else None
             was_running = control.stop(home)
     except KeyboardInterrupt:
         click.echo("Called off. If the daemon is still running, trials start again.", err=True)
         sys.exit(128 + signal.SIGINT)
     click.echo("hpd stopped." if was_running else f"No daemon is running for {home.path}.")
-    if kill and (ended := (far.trials if far else 0) + orphans.end(home)):
+    if kill and (ended := (remote.trials if remote else 0) + running_attempts.end(home)):
         click.echo(f"Ended {counted(ended, 'trial')}, to run again at the next `hpd start`.")
-    elif not kill and not drain and (left := orphans.count(home)):
+    elif not kill and not drain and (left := running_attempts.count(home)):
         click.echo(f"Still running: {counted(left, 'trial')}, which `hpd stop --kill` would end.")
-    for node in far.unreached if far else ():
+    for node in remote.unreached if remote else ():
         click.echo(
             f"Node {node} was out of reach. Any trial there runs on until hpd next reaches it."
         )
-    if far is None and not (drain and was_running) and os.path.exists(home.roster):
+    are_all_ended = remote is not None or (drain and was_running)
+    if not are_all_ended and os.path.exists(home.roster):
         click.echo("Any trials on other nodes run on. --kill ends those only while hpd is on Ray.")
 
 
@@ -206,7 +207,7 @@ def install(**pool_options: Any) -> None:
     unit.install()
     click.echo(one_line(f"Installed and enabled {unit.file}"))
     control.stop(home)
-    _describe(control.start_service(unit), f"started as {unit.name}")
+    _print_pool(control.start_service(unit), f"started as {unit.name}")
     if advice := linger_advice():
         _note(advice)
 
@@ -269,9 +270,9 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
 
     def on_ready(pool: PoolView) -> None:
         with contextlib.suppress(OSError):  # the disk may be full
-            _describe(pool, "started")
+            _print_pool(pool, "started")
         if ready_fd is not None:
-            _tell_starter(ready_fd, "ready")
+            _report_to_parent(ready_fd, "ready")
 
     try:
         options = _prepare(home, given)
@@ -288,11 +289,11 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
             sys.exit(refusal.exit_status)
         if ready_fd is None:
             raise
-        _tell_starter(ready_fd, str(refusal))
+        _report_to_parent(ready_fd, str(refusal))
         sys.exit(control.TAKEN if isinstance(refusal, daemon.AlreadyRunning) else 2)
 
 
-def _tell_starter(fd: int, text: str) -> None:
+def _report_to_parent(fd: int, text: str) -> None:
     with contextlib.suppress(BrokenPipeError):  # it was interrupted
         os.write(fd, text.encode(errors="replace"))
     os.close(fd)
@@ -302,7 +303,7 @@ def _note(text: str) -> None:
     click.echo(f"note: {one_line(text)}", err=True)
 
 
-def _describe(pool: PoolView, verb: str) -> None:
+def _print_pool(pool: PoolView, verb: str) -> None:
     text = [f"hpd {pool.version} {verb} (pid {pool.pid}, home {pool.home})"]
     for node in pool.nodes:
         size = f"{counted(node.cpus, 'core')}, {format_size(node.memory)} of RAM"

@@ -1,4 +1,4 @@
-"""Starts a daemon in the background, and stops one, from outside it."""
+"""Starts a daemon in the background, and drains or stops one from another process."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from hpd.admin import orphans
+from hpd.admin import running_attempts
 from hpd.admin.service import Service, manager_fault
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.daemon_options import Options
@@ -22,10 +22,10 @@ from hpd.trial import sockets
 
 #: The exit status of a daemon that finds its home taken.
 TAKEN = 75
-_GRACE, _PATIENCE = 15.0, 60.0
+_KILL_AFTER, _TIMEOUT = 15.0, 60.0  # seconds
 
 
-class Emptied(NamedTuple):
+class StoppedTrials(NamedTuple):
     trials: int
     unreached: list[str]  # nodes
 
@@ -54,9 +54,9 @@ def check_cards(options: Options) -> None:
 
 
 def start(home: Home, options: Options, serve: Callable[[int], None]) -> tuple[PoolView, bool]:
-    """Returns once a daemon answers, and says whether it is a new one. `serve` is the daemon's
-    life, and is given the descriptor on which to say "ready", or why not."""
-    deadline = time.monotonic() + _PATIENCE
+    """Returns once a daemon answers, and says whether it is a new one. `serve` runs the
+    daemon, and is given a descriptor on which to write "ready", or else an error."""
+    deadline = time.monotonic() + _TIMEOUT
     while time.monotonic() < deadline:
         is_new = _spawn(home, options, serve)
         if pool := running_pool():
@@ -73,51 +73,51 @@ def start_service(service: Service) -> PoolView:
 
 
 @contextlib.contextmanager
-def drained(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
-    """Inside, no trial is running and the daemon starts none."""
+def drained(home: Home, on_count: Callable[[int], None]) -> Iterator[None]:
+    """Inside the block, no trial is running and the daemon starts none."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # for a daemon that starts meanwhile
             lock = os.open(home.drain, os.O_WRONLY | os.O_CREAT, 0o600)
             held.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield from _wait_for_trials(home, tell)
+        yield from _wait_for_trials(home, on_count)
 
 
 @contextlib.contextmanager
-def nodes_emptied() -> Iterator[Emptied | None]:
+def cluster_trials_stopped() -> Iterator[StoppedTrials | None]:
     """Only a daemon on Ray can end the trials on other machines. Gives None if there is none."""
     with contextlib.ExitStack() as held:
-        emptied = None
+        stopped = None
         with contextlib.suppress(NoDaemon, Refusal):
             if (pool := running_pool()) and pool.options.get("ray"):
                 progress = answers(Drain(ends_them=True), Draining)
-                news = held.enter_context(contextlib.closing(progress))
-                ended = max(takewhile(bool, (x.running for x in news)), default=0)
+                held.enter_context(contextlib.closing(progress))
+                ended = max(takewhile(bool, (x.running for x in progress)), default=0)
                 nodes = (running_pool() or pool).nodes
-                emptied = Emptied(ended, [x.name for x in nodes if not x.memory])
-        yield emptied
+                stopped = StoppedTrials(ended, [x.name for x in nodes if not x.memory])
+        yield stopped
 
 
-def _wait_for_trials(home: Home, tell: Callable[[int], None]) -> Iterator[None]:
-    told = 0
+def _wait_for_trials(home: Home, on_count: Callable[[int], None]) -> Iterator[None]:
+    reported = 0
     while True:
         with contextlib.ExitStack() as held:
             try:
-                for news in held.enter_context(contextlib.closing(answers(Drain(), Draining))):
-                    if not (running := news.running):
+                for answer in held.enter_context(contextlib.closing(answers(Drain(), Draining))):
+                    if not (running := answer.running):
                         break
-                    if running != told:
-                        tell(told := running)
+                    if running != reported:
+                        on_count(reported := running)
             except Unanswered:
                 raise
             except NoDaemon:
                 # A daemon that is just starting has yet to take in their results.
-                running = orphans.count(home) or told * _is_locked(home)
+                running = running_attempts.count(home) or reported * _is_locked(home)
             if not running:
                 yield
                 return
-        if running != told:
-            tell(told := running)
+        if running != reported:
+            on_count(reported := running)
         time.sleep(0.2)
 
 
@@ -132,16 +132,16 @@ def stop(home: Home) -> bool:
     began, pid = time.monotonic(), None
     while _is_locked(home):
         waited = time.monotonic() - began
-        if waited > _PATIENCE:
+        if waited > _TIMEOUT:
             remedy = f"It may be stuck on its disk: ps {pid}" if pid else f"See: fuser {home.lock}"
             raise Refusal(f"The daemon does not stop. {remedy}")
         with contextlib.suppress(OSError):
-            if pid is None or waited > _GRACE:  # it loses nothing by being killed
-                with sockets.connect(home.socket, 1) as line:
-                    pid = sockets.peer(line)[0]
+            if pid is None or waited > _KILL_AFTER:  # it loses nothing by being killed
+                with sockets.connect(home.socket, 1) as connection:
+                    pid = sockets.peer(connection)[0]
                 if not pid:  # and 0 would mean our own process group
                     raise Refusal("The daemon runs in another container. Stop it from there.")
-                os.kill(pid, signal.SIGKILL if waited > _GRACE else signal.SIGTERM)
+                os.kill(pid, signal.SIGKILL if waited > _KILL_AFTER else signal.SIGTERM)
         time.sleep(0.01)
     return was_running
 
@@ -154,7 +154,7 @@ def _is_locked(home: Home) -> bool:
 
 
 def _spawn(home: Home, options: Options, serve: Callable[[int], None]) -> bool:
-    """False if the home is taken. It is a fork, which has much of the daemon imported already."""
+    """Returns False if the home is taken. It forks, as much of the daemon is imported already."""
     reader, writer = os.pipe()
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
@@ -170,13 +170,13 @@ def _spawn(home: Home, options: Options, serve: Callable[[int], None]) -> bool:
         finally:
             os._exit(status)
     os.close(writer)
-    with open(reader, "rb") as news:
-        said = news.read().decode()
-    if said == "ready":
+    with open(reader, "rb") as pipe:
+        message = pipe.read().decode()
+    if message == "ready":
         return True
     if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == TAKEN:
         return False
-    raise Refusal(said or f"The daemon ended as it started. The cause is in {home.log}")
+    raise Refusal(message or f"The daemon ended as it started. The cause is in {home.log}")
 
 
 def _detach(home: Home, options: Options, kept: int) -> None:

@@ -1,4 +1,4 @@
-"""Examines what hpd depends on, and says how to mend each fault. It changes nothing."""
+"""Examines what hpd depends on, and says how to fix each fault. It changes nothing."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import psutil
 from msgspec import Struct
 
 import hpd
-from hpd.admin import orphans
+from hpd.admin import running_attempts
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.agent.gpus.selection import open_source
 from hpd.cluster import shared_fs
@@ -28,7 +28,7 @@ from hpd.store.database import Database
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 
-_REMOTE = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph", "gpfs", "beegfs", "9p", "afs")
+_NETWORK_FS = ("nfs", "cifs", "smb", "fuse.sshfs", "lustre", "ceph", "gpfs", "beegfs", "9p", "afs")
 
 
 class Finding(Struct):
@@ -52,7 +52,11 @@ def examine(home: Home) -> Iterator[Finding]:
     except (Refusal, Unanswered) as error:
         yield Finding("daemon", "fault", str(error))
     except NoDaemon:
-        left = f", while {counted(n, 'trial')} still run" if (n := orphans.count(home)) else ""
+        left = (
+            f", while {counted(n, 'trial')} still run"
+            if (n := running_attempts.count(home))
+            else ""
+        )
         yield Finding("daemon", "note", f"not running{left}. Start it: hpd start")
     yield from _nodes(pool) if pool and options.ray else _cards(options)
     yield _disk(home, options, pool)
@@ -77,7 +81,7 @@ def _home(home: Home) -> Finding:
         x for x in psutil.disk_partitions(True) if real.startswith(x.mountpoint.rstrip("/") + "/")
     ]
     kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
-    if kind.startswith(_REMOTE):
+    if kind.startswith(_NETWORK_FS):
         return Finding("home", "fault", f"it is on {kind}, where SQLite is not safe. {remedy}")
     if kind in ("tmpfs", "ramfs"):
         return Finding("home", "note", f"it is on {kind}, so a reboot empties it. {remedy}")
@@ -136,13 +140,10 @@ def _disk(home: Home, options: Options, pool: PoolView | None) -> Finding:
     while not os.access(place, os.X_OK):
         place = os.path.dirname(place)
     disk = Disk(Home(place), options.min_free_disk)
-    free, shortage = (
-        f"{format_size(disk.free())} free",
-        pool.disk_fault if pool else disk.shortage(),
-    )
-    return (
-        Finding("disk", "fault", f"{free}: {shortage}") if shortage else Finding("disk", "ok", free)
-    )
+    free = f"{format_size(disk.free())} free"
+    if shortage := pool.disk_fault if pool else disk.shortage():
+        return Finding("disk", "fault", f"{free}: {shortage}")
+    return Finding("disk", "ok", free)
 
 
 def _database(home: Home) -> Finding:

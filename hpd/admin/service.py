@@ -1,4 +1,4 @@
-"""The systemd user unit of a home."""
+"""Installs, starts and stops the systemd user unit of a home."""
 
 import contextlib
 import hashlib
@@ -8,12 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hpd.daemon.config import write_whole
+from hpd.daemon.config import write_atomically
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 
 #: Without these the service might find other libraries than `hpd start` does, or be refused by Ray.
-_CARRIED = (
+_COPIED_VARIABLES = (
     *("LD_LIBRARY_PATH", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH"),
     *("RAY_USE_TLS", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT"),
 )
@@ -24,10 +24,10 @@ class Service:
         self._home = home
         config = os.environ.get("XDG_CONFIG_HOME", "")
         folder = Path(config if os.path.isabs(config) else Path.home() / ".config", "systemd/user")
-        own = hashlib.sha256(os.fsencode(os.path.realpath(home.path))).hexdigest()[:8]
-        plain, special = folder / "hpd.service", folder / f"hpd-{own}.service"
-        is_plain = not special.exists() and (not plain.exists() or self._is_ours(plain))
-        self.file = plain if is_plain else special
+        digest = hashlib.sha256(os.fsencode(os.path.realpath(home.path))).hexdigest()[:8]
+        default, hashed = folder / "hpd.service", folder / f"hpd-{digest}.service"
+        is_taken = default.exists() and not self._is_ours(default)  # by another home
+        self.file = hashed if is_taken or hashed.exists() else default
         self.name = self.file.name
 
     @property
@@ -36,7 +36,7 @@ class Service:
 
     def text(self) -> str:
         variables = {"HPD_HOME": self._home.path}
-        variables |= {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
+        variables |= {name: os.environ[name] for name in _COPIED_VARIABLES if os.environ.get(name)}
         own = [f"ExecStart={_quoted(sys.executable)} -P -m hpd start --foreground"]
         own += [f"Environment={_quoted(f'{name}={x}')}" for name, x in variables.items()]
         lines = Path(__file__).with_name("hpd.service").read_text().splitlines()
@@ -49,12 +49,12 @@ class Service:
     def install(self) -> None:
         text = self.text()
         before = self.file.read_text() if self.is_installed else None
-        write_whole(str(self.file), text)
+        write_atomically(str(self.file), text)
         try:
             systemctl("daemon-reload")
             systemctl("enable", self.name)
         except Refusal:
-            self.file.unlink() if before is None else write_whole(str(self.file), before)
+            self.file.unlink() if before is None else write_atomically(str(self.file), before)
             raise
         os.sync()  # or a power cut could leave it installed but not enabled
 

@@ -12,7 +12,7 @@ from hpd.protocol.home import Home
 from hpd.protocol.units import parse_duration, parse_size
 from hpd.trial import fsync
 
-_LARGEST = 2**16
+_MAX_LENGTH = 2**16
 _HEADING = "# Options of `hpd start`. A change takes effect at the next start.\n"
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -34,16 +34,16 @@ def load(home: Home) -> Options:
     for key, value in table.items():
         line = re.search(rf"^\W*{re.escape(key)}\b", text, re.M)
         place = home.config + (f", line {text.count(chr(10), 0, line.end()) + 1}" if line else "")
-        name = _plain(key)
-        if name not in _READERS:
-            close = get_close_matches(name, _READERS, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_READERS)}."
+        name = _normalized(key)
+        if name not in _PARSERS:
+            close = get_close_matches(name, _PARSERS, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_PARSERS)}."
             hint = "Remove that heading." if isinstance(value, dict) else hint
             raise Refusal(f"{place}: there is no option {key!r}. {hint}")
         if name in found:
             raise Refusal(f"{place}: {name} is given twice. Remove one.")
         try:
-            found[name] = _READERS[name](value)
+            found[name] = _PARSERS[name](value)
         except ValueError as error:
             raise Refusal(f"{place}: {name}: {error}") from None
     return Options(**found)
@@ -52,7 +52,7 @@ def load(home: Home) -> Options:
 def check(options: Options) -> None:
     for name, value in options.given().items():
         try:
-            _READERS[name](value)
+            _PARSERS[name](value)
         except ValueError as error:
             raise Refusal(f"--{name.replace('_', '-')}: {error}") from None
 
@@ -62,13 +62,13 @@ def save(home: Home, options: Options) -> None:
     import tomlkit
 
     document = tomlkit.parse(_read(home) or _HEADING)
-    spelt = {_plain(key): key for key in document}
+    spellings = {_normalized(key): key for key in document}
     for name, value in options.given().items():
-        document[spelt.get(name, name)] = value
-    write_whole(home.config, document.as_string())
+        document[spellings.get(name, name)] = value
+    write_atomically(home.config, document.as_string())
 
 
-def write_whole(path: str, text: str) -> None:
+def write_atomically(path: str, text: str) -> None:
     """After a crash or a full disk, the file holds either the old text or the new."""
     path = os.path.realpath(path)
     try:
@@ -85,19 +85,19 @@ def write_whole(path: str, text: str) -> None:
 def _read(home: Home) -> str:
     try:
         with open(home.config, encoding="utf-8-sig") as file:
-            text = file.read(_LARGEST + 1)
+            text = file.read(_MAX_LENGTH + 1)
     except (FileNotFoundError, NotADirectoryError):
         return ""
     except UnicodeError:
         raise Refusal(f"{home.config} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
-        raise Refusal(f"Cannot read {home.config}: {error.strerror}. Mend or remove it.") from None
-    if len(text) > _LARGEST:
+        raise Refusal(f"Cannot read {home.config}: {error.strerror}. Fix or remove it.") from None
+    if len(text) > _MAX_LENGTH:
         raise Refusal(f"{home.config} is over 64 KiB. It should hold only a few options.")
     return text
 
 
-def _plain(key: str) -> str:
+def _normalized(key: str) -> str:
     return key.lower().strip("-").replace("-", "_")
 
 
@@ -146,7 +146,7 @@ def _node_timeout(value: object) -> str:
     return str(value)
 
 
-_READERS: dict[str, Callable[[object], object]] = {
+_PARSERS: dict[str, Callable[[object], object]] = {
     "gpus": _gpus,
     "cpus": _cpus,
     "simulate_gpus": _simulate_gpus,

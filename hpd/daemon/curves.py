@@ -16,7 +16,7 @@ def pages(
 ) -> Iterator[list[Curve]]:
     page, size = [], 0
     for trial in _trials(engine, study, numbers):
-        for curve in _pieces(engine, trial, names):
+        for curve in _curves(engine, trial, names):
             page.append(curve)
             size += len(curve.values) + 10
             if size >= _PAGE:
@@ -37,7 +37,7 @@ def _trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator
         yield from filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
 
 
-def _pieces(engine: Engine, trial: Trial, names: list[str] | None) -> Iterator[Curve]:
+def _curves(engine: Engine, trial: Trial, names: list[str] | None) -> Iterator[Curve]:
     for name in trial.metrics if names is None else names:
         points = iter(engine.db.reports(trial.study, trial.number, name))
         while piece := list(islice(points, _PAGE)):

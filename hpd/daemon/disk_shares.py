@@ -1,5 +1,5 @@
-"""Tells each unfinished study what the others mean for its budget: how much of the disk they leave
-it, and which of its files they name."""
+"""Divides the disk among the unfinished studies' checkpoints, and protects the files of one study
+that another refers to."""
 
 import os
 import re
@@ -13,33 +13,50 @@ from hpd.model.events import Allotted
 from hpd.protocol.errors import Refusal
 from hpd.scheduler import checkpoint_retention
 from hpd.scheduler.state import Study
+from hpd.store.folders import CHECKPOINT_NAME
 from hpd.trial.snapshot.ledger import Reader, names_in, printable
 
 if TYPE_CHECKING:
     from hpd.daemon.engine import Engine
 
-_PAUSE = 1.0
-#: The start of a path below `studies` that the budget may have deleted.
-_DELETABLE = re.compile(r"\d+/trials/(\d+)/(files|(.*/)?(step|checkpoint)-\d+)(?=/|$)")
+_INTERVAL = 1.0  # seconds
+#: The start of a path below `studies` that retention may have deleted.
+_DELETABLE = re.compile(rf"\d+/trials/(\d+)/(files|(.*/)?{CHECKPOINT_NAME})(?=/|$)")
 
 
-class Budgets:
+class _Reads:
+    """The paths below `studies` that a study's trials have read, from its nodes' records."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._readers: dict[str, Reader] = {}
+        self.paths: set[str] = set()
+        self.update()
+
+    def update(self) -> None:
+        for node in names_in(self._folder):
+            reader = self._readers.setdefault(node, Reader(f"{self._folder}/{node}/borrowed"))
+            self.paths.update(printable(x) for x in reader.news() if re.match(r"\d+/", x))
+
+
+class DiskShares:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         #: For each study whose `on_end` is running, the best trial's folder, below `studies`.
-        self.announced: dict[int, str] = {}
-        self._used: dict[int, int] = {}  # of those that share the default budget
+        self.held_for_on_end: dict[int, str] = {}
+        #: The bytes in use by each study that shares the default budget.
+        self._used: dict[int, int] = {}
         self._spare = 0
-        #: By study: its nodes' records of what its trials have read in others' folders, and that.
-        self._read: dict[int, tuple[dict[str, Reader], set[str]]] = {}
-        self._busy: set[int] = set()
-        for event in self._changes():  # before any journal is read
+        self._reads: dict[int, _Reads] = {}
+        self._were_running: set[int] = set()
+        for event in self._changes():  # before any journal can lead to a deletion
             study = engine.state.studies[event.study]
             study.allowance, study.lent = event.allowance, event.lent
 
     async def run(self) -> None:
+        """This polls, since the disk's free room and the trials' reads change with no event."""
         while True:
-            await anyio.sleep(_PAUSE)
+            await anyio.sleep(_INTERVAL)
             self.update()
 
     def update(self) -> None:
@@ -47,24 +64,26 @@ class Budgets:
             self._engine.post(event)
 
     def admit(self, study: Study) -> None:
-        """For one just submitted, without a look at all the others unless that is needed."""
+        """Takes in a new study. As a rule, that needs no pass over all the others."""
         if study.progress.borrowed or len(self._used) < 2:
             self.update()
         elif study.progress.shares_disk:
             self._used[study.id] = 0
 
     def promised(self, study: Study) -> int | None:
-        """Of a shared budget: what it uses, and an equal part of what is left."""
+        """Its budget. Of a shared one, it gets what it uses and an equal part of what is left."""
         budget = checkpoint_retention.budget_of(study)
         is_shared = study.progress.shares_disk and study.id in self._used and len(self._used) > 1
         if budget is None or not is_shared:
             return budget
         return min(budget, self._used[study.id] + max(self._spare, 0) // len(self._used))
 
-    def check_unborrowed(self, study: Study) -> None:
-        """Raises Refusal if an unfinished study names or reads something of this one's."""
+    def check_unreferenced(self, study: Study) -> None:
+        """Raises Refusal if an unfinished study names or reads a file of this one."""
+        for reads in self._reads.values():
+            reads.update()
         for other in self._engine.state.studies.values():
-            for path in self._borrowed(other, looks=True):
+            for path in sorted(self._references(other)):
                 if _split(path)[0] == study.id:
                     raise Refusal(
                         f"Study {other.id} ({other.spec.name}) is not over, and names "
@@ -73,64 +92,71 @@ class Budgets:
                     )
 
     def check_present(self, paths: Iterable[str]) -> None:
-        """Raises Refusal if hpd has deleted one of these, which a script might do without."""
+        """Raises Refusal if hpd has deleted one of these, as a script might go on without it."""
         engine, root = self._engine, self._engine.folders.root
         for path in sorted(paths):
-            id, found = _split(path)[0], _DELETABLE.match(path)
-            if id in engine.removals.pending or (
-                id < engine.db.next_id() and not os.path.isdir(f"{root}/{id}")
-            ):
+            id = _split(path)[0]
+            has_lost_folder = id < engine.db.next_id() and not os.path.isdir(f"{root}/{id}")
+            if id in engine.removals.pending or has_lost_folder:
                 raise Refusal(f"{root}/{path} is gone, as study {id} was removed. Name another.")
-            study = engine.state.studies.get(id)
-            may_come = found and study and int(found[1]) in study.live
-            has_run = found and os.path.isdir(engine.folders.trial(id, int(found[1])))
-            if found and has_run and not may_come and not os.path.exists(f"{root}/{found[0]}"):
+            if not (deletable := _DELETABLE.match(path)):
+                continue
+            study, trial = engine.state.studies.get(id), int(deletable[1])
+            may_be_written = study and trial in study.live
+            has_run = os.path.isdir(engine.folders.trial(id, trial))
+            if has_run and not may_be_written and not os.path.exists(f"{root}/{deletable[0]}"):
                 raise Refusal(
-                    f"{root}/{found[0]} does not exist. Study {id} keeps only its best "
+                    f"{root}/{deletable[0]} does not exist. Study {id} keeps only its best "
                     f"checkpoints: see `hpctl best {id}`."
                 )
 
     def _changes(self) -> list[Allotted]:
         studies = self._engine.state.studies.values()
-        # A trial may have read something and ended since the last look.
-        busy, self._busy = self._busy, {x.id for x in studies if x.running}
-        busy |= self._busy
-        self._read = {id: x for id, x in self._read.items() if id in self._engine.state.studies}
-        lent = defaultdict[int, list[str]](list)
-        named = {
-            *self.announced.values(),
-            *(path for x in studies for path in self._borrowed(x, x.id in busy)),
-        }
-        for id, below in map(_split, sorted(named)):
-            lent[id].append(below)
-        sharers = [x for x in studies if x.progress.shares_disk]
-        self._used = {x.id: checkpoint_retention.used(x) for x in sharers}
-        whole = max((x.progress.max_size or 0 for x in sharers), default=0)
-        self._spare = min(
-            whole - sum(self._used.values()), self._engine.disk.free_for_studies() // 2
-        )
-        holders = sum(map(bool, self._used.values()))
-        changes = []
-        for study in studies:
-            allowance, own = None, study.progress.max_size
-            if own and (used := self._used.get(study.id)):
-                # One that came late is not held to what the others happen to have left.
-                allowance = min(own, max(used + self._spare, own // holders))
-            if allowance != study.allowance or lent.get(study.id, []) != study.lent:
-                changes.append(Allotted(study.id, allowance, lent.get(study.id, [])))
-        return changes
+        # A long queue is mostly of studies that have not begun, and so hold and read nothing.
+        begun = [x for x in studies if x.progress.made or x.progress.borrowed or x.running]
+        lent = self._lent(begun)
+        allowances = self._allowances([x for x in studies if x.progress.shares_disk])
+        return [
+            Allotted(x.id, allowances.get(x.id), lent.get(x.id, []))
+            for x in begun
+            if (allowances.get(x.id), lent.get(x.id, [])) != (x.allowance, x.lent)
+        ]
 
-    def _borrowed(self, study: Study, looks: bool) -> list[str]:
+    def _lent(self, studies: list[Study]) -> dict[int, list[str]]:
+        """For each study, the paths in its folder that these refer to."""
+        self._reads = {x.id: self._reads[x.id] for x in studies if x.id in self._reads}
+        running = {x.id for x in studies if x.running}
+        # A trial may have read something and ended since the last pass.
+        for id in (running | self._were_running) & self._reads.keys():
+            self._reads[id].update()
+        self._were_running = running
+        paths = set(self.held_for_on_end.values()).union(*map(self._references, studies))
+        lent = defaultdict[int, list[str]](list)
+        for id, below in map(_split, sorted(paths)):
+            lent[id].append(below)
+        return lent
+
+    def _allowances(self, sharers: list[Study]) -> dict[int, int]:
+        """The most that each study which holds checkpoints may keep."""
+        self._used = {x.id: checkpoint_retention.used(x) if x.progress.made else 0 for x in sharers}
+        whole = max((x.progress.max_size or 0 for x in sharers), default=0)
+        self._spare = min(whole - sum(self._used.values()), self._engine.disk.default_budget())
+        holders = [x for x in sharers if self._used[x.id]]
+        # A study that came late gets an equal part, whatever the others happen to have left.
+        return {
+            x.id: min(own, max(self._used[x.id] + self._spare, own // len(holders)))
+            for x in holders
+            if (own := x.progress.max_size)
+        }
+
+    def _references(self, study: Study) -> list[str]:
+        """The paths below `studies` that it named at submit, or that its trials have read."""
         named = study.progress.borrowed.paths if study.progress.borrowed else []
         if not study.progress.made:
             return named
-        looks |= study.id not in self._read
-        readers, read = self._read.setdefault(study.id, ({}, set()))
-        folder = f"{self._engine.folders.study(study.id)}/inputs"
-        for file in [f"{folder}/{node}/borrowed" for node in names_in(folder)] if looks else ():
-            news = readers.setdefault(file, Reader(file)).news()
-            read.update(printable(x) for x in news if re.match(r"\d+/", x))
-        return [*named, *sorted(read)]
+        if study.id not in self._reads:
+            self._reads[study.id] = _Reads(f"{self._engine.folders.study(study.id)}/inputs")
+        return [*named, *self._reads[study.id].paths]
 
 
 def _split(path: str) -> tuple[int, str]:

@@ -17,10 +17,10 @@ from hpd.agent.clocks import WallClock
 from hpd.agent.interface import Node
 from hpd.agent.job import Job
 from hpd.agent.launcher import Frozen
-from hpd.daemon.disk_shares import Budgets
-from hpd.daemon.on_end import Notices
+from hpd.daemon.disk_shares import DiskShares
+from hpd.daemon.on_end import OnEnd
 from hpd.daemon.removal import Removals
-from hpd.daemon.shared_files import Neighbours
+from hpd.daemon.shared_files import SharedLedgers
 from hpd.model import actions
 from hpd.model.events import (
     ClockSet,
@@ -69,16 +69,16 @@ class Engine:
         self._watch, self._has_left = watch, False
         self._wall = WallClock()
         self.removals = Removals(self, tasks)
-        self.notices, self.budgets = Notices(self), Budgets(self)
-        self._neighbours = Neighbours(self.folders)
+        self.on_end, self.disk_shares = OnEnd(self), DiskShares(self)
+        self._ledgers = SharedLedgers(self.folders)
         for study in self.state.studies.values():
             if study.progress.has_files_to_place:
                 program = study.progress.driver and study.progress.driver.program
-                self._neighbours.join(study.id, (program or db.submitter(study.id)[0]).cwd)
+                self._ledgers.join(study.id, (program or db.submitter(study.id)[0]).cwd)
         #: Attempts that were given the path that the home had before.
         self._displaced = {x.attempt_id for _, x, _ in self.state.leases() if x and watch.had_moved}
         for id in db.owed_notices():
-            tasks.start_soon(self.notices.give, id)
+            tasks.start_soon(self.on_end.run, id)
 
     def attach(self, name: str, node: Node) -> None:
         """Adopts whatever the store says is running there."""
@@ -165,7 +165,7 @@ class Engine:
 
     async def run(self) -> None:
         """Returns once a write has failed, and writing works again."""
-        self._tasks.start_soon(self.budgets.run)
+        self._tasks.start_soon(self.disk_shares.run)
         self.removals.resume()
         while not self.fault:
             await self._has_pending.wait()
@@ -236,7 +236,7 @@ class Engine:
                 self.samplers.tell(trial)
             case actions.Launch():
                 if (job := self._job(effect)).one_of_several:
-                    self._neighbours.join(job.attempt.study, job.submitter.cwd)
+                    self._ledgers.join(job.attempt.study, job.submitter.cwd)
                 self.nodes[effect.lease.node].start(job, self._code(effect.study))
             case actions.Stop(attempt, node):
                 self.nodes[node].stop(attempt)
@@ -259,10 +259,10 @@ class Engine:
             case actions.Release(attempt, lease):
                 self.nodes[lease.node].release(attempt, bool(lease.cards))
             case actions.Notify(study):
-                self._tasks.start_soon(self.notices.give, study)
+                self._tasks.start_soon(self.on_end.run, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
-                self._neighbours.leave(study)
+                self._ledgers.leave(study)
                 for each in self.nodes.values():
                     each.forget(study)
                 self._tasks.start_soon(self.samplers.retire, study)

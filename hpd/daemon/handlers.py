@@ -15,9 +15,9 @@ from hpd import failpoints
 from hpd.agent import bytecode
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
-from hpd.daemon import cross_study_files, curves, live_view, views
+from hpd.daemon import curves, live_view, study_references, views
 from hpd.daemon.engine import Engine
-from hpd.daemon.lookup import find_study, find_trial, refresh, say_whose
+from hpd.daemon.lookup import find_study, find_trial, other_project_note, refresh
 from hpd.daemon.trial_logs import serve_log
 from hpd.model import events
 from hpd.model.records import JOB, Running
@@ -78,8 +78,9 @@ class Handlers:
                     yield self._show(*(engine.state.studies.get(x.id, x) for x in page))
                     engine.settle()
             case messages.GetStudy():
+                notes = other_project_note(engine, request)
                 async for answer in self._follow(request):
-                    yield replace(answer, notes=say_whose(engine, request))
+                    yield replace(answer, notes=notes)
             case messages.ListTrials():
                 study = find_study(engine, request)
                 number = 0 if study.progress.driver else JOB
@@ -116,11 +117,11 @@ class Handlers:
             study = find_study(engine, request)
             code = await self._mended_code(study) if isinstance(request, messages.Retry) else None
             reopens = isinstance(request, messages.Retry | messages.Extend)
-            named = await self._named_by(study) if reopens else set()
+            named = await self._referenced_by(study) if reopens else set()
             if isinstance(request, messages.Remove):
-                await self._outwait_on_end(study, request.caller)
+                await self._wait_for_on_end(study, request.caller)
             study = refresh(engine, study)
-            engine.budgets.check_present(named)
+            engine.disk_shares.check_present(named)
             if study.id in engine.removals.pending:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
@@ -132,13 +133,15 @@ class Handlers:
                 records.append(NewCode(study.id, code.archive))
             engine.carry_out(event, *records)
             if reopens:
-                engine.budgets.update()
+                engine.disk_shares.update()
         if isinstance(request, messages.Cancel):
             await engine.until(lambda: not _is_being_cancelled(study, request.trial))
-        notes = say_whose(engine, request) if isinstance(request, messages.AboutStudy) else []
+        notes = (
+            other_project_note(engine, request) if isinstance(request, messages.AboutStudy) else []
+        )
         return replace(self._show(study), notes=notes)
 
-    async def _named_by(self, study: Study) -> set[str]:
+    async def _referenced_by(self, study: Study) -> set[str]:
         engine, borrowed = self._engine, study.progress.borrowed
         if borrowed is None:
             return set()
@@ -147,14 +150,14 @@ class Handlers:
 
     async def _named(self, spec: StudySpec, submitter: Submitter) -> set[str]:
         return await anyio.to_thread.run_sync(
-            cross_study_files.named, self._home.studies, spec, submitter.cwd, abandon_on_cancel=True
+            study_references.named, self._home.studies, spec, submitter.cwd, abandon_on_cancel=True
         )
 
-    async def _outwait_on_end(self, study: Study, caller: str | None) -> None:
+    async def _wait_for_on_end(self, study: Study, caller: str | None) -> None:
         """It may be copying the study's files. It may also be what removes the study."""
         engine = self._engine
         while caller != engine.folders.study(study.id) and not engine.fault:
-            if not (refresh(engine, study).progress.end and engine.notices.is_running(study)):
+            if not (refresh(engine, study).progress.end and engine.on_end.is_running(study)):
                 return
             await anyio.sleep(0.1)
 
@@ -237,18 +240,18 @@ class Handlers:
         code = await _freeze(spec, request.submitter)
         arguments = self._home.studies, spec, request.submitter, code.archive if code else b""
         borrowed = await anyio.to_thread.run_sync(
-            cross_study_files.find, *arguments, abandon_on_cancel=True
+            study_references.find, *arguments, abandon_on_cancel=True
         )
         named = await self._named(spec, request.submitter) if borrowed else set()
         if request.dry_run:
-            engine.budgets.check_present(named)
+            engine.disk_shares.check_present(named)
             timed = timed_studies.note(spec)
             return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
         try:
             async with self._installing:
                 self._runtimes.path(self._runtimes.current)
             engine.settle()
-            engine.budgets.check_present(named)
+            engine.disk_shares.check_present(named)
             id = engine.folders.create(engine.db.next_id())
         except OSError as error:
             raise Refusal(
@@ -262,14 +265,14 @@ class Handlers:
             spec,
             request.notes,
             intercepts=intercepts,
-            max_size=engine.disk.free_for_studies() // 2,
+            max_size=engine.disk.default_budget(),
             borrowed=borrowed,
         )
         if code:
             records.append(NewCode(id, code.archive))
             event = replace(event, notes=request.notes + code.notes, code=code.origin)
         engine.carry_out(event, *records, Receipt(key, id))
-        engine.budgets.admit(engine.state.studies[id])
+        engine.disk_shares.admit(engine.state.studies[id])
         log.info("study %d was submitted: %r", id, spec.name)
         return self._show(engine.state.studies[id])
 
@@ -323,7 +326,7 @@ class Handlers:
             raise Refusal(
                 f"{study.spec.name} is not over. Cancel it first: hpctl cancel {study.id}"
             )
-        self._engine.budgets.check_unborrowed(study)
+        self._engine.disk_shares.check_unreferenced(study)
         answer = self._show(study)
         await self._engine.removals.remove(Receipt(key, study.id, msgpack.encode(answer)))
         return answer

@@ -1,4 +1,4 @@
-"""Pushes updates to a live view. They come on a beat, not at each change, and hold only a bounded
+"""Pushes updates to a live view. They come each second, not at each change, and hold a bounded
 number of trials, so a watcher costs little however large or fast the study is."""
 
 import time
@@ -17,13 +17,13 @@ from hpd.protocol.views import PoolView
 from hpd.scheduler import accounting
 from hpd.scheduler.state import Study
 
-_BEAT = 1.0  # seconds
+_INTERVAL = 1.0  # seconds
 #: The part of the daemon's time that a watcher may take: as a rule, and to load a whole study.
 _SHARE, _SHARE_TO_LOAD = 0.02, 0.25
 _MOST_AT_ONCE = 2000  # trials
 _MOST_ENDED, _FURTHEST_BACK = 30, 1000  # studies
-_FRESH_FOR = 5.0  # seconds, since nothing tells of a study's removal
-_SAMPLE = 20  # trials behind an estimate of the time left
+_CACHE_LIFETIME = 5.0  # seconds, since nothing tells of a study's removal
+_TRIALS_PER_ESTIMATE = 20
 
 
 async def updates(
@@ -44,14 +44,14 @@ async def updates(
             rows = []
         uses, in_use = _card_uses(engine)
         if watched:
-            rows += watched.news(in_use)
+            rows += watched.changed(in_use)
         to_come = watched.to_come if watched else 0
         shown = watched.id if watched else None
         update = Update(pool(), uses, listed, shown, rows, to_come, is_first)
         cost, rows, is_first = time.thread_time() - began, [], False
         yield update
         if not to_come:
-            await anyio.sleep(max(_BEAT, cost / _SHARE))
+            await anyio.sleep(max(_INTERVAL, cost / _SHARE))
         while watched and watched.to_come and len(rows) < _MOST_AT_ONCE:
             await anyio.sleep(cost / _SHARE_TO_LOAD)
             began = time.thread_time()
@@ -64,14 +64,14 @@ class _Studies:
         self._engine = engine
         self._wanted = set() if wanted is None else {wanted}
         self._ended: list[StudyRow] = []
-        self._stamp: object = None
+        self._cache_key: object = None
 
     def rows(self) -> list[StudyRow]:
         engine = self._engine
         live = engine.state.studies
-        stamp = set(live), engine.db.next_id(), time.monotonic() // _FRESH_FOR
-        if stamp != self._stamp:
-            self._stamp, self._ended = stamp, self._latest_ended()
+        cache_key = set(live), engine.db.next_id(), time.monotonic() // _CACHE_LIFETIME
+        if cache_key != self._cache_key:
+            self._cache_key, self._ended = cache_key, self._latest_ended()
         return [_study_row(engine, live[id]) for id in sorted(live)] + self._ended
 
     def _latest_ended(self) -> list[StudyRow]:
@@ -102,28 +102,30 @@ def _study_row(engine: Engine, study: Study) -> StudyRow:
 
 
 def _seconds_left(engine: Engine, study: Study) -> float | None:
-    """If the rest take as long as the latest did, and as many run at once as do now."""
+    """Assumes that the rest take as long as the latest did, with as many running at once."""
     progress, now = study.progress, time.time()
     running = [trial for trial in study.running.values() if not study.is_driver(trial)]
     if progress.budget is None or progress.halt or study.spec.pbt or not running:
         return None
-    latest = engine.db.trials_from(study.id, max(progress.made - len(running) - _SAMPLE, 0))
-    spans = [
+    latest = engine.db.trials_from(
+        study.id, max(progress.made - len(running) - _TRIALS_PER_ESTIMATE, 0)
+    )
+    durations = [
         sum(x.ended - x.started for x in trial.attempts if x.started and x.ended)
         for trial in latest
         if isinstance(trial.phase, Completed | Pruned)
     ]
-    if not spans:
+    if not durations:
         return None
-    usual = sum(spans) / len(spans)
-    rests = [max(usual - (now - (x.attempts[-1].started or now)), 0) for x in running]
+    mean = sum(durations) / len(durations)
+    remaining = [max(mean - (now - (x.attempts[-1].started or now)), 0) for x in running]
     unstarted = max(progress.budget - progress.made, 0) + len(study.waiting)
-    return max((sum(rests) + unstarted * usual) / len(running), *rests) or None
+    return max((sum(remaining) + unstarted * mean) / len(running), *remaining) or None
 
 
 def _card_uses(engine: Engine) -> tuple[list[CardUse], dict[AttemptId, int]]:
-    """With each attempt's use of the fullest of its cards."""
-    uses, fullest = [], dict[AttemptId, int]()
+    """Also returns, for each attempt, the most memory that it uses on any one card."""
+    uses, most_used = [], dict[AttemptId, int]()
     for node, books in accounting.accounts(engine.state).items():
         for account in books.cards.values():
             seen, slices = accounting.use_by_attempt(account.card), []
@@ -138,10 +140,10 @@ def _card_uses(engine: Engine) -> tuple[list[CardUse], dict[AttemptId, int]]:
                 if found and not seen and node not in engine.state.sighted:
                     # Where processes can't be told apart, its peak is all that is known.
                     used = min(found[1].attempts[-1].use.gpu or 0, tenant.memory)
-                fullest[attempt] = max(fullest.get(attempt, 0), used)
+                most_used[attempt] = max(most_used.get(attempt, 0), used)
                 slices.append(Slice(label, attempt.study, attempt.trial, tenant.memory, used))
             others = (
                 f"{x.program} ({x.user})" if x.program else f"pid {x.pid}" for x in account.others
             )
             uses.append(CardUse(slices, list(dict.fromkeys(others))))
-    return uses, fullest
+    return uses, most_used

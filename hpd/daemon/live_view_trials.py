@@ -1,4 +1,4 @@
-"""Keeps track of which trials a live view has yet to hear of. One that has ended is sent once."""
+"""Tracks which trials a live view has yet to be sent. A trial that has ended is sent once."""
 
 from itertools import islice
 
@@ -11,7 +11,7 @@ from hpd.scheduler.state import Study
 
 _PAGE = 200
 _MOST_WAITING = 40  # a retry can put thousands in line
-_CURVE = 48  # reports
+_CURVE_POINTS = 48
 
 
 class WatchedTrials:
@@ -19,32 +19,36 @@ class WatchedTrials:
         self._engine, self.id, self._everything = engine, id, everything
         self._study: Study | None = None
         self._epoch: object = None
-        self._made = JOB  # all before it have been queued
-        self._queue: list[range] = []  # of numbers, the most wanted last
-        self._open: set[int] = set()  # sent before they had ended
+        self._queued_up_to = JOB
+        self._queue: list[range] = []  # trial numbers, sent from the end
+        self._unfinished: set[int] = set()  # sent before they had ended
 
     @property
     def to_come(self) -> int:
         return sum(map(len, self._queue))
 
-    def news(self, in_use: dict[AttemptId, int]) -> list[TrialRow]:
+    def changed(self, in_use: dict[AttemptId, int]) -> list[TrialRow]:
         engine = self._engine
         study = self._study = engine.state.studies.get(self.id) or engine.db.study(self.id)
         if study is None:
             self._queue = []
             return []
         progress = study.progress
-        # A retry can change a trial that has ended, and end it again before the next look.
+        # A retry can change a trial that has ended, and end it again before the next update.
         if (epoch := (progress.opened, progress.paused)) != self._epoch:
-            self._epoch, self._made, self._queue = epoch, JOB, []
-        first = self._made if self._everything else max(self._made, progress.made - NEWEST)
-        ended = self._open.difference(study.waiting, study.running, study.paused)
-        self._open -= ended
-        if self._made == JOB < first:
+            self._epoch, self._queued_up_to, self._queue = epoch, JOB, []
+        first = (
+            self._queued_up_to
+            if self._everything
+            else max(self._queued_up_to, progress.made - NEWEST)
+        )
+        ended = self._unfinished.difference(study.waiting, study.running, study.paused)
+        self._unfinished -= ended
+        if self._queued_up_to == JOB < first:
             ended.add(JOB)
         self._queue += [range(x, x + 1) for x in sorted(ended) if not first <= x < progress.made]
         self._queue.append(range(first, progress.made))
-        self._made = progress.made
+        self._queued_up_to = progress.made
         rows = {row.key: row for row in self.page()}
         waiting = islice(study.waiting.values(), _MOST_WAITING)
         for trial in (*study.running.values(), *study.paused.values(), *waiting):
@@ -52,7 +56,7 @@ class WatchedTrials:
         return list(rows.values())
 
     def page(self) -> list[TrialRow]:
-        """The next of those that are to come."""
+        """Takes the next trials off the queue."""
         self._engine.settle()
         numbers: list[int] = []
         while self._queue and (room := _PAGE - len(numbers)):
@@ -62,18 +66,21 @@ class WatchedTrials:
         study = self._study
         assert study is not None
         trials = (self._engine.db.trial(self.id, x) for x in numbers if x not in study.running)
-        self._open.update(x for x in numbers if x in study.running)
+        self._unfinished.update(x for x in numbers if x in study.running)
         return [self._row(study, trial, None) for trial in trials if trial]
 
     def _row(self, study: Study, trial: Trial, gpu_used: int | None) -> TrialRow:
         if isinstance(trial.phase, Waiting | Running | Paused):
-            self._open.add(trial.number)
+            self._unfinished.add(trial.number)
         metric, curve = _metric(study, trial), []
         if metric and (series := trial.metrics.get(metric)):
             curve = [series.last]
             if series.count > 1 or len(trial.attempts) > 1:
                 curve = [
-                    x for _, x in self._engine.db.reports(self.id, trial.number, metric, _CURVE)
+                    x
+                    for _, x in self._engine.db.reports(
+                        self.id, trial.number, metric, _CURVE_POINTS
+                    )
                 ]
         view = views.trial_view(self._engine, study, trial)
         return TrialRow(trial.number, view, study.is_driver(trial), metric, curve, gpu_used)

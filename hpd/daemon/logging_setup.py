@@ -1,4 +1,4 @@
-"""The daemon's own log: hpd.log, rotated, and also stderr or the journal if someone is there."""
+"""Sends the daemon's log to a rotated hpd.log, and in the foreground to stderr or the journal."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ _PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
 
 def set_up(home: Home, detached: bool) -> None:
-    logging.raiseExceptions = False  # a full disk must not make it worse
+    logging.raiseExceptions = False  # on a full disk, each record would print a traceback
     file = _Rotating(home.log, detached)
     handlers: list[logging.Handler] = [file]
     if not detached:

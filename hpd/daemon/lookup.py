@@ -20,10 +20,10 @@ def find_study(engine: Engine, request: AboutStudy) -> Study:
     is_id = reference.isdecimal() and len(reference) < 19
     study = _by_id(engine, int(reference)) if is_id else None
     if isinstance(request, Remove) and (name := request.found_by if study else reference):
-        _check_certain(engine, name, request.cwd, study)
+        _check_unambiguous(engine, name, request.cwd, study)
     if study is None and (ids := _nearest(engine, reference, request.cwd, most=1)[1]):
-        if isinstance(request, Cancel) and (whose := say_whose(engine, request)):
-            raise Refusal(f"{whose[0]} Nothing was cancelled. If you mean it, give its id.")
+        if isinstance(request, Cancel) and (note := other_project_note(engine, request)):
+            raise Refusal(f"{note[0]} Nothing was cancelled. If you mean it, give its id.")
         study = _by_id(engine, ids[0])
     if study is None:
         from difflib import get_close_matches  # which would slow the daemon's start
@@ -34,13 +34,15 @@ def find_study(engine: Engine, request: AboutStudy) -> Study:
     return study
 
 
-def say_whose(engine: Engine, request: AboutStudy) -> list[str]:
-    """A note, if the name means a study of another project."""
+def other_project_note(engine: Engine, request: AboutStudy) -> list[str]:
+    """One note if the request's name means a study of another project, and otherwise none."""
     name = request.study
-    is_ours, ids = _nearest(engine, name, request.cwd, most=1) if request.cwd else (True, [])
-    if is_ours or not ids or name.isdecimal():
+    if not request.cwd or name.isdecimal():
         return []
-    folder = dict(engine.db.named(name))[ids[0]]
+    is_ours, ids = _nearest(engine, name, request.cwd, most=1)
+    if is_ours or not ids:
+        return []
+    folder = engine.db.submitter(ids[0])[0].cwd
     return [f"This project has no study {name!r}. Study {ids[0]} was submitted from {folder}."]
 
 
@@ -50,7 +52,7 @@ def _nearest(engine: Engine, name: str, cwd: str | None, most: int = -1) -> tupl
     Nearest are those submitted from `cwd`, then from each folder above it in the same repository,
     and then from any below it.
     """
-    above = list(_way_up(cwd)) if cwd else []
+    above = list(_folders_up_to_repository(cwd)) if cwd else []
     below, elsewhere = len(above), len(above) + 1
 
     @functools.cache
@@ -69,16 +71,17 @@ def _nearest(engine: Engine, name: str, cwd: str | None, most: int = -1) -> tupl
     return least < elsewhere, found[least]
 
 
-def _way_up(folder: str) -> Iterator[str]:
+def _folders_up_to_repository(folder: str) -> Iterator[str]:
     yield folder
     if (parent := os.path.dirname(folder)) != folder and not os.path.exists(f"{folder}/.git"):
-        yield from _way_up(parent)
+        yield from _folders_up_to_repository(parent)
 
 
-def _check_certain(engine: Engine, name: str, cwd: str | None, meant: Study | None) -> None:
-    """What cannot be undone is not done on a guess."""
+def _check_unambiguous(engine: Engine, name: str, cwd: str | None, meant: Study | None) -> None:
+    """A removal cannot be undone, so its name must mean exactly one study of this project."""
     is_ours, ids = _nearest(engine, name, cwd)
-    if not ids or (is_ours and len(ids) == 1 and (meant is None or meant.id == ids[0])):
+    is_unique = is_ours and len(ids) == 1
+    if not ids or (is_unique and (meant is None or meant.id == ids[0])):
         return
     doubt = "means more than one study" if is_ours else "is no study of this folder's project"
     everywhere = list(engine.db.named(name))
@@ -94,7 +97,7 @@ def _by_id(engine: Engine, id: int) -> Study | None:
 
 
 def refresh(engine: Engine, study: Study) -> Study:
-    """The same study, after time has passed."""
+    """Looks a study up again after an await, in which it may have ended or been removed."""
     engine.settle()
     found = _by_id(engine, study.id)
     if found is None:

@@ -1,8 +1,9 @@
-"""The daemon's life, from taking its home to leaving it."""
+"""Runs the daemon: locks its home, opens its database and socket, and serves until it stops."""
 
 import asyncio
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 import signal
@@ -37,9 +38,8 @@ from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
 
-
 #: Seconds that a start waits for Ray to answer, and for its nodes to join.
-_TO_GATHER = 45.0
+_CLUSTER_TIMEOUT = 45.0
 
 
 class AlreadyRunning(Refusal):
@@ -47,18 +47,19 @@ class AlreadyRunning(Refusal):
 
 
 class NoCluster(Refusal):
-    """This may pass, as when Ray starts after hpd does."""
+    """Ray does not answer. A later try may succeed, as when Ray starts after hpd does."""
 
 
 def run(
     home: Home, options: Options, notifier: Notifier, on_ready: Callable[[PoolView], None]
 ) -> None:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    _settle_in(home)
-    # A handler, since trials would inherit its being ignored.
+    _take_home(home)
+    # This is a handler even under nohup, since trials would inherit an ignored signal.
     signal.signal(
         signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
     )
+    gc.freeze()  # or each full collection would walk all that has been imported
     shared_fs.check_not_a_copy(home)
     had_moved = relocation.has_moved(home)
     disk = Disk(home, options.min_free_disk)
@@ -79,7 +80,7 @@ def run(
             raise cause from None
 
 
-def _settle_in(home: Home) -> None:
+def _take_home(home: Home) -> None:
     settle_in()
     if os.environ.get("HPD_HOME"):
         os.environ["HPD_HOME"] = home.path
@@ -158,7 +159,7 @@ class _Daemon:
             try:
                 if is_locked(self._home.drain):
                     engine.state.drains += 1
-                    tasks.start_soon(self._outlast_drain, engine)
+                    tasks.start_soon(self._end_drain_when_unlocked, engine)
                 await self._attach_nodes(engine, handlers, source, tasks)
                 relocation.record_place(self._home)
                 self._watch.had_moved = False
@@ -176,7 +177,8 @@ class _Daemon:
     ) -> None:
         home, options, runtimes = self._home, self._options, self._runtimes
         names = {lease.node for _, _, lease in engine.state.leases()}
-        if options.ray or names - {LOCAL}:  # without Ray, those are waited for and given up on
+        # Even without Ray, the nodes that hold leases are waited for, and then given up on.
+        if options.ray or names - {LOCAL}:
             from hpd.cluster.membership import Cluster
 
             cluster = Cluster(engine, home, options, runtimes, tasks)
@@ -191,15 +193,16 @@ class _Daemon:
             return
         handlers.cluster_fault = lambda: cluster.fault
         tasks.start_soon(cluster.run, options.ray)
-        with anyio.move_on_after(_TO_GATHER):
+        with anyio.move_on_after(_CLUSTER_TIMEOUT):
             while not cluster.is_gathered:
                 engine.settle()
                 await anyio.sleep(0.05)
-        if not self._has_served and (cluster.fault or not (names or cluster.has_met_a_node)):
-            silence = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
-            raise NoCluster(f"{cluster.fault or silence}.")
+        is_unusable = cluster.fault or not (names or cluster.has_met_a_node)
+        if is_unusable and not self._has_served:
+            no_answer = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
+            raise NoCluster(f"{cluster.fault or no_answer}.")
 
-    async def _outlast_drain(self, engine: Engine) -> None:
+    async def _end_drain_when_unlocked(self, engine: Engine) -> None:
         while is_locked(self._home.drain):
             await anyio.sleep(0.2)
         engine.post(DrainAsked(begins=False))

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from hpd.daemon.engine import Engine
 
 
-class Notices:
+class OnEnd:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
     def is_running(self, study: Study) -> bool:
-        """Or about to. Its processes hold a lock on its log, and so outlast a daemon."""
+        """Also if it is due. Its processes lock its log, so a later daemon can tell too."""
         if not study.spec.on_end:
             return False
         try:
@@ -38,7 +38,7 @@ class Notices:
     def _log(self, id: int) -> str:
         return f"{self._engine.folders.study(id)}/logs/on-end.log"
 
-    async def give(self, id: int) -> None:
+    async def run(self, id: int) -> None:
         engine = self._engine
         engine.settle()
         if (study := engine.db.study(id)) is None:
@@ -52,7 +52,7 @@ class Notices:
         engine.record(OweNotice(id, False))
         while process and process.poll() is None:  # not awaited, as a cancel would kill it
             await anyio.sleep(0.2)
-        engine.budgets.announced.pop(id, None)
+        engine.disk_shares.held_for_on_end.pop(id, None)
         if process:
             status = process.returncode
             self._note(id, f"on_end exited with status {status}. See {log}" if status else None)
@@ -62,7 +62,7 @@ class Notices:
         variables, root = self._variables(study), f"{self._engine.folders.root}/"
         own = {os.fsencode(name): os.fsencode(x) for name, x in variables.items()}
         if best := variables["HPD_BEST_DIR"]:  # the study may be extended, and find a better one
-            self._engine.budgets.announced[study.id] = best.removeprefix(root)
+            self._engine.disk_shares.held_for_on_end[study.id] = best.removeprefix(root)
         os.makedirs(os.path.dirname(log), exist_ok=True)
         with open(log, "a+b") as output:
             with contextlib.suppress(OSError):
@@ -75,7 +75,7 @@ class Notices:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[output.fileno()],  # as it may redirect the other two
+                pass_fds=[output.fileno()],  # keeps the lock if it redirects stdout and stderr
                 start_new_session=True,
             )
 
@@ -99,7 +99,7 @@ class Notices:
         }
 
     def _note(self, id: int, text: str | None) -> None:
-        """None takes back what was noted of an earlier run."""
+        """Sets the study's note on its `on_end`. None removes that of an earlier run."""
         engine = self._engine
         engine.settle()
         study = engine.state.studies.get(id) or engine.db.study(id)

@@ -19,14 +19,14 @@ _NEWLINE = '"${HPD_NEWLINE%.}"'  # a command's output loses the newlines at its 
 def words(
     spec: StudySpec, trial: Trial, folder: str, params_file: str, mark: str = ""
 ) -> list[str]:
-    """The submitter's variables may be secrets, so they are named between marks, not filled in."""
+    """The submitter's variables may be secrets, so each stays as `${NAME}`, between two `mark`s."""
     names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
     env = {name: f"{mark}${{{name}}}{mark}" for name in names}
     return render(spec.command, trial.params, trial_dir=folder, params_file=params_file, env=env)
 
 
 def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -> str:
-    """With the hooks, which send what the script saves to a new folder as they did in the study."""
+    """The line loads hpd's hooks, which redirect what the script saves to a new folder."""
     folder = f"rerun-{study.id}-{trial.shown_number}"
     variables = {"HPD_PARAMS": json.dumps(trial.params)} if trial.params else {}
     if study.spec.parameters:
@@ -49,7 +49,7 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
 
 
 def _quoted(word: str) -> str:
-    """Variables stand between NULs."""
+    """Quotes a word for the shell, which will expand only the parts between NULs."""
     parts = enumerate(word.split("\0"))
     return "".join(f'"{x}"' if at % 2 else _printable(x) for at, x in parts) or "''"
 
@@ -58,8 +58,12 @@ def _printable(text: str) -> str:
     """Quoted for any POSIX shell, in characters that a terminal shows as they are."""
     lines = []
     for part in text.split("\n"):
-        runs = (("".join(run), is_plain) for is_plain, run in groupby(part, str.isprintable))
-        lines.append("".join(shlex.quote(x) if is_plain else _printf(x) for x, is_plain in runs))
+        runs = (
+            ("".join(run), is_printable) for is_printable, run in groupby(part, str.isprintable)
+        )
+        lines.append(
+            "".join(shlex.quote(x) if is_printable else _printf(x) for x, is_printable in runs)
+        )
     return _NEWLINE.join(lines)
 
 

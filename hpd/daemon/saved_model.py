@@ -11,13 +11,14 @@ from hpd.model.records import Completed, Trial
 from hpd.protocol.metric_names import metrics_in
 from hpd.protocol.spec import Objective
 from hpd.scheduler.series import pick_of
+from hpd.store.folders import CHECKPOINT_NAME
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000
 _WEIGHTS = re.compile(
     r".*\.(pt|pth|pth\.tar|safetensors|ckpt|keras|onnx|gguf|cbm|ubj|skops)"
     r"|.*(model|weights).*\.(bin|h5|hdf5|msgpack|pb|npz|zip|pkl|pickle|joblib)"
 )
-#: Anything may be saved in these, so one counts only where there are no plain weights.
+#: These formats may hold anything, so such a file counts only if no other is clearly weights.
 _MAYBE_WEIGHTS = re.compile(r".*\.(pkl|pickle|joblib|h5|hdf5)|(.*[_-])?model[_\d-]*\.(json|txt)")
 _OTHER_STATE = re.compile(
     r"(?<![a-z])(opt|optim|optimizer|scheduler|scaler|rng|random|args|config|params|tokenizer|vocab"
@@ -31,7 +32,8 @@ _OF_PRETRAINED = re.compile(
 )
 #: With one of these, the folders inside are parts of one model.
 _COMPOSITE = {"modules.json", "model_index.json"}
-_PASSED_OVER = re.compile(r"\..*|wandb|(.*-)?checkpoint[-_]\d+|step-\d+")
+#: Folders that hold no final model.
+_SKIPPED = re.compile(rf"\..*|wandb|{CHECKPOINT_NAME}")
 
 
 def find(
@@ -61,10 +63,10 @@ def find(
                 x.path
                 for x in entries
                 if x.is_dir(follow_symlinks=False)
-                if x.path not in checkpoints and not _PASSED_OVER.fullmatch(x.name)
+                if x.path not in checkpoints and not _SKIPPED.fullmatch(x.name)
             ]
             found += _candidates(here, entries)
-    ranked = ((_fit(name_of(x[-1], folder), best_by), *x) for x in found)
+    ranked = ((_name_rank(name_of(x[-1], folder), best_by), *x) for x in found)
     return max(ranked)[-1] if found else None
 
 
@@ -73,7 +75,7 @@ def name_of(path: str, folder: str) -> str:
     return path.removeprefix(folder) if path.startswith(folder) else os.path.basename(path)
 
 
-def is_picked(objective: Objective, trial: Trial) -> bool:
+def is_from_earlier_model(objective: Objective, trial: Trial) -> bool:
     """Whether a trial's value is that of an earlier model than its last."""
     series = trial.metrics.get(objective.name)
     return series is not None and pick_of(objective, series) not in ("last", "mean")
@@ -86,14 +88,14 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     if series is None:
         return False
     if "best" in name.lower():
-        peak = series.high if objective.goal == "maximize" else series.low
+        peak = min(series.low, series.high, key=lambda x: x * objective.sign)
         return value != peak and not isinstance(series.pick, float)
     is_restored = saved and saved.is_current and saved.value == value
     return series.last != value and not is_restored
 
 
-def _fit(name: str, best_by: str | None) -> int:
-    """For `val_accuracy`, `best_acc.pt` goes before `best.pt`, and that before `best_loss.pt`."""
+def _name_rank(name: str, best_by: str | None) -> int:
+    """Ranks a name. For `val_accuracy`, `best_acc.pt` beats `best.pt`, then `best_loss.pt`."""
     if best_by is None or "best" not in name.lower():
         return 0
     theirs, ours = metrics_in(name), metrics_in(best_by)
@@ -103,13 +105,13 @@ def _fit(name: str, best_by: str | None) -> int:
 
 
 def _candidates(folder: str, entries: list[os.DirEntry[str]]) -> Iterator[tuple[bool, int, str]]:
-    """Whether each is plainly weights, when it was written, and the path that loads it."""
+    """Whether each is certainly weights, when it was written, and the path that loads it."""
     is_pretrained = any(entry.name in _PRETRAINED for entry in entries)
     for entry in entries:
         name = entry.name.lower()
-        is_plain = bool(_WEIGHTS.fullmatch(name))
+        is_certain = bool(_WEIGHTS.fullmatch(name))
         is_other = name.startswith(".") or (_OTHER_STATE.search(name) and "model" not in name)
-        is_weights = (is_plain or _MAYBE_WEIGHTS.fullmatch(name)) and not is_other
+        is_weights = (is_certain or _MAYBE_WEIGHTS.fullmatch(name)) and not is_other
         if is_weights and entry.is_file(follow_symlinks=False):
             path = folder if is_pretrained and _OF_PRETRAINED.fullmatch(name) else entry.path
-            yield is_plain, entry.stat().st_mtime_ns, path
+            yield is_certain, entry.stat().st_mtime_ns, path

@@ -19,26 +19,26 @@ from hpd.trial import sockets
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 30.0  # seconds for a request to arrive
+_REQUEST_TIMEOUT = 30.0  # seconds
 
 
 async def serve(listener: SocketListener, handlers: Handlers) -> None:
     # Half the descriptors are kept for trials. Further clients wait in the socket's queue.
-    places = anyio.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 10_000))
+    slots = anyio.Semaphore(min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 10_000))
 
     async def serve_one(stream: SocketStream) -> None:
         try:
             await _serve_client(handlers, stream)
         finally:
-            places.release()
+            slots.release()
 
     async with anyio.create_task_group() as tasks:
         while True:
-            await places.acquire()
+            await slots.acquire()
             try:
                 tasks.start_soon(serve_one, await listener.accept())
             except (OSError, anyio.BrokenResourceError) as error:
-                places.release()
+                slots.release()
                 log.warning("cannot accept a client yet: %r", error.__cause__ or error)
                 await anyio.sleep(0.5)
 
@@ -61,7 +61,7 @@ async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
     if sockets.peer(stream.extra(SocketAttribute.raw_socket))[1] != os.geteuid():
         raise Refusal("This daemon is another user's. Start your own, with another HPD_HOME.")
     try:
-        with anyio.fail_after(_PATIENCE):
+        with anyio.fail_after(_REQUEST_TIMEOUT):
             envelope = await streams.receive(BufferedByteReceiveStream(stream), Envelope)
         if envelope.version < VERSION:
             raise Refusal(

@@ -8,36 +8,38 @@ from hpd.store.folders import Folders
 from hpd.trial.files.ledger import Ledger, stamp
 
 
-class Neighbours:
-    """The unfinished searches that have begun, with their working directories."""
+class SharedLedgers:
+    """Links the ledger of a study that begins to that of one running in the same directory."""
 
     def __init__(self, folders: Folders) -> None:
         self._folders = folders
-        self._places: dict[int, str] = {}
+        self._directories: dict[int, str] = {}
 
     def join(self, study: int, cwd: str) -> None:
-        if study in self._places:
+        if study in self._directories:
             return
         cwd, ledger = os.path.realpath(cwd), f"{self._folders.study(study)}/files.ledger"
-        for other in [x for x, place in self._places.items() if place == cwd][-1:]:
-            with contextlib.suppress(OSError):  # it has one, or the disk has no links
+        for other in [x for x, directory in self._directories.items() if directory == cwd][-1:]:
+            with contextlib.suppress(OSError):  # it exists, or the disk has no hard links
                 os.link(f"{self._folders.study(other)}/files.ledger", ledger)
         with contextlib.suppress(OSError):
             os.close(os.open(ledger, os.O_CREAT | os.O_WRONLY, 0o600))
-        self._places[study] = cwd
+        self._directories[study] = cwd
 
     def leave(self, study: int) -> None:
-        self._places.pop(study, None)
+        self._directories.pop(study, None)
 
 
-class Outside(NamedTuple):
+class OutsideFiles(NamedTuple):
+    """The files outside its own folder that bear on the best trial."""
+
     written: list[str]  # by that trial alone, and still as it left them
-    borrowed: dict[str, int]  # what the others read, with the trial that wrote it
+    borrowed: dict[str, int]  # what the tied trials read, with the trial that wrote it
 
 
-def find(study: str, trial: int, tied: list[int]) -> Outside:
+def find(study: str, trial: int, tied: list[int]) -> OutsideFiles:
     if not os.path.exists(f"{study}/files.ledger"):
-        return Outside([], {})
+        return OutsideFiles([], {})
     ledger = Ledger(study)
     try:
         ledger.read()
@@ -45,7 +47,7 @@ def find(study: str, trial: int, tied: list[int]) -> Outside:
         os.close(ledger.fd)
     own = ((path, ledger.entries[path]) for path in sorted(ledger.member(trial).paths))
     equals = {trial, *tied}
-    return Outside(
+    return OutsideFiles(
         [
             path
             for path, entry in own

@@ -11,7 +11,7 @@ from hpd.protocol.params import leaves
 
 
 async def find(engine: Engine, best: Trial) -> tuple[list[int], list[str]]:
-    """Their numbers, and the parameters that differ among them and the best."""
+    """Returns their numbers, and the parameters that differ among them and the best."""
     assert isinstance(best.phase, Completed)
     own, numbers = dict(leaves(best.params)), []
     differing: dict[tuple[str, ...], None] = {}
@@ -22,7 +22,7 @@ async def find(engine: Engine, best: Trial) -> tuple[list[int], list[str]]:
             is_equal = (
                 isinstance(trial.phase, Completed) and trial.phase.values == best.phase.values
             )
-            if is_equal and not _is_a_mere_copy(trial):
+            if is_equal and not _is_untrained_clone(trial):
                 numbers.append(trial.number)
                 theirs = dict(leaves(trial.params))
                 for path in own | theirs:
@@ -33,6 +33,6 @@ async def find(engine: Engine, best: Trial) -> tuple[list[int], list[str]]:
     return numbers, [".".join(path) for path in own | differing if path in differing]
 
 
-def _is_a_mere_copy(trial: Trial) -> bool:
-    """A clone that never trained has its donor's value."""
+def _is_untrained_clone(trial: Trial) -> bool:
+    """Such a clone has its donor's value, which is no tie."""
     return trial.parent is not None and (trial.step or 0) <= trial.parent.step

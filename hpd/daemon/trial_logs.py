@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, refresh
-from hpd.model.records import JOB, Paused, Running, Waiting
+from hpd.model.records import JOB, Paused, Running, Trial, Waiting
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.messages import GetLog, LogPlace, Output
@@ -17,25 +17,8 @@ _CHUNK = 2**18
 
 async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
     study = find_study(engine, request)
-    number = request.resume.trial if request.resume else request.trial
-    if number is None and study.progress.intercepts:
-        number = JOB
-    if number == JOB:
-        await engine.until(lambda: not request.follow or _has_begun(study))
-        if not _has_begun(study) or engine.db.trial(study.id, JOB) is None:
-            return
-    elif number is None:
-        if request.follow:
-            await engine.until(lambda: _has_begun(study))
-            study = refresh(engine, study)
-        if not study.progress.made:
-            return
-        number = max(study.running, default=None)
-        if number is None:  # the newest may not have started
-            unstarted = study.progress.made > 1 and study.progress.made - 1 in study.waiting
-            number = study.progress.made - 1 - unstarted
-    trial = engine.db.trial(study.id, JOB) if number == JOB else find_trial(engine, study, number)
-    assert trial is not None
+    if (trial := await _choose_trial(engine, study, request)) is None:
+        return
     stored_as = trial.number
     attempts = len(trial.attempts)
     if request.attempt is not None and not 0 <= request.attempt < attempts:
@@ -51,7 +34,7 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
     yield output(b"")
     while True:
         changed = engine.next_change()
-        # Looked up before the log is read, so that its last words are not missed.
+        # Looked up before the log is read, so that the end of its output is not missed.
         trial = engine.db.trial(refresh(engine, study).id, stored_as) or trial
         path = engine.folders.log(AttemptId(study.id, stored_as, attempt))
         while (found := read_log(path, offset, _CHUNK))[1]:
@@ -69,6 +52,23 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
             await changed.wait()
         else:
             return
+
+
+async def _choose_trial(engine: Engine, study: Study, request: GetLog) -> Trial | None:
+    """By default it is the study's script, or else the newest trial that has started."""
+    number = request.resume.trial if request.resume else request.trial
+    if number is not None and number != JOB:
+        return find_trial(engine, study, number)
+    if request.follow:
+        await engine.until(lambda: _has_begun(study))
+        study = refresh(engine, study)
+    if number == JOB or study.progress.intercepts:
+        return engine.db.trial(study.id, JOB) if _has_begun(study) else None
+    if not study.progress.made:
+        return None
+    newest = study.progress.made - 1
+    is_unstarted = newest > 0 and newest in study.waiting
+    return find_trial(engine, study, max(study.running, default=newest - is_unstarted))
 
 
 def _has_begun(study: Study) -> bool:

@@ -66,10 +66,10 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         submitted=progress.submitted,
         ended=progress.end.at if progress.end else None,
         checkpoints_size=checkpoint_retention.used(study),
-        checkpoints_budget=engine.budgets.promised(study),
+        checkpoints_budget=engine.disk_shares.promised(study),
         round=progress.round if study.spec.pbt else None,
         priority=study.spec.priority,
-        on_end_running=bool(progress.end) and engine.notices.is_running(study),
+        on_end_running=bool(progress.end) and engine.on_end.is_running(study),
         git_commit=progress.code.commit if progress.code else None,
         git_dirty=progress.code.dirty if progress.code else None,
     )
@@ -136,7 +136,11 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     may_rerun = not (study.progress.driver or best.parent)
     tied, differing = await ties.find(engine, leaders[0])
     checkpoints = {*study.progress.kept, leaders[0].checkpoint}
-    picked = (x.name for x in study.spec.objectives[:1] if saved_model.is_picked(x, leaders[0]))
+    picked = (
+        x.name
+        for x in study.spec.objectives[:1]
+        if saved_model.is_from_earlier_model(x, leaders[0])
+    )
     run = functools.partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
     outside = await run(shared_files.find, engine.folders.study(study.id), best.number, tied)
     wanted = best.dir, checkpoints, next(picked, None), set(outside.written)

@@ -1,4 +1,4 @@
-"""What the daemon is to manage: from `hpd start`, or else from config.toml."""
+"""Holds the daemon's options, which come from `hpd start` or else from config.toml."""
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -21,7 +21,7 @@ class Options(Struct, frozen=True):
         return replace(other, **self.given())
 
     def differ_from(self, other: "Options") -> bool:
-        """Whether any that is given here would change the others."""
+        """Whether an option that is given here has another value in `other`."""
         return any((x or None) != (getattr(other, k) or None) for k, x in self.given().items())
 
     def words(self) -> list[str]:

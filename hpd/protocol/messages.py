@@ -1,4 +1,4 @@
-"""What clients and the daemon say. A connection carries one request, then answers until `Done`.
+"""Defines requests and answers. A connection carries one request, then answers until `Done`.
 
 A new field with a default, or a new request, keeps the version. Any other change raises it.
 Requests travel without their defaults, so an older daemon refuses only what it really can't do.
@@ -38,7 +38,7 @@ class GetPool(_Request):
 class Drain(_Request):
     """No trial starts while this connection lasts. Answered whenever fewer are running."""
 
-    ends_them: bool = False  # to run again later
+    ends_them: bool = False  # the running trials are stopped, and run again later
 
 
 class Submit(_Request):
@@ -153,7 +153,7 @@ class Pool(Message):
 
 class Studies(Message):
     studies: list[StudyView]
-    notes: list[str] = []  # of a dry run, or on whose study a name has meant
+    notes: list[str] = []  # from a dry run, or that a name means another project's study
 
 
 class Trials(Message):

@@ -67,15 +67,15 @@ class NewCode(Struct, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
-    """Committed with what a request changed, so that it is known if it comes again."""
+    """Committed with a request's changes, so that a request sent twice is carried out once."""
 
     key: bytes
     study: int
-    answer: bytes = b""  # where the study can no longer give one
+    answer: bytes = b""  # stored for a removal, which leaves no study to show
 
 
 class _Directory(Struct):
-    """Of a Submitter."""
+    """Decodes a Submitter's directory without its large environment."""
 
     cwd: str
 
@@ -85,7 +85,7 @@ Record = Write | NewStudy | NewCode | Receipt
 
 class Database:
     def __init__(self, home: Home) -> None:
-        """Raises Refusal, having written nothing, unless it can be trusted."""
+        """Raises Refusal, having written nothing, if the file is damaged or not this hpd's."""
         version = self.inspect(home, in_full=schema.needs_full_check(home.database))
         self._db = schema.open_database(home.database, version)
         self.relocation = Relocation(home)
@@ -255,8 +255,8 @@ class Database:
             self._db.execute("PRAGMA secure_delete = ON")
 
     def reserve_room(self) -> None:
-        """SQLite writes its log over and over from the start, and stops reading it at zeros. With
-        this, commits go on after trials have filled the disk, so that they can be cancelled."""
+        """Preallocates the write-ahead log, so that trials can be cancelled once they have filled
+        the disk. This is safe, as SQLite reuses the log from its start and stops at zeros."""
         for size in (schema.LOG_SIZE, schema.LOG_SIZE // 2, schema.LOG_SIZE // 8):
             with contextlib.suppress(OSError), open(f"{self._path}-wal", "r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, size)
@@ -309,7 +309,7 @@ class Database:
         return [name for (name,) in self._db.execute("SELECT DISTINCT name FROM studies")]
 
     def submitter(self, study: int) -> tuple[Submitter, str]:
-        """With the name of the study's runtime."""
+        """Also returns the name of the study's runtime."""
         query = "SELECT submitter, runtime FROM studies WHERE id = ?"
         blob, runtime = self._db.execute(query, (study,)).fetchone()
         return msgpack.decode(blob, type=Submitter), runtime

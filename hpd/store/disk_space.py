@@ -1,7 +1,8 @@
-"""Watches the room on the home's disk, and keeps a little in hand for when it is full."""
+"""Watches the free room on the home's disk, and holds a little in reserve for when it is full."""
 
 import contextlib
 import os
+import shutil
 
 from hpd.protocol.home import Home
 from hpd.protocol.units import format_size, parse_size
@@ -11,40 +12,38 @@ _FEWEST_INODES = 200
 
 
 class Disk:
-    def __init__(self, home: Home, least: str | None) -> None:
-        self._home, self._least = home, parse_size(least) if least else None
+    def __init__(self, home: Home, min_free: str | None) -> None:
+        self._home, self._min_free = home, parse_size(min_free) if min_free else None
 
     def free(self) -> int:
-        status = os.statvfs(self._home.path)
-        return status.f_bavail * status.f_frsize
+        return shutil.disk_usage(self._home.path).free
 
-    def free_for_studies(self) -> int:
-        """Their folder may lead to another disk."""
+    def default_budget(self) -> int:
+        """Half of the room that is free for studies, whose folder may link to another disk."""
         for path in (self._home.studies, self._home.path):
             with contextlib.suppress(OSError):
-                status = os.statvfs(path)
-                return status.f_bavail * status.f_frsize
+                return shutil.disk_usage(path).free // 2
         return 0
 
     def is_full(self) -> bool:
         return self.free() < _BALLAST
 
     def shortage(self) -> str | None:
-        """It leaves out the free figure, so that it reads the same for as long as it lasts."""
-        owed = 0 if os.path.exists(self._home.ballast) else _BALLAST
-        for path in (self._home.path, self._home.studies):  # the second may lead to another disk
+        """Why no trial may start. It omits the free figure, so that the text stays the same."""
+        missing_ballast = 0 if os.path.exists(self._home.ballast) else _BALLAST
+        for path in (self._home.path, self._home.studies):
             with contextlib.suppress(OSError):
                 status = os.statvfs(path)
-                size = status.f_blocks * status.f_frsize
-                least = min(2**30, size // 20) if self._least is None else self._least
-                if size and status.f_bavail * status.f_frsize - owed < least:
-                    return _nearly_full(path, f"under {format_size(least)} free")
+                size, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
+                min_free = min(2**30, size // 20) if self._min_free is None else self._min_free
+                if size and free - missing_ballast < min_free:
+                    return _nearly_full(path, f"under {format_size(min_free)} free")
                 if status.f_files and status.f_favail < _FEWEST_INODES:
-                    return _nearly_full(path, "hardly any inodes free")
+                    return _nearly_full(path, f"under {_FEWEST_INODES} inodes free")
         return None
 
     def take_ballast(self) -> None:
-        """Room for the next daemon to open the database in."""
+        """Reserves room in which the next daemon can open the database."""
         if not os.path.exists(self._home.ballast):
             try:
                 with open(self._home.ballast, "wb") as file:

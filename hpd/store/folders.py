@@ -1,4 +1,4 @@
-"""The layout of a study's folder. Only numbers go into a path, so a name cannot steer one."""
+"""Lays out and deletes studies' folders. Paths are built from numbers, never from users' text."""
 
 import contextlib
 import os
@@ -7,6 +7,9 @@ import time
 
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
+
+#: A pattern for the name of a checkpoint's folder, as hpd, a Trainer or Ray gives it.
+CHECKPOINT_NAME = r"(?:step-|(?:[^/]*-)?checkpoint[-_])\d+"
 
 
 class Folders:
@@ -40,8 +43,8 @@ class Folders:
         return {int(name) for name in names if name.isdecimal()}
 
     def create(self, study: int) -> int:
-        """Passes over ids whose folders an earlier database has left. An empty one is from a
-        submission that was never recorded."""
+        """Makes a study's folder, and returns its id. It skips ids whose folders an earlier
+        database has left, but reuses an empty one, which is from an unrecorded submission."""
         while os.path.lexists(self.study(study)):
             try:
                 os.rmdir(self.study(study))
@@ -54,8 +57,8 @@ class Folders:
         _remove(self.study(study))
 
     def set_aside(self, study: int, paths: list[str]) -> str:
-        """Moves folders at once to where `empty_bin` finds them. A path may be relative to the
-        study's folder. Whatever a trial has named, only a real folder inside that is touched."""
+        """Moves folders to a bin for `empty_bin`, and returns it. A path may be relative to the
+        study's folder. Trials name these paths, so only real folders inside it are touched."""
         root = os.path.realpath(self.study(study))
         bin = f"{root}/.bin"
         for path in (os.path.join(root, path) for path in paths):
@@ -69,7 +72,7 @@ class Folders:
         return bin
 
     def set_study_aside(self, study: int) -> str:
-        """A node's copy of one."""
+        """Moves a node's copy of a study to a bin for `empty_bin`, and returns it."""
         bin = f"{self.root}/.bin"
         with contextlib.suppress(OSError):
             os.makedirs(bin, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Lets a home be moved or copied: paths on record are made to lead into the home as it is now."""
+"""Lets a home be moved or copied, by rewriting stored paths to lead into its present folder."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.trial import fsync
 
-_LOOKS = 30
+_RETRIES = 30
 
 
 class Relocation:
@@ -50,7 +50,7 @@ class Relocation:
         return replace(entry, path=self.path(study, entry.path), twin=twin, needed=needed)
 
     def text(self, borrowed: Borrowed | None, value: Any) -> Any:
-        """For a command or parameters that name the files of other studies."""
+        """Rewrites the paths in a command or in parameters that name files of other studies."""
         if borrowed is None or borrowed.root == self._root:
             return value
         if isinstance(value, dict):
@@ -69,14 +69,14 @@ class HomeWatch:
         self._database = os.stat(home.database)
 
     def is_in_place(self) -> bool:
-        """If not, it first blocks for a moment, in which a link may be put there."""
-        for _ in range(_LOOKS):
+        """Before it says no, it waits a moment for a link to take the moved folder's place."""
+        for _ in range(_RETRIES):
             try:
                 if os.path.samestat(os.stat(self.home.database), self._database):
                     return True
             except (FileNotFoundError, NotADirectoryError):
                 pass
-            except OSError:  # which is no evidence
+            except OSError:  # such as an I/O error, which doesn't show a move
                 return True
             time.sleep(0.01)
         return False

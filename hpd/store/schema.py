@@ -1,4 +1,4 @@
-"""Opens the database: checks it without writing, or makes a new one."""
+"""Defines the database's tables, and checks a database without writing before it is opened."""
 
 import contextlib
 import os
@@ -75,7 +75,7 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class Unwritable(Refusal):
-    """Nothing is wrong with the database itself, so this may pass."""
+    """The database is sound but cannot be opened, so a later try may succeed."""
 
 
 def is_damage(error: Exception) -> bool:
@@ -92,7 +92,7 @@ def damaged(path: str, cause: object) -> Refusal:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[sqlite3.Connection]:
-    """Not even closing this connection changes the file."""
+    """A read-only connection, which leaves the file as it is even when it closes."""
     uri = f"file:{quote(os.fsencode(path))}?mode=ro"
     with _explaining(path), contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
         yield db

@@ -10,19 +10,19 @@ from hpd.model.records import Borrowed
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
 _BETWEEN_PATHS = re.compile(r"""[\s=,:;'"`()\[\]<>|&]+""")
-#: From the first part of a path that has a macro, a variable or a wildcard.
-_OPEN_END = re.compile(r"(?<![^/])[^/]*[$*?{%].*", re.DOTALL)
+#: The rest of a path, from its first part that has a macro, a variable or a wildcard.
+_UNKNOWN_TAIL = re.compile(r"(?<![^/])[^/]*[$*?{%].*", re.DOTALL)
 #: Variables that a study merely inherits, unless its command names them.
-_INCIDENTAL = re.compile(rb"OLDPWD|PYTHONPATH|WANDB_SWEEP_PARAM_PATH|HPD_(?!BEST_).*")
+_INHERITED = re.compile(rb"OLDPWD|PYTHONPATH|WANDB_SWEEP_PARAM_PATH|HPD_(?!BEST_).*")
 
 
 def find(root: str, spec: StudySpec, submitter: Submitter, archive: bytes) -> Borrowed | None:
-    """In its command, parameters, directory, environment and frozen code. Blocks."""
+    """Searches its command, parameters, directory, environment and frozen code. Blocks."""
     command = os.fsencode(" ".join(spec.command))
     variables = [
         value
         for name, value in submitter.env.items()
-        if b"/" in value and (name in command or not _INCIDENTAL.fullmatch(name))
+        if b"/" in value and (name in command or not _INHERITED.fullmatch(name))
     ]
     others = [submitter.cwd, *map(os.fsdecode, variables)]
     paths = named(root, spec, submitter.cwd) | _resolved(root, others, submitter.cwd)
@@ -30,21 +30,21 @@ def find(root: str, spec: StudySpec, submitter: Submitter, archive: bytes) -> Bo
     ending = re.escape(os.fsencode("/".join(root.split("/")[-2:])))
     mention = re.compile(ending + rb"/(\d+(?:/[^\0-\x20'\"`,;:()\[\]]*)?)")
     for text in (command, zlib.decompress(archive) if archive else b""):
-        paths |= {_closed(x.decode(errors="replace")) for x in mention.findall(text)}
+        mentioned = (x.decode(errors="replace") for x in mention.findall(text))
+        paths |= {os.path.normpath(_UNKNOWN_TAIL.sub("", x)) for x in mentioned}
     return Borrowed(root, sorted(paths)) if paths else None
 
 
 def named(root: str, spec: StudySpec, cwd: str) -> set[str]:
     """The paths below `root` in its command and parameters, also by way of links."""
-    domains = [parameter.domain for parameter in spec.parameters]
-    values = [x.values for x in domains if isinstance(x, Choice)]
-    values += [x.value for x in domains if isinstance(x, Constant)]
-    return _resolved(root, _texts([spec.command, values, spec.pbt and spec.pbt.initial]), cwd)
+    domains = [x.domain for x in spec.parameters if isinstance(x.domain, Choice | Constant)]
+    listed = [x.values if isinstance(x, Choice) else x.value for x in domains]
+    return _resolved(root, _texts([spec.command, listed, spec.pbt and spec.pbt.initial]), cwd)
 
 
 def _resolved(root: str, texts: Iterable[str], cwd: str) -> set[str]:
     words = {
-        _OPEN_END.sub("", word)
+        _UNKNOWN_TAIL.sub("", word)
         for text in texts
         for word in (text, text.partition("=")[2], *_BETWEEN_PATHS.split(text))
     }
@@ -56,10 +56,6 @@ def _resolved(root: str, texts: Iterable[str], cwd: str) -> set[str]:
             if is_a_path and (below := inside.fullmatch(os.path.realpath(path))):
                 found.add(below[1].encode(errors="replace").decode())
     return found
-
-
-def _closed(path: str) -> str:
-    return os.path.normpath(_OPEN_END.sub("", path))
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Counts and ends the attempts of a home, whether or not a daemon is there."""
+"""Counts and ends the running attempts of a home, whether or not a daemon is there."""
 
 import contextlib
 import os
@@ -10,38 +10,38 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.trial import sockets
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 def count(home: Home) -> int:
     with contextlib.ExitStack() as stack:
-        return len(_lines(home, stack))
+        return len(_connect_to_shims(home, stack))
 
 
 def end(home: Home) -> int:
     """Returns how many there were, once their processes are gone."""
     with contextlib.ExitStack() as stack:
-        lines = _lines(home, stack)
-        for line in lines.values():
+        shims = _connect_to_shims(home, stack)
+        for shim in shims.values():
             with contextlib.suppress(OSError):
-                line.sendall(framing.encode(Stop()))
-        for attempt, line in lines.items():
+                shim.sendall(framing.encode(Stop()))
+        for attempt, shim in shims.items():
             try:
                 with contextlib.suppress(ConnectionError):
-                    line.recv(1)  # a shim says nothing to us, and hangs up as it ends
+                    shim.recv(1)  # a shim sends nothing here, and disconnects as it ends
             except TimeoutError:
                 raise Refusal(
                     f"Attempt {attempt} does not end. A process of it may be stuck in a driver, "
                     f"or its disk may be full. See: pgrep -af 'hpd shim {attempt}'"
                 ) from None
-        return len(lines)
+        return len(shims)
 
 
-def _lines(home: Home, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
+def _connect_to_shims(home: Home, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
     names = os.listdir(home.running) if os.path.isdir(home.running) else []
     found = {}
     for name in (name for name in names if name.endswith(".sock")):
         with contextlib.suppress(OSError):
-            line = stack.enter_context(sockets.connect(f"{home.running}/{name}", _PATIENCE))
-            found[name.removesuffix(".sock")] = line
+            shim = stack.enter_context(sockets.connect(f"{home.running}/{name}", _TIMEOUT))
+            found[name.removesuffix(".sock")] = shim
     return found

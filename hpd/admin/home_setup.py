@@ -1,4 +1,4 @@
-"""Makes a home, and sees that it is private."""
+"""Creates a home's folder, and keeps it private to its owner."""
 
 import os
 import stat
@@ -18,7 +18,8 @@ def make_home(home: Home) -> str | None:
             fsync.sync_way(home.path)
         status = os.stat(home.path)
         is_for_a_group = status.st_mode & stat.S_ISGID and status.st_mode & stat.S_IWGRP
-        if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX or is_for_a_group:
+        is_shared = is_for_a_group or status.st_mode & stat.S_ISVTX
+        if is_shared or status.st_uid != os.geteuid():
             raise Refusal(
                 f"{home.path} is shared, or another user's. Set HPD_HOME to a folder of your own."
             )
