@@ -1,12 +1,14 @@
 """Read labelled texts from a TSV or CSV file, as people and spreadsheets save them."""
 
-import codecs
 import csv
 import io
+import json
+import re
 import sys
 import unicodedata
 from collections import Counter
 from pathlib import Path
+from statistics import mode
 
 TEXT_NAMES = ("text", "message", "sentence", "sms", "review", "comment", "content", "body", "tweet")
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "sentiment")
@@ -15,7 +17,7 @@ QUOTE_IT = 'put the text in double quotes, and write a quote within it as ""'
 
 
 class TableError(Exception):
-    """What is wrong with the file, and how to mend it."""
+    """What is wrong with the file, and how to fix it."""
 
 
 def read_examples(
@@ -46,13 +48,11 @@ def read_text(path: str) -> str:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise TableError(f"{error.strerror}; give --data the path of a TSV or CSV file") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        content = data.decode("utf-16" if utf16 else "utf-8-sig")
+        content = data.decode(json.detect_encoding(data))  # UTF-8 or UTF-16, by its first bytes
     except UnicodeDecodeError:
+        note("The file is not UTF-8, so it is read as Windows-1252. If wrong, save as UTF-8.")
         content = data.decode("cp1252", errors="replace")
-        if "\0" not in content:
-            note("The file is not UTF-8, so it is read as Windows-1252. If wrong, save as UTF-8.")
     if "\0" in content:
         raise TableError("not text in a known encoding; unpack it, or save it as CSV in UTF-8")
     if not content.strip():
@@ -60,12 +60,11 @@ def read_text(path: str) -> str:
     return unicodedata.normalize("NFC", content).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse(content: str, delimiter: str, *, strict: bool = True) -> dict[int, list[str]]:
+def parse(content: str, delimiter: str) -> dict[int, list[str]]:
     """Return the rows of a quoted table that aren't blank, by the line on which each starts."""
     csv.field_size_limit(max(len(content), csv.field_size_limit()))
-    reader = csv.reader(
-        io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=strict
-    )
+    file = io.StringIO(content)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, line = {}, 1
     try:
         for cells in reader:
@@ -82,33 +81,23 @@ def width(cells: list[str]) -> int:
     return max(i + 1 for i, cell in enumerate(cells) if cell)
 
 
-def usual_width(rows: dict[int, list[str]]) -> tuple[int, float]:
-    """Return the commonest width above 1, and the share of rows that have it."""
-    widths = Counter(width(cells) for cells in rows.values())
-    del widths[1]
-    return next(((n, count / len(rows)) for n, count in widths.most_common(1)), (1, 0.0))
-
-
 def split_rows(content: str) -> tuple[str, dict[int, list[str]]]:
-    """Find the delimiter that gives the most regular table, and split with it."""
-    shares = {d: usual_width(parse(content, d, strict=False))[1] for d in "\t;,"}
-    lines = enumerate(content.split("\n"), 1)
-    plain = {n: [cell.strip() for cell in line.split("\t")] for n, line in lines if line.strip()}
-    # Tabs are rare in prose: a file that has one on most lines is a TSV, whatever its commas.
-    if usual_width(plain)[1] > 0.5:
-        shares["\t"] = 1.0
-    delimiter = max(shares, key=shares.__getitem__)
-    if not shares[delimiter]:
+    """Split at the delimiter that is on the most lines outside quotes, as every row has one."""
+    unquoted = re.sub(r'"[^"]*"', "", content).split("\n")
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in unquoted))
+    if delimiter not in content:
         raise TableError("found only one column; put a tab, comma or semicolon after each label")
     if delimiter != "\t":
         return delimiter, parse(content, delimiter)
 
     # Many TSV files know no quoting: their quotes are part of the text, paired or not.
+    numbered = [(n, line) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
+    plain = {n: [cell.strip() for cell in line.split("\t")] for n, line in numbered}
     try:
         quoted = parse(content, "\t")
     except TableError:
         return "\t", plain
-    joins_whole_rows = len(quoted) < len(plain) and usual_width(plain)[1] == 1
+    joins_whole_rows = len(quoted) < len(plain) and len(set(map(width, plain.values()))) == 1
     return "\t", plain if joins_whole_rows else quoted
 
 
@@ -134,7 +123,7 @@ def split_header(
     if not rows:
         raise TableError("found only one row; give at least two texts for each label")
 
-    size = width(first) if has_header else max(width(first), usual_width(rows)[0])
+    size = width(first) if has_header else max(width(first), mode(map(width, rows.values())))
     for line, cells in rows.items():
         if len(cells) < size or width(cells) > size:
             raise TableError(

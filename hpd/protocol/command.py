@@ -1,5 +1,7 @@
-"""Turns a study's command into one trial's arguments. No shell is involved, and values are never
-scanned for macros or split into words."""
+"""Fills the macros of a study's command, to give one trial's arguments.
+
+No shell is involved, and values are never scanned for macros or split into words.
+"""
 
 import json
 import re
@@ -39,21 +41,19 @@ def macros_in(command: Iterable[str]) -> list[str]:
 
 
 def options_for(command: Sequence[str], name: str) -> list[str]:
-    """The options behind which the command puts a parameter or group. An empty one stands for a
-    place of any other kind."""
+    """The options that pass a parameter or group. "" stands for a use that is not an option."""
     own = f"${{{name}}}"
     has_options = not _OPTION_MACROS.isdisjoint(macros_in(command))
     found = [f"--{name}"] * has_options
     for before, word in zip(["", *command], command, strict=False):
         macros = set(macros_in([word]))
+        passes_all = bool(macros & (ARGS_MACROS - _OPTION_MACROS))
         if name in macros and word.rpartition("=")[2] == own:
             option = before if word == own else word.rpartition("=")[0]
             found.append(option if re.fullmatch(r"--?[\w.-]+", option) else "")
         elif name in macros and has_options:
             continue  # it only names something, as in runs/${lr}
-        elif macros & (ARGS_MACROS - _OPTION_MACROS) or any(
-            f"{x}.".startswith(f"{name}.") for x in macros
-        ):
+        elif passes_all or any(f"{macro}.".startswith(f"{name}.") for macro in macros):
             found.append("")
     return found
 

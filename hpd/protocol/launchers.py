@@ -1,4 +1,4 @@
-"""Tells commands that start their own ranks from those that hpd runs once for each."""
+"""Recognises launchers such as torchrun, which start their own ranks."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _PROGRAMS = {
 }
 # torchrun reads its port from PET_MASTER_PORT.
 _PORT_OPTIONS = {"accelerate": "--main_process_port", "deepspeed": "--master_port"}
-# With these the launcher ignores CUDA_VISIBLE_DEVICES, and takes cards that are others'.
+# With these the launcher ignores CUDA_VISIBLE_DEVICES, and takes other trials' GPUs.
 _CARD_OPTIONS = {
     "accelerate": r"--gpu[-_]ids",
     "deepspeed": r"--(num_gpus|num_accelerators|num_nodes|include|exclude)|-[ie]",
@@ -30,7 +30,7 @@ _CARD_OPTIONS = {
 
 
 def launcher_of(argv: Sequence[str]) -> tuple[str, int] | None:
-    """Its name, and where in the command its options begin."""
+    """The launcher's name, and the index in the command at which its options begin."""
     python = parse_python(argv)
     if python and python.is_module and python.target in _MODULES:
         return _MODULES[python.target], len(argv) - python.arguments
@@ -43,20 +43,19 @@ def launcher_of(argv: Sequence[str]) -> tuple[str, int] | None:
 
 
 def with_port_option(argv: list[str]) -> tuple[list[str], int | None]:
-    """Adds a launcher's option for the port, and says where its value goes. One that the user
-    gave comes later, and so wins."""
+    """Adds a launcher's port option, and gives the index of its value. The user's own one wins."""
     name, at = launcher_of(argv) or ("", 0)
     if name not in _PORT_OPTIONS:
         return argv, None
     return [*argv[:at], _PORT_OPTIONS[name], "", *argv[at:]], at + 1
 
 
-def ranks_for(command: Sequence[str], ask: Resources) -> int:
+def ranks_for(command: Sequence[str], resources: Resources) -> int:
     """How many copies of the command hpd starts. Raises Refusal."""
-    gpus = ask.gpus or 0
+    gpus = resources.gpus or 0
     if found := launcher_of(command):
         name, at = found
-        if (ask.ranks or 1) > 1:
+        if (resources.ranks or 1) > 1:
             raise Refusal(f"{name} starts its own ranks. Leave `ranks` out.")
         for word in command[at:]:
             if word.endswith(".py"):
@@ -68,10 +67,10 @@ def ranks_for(command: Sequence[str], ask: Resources) -> int:
                     "Leave it out, and set `gpus` instead."
                 )
         return 1
-    if ask.ranks is None:
+    if resources.ranks is None:
         return max(gpus, 1) if is_python(command) else 1
-    if gpus and ask.ranks not in (1, gpus):
+    if gpus and resources.ranks not in (1, gpus):
         raise Refusal(
             f"A rank has a GPU of its own, so `ranks` must be 1 or equal `gpus` ({gpus})."
         )
-    return ask.ranks
+    return resources.ranks

@@ -7,7 +7,7 @@ from typing import Any
 def leaves(
     group: Mapping[str, Any], path: tuple[str, ...] = (), whole: Container[tuple[str, ...]] = ()
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Spreads nested groups out, except the dicts at the paths in `whole`."""
+    """Yields each value with its path. A dict at a path in `whole` counts as one value."""
     for name, value in group.items():
         if isinstance(value, dict) and value and (*path, name) not in whole:
             yield from leaves(value, (*path, name), whole)

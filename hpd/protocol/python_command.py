@@ -39,16 +39,18 @@ def parse_python(argv: Sequence[str]) -> PythonCommand | None:
     words = without_env(argv)[1:]
     head = list(argv[: len(argv) - len(words)])
     # Each trial's own value would replace one that `env` gave the template.
-    if not is_python(argv) or any(x.startswith(("HPD_", "CUDA_VISIBLE_DEVICES=")) for x in head):
+    sets_trial_variable = any(x.startswith(("HPD_", "CUDA_VISIBLE_DEVICES=")) for x in head)
+    if not is_python(argv) or sets_trial_variable:
         return None
     while words:
         word = words.pop(0)
         if not word.startswith("-"):
             return PythonCommand(tuple(head), word, False, len(words))
         option = _OPTION.fullmatch(word)
-        if option is None or word == "-" or (option[2] and not option[3] and not words):
+        takes_next_word = option and option[2] and not option[3]
+        if option is None or word == "-" or (takes_next_word and not words):
             return None
-        value = [words.pop(0)] if option[2] and not option[3] else []
+        value = [words.pop(0)] if takes_next_word else []
         if option[2] == "m":
             head += [f"-{option[1]}"] * bool(option[1])
             return PythonCommand(tuple(head), option[3] or value[0], True, len(words))

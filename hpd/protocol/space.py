@@ -1,4 +1,4 @@
-"""The values of a search space: from a position in [0, 1], or from a point's number on a grid."""
+"""Computes parameter values, from a quantile in [0, 1] or from a point's number on a grid."""
 
 import math
 from bisect import bisect_right
@@ -100,7 +100,7 @@ def _between(low: float, high: float, log: bool, position: float) -> float:
 
 
 def _beta_quantile(domain: Beta, share: float) -> float:
-    """By bisection, as neither the client nor the daemon may count on SciPy."""
+    """Found by bisection, because SciPy is not a dependency of the client or the daemon."""
     share = min(max(share, _EDGE), 1 - _EDGE)
     low, high = 0.0, 1.0
     while low < (middle := (low + high) / 2) < high:

@@ -1,8 +1,11 @@
-"""Sizes and durations, as people write and read them."""
+"""Parses and formats sizes and durations."""
 
 import re
 
-_QUANTITY = r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-z]*)"
+_AMOUNT = r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*"
+#: The JSON Schema of study files uses these too, so they keep to syntax that JavaScript shares.
+SIZE_PATTERN = rf"^{_AMOUNT}([bB]|[kKmMgGtT][iI]?[bB]?)$"
+DURATION_PATTERN = rf"^{_AMOUNT}([a-zA-Z]+\s*({_AMOUNT}[a-zA-Z]+\s*)*)?$"
 _BYTES = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -23,8 +26,8 @@ _SECONDS = {
 
 def parse_size(text: str) -> int:
     """Bytes in `6GiB`, `6 GB` or `512m`. A bare number is refused: nobody means 6 bytes."""
-    found = re.fullmatch(_QUANTITY, text.strip().lower())
-    size = round(float(found[1]) * _BYTES.get(found[2], 0)) if found else 0
+    found = re.fullmatch(SIZE_PATTERN, text.strip().lower())
+    size = round(float(found[1]) * _BYTES[found[2]]) if found else 0
     if not 0 < size < 2**62:
         raise ValueError(f"{text!r} is not a size. Write a number with a unit, such as 6GiB.")
     return size
@@ -36,7 +39,7 @@ def parse_duration(text: str) -> float:
     if re.fullmatch(r"[\d.]+", rest):
         rest += "s"
     seconds = 0.0
-    while (found := re.match(_QUANTITY, rest)) and found[2] in _SECONDS:
+    while (found := re.match(rf"{_AMOUNT}([a-z]+)", rest)) and found[2] in _SECONDS:
         seconds += float(found[1]) * _SECONDS[found[2]]
         rest = rest[found.end() :].lstrip()
     if rest or seconds <= 0:

@@ -50,6 +50,7 @@ SAME = {
     "bom": CSV.encode("utf-8-sig"),
     "utf-16 le": ("\ufeff" + TSV).encode("utf-16-le"),
     "utf-16 be": ("\ufeff" + TSV).encode("utf-16-be"),
+    "utf-16 without bom": TSV.encode("utf-16-le"),
     "cp1252": CSV.encode("cp1252"),
     "crlf": CSV.replace("\n", "\r\n"),
     "cr": TSV.replace("\n", "\r"),
@@ -68,6 +69,10 @@ EXTRA = {
     "stray quotes that pair": (TSV + 'ham\t"Hi\nspam\tBuy"\n', {'"Hi': "ham", 'Buy"': "spam"}),
     "multi-line csv": (CSV + 'ham,"Hi,\r\n\r\nyes, you"\n', {"Hi,\n\nyes, you": "ham"}),
     "multi-line tsv": (TSV + 'ham\t"Hi\nthere"\n', {"Hi\nthere": "ham"}),
+    "more lines with a semicolon than rows": (
+        CSV + 'ham,"' + "Hi;\n" * 9 + 'bye"\n',
+        {"Hi;\n" * 9 + "bye": "ham"},
+    ),
     "line separator": (TSV + "ham\tHi\u2028there\n", {"Hi\u2028there": "ham"}),
     "long text": (CSV + f"ham,{'a' * 200_000}\n", {"a" * 200_000: "ham"}),
 }
@@ -85,7 +90,6 @@ REFUSED = {
     "header only": ("label,text\n", {}, "only one row"),
     "one column": ("Hello\nGoodbye\n", {}, "only one column"),
     "workbook": (b"PK\x03\x04\x14\0\0\0\xff", {}, "save it as CSV in UTF-8"),
-    "utf-16 without bom": (TSV.encode("utf-16-le"), {}, "save it as CSV in UTF-8"),
     "unquoted comma": (CSV + "ham,Hi, you\n", {}, "line 6 has 3 columns, not 2"),
     "unquoted line break": (TSV + "ham\tHi\nthere\n", {}, "line 6 has 1 columns, not 2"),
     "unclosed quote": (CSV + 'ham,"Hi\nspam,Buy\n', {}, "line 6 has a stray double quote"),

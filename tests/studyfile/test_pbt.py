@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpd.protocol.pbt_mutable import looks_fixed
+from hpd.protocol.parameter_names import looks_fixed
 from hpd.protocol.spec import FloatRange, Parameter, Pbt, StudySpec
 from hpd.trial.constants import POSITIONING
 
@@ -81,8 +81,8 @@ def test_a_setting_that_does_nothing_gets_a_note(read, text, note):
         ("pbt: {interval: 0}", "at least 1"),
         ("pbt: {interval: 5m}", "a whole number"),
         ("pbt: {interval: 1, population: 1}", "a population of 2 to"),
-        ("pbt: {interval: 1, quantile: 25}", "a share from 0 to 0.5"),
-        ("pbt: {interval: 1, resample: -0.1}", "a chance from 0 to 1"),
+        ("pbt: {interval: 1, quantile: 25}", "at least 0 and at most 0.5"),
+        ("pbt: {interval: 1, resample: -0.1}", "at least 0 and at most 1"),
         ("pbt: {interval: 1, factors: 1.2}", "such as [0.8, 1.2]"),
         ("pbt: {interval: 1, factors: [0, 2]}", "above 0"),
         ("pbt: {interval: 1, mutate: []}", "a list of parameters' names"),
@@ -149,8 +149,13 @@ def test_names_tell_what_is_fixed():
         "adam_beta1 max_grad_norm label_smoothing warmup_steps step_size batch_norm_momentum "
         "length_penalty entropy_coef layers.temperature"
     )
-    assert [x for x in (*fixed.split(), *POSITIONING) if not looks_fixed(x)] == []
-    assert [x for x in free.split() if looks_fixed(x)] == []
+    assert [x for x in (*fixed.split(), *POSITIONING) if not looks_fixed(x, 0.5)] == []
+    assert [x for x in free.split() if looks_fixed(x, 0.5)] == []
+
+
+def test_some_words_name_a_size_only_for_integers(read):
+    loaded = read(study("max_tokens: [64, 128], token_mask: [0.1, 0.2], block_steps: [1, 2]"))
+    assert mutated(loaded) == ["token_mask", "block_steps"]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +194,7 @@ def test_an_initial_value_gets_the_type_of_its_domain(read, domain, written, val
 )
 def test_an_initial_value_outside_its_domain_is_refused(refused, domain, written, message):
     refusal = refused(study(f"p: {domain}", f"initial: [{{p: {written}}}]"))
-    assert refusal.startswith("s.yaml:4: pbt.initial[0].p: found ")
+    assert refusal.startswith("s.yaml:4: pbt.initial[0].p: ")
     assert message in refusal
 
 

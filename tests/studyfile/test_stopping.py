@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from hpctl.studyfile import early_terminate
 from hpd.protocol.spec import EarlyTerminate, StudySpec
 
 HEAD = "command: x\nmetric: loss\nearly_terminate: "
@@ -67,6 +68,14 @@ def test_a_bad_rule_is_refused_at_its_line(refused, text, message):
     refusal = refused(HEAD + text)
     assert refusal.startswith("s.yaml:3: early_terminate")
     assert message in refusal
+
+
+def test_a_newly_registered_rule_is_accepted(read, refused, monkeypatch):
+    rules = early_terminate.stopping_rules() | {"plateau": False, "ladder": True}
+    monkeypatch.setattr(early_terminate, "stopping_rules", lambda: rules)
+    assert read(HEAD + "plateau").spec.early_terminate == EarlyTerminate("plateau", 1)
+    assert read(HEAD + "{type: ladder, max_iter: 9}").spec.early_terminate.rungs == (1, 3)
+    assert "does not go with `type: plateau`" in refused(HEAD + "{type: plateau, eta: 2}")
 
 
 @pytest.mark.parametrize("metric", ["", "metric: [loss, val_loss]"])

@@ -1,4 +1,4 @@
-"""`hpctl init`."""
+"""`hpctl init` drafts a study file from a script."""
 
 import contextlib
 import json
@@ -36,17 +36,17 @@ def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) ->
 
     if output.lower().endswith((".py", ".json", ".toml")):
         raise Refusal(f"The draft is YAML. Give a name that ends in .yaml, not {output!r}.")
-    made = draft(script, list(arguments))
+    drafted = draft(script, list(arguments))
     if output != "-":
-        _write(Path(output), made.text)
-    for note in made.notes:
+        _write(Path(output), drafted.text)
+    for note in drafted.notes:
         remark(f"note: {note}")
     if as_json:
-        print_json({"file": None if output == "-" else output, "text": made.text})
+        print_json({"file": None if output == "-" else output, "text": drafted.text})
     elif output == "-":
-        say(made.text.rstrip())
+        say(drafted.text.rstrip())
     else:
-        say(made.text)
+        say(drafted.text)
         say(f"Wrote this to {output}. Check the metric and the ranges, then:")
         say(f"  hpctl submit {shlex.quote(output)} --wait")
 

@@ -1,4 +1,4 @@
-"""`hpctl schema`."""
+"""`hpctl schema` prints the JSON Schema of study files."""
 
 import click
 
@@ -10,7 +10,7 @@ from hpctl.terminal.output import print_json
 def schema() -> None:
     """Print the JSON Schema of study files, for editors.
 
-    With it, an editor completes keys, explains them and marks slips. Point to it from a YAML
+    With it, an editor completes keys, explains them and marks mistakes. Point to it from a YAML
     file's first line, as `hpctl init` does:
 
     \b

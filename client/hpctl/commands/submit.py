@@ -1,19 +1,29 @@
-"""`hpctl submit`."""
+"""`hpctl submit` queues a study file, a command or a notebook."""
 
 import shlex
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from hpctl.studyfile.keys import plain_text
 from hpctl.submission import request as submission
-from hpctl.submission.options import TYPES
+from hpctl.submission.options import OPTIONS, read_options
 from hpctl.terminal import phrases, progress
 from hpctl.terminal.log_output import relay
 from hpctl.terminal.output import json_option, print_json, remark, say
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import GetLog, Studies, Submit
+
+_METAVARS = {
+    "integer": "N",
+    "number": "N",
+    "size": "SIZE",
+    "duration": "TIME",
+    "command": "COMMAND",
+}
 
 
 class _SplitAtDashes(click.Command):
@@ -26,32 +36,22 @@ class _SplitAtDashes(click.Command):
         return super().parse_args(ctx, args)
 
 
+def _key_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds an option for each study-file key that is declared to have one."""
+    for name, field in reversed(OPTIONS.items()):
+        flag = name.replace("_", "-")
+        flags = f"--{flag}/--no-{flag}" if field.syntax == "boolean" else f"--{flag}"
+        summary = plain_text(field.key.doc).replace("`", "").partition(". ")[0].rstrip(".") + "."
+        metavar = _METAVARS.get(field.syntax)
+        command = click.option(flags, default=None, metavar=metavar, help=summary)(command)
+    return command
+
+
 @click.command(cls=_SplitAtDashes, options_metavar="[OPTIONS]")
 @click.argument("files", nargs=-1, metavar="FILE | -- COMMAND...")
 @click.option("--wait", is_flag=True, help="Follow it to its end.")
 @click.option("--dry-run", is_flag=True, help="Check it and show sample commands.")
-@click.option("--name", help="What to call the study.")
-@click.option("--gpus", type=TYPES["gpus"], metavar="N", help="GPUs for each trial.")
-@click.option("--ranks", type=TYPES["ranks"], metavar="N", help="Copies of the command.")
-@click.option(
-    "--gpu-memory",
-    type=TYPES["gpu_memory"],
-    metavar="SIZE",
-    help="On each GPU: auto, exclusive, or a size such as 6GiB.",
-)
-@click.option("--cpus", type=TYPES["cpus"], metavar="N", help="Cores for each trial.")
-@click.option("--memory", type=TYPES["memory"], metavar="SIZE", help="RAM for each trial.")
-@click.option("--max-concurrent", type=TYPES["max_concurrent"], metavar="N", help="Trials at once.")
-@click.option("--priority", type=TYPES["priority"], metavar="N", help="Higher goes first.")
-@click.option("--timeout", type=TYPES["timeout"], metavar="90m", help="For each trial.")
-@click.option(
-    "--stall-timeout",
-    type=TYPES["stall_timeout"],
-    metavar="10m",
-    help="Idle this long is stuck; or `off`.",
-)
-@click.option("--warm-start/--no-warm-start", default=None, help="Fork trials from a template.")
-@click.option("--on-end", metavar="COMMAND", help="Run this when the study ends. No shell.")
+@_key_options
 @click.option(
     "--no-intercept",
     is_flag=True,
@@ -71,7 +71,7 @@ def submit(
 ) -> None:
     """Submit a study file, a command or a notebook.
 
-    Trials run in the current directory, with the current environment. Options overrule the file.
+    Trials run in the current directory, with the current environment. Options override the file.
 
     \b
     Examples:
@@ -82,8 +82,7 @@ def submit(
       hpctl submit --wait -- python my_optuna_search.py
       hpctl submit search.ipynb
     """
-    settings = {name: value for name, value in options.items() if value is not None}
-    settings["intercept"] = not no_intercept
+    settings = read_options(options | {"intercept": not no_intercept})
     command = ctx.meta.get("command")
     request = _request(files, command, settings)
     if dry_run:
@@ -120,12 +119,12 @@ def _request(files: tuple[str, ...], command: list[str] | None, settings: dict[s
     return submission.of_file(files[0], settings)
 
 
-def _show(rehearsal: submission.DryRun, as_json: bool) -> None:
-    for note in rehearsal.notes:
+def _show(dry_run: submission.DryRun, as_json: bool) -> None:
+    for note in dry_run.notes:
         remark(f"note: {note}")
     if as_json:
-        print_json(rehearsal)
+        print_json(dry_run)
         return
-    say(f"{phrases.value(rehearsal.name)} is ready to submit. Its trials would run commands like:")
-    for sample in rehearsal.samples:
+    say(f"{phrases.value(dry_run.name)} is ready to submit. Its trials would run commands like:")
+    for sample in dry_run.samples:
         say(f"  {phrases.value(shlex.join(sample.command))}")

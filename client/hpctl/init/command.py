@@ -5,10 +5,10 @@ import shlex
 
 from hpctl.init.metric import trainer_arguments
 from hpctl.init.options import Option
-from hpctl.init.output_paths import own_place
+from hpctl.init.output_paths import per_trial_path
 from hpctl.init.ranges import words_of
 from hpctl.init.script import Script
-from hpctl.submission.submitter import interpreter
+from hpctl.studyfile.python_script import interpreter
 from hpd.protocol.command import escape
 from hpd.protocol.errors import Refusal
 
@@ -20,14 +20,14 @@ class Command:
         options = [x for x in options if x.subcommand in (None, self._subcommand)]
         unset = [x for x in options if x.flag and not self._has(*x.spellings)]
         positional = [x for x in options if not x.flag]
-        places = [(x, own_place(script, x)) for x in unset]
+        places = [(x, per_trial_path(script, x)) for x in unset]
         self._outputs = [(x, place) for x, place in places if place]
         #: The options that the draft may set.
         self.free = [x for x, place in places if not place]
-        self._missing = [x for x in positional if x.is_required][self._positionals(options) :]
+        self._missing = [x for x in positional if x.is_required][self._count_positionals(options) :]
 
     def check(self, searched: list[Option]) -> None:
-        """A draft that can't run would only put the question off until its trials fail."""
+        """Refuses a draft that lacks a required argument, since all of its trials would fail."""
         missing = [x for x in self.free if x.is_required and x not in searched] + self._missing
         if not missing:
             return
@@ -40,7 +40,7 @@ class Command:
         )
 
     def takes_any_option(self, searched: list[Option]) -> bool:
-        """Whether `--name=value` at its end will do, so that a new parameter needs no more."""
+        """Whether parameters can simply be appended to the command as `--name=value`."""
         return "--" not in self._given and all(
             x.flag == f"--{x.name}" and x.subcommand == self._subcommand for x in searched
         )
@@ -67,7 +67,7 @@ class Command:
     def _has(self, *flags: str) -> bool:
         return any(word.partition("=")[0] in flags for word in self._given)
 
-    def _positionals(self, options: list[Option]) -> int:
+    def _count_positionals(self, options: list[Option]) -> int:
         """How many of the given words are not an option or its value."""
         switches = {word for x in options if x.kind == "switch" for word in x.spellings}
         return sum(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from hpctl.init.options import takes_training_arguments
-from hpctl.init.ranges import words_of
+from hpctl.init.ranges import has_word
 from hpctl.init.script import Script, dotted, keywords, last_name
 from hpd.protocol.metric_names import goal_of, is_timed
 
@@ -22,7 +22,7 @@ _PRINTED = re.compile(
 
 class Metric(Struct):
     name: str
-    others: list[str]  # the next best
+    others: list[str]  # the runners-up
 
 
 def guess_metric(script: Script) -> Metric | None:
@@ -31,7 +31,7 @@ def guess_metric(script: Script) -> Metric | None:
         lines[name] = f"{lines.get(name, '')} {line}"
     usable = [x for x in lines if x.isprintable() and 0 < len(x.strip()) <= 200]
     ranked = sorted(
-        (x for x in usable if _is_score(x) or not _has(x, _COUNTERS)),
+        (x for x in usable if _is_score(x) or not has_word(x, _COUNTERS)),
         key=lambda x: _rank(x, lines[x]),
     )
     if not ranked:
@@ -49,19 +49,15 @@ def trainer_arguments(script: Script) -> list[str]:
     return words + ["--eval_strategy=epoch"] * (has_data and not script.calls("evaluate"))
 
 
-def _has(name: str, pattern: str) -> bool:
-    return bool(re.search(rf"(^|_)({pattern})(_|$)", words_of(name)))
-
-
 def _is_score(name: str) -> bool:
-    return _has(name, "score") or (goal_of(name) is not None and not is_timed(name))
+    return has_word(name, "score") or (goal_of(name) is not None and not is_timed(name))
 
 
 def _rank(name: str, lines: str) -> tuple[bool, int, bool]:
     """If a name doesn't say which data it is of, the lines that print it may."""
     splits = {_HELD_OUT: 0, "test": 1, "train|training": 3}
-    split = next((splits[x] for text in (name, lines) for x in splits if _has(text, x)), 2)
-    return not _is_score(name), split, _has(name, "loss")
+    split = next((splits[x] for text in (name, lines) for x in splits if has_word(text, x)), 2)
+    return not _is_score(name), split, has_word(name, "loss")
 
 
 def _trainers(script: Script) -> list[ast.Call]:

@@ -26,7 +26,7 @@ _TRAINING_ARGUMENTS = {
 class Option(Struct):
     name: str
     flag: str | None  # None for a positional argument, and for what is read from a dict
-    kind: str  # int, float, text, switch or list
+    kind: str  # int, float, text, switch, list, bounded (by the script) or any
     default: Any = None
     choices: list[Any] = []
     is_required: bool = False
@@ -51,7 +51,7 @@ def kind_of(value: object) -> str:
     return _KINDS.get(type(value).__name__, "text")
 
 
-def _named(spellings: list[str], kind: str, default: Any, **more: Any) -> Option:
+def _option(spellings: list[str], kind: str, default: Any, **more: Any) -> Option:
     word = next((x for x in spellings if x.startswith("--")), spellings[0]).partition("/")[0]
     flag = word if word.startswith("-") else None
     return Option(word.lstrip("-"), flag, kind, default, spellings=spellings, **more)
@@ -89,7 +89,7 @@ def _argparse(script: Script) -> Iterator[Option]:
         elif "action" in given and action != "store":
             kind = "switch"
         is_positional = not spellings[0].startswith("-") and count not in ("?", "*", "...")
-        yield _named(
+        yield _option(
             spellings,
             kind,
             default,
@@ -132,7 +132,7 @@ def _click(script: Script) -> Iterator[Option]:
             is_argument = last_name(call.func) == "argument" and kind != "list"
             if last_name(maker.func).endswith("Range") and kind in ("int", "float"):
                 kind = "bounded"  # a guessed range might leave the script's
-            yield _named(
+            yield _option(
                 spellings,
                 kind,
                 default,
@@ -184,10 +184,10 @@ def _parameter(
     is_required = default is None or value is ...
     is_positional = last_name(declared.func) == "Argument" if declared else is_required and is_typer
     name = parameter.arg.replace("_", "-").lower() if is_typer else parameter.arg
-    kind = _annotated(parameter.annotation) or kind_of(value)
+    kind = _kind_of_annotation(parameter.annotation) or kind_of(value)
     if declared and {"min", "max"} & keywords(declared).keys():
         kind = "bounded"
-    return _named(
+    return _option(
         [name] if is_positional else _words(script, words) or [f"--{name}"],
         kind,
         None if is_required else value,
@@ -195,7 +195,7 @@ def _parameter(
     )
 
 
-def _annotated(annotation: ast.expr | None) -> str | None:
+def _kind_of_annotation(annotation: ast.expr | None) -> str | None:
     names = [last_name(x) for x in ast.walk(annotation)] if annotation else []
     kinds = [_KINDS[name] for name in names if name in _KINDS]
     return "list" if "list" in kinds else kinds[0] if kinds else "text" if names else None
@@ -207,11 +207,11 @@ def _absl(script: Script) -> Iterator[Option]:
         if library == "DEFINE" and call.args[1:] and (names := _words(script, call.args[:1])):
             choices = _choices(script, call.args[2]) if kind == "enum" and call.args[2:] else []
             default = script.literal(call.args[1])
-            yield _named([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices=choices)
+            yield _option([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices=choices)
 
 
 def _parsed_classes(script: Script) -> list[str]:
-    """Those given to an HfArgumentParser, each followed by its bases."""
+    """The names of the classes given to an HfArgumentParser, and of their bases."""
     classes = {each.name: each for each in script.all(ast.ClassDef)}
     names = [
         last_name(node)
@@ -243,13 +243,13 @@ def _dataclasses(script: Script) -> Iterator[Option]:
                 choices = script.entries(given.get("metadata")).get("choices")
                 default = given.get("default")
             word = last_name(field.target)
-            yield _named(
+            yield _option(
                 [f"--{word}", f"--{word.replace('_', '-')}"],
-                _annotated(field.annotation) or "text",
+                _kind_of_annotation(field.annotation) or "text",
                 script.literal(default),
                 choices=_choices(script, choices),
                 is_required=is_required,
             )
     if takes_training_arguments(script):
         for word, value in _TRAINING_ARGUMENTS.items():
-            yield _named([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value)
+            yield _option([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value)

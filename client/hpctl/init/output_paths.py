@@ -15,7 +15,7 @@ _SAVERS = ("save", "save_pretrained", "save_model", "save_weights", "dump", "sav
 _LOADERS = ("load", "from_pretrained", "load_model", "load_weights", "load_file")
 
 
-def own_place(script: Script, option: Option) -> str | None:
+def per_trial_path(script: Script, option: Option) -> str | None:
     """The value that keeps each trial's output apart, if the option is surely for output."""
     name, default = words_of(option.name), option.default
     if _FOLDER.fullmatch(name):
@@ -45,7 +45,7 @@ def _paths(script: Script, written: bool) -> Iterator[ast.expr]:
 
 
 def _folder_of(path: ast.expr) -> str:
-    """`out`, of `os.path.join(args.out, "a")`, `Path(out) / "a"` or `f"{out}/a"`."""
+    """Gives `out` for `os.path.join(args.out, "a")`, `Path(out) / "a"` or `f"{out}/a"`."""
     match path:
         case ast.Call(func, [first, *_]) if last_name(func) in ("join", "Path"):
             return _folder_of(first)

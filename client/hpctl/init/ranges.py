@@ -7,10 +7,13 @@ from typing import Any
 from msgspec import Struct
 
 from hpctl.init.options import Option
+from hpd.protocol.parameter_names import usual_size
 
-_NOT_OF_TRAINING = r"eval|val|valid|test|predict|log|logging|print|save|min|max|final|end|workers"
-_WIDTH = r"(hidden|embed|embedding)(_(size|dim|units|width))?|d_model|width|units|lora_r(ank)?"
-_KINDS_OF_PART = r"optim|optimizer|opt|scheduler|schedule|activation|act|pooling|norm"
+_NOT_ABOUT_TRAINING = (
+    r"eval|val|valid|test|predict|log|logging|print|save|min|max|final|end|workers"
+)
+_IDENTIFIERS = r"seed|random_state|rank|world_size|port|gpus?|devices?|id|classes|labels"
+_COMPONENTS = r"optim|optimizer|opt|scheduler|schedule|activation|act|pooling|norm"
 
 
 class Range(Struct):
@@ -19,7 +22,7 @@ class Range(Struct):
 
 
 def words_of(name: str) -> str:
-    """`batch_size`, of `batchSize` or `batch-size`."""
+    """Converts `batchSize` or `batch-size` to `batch_size`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w]", "_", name).lower()
 
 
@@ -29,40 +32,38 @@ def suggest(option: Option) -> Range | None:
         return None
     if len(option.choices) > 1:
         is_plain = all(isinstance(x, str | int | float) for x in option.choices)
-        return Range(option.choices, _has(name, _KINDS_OF_PART)) if is_plain else None
+        return Range(option.choices, has_word(name, _COMPONENTS)) if is_plain else None
     default = option.default
     if isinstance(default, str) and option.kind != "text":
         default = _parsed(default)
     if not isinstance(default, int | float) or not abs(default) < 1e15:
         default = None
-    if (
-        _ends(name, r"seed|random_state|rank|world_size|port|gpus?|devices?|id|classes|labels")
-        and "lora" not in name
-    ):
+    is_identifier = _ends_with(name, _IDENTIFIERS) and "lora" not in name
+    if is_identifier or has_word(name, _NOT_ABOUT_TRAINING):
         return None
-    if not _has(name, _NOT_OF_TRAINING) and (default is None or default >= 0):
+    if default is None or default >= 0:
         usual: object = None
         if option.kind in ("float", "any") or (option.is_in_dict and default == 0):
             usual = _usual_float(name, default)
         if usual is None and option.kind in ("int", "any"):
-            usual = _usual_whole(name, int(default) if default else None)
+            usual = _usual_integer(name, int(default) if default else None)
         if usual is not None:
             return Range(usual, is_usual=True)
-    if default and option.kind in ("int", "float") and not _has(name, _NOT_OF_TRAINING):
+    if default and option.kind in ("int", "float"):
         return Range(_around(default, option.kind), is_usual=False)
     return None
 
 
-def is_length(option: Option) -> bool:
-    """More of it is nearly always better, so a search learns nothing from varying it."""
-    return _has(words_of(option.name), r"epochs?|steps|iters|iterations|interval|every|freq")
+def is_training_length(option: Option) -> bool:
+    """Whether it is a length of training. More is nearly always better, so it is not searched."""
+    return has_word(option.name, r"epochs?|steps|iters|iterations|interval|every|freq")
 
 
-def _has(name: str, pattern: str) -> bool:
-    return bool(re.search(rf"(^|_)({pattern})(_|$)", name))
+def has_word(name: str, pattern: str) -> bool:
+    return bool(re.search(rf"(^|_)({pattern})(_|$)", words_of(name)))
 
 
-def _ends(name: str, pattern: str) -> bool:
+def _ends_with(name: str, pattern: str) -> bool:
     return bool(re.search(rf"(^|_)({pattern})$", name))
 
 
@@ -74,28 +75,29 @@ def _parsed(text: str) -> float | None:
 
 
 def _usual_float(name: str, default: float | None) -> dict[str, Any] | None:
-    if _ends(name, r"lr|learning_?rate"):
+    if _ends_with(name, r"lr|learning_?rate"):
         return _decades(default or 1e-3)
-    if _ends(name, r"wd|weight_?decay|l2"):
+    if _ends_with(name, r"wd|weight_?decay|l2"):
         is_small = default is not None and 0 < default < 0.01
         return _decades(default or 0) if is_small else _linear(0.0, 0.1, 3 * (default or 0))
-    if _ends(name, r"(dropout|drop_path|drop)(_(rate|prob|p))?"):
+    if _ends_with(name, r"(dropout|drop_path|drop)(_(rate|prob|p))?"):
         return _linear(0.0, 0.5, default)
-    if _ends(name, "momentum"):
+    if _ends_with(name, "momentum"):
         return _linear(0.8, 0.99, default)
-    if _ends(name, r"warmup_ratio|label_smoothing(_factor)?"):
+    if _ends_with(name, r"warmup_ratio|label_smoothing(_factor)?"):
         return _linear(0.0, 0.2, default)
     return None
 
 
-def _usual_whole(name: str, default: int | None) -> object:
-    if _ends(name, r"batch_?size|batch|bs|bsz"):
-        return _doublings(default or 32)
-    if _ends(name, _WIDTH):
-        return _doublings(default or (8 if "lora" in name else 128))
-    if _ends(name, r"layers?|depth"):
-        layers = default or 2
-        return {"min": max(1, layers // 2), "max": max(layers + 1, layers * 3 // 2)}
+def _usual_integer(name: str, default: int | None) -> object:
+    match usual_size(name):
+        case "batch":
+            return _doublings(default or 32)
+        case "width":
+            return _doublings(default or (8 if "lora" in name else 128))
+        case "depth":
+            layers = default or 2
+            return {"min": max(1, layers // 2), "max": max(layers + 1, layers * 3 // 2)}
     return None
 
 

@@ -1,23 +1,22 @@
-"""A script's syntax tree, with what it uses of the modules beside it."""
+"""Parses a script, together with the definitions that it uses from the modules beside it."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hpctl.studyfile.python_script import parse_script
 from hpd.protocol.errors import Refusal
 
 _N = TypeVar("_N", bound=ast.AST)
-_LARGEST = 2**20
-_MOST_MODULES = 50
+_MAX_MODULES = 50
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Script:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._nodes = _in_order(_parse(Path(path)))
+        self._nodes = _in_order(parse_script(Path(path)))
         self._add_modules(Path(path).parent)
         self._assigned: dict[str, list[ast.expr]] = {}
         for target, value in self.assignments():
@@ -50,14 +49,14 @@ class Script:
         return values[0] if len(values) == 1 else node
 
     def literal(self, node: ast.expr | None) -> Any:
-        """None for whatever only a run could tell."""
+        """The value of a literal, or None if only running the script would give it."""
         try:
             return ast.literal_eval(self.resolve(node) or "None")
         except (ValueError, TypeError, RecursionError):
             return None
 
     def entries(self, node: ast.expr | None) -> dict[str, ast.expr]:
-        """Of `{"a": 1}` or `dict(a=1)`."""
+        """The keys and values of `{"a": 1}` or `dict(a=1)`."""
         match self.resolve(node):
             case ast.Dict(keys, values):
                 pairs = zip(map(self.literal, keys), values, strict=True)
@@ -75,7 +74,7 @@ class Script:
             for name in list(_imported(self._nodes)):
                 base = folder.joinpath(*name.split("."))
                 for path in (base.parent / f"{base.name}.py", base / "__init__.py"):
-                    if path not in seen and len(seen) < _MOST_MODULES and path.is_file():
+                    if path not in seen and len(seen) < _MAX_MODULES and path.is_file():
                         seen.add(path)
                         unused += _statements(path)
             named = {last_name(node) for node in self._nodes}
@@ -89,12 +88,12 @@ class Script:
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`c`, of `a.b.c`."""
+    """Gives `c` for `a.b.c`."""
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
 def dotted(node: ast.AST | None) -> str:
-    """`a.b().c`, with no arguments. Other expressions give nothing."""
+    """Gives `a.b().c` for `a.b(x).c`, and "" for an expression of another kind."""
     if isinstance(node, ast.Attribute):
         return f"{dotted(node.value)}.{node.attr}"
     return f"{dotted(node.func)}()" if isinstance(node, ast.Call) else last_name(node)
@@ -121,28 +120,7 @@ def _imported(nodes: list[ast.AST]) -> Iterator[str]:
 
 def _statements(path: Path) -> list[ast.stmt]:
     try:
-        body = _parse(path).body
+        body = parse_script(path).body
     except Refusal:
         return []
     return [x for x in body if not (isinstance(x, ast.If) and "__main__" in ast.dump(x.test))]
-
-
-def _parse(path: Path) -> ast.Module:
-    remedy = "Name your training script, such as train.py."
-    try:
-        if not path.is_file():
-            raise Refusal(f"There is no file {path}. {remedy}")
-        if path.suffix != ".py" or path.stat().st_size > _LARGEST:
-            raise Refusal(
-                f"{path} is not a Python script of up to 1 MiB. For any other program, write a "
-                "study file with `command`, `metric` and `parameters`."
-            )
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(path.read_bytes())
-    except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}. {remedy}") from None
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise Refusal(
-            f"Cannot read {path} as Python: {error}. Mend it, or if it needs a newer Python, "
-            "install hpd with that."
-        ) from None

@@ -1,36 +1,39 @@
 """Looks in the script for argparse options that would misread the booleans that they are passed."""
 
 import ast
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpctl.studyfile.node import Node
 from hpctl.studyfile.parameters import possible_values
+from hpctl.studyfile.python_script import parse_script
 from hpd.protocol.command import macros_in
+from hpd.protocol.errors import Refusal
 from hpd.protocol.python_command import parse_python
 from hpd.protocol.spec import Parameter
 
-_LARGEST_SCRIPT = 2**20
 _FLAGS_REMEDY = "write ${args_no_boolean_flags} for ${args} in `command`"
 
 
-def check_switches(node: Node, command: list[str], parameters: Sequence[Parameter]) -> None:
+def check_boolean_flags(node: Node, command: list[str], parameters: Sequence[Parameter]) -> None:
     """`node` is the study's `parameters`."""
     python = parse_python(command)
-    if not python or python.is_module or {"args", "args_no_equals"}.isdisjoint(macros_in(command)):
+    passes_values = not {"args", "args_no_equals"}.isdisjoint(macros_in(command))
+    if not python or python.is_module or not passes_values:
         return
-    switches = {
-        parameter.name: values
+    spelled = {
+        parameter.name: {str(value).lower() for value in possible_values(parameter.domain)}
         for parameter in parameters
         if len(parameter.path) == 1
-        and (values := {str(x).lower() for x in possible_values(parameter.domain)})
-        and values <= {"true", "false", "0", "1"}
     }
-    tree = _parse(Path(python.target)) if switches else None
-    if tree is None:
+    booleans = {name: x for name, x in spelled.items() if x <= {"true", "false", "0", "1"}}
+    if not booleans:
         return
-    for name, values in switches.items():
+    try:
+        tree = parse_script(Path(python.target))
+    except Refusal:
+        return  # the script's own interpreter will say what is wrong with it
+    for name, values in booleans.items():
         options = _options(tree, f"--{name}")
         if not options:
             continue
@@ -49,17 +52,6 @@ def check_switches(node: Node, command: list[str], parameters: Sequence[Paramete
             if not _may_read_wandb_config(tree):
                 raise entry.refusal(text)
             entry.note(f"{text} wandb.config has the right value.")
-
-
-def _parse(script: Path) -> ast.Module | None:
-    """What is wrong with the script itself is for its own interpreter to say."""
-    try:
-        if not script.is_file() or script.stat().st_size > _LARGEST_SCRIPT:
-            return None
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(script.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def _options(tree: ast.Module, flag: str) -> list[ast.Call]:

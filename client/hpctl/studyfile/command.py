@@ -1,15 +1,15 @@
-"""Reads a study's command: fills the macros that are known at submit and checks the others."""
+"""Reads `command` and `on_end`, fills the macros that are known at submit, and checks the rest."""
 
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from hpctl.studyfile.keys import nearest
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
 from hpctl.studyfile.parameters import possible_values
+from hpctl.studyfile.python_script import interpreter
 from hpctl.studyfile.shell_words import SHELL_REMEDY, home, split
-from hpctl.submission.submitter import interpreter
+from hpctl.studyfile.spelling import nearest
 from hpd.protocol.command import (
     ARGS_MACROS,
     BUILT_IN_MACROS,
@@ -22,9 +22,10 @@ from hpd.protocol.command import (
 from hpd.protocol.spec import Parameter
 
 _DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
-SHELLS = ("sh", "bash", "dash", "zsh")
+_SHELLS = ("sh", "bash", "dash", "zsh")
 _SHELL_ONLY = ("cd", "source", ".", "export", "set")
 _OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>&1")
+_ON_END_REMEDY = """Run a shell yourself: sh -c 'echo "$HPD_STUDY_NAME ended" >> ended.log'"""
 
 
 def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Parameter]) -> list[str]:
@@ -34,8 +35,8 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
             "there is nothing to run. Add a command, such as `command: python train.py`, "
             "or `program: train.py`."
         )
-    typed = typed_words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
-    check_first_word(node, typed[0][1] if typed else "")
+    typed = _typed_words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
+    _check_first_word(node, typed[0][1] if typed else "")
 
     names = _parameter_macros(parameters)
     fixed = {"env": "/usr/bin/env", "interpreter": interpreter()}
@@ -44,17 +45,18 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
     words = []
     size = 0
     for item, word in typed:
-        words.append(_resolve(item, word, fixed, names))
+        words.append(_fill_fixed_macros(item, word, fixed, names))
         size += len(words[-1].encode(errors="replace"))
-        check_size(node, size)
-        if "env" in names:  # a common name in reinforcement learning
+        _check_size(node, size)
+        if "env" in names:  # a parameter of that name wins, after the first word
             fixed.pop("env", None)
 
     macros = set(macros_in(words))
     if macros & ARGS_MACROS:
         return words
     placed = (macros & names) - BUILT_IN_MACROS
-    if "command" in keys and not isinstance(node.value, list) and not placed:
+    is_one_string = "command" in keys and not isinstance(node.value, list)
+    if is_one_string and not placed:
         if parameters and _shell_drops_arguments(words):
             node.note(
                 "the parameters follow the shell's script, which does not use them. "
@@ -65,12 +67,25 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
     return words
 
 
-def typed_words(node: Node, literal_remedy: str | None = None) -> list[tuple[Node, str]]:
-    """Each word, with the node to blame for it."""
+def read_on_end(node: Node) -> list[str]:
+    """The command that runs when a study ends. It takes no macros."""
+    words = [word for _, word in _typed_words(node, no_macros_remedy=_ON_END_REMEDY)]
+    _check_first_word(node, words[0] if words else "", _ON_END_REMEDY)
+    _check_size(node, sum(map(len, words)))
+    if all(PurePath(word).name not in _SHELLS for word in words):
+        for word in words:
+            if variable := re.search(r"\$\{[^{}]{1,60}\}|\$[A-Za-z_]\w{0,60}", word):
+                cause = f"no shell expands {variable[0]}, so it is passed as it is."
+                node.note(f"{cause} {_ON_END_REMEDY}")
+    return words
+
+
+def _typed_words(node: Node, no_macros_remedy: str | None = None) -> list[tuple[Node, str]]:
+    """Each word of a command, with the node that an error about it should point at."""
     if not isinstance(node.value, list):
         text = node.text("a command, as one string or a list of words")
-        check_size(node, len(text))
-        return [(node, word) for word in split(node, text, literal_remedy)]
+        _check_size(node, len(text))
+        return [(node, word) for word in split(node, text, no_macros_remedy)]
     words = [(item, item.text("one word, in quotes if it holds `: `")) for item in node.value]
     for item, word in words:
         if word in _OPERATORS:
@@ -78,12 +93,12 @@ def typed_words(node: Node, literal_remedy: str | None = None) -> list[tuple[Nod
     return words
 
 
-def check_size(node: Node, size: int) -> None:
+def _check_size(node: Node, size: int) -> None:
     if size > MAX_ARGUMENT:
         raise node.refusal(f"this is longer than {MAX_ARGUMENT:,} bytes. Put it in a script.")
 
 
-def check_first_word(node: Node, word: str, remedy: str = SHELL_REMEDY) -> None:
+def _check_first_word(node: Node, word: str, remedy: str = SHELL_REMEDY) -> None:
     if not word.strip():
         raise node.refusal("this names no program. Write one, such as `python train.py`.")
     if re.match(r"[A-Za-z_]\w*=", word):
@@ -103,7 +118,7 @@ def _program(node: Node) -> str:
     return home() + escape(path[1:]) if path.startswith("~/") else escape(path)
 
 
-def _resolve(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> str:
+def _fill_fixed_macros(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> str:
     def fill(found: re.Match[str]) -> str:
         name = found[1]
         if name in fixed:
@@ -113,8 +128,8 @@ def _resolve(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> s
                 f"{found[0]} stands for several arguments, so it must be a word of its own. "
                 'Set it apart; inside a `bash -c` script, write "$@" and end with: bash ${args}'
             )
-        known = name is None or name in BUILT_IN_MACROS or name in names
-        if known or re.fullmatch(rf"{ENVVAR}[^=\s]+", name):
+        is_filled_for_each_trial = name is None or name in BUILT_IN_MACROS or name in names
+        if is_filled_for_each_trial or re.fullmatch(rf"{ENVVAR}[^=\s]+", name):
             return found[0]
         if name == "program":
             raise node.refusal("${program} has no value. Add the key: `program: train.py`.")
@@ -126,7 +141,7 @@ def _resolve(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> s
             f"${{envvar:{variable}}} for an environment variable, or $${{ for a literal ${{."
         )
 
-    check_size(node, len(word))
+    _check_size(node, len(word))
     if "${" in MACRO.sub(" ", word):
         raise node.refusal(
             f"a macro in {shorten(repr(word))} is not closed. "
@@ -159,7 +174,7 @@ def _shared_keys(name: str, values: list[Any]) -> set[str]:
 def _shell_drops_arguments(words: list[str]) -> bool:
     """After `bash -c SCRIPT`, arguments reach nothing unless the script names them."""
     return any(
-        PurePath(program).name in SHELLS
+        PurePath(program).name in _SHELLS
         and re.fullmatch(r"-[a-z]*c", option)
         and not re.search(r"\$\{?[@*1-9]", script)
         for program, option, script in zip(words, words[1:], words[2:], strict=False)

@@ -1,16 +1,16 @@
-"""Maps one parameter's keys, and each distribution of the sweep format, onto a domain."""
+"""Reads one parameter's keys, in any distribution of W&B's sweep format, into a domain."""
 
 import math
 from decimal import Decimal
 
-from hpctl.studyfile.keys import one_of
-from hpctl.studyfile.node import MAX_WHOLE, Node
-from hpctl.studyfile.values import read_choice, read_constant
+from hpctl.studyfile.node import MAX_INTEGER, Node
+from hpctl.studyfile.parameter_values import read_choice, read_constant
+from hpctl.studyfile.spelling import one_of
 from hpd.protocol.space import multiples, snap
 from hpd.protocol.spec import Beta, Constant, Domain, FloatRange, IntRange, Normal
 
 # The keys that each distribution needs, and those that it may have.
-KEYS = {
+DISTRIBUTIONS = {
     "constant": ("value", ""),
     "categorical": ("values", "probabilities"),
     "categorical_w_probabilities": ("values probabilities", ""),
@@ -33,8 +33,8 @@ _IMPLIED = {
     "sigma": "normal",
 }
 _MAX_EXPONENT = 690  # e to this is just below the largest bound, 1e300
-_SHAPES = (0.001, 1000)  # of a beta distribution: beyond these, its quantiles are slow to find
-_REACH = 6.1  # in sigmas: no sample of a normal distribution lies further out
+_BETA_SHAPES = (0.001, 1000)  # beyond these, the quantiles are slow to compute
+_MAX_SIGMAS = 6.1  # no draw from a normal distribution lies further from its mean
 
 
 def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
@@ -54,16 +54,16 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
         raise node.refusal(f"min ({low}) is above max ({high}). Swap them.")
     if name.endswith("log_uniform"):
         low, high = _from_exponents(node, name, low, high, q)
-    log = "log" in name or ("log" in keys and keys["log"].switch())
+    log = "log" in name or ("log" in keys and keys["log"].boolean())
     if log and low <= 0:
         raise keys["min"].refusal(
             f"a log scale needs bounds above 0, and this is {low}. "
             "Write the smallest value itself, such as 1e-5, not its exponent."
         )
-    whole = "distribution" not in keys and isinstance(low, int) and isinstance(high, int)
-    if name == "int_uniform" or (whole and q is None):
-        low, high = keys["min"].whole(), keys["max"].whole()
-        if whole and -1 <= low < high <= 1:
+    implies_integers = "distribution" not in keys and isinstance(low, int) and isinstance(high, int)
+    if name == "int_uniform" or (implies_integers and q is None):
+        low, high = keys["min"].integer(), keys["max"].integer()
+        if implies_integers and -1 <= low < high <= 1:
             raise node.refusal(
                 "these bounds are ambiguous, as whole bounds give whole numbers only. "
                 f"For any number between them, write `{{min: {low}.0, max: {high}.0}}`. "
@@ -76,9 +76,9 @@ def read_domain(node: Node, keys: dict[str, Node]) -> Domain:
 
 
 def _distribution(node: Node, keys: dict[str, Node]) -> str:
-    """Its name, once the keys are known to suit it."""
+    """The distribution's name. Keys that don't suit it are refused."""
     if given := keys.get("distribution"):
-        name = one_of(given, KEYS)
+        name = one_of(given, DISTRIBUTIONS)
         chosen_by = f"distribution: {name}"
     elif chosen_by := next((key for key in _IMPLIED if key in keys), ""):
         name = _IMPLIED[chosen_by]
@@ -87,7 +87,7 @@ def _distribution(node: Node, keys: dict[str, Node]) -> str:
             "this gives no values. Write `values`, `value`, or `min` and `max`; "
             "for a group of parameters, put them under an inner `parameters` key."
         )
-    needed, optional = (names.split() for names in KEYS[name])
+    needed, optional = (names.split() for names in DISTRIBUTIONS[name])
     for key, child in keys.items():
         if key not in ("distribution", *needed, *optional):
             raise child.refusal(f"this does not go with `{chosen_by}`. Remove one of them.")
@@ -104,14 +104,16 @@ def _q(name: str, keys: dict[str, Node]) -> int | float | None:
     if node is None:
         return 1.0 if name.startswith("q_") else None
     q = node.positive()
-    return node.whole(1) if isinstance(q, int) or name == "int_uniform" else q
+    return node.integer(1) if isinstance(q, int) or name == "int_uniform" else q
 
 
 def _from_exponents(
     node: Node, name: str, low: float, high: float, q: float | None
 ) -> tuple[float, float]:
-    # Nobody wants a range that starts a hair above 1, or one that ends beyond 1e13.
-    if high > 30 or 0 < low <= 0.1 or (low >= 0 and 0 < high < 1):
+    # As exponents, these bounds would give a range that nobody wants.
+    ends_beyond_1e13 = high > 30
+    stays_close_to_1 = 0 < low <= 0.1 or (low >= 0 and 0 < high < 1)
+    if ends_beyond_1e13 or stays_close_to_1:
         raise node.refusal(
             f"{name} takes natural-log exponents, but {low} and {high} look like the values "
             f"themselves. Write `distribution: {name}_values`."
@@ -138,7 +140,7 @@ def _from_exponents(
 
 def _float_range(node: Node, keys: dict[str, Node], domain: FloatRange) -> Domain:
     if domain.q is not None:
-        _check_reach(node, max(-domain.low, domain.high), domain.q)
+        _check_rounding(node, max(-domain.low, domain.high), domain.q)
         steps = multiples(domain)
         if "step" in keys and Decimal(repr(domain.low)) != steps.start * Decimal(repr(domain.q)):
             raise keys["step"].refusal(
@@ -155,35 +157,35 @@ def _float_range(node: Node, keys: dict[str, Node], domain: FloatRange) -> Domai
                 f"only one multiple of q ({domain.q}) lies in the range, so every trial gets "
                 f"{snap(domain, domain.low)}. Give a smaller `q` for more."
             )
-    single = domain.low == domain.high or (domain.q is not None and len(multiples(domain)) == 1)
-    return Constant(snap(domain, domain.low)) if single else domain
+    is_single = domain.low == domain.high or (domain.q is not None and len(multiples(domain)) == 1)
+    return Constant(snap(domain, domain.low)) if is_single else domain
 
 
 def _normal(node: Node, name: str, keys: dict[str, Node], q: int | float | None) -> Normal:
     mu = float(keys["mu"].number()) if "mu" in keys else 0.0
     sigma = float(keys["sigma"].positive()) if "sigma" in keys else 1.0
     log = "log" in name
-    reach = abs(mu) + _REACH * sigma
+    largest = abs(mu) + _MAX_SIGMAS * sigma
     if log:
-        if reach > _MAX_EXPONENT:
+        if largest > _MAX_EXPONENT:
             raise node.refusal(
                 "mu and sigma describe the value's natural logarithm, so these values are out of "
                 "range. Write smaller ones."
             )
-        reach = math.exp(mu + _REACH * sigma)
+        largest = math.exp(mu + _MAX_SIGMAS * sigma)
     if q is not None:
-        _check_reach(node, reach, q)
+        _check_rounding(node, largest, q)
     return Normal(mu, sigma, log, q)
 
 
 def _beta(node: Node, keys: dict[str, Node], q: int | float | None) -> Beta:
-    least, most = _SHAPES
+    least, most = _BETA_SHAPES
     shapes = {key: float(keys[key].positive()) for key in ("a", "b") if key in keys}
     for key, shape in shapes.items():
         if not least <= shape <= most:
             raise keys[key].expected(f"a number from {least} to {most}")
     if q is not None:
-        _check_reach(node, 1.0, q)
+        _check_rounding(node, 1.0, q)
         if q > 1:
             raise keys["q"].refusal("a beta distribution lies between 0 and 1. Give a smaller `q`.")
         if "q" not in keys:
@@ -191,8 +193,8 @@ def _beta(node: Node, keys: dict[str, Node], q: int | float | None) -> Beta:
     return Beta(shapes.get("a", 1.0), shapes.get("b", 1.0), q)
 
 
-def _check_reach(node: Node, largest: float, q: int | float) -> None:
-    if largest / (1 if isinstance(q, int) else q) > MAX_WHOLE:
+def _check_rounding(node: Node, largest: float, q: int | float) -> None:
+    if largest / (1 if isinstance(q, int) else q) > MAX_INTEGER:
         raise node.refusal(
             f"values up to {largest:g} cannot be rounded exactly to multiples of {q}. "
             "Narrow the range, or leave `q` out."

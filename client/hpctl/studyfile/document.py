@@ -1,25 +1,15 @@
-"""Turns a file's bytes into a tree of nodes, whatever its encoding and format."""
+"""Parses a YAML, TOML or JSON file into a tree of nodes."""
 
-import datetime
 import json
-import math
 import re
 import stat
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from hpctl.studyfile.node import (
-    MAX_DEPTH,
-    Node,
-    Place,
-    Source,
-    add_entry,
-    parse_number,
-    too_deep,
-)
-from hpctl.studyfile.toml_lines import KeyPath, key_lines, masked
+from hpctl.studyfile.node import MAX_DEPTH, Node, Place, Source, parse_number, too_deep
+from hpctl.studyfile.python_values import Pairs, read_python_value
+from hpctl.studyfile.toml_lines import key_lines, masked
 from hpctl.studyfile.yaml_document import read_yaml
 
 MAX_BYTES = 2**20
@@ -58,20 +48,18 @@ def _read_bytes(path: Path, place: Place) -> bytes:
 
 
 def _decode(data: bytes, place: Place) -> str:
-    encoding = json.detect_encoding(data)  # YAML tells UTF-8, -16 and -32 apart by the same rules
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))  # YAML has the same rule as JSON
     except UnicodeDecodeError as error:
-        place = place.at(data.count(b"\n", 0, error.start) + 1)
-        text = data.decode("cp1252", "replace")
-        if encoding != "utf-8" or "\0" in text or "\N{REPLACEMENT CHARACTER}" in text:
-            raise place.refusal("this is not UTF-8 text. Save the file as UTF-8.") from None
         place.note("this is not UTF-8, so it is read as Windows-1252. Save the file as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+        text = error.object.decode("cp1252", "surrogateescape")  # undefined bytes are refused later
+    if "\0" in text:
+        raise place.refusal("this is not UTF-8 text. Save the file as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _undo_pasting(text: str, place: Place) -> str:
-    """Text copied from a web page or a chat brings a code fence and spaces that only look plain."""
+    """Removes the code fence and no-break spaces that come with text copied from a web page."""
     if "\xa0" in text:
         place.at(text.count("\n", 0, text.index("\xa0")) + 1).note(
             'no-break spaces are read as plain ones. To keep one, write "\\u00a0".'
@@ -80,24 +68,22 @@ def _undo_pasting(text: str, place: Place) -> str:
     return (fenced[1] if fenced else text).replace("\xa0", " ")
 
 
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object with its repeated keys still in it."""
-
-
 def _read_json(text: str, place: Place) -> Node:
     try:
-        data = json.loads(text, object_pairs_hook=_Pairs, parse_int=parse_number)
+        data = json.loads(text, object_pairs_hook=Pairs, parse_int=parse_number)
     except json.JSONDecodeError as error:
         raise place.at(error.lineno).refusal(
             f"this is not valid JSON: {error.msg} (column {error.colno}). JSON needs double quotes "
             "and allows no comments or trailing commas; a .yaml file is less strict."
         ) from None
     lines = _json_key_lines(text)
-    return _tree(data, place, lambda path: next(lines) if isinstance(path[-1], str) else None)
+    return read_python_value(
+        data, place, lambda path: next(lines) if isinstance(path[-1], str) else None
+    )
 
 
 def _json_key_lines(text: str) -> Iterator[int]:
-    """The line of each key, in the order in which `_tree` meets them."""
+    """The line of each key, in the order in which they stand in the text."""
     line = 1
     for found in _JSON_MARK.finditer(text):
         if found[0] == "\n":
@@ -121,28 +107,4 @@ def _read_toml(text: str, place: Place) -> Node:
             remedy = "Write `key = value`, with text in quotes and numbers like 0.5 or 1e-5."
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         raise place.at(line).refusal(f"this is not valid TOML: {cause}. {remedy}") from None
-    return _tree(data, place, key_lines(text).get)
-
-
-def _tree(
-    data: Any, place: Place, line_of: Callable[[KeyPath], int | None], path: KeyPath = ()
-) -> Node:
-    def child(key: str | int, item: Any) -> Node:
-        inner = (*path, key)
-        return _tree(item, place.child(key, line_of(inner) or place.line), line_of, inner)
-
-    match data:
-        case _Pairs() | dict():
-            entries: dict[str, Node] = {}
-            for key, item in data.items() if isinstance(data, dict) else data:
-                add_entry(entries, key, child(key, item))
-            return Node(place, entries)
-        case list():
-            return Node(place, [child(index, item) for index, item in enumerate(data)])
-        case datetime.date() | datetime.time():
-            return Node(place, data.isoformat())
-        case int() if data.bit_length() > 1000:  # too long even to print
-            return Node(place, math.inf)
-        case str():
-            place.check_text(data)
-    return Node(place, data)
+    return read_python_value(data, place, key_lines(text).get)

@@ -1,81 +1,79 @@
 """Reads `early_terminate`, and works out the rungs at which trials are compared."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, repeat
 from operator import mul, truediv
-from typing import cast, get_args
 
-from hpctl.studyfile.keys import Keys, one_of
+from msgspec.structs import replace
+
+from hpctl.studyfile.key_values import build, read_value
+from hpctl.studyfile.keys import fields_of, read_keys
 from hpctl.studyfile.node import Node
-from hpd.protocol.spec import EarlyTerminate, Objective, StoppingRule
+from hpctl.studyfile.spelling import one_of
+from hpd.protocol.spec import EarlyTerminate, Objective
 
-KEYS = Keys(
-    "type min_iter max_iter s eta strict",
-    synonyms={
-        "type": "name method kind algorithm",
-        "min_iter": "grace_period min_resource n_warmup_steps min_epochs min_steps",
-        "max_iter": "max_t max_resource max_epochs max_steps",
-        "s": "brackets rungs",
-        "eta": "reduction_factor factor",
-    },
-    elsewhere={"at the top level": "run_cap metric parameters command program"},
-)
-ALIASES = {"successive_halving": "asha", "async_hyperband": "asha", "median_stopping": "median"}
+_RUNG_KEYS = {"max_iter", "s", "eta", "strict"}
 _EXAMPLE = "{type: hyperband, min_iter: 3}"
-_MOST_REPORTS = 10**9
-_MOST_RUNGS = 100
+_MAX_REPORTS = 10**9
+_MAX_RUNGS = 100
+
+
+def stopping_rules() -> dict[str, bool]:
+    """Each rule's name, and whether it judges trials at rungs rather than at every report."""
+    return {"hyperband": True, "asha": True, "median": False}
 
 
 def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTerminate | None:
     if node.value is False:
         return None
-    if isinstance(node.value, str) and ":" not in node.value:
-        keys = {"type": node}
-    else:
-        keys = KEYS.read(node, f"a rule, such as {_EXAMPLE}")
+    is_bare_name = isinstance(node.value, str) and ":" not in node.value
+    what = f"a rule, such as {_EXAMPLE}"
+    keys = {"type": node} if is_bare_name else read_keys(EarlyTerminate, node, what)
     if "type" not in keys:
         raise node.refusal(f"this has no `type`. Write one, as in {_EXAMPLE}.")
-    rule = cast(StoppingRule, one_of(keys["type"], get_args(StoppingRule), ALIASES))
+    name = one_of(keys["type"], stopping_rules(), fields_of(EarlyTerminate)["type"].key.words)
     if len(objectives) != 1:
         raise node.refusal(
             "trials are stopped by comparing them on one metric. Name exactly one, "
             "such as `metric: {name: loss, goal: minimize}`, or remove `early_terminate`."
         )
-    counts: dict[str, int] = {
-        key: keys[key].whole(1, _MOST_RUNGS if key == "s" else _MOST_REPORTS)
-        for key in ("min_iter", "max_iter", "s")
-        if key in keys
-    }
-    if rule == "median":
-        if others := sorted(keys.keys() - {"type", "min_iter"}):
-            raise keys[others[0]].refusal("this does not go with `type: median`. Remove it.")
-        return EarlyTerminate(rule, counts.get("min_iter", 1))
-    if rule == "hyperband" and "min_iter" not in keys and "s" not in keys:
+    rule = build(EarlyTerminate, keys, type=name, min_iter=_count(keys, "min_iter") or 1)
+    if not stopping_rules()[name]:
+        if unsuited := sorted(keys.keys() & _RUNG_KEYS):
+            raise keys[unsuited[0]].refusal(f"this does not go with `type: {name}`. Remove it.")
+        return rule
+    if name == "hyperband":
+        rule = _as_in_wandb(rule, node, keys)
+    rungs = _rungs(rule, keys)
+    return replace(rule, min_iter=rungs[0], rungs=rungs)
+
+
+def _count(keys: Mapping[str, Node], name: str) -> int | None:
+    return read_value(fields_of(EarlyTerminate)[name], keys[name]) if name in keys else None
+
+
+def _as_in_wandb(rule: EarlyTerminate, node: Node, keys: Mapping[str, Node]) -> EarlyTerminate:
+    if "min_iter" not in keys and "s" not in keys:
         raise node.refusal(
             "hyperband needs `min_iter`, or `max_iter` and `s`. Add what is missing."
         )
-    eta = keys["eta"].number() if "eta" in keys else 3
-    if eta <= 1:
-        raise keys["eta"].expected("a number above 1: at each rung, 1 in eta trials goes on")
-    if rule == "hyperband" and counts.keys() == {"min_iter", "max_iter", "s"}:
-        del counts["min_iter"]
+    if keys.keys() >= {"min_iter", "max_iter", "s"}:
         keys["min_iter"].note("ignored, as in W&B, since `max_iter` and `s` place the rungs.")
-    rungs = _rungs(keys, counts, float(eta))
-    strict = keys["strict"].switch() if "strict" in keys else rule == "hyperband"
-    return EarlyTerminate(rule, rungs[0], rungs, float(eta), strict)
+        rule = replace(rule, min_iter=1)
+    return rule if "strict" in keys else replace(rule, strict=True)
 
 
-def _rungs(keys: dict[str, Node], counts: dict[str, int], eta: float) -> tuple[int, ...]:
-    """Step by step and in floats, which rounds as W&B does."""
-    first, last = counts.get("min_iter", 1), counts.get("max_iter", _MOST_REPORTS + 1)
-    if "s" in keys:
+def _rungs(rule: EarlyTerminate, keys: Mapping[str, Node]) -> tuple[int, ...]:
+    """Rungs are computed step by step and in floats, so that they round as W&B's do."""
+    first, last = rule.min_iter, _count(keys, "max_iter") or _MAX_REPORTS + 1
+    if count := _count(keys, "s"):
         if "max_iter" not in keys:
             raise keys["s"].refusal(
                 "this counts rungs down from `max_iter`. Add it, or remove `s`."
             )
-        points = accumulate(repeat(eta, counts["s"]), truediv, initial=float(last))
+        points = accumulate(repeat(rule.eta, count), truediv, initial=float(last))
     else:
-        points = accumulate(repeat(eta, _MOST_RUNGS - 1), mul, initial=float(first))
+        points = accumulate(repeat(rule.eta, _MAX_RUNGS - 1), mul, initial=float(first))
     rungs = sorted({int(point) for point in points if first <= point < last})
     if not rungs:
         raise keys["max_iter"].refusal(

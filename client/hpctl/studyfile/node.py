@@ -1,4 +1,4 @@
-"""One value of a study file, which knows where it was written and what it can be read as."""
+"""Defines Node: one value of a study file, with the place where it was written."""
 
 import math
 import re
@@ -10,22 +10,24 @@ from msgspec import Struct
 from hpd.protocol.errors import Refusal
 
 Scalar: TypeAlias = bool | int | float | str | None
+KeyPath: TypeAlias = tuple[str | int, ...]
 _T = TypeVar("_T")
 
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
-#: Samplers compute in floats, which hold every whole number up to here.
-MAX_WHOLE = 2**53
+MAX_NAME = 200
+#: Samplers compute in floats, which hold every integer up to this one.
+MAX_INTEGER = 2**53
 #: Linux takes 128 KiB in one argument or variable; this leaves room for what surrounds a value.
 MAX_ARGUMENT = 100_000
 #: Booleans in YAML 1.1, which Weights & Biases reads, and plain words in YAML 1.2.
-SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 _DIGITS = r"[0-9]++(?:_[0-9]++)*+"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _PREFIXED = re.compile(r"[-+]?0(?:x[0-9a-fA-F]+|o[0-7]+|b[01]+)")
 _FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
-_UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
+_NOT_IN_ARGUMENTS = re.compile(r"[\0\ud800-\udfff]")
 
 
 def parse_number(text: str) -> int | float | None:
@@ -53,6 +55,8 @@ class Source:
 
 
 class Place(Struct, frozen=True):
+    """The file, line and key that a message is about."""
+
     source: Source
     line: int | None = None
     path: str = ""
@@ -86,7 +90,7 @@ class Place(Struct, frozen=True):
         return Place(self.source, line, path, self.depth + 1)
 
     def check_text(self, text: str) -> None:
-        if found := _UNSENDABLE.search(text):
+        if found := _NOT_IN_ARGUMENTS.search(text):
             raise self.refusal(
                 f"the character {found[0]!r} cannot be passed to a program. Remove it."
             )
@@ -149,14 +153,16 @@ class Node(Struct, frozen=True):
             raise self.expected(what)
         return value
 
-    def whole(self, low: int = -MAX_WHOLE, high: int = MAX_WHOLE) -> int:
-        value = self.number("a whole number")
-        if value != int(value):
-            raise self.expected("a whole number")
-        if value < low:
-            raise self.expected(f"a whole number of at least {low}")
-        if value > high:
-            raise self.expected(f"a whole number of at most {high}")
+    def integer(self, low: int = -MAX_INTEGER, high: int = MAX_INTEGER, what: str = "") -> int:
+        number = parse_number(self.value.strip()) if isinstance(self.value, str) else self.value
+        is_fraction = isinstance(number, float) and math.isfinite(number) and number % 1 != 0
+        if number is None or is_fraction:
+            what = what or "a whole number"
+            raise self.refusal(f"{self.shown()} is not a valid integer. Write {what}.")
+        value = self.number(what or "a whole number")
+        if not low <= value <= high:
+            bound = f"at least {low}" if value < low else f"at most {high}"
+            raise self.expected(what or f"a whole number of {bound}")
         return int(value)
 
     def quantity(self, parse: Callable[[str], _T], what: str) -> _T:
@@ -169,8 +175,8 @@ class Node(Struct, frozen=True):
         except ValueError:
             raise self.expected(what) from None
 
-    def switch(self) -> bool:
-        words = SWITCH_WORDS | {"true": True, "false": False, "1": True, "0": False}
+    def boolean(self) -> bool:
+        words = BOOLEAN_WORDS | {"true": True, "false": False, "1": True, "0": False}
         word = self.text("true or false").strip().lower()
         if word not in words:
             raise self.expected("true or false")
@@ -184,6 +190,7 @@ class Node(Struct, frozen=True):
     def entries(self, what: str) -> "dict[str, Node]":
         if isinstance(self.value, dict):
             return self.value
+        # YAML takes `a:1` and `a = 1` for text.
         if isinstance(self.value, str) and re.match(r"\s*\w+(:\S|\s*=)", self.value):
             what += ", each as `key: value` with a space after the colon"
         raise self.expected(what)

@@ -2,8 +2,8 @@
 
 import re
 
-from hpctl.studyfile.keys import squash
 from hpctl.studyfile.node import Node, Source
+from hpctl.studyfile.spelling import squash
 
 _SEARCH_KEY = re.compile(
     r"(search|param(eter)?|config|feasible)space|hyperparam|sweeper|^(tuner|searcher|gridsearch)$"
@@ -14,11 +14,11 @@ _SEARCH_TEXT = re.compile(
     r"\b(choice|range|interval|q?(log_?)?uniform|q?(log)?randint|grid_search)[(\[]"
     r"|^[-+\d.e]+(, ?[-+\d.e]+)+$"
 )
-_ABOUT_THE_FILE = re.compile(r"tags|labels|keywords|notes?|comments?|authors?|owners?")
+_METADATA_KEY = re.compile(r"tags|labels|keywords|notes?|comments?|authors?|owners?")
 
 
 def check_no_search_is_ignored(source: Source) -> None:
-    """For a study in which nothing varies, so that all its trials would run on the defaults."""
+    """Call this only if nothing varies, so that every trial would run on the defaults."""
     for key, node in source.ignored:
         if _holds_a_search(key, node):
             raise node.refusal(
@@ -30,7 +30,7 @@ def check_no_search_is_ignored(source: Source) -> None:
 
 
 def _holds_a_search(key: str, node: Node) -> bool:
-    if _ABOUT_THE_FILE.fullmatch(squash(key)):
+    if _METADATA_KEY.fullmatch(squash(key)):
         return False
     if _SEARCH_KEY.search(squash(key)):
         return True

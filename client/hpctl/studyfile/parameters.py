@@ -1,36 +1,54 @@
-"""Walks the `parameters` of a study file, with their groups and shorthands."""
+"""Reads the `parameters` of a study file, with their groups and shorthands."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from hpctl.studyfile.distributions import read_domain
-from hpctl.studyfile.keys import Keys, nearest
-from hpctl.studyfile.node import MAX_ARGUMENT, MAX_WHOLE, Node, shorten
-from hpctl.studyfile.values import read_choice, read_shorthand
+from hpctl.studyfile.keys import read_keys
+from hpctl.studyfile.node import MAX_ARGUMENT, MAX_INTEGER, Node, shorten
+from hpctl.studyfile.parameter_values import read_choice, read_shorthand
+from hpctl.studyfile.spelling import nearest
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size, value_at
-from hpd.protocol.spec import Choice, Domain, Parameter
+from hpd.protocol.spec import Choice, Constant, Domain, Key, Parameter
 
-KEYS = Keys(
-    "distribution value values probabilities min max log q step mu sigma a b parameters",
-    synonyms={
-        "distribution": "type dist",
-        "values": "choice choices options",
-        "probabilities": "weights probs",
-        "min": "low lower minimum minval min_value start from",
-        "max": "high upper maximum maxval max_value stop end to",
-        "log": "scale log_scale logarithmic",
-        "mu": "mean",
-        "sigma": "std sd stddev",
-        "parameters": "params",
-    },
-    elsewhere={},
-)
 # As a parameter's name, one of these more likely comes from indenting a line too far.
 _STUDY_KEYS = ("run_cap", "max_concurrent", "early_terminate")
 _SEED = re.compile(r"(^|[._-])(seed|random_state)$", re.IGNORECASE)
+
+
+# fmt: off
+class ParameterKeys:
+    """The keys of one parameter. Which of them go together is up to its distribution."""
+
+    distribution: Annotated[str, Key(
+        "By default, what the other keys imply.", syntax="distribution", synonyms="type dist",
+    )]
+    value: Annotated[Any, Key("A constant.", syntax="anything")]
+    values: Annotated[Any, Key("The choices.", syntax="list", synonyms="choice choices options")]
+    probabilities: Annotated[tuple[float, ...], Key(
+        "A weight for each of the values.", least=0, synonyms="weights probs",
+    )]
+    min: Annotated[float, Key(
+        "The lowest value. Whole bounds give whole numbers: for floats, write 0.0.",
+        synonyms="low lower minimum minval min_value start from",
+    )]
+    max: Annotated[float, Key(
+        "The highest value, included.", synonyms="high upper maximum maxval max_value stop end to",
+    )]
+    log: Annotated[bool, Key("Draws on a log scale.", synonyms="scale log_scale logarithmic")]
+    q: Annotated[float, Key("Values are multiples of this.", above=0)]
+    step: Annotated[float, Key("The same as q. min must be a multiple of it.", above=0)]
+    mu: Annotated[float, Key("The mean of a normal distribution.", synonyms="mean")]
+    sigma: Annotated[float, Key("Its standard deviation.", above=0, synonyms="std sd stddev")]
+    a: Annotated[float, Key("The first shape of a beta distribution.", above=0)]
+    b: Annotated[float, Key("The second shape of a beta distribution.", above=0)]
+    parameters: Annotated[Any, Key(
+        "A group, which trials get as one dict.", syntax="parameters", synonyms="params",
+    )]
+# fmt: on
 
 
 def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
@@ -55,13 +73,17 @@ def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
                 "to pass to a program. Keep large values in a file and pass its path."
             )
         if grid:
-            _check_walkable(child, parameter)
+            _check_fits_a_grid(child, parameter)
     parameters = list(found.values())
-    if grid and grid_size(parameters) > MAX_WHOLE:
+    if grid and grid_size(parameters) > MAX_INTEGER:
         raise node.refusal(
-            f"the grid has more than {MAX_WHOLE:.0e} points. Use method random or bayes."
+            f"the grid has more than {MAX_INTEGER:.0e} points. Use method random or bayes."
         )
     return parameters
+
+
+def varying(parameters: Sequence[Parameter]) -> list[Parameter]:
+    return [each for each in parameters if not isinstance(each.domain, Constant)]
 
 
 def possible_values(domain: Domain) -> list[Any]:
@@ -87,7 +109,7 @@ def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Paramete
         if isinstance(node.value, list):
             yield node, Parameter(path, read_choice(node))
         elif isinstance(node.value, dict):
-            keys = KEYS.read(node, "a mapping", keep_empty=["value"])
+            keys = read_keys(ParameterKeys, node, "a mapping", keep_empty=["value"])
             if "parameters" in keys:
                 yield from _walk(_inner_group(keys), path)
             else:
@@ -110,7 +132,7 @@ def _inner_group(keys: dict[str, Node]) -> Node:
     return group
 
 
-def _check_walkable(node: Node, parameter: Parameter) -> None:
+def _check_fits_a_grid(node: Node, parameter: Parameter) -> None:
     try:
         grid_size([parameter])
     except Refusal as error:

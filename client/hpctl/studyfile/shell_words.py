@@ -22,9 +22,9 @@ _WORD = re.compile(rf"""(?:[^ \t\n'"\\]|{_QUOTED})++""", re.DOTALL)
 _OPERATOR = re.compile(r"[|&;<>]+|`|\$\(|^#")
 
 
-def split(node: Node, text: str, literal_remedy: str | None = None) -> list[str]:
-    """A command that has no macros gives its own advice on how to get a shell."""
-    tilde = os.path.expanduser("~").rstrip("/") if literal_remedy else home()
+def split(node: Node, text: str, no_macros_remedy: str | None = None) -> list[str]:
+    """`no_macros_remedy` is for a command that takes no macros: its advice on using a shell."""
+    tilde = os.path.expanduser("~").rstrip("/") if no_macros_remedy else home()
     text = _join_lines(node, text)
     words: list[str] = []
     end = 0
@@ -35,14 +35,15 @@ def split(node: Node, text: str, literal_remedy: str | None = None) -> list[str]
             raise node.refusal(
                 f"`{operator[0]}` needs a shell, and the command runs without one. "
                 "If it is plain text, put it in quotes. "
-                f"Otherwise: {literal_remedy or SHELL_REMEDY}"
+                f"Otherwise: {no_macros_remedy or SHELL_REMEDY}"
             )
-        if not literal_remedy and (variable := re.search(r"\$([A-Za-z_]\w*)", unquoted)):
+        if not no_macros_remedy and (variable := re.search(r"\$([A-Za-z_]\w*)", unquoted)):
             node.note(
                 f"no shell expands {variable[0]}, so it is passed as it is. "
                 f"For the variable, write ${{envvar:{variable[1]}}}."
             )
-        if words and "\n" in text[end : found.start()] and not raw.startswith(("-", "$")):
+        starts_a_line = bool(words) and "\n" in text[end : found.start()]
+        if starts_a_line and not raw.startswith(("-", "$")):
             node.note("all these lines form one command. To run several, put them in a script.")
         end = found.end()
         word = "".join(shlex.split(raw))

@@ -3,9 +3,8 @@
 import re
 import tomllib
 from collections import Counter
-from typing import TypeAlias
 
-KeyPath: TypeAlias = tuple[str | int, ...]
+from hpctl.studyfile.node import KeyPath
 
 _TEXT = re.compile(
     r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
@@ -19,12 +18,12 @@ _STATEMENT = re.compile(r"[ \t]*+(?:(?P<opening>\[\[?)(?P<table>[^\]]++)|(?P<key
 
 
 def masked(text: str) -> str:
-    """With strings and comments blanked out, so that only the syntax is left, in its place."""
+    """The text with its strings and comments blanked out, and all else at the same offsets."""
     return _TEXT.sub(lambda found: ("#" if found[0][0] == "#" else "s") * len(found[0]), text)
 
 
 def key_lines(text: str) -> dict[KeyPath, int]:
-    """For a valid document. Keys inside `{...}` are left out: they take the line of their owner."""
+    """Takes valid TOML. Keys inside `{...}` are left out, and take their parent's line."""
     lines: dict[KeyPath, int] = {}
     lengths: Counter[KeyPath] = Counter()  # of the arrays of tables
     table: KeyPath = ()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import yaml
 
 from hpctl.studyfile.node import (
-    SWITCH_WORDS,
+    BOOLEAN_WORDS,
     Node,
     Place,
     Scalar,
@@ -25,7 +25,7 @@ from hpd.protocol.errors import Refusal
 MAX_EXPANDED = 4 * 2**20
 
 _WORDS: dict[str, Scalar] = {
-    **SWITCH_WORDS,
+    **BOOLEAN_WORDS,
     **dict.fromkeys(("", "~", "null")),
     "true": True,
     "false": False,
@@ -116,7 +116,8 @@ def _mapping(events: Iterator[yaml.Event], place: Place) -> dict[str, Node]:
                 "a key must be text, not a list or a mapping. Put it in quotes."
             )
         node = _build(next(events), events, place.child(key.value, _line(key)))
-        if key.value != "<<" or key.style:
+        is_merge = key.value == "<<" and not key.style
+        if not is_merge:
             add_entry(entries, key.value, node)
             continue
         for part in node.value if isinstance(node.value, list) else [node]:
@@ -128,7 +129,8 @@ def _mapping(events: Iterator[yaml.Event], place: Place) -> dict[str, Node]:
 def _scalar(event: yaml.ScalarEvent, place: Place) -> Node:
     text = event.value
     place.check_text(text)
-    if event.tag not in _TYPED_TAGS and (event.style or event.tag):
+    is_quoted_or_tagged = event.style or event.tag
+    if is_quoted_or_tagged and event.tag not in _TYPED_TAGS:
         return Node(place, text, is_tagged=event.tag is not None)
     if text.lower() in _WORDS:
         return Node(place, _WORDS[text.lower()], text)

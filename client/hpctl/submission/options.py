@@ -1,98 +1,75 @@
-"""The options of a submission, which the command line and Python read by the same rules."""
+"""Reads the options of a submission, from the command line or from Python, as study-file keys."""
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
-import click
+from msgspec import Struct
+from msgspec.structs import replace
 
+from hpctl.studyfile.key_values import read_value
+from hpctl.studyfile.keys import Field, fields_of, nested_fields
+from hpctl.studyfile.node import Node, Place, Source
 from hpd.protocol.errors import Refusal
-from hpd.protocol.units import parse_duration, parse_size
+from hpd.protocol.spec import Key, StudySpec
 
-_WHOLE = 2**31
+_S = TypeVar("_S", bound=Struct)
 
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `submit` and `dry_run`. None is the same as leaving one out."""
 
+    intercept: bool | None
+    # Type checkers can't follow the keys' declarations, so scripts/study-keys writes the rest.
     name: str | None
-    gpus: int | None
-    ranks: int | None
-    gpu_memory: str | None
-    cpus: float | None
-    memory: str | None
     max_concurrent: int | None
     priority: int | None
     timeout: float | str | None
     stall_timeout: float | str | None
     warm_start: bool | None
-    intercept: bool | None
     on_end: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    gpus: int | None
+    gpu_memory: str | None
+    cpus: float | None
+    memory: str | None
+    ranks: int | None
 
 
-def _whole(low: int, high: int) -> Callable[[str], Any]:
-    """As a function, so that the help doesn't show bounds that nobody meets."""
-
-    def read(text: str) -> int:
-        try:
-            number = int(text)
-        except ValueError:
-            raise ValueError(f"{text!r} is not a valid integer. Give a whole number.") from None
-        if not low <= number <= high:
-            limit = f"at least {low}" if number < low else f"at most {high}"
-            raise ValueError(f"{number} is out of range. Give {limit}.")
-        return number
-
-    return read
-
-
-def _size_or(*words: str) -> Callable[[str], int | str]:
-    return lambda text: text.lower() if text.lower() in words else parse_size(text)
-
-
-def _patience(text: str) -> float:
-    return math.inf if text.lower() == "off" else parse_duration(text)
-
-
-def _cores(text: str) -> float:
-    if not 0.001 <= float(text) < math.inf:
-        raise ValueError(f"{text} is not a number of cores. Give one above 0.")
-    return float(text)
-
-
-TYPES: dict[str, Any] = {
-    "name": click.STRING,
-    "gpus": _whole(0, _WHOLE),
-    "ranks": _whole(1, 1024),
-    "gpu_memory": _size_or("auto", "exclusive"),
-    "cpus": _cores,
-    "memory": _size_or("auto"),
-    "max_concurrent": _whole(1, _WHOLE),
-    "priority": _whole(-_WHOLE, _WHOLE),
-    "timeout": parse_duration,
-    "stall_timeout": _patience,
-    "warm_start": click.BOOL,
-    "intercept": click.BOOL,
-    "on_end": click.STRING,
+#: The keys that are also options.
+OPTIONS = {
+    field.name: field
+    for field in [*fields_of(StudySpec).values(), *(inner for _, inner in nested_fields())]
+    if field.key.is_option
 }
 
 
+def _parser(field: Field) -> Callable[[object], Any]:
+    """Values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
+    if field.syntax == "command":
+        return lambda value: value  # read with the request, since it may give notes
+    return lambda value: read_value(field, Node(Place(Source(field.name)), str(value)))
+
+
+TYPES = {name: _parser(field) for name, field in OPTIONS.items()}
+TYPES["intercept"] = _parser(Field("intercept", Key(""), "boolean"))
+
+
 def read_options(given: Mapping[str, object]) -> dict[str, Any]:
-    """Python's values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
-    settings: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in TYPES:
-            raise Refusal(f"There is no option {name!r}. {_instead_of(name)}")
-        if name == "on_end" and value is not None:
-            settings[name] = value  # it may be a list, and is read as a study file's is
-        elif value is not None:
-            try:
-                settings[name] = TYPES[name](str(value))
-            except (ValueError, click.BadParameter) as error:
-                raise Refusal(f"Invalid value for {name}: {error}") from None
-    return settings
+    if unknown := next((name for name in given if name not in TYPES), None):
+        raise Refusal(f"There is no option {unknown!r}. {_instead_of(unknown)}")
+    return {name: TYPES[name](value) for name, value in given.items() if value is not None}
+
+
+def with_options(block: _S, options: Mapping[str, Any]) -> _S:
+    """A copy of a spec, or of a Struct within it, in which the options override their keys."""
+    changes = {}
+    for name, field in fields_of(type(block)).items():
+        if field.key.is_option and name in options:
+            changes[field.attribute] = options[name]
+        elif field.block and isinstance(inner := getattr(block, field.attribute), field.block):
+            changes[field.attribute] = with_options(inner, options)
+    return replace(block, **changes)
 
 
 def _instead_of(name: str) -> str:

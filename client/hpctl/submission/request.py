@@ -1,6 +1,5 @@
 """Makes the request that submits a file, a dict or a command, for `hpctl submit` and for Python."""
 
-import math
 import os
 import random
 from collections.abc import Mapping
@@ -10,15 +9,19 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hpctl import studyfile
 from hpctl.api import jupyter
+from hpctl.studyfile.node import MAX_NAME
+from hpctl.studyfile.python_script import interpreter
 from hpctl.submission import submitter
+from hpctl.submission.options import with_options
 from hpd.protocol import space
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import NoDaemon, Refusal
 from hpd.protocol.messages import Studies, Submit
 from hpd.protocol.python_command import parse_python
-from hpd.protocol.spec import Resources, StudySpec
+from hpd.protocol.spec import StudySpec
 
 _SAMPLES = 3
 _OFF = ("0", "false", "off", "no")
@@ -48,7 +51,7 @@ def is_notebook(path: str) -> bool:
 
 def of_command(command: list[str], settings: Mapping[str, Any]) -> Submit:
     if is_notebook(command[0]):
-        command = [submitter.interpreter(), *command]
+        command = [interpreter(), *command]
     spec = StudySpec(_name_of(command), [escape(word) for word in command])
     is_off = os.environ.get("HPD_INTERCEPT", "").strip().lower() in _OFF
     intercept = settings.get("intercept", True) and not is_off
@@ -58,15 +61,11 @@ def of_command(command: list[str], settings: Mapping[str, Any]) -> Submit:
 def of_file(path: str, settings: Mapping[str, Any]) -> Submit:
     if is_notebook(path):
         return of_command([path], settings)
-    from hpctl import studyfile
-
     loaded = studyfile.load(Path(path))
     return _request(loaded.spec, loaded.notes, settings)
 
 
 def of_mapping(keys: Mapping[str, Any], settings: Mapping[str, Any]) -> Submit:
-    from hpctl import studyfile
-
     loaded = studyfile.load_mapping(keys)
     spec = replace(loaded.spec, name=loaded.spec.name or _name_of(loaded.spec.command))
     return _request(spec, loaded.notes, settings)
@@ -82,14 +81,14 @@ def _name_of(command: list[str]) -> str:
 def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
     here = submitter.capture()
     options = dict(settings)
-    if options.get("on_end") in ("", []):  # overrules the file's with none
+    if options.get("on_end") in ("", []):  # an empty one removes the file's
         options["on_end"] = []
     elif "on_end" in options:
-        from hpctl import studyfile
-
         options["on_end"], more = studyfile.load_on_end(options["on_end"])
         notes = [*notes, *more]
-    spec = replace(_overrule(spec, options), command=jupyter.with_its_python(spec.command))
+    spec = replace(with_options(spec, options), command=jupyter.with_its_python(spec.command))
+    if not 0 < len(spec.name.strip()) <= MAX_NAME:
+        raise Refusal(f"A study's name must have from 1 to {MAX_NAME} characters.")
     submitter.check_command(spec.command, here)
     if spec.on_end:
         spec = replace(spec, on_end=jupyter.with_its_python(spec.on_end))
@@ -100,24 +99,14 @@ def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> 
     return Submit(spec, here, notes)
 
 
-def _overrule(spec: StudySpec, options: dict[str, Any]) -> StudySpec:
-    options.pop("intercept", None)
-    if options.get("stall_timeout") == math.inf:
-        options["stall_timeout"] = None
-    asked = {name: options.pop(name) for name in Resources.__struct_fields__ if name in options}
-    spec = replace(spec, resources=replace(spec.resources, **asked), **options)
-    if not 0 < len(spec.name.strip()) <= 200:
-        raise Refusal("A study's name must have from 1 to 200 characters.")
-    return spec
-
-
 def rehearse(request: Submit) -> DryRun:
+    """Has the daemon check the request, if one is running, and draws sample commands."""
     spec, notes = request.spec, list(request.notes)
     try:
         notes += ask(replace(request, dry_run=True), Studies).notes
     except NoDaemon:
         notes.append("No daemon is running, so this was not checked against a pool.")
-    chance = random.Random(spec.seed)
+    rng = random.Random(spec.seed)
     is_grid = spec.method == "grid" or not spec.parameters
     initial = spec.pbt.initial if spec.pbt else []
     count = min(
@@ -131,7 +120,7 @@ def rehearse(request: Submit) -> DryRun:
         if is_grid:
             params = space.grid_point(spec.parameters, number)
         else:
-            values = {x.name: space.value_at(x.domain, chance.random()) for x in spec.parameters}
+            values = {x.name: space.value_at(x.domain, rng.random()) for x in spec.parameters}
             values |= initial[number] if number < len(initial) else {}
             params = space.nest(spec.parameters, list(values.values()))
         words = render(

@@ -17,7 +17,7 @@ _INTERPRETERS = ("sh", "bash", "dash", "zsh", "Rscript", "julia", "node", "perl"
 
 
 def capture() -> Submitter:
-    umask = os.umask(0o077)  # meanwhile, another thread may create a file
+    umask = os.umask(0o077)  # a strict one, in case another thread creates a file meanwhile
     os.umask(umask)
     kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
     limits = {kind: resource.getrlimit(kind)[0] for kind in kinds}
@@ -27,20 +27,17 @@ def capture() -> Submitter:
         raise Refusal("The current directory has been deleted. Change to another.") from None
 
 
-def interpreter() -> str:
-    return "python" if shutil.which("python") else "python3"
-
-
 def check_command(command: list[str], here: Submitter) -> None:
     path = os.fsdecode(here.env[b"PATH"]) if b"PATH" in here.env else None
     for macro in macros_in(command):
         name = macro.removeprefix(ENVVAR)
-        if name != macro and os.fsencode(name) not in here.env and not name.startswith("HPD_"):
+        is_set = os.fsencode(name) in here.env or name.startswith("HPD_")
+        if macro.startswith(ENVVAR) and not is_set:
             raise Refusal(f"The command uses ${{{macro}}}, which is not set. Set {name} first.")
     words = without_env(command)  # the sweep format's default command begins with `env`
     # What `env` finds depends on its own options, and on a PATH that it sets.
-    is_plain = words and words[0][:1] != "-" and not any(x.startswith("PATH=") for x in command)
-    program = words[0] if is_plain else command[0]
+    sets_path = any(word.startswith("PATH=") for word in command)
+    program = words[0] if words and words[0][:1] != "-" and not sets_path else command[0]
     if not MACRO.search(program) and shutil.which(program, path=path) is None:
         if os.path.isfile(program):
             how = f"python {program}" if program.endswith(".py") else f"./{program}, after chmod +x"
@@ -55,7 +52,7 @@ def check_command(command: list[str], here: Submitter) -> None:
         )
     script = _script(command)
     if script and not MACRO.search(script) and not os.path.exists(script):
-        close = get_close_matches(script, _neighbours(script), 1, 0.75)
+        close = get_close_matches(script, _files_beside(script), 1, 0.75)
         raise Refusal(
             f"There is no {script} in {os.getcwd()}. "
             + (f"Did you mean {close[0]}? " if close else "")
@@ -64,7 +61,7 @@ def check_command(command: list[str], here: Submitter) -> None:
 
 
 def _script(command: list[str]) -> str | None:
-    """The file that an interpreter or a launcher is sure to be asked for."""
+    """The file that an interpreter or a launcher will run, where that is certain."""
     words = without_env(command)
     if launcher := launcher_of(command):
         for word in command[launcher[1] :]:
@@ -81,7 +78,7 @@ def _script(command: list[str]) -> str | None:
     return None
 
 
-def _neighbours(script: str) -> list[str]:
+def _files_beside(script: str) -> list[str]:
     folder = os.path.dirname(script)
     try:
         return [os.path.join(folder, name) for name in os.listdir(folder or ".")]

@@ -12,15 +12,15 @@ from hpctl.init.command import Command
 from hpctl.init.config_reads import find_reads
 from hpctl.init.metric import Metric, guess_metric
 from hpctl.init.options import Option, find_options
-from hpctl.init.ranges import Range, is_length, suggest, words_of
+from hpctl.init.ranges import Range, is_training_length, suggest, words_of
 from hpctl.init.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal
 from hpd.protocol.metric_names import goal_of
 from hpd.protocol.terminal_text import one_line
 
 _TRIALS = 20
-_MOST_SEARCHED = 6  # as many as that many trials can say something about
-_MOST_OFFERED = 12
+_MAX_SEARCHED = 6  # so few trials could not tell the effects of more apart
+_MAX_OFFERED = 12
 _NOT_TEXT = re.compile(r"(?i)true|false|yes|no|on|off|null|none|nan|inf")
 
 
@@ -32,9 +32,8 @@ class Draft(Struct):
 def draft(path: str, given: list[str]) -> Draft:
     """`given` are arguments for every trial."""
     script = Script(path)
-    if script.calls("hyperparameter_search") or (
-        script.imports("optuna") and script.calls("optimize")
-    ):
+    runs_optuna = script.imports("optuna") and script.calls("optimize")
+    if runs_optuna or script.calls("hyperparameter_search"):
         raise Refusal(
             f"{path} runs its own search, so it needs no study file:\n"
             f"  hpctl submit --wait -- {shlex.join(['python', path, *given])}"
@@ -59,17 +58,18 @@ def draft(path: str, given: list[str]) -> Draft:
     lines = [f"name: {_scalar(one_line(Path(path).stem)[:200])}", f"command: {line}"]
     lines += [*_metric(metric), "parameters:"]
     lines += [f"  {_entry(x, ranges[x.name].value)}" for x in searched]
-    lines += [f"  {_scalar(x.name)}: {_flow(_stopgap(x))}  # a guess: set this" for x in unknown]
-    offered = [
-        x
-        for x in options
-        if x.name in ranges and x not in searched + unknown
-        if x.is_in_dict or (takes_any and command.takes_any_option([x]))
-        if not (x.is_in_dict and takes_any)
+    lines += [
+        f"  {_scalar(x.name)}: {_flow(_placeholder(x))}  # a guess: set this" for x in unknown
     ]
+    offered = [x for x in options if x.name in ranges and x not in searched + unknown]
+    # Offer only those that would reach the script with the command left as it is.
+    if takes_any:
+        offered = [x for x in offered if not x.is_in_dict and command.takes_any_option([x])]
+    else:
+        offered = [x for x in offered if x.is_in_dict]
     if offered:
         lines.append("  # Uncomment to search these too:")
-        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in offered[:_MOST_OFFERED]]
+        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in offered[:_MAX_OFFERED]]
     if not searched:
         lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
     lines.append(f"{'' if searched else '# '}run_cap: {_TRIALS}  # trials")
@@ -78,7 +78,7 @@ def draft(path: str, given: list[str]) -> Draft:
             "# early_terminate: asha  # stops trials that trail, if they report as they go"
         )
 
-    notes = _untyped(options)
+    notes = _notes_on_untyped(options)
     if unknown:
         names = ", ".join(option.name for option in unknown)
         notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
@@ -101,15 +101,15 @@ def _is_usable(option: Option) -> bool:
 def _choose(options: list[Option], ranges: dict[str, Range]) -> list[Option]:
     usual = [x for x in options if ranges[x.name].is_usual]
     # In a script with none of the usual names, any fraction is likelier than a count.
-    fractions = [x for x in options if x.kind == "float" and not is_length(x)]
-    counts = [x for x in options if x.kind == "int" and not is_length(x)]
+    fractions = [x for x in options if x.kind == "float" and not is_training_length(x)]
+    counts = [x for x in options if x.kind == "int" and not is_training_length(x)]
     ranked = sorted(usual, key=lambda x: not (x.is_required or x.kind == "float"))
-    chosen = (ranked or fractions or counts)[:_MOST_SEARCHED]
+    chosen = (ranked or fractions or counts)[:_MAX_SEARCHED]
     return [x for x in options if x in chosen or (x in usual and x.is_required)]
 
 
-def _stopgap(option: Option) -> object:
-    return 3 if is_length(option) else 1
+def _placeholder(option: Option) -> object:
+    return 3 if is_training_length(option) else 1
 
 
 def _metric(metric: Metric | None) -> list[str]:
@@ -123,12 +123,15 @@ def _metric(metric: Metric | None) -> list[str]:
     ]
 
 
-def _untyped(options: list[Option]) -> list[str]:
+def _notes_on_untyped(options: list[Option]) -> list[str]:
     return [
         f"{x.flag} is left out, as the script would get its value as text. "
         f"Give it `type={type(x.default).__name__}`."
         for x in options
-        if x.flag and x.kind == "text" and type(x.default) in (int, float) and not is_length(x)
+        if x.flag
+        and x.kind == "text"
+        and type(x.default) in (int, float)
+        and not is_training_length(x)
     ]
 
 

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from hpctl.studyfile.node import SWITCH_WORDS, Node, parse_number
+from hpctl.studyfile.node import BOOLEAN_WORDS, Node, parse_number
 from hpd.protocol.spec import Choice, Constant
 
 # How a search space is written for Optuna, Ray Tune, Hyperopt, Hydra, SciPy or NumPy.
@@ -18,7 +18,7 @@ _AS_TEXT = "To keep the text, write `!!str` before it in a YAML file."
 
 
 def read_shorthand(node: Node) -> Constant:
-    """A bare value, which may be a try at something more than a constant."""
+    """Reads a bare value as a constant, and warns if a range or a choice was probably meant."""
     text = node.value[:1000] if isinstance(node.value, str) and not node.is_tagged else ""
     if _CODE.match(text):
         raise node.refusal(
@@ -35,8 +35,8 @@ def read_shorthand(node: Node) -> Constant:
 
 
 def read_constant(node: Node) -> Constant:
-    _check_text([node])
-    if _is_switch_word(node):
+    _check_quoted([node])
+    if _is_boolean_word(node):
         node.note(
             f"`{node.spelling}` is read as the boolean {node.value}. "
             f'Write "{node.spelling}" in quotes for the word.'
@@ -46,7 +46,7 @@ def read_constant(node: Node) -> Constant:
 
 def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Constant:
     items = node.items("a list of at least one value, such as [16, 32]")
-    _check_text(items)
+    _check_quoted(items)
     weights = _weights(probabilities, len(items)) if probabilities else [1.0] * len(items)
     # Compared as JSON, because Python holds True, 1 and 1.0 equal and programs do not.
     values: dict[str, Any] = {}
@@ -63,11 +63,11 @@ def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Const
     return Choice(list(values.values()), list(totals.values()) if probabilities else None)
 
 
-def _check_text(items: list[Node]) -> None:
-    """Text that stands where a boolean or a number was meant. Among other words, it may be one."""
+def _check_quoted(items: list[Node]) -> None:
+    """Catches a quoted boolean or number, unless other words beside it show that text is meant."""
     texts = {x.value: x for x in items if isinstance(x.value, str) and not x.is_tagged}
     if "False" in texts and texts.keys() <= {"True", "False", "None"}:
-        # On a command line the boolean is spelt the same, so the text can only do harm.
+        # On a command line the boolean is spelled the same, so the text can only do harm.
         raise texts["False"].refusal(
             f"'False' is text, which Python takes for true. Write false, with no quotes. {_AS_TEXT}"
         )
@@ -77,7 +77,7 @@ def _check_text(items: list[Node]) -> None:
 
 
 def _looks_like_a_number(text: str) -> bool:
-    """But for those that need their quotes, to keep a leading zero or because of their size."""
+    """False for a number that needs its quotes, to keep a leading zero or for its size."""
     number = parse_number(text)
     return number is not None and abs(number) < 2**63 and not re.match(r"[-+]?0[^.]", text)
 
@@ -101,7 +101,7 @@ def _values(items: list[Node]) -> list[Any]:
     """In `[no, epoch]` the first is a word, and in `[yes, no]` both are booleans."""
     among_words = any(isinstance(item.value, str) for item in items)
     return [
-        item.spelling if among_words and _is_switch_word(item) else _value(item) for item in items
+        item.spelling if among_words and _is_boolean_word(item) else _value(item) for item in items
     ]
 
 
@@ -129,5 +129,5 @@ def _value(node: Node) -> Any:
     return node.value
 
 
-def _is_switch_word(node: Node) -> bool:
-    return node.spelling is not None and node.spelling.lower() in SWITCH_WORDS
+def _is_boolean_word(node: Node) -> bool:
+    return node.spelling is not None and node.spelling.lower() in BOOLEAN_WORDS

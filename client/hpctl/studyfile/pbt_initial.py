@@ -1,13 +1,13 @@
-"""Reads `pbt.initial`: the values that the first members start with, held to their domains."""
+"""Reads `pbt.initial`: the first members' values, each checked against its parameter's domain."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from hpctl.studyfile.node import MAX_WHOLE, Node, add_entry, shorten
+from hpctl.studyfile.node import MAX_INTEGER, Node, add_entry, shorten
+from hpctl.studyfile.parameter_values import read_constant
 from hpctl.studyfile.parameters import no_such_parameter, possible_values
-from hpctl.studyfile.values import read_constant
 from hpd.protocol.space import snap
 from hpd.protocol.spec import Beta, Domain, FloatRange, IntRange, Normal, Parameter
 
@@ -29,7 +29,7 @@ def read_initial(
         given: dict[str, Node] = {}
         for name, child in _walk(item, "", by_name):
             add_entry(given, name, child)
-        members.append({name: _within(x, by_name[name].domain) for name, x in given.items()})
+        members.append({name: _checked(x, by_name[name].domain) for name, x in given.items()})
     return members
 
 
@@ -44,24 +44,24 @@ def _walk(group: Node, prefix: str, by_name: Mapping[str, Parameter]) -> Iterato
             raise no_such_parameter(node, name, list(by_name.values()))
 
 
-def _within(node: Node, domain: Domain) -> Any:
+def _checked(node: Node, domain: Domain) -> Any:
     """The value, with the type that the domain's own values have."""
     match domain:
         case IntRange(low=low, high=high):
-            if not low <= node.whole() <= high:
+            if not low <= node.integer() <= high:
                 raise node.expected(f"a whole number from {low} to {high}, {_REMEDY}")
-            return node.whole()
+            return node.integer()
         case FloatRange(low=low, high=high):
             return _in_range(node, domain, f"from {low:g} to {high:g}")
         case Beta():
             return _in_range(node, FloatRange(0.0, 1.0, q=domain.q), "from 0 to 1")
         case Normal():
-            reach = float(MAX_WHOLE * domain.q) if domain.q else 1e300
-            reach = min(reach, 2.0**62 if isinstance(domain.q, int) else 1e300)
-            low = math.ulp(0) if domain.log else -reach
+            largest = float(MAX_INTEGER * domain.q) if domain.q else 1e300
+            largest = min(largest, 2.0**62 if isinstance(domain.q, int) else 1e300)
+            low = math.ulp(0) if domain.log else -largest
             bounds = "above 0" if domain.log else "of a usual size"
-            return _in_range(node, FloatRange(low, reach, q=domain.q), bounds)
-    return _among(node, possible_values(domain))
+            return _in_range(node, FloatRange(low, largest, q=domain.q), bounds)
+    return _choice(node, possible_values(domain))
 
 
 def _in_range(node: Node, domain: FloatRange, bounds: str) -> int | float:
@@ -76,15 +76,15 @@ def _in_range(node: Node, domain: FloatRange, bounds: str) -> int | float:
     raise node.expected(f"{what} {bounds}, {_REMEDY}")
 
 
-def _among(node: Node, values: list[Any]) -> Any:
+def _choice(node: Node, values: list[Any]) -> Any:
     # As JSON, because Python holds True and 1 equal and programs do not.
-    spelt = {json.dumps(value, sort_keys=True): value for value in values}
+    by_json = {json.dumps(value, sort_keys=True): value for value in values}
     if isinstance(node.value, bool) and node.spelling and node.spelling in values:
         return node.spelling  # the word `no`, in a list of words
     value = read_constant(node).value
-    if (key := json.dumps(value, sort_keys=True)) in spelt:
-        return spelt[key]
+    if (key := json.dumps(value, sort_keys=True)) in by_json:
+        return by_json[key]
     for each in values:
         if {type(each), type(value)} == {int, float} and each == value:
             return each
-    raise node.expected(f"one of {shorten(', '.join(spelt))}, {_REMEDY}")
+    raise node.expected(f"one of {shorten(', '.join(by_json))}, {_REMEDY}")
