@@ -1,16 +1,21 @@
-"""A daemon in a temporary home, for a benchmark to drive through the real commands."""
+"""What the benchmarks share: a daemon in a temporary home, a CPU clock, and a Markdown table."""
 
+import compileall
 import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+import hpctl
+import hpd
 
 
 class Workspace:
@@ -18,6 +23,11 @@ class Workspace:
         self.folder = folder
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self._env = os.environ | {"HPD_HOME": str(folder / "home"), "PATH": path} | env
+
+    def enter(self) -> None:
+        """Makes this process a client of the workspace's daemon, working in its folder."""
+        os.environ.update(HPD_HOME=self._env["HPD_HOME"], PATH=self._env["PATH"])
+        os.chdir(self.folder)
 
     def run(self, *command: str) -> str:
         done = subprocess.run(
@@ -55,3 +65,18 @@ def daemon(*options: str, env: dict[str, str] | None = None) -> Iterator[Workspa
             yield workspace
         finally:
             workspace.run("hpd", "stop", "--kill")
+
+
+def compile_packages() -> None:
+    """Writes the bytecode that pip would have written at installation."""
+    for package in (hpd, hpctl):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=2)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Reads the clock that clock_getcpuclockid names, as /proc counts only in coarse ticks."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

@@ -1,14 +1,11 @@
 """Runs hpd and its peers on the same work, on two cores, and prints a Markdown table."""
 
 import argparse
-import compileall
 import os
 import sys
 import time
-from pathlib import Path
 
-import hpctl
-import hpd
+from benchmarks.harness import compile_packages
 from benchmarks.peers import table
 from benchmarks.peers.contenders import CONTENDERS, Unavailable
 from benchmarks.peers.rows import ROWS, Row
@@ -45,18 +42,19 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def level_the_field() -> None:
+def make_conditions_equal() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:SLOTS])
     for name in [name for name in os.environ if name.startswith(_UNWANTED)]:
         del os.environ[name]
-    for package in (hpd, hpctl):  # as pip has for the peers
-        compileall.compile_dir(Path(package.__file__).parent, quiet=2)
+    compile_packages()
 
 
-def play(name: str, row: Row, options: argparse.Namespace) -> None:
-    players = [who for who in row.contenders if who in options.only or who not in CONTENDERS]
+def run_row(name: str, row: Row, options: argparse.Namespace) -> None:
+    contenders = [who for who in row.contenders if who in options.only or who not in CONTENDERS]
     for repeat in range(options.repeats):
-        for who in players[:: -1 if repeat % 2 else 1]:  # so that none always follows the same one
+        for who in contenders[
+            :: -1 if repeat % 2 else 1
+        ]:  # so that none always follows the same one
             if repeat and who in row.once and not options.repeat_all:
                 continue
             began = time.monotonic()
@@ -74,14 +72,14 @@ def play(name: str, row: Row, options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = parse()
-    level_the_field()
+    make_conditions_equal()
     began, load = time.monotonic(), os.getloadavg()[0]
     figures = []
     try:
         for name in options.rows or ROWS:
             row = ROWS[name](options.scale)
             figures += row.figures
-            play(name, row, options)
+            run_row(name, row, options)
     finally:  # a failure in one row doesn't lose the others
         print(table.markdown(figures, _NAMES))
         print("\n† Trials share a process, so they are not isolated.\n")

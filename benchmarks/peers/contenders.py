@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.harness import Workspace, daemon
-from benchmarks.peers.work import SLOTS, Run, Work, read_stamps
+from benchmarks.peers.work import SLOTS, Run, Work, read_records
 from tests.support.gpus import StandInGpus, compile_libraries
 from tests.support.rays import Island, NoNamespace
 
@@ -82,7 +82,7 @@ def drive(workspace: Workspace, work: Work, driver: str, how: str, *prefix: str)
     output = workspace.run(*prefix, "env", f"PLAN={plan}", "python", driver)
     finished = float(output.rpartition("finished=")[2].split()[0])
     isolated = how in ("isolated", "subprocesses")
-    return Run(started, finished, read_stamps(workspace.folder, work.count, isolated))
+    return Run(started, finished, read_records(workspace.folder, work.count, isolated))
 
 
 def hpd(work: Work, cards: Env | None = None) -> Run:
@@ -90,7 +90,7 @@ def hpd(work: Work, cards: Env | None = None) -> Run:
     with daemon(*(HPD_OPTIONS[:1] if cards else HPD_OPTIONS), env=cards) as workspace:
         submit(workspace, work)
         finished = time.monotonic()
-        return Run(started, finished, read_stamps(workspace.folder, work.count, isolated=True))
+        return Run(started, finished, read_records(workspace.folder, work.count, isolated=True))
 
 
 def fork(work: Work, cards: Env | None = None, hooks: bool = True) -> Run:
@@ -124,7 +124,7 @@ def task_spooler(work: Work) -> Run:
                 time.sleep(0.01)
         finally:
             spool.run("tsp", "-K")
-        return Run(started, time.monotonic(), read_stamps(spool.folder, work.count, isolated=True))
+        return Run(started, time.monotonic(), read_records(spool.folder, work.count, isolated=True))
 
 
 #: By the name that `--only` takes: what the table calls it, and how to run it. † is not isolated.

@@ -1,4 +1,4 @@
-"""What a scheduler holds and burns with nothing to do, fresh and after a torch study."""
+"""The memory and CPU time that a scheduler uses with nothing to do, fresh and after a study."""
 
 import contextlib
 import time
@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import psutil
 
-from benchmarks.harness import daemon
+from benchmarks.harness import cpu_seconds, daemon
 from benchmarks.peers import contenders
-from benchmarks.peers.work import SLOTS, TORCH, Work, read_stamps
+from benchmarks.peers.work import SLOTS, TORCH, Work, read_records
 
 _STUDY = Work(SLOTS, imports=TORCH)
 _WINDOWS = 3
-_PATIENCE = 90  # for templates to go. If they don't, they are counted
+_TEMPLATE_TIMEOUT = 90  # seconds for templates to exit, after which they are counted
 
 Processes = Callable[[], list[psutil.Process]]
 
@@ -25,8 +25,8 @@ def hpd(window: float) -> list[list[float]]:
     ):
         fresh = _watch(workspace.processes, window)
         contenders.submit(workspace, _STUDY)
-        read_stamps(workspace.folder, _STUDY.count, isolated=True)
-        deadline = time.monotonic() + _PATIENCE
+        read_records(workspace.folder, _STUDY.count, isolated=True)
+        deadline = time.monotonic() + _TEMPLATE_TIMEOUT
         while any(map(_is_template, workspace.processes())) and time.monotonic() < deadline:
             time.sleep(0.5)
         return fresh + _watch(workspace.processes, window)
@@ -53,8 +53,8 @@ def _watch(processes: Processes, window: float) -> list[list[float]]:
         after = _usage(processes())
         if not after:
             raise SystemExit("There was no process to measure.")
-        burnt = sum(seconds - before.get(pid, (0, 0))[1] for pid, (_, seconds) in after.items())
-        load.append(100 * burnt / (time.monotonic() - began))
+        used = sum(seconds - before.get(pid, (0, 0))[1] for pid, (_, seconds) in after.items())
+        load.append(100 * used / (time.monotonic() - began))
         memory.append(sum(size for size, _ in after.values()) / 1e6)
     return [memory, load]
 
@@ -63,9 +63,7 @@ def _usage(processes: list[psutil.Process]) -> dict[int, tuple[int, float]]:
     found = {}
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
-            # What clock_getcpuclockid gives. /proc counts in ticks, too coarse for 1% of a core.
-            seconds = time.clock_gettime(~process.pid << 3 | 2)
-            found[process.pid] = process.memory_full_info().pss, seconds
+            found[process.pid] = process.memory_full_info().pss, cpu_seconds(process.pid)
     return found
 
 

@@ -88,7 +88,7 @@ def gap(scale: float) -> Row:
     return Row([Figure(title, "ms")], ["hpd", "fork", "fork-only"], measure)
 
 
-def idling(scale: float) -> Row:
+def idle_cost(scale: float) -> Row:
     figures = [
         Figure(f"idle {what}, {when} (simulated cards)", unit, {"hpd": ("under", bound)})
         for when in ("fresh", "after a torch study")
@@ -98,9 +98,12 @@ def idling(scale: float) -> Row:
     return Row(figures, list(ways), lambda who: ways[who](2 * scale), once=tuple(ways))
 
 
-def listing(scale: float) -> Row:
-    floor = "importing click and msgspec"
-    commands = {"hpd": ["hpctl", "ls", "--json"], floor: ["python", "-c", "import click, msgspec"]}
+def ls(scale: float) -> Row:
+    baseline = "importing click and msgspec"
+    commands = {
+        "hpd": ["hpctl", "ls", "--json"],
+        baseline: ["python", "-c", "import click, msgspec"],
+    }
 
     def measure(who: str) -> list[list[float]]:
         times = []
@@ -112,15 +115,15 @@ def listing(scale: float) -> Row:
                 times.append(1000 * (time.monotonic() - began))
         return [times[1:]]
 
-    figure = Figure("`hpctl ls --json`", "ms", {floor: ("at most", 1.5)})
+    figure = Figure("`hpctl ls --json`", "ms", {baseline: ("at most", 1.5)})
     return Row([figure], list(commands), measure)
 
 
 def demo(scale: float) -> Row:
     study = yaml.safe_load((DEMO / "study.yaml").read_text())
-    chance = random.Random(study["seed"])
+    rng = random.Random(study["seed"])
     points = [
-        [f"--{name}={_draw(domain, chance)}" for name, domain in study["parameters"].items()]
+        [f"--{name}={_draw(domain, rng)}" for name, domain in study["parameters"].items()]
         for _ in range(max(round(study["run_cap"] * scale), SLOTS))
     ]
     work = Work(
@@ -135,9 +138,9 @@ def demo(scale: float) -> Row:
 
     def measure(who: str) -> list[list[float]]:
         run = CONTENDERS[who][1](work)
-        for stamp in run.stamps if who != "optuna-threads" else []:  # threads may round otherwise
-            if abs(errors.setdefault(stamp.argument, stamp.loss) - stamp.loss) > 1e-9:
-                raise SystemExit(f"Trial {stamp.argument} came out differently under {who}.")
+        for record in run.records if who != "optuna-threads" else []:  # threads may round otherwise
+            if abs(errors.setdefault(record.argument, record.loss) - record.loss) > 1e-9:
+                raise SystemExit(f"Trial {record.argument} came out differently under {who}.")
         return [[run.finished - run.started]]
 
     peers = ("ray", "ray-reuse", "optuna", "optuna-threads", "optuna-workers", "optuna-subprocess")
@@ -146,27 +149,27 @@ def demo(scale: float) -> Row:
     return Row([Figure(title, "s", targets)], ["hpd", *peers], measure, once=peers)
 
 
-def search_quality(scale: float) -> Row:
-    # Not earlier, or the idle processes would share their libraries' pages with this one.
-    from benchmarks import quality
+def quality(scale: float) -> Row:
+    # If it were imported earlier, the idle processes would share library pages with this one.
+    from benchmarks import search_quality
 
     seeds = max(round(40 * scale), 2)
 
     def measure(who: str) -> list[list[float]]:
-        bests = [quality.on_a_virtual_clock(each, seeds) for each in (who, "optuna")]
-        chance = quality.chance_of_winning(*bests)
-        return [[100 * chance.estimate], [100 * chance.low]]
+        bests = [search_quality.on_a_virtual_clock(each, seeds) for each in (who, "optuna")]
+        rate = search_quality.win_rate(*bests)
+        return [[100 * rate.estimate], [100 * rate.low]]
 
     title = f"chance of beating Optuna's TPE, 8 in flight, {seeds} seeds a function (50% is equal)"
-    target = {"hpd": ("at least", 100 * quality.LEAST_CHANCE)}
+    target = {"hpd": ("at least", 100 * search_quality.MIN_WIN_RATE)}
     figures = [Figure(title, "%"), Figure("that chance's lower 95% bound", "%", target)]
     return Row(figures, ["hpd"], measure, once=("hpd",))
 
 
-def _draw(domain: list[float] | dict[str, float], chance: random.Random) -> float:
+def _draw(domain: list[float] | dict[str, float], rng: random.Random) -> float:
     if isinstance(domain, list):
-        return chance.choice(domain)
-    low, high, share = domain["min"], domain["max"], chance.random()
+        return rng.choice(domain)
+    low, high, share = domain["min"], domain["max"], rng.random()
     return low * (high / low) ** share if domain.get("log") else low + (high - low) * share
 
 
@@ -174,9 +177,9 @@ ROWS = {
     "torch": torch,
     "empty": empty,
     "first": first,
-    "idle": idling,
-    "ls": listing,
+    "idle": idle_cost,
+    "ls": ls,
     "demo": demo,
     "gap": gap,
-    "quality": search_quality,
+    "quality": quality,
 }

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.harness import markdown_table
+
 _TESTS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 _PACKAGES = ("torch", "transformers", "ray", "optuna")
 
@@ -63,12 +65,13 @@ def number(value: float) -> str:
 
 
 def markdown(figures: list[Figure], names: dict[str, str]) -> str:
-    rows = [["work", "contender", "median", "range (samples)", "hpd / this", "target", "result"]]
-    rows.append(["---"] * len(rows[0]))
-    for figure in figures:
-        for position, line in enumerate(figure.lines(names)):
-            rows.append(["" if position else figure.title, *line])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    header = ["work", "contender", "median", "range (samples)", "hpd / this", "target", "result"]
+    rows = (
+        ["" if position else figure.title, *line]
+        for figure in figures
+        for position, line in enumerate(figure.lines(names))
+    )
+    return markdown_table(header, rows)
 
 
 def machine() -> str:

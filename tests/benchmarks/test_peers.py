@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.peers import contenders
 from benchmarks.peers.table import Figure, markdown
-from benchmarks.peers.work import Run, Stamp, Work, read_stamps
-from benchmarks.quality import chance_of_winning
+from benchmarks.peers.work import Run, TrialRecord, Work, read_records
+from benchmarks.search_quality import win_rate
 from tests.support.bench import ROOT
 
 
@@ -30,7 +30,7 @@ def test_ray_is_not_started_without_a_namespace(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stamps", "fault"),
+    ("records", "fault"),
     [
         (["a 1 - 0 0 1", "b 2 - 0 1 2"], "Of 3 trials, 2 ran"),
         (["a 1 - 0 0 1", "b 2 - 0 1 2", "b 3 - 0 2 3"], "Of 3 trials, 2 ran"),
@@ -38,17 +38,17 @@ def test_ray_is_not_started_without_a_namespace(tmp_path, monkeypatch):
         (["a 1 - 0 0 9", "b 2 - 0 1 9", "c 3 - 0 2 9"], "at once"),
     ],
 )
-def test_a_run_that_did_other_work_is_refused(tmp_path, stamps, fault):
-    (tmp_path / "stamps").write_text("\n".join(stamps))
+def test_a_run_that_did_other_work_is_refused(tmp_path, records, fault):
+    (tmp_path / "records").write_text("\n".join(records))
     with pytest.raises(SystemExit, match=fault):
-        read_stamps(tmp_path, 3, isolated=True)
+        read_records(tmp_path, 3, isolated=True)
 
 
 @pytest.mark.parametrize("phase", [0, 1, 2])
 def test_the_steady_cost_leaves_out_the_start_however_the_slots_are_phased(phase):
     ends = sorted(100 + 4 * turn + slot * phase for turn in range(3) for slot in range(2))
-    stamps = [Stamp("", pid, "-", 0, end, end) for pid, end in enumerate(ends)]
-    assert Run(0, 200, stamps).cost() == 2
+    records = [TrialRecord("", pid, "-", 0, end, end) for pid, end in enumerate(ends)]
+    assert Run(0, 200, records).cost() == 2
 
 
 def test_targets_are_judged_by_the_medians():
@@ -64,6 +64,6 @@ def test_targets_are_judged_by_the_medians():
 
 
 def test_the_lower_value_wins_a_comparison_of_searches():
-    assert chance_of_winning({"f": [1, 2]}, {"f": [3, 4, 5]}) == pytest.approx((1, 1, 1))
-    even = chance_of_winning({"f": list(range(50))}, {"f": list(range(50))})
+    assert win_rate({"f": [1, 2]}, {"f": [3, 4, 5]}) == pytest.approx((1, 1, 1))
+    even = win_rate({"f": list(range(50))}, {"f": list(range(50))})
     assert 0.35 < even.low < even.estimate == 0.5 < even.high < 0.65

@@ -1,4 +1,4 @@
-"""The floor: import once, fork for each trial, run the exit hooks or not, and record nothing."""
+"""The baseline: import once, fork for each trial, run the exit hooks or not, and record nothing."""
 
 import atexit
 import gc

@@ -1,7 +1,7 @@
 """Whether hpd finds values as good as Optuna's own TPE does, both with 8 trials in flight.
 
-Run it as `python -m benchmarks.quality`. The measure is the chance that a search ends on a better
-value than one of Optuna's, which is 50% between equals. Random search shows what worse looks like.
+Run it as `python -m benchmarks.search_quality`. The measure is the chance that a search ends on a
+better value than one of Optuna's, which is 50% between equals. Random search shows a worse one.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import optuna
 
-from benchmarks import functions
-from benchmarks.functions import FUNCTIONS, Point
-from benchmarks.harness import daemon
+from benchmarks import objective_functions
+from benchmarks.harness import daemon, markdown_table
+from benchmarks.objective_functions import FUNCTIONS, Point
 from hpctl.studyfile import load_mapping
 from hpd.samplers.messages import Past
 from hpd.samplers.optuna_sampler import Search
@@ -27,12 +27,12 @@ from hpd.samplers.optuna_sampler import Search
 IN_FLIGHT = 8
 TRIALS = 64
 #: "As good" means that the chance is above this with 95% confidence.
-LEAST_CHANCE = 0.40
+MIN_WIN_RATE = 0.40
 
 _SCRIPT = """\
 import random, sys, time
 import hpd
-from functions import FUNCTIONS
+from objective_functions import FUNCTIONS
 
 time.sleep(0.3 * random.uniform(0.5, 1.5))
 print(f"loss={FUNCTIONS[sys.argv[1]][0](hpd.params())!r}")
@@ -43,7 +43,7 @@ Bests = dict[str, list[float]]
 Sampler = tuple[Callable[[], Point], Callable[[int, float], object]]
 
 
-class Chance(NamedTuple):
+class WinRate(NamedTuple):
     """With the 5th and 95th percentiles of a bootstrap over seeds."""
 
     estimate: float
@@ -114,7 +114,7 @@ def end_to_end(seeds: int, trials: int) -> Bests:
     """The real daemon and real processes, which sleep so that 8 are in flight."""
     bests: Bests = {name: [] for name in FUNCTIONS}
     with daemon("--gpus=none", f"--cpus={IN_FLIGHT}") as workspace:
-        shutil.copy(functions.__file__, workspace.folder)
+        shutil.copy(objective_functions.__file__, workspace.folder)
         for name, seed in itertools.product(FUNCTIONS, range(seeds)):
             done = workspace.study(_SCRIPT, **_study(name, seed, trials))
             attempts = [trial["attempts"][0] for trial in done]
@@ -125,36 +125,36 @@ def end_to_end(seeds: int, trials: int) -> Bests:
     return bests
 
 
-def chance_of_winning(ours: Bests, theirs: Bests) -> Chance:
+def win_rate(ours: Bests, theirs: Bests) -> WinRate:
     """Mann and Whitney's U as a share of all pairs of seeds, averaged over the functions."""
-    dice = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     estimates, resamples = [], []
     for name in ours:
         wins = (1 + np.sign(np.subtract.outer(theirs[name], ours[name]))) / 2
-        rows, columns = (dice.multinomial(n, [1 / n] * n, 4000) / n for n in wins.shape)
+        rows, columns = (rng.multinomial(n, [1 / n] * n, 4000) / n for n in wins.shape)
         estimates.append(wins.mean())
         resamples.append(((rows @ wins) * columns).sum(axis=1))
-    return Chance(np.mean(estimates), *np.percentile(np.mean(resamples, axis=0), [5, 95]))
+    return WinRate(np.mean(estimates), *np.percentile(np.mean(resamples, axis=0), [5, 95]))
 
 
-def _table(results: dict[str, Bests], optunas: Bests) -> Iterator[list[str]]:
-    yield ["search", "seeds", *FUNCTIONS, "all (90% interval)", f"above {LEAST_CHANCE:.0%}"]
-    yield ["---"] * (len(FUNCTIONS) + 4)
+def _rows(results: dict[str, Bests], optunas: Bests) -> Iterator[list[str]]:
     medians = [f"{np.median(values):.3g}" for values in optunas.values()]
     yield ["Optuna's TPE", str(len(optunas["mixed"])), *medians, "", ""]
     for who, bests in results.items():
         cells = [
-            f"{np.median(values):.3g}, {chance_of_winning({name: values}, optunas).estimate:.0%}"
+            f"{np.median(values):.3g}, {win_rate({name: values}, optunas).estimate:.0%}"
             for name, values in bests.items()
         ]
-        pooled = chance_of_winning(bests, optunas)
-        verdict = "met" if pooled.low >= LEAST_CHANCE else "MISSED"
+        pooled = win_rate(bests, optunas)
+        verdict = "met" if pooled.low >= MIN_WIN_RATE else "MISSED"
         overall = "{:.1%} ({:.1%} to {:.1%})".format(*pooled)
         yield [who, str(len(bests["mixed"])), *cells, overall, verdict]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.search_quality", description=__doc__
+    )
     parser.add_argument("--seeds", type=int, default=100, help="for each function")
     parser.add_argument("--real-seeds", type=int, default=25, help="through the daemon; 0 for none")
     parser.add_argument("--trials", type=int, default=TRIALS, help="in each search")
@@ -166,8 +166,8 @@ def main() -> None:
     if options.real_seeds:
         results["hpd, end to end"] = end_to_end(options.real_seeds, options.trials)
     results["random search"] = on_a_virtual_clock("random", *sizes)
-    for row in _table(results, on_a_virtual_clock("optuna", *sizes)):
-        print(f"| {' | '.join(row)} |")
+    header = ["search", "seeds", *FUNCTIONS, "all (90% interval)", f"above {MIN_WIN_RATE:.0%}"]
+    print(markdown_table(header, _rows(results, on_a_virtual_clock("optuna", *sizes))))
     print(f"\nThe median best of {options.trials} trials, and the chance of beating Optuna's TPE.")
 
 

@@ -1,8 +1,8 @@
 """What `hpctl top` costs a study of empty trials that is already 10,000 trials long.
 
-Each round counts the trials that end in three stretches, in rotating order: with no `top`, with
+Each round counts the trials that end in three periods, in rotating order: with no `top`, with
 `top` as it opens, and with `top` sorted by result, for which it holds every trial. `top` is the
-real program, in a pseudo-terminal of 200 by 60, and a stretch begins once it has loaded.
+real program, in a pseudo-terminal of 200 by 60, and a period begins once it has loaded.
 """
 
 import argparse
@@ -72,13 +72,13 @@ def top(is_sorted: bool) -> Iterator[tuple[psutil.Process, Callable[[float], byt
         os.close(ours)
 
 
-class Stretch(NamedTuple):
+class Sample(NamedTuple):
     rate: float  # trials a second
     daemon: float  # seconds of its processor time for each trial
     top: float  # the part of a core that it took
 
 
-def stretch(kind: str, seconds: float) -> Stretch:
+def sample(kind: str, seconds: float) -> Sample:
     processes = [psutil.Process(ask(GetPool(), Pool).pool.pid)]
 
     def counters() -> list[float]:
@@ -92,10 +92,10 @@ def stretch(kind: str, seconds: float) -> Stretch:
         before = counters()
         wait(seconds)
         took, trials, daemons, *tops = (b - a for a, b in zip(before, counters(), strict=True))
-    return Stretch(trials / took, daemons / trials, sum(tops) / took)
+    return Sample(trials / took, daemons / trials, sum(tops) / took)
 
 
-def report(results: dict[str, list[Stretch]]) -> None:
+def report(results: dict[str, list[Sample]]) -> None:
     def spread(values: list[float], digits: int) -> str:
         figures = statistics.median(values), min(values), max(values)
         return "{} ({} to {})".format(*(f"{x:.{digits}f}" for x in figures))
@@ -115,12 +115,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=10_000, help="before the first round")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=8, help="of each stretch")
+    parser.add_argument("--seconds", type=float, default=8, help="of each period")
     options = parser.parse_args()
     kinds = ["closed", "open", "sorted"]
-    results: dict[str, list[Stretch]] = {kind: [] for kind in kinds}
+    results: dict[str, list[Sample]] = {kind: [] for kind in kinds}
     with daemon("--gpus=none") as workspace:
-        os.environ["HPD_HOME"] = str(workspace.folder / "home")
+        workspace.enter()
         (workspace.folder / "train.py").write_text(SCRIPT)
         (workspace.folder / "study.json").write_text(json.dumps(STUDY))
         workspace.run("hpctl", "submit", "study.json")
@@ -128,7 +128,7 @@ def main() -> None:
             time.sleep(1)
         for round in range(options.rounds):
             for kind in kinds[round % 3 :] + kinds[: round % 3]:
-                results[kind].append(stretch(kind, options.seconds))
+                results[kind].append(sample(kind, options.seconds))
         print(
             f"{options.rounds} rounds, from {options.trials} to {trials_ended()} trials; medians:"
         )
