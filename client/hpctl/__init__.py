@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hpctl.api.functions import dry_run, gpus, studies, study, submit
     from hpctl.api.results import Attempt, Best, Card, Status, Trial, Why
     from hpctl.api.study import Study, StudyFailed
-    from hpctl.lineage import Stage
+    from hpctl.pbt_ancestry import Stage
     from hpctl.submission.options import Options
     from hpctl.submission.request import DryRun
     from hpctl.terminal.progress import WaitTimeout
@@ -44,7 +44,7 @@ else:
     _NAMES = {
         "hpctl.api.functions": "dry_run gpus studies study submit",
         "hpctl.api.study": "Study StudyFailed",
-        "hpctl.lineage": "Stage",
+        "hpctl.pbt_ancestry": "Stage",
         "hpctl.submission.options": "Options",
         "hpctl.api.results": "Attempt Best Card Status Trial Why",
         "hpctl.submission.request": "DryRun",

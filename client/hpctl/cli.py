@@ -42,14 +42,14 @@ class _Commands(click.Group):
         found: click.Command = getattr(
             importlib.import_module(f"hpctl.commands.{cmd_name}"), cmd_name
         )
-        gc.freeze()  # or the exit spends a tenth of the run on searching modules for garbage
+        gc.freeze()  # Otherwise the exit spends a tenth of the run searching modules for garbage.
         return found
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            ctx.fail(f"There is no command {args[0]!r}. {_instead_of(args[0])}".rstrip())
+            ctx.fail(f"There is no command {args[0]!r}. {_suggestion(args[0])}".rstrip())
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
@@ -64,7 +64,7 @@ class _Commands(click.Group):
             os._exit(_PIPE_CLOSED)
 
 
-def _instead_of(typed: str) -> str:
+def _suggestion(typed: str) -> str:
     from difflib import get_close_matches
 
     if typed in ("start", "doctor", "service"):
@@ -95,8 +95,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["__complete"]:
-        from hpctl import completion
+        from hpctl.completion.answer import answer
 
-        completion.answer(cli, *sys.argv[2:])
+        answer(cli, *sys.argv[2:])
     else:
         cli(prog_name="hpctl")

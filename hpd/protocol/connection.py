@@ -1,4 +1,4 @@
-"""The blocking client of the daemon's socket. It bridges a restart of the daemon."""
+"""The blocking client of the daemon's socket. It carries a request across a daemon's restart."""
 
 import contextlib
 import os
@@ -33,44 +33,47 @@ A = TypeVar("A", bound=Message)
 
 #: Seconds to wait for an answer that should come at once, or for a daemon that left to be back.
 PATIENCE = 30.0
-_PAUSE = 0.05
+_RETRY_SECONDS = 0.05
 
 
-class _Left(NoDaemon):
-    pass
+class _Disconnected(NoDaemon):
+    """The daemon closed the connection before its last answer."""
 
 
 def ask(request: Request, kind: type[A], patience: float = PATIENCE) -> A:
-    """For requests with one answer."""
+    """Sends a request that has exactly one answer, and returns that."""
     (answer,) = collect(request, kind, patience)
     return answer
 
 
 def collect(request: Request, kind: type[A], patience: float = PATIENCE) -> list[A]:
-    """If the daemon goes before it has answered, the next one is asked. The request's key tells
-    that one whether it has already been carried out."""
+    """Returns all the answers. If the daemon exits first, its successor is asked again.
+
+    The key that is sent with the request keeps the successor from carrying it out a second time.
+    """
     key, deadline = os.urandom(16), None
-    doubt = " The request may have taken effect: see `hpctl ls`." * isinstance(request, Change)
+    caveat = " The request may have taken effect: see `hpctl ls`." * isinstance(request, Change)
     while True:
         try:
             return list(answers(request, kind, key))
         except Unanswered as error:
-            raise Unanswered(f"{error}{doubt}") from None
+            raise Unanswered(f"{error}{caveat}") from None
         except NoDaemon as error:
-            if deadline is None and not isinstance(error, _Left):
+            was_never_there = deadline is None and not isinstance(error, _Disconnected)
+            if was_never_there:
                 raise
         deadline = deadline or time.monotonic() + patience
         if time.monotonic() >= deadline:
             raise NoDaemon(
-                f"The daemon went away. Its trials run on, and `hpd start` takes them up.{doubt}"
+                f"The daemon went away. Its trials run on, and `hpd start` takes them up.{caveat}"
             )
-        time.sleep(_PAUSE)
+        time.sleep(_RETRY_SECONDS)
 
 
-def ride_through(
-    resume: Callable[[], Request], kind: type[A], on_gap: Callable[[str], None]
+def stream_across_restarts(
+    resume: Callable[[], Request], kind: type[A], on_outage: Callable[[str], None]
 ) -> Iterator[A]:
-    """Follows for as long as it takes, asking each new daemon for what `resume` says is left."""
+    """Yields answers through any restart. `resume` gives the request for what is still to come."""
     gone_since: float | None = None
     has_told = False
     while True:
@@ -85,22 +88,24 @@ def ride_through(
         gone_since = gone_since or time.monotonic()
         if not has_told and time.monotonic() - gone_since > 1:
             has_told = True
-            on_gap("The daemon is away, and trials run on. Waiting for it; `hpd start` starts it.")
-        time.sleep(0.25 if has_told else _PAUSE)
+            on_outage(
+                "The daemon is away, and trials run on. Waiting for it; `hpd start` starts it."
+            )
+        time.sleep(0.25 if has_told else _RETRY_SECONDS)
 
 
 def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, None, None]:
-    """One conversation with one daemon."""
+    """Yields the answers on one connection as they arrive, and does not retry."""
     home = Home.current()
     try:
-        body = msgspec.Raw(msgspec.msgpack.encode(_located(request)))
+        body = msgspec.Raw(msgspec.msgpack.encode(_with_client_context(request)))
         data = framing.encode(Envelope(VERSION, body, key))
     except UnicodeEncodeError as error:
         raise Refusal(f"{error.object!a} is not valid UTF-8. Rename it.") from None
     except (OverflowError, ValueError) as error:
         raise Refusal(f"The request is too large to send: {error}.") from None
     not_ours = Unanswered(f"{home.path} is another user's. Set HPD_HOME to your own.")
-    silent = Unanswered(
+    no_answer = Unanswered(
         f"The daemon of {home.path} does not answer. Restart it: hpd stop && hpd start."
     )
     try:
@@ -108,13 +113,15 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
     except PermissionError:
         raise not_ours from None
     except (TimeoutError, BlockingIOError):
-        raise silent from None
+        raise no_answer from None
     except OSError:
         raise NoDaemon(f"No daemon is running for {home.path}. Start it: hpd start") from None
     with sock, sock.makefile("rb") as stream:
-        if sockets.peer(sock)[1] != os.geteuid():  # a request may hold our environment
+        if (
+            sockets.peer(sock)[1] != os.geteuid()
+        ):  # A request may hold secrets from our environment.
             raise not_ours
-        with contextlib.suppress(OSError):  # a refusal may be waiting all the same
+        with contextlib.suppress(OSError):  # The daemon may have refused, and then hung up.
             sock.sendall(data)
         if request.may_take_long:
             sock.settimeout(None)
@@ -122,9 +129,11 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
             try:
                 answer = framing.read(stream, Answer)
             except TimeoutError:
-                raise silent from None
+                raise no_answer from None
             except (EOFError, OSError):
-                raise _Left("The daemon went away. `hpd start` takes up its trials.") from None
+                raise _Disconnected(
+                    "The daemon went away. `hpd start` takes up its trials."
+                ) from None
             except ValueError as error:
                 raise Refusal(
                     f"The daemon's answer makes no sense to hpd {hpd.__version__} ({error}). "
@@ -140,13 +149,12 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
             yield answer
 
 
-def _located(request: Request) -> Request:
-    """Adds where the client is, if that bears on the answer."""
+def _with_client_context(request: Request) -> Request:
+    """Adds the client's folder to a request that names a study, as names go by project."""
     if isinstance(request, Remove):
         request = msgspec.structs.replace(request, caller=os.environ.get("HPD_STUDY_DIR"))
-    if isinstance(request, AboutStudy) and (
-        not request.study.isdecimal() or getattr(request, "found_by", None)
-    ):
+    was_found_by_name = isinstance(request, Remove) and request.found_by
+    if isinstance(request, AboutStudy) and (was_found_by_name or not request.study.isdecimal()):
         with contextlib.suppress(OSError, UnicodeError):
             return msgspec.structs.replace(request, cwd=os.getcwd().encode().decode())
     return request

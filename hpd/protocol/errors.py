@@ -18,4 +18,4 @@ class NoDaemon(HpdError):
 
 
 class Unanswered(NoDaemon):
-    """One is there, but it is stuck, or another user's."""
+    """A daemon is there, but it is stuck or belongs to another user."""

@@ -1,4 +1,4 @@
-"""Where one daemon keeps its things."""
+"""The paths in a daemon's home folder."""
 
 import fcntl
 import os
@@ -6,17 +6,17 @@ import os
 
 class Home:
     def __init__(self, path: str, node: str | None = None) -> None:
-        """Another `node` of a cluster has the same path, which may even be the same folder."""
+        """A cluster's `node` gets folders of its own, as the home may be on a shared disk."""
         self.path = os.path.abspath(os.path.expanduser(path))
         self.socket = f"{self.path}/hpd.sock"
         self.lock = f"{self.path}/hpd.lock"
         self.config = f"{self.path}/config.toml"
-        self.ballast = f"{self.path}/ballast"
+        self.ballast = f"{self.path}/ballast"  # reserved space, given up when the disk is full
         self.drain = f"{self.path}/drain.lock"
         self.log = f"{self.path}/hpd.log"
         self.database = f"{self.path}/hpd.db"
-        self.roster = f"{self.path}/nodes.json"
-        self.place = f"{self.path}/last-path"
+        self.roster = f"{self.path}/nodes.json"  # the cluster's known nodes
+        self.place = f"{self.path}/last-path"  # where the home was at the last start
         self.studies = f"{self.path}/studies"
         own = f"{self.path}/nodes/{node}" if node else self.path
         self.runtimes = f"{own}/runtimes"

@@ -1,4 +1,4 @@
-"""What a live view asks to be shown, and the updates that it gets."""
+"""What `hpctl top` asks the daemon to show, and the updates that it gets."""
 
 from msgspec import Struct
 
@@ -10,11 +10,11 @@ NEWEST = 80
 
 class Focus(Struct, omit_defaults=True, frozen=True):
     study: int | None = None  # whose trials to show; by default, the first in the list
-    everything: bool = False
+    everything: bool = False  # all of its trials, and not only the live and the newest
 
 
 class Slice(Struct):
-    """Our part of a card's memory, for one holder."""
+    """The part of a card's memory that one of our trials holds."""
 
     label: str
     study: int | None
@@ -30,7 +30,7 @@ class CardUse(Struct):
 
 class StudyRow(Struct):
     study: StudyView
-    is_paused: bool = False  # or on its way there
+    is_paused: bool = False  # also while it is still pausing
     seconds_left: float | None = None
     waits_for: str | None = None  # what keeps its next trial from starting
 
@@ -38,7 +38,7 @@ class StudyRow(Struct):
 class TrialRow(Struct):
     key: int  # its number, but -1 for a submitted command that may run its own search
     trial: TrialView
-    is_script: bool  # it does run one, so it is not a trial
+    is_script: bool  # the command does run its own search, so it is not a trial
     metric: str | None
     curve: list[float]  # the latest reports of that metric
     gpu_used: int | None  # now, on the fullest of its cards
@@ -49,6 +49,6 @@ class Update(Struct):
     uses: list[CardUse]  # one for each of the pool's cards
     studies: list[StudyRow]  # those that are not over, then the latest that are
     study: int | None
-    trials: list[TrialRow]  # the live ones, and others that are news to this connection
+    trials: list[TrialRow]  # the live ones, and others that this connection has not been sent
     to_come: int = 0  # trials that have yet to be sent
-    is_first: bool = False  # of its connection, so earlier news of live trials is out of date
+    is_first: bool = False  # on its connection, so earlier rows of live trials are out of date

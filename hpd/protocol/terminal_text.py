@@ -12,13 +12,12 @@ def plain_output(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """A name or value, with anything that isn't printable spelt out."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    """A name or value, with anything that isn't printable escaped."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def lines(text: str) -> str:
+    """Like `one_line`, but keeps line breaks and expands tabs."""
     return "\n".join(map(one_line, text.expandtabs().split("\n")))

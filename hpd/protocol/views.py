@@ -17,7 +17,7 @@ class AttemptView(Struct):
     gpu_uuids: list[str]
     gpu_memory: int | None  # leased on each card
     gpu_peak: int | None
-    strayed_to: list[int]
+    strayed_to: list[int]  # cards that it used without having leased them
     cpus: float
     memory: int
     memory_peak: int | None
@@ -68,8 +68,8 @@ class BestView(TrialView, kw_only=True):
     rerun: str | None  # for a shell
     pareto_front: list[TrialView]
     tied: list[int] = []  # the other trials with exactly its values
-    made_no_difference: list[str] = []  # the parameters that differ among all of those
-    tie_read: dict[str, int] = {}  # files that all of those read, with the trial that wrote each
+    made_no_difference: list[str] = []  # the parameters that differ among the tied trials
+    tie_read: dict[str, int] = {}  # files that all tied trials read, and the trial that wrote each
     model: str | None = None  # the weights that it saved last, apart from checkpoints
     model_may_differ: bool = False  # it may be from another step than the value
     edited_since: list[str] = []  # files of its code that now differ from what it ran
@@ -128,7 +128,7 @@ class CardView(Struct):
     simulated: bool
     total: int
     leased: int
-    foreign: int
+    foreign: int  # used by processes that hpd did not start
     free: int
     utilization: int | None
     trials: list[str]

@@ -197,6 +197,7 @@ def test_listing_loads_nothing_heavy(hpd):
     assert "hpd.protocol.connection" in more
     assert {name for name in more if not name.startswith("hpd.protocol")} == {
         *("hpctl", "hpctl.cli", "hpctl.commands", "hpctl.commands.ls", "hpctl.terminal.output"),
+        "hpctl.queries",
         *("hpctl.terminal", "hpd", "hpd.trial", "hpd.trial.codec", "hpd.trial.sockets"),
     }
-    assert len(more) <= 21
+    assert len(more) <= 22

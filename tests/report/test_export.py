@@ -19,7 +19,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 import hpctl
 from hpctl.cli import cli
-from hpctl.export import bulk, optuna_database
+from hpctl.export import optuna_bulk_insert, optuna_database
 from tests.docs_and_examples.pages import blocks
 from tests.report.studies import MARKUP, NAME
 
@@ -71,10 +71,10 @@ def test_optuna_reads_the_search_as_it_was(lab, finished, far_from_greenwich):
 
 def test_the_bulk_writer_agrees_with_optunas_own(finished, monkeypatch, far_from_greenwich):
     study = finished("odd")
-    calls, add_trials = [], bulk.add_trials
-    monkeypatch.setattr(bulk, "add_trials", lambda *x: calls.append(add_trials(*x)))
+    calls, add_trials = [], optuna_bulk_insert.add_trials
+    monkeypatch.setattr(optuna_bulk_insert, "add_trials", lambda *x: calls.append(add_trials(*x)))
     quick = load(study.export("quick.db"))
-    monkeypatch.setattr(bulk, "SCHEMA", "another")
+    monkeypatch.setattr(optuna_bulk_insert, "SCHEMA", "another")
     slow = load(study.export("slow.db"))
     assert len(calls) == 1
 
@@ -117,6 +117,25 @@ def test_a_scripts_own_ranges_are_those_that_it_tried(finished, capsys):
     assert loaded.best_trial.distributions["C"] == FloatDistribution(0.01, 100, log=True)
     assert loaded.trials[-1].distributions["depth"] == IntDistribution(2, 8)
     assert loaded.best_trial.intermediate_values == {0: 7, 1: 6}
+
+
+def test_trials_of_an_earlier_search_with_fewer_objectives_are_shown(lab):
+    script = """
+        import optuna
+
+        optuna.create_study().optimize(lambda t: t.suggest_int("x", 7, 7), n_trials=1)
+        both = optuna.create_study(directions=["minimize", "maximize"])
+        both.optimize(lambda t: (t.suggest_int("x", 8, 8), 9), n_trials=1)
+    """
+    study = hpctl.submit(["python", lab.write("twice.py", script)])
+    study.wait(progress=False)
+    header, first, second = lab.ctl("trials", study.id).stdout.splitlines()
+    assert first.split()[:3] == ["0", "completed", "7"]
+    assert second.split()[:4] == ["1", "completed", "8", "9"]
+    assert header.index("PARAMS") == first.index("x=7") == second.index("x=8")
+    assert lab.ctl("top", study.id, "--once").stdout.count("completed") >= 2
+    states = [trial.state.name for trial in load(study.export("twice.db")).trials]
+    assert states == ["FAIL", "COMPLETE"]
 
 
 def test_the_csv_has_every_trial_and_no_formula(finished):

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -12,10 +13,9 @@ from msgspec.structs import replace
 from optuna.distributions import FloatDistribution
 
 import hpctl
-from hpctl import charts
-from hpctl.charts import curves, parallel
-from hpctl.export import snapshot
-from hpctl.export.space import Dimension, looks_logarithmic
+from hpctl.charts import curves, parallel_coordinates, report
+from hpctl.export import study_data
+from hpctl.export.distributions import Dimension, looks_logarithmic
 from tests.report.studies import MARKUP, NAME
 from tests.support.bench import until
 
@@ -176,28 +176,27 @@ def test_studies_with_little_to_show_say_so(lab, finished, visit):
     assert list(traces(page, "timeline")) == ["running"]
     running.cancel()
 
-    empty = replace(snapshot.take(str(running.id)), trials=[])
-    (lab.work / "empty.html").write_text(charts.draw(empty)[0])
+    empty = replace(study_data.read(str(running.id)), trials=[])
+    report.draw(empty, lab.work / "empty.html")
     assert "no trials" in visit(lab.work / "empty.html").inner_text("body")
 
 
 @pytest.mark.long
 def test_ten_thousand_trials_on_two_nodes_are_thinned_and_it_says_so(lab, finished, visit):
     """A real study's trials, repeated."""
-    taken = snapshot.take(str(finished("pruned").id))
-    real = taken.trials
-    taken.trials = []
+    data = study_data.read(str(finished("pruned").id))
+    real = data.trials
+    data.trials = []
     for number in range(10_000):
         lap, at = divmod(number, len(real))
         (x,) = real[at].attempts
         times = {"started": x.started + 60 * lap, "ended": x.ended + 60 * lap}
         attempt = replace(x, node=["one", "<b>two"][lap % 2], **times)
-        taken.trials.append(replace(real[at], number=number, attempts=[attempt]))
-    text, notes = charts.draw(taken)
-    (lab.work / "large.html").write_text(text)
+        data.trials.append(replace(real[at], number=number, attempts=[attempt]))
+    notes = report.draw(data, lab.work / "large.html")
     page = visit(lab.work / "large.html")
     assert len(notes) == page.locator(".thinned").count() == 4
-    assert traces(page, "best")["best so far"]["y"][-1] == taken.study.best.value
+    assert traces(page, "best")["best so far"]["y"][-1] == data.study.best.value
     assert page.locator(".point").count() < 10_000
     assert texts(page, "#timeline .ytick")[::2] == [
         "<b>two · GPU 0simulated",
@@ -209,25 +208,46 @@ def test_ten_thousand_trials_on_two_nodes_are_thinned_and_it_says_so(lab, finish
 
 def test_only_the_curves_that_are_asked_for_are_sent(lab, finished):
     study = finished("own").id
-    (name,) = (x.name for x in snapshot.take(str(study)).study.metrics)
-    every = snapshot.curves(study, [name])[name]
+    (name,) = (x.name for x in study_data.read(str(study)).study.metrics)
+
+    def fetch(trials=None):
+        return {number: list(points) for number, points in study_data.curves(study, name, trials)}
+
+    every = fetch()
     assert list(every) == list(range(6))
-    some = snapshot.curves(study, [name], [4, 0, 4, -1, 2**63])[name]
-    assert some == {0: every[0], 4: every[4]}
+    assert fetch([4, 0, 4, -1, 2**63]) == {0: every[0], 4: every[4]}
 
 
-def test_a_long_curve_keeps_its_ends_and_its_spikes():
-    points = [(step, 1 / (1 + step)) for step in range(10_000)]
-    points[4321], points[7777], points[5] = (4321, 50), (7777, -3), (5, math.nan)
-    kept = curves.thin(points, 200)
+def test_a_curve_of_several_pages_is_numbered_across_them_and_thinned(lab, visit):
+    script = "import hpd\nfor n in range(1, 12_001): hpd.report(loss=99 if n == 10_003 else 1 / n)"
+    lab.write("many.py", script)
+    study = hpctl.submit({"command": "python many.py", "metric": "loss"})
+    study.wait(progress=False)
+    page = visit(study.report("many.html"))
+    curve = traces(page, "curves")["completed"]
+    points = {x: y for x, y in zip(curve["x"], curve["y"], strict=True) if x}
+    assert (points[1], points[10_003], points[12_000]) == (1, 99, 1 / 12_000)
+    assert 1900 < len(points) <= 2000
+    assert "cut to 2,000 points" in page.inner_text("#curves")
+
+
+def test_a_long_curve_keeps_its_ends_and_its_spikes_and_is_never_held_whole():
+    odd = {4321: 50, 77_777: -3, 5: math.nan}
+    tracemalloc.start()
+    kept = curves.thin(((step, odd.get(step, 1 / (1 + step))) for step in range(100_000)), 200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    steps = [step for step, _ in kept]
     assert len(kept) <= 200
-    assert {0, 4321, 7777, 9999} <= dict(kept).keys()
+    assert {0, 4321, 77_777, 99_999} <= set(steps)
+    assert all(0 < b - a < 2500 for a, b in pairwise(steps))
+    assert peak < 1e6  # The whole curve would take 11 MB.
 
 
 @given(st.lists(st.floats(-1e299, 1e299) | st.integers(-(2**53), 2**53), min_size=1), st.booleans())
 def test_any_numbers_and_their_ticks_lie_on_their_axis(values, is_log):
     is_log = is_log and min(values) > 0
     distribution = FloatDistribution(min(values), max(values), log=is_log)
-    scale = parallel.scale_of(Dimension("x", distribution, dict(enumerate(values))))
+    scale = parallel_coordinates.scale_of(Dimension("x", distribution, dict(enumerate(values))))
     assert 1 <= len(scale.ticks) <= 16
-    assert all(0 <= x <= 1 for x in [*scale.places.values(), *dict(scale.ticks)])
+    assert all(0 <= x <= 1 for x in [*scale.positions.values(), *dict(scale.ticks)])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hpctl.top import layout, styled_text
-from hpctl.top.board import Board
-from hpctl.top.logview import Transcript
+from hpctl.top.log_screen import Transcript
+from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import CardUse, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.spec import Objective
 from hpd.protocol.views import CardView, PoolView, StudyView, TrialView
@@ -17,7 +17,7 @@ from hpd.protocol.views import CardView, PoolView, StudyView, TrialView
 GIB = 2**30
 
 
-def board(cards=8, nodes=1, text="spam", values=(3.0, 1.0, 2.0), state="completed"):
+def ui_state(cards=8, nodes=1, text="spam", values=(3.0, 1.0, 2.0), state="completed"):
     views = [
         CardView(
             *(f"node{at % nodes}", at // nodes, f"GPU-{at}", text, True, None, False),
@@ -48,13 +48,13 @@ def board(cards=8, nodes=1, text="spam", values=(3.0, 1.0, 2.0), state="complete
         1, text, "running", text, "/d", None, text, metrics, 9, counts, [text], 0, None
     )
     pool = PoolView(1, "0", "/h", {}, 8, 64 * GIB, views, None, None)
-    found = Board(Update(pool, uses, [StudyRow(study, False, 60.0, text)], 1, rows))
+    found = UiState(Update(pool, uses, [StudyRow(study, False, 60.0, text)], 1, rows))
     found.pane = "trials"
     return found
 
 
-def screen(board, width, height):
-    return "\n".join(map(styled_text.text, layout.draw(board, width, height).lines))
+def screen(ui, width, height):
+    return "\n".join(map(styled_text.text, layout.draw(ui, width, height).lines))
 
 
 @settings(max_examples=120)
@@ -68,13 +68,13 @@ def screen(board, width, height):
     pane=st.sampled_from(["studies", "trials"]),
     sorts=st.integers(0, 6),
 )
-def test_any_board_fills_any_screen_with_printable_text(
+def test_any_state_fills_any_screen_with_printable_text(
     width, height, cards, text, values, state, pane, sorts
 ):
-    shown = board(cards, 1 + cards // 8, text, values, state)
+    shown = ui_state(cards, 1 + cards // 8, text, values, state)
     shown.pane = pane
     for _ in range(sorts):
-        shown.listing.arrange(shown.listing.next_order(), sorts % 2 == 0, "")
+        shown.trials.arrange(shown.trials.next_order(), sorts % 2 == 0, "")
     lines = layout.draw(shown, width, height).lines
     assert len(lines) == height
     assert all(styled_text.text(line).isprintable() for line in lines)
@@ -82,23 +82,23 @@ def test_any_board_fills_any_screen_with_printable_text(
 
 @pytest.mark.parametrize(("cards", "width", "height"), [(8, 80, 23), (8, 200, 59), (64, 200, 59)])
 def test_every_card_has_a_place_and_nothing_overflows(cards, width, height):
-    text = screen(board(cards), width, height)
+    text = screen(ui_state(cards), width, height)
     assert text.count("50%") == text.count("60°C") == cards
     assert max(map(len, text.splitlines())) == width
 
 
 def test_cards_without_a_place_are_counted():
-    text = screen(board(64), 80, 23)
+    text = screen(ui_state(64), 80, 23)
     assert f"{64 - text.count('50%')} more: press g" in text
 
 
 def test_nodes_are_named_only_where_there_are_several():
-    assert "node0" not in screen(board(), 120, 40)
-    assert "node1:3" in screen(board(nodes=2), 120, 40)
+    assert "node0" not in screen(ui_state(), 120, 40)
+    assert "node1:3" in screen(ui_state(nodes=2), 120, 40)
 
 
 def test_the_best_come_first_and_nan_comes_last_either_way():
-    listing = board(values=[1.0, math.nan, 3.0, 2.0]).listing
+    listing = ui_state(values=[1.0, math.nan, 3.0, 2.0]).trials
     listing.arrange("best", False, "")
     assert listing.shown == [2, 3, 0, 1]
     listing.arrange("best", True, "")
@@ -111,12 +111,12 @@ def test_output_may_be_cut_anywhere():
     transcript = Transcript()
     for byte in "é\r\n1%\r2%\r\x1b[31mdone\x1b[0m\n".encode():
         transcript.add(bytes([byte]))
-    assert [styled_text.text(line) for line in transcript.ending(0, 80, 10)] == ["é", "done"]
+    assert [styled_text.text(line) for line in transcript.tail(0, 80, 10)] == ["é", "done"]
 
 
 def test_a_trial_that_ended_during_a_gap_is_not_left_running():
-    shown = board(state="running")
+    shown = ui_state(state="running")
     shown.move_trial(2)
-    shown.take(replace(shown.update, trials=shown.update.trials[1:], is_first=True))
-    assert shown.listing.shown == [2, 1]
+    shown.apply(replace(shown.update, trials=shown.update.trials[1:], is_first=True))
+    assert shown.trials.shown == [2, 1]
     assert shown.focus.everything  # to learn what became of the chosen one

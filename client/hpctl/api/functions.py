@@ -1,18 +1,18 @@
-"""The functions of the Python client."""
+"""The Python client's top-level functions, which submit studies and look them up."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
+from hpctl import queries
 from hpctl.api.results import Card, recast
 from hpctl.api.study import Study
 from hpctl.submission import request
 from hpctl.submission.options import Options, read_options
 from hpctl.submission.request import DryRun
 from hpctl.terminal.output import remark
-from hpd.protocol.connection import ask, collect
 from hpd.protocol.errors import Refusal
-from hpd.protocol.messages import GetPool, GetStudy, ListStudies, Pool, Studies, Submit
+from hpd.protocol.messages import Submit
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Work: TypeAlias = _Path | Mapping[str, Any] | Sequence[_Path | float]
@@ -27,7 +27,7 @@ def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
     gpu_memory, cpus, memory, max_concurrent, priority, timeout, stall_timeout, warm_start,
     intercept and on_end.
     """
-    (view,) = ask(_request(work, options), Studies).studies
+    view = queries.change(_request(work, options))
     for note in view.notes:
         remark(f"note: {note}")
     return Study(view, notes_shown=len(view.notes))
@@ -40,18 +40,18 @@ def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
 
 def study(id_or_name: int | str, /) -> Study:
     """A name means the newest study that has it, of the project that you are in if any does."""
-    (view,) = ask(GetStudy(str(id_or_name)), Studies).studies
+    view = queries.study(id_or_name)
     return Study(view, found_by=None if str(id_or_name) == str(view.id) else str(id_or_name))
 
 
 def studies() -> list[Study]:
     """All studies, oldest first."""
-    return [Study(view) for page in collect(ListStudies(), Studies) for view in page.studies]
+    return [Study(view) for view in queries.studies()]
 
 
 def gpus() -> list[Card]:
     """The pool's cards, and who holds them."""
-    return [recast(card, Card) for card in ask(GetPool(), Pool).pool.cards]
+    return [recast(card, Card) for card in queries.pool().cards]
 
 
 def _request(work: _Work, options: Options) -> Submit:
@@ -60,7 +60,7 @@ def _request(work: _Work, options: Options) -> Submit:
         return request.of_mapping(work, settings)
     if isinstance(work, str | os.PathLike):
         path = os.fsdecode(work)
-        if request.is_script(path) or (" " in path and _is_no_study_file(path)):
+        if request.is_script(path) or _looks_like_a_command_line(path):
             raise Refusal(
                 f"{path!r} is not a study file. Give a command as a list of words: "
                 'hpctl.submit(["python", "train.py"])'
@@ -74,9 +74,10 @@ def _request(work: _Work, options: Options) -> Submit:
     )
 
 
-def _is_no_study_file(path: str) -> bool:
-    suffixes = (".yaml", ".yml", ".toml", ".json", ".ipynb")
-    return not os.path.exists(path) and (not path.endswith(suffixes) or path.startswith("python"))
+def _looks_like_a_command_line(text: str) -> bool:
+    has_file_suffix = text.endswith((".yaml", ".yml", ".toml", ".json", ".ipynb"))
+    may_be_a_file = os.path.exists(text) or (has_file_suffix and not text.startswith("python"))
+    return " " in text and not may_be_a_file
 
 
 def _word(item: object) -> str:

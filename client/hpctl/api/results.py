@@ -13,10 +13,11 @@ _S = TypeVar("_S", bound=msgspec.Struct)
 
 
 def recast(view: msgspec.Struct, kind: type[_S]) -> _S:
+    """Turns a view from the daemon into its public subclass."""
     return msgspec.convert(view, kind, from_attributes=True)
 
 
-def _shown(head: str, *details: str | None) -> str:
+def _repr(head: str, *details: str | None) -> str:
     rest = "; ".join(one_line(phrases.first_line(x, 200) or "") for x in details if x)
     return f"<{head}: {rest}>" if rest else f"<{head}>"
 
@@ -26,7 +27,7 @@ class Attempt(AttemptView):
 
     def __repr__(self) -> str:
         cards = f"GPU {','.join(map(str, self.gpus))}" if self.gpus else None
-        return _shown(f"Attempt {self.number} {self.outcome or 'running'}", self.start, cards)
+        return _repr(f"Attempt {self.number} {self.outcome or 'running'}", self.start, cards)
 
 
 class Trial(TrialView, kw_only=True):
@@ -37,7 +38,7 @@ class Trial(TrialView, kw_only=True):
     def __repr__(self) -> str:
         values = ", ".join(map(phrases.value, self.values or []))
         head = f"{type(self).__name__} {self.number} {self.state}"
-        return _shown(head, values and f"value {values}", phrases.pairs(self.params), self.reason)
+        return _repr(head, values and f"value {values}", phrases.pairs(self.params), self.reason)
 
 
 class Best(Trial, BestView, kw_only=True):
@@ -60,7 +61,7 @@ class Status(StudyView):
         head = f"Status of {phrases.title(self)} {self.state}"
         trials = f"{phrases.progress(self)} trials ({phrases.counts(self) or 'none yet'})"
         best = phrases.best(self)
-        return _shown(head, phrases.rounds(self), trials, best and f"best {best}", self.reason)
+        return _repr(head, phrases.rounds(self), trials, best and f"best {best}", self.reason)
 
 
 class Why(WhyView):
@@ -70,7 +71,7 @@ class Why(WhyView):
         waiting = [f"trial {x.trial} waits: {x.reason}" for x in self.waiting]
         failures = [f"{x.count} failed like trial {x.trial}: {x.reason}" for x in self.failures]
         head = f"Why study {self.id} ({one_line(self.name)}) is {self.state}"
-        return _shown(head, None if waiting else self.reason, *waiting[:3], *failures[:3])
+        return _repr(head, None if waiting else self.reason, *waiting[:3], *failures[:3])
 
 
 class Card(CardView):
@@ -78,4 +79,4 @@ class Card(CardView):
 
     def __repr__(self) -> str:
         room = f"{format_size(self.free)} of {format_size(self.total)} free"
-        return _shown(f"Card {self.index} {self.name}", room, ", ".join(self.trials), self.fault)
+        return _repr(f"Card {self.index} {self.name}", room, ", ".join(self.trials), self.fault)

@@ -5,17 +5,19 @@ import math
 import operator
 import os
 import pathlib
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpctl import export, lineage
-from hpctl.api import frames
+from hpctl import pbt_ancestry, queries
 from hpctl.api.results import Best, Status, Trial, Why, recast
+from hpctl.export import formats, trial_columns
+from hpctl.export.output_file import Written
 from hpctl.terminal import log_output, phrases
-from hpctl.terminal import progress as waiting
 from hpctl.terminal.output import remark
+from hpctl.terminal.progress import changes, follow, tie_in, until_paused
 from hpd.protocol import messages
-from hpd.protocol.connection import ask, collect
+from hpd.protocol.connection import ask
 from hpd.protocol.errors import HpdError, Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.units import parse_size
@@ -57,7 +59,7 @@ class Study:
 
     def status(self) -> Status:
         """Its state, counts, notes and best trial so far."""
-        return self._ask(messages.GetStudy(self._reference()))
+        return recast(queries.study(self._reference()), Status)
 
     def wait(
         self, timeout: float | None = None, *, progress: bool = True, check: bool = True
@@ -72,12 +74,12 @@ class Study:
         timeout = _seconds(timeout)
         try:
             if progress:
-                view = waiting.follow(self._view, self._notes_shown, timeout, self._count_notes)
-                if tie := waiting.tie_in(view):
+                view = follow(self._view, self._notes_shown, timeout, self._count_notes)
+                if tie := tie_in(view):
                     remark(f"tie: {tie}")
             else:
-                for news in waiting.changes(self.id, lambda text: None, timeout):
-                    view = news
+                for latest in changes(self.id, lambda text: None, timeout):
+                    view = latest
         except KeyboardInterrupt:
             remark(
                 f"Detached; {phrases.title(self._view)} goes on.\n"
@@ -99,53 +101,68 @@ class Study:
         Changes that come close together arrive as one. `timeout` is for the whole loop.
         """
         self._reference()
-        views = waiting.changes(self.id, remark, _seconds(timeout))
+        views = changes(self.id, remark, _seconds(timeout))
         return (recast(view, Status) for view in views)
 
     def trials(self) -> list[Trial]:
         """All trials so far, so that `trials()[n]` is trial n."""
-        pages = collect(messages.ListTrials(self._reference()), messages.Trials)
-        return [recast(trial, Trial) for page in pages for trial in page.trials]
+        return [recast(trial, Trial) for trial in queries.trials(self._reference())]
 
     def best(self) -> Best:
         """The best trial on the first objective. Raises `Refusal` if none has completed."""
-        return recast(ask(messages.GetBest(self._reference()), messages.Best).best, Best)
+        return recast(queries.best(self._reference()), Best)
 
-    def ancestry(self, trial: int | None = None) -> list[lineage.Stage]:
+    def ancestry(self, trial: int | None = None) -> list[pbt_ancestry.Stage]:
         """The schedule of a PBT trial: the trials that it descends from, and then itself.
 
         The default is the best trial, or the leader so far while none has completed.
         """
-        return lineage.trace(self._reference(), _number(trial))[1]
+        return pbt_ancestry.trace(self._reference(), _optional_integer(trial))[1]
 
     def dataframe(self) -> "pandas.DataFrame":
         """A row for each trial, with a column for each objective and parameter. Needs pandas."""
-        return frames.of_trials(self.status().metrics, self.trials())
+        try:
+            import pandas
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"A DataFrame needs pandas ({error}). Install it: {sys.executable} -m pip install "
+                "pandas. Or use trials(), which needs nothing.",
+                name="pandas",
+            ) from None
+        objectives, trials = self.status().metrics, queries.trials(self.id)
+        index = pandas.Index([trial.number for trial in trials], name="trial", dtype="int64")
+        series = {
+            name: pandas.Series(cells, index=index, dtype=dtype)
+            for name, (cells, dtype) in trial_columns.columns(objectives, trials).items()
+        }
+        return pandas.DataFrame(series, index=index)
 
     def report(self, path: str | os.PathLike[str], *, force: bool = False) -> pathlib.Path:
         """Writes its charts as one HTML file that opens offline, and gives that file's path.
 
         Without `force`, only an earlier report of this study is replaced.
         """
-        from hpctl import charts
+        from hpctl.charts import report
 
-        return _announced(charts.write(self._reference(), path, force))
+        return _print_notes(report.write(self._reference(), path, force))
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> pathlib.Path:
         """Writes its trials as `.csv` or as an Optuna `.db`, and gives that file's path.
 
         Without `force`, only an untouched earlier export of this study is replaced.
         """
-        return _announced(export.write(self._reference(), path, force))
+        return _print_notes(formats.write(self._reference(), path, force))
 
     def logs(self, trial: int | None = None, *, attempt: int | None = None) -> str:
         """A trial's output so far. The default is that of `hpctl logs`."""
-        request = messages.GetLog(self._reference(), _number(trial), _number(attempt))
+        request = messages.GetLog(
+            self._reference(), _optional_integer(trial), _optional_integer(attempt)
+        )
         return b"".join(log_output.read(request)).decode(errors="replace")
 
     def follow_logs(self, trial: int | None = None) -> Iterator[str]:
         """The same output in pieces, as it is written, until the trial ends."""
-        request = messages.GetLog(self._reference(), _number(trial), follow=True)
+        request = messages.GetLog(self._reference(), _optional_integer(trial), follow=True)
         return codecs.iterdecode(log_output.read(request), "utf-8", "replace")
 
     def why(self) -> Why:
@@ -158,61 +175,60 @@ class Study:
         With `wait`, returns once none runs, or raises `WaitTimeout` after `timeout` seconds.
         """
         timeout = _seconds(timeout)
-        status = self._ask(messages.Pause(self._reference()))
-        return recast(waiting.until_paused(status, timeout), Status) if wait else status
+        status = self._change(messages.Pause(self._reference()))
+        return recast(until_paused(status, timeout), Status) if wait else status
 
     def resume(self, *, max_size: str | None = None) -> Status:
         """Lets a paused study go on. `max_size`, such as "80GiB", is a new checkpoint budget."""
-        return self._ask(messages.Resume(self._reference(), _size(max_size)))
+        return self._change(messages.Resume(self._reference(), _size(max_size)))
 
     def cancel(self, trial: int | None = None) -> Status:
         """Ends the study or one trial, and returns once the processes are gone."""
-        return self._ask(messages.Cancel(self._reference(), _number(trial)))
+        return self._change(messages.Cancel(self._reference(), _optional_integer(trial)))
 
     def retry(self, trial: int | None = None) -> Status:
         """Runs failed and cancelled trials again, or this one, with the same parameters."""
-        return self._ask(messages.Retry(self._reference(), _number(trial)))
+        return self._change(messages.Retry(self._reference(), _optional_integer(trial)))
 
     def extend(self, trials: int) -> Status:
         """Adds this many trials, also to a finished study."""
-        return self._ask(messages.Extend(self._reference(), _whole(trials)))
+        return self._change(messages.Extend(self._reference(), _integer(trials)))
 
     def remove(self) -> None:
         """Deletes a study that is over, with its logs and checkpoints, once its `on_end` has ended.
 
         If it was found by a name, that must mean only this study, of the project that you are in.
         """
-        self._ask(messages.Remove(self._reference(), self._found_by))
+        self._change(messages.Remove(self._reference(), self._found_by))
 
-    def _ask(self, request: messages.Request) -> Status:
-        (view,) = ask(request, messages.Studies).studies
-        return recast(view, Status)
+    def _change(self, request: messages.Change) -> Status:
+        return recast(queries.change(request), Status)
 
     def _count_notes(self, view: StudyView) -> None:
         self._notes_shown = len(view.notes)
 
     def _reference(self) -> str:
-        """Under another home, the same id is another study."""
+        """Its id for a request. Under another home, the same id would be another study."""
         if Home.current().path != self._home:
             raise Refusal(f"Study {self.id} belongs to {self._home}. Set HPD_HOME back to that.")
         return str(self.id)
 
 
-def _announced(written: export.Written) -> pathlib.Path:
+def _print_notes(written: Written) -> pathlib.Path:
     for note in written.notes:
         remark(f"note: {note}")
     return pathlib.Path(written.path)
 
 
-def _whole(number: int) -> int:
-    """Also takes NumPy's, such as a DataFrame's index gives."""
+def _integer(number: int) -> int:
+    """Also takes NumPy's integers, such as a DataFrame's index gives."""
     if isinstance(number, bool) or not hasattr(number, "__index__"):
         raise Refusal(f"{number!r:.80} is not a whole number. Give one, such as 3.")
     return operator.index(number)
 
 
-def _number(number: int | None) -> int | None:
-    return None if number is None else _whole(number)
+def _optional_integer(number: int | None) -> int | None:
+    return None if number is None else _integer(number)
 
 
 def _size(text: str | None) -> int | None:

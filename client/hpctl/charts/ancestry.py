@@ -1,13 +1,13 @@
-"""The charts of a population: who was cloned from whom, and the parameters over the steps."""
+"""The charts of PBT: which trial was cloned from which, and the parameters over the steps."""
 
 from optuna.distributions import CategoricalDistribution
 
-from hpctl.charts.drawing import (
+from hpctl.charts.figures import (
     BLUE,
     GREY,
     ORANGE,
     Chart,
-    Path,
+    Polyline,
     Section,
     axis,
     counting_axis,
@@ -16,41 +16,43 @@ from hpctl.charts.drawing import (
     lines,
     sample,
 )
-from hpctl.charts.parallel import scale_of
-from hpctl.charts.ranking import Standings
-from hpctl.export.space import Dimension
+from hpctl.charts.parallel_coordinates import scale_of
+from hpctl.charts.ranking import Ranking
+from hpctl.export.distributions import Dimension
 from hpd.protocol.views import TrialView
 
-_MOST_TRIALS = 2000
-_MOST_PARAMETERS = 24
+_MAX_TRIALS = 2000
+_MAX_PARAMETERS = 24
 
 
-def family(standings: Standings) -> Section | None:
-    if not standings.is_pbt:
+def draw_family_tree(ranking: Ranking) -> Section | None:
+    if not ranking.is_pbt:
         return None
-    trials = _shown(standings)
-    lives: list[tuple[int, Path]] = [(x.number, _life(x, x.member or 0)) for x in trials]
+    trials = _shown(ranking)
+    segments: list[tuple[int, Polyline]] = [(x.number, _segment(x, x.member or 0)) for x in trials]
     clones = [(x, x.parent) for x in trials if x.parent]
-    reach = max(_span(x)[1] for x in trials)
-    # Slanted, or the clones of one round would hide each other's.
-    lean = min(reach / 40, standings.taken.spec.pbt.interval / 3 if standings.taken.spec.pbt else 0)
-    links: list[tuple[int, Path]] = [
-        (x.number, [(at.step - lean, standings.trials[at.trial].member), (at.step, x.member)])
-        for x, at in clones
-    ]
+    last_step = max(_span(x)[1] for x in trials)
+    # The links are slanted, or those of one round would hide each other.
+    pbt = ranking.data.spec.pbt
+    slant = min(last_step / 40, pbt.interval / 3 if pbt else 0)
+    links: list[tuple[int, Polyline]] = []
+    for clone, parent in clones:
+        donor = ranking.trials[parent.trial]
+        link: Polyline = [(parent.step - slant, donor.member), (parent.step, clone.member)]
+        links.append((clone.number, link))
     starts = [(_span(x)[0], x.member or 0, x.number) for x in trials]
     data = [
-        lines("a member trains", lives, line={"color": BLUE, "width": 2}, opacity=0.6),
+        lines("a member trains", segments, line={"color": BLUE, "width": 2}, opacity=0.6),
         lines("takes a checkpoint", links, line={"color": GREY, "width": 1.2, "dash": "dot"}),
     ]
-    if standings.line:
-        best: Path = []
-        for stage in standings.line:
+    if ranking.best_ancestry:
+        best: Polyline = []
+        for stage in ranking.best_ancestry:
             end = stage.from_step if stage.to_step is None else stage.to_step
-            end_shown = end if stage is standings.line[-1] else end - lean
+            end_shown = end if stage is ranking.best_ancestry[-1] else end - slant
             best += [(stage.from_step, stage.member), (end_shown, stage.member)]
         line = {"color": ORANGE, "width": 4}
-        data.append(lines(standings.line_name, [(0, best)], line=line, hoverinfo="skip"))
+        data.append(lines(ranking.ancestry_label, [(0, best)], line=line, hoverinfo="skip"))
     data.append(dots("a trial begins", starts, color=BLUE))
     if len(trials) <= 80:
         numbers = [str(x.number) for x in trials]
@@ -58,7 +60,7 @@ def family(standings: Standings) -> Section | None:
         data[-1]["cliponaxis"] = False
     members = 1 + max(x.member or 0 for x in trials)
     layout = {
-        "xaxis": counting_axis("step", reach),
+        "xaxis": counting_axis("step", last_step),
         "yaxis": axis("member")
         | {"range": [members - 0.5, -0.8], "dtick": 1 + members // 30, "showgrid": False},
     }
@@ -66,41 +68,42 @@ def family(standings: Standings) -> Section | None:
         "A row for each member. A clone is a new trial that goes on from its donor's checkpoint."
     )
     chart = Chart("", data, layout, min(150 + 36 * members, 800))
-    return Section("ancestry", "PBT ancestry", caption, [chart], _thinned(standings))
+    return Section("ancestry", "PBT ancestry", caption, [chart], _omissions(ranking))
 
 
-def schedule(standings: Standings) -> Section | None:
-    if not standings.is_pbt or not standings.varying:
+def draw_schedule(ranking: Ranking) -> Section | None:
+    if not ranking.is_pbt or not ranking.varying:
         return None
-    charts = [_schedule(standings, x) for x in standings.varying[:_MOST_PARAMETERS]]
-    thinned = [_thinned(standings)]
-    if len(standings.varying) > _MOST_PARAMETERS:
-        thinned.append(f"Only the first {_MOST_PARAMETERS} parameters are offered.")
+    charts = [_schedule(ranking, x) for x in ranking.varying[:_MAX_PARAMETERS]]
+    omissions = _omissions(ranking)
+    if len(ranking.varying) > _MAX_PARAMETERS:
+        omissions.append(f"Only the first {_MAX_PARAMETERS} parameters are offered.")
     caption = "The value that each trial trained with, from step to step."
-    return Section(
-        "schedule", "PBT schedule", caption, charts, " ".join(filter(None, thinned)) or None
-    )
+    return Section("schedule", "PBT schedule", caption, charts, omissions)
 
 
-def _schedule(standings: Standings, dimension: Dimension) -> Chart:
-    values, up = dimension.values, axis(dimension.name)
+def _schedule(ranking: Ranking, dimension: Dimension) -> Chart:
+    values, y_axis = dimension.values, axis(dimension.name)
     if isinstance(dimension.distribution, CategoricalDistribution):
         scale = scale_of(dimension)
-        values = scale.places
-        up["tickvals"] = [place for place, _ in scale.ticks]
-        up["ticktext"] = [label(text) for _, text in scale.ticks]
+        values = scale.positions
+        y_axis["tickvals"] = [position for position, _ in scale.ticks]
+        y_axis["ticktext"] = [label(text) for _, text in scale.ticks]
     elif dimension.distribution.log:
-        up["type"] = "log"
-    trials = [x for x in _shown(standings) if x.number in values]
-    lives = [(x.number, _life(x, values[x.number])) for x in trials]
-    data = [lines("other trials", lives, line={"color": BLUE, "width": 1.5}, opacity=0.5)]
-    if standings.line:
-        stages = [(x.trial, at) for x in standings.line for at in (x.from_step, x.to_step)]
-        rows = [(at, values[n], n) for n, at in stages if at is not None and n in values]
+        y_axis["type"] = "log"
+    trials = [x for x in _shown(ranking) if x.number in values]
+    segments = [(x.number, _segment(x, values[x.number])) for x in trials]
+    data = [lines("other trials", segments, line={"color": BLUE, "width": 1.5}, opacity=0.5)]
+    if ranking.best_ancestry:
+        stages = [
+            (x.trial, step) for x in ranking.best_ancestry for step in (x.from_step, x.to_step)
+        ]
+        rows = [(step, values[n], n) for n, step in stages if step is not None and n in values]
         best = {"mode": "lines+markers", "line": {"color": ORANGE, "width": 3}}
-        data.append(dots(standings.line_name, rows, size=5) | best)
-    reach = max((_span(x)[1] for x in trials), default=0)
-    return Chart(dimension.name, data, {"xaxis": counting_axis("step", reach), "yaxis": up}, 360)
+        data.append(dots(ranking.ancestry_label, rows, size=5) | best)
+    last_step = max((_span(x)[1] for x in trials), default=0)
+    layout = {"xaxis": counting_axis("step", last_step), "yaxis": y_axis}
+    return Chart(dimension.name, data, layout, 360)
 
 
 def _span(trial: TrialView) -> tuple[int, int]:
@@ -108,18 +111,18 @@ def _span(trial: TrialView) -> tuple[int, int]:
     return start, max(trial.step or 0, start)
 
 
-def _life(trial: TrialView, height: float) -> Path:
+def _segment(trial: TrialView, height: float) -> Polyline:
     return [(step, height) for step in _span(trial)]
 
 
-def _shown(standings: Standings) -> list[TrialView]:
-    return sample([x for x in standings.trials.values() if x.member is not None], _MOST_TRIALS)
+def _shown(ranking: Ranking) -> list[TrialView]:
+    return sample([x for x in ranking.trials.values() if x.member is not None], _MAX_TRIALS)
 
 
-def _thinned(standings: Standings) -> str | None:
-    if len(standings.trials) <= _MOST_TRIALS:
-        return None
-    return (
-        f"A sample of {_MOST_TRIALS:,} of the {len(standings.trials):,} trials is drawn, "
+def _omissions(ranking: Ranking) -> list[str]:
+    if len(ranking.trials) <= _MAX_TRIALS:
+        return []
+    return [
+        f"A sample of {_MAX_TRIALS:,} of the {len(ranking.trials):,} trials is drawn, "
         "and the whole line of the best."
-    )
+    ]

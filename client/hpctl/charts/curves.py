@@ -1,97 +1,111 @@
 """The learning curves: a chart for each metric that was reported more than once."""
 
 import math
-from itertools import pairwise
+from collections.abc import Iterable
+from itertools import chain, groupby, islice, pairwise
+from operator import itemgetter
 
-from hpctl.charts.drawing import (
+from hpctl.charts.figures import (
     ORANGE,
     STATE_COLOURS,
     Chart,
     Json,
-    Path,
+    Polyline,
     Section,
     axis,
     counting_axis,
     drawable,
+    evenly_spaced,
     lines,
     sample,
-    spread,
 )
-from hpctl.charts.ranking import Standings
-from hpctl.export import snapshot
-from hpctl.export.snapshot import Points
+from hpctl.charts.ranking import Ranking
+from hpctl.export import study_data
+from hpctl.export.study_data import Point
 
-_MOST_TRIALS = 200
-_SURELY_SHOWN = 20  # of the best
-_MOST_METRICS = 24
-_MOST_POINTS = 40_000  # in one chart
-_MOST_IN_A_CURVE = 2000
+_MAX_TRIALS = 200
+_ALWAYS_SHOWN = 20  # of the best
+_MAX_METRICS = 24
+_MAX_POINTS = 40_000  # in one chart
+_MAX_CURVE_POINTS = 2000
 
 
-def section(standings: Standings) -> Section:
-    found = Section("curves", "Learning curves", "No trial has reported a metric.", has_scale=True)
-    reporting = [n for n, trial in standings.trials.items() if trial.metrics]
+def draw(ranking: Ranking) -> Section:
+    section = Section(
+        "curves", "Learning curves", "No trial has reported a metric.", has_log_switch=True
+    )
+    reporting = [n for n, trial in ranking.trials.items() if trial.metrics]
     if not reporting:
-        return found
-    names, numbers = _metrics(standings), _chosen(standings, reporting)
-    curves = snapshot.curves(standings.taken.study.id, names[:_MOST_METRICS], numbers)
-    curves = {name: x for name, x in curves.items() if any(len(y) > 1 for y in x.values())}
-    if not curves:
-        found.caption = "No metric was reported more than once in a trial, so there are no curves."
-        return found
-    most = min(_MOST_POINTS // len(numbers), _MOST_IN_A_CURVE)
-    found.charts = [_chart(standings, name, x, most) for name, x in curves.items()]
-    found.caption = "Each trial's reports. NaN and infinity leave gaps."
-    thinned = []
+        return section
+    names, numbers = _metrics(ranking), _trials_to_draw(ranking, reporting)
+    limit = min(max(_MAX_POINTS // len(numbers), 4), _MAX_CURVE_POINTS)
+    was_thinned = False
+    for name in names[:_MAX_METRICS]:
+        curves = {}
+        for number, points in study_data.curves(ranking.data.study.id, name, numbers):
+            curves[number] = list(islice(points, limit + 1))
+            if len(curves[number]) > limit:
+                curves[number], was_thinned = thin(chain(curves[number], points), limit), True
+        if any(len(curve) > 1 for curve in curves.values()):
+            section.charts.append(_chart(ranking, name, curves))
+    if not section.charts:
+        section.caption = (
+            "No metric was reported more than once in a trial, so there are no curves."
+        )
+        return section
+    section.caption = "Each trial's reports. NaN and infinity leave gaps."
     if len(numbers) < len(reporting):
-        thinned.append(
+        section.omissions.append(
             f"Of {len(reporting):,} trials, {len(numbers)} are drawn: the best, and a sample."
         )
-    if any(len(points) > most for x in curves.values() for points in x.values()):
-        thinned.append(f"Long curves are cut to {most:,} points, keeping their peaks and dips.")
-    if len(names) > _MOST_METRICS:
-        thinned.append(f"Only the first {_MOST_METRICS} of {len(names):,} metrics are offered.")
-    found.thinned = " ".join(thinned) or None
-    return found
+    if was_thinned:
+        section.omissions.append(
+            f"Long curves are cut to {limit:,} points, keeping their peaks and dips."
+        )
+    if len(names) > _MAX_METRICS:
+        section.omissions.append(
+            f"Only the first {_MAX_METRICS} of {len(names):,} metrics are offered."
+        )
+    return section
 
 
-def _metrics(standings: Standings) -> list[str]:
-    """Those that the study goes by come first."""
-    first = [x.name for x in (standings.taken.spec.policy_objective, *standings.objectives) if x]
-    reported = (name for trial in standings.trials.values() for name in trial.metrics)
+def _metrics(ranking: Ranking) -> list[str]:
+    """The names of all metrics, with those that the study optimises first."""
+    first = [x.name for x in (ranking.data.spec.policy_objective, *ranking.objectives) if x]
+    reported = (name for trial in ranking.trials.values() for name in trial.metrics)
     return list(dict.fromkeys([*first, *reported]))
 
 
-def _chosen(standings: Standings, reporting: list[int]) -> list[int]:
-    best = {*standings.ranked[:_SURELY_SHOWN], *(stage.trial for stage in standings.line)}
+def _trials_to_draw(ranking: Ranking, reporting: list[int]) -> list[int]:
+    best = {*ranking.ranked[:_ALWAYS_SHOWN], *(stage.trial for stage in ranking.best_ancestry)}
     rest = [n for n in reporting if n not in best]
-    return [*best, *sample(rest, max(_MOST_TRIALS - len(best), _SURELY_SHOWN))]
+    return [*best, *sample(rest, max(_MAX_TRIALS - len(best), _ALWAYS_SHOWN))]
 
 
-def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int) -> Chart:
-    def path(number: int, until: float = math.inf) -> Path:
+def _chart(ranking: Ranking, name: str, curves: dict[int, list[Point]]) -> Chart:
+    def path(number: int, until: float = math.inf) -> Polyline:
         points = curves.get(number, [])
-        if parent := standings.trials[number].parent:  # it goes on from its donor's last report
+        if parent := ranking.trials[number].parent:  # A clone goes on from its donor's last report.
             points = [x for x in curves.get(parent.trial, []) if x[0] <= parent.step][-1:] + points
-        return [(x, drawable(y)) for x, y in thin([x for x in points if x[0] <= until], most)]
+        return [(x, drawable(y)) for x, y in points if x <= until]
 
     paths = {number: path(number) for number in curves}
     data: list[Json] = []
     for state, colour in reversed(STATE_COLOURS.items()):
-        own = [x for x in paths.items() if standings.trials[x[0]].state == state]
+        own = [x for x in paths.items() if ranking.trials[x[0]].state == state]
         opacity = 0.9 if len(paths) < 6 else 0.55 if len(paths) < 60 else 0.35
         data.append(lines(state, own, line={"color": colour, "width": 1.3}, opacity=opacity))
-        # A line needs two points in a row.
-        lone = [(number, [x]) for number, points in own for x in _lone(points)]
+        # A point between two gaps would be invisible as a line.
+        isolated = [(number, [x]) for number, points in own for x in _isolated(points)]
         marker = {"color": colour, "size": 5}
-        data.append(lines(state, lone, mode="markers", marker=marker, showlegend=False))
+        data.append(lines(state, isolated, mode="markers", marker=marker, showlegend=False))
         data[-2]["legendgroup"] = data[-1]["legendgroup"] = state
-    if standings.line and len(standings.trials) > 1:
-        *ancestors, last = standings.line
+    if ranking.best_ancestry and len(ranking.trials) > 1:
+        *ancestors, last = ranking.best_ancestry
         best = [(x.trial, path(x.trial, x.to_step or 0)) for x in ancestors]
         best.append((last.trial, path(last.trial)))
-        data.append(lines(standings.line_name, best, line={"color": ORANGE, "width": 3}))
-    has_steps = any(standings.trials[number].step is not None for number in curves)
+        data.append(lines(ranking.ancestry_label, best, line={"color": ORANGE, "width": 3}))
+    has_steps = any(ranking.trials[number].step is not None for number in curves)
     steps = [x for points in paths.values() for x, _ in points]
     layout = {
         "xaxis": counting_axis("step" if has_steps else "report", max(steps) - min(steps)),
@@ -101,7 +115,7 @@ def _chart(standings: Standings, name: str, curves: dict[int, Points], most: int
     return Chart(name, data, layout, 440)
 
 
-def _lone(points: Path) -> Path:
+def _isolated(points: Polyline) -> Polyline:
     values = [None, *(y for _, y in points), None]
     return [
         point
@@ -110,12 +124,32 @@ def _lone(points: Path) -> Path:
     ]
 
 
-def thin(points: Points, most: int) -> Points:
-    """Keeps both ends, and the lowest and highest of each stretch, so that no spike is lost."""
-    if len(points) <= most:
-        return points
-    kept = {0, len(points) - 1}
-    for start, stop in pairwise(spread(range(len(points) + 1), most // 2)):
-        stretch = [at for at in range(start, stop) if math.isfinite(points[at][1])] or [start]
-        kept |= {pick(stretch, key=lambda at: points[at][1]) for pick in (min, max)}
-    return [points[at] for at in sorted(kept)]
+def thin(points: Iterable[Point], limit: int) -> list[Point]:
+    """Keeps both ends, and the lowest and highest point of each stretch, so no spike is lost.
+
+    The curve is never held whole, and its length is not known beforehand. So whenever there are
+    too many stretches, neighbours are merged, and the stretches that follow are twice as long.
+    """
+    points = iter(points)
+    first = last = next(points)
+    stretches: list[list[Point]] = []
+    length = 2
+    while stretch := list(islice(points, length)):
+        stretches.append(_extremes(stretch) if length > 2 else stretch)
+        last = stretch[-1]
+        if len(stretches) == 2 * limit:
+            stretches, length = _merged(stretches, limit), 2 * length
+    kept = chain([first], *_merged(stretches, limit // 2 - 1), [last])
+    return [point for point, _ in groupby(kept)]  # The last point may be an extreme too.
+
+
+def _merged(stretches: list[list[Point]], count: int) -> list[list[Point]]:
+    edges = evenly_spaced(range(len(stretches) + 1), count + 1)
+    return [_extremes(list(chain(*stretches[start:stop]))) for start, stop in pairwise(edges)]
+
+
+def _extremes(stretch: list[Point]) -> list[Point]:
+    """Its lowest and highest point, in their order. Without a finite value, it stays a gap."""
+    finite = [point for point in stretch if math.isfinite(point[1])] or stretch[:1]
+    low, high = min(finite, key=itemgetter(1)), max(finite, key=itemgetter(1))
+    return [low] if low is high else sorted([low, high], key=finite.index)

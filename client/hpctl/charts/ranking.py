@@ -1,72 +1,69 @@
-"""Ranks a snapshot's trials, so that every chart agrees on which are the best."""
+"""Ranks a study's trials once, so that every chart agrees on which are the best."""
 
 import contextlib
 from functools import cached_property
 
 import numpy
 
-from hpctl import lineage
-from hpctl.export import space
-from hpctl.export.snapshot import Snapshot
-from hpd.protocol.connection import ask
+from hpctl import pbt_ancestry, queries
+from hpctl.export import distributions
+from hpctl.export.study_data import StudyData
 from hpd.protocol.errors import Refusal
-from hpd.protocol.messages import Best, GetBest
 from hpd.protocol.views import BestView, TrialView
 
 
-class Standings:
-    def __init__(self, taken: Snapshot) -> None:
-        self.taken, self.objectives = taken, taken.study.metrics
-        self.trials = {trial.number: trial for trial in taken.trials}
-        #: Of the completed trials.
-        self.values = {x.number: values for x in taken.trials if (values := taken.values(x))}
-        signs = [1 if x.goal == "minimize" else -1 for x in self.objectives]
+class Ranking:
+    def __init__(self, data: StudyData) -> None:
+        self.data, self.objectives = data, data.study.metrics
+        self.trials = {trial.number: trial for trial in data.trials}
+        #: The results of the completed trials, by trial number.
+        self.values = {x.number: values for x in data.trials if (values := data.values(x))}
         #: The same, with lower always better.
         self.costs = {
-            number: [sign * x for sign, x in zip(signs, values, strict=True)]
+            number: [x.sign * value for x, value in zip(self.objectives, values, strict=True)]
             for number, values in self.values.items()
         }
         self.ranked = sorted(self.costs, key=self.costs.__getitem__)
-        self.dimensions = space.dimensions(taken)
+        self.dimensions = distributions.dimensions(data)
         self.varying = [x for x in self.dimensions if x.varies]
-        self.is_pbt = any(trial.member is not None for trial in taken.trials)
+        self.is_pbt = any(trial.member is not None for trial in data.trials)
 
     @property
     def best(self) -> TrialView | None:
-        study = self.taken.study
-        if study.is_over:  # the daemon knows which of a script's searches counts
+        study = self.data.study
+        if study.is_over:  # Only the daemon knows which of a script's searches counts.
             return study.best
         return self.trials[self.ranked[0]] if self.ranked else None
 
     @cached_property
-    def best_in_full(self) -> BestView | None:
-        """With its ties and its model. None if another has become the best since the snapshot."""
-        if not (self.best and self.taken.study.best):
+    def best_details(self) -> BestView | None:
+        """The best trial with its ties and model, or None if another has overtaken it since."""
+        if not (self.best and self.data.study.best):
             return None
-        found = ask(GetBest(str(self.taken.study.id)), Best).best
+        found = queries.best(self.data.study.id)
         return found if found.number == self.best.number else None
 
     @cached_property
-    def line(self) -> list[lineage.Stage]:
+    def best_ancestry(self) -> list[pbt_ancestry.Stage]:
         """The best trial and its ancestors, or the leader's while none has completed."""
         with contextlib.suppress(Refusal):
-            trial = self.best or lineage.leader(self.taken.study, self.taken.trials)
-            return lineage.schedule(self.trials, trial.number)
+            trial = self.best or pbt_ancestry.leader(self.data.study, self.data.trials)
+            return pbt_ancestry.schedule(self.trials, trial.number)
         return []
 
     @property
-    def line_name(self) -> str:
-        """For a legend."""
-        name = f"{'best' if self.best else 'leader'}: trial {self.line[-1].trial}"
-        return name + " and its ancestors" * (len(self.line) > 1)
+    def ancestry_label(self) -> str:
+        name = f"{'best' if self.best else 'leader'}: trial {self.best_ancestry[-1].trial}"
+        return name + " and its ancestors" * (len(self.best_ancestry) > 1)
 
     @cached_property
     def front(self) -> list[int]:
         """The trials that no other beats. Of equals, the earliest stands for all."""
         front: list[int] = []
         costs = numpy.empty((len(self.ranked), len(self.objectives)))
-        for number in self.ranked:  # so only one that came before can beat it
-            if not (costs[: len(front)] <= self.costs[number]).all(axis=1).any():
+        for number in self.ranked:  # In this order, only an earlier trial can beat it.
+            is_beaten = (costs[: len(front)] <= self.costs[number]).all(axis=1).any()
+            if not is_beaten:
                 costs[len(front)] = self.costs[number]
                 front.append(number)
         return front

@@ -1,110 +1,112 @@
-"""Which trial sat on which card, and when."""
+"""The timeline, which shows which trial ran on which card, and when."""
 
 import time
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from hpctl.charts.drawing import GREY, RED, STATE_COLOURS, Chart, Json, Section, axis, label
-from hpctl.export.snapshot import Snapshot
+from hpctl.charts.figures import GREY, RED, STATE_COLOURS, Chart, Json, Section, axis, label
+from hpctl.export.study_data import StudyData
 from hpd.protocol.machine import LOCAL, SIMULATED
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import AttemptView, CardView
 
-_PAGE = 1000  # attempts in one chart
+_BARS_PER_CHART = 1000
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _COLOURS = STATE_COLOURS | {"oom": "#e0457b", "host_oom": "#b5306a", "interrupted": "#c9a227"}
 _OUTCOMES = {"oom": "out of GPU memory", "host_oom": "out of RAM"}
 
 
-class _Place(Struct, frozen=True, order=True):
+class _Device(Struct, frozen=True, order=True):
     node: str
     index: int  # -1 for an attempt that has no card
     uuid: str
 
 
-class _Stay(Struct):
+class _Bar(Struct):
     trial: int
     attempt: AttemptView
     start: float
     end: float
 
     @property
-    def places(self) -> list[_Place]:
+    def devices(self) -> list[_Device]:
         cards = zip(self.attempt.gpus, self.attempt.gpu_uuids, strict=True)
         node = self.attempt.node
-        return [_Place(node, *card) for card in cards] or [_Place(node, -1, "")]
+        return [_Device(node, *card) for card in cards] or [_Device(node, -1, "")]
 
 
-def is_simulated(taken: Snapshot) -> bool:
-    """By the attempts, since the daemon may have been started with other cards since."""
-    attempts = (attempt for trial in taken.trials for attempt in trial.attempts)
+def is_simulated(data: StudyData) -> bool:
+    """Goes by the attempts, as the daemon may since have been restarted with other cards."""
+    attempts = (attempt for trial in data.trials for attempt in trial.attempts)
     return any(SIMULATED in uuid for attempt in attempts for uuid in attempt.gpu_uuids)
 
 
-def section(taken: Snapshot, cards: Sequence[CardView]) -> Section:
-    found = Section("timeline", "Timeline", "No trial has started.")
-    stays = [
-        _Stay(trial.number, x, x.started, max(taken.at if x.ended is None else x.ended, x.started))
-        for trial in taken.trials
+def draw(data: StudyData, cards: Sequence[CardView]) -> Section:
+    section = Section("timeline", "Timeline", "No trial has started.")
+    bars = [
+        _Bar(trial.number, x, x.started, max(x.ended or data.read_at, x.started))
+        for trial in data.trials
         for x in trial.attempts
         if x.started is not None
     ]
-    if not stays:
-        return found
-    stays.sort(key=lambda stay: stay.start)
-    places = {place for stay in stays for place in stay.places}
-    has_nodes = {place.node for place in places} != {LOCAL}
-    names = {place: _name(place, cards, has_nodes) for place in places}
-    for first in range(0, len(stays), _PAGE):
-        page = stays[first : first + _PAGE]
-        name = f"attempts {first + 1:,} to {first + len(page):,} of {len(stays):,}"
-        found.charts.append(_chart(name, page, names, stays[0].start))
-    found.caption = "A bar for each attempt, with its trial's number."
-    if any(place.uuid for place in places):
-        found.caption += " Bars that are stacked shared a card."
-    if any(len(stay.places) > 1 for stay in stays):
-        found.caption += " A trial on several cards has a bar on each."
-    if len(found.charts) > 1:
-        found.caption += f" The menu steps through them, {_PAGE:,} at a time."
-    return found
+    if not bars:
+        return section
+    bars.sort(key=lambda bar: bar.start)
+    devices = {device for bar in bars for device in bar.devices}
+    has_nodes = {device.node for device in devices} != {LOCAL}
+    names = {device: _name(device, cards, has_nodes) for device in devices}
+    for first in range(0, len(bars), _BARS_PER_CHART):
+        page = bars[first : first + _BARS_PER_CHART]
+        name = f"attempts {first + 1:,} to {first + len(page):,} of {len(bars):,}"
+        section.charts.append(_chart(name, page, names, bars[0].start))
+    section.caption = "A bar for each attempt, with its trial's number."
+    if any(device.uuid for device in devices):
+        section.caption += " Bars that are stacked shared a card."
+    if any(len(bar.devices) > 1 for bar in bars):
+        section.caption += " A trial on several cards has a bar on each."
+    if len(section.charts) > 1:
+        section.caption += f" The menu steps through them, {_BARS_PER_CHART:,} at a time."
+    return section
 
 
-def _name(place: _Place, cards: Sequence[CardView], has_nodes: bool) -> str:
-    name = "CPU" if place.index < 0 else f"GPU {place.index}"
-    known = [x for x in cards if (x.node, x.uuid) == (place.node, place.uuid)]
-    model = "simulated" if SIMULATED in place.uuid else label(known[0].name, 28) if known else None
-    return f"{label(place.node, 24)} · " * has_nodes + name + (f"<br>{model}" if model else "")
+def _name(device: _Device, cards: Sequence[CardView], has_nodes: bool) -> str:
+    name = "CPU" if device.index < 0 else f"GPU {device.index}"
+    known = [x for x in cards if (x.node, x.uuid) == (device.node, device.uuid)]
+    model = "simulated" if SIMULATED in device.uuid else label(known[0].name, 28) if known else None
+    return f"{label(device.node, 24)} · " * has_nodes + name + (f"<br>{model}" if model else "")
 
 
-def _lanes(stays: list[_Stay]) -> dict[_Place, list[list[_Stay]]]:
-    """Each goes into the first lane of its card that is free by then."""
-    found: dict[_Place, list[list[_Stay]]] = {}
-    for stay in stays:
-        for place in stay.places:
-            lanes = found.setdefault(place, [])
-            if lane := next((x for x in lanes if x[-1].end <= stay.start), None):
-                lane.append(stay)
+def _lanes(bars: list[_Bar]) -> dict[_Device, list[list[_Bar]]]:
+    """Puts each bar into the first lane of its card that is free when it starts."""
+    found: dict[_Device, list[list[_Bar]]] = {}
+    for bar in bars:
+        for device in bar.devices:
+            lanes = found.setdefault(device, [])
+            if lane := next((x for x in lanes if x[-1].end <= bar.start), None):
+                lane.append(bar)
             else:
-                lanes.append([stay])
+                lanes.append([bar])
     return dict(sorted(found.items()))
 
 
-def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: float) -> Chart:
-    start, end = stays[0].start - origin, max(stay.end for stay in stays) - origin
+def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float) -> Chart:
+    start, end = bars[0].start - origin, max(bar.end for bar in bars) - origin
     unit, seconds = next(x for x in _UNITS if end >= x[1] * 5 or x[1] == 1)
-    bars: dict[str, list[tuple[_Stay, float]]] = {}
+    by_outcome: dict[str, list[tuple[_Bar, float]]] = {}
     middles, rules, top = {}, [], 0.0
-    for place, lanes in _lanes(stays).items():
-        height = max(len(lanes), 1.4)  # room for two lines of its name
-        for at, lane in enumerate(lanes):
-            row = top + (height - len(lanes)) / 2 + at + 0.5
-            for stay in lane:
-                bars.setdefault(stay.attempt.outcome or "running", []).append((stay, row))
-        middles[place] = top + height / 2
+    for device, lanes in _lanes(bars).items():
+        height = max(len(lanes), 1.4)  # The card's name takes two lines.
+        for i, lane in enumerate(lanes):
+            row = top + (height - len(lanes)) / 2 + i + 0.5
+            for bar in lane:
+                by_outcome.setdefault(bar.attempt.outcome or "running", []).append((bar, row))
+        middles[device] = top + height / 2
         top += height + 0.5
         rules.append(top - 0.25)
-    data = [_bars(outcome, rows, origin, seconds, end - start) for outcome, rows in bars.items()]
+    traces = [
+        _trace(outcome, rows, origin, seconds, end - start) for outcome, rows in by_outcome.items()
+    ]
     since = time.strftime("%b %d %H:%M:%S", time.localtime(origin))
     rule = {
         "type": "line",
@@ -118,7 +120,7 @@ def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: floa
         | {"range": [start / seconds, (end + 0.01) / seconds]},
         "yaxis": {
             "tickvals": list(middles.values()),
-            "ticktext": [names[place] for place in middles],
+            "ticktext": [names[device] for device in middles],
             "range": [top - 0.25, -0.25],
             "showgrid": False,
             "fixedrange": True,
@@ -128,11 +130,11 @@ def _chart(name: str, stays: list[_Stay], names: dict[_Place, str], origin: floa
         "uniformtext": {"mode": "hide", "minsize": 10},
     }
     lane_height = 24 if top < 40 else 16
-    return Chart(name, data, layout, round(110 + lane_height * top))
+    return Chart(name, traces, layout, round(110 + lane_height * top))
 
 
-def _bars(
-    outcome: str, rows: list[tuple[_Stay, float]], origin: float, unit: int, span: float
+def _trace(
+    outcome: str, rows: list[tuple[_Bar, float]], origin: float, unit: int, span: float
 ) -> Json:
     return {
         "type": "bar",
@@ -158,10 +160,10 @@ def _bars(
     }
 
 
-def _details(stay: _Stay) -> str:
-    attempt = stay.attempt
+def _details(bar: _Bar) -> str:
+    attempt = bar.attempt
     outcome = attempt.outcome or "running"
-    parts = [f"{_OUTCOMES.get(outcome, outcome)}, {format_duration(stay.end - stay.start)}"]
+    parts = [f"{_OUTCOMES.get(outcome, outcome)}, {format_duration(bar.end - bar.start)}"]
     if attempt.gpu_memory:
         parts.append(f"lease {format_size(attempt.gpu_memory)}")
     if attempt.gpu_peak:

@@ -1,10 +1,10 @@
-"""`hpctl ancestry`."""
+"""`hpctl ancestry` shows or saves the schedule that a PBT trial was trained on."""
 
 import click
 
-from hpctl import lineage
-from hpctl.export import csv_file
-from hpctl.export.output_file import Target
+from hpctl import pbt_ancestry
+from hpctl.export import csv_file, schedule_csv
+from hpctl.export.output_file import OutputFile
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, print_table, say
 from hpd.protocol.units import counted
@@ -28,11 +28,11 @@ def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_
       hpctl ancestry spam 12 -o schedule.csv
     """
     remedy = "Give a name that ends in .csv, or use --json."
-    target = None if output is None else Target(output, [".csv"], remedy, force)
-    view, stages = lineage.trace(study, trial)
+    target = None if output is None else OutputFile(output, [".csv"], remedy, force)
+    view, stages = pbt_ancestry.trace(study, trial)
     if target:
-        with target.draft(lineage.is_schedule) as draft, csv_file.create(draft) as file:
-            lineage.write_csv(stages, file)
+        with target.replacing(schedule_csv.is_schedule) as path, csv_file.create(path) as file:
+            schedule_csv.write(stages, file)
     which = f"trial {stages[-1].trial} of {phrases.title(view)}"
     if trial is None:
         which += ", the best" if view.best else ", the leader so far"

@@ -1,11 +1,10 @@
-"""`hpctl best`."""
+"""`hpctl best` shows a study's best trial."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_fields, print_json, print_table, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Best, GetBest, GetStudy, Studies
 from hpd.protocol.terminal_text import one_line
 
 
@@ -22,8 +21,8 @@ def best(study: str, as_json: bool) -> None:
       hpctl best spam
       hpctl best spam --json | jq -r '.checkpoint // .model'
     """
-    (view,) = ask(GetStudy(study), Studies).studies
-    trial = ask(GetBest(str(view.id)), Best).best
+    view = queries.study(study)
+    trial = queries.best(view.id)
     if as_json:
         print_json(trial)
         return

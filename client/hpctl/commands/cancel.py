@@ -1,11 +1,11 @@
-"""`hpctl cancel`."""
+"""`hpctl cancel` ends a study or one of its trials."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Cancel, Studies
+from hpd.protocol.messages import Cancel
 
 
 @click.command()
@@ -22,7 +22,7 @@ def cancel(study: str, trial: int | None, as_json: bool) -> None:
       hpctl cancel spam
       hpctl cancel spam 7    # only trial 7; the search goes on
     """
-    (view,) = ask(Cancel(study, trial), Studies).studies
+    view = queries.change(Cancel(study, trial))
     if as_json:
         print_json(view)
     elif trial is not None:

@@ -1,4 +1,4 @@
-"""`hpctl completion`."""
+"""`hpctl completion` prints a shell's completion script."""
 
 from pathlib import Path
 

@@ -1,10 +1,10 @@
-"""`hpctl export`."""
+"""`hpctl export` writes a study as CSV or as an Optuna database."""
 
 import shlex
 
 import click
 
-from hpctl.export import write
+from hpctl.export.formats import write
 from hpctl.terminal.output import json_option, print_json, remark, say
 from hpctl.terminal.phrases import title
 from hpd.protocol.terminal_text import one_line

@@ -1,11 +1,11 @@
-"""`hpctl extend`."""
+"""`hpctl extend` adds trials to a study."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Extend, Studies
+from hpd.protocol.messages import Extend
 
 
 @click.command()
@@ -19,7 +19,7 @@ def extend(study: str, trials: int, as_json: bool) -> None:
     Examples:
       hpctl extend spam --trials 20
     """
-    (view,) = ask(Extend(study, trials), Studies).studies
+    view = queries.change(Extend(study, trials))
     if as_json:
         print_json(view)
     else:

@@ -1,10 +1,9 @@
-"""`hpctl gpus`."""
+"""`hpctl gpus` lists the cards and who holds them."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal.output import json_option, print_json, print_table, remark, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetPool, Pool
 from hpd.protocol.units import format_size
 
 
@@ -18,7 +17,7 @@ def gpus(as_json: bool) -> None:
       hpctl gpus
       hpctl gpus --json | jq '.[].free'
     """
-    pool = ask(GetPool(), Pool).pool
+    pool = queries.pool()
     if as_json:
         print_json(pool.cards)
     elif not pool.cards:

@@ -1,13 +1,13 @@
-"""`hpctl logs`."""
+"""`hpctl logs` prints a trial's output."""
 
 import sys
 
 import click
 
+from hpctl import queries
 from hpctl.terminal.log_output import read, relay
 from hpctl.terminal.output import json_option, print_json
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetLog, GetStudy, Studies
+from hpd.protocol.messages import GetLog
 
 
 @click.command()
@@ -27,7 +27,7 @@ def logs(study: str, trial: int | None, follow: bool, attempt: int | None, as_js
       hpctl logs spam 7
       hpctl logs spam 7 --attempt 0    # before it was retried
     """
-    (view,) = ask(GetStudy(study), Studies).studies
+    view = queries.study(study)
     request = GetLog(str(view.id), trial, attempt, follow)
     if as_json:
         data = b"".join(read(request))

@@ -1,12 +1,11 @@
-"""`hpctl ls`."""
+"""`hpctl ls` lists the studies."""
 
 import time
 
 import click
 
+from hpctl import queries
 from hpctl.terminal.output import json_option, print_json, print_table, say
-from hpd.protocol.connection import collect
-from hpd.protocol.messages import ListStudies, Studies
 
 
 @click.command()
@@ -19,7 +18,7 @@ def ls(as_json: bool) -> None:
       hpctl ls
       hpctl ls --json | jq -r '.[].name'
     """
-    studies = [study for page in collect(ListStudies(), Studies) for study in page.studies]
+    studies = queries.studies()
     if as_json:
         print_json(studies)
     elif not studies:

@@ -1,11 +1,11 @@
-"""`hpctl pause`."""
+"""`hpctl pause` pauses a study."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases, progress
 from hpctl.terminal.output import json_option, print_json, remark, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Pause, Studies
+from hpd.protocol.messages import Pause
 
 
 @click.command()
@@ -22,7 +22,7 @@ def pause(study: str, wait: bool, as_json: bool) -> None:
       hpctl pause spam
       hpctl pause spam --wait && python other_work.py
     """
-    (view,) = ask(Pause(study), Studies).studies
+    view = queries.change(Pause(study))
     pausing = (
         f"Pausing {phrases.title(view)}. Running trials end at their next checkpoint, "
         "or finish if they can't save one."

@@ -1,12 +1,12 @@
-"""`hpctl priority`."""
+"""`hpctl priority` sets a study's priority."""
 
 import click
 
+from hpctl import queries
 from hpctl.submission.options import TYPES
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Prioritize, Studies
+from hpd.protocol.messages import Prioritize
 
 
 # Otherwise -1 would be taken for an option.
@@ -25,7 +25,7 @@ def priority(study: str, number: int, as_json: bool) -> None:
       hpctl priority spam 10
       hpctl priority spam -1    # use only what other studies leave
     """
-    (view,) = ask(Prioritize(study, number), Studies).studies
+    view = queries.change(Prioritize(study, number))
     if as_json:
         print_json(view)
     else:

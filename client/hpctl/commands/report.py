@@ -1,4 +1,4 @@
-"""`hpctl report`."""
+"""`hpctl report` writes a study's charts as an HTML file."""
 
 import contextlib
 import pathlib
@@ -31,9 +31,9 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
       hpctl report spam -o spam.html
       hpctl wait spam && hpctl report spam -o spam.html && xdg-open spam.html
     """
-    # Optuna would take seconds to import it, for evaluators that a report doesn't use.
+    # Optuna would take seconds to import scikit-learn, for evaluators that a report doesn't use.
     with _hidden("sklearn"):
-        from hpctl.charts import write
+        from hpctl.charts.report import write
 
     written = write(study, output, force)
     if as_json:
@@ -46,7 +46,7 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
 
 @contextlib.contextmanager
 def _hidden(package: str) -> Iterator[None]:
-    """Meanwhile it seems not to be installed, unless it has been imported already."""
+    """Makes a package seem not to be installed, unless it has been imported already."""
     is_hidden = sys.modules.setdefault(package, None) is None  # type: ignore[arg-type]
     try:
         yield

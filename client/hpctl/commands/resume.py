@@ -1,11 +1,11 @@
-"""`hpctl resume`."""
+"""`hpctl resume` lets a paused study go on."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Resume, Studies
+from hpd.protocol.messages import Resume
 from hpd.protocol.units import parse_size
 
 
@@ -21,7 +21,7 @@ def resume(study: str, max_size: int | None, as_json: bool) -> None:
       hpctl resume spam
       hpctl resume spam --max-size 100GiB
     """
-    (view,) = ask(Resume(study, max_size), Studies).studies
+    view = queries.change(Resume(study, max_size))
     if as_json:
         print_json(view)
     elif view.state == "paused":

@@ -1,11 +1,11 @@
-"""`hpctl retry`."""
+"""`hpctl retry` runs failed and cancelled trials again."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import Retry, Studies
+from hpd.protocol.messages import Retry
 
 
 @click.command()
@@ -22,7 +22,7 @@ def retry(study: str, trial: int | None, as_json: bool) -> None:
       hpctl retry spam      # after mending the script
       hpctl retry spam 7
     """
-    (view,) = ask(Retry(study, trial), Studies).studies
+    view = queries.change(Retry(study, trial))
     if as_json:
         print_json(view)
     else:

@@ -1,13 +1,13 @@
-"""`hpctl rm`."""
+"""`hpctl rm` deletes a finished study."""
 
 import os
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, remark, say
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetStudy, Remove, Studies
+from hpd.protocol.messages import Remove
 
 
 @click.command()
@@ -23,13 +23,13 @@ def rm(study: str, as_json: bool) -> None:
       hpctl rm spam
       hpctl rm 4    # by id, from anywhere
     """
-    (view,) = ask(GetStudy(study), Studies).studies
+    view = queries.study(study)
     if view.on_end_running and os.environ.get("HPD_STUDY_DIR") != view.dir:
         remark(
             f"Waiting for the on_end of {phrases.title(view)}, and all that it has started. "
             f"Ctrl-C calls it off. See: fuser -v {view.dir}/logs/on-end.log"
         )
-    (view,) = ask(Remove(study), Studies).studies
+    view = queries.change(Remove(study))
     if as_json:
         print_json(view)
     else:

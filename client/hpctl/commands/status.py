@@ -1,13 +1,12 @@
-"""`hpctl status`."""
+"""`hpctl status` sums up a study."""
 
 import time
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import phrases, progress
 from hpctl.terminal.output import json_option, print_fields, print_json
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetStudy, Studies
 from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import format_duration
 
@@ -23,7 +22,7 @@ def status(study: str, as_json: bool) -> None:
       hpctl status spam
       hpctl status spam --json | jq -r .state
     """
-    (view,) = ask(GetStudy(study), Studies).studies
+    view = queries.study(study)
     if as_json:
         print_json(view)
         return

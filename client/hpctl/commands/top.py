@@ -1,4 +1,4 @@
-"""`hpctl top`."""
+"""`hpctl top` opens the live view, or prints one snapshot of it."""
 
 import contextlib
 import os
@@ -7,10 +7,11 @@ import sys
 
 import click
 
+from hpctl import queries
 from hpctl.terminal.output import print_json
-from hpd.protocol.connection import answers, ask
+from hpd.protocol.connection import answers
 from hpd.protocol.live_view import Focus
-from hpd.protocol.messages import GetStudy, Studies, Watch, Watched
+from hpd.protocol.messages import Watch, Watched
 
 
 @click.command()
@@ -28,23 +29,24 @@ def top(study: str | None, once: bool, as_json: bool) -> None:
       hpctl top spam       # with that study's trials in sight
       hpctl top > now.txt  # one snapshot
     """
-    focus = Focus(ask(GetStudy(study), Studies).studies[0].id if study else None)
+    focus = Focus(queries.study(study).id if study else None)
     with contextlib.closing(answers(Watch(focus), Watched)) as updates:
         first = next(updates).update
     is_terminal = os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb"
-    # Imported here, since the help and shell completion load every command's module.
+    # The imports are here, since the help and shell completion load every command's module.
     if as_json:
         print_json(first)
     elif once or not is_terminal:
-        from hpctl.top import board, layout, styled_text
+        from hpctl.top import layout, styled_text
+        from hpctl.top.ui_state import UiState
 
-        for line in layout.snapshot(board.Board(first), shutil.get_terminal_size((140, 0)).columns):
+        for line in layout.snapshot(UiState(first), shutil.get_terminal_size((140, 0)).columns):
             click.echo(styled_text.text(line).rstrip())
     else:
         from hpctl.top.app import Top
 
-        os.dup2(1, 2)  # Textual draws on standard error
-        app = Top(first, is_roaming=not study)
+        os.dup2(1, 2)  # Textual draws on standard error.
+        app = Top(first, follows_work=not study)
         if error := app.run():
             raise error
         sys.exit(app.return_code)

@@ -1,19 +1,18 @@
-"""`hpctl trials`."""
+"""`hpctl trials` lists a study's trials."""
 
 import os
 import time
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import metric_columns, phrases
 from hpctl.terminal.output import json_option, print_json, print_table, remark, say
-from hpd.protocol.connection import ask, collect
 from hpd.protocol.machine import LOCAL
-from hpd.protocol.messages import GetStudy, ListTrials, Studies, Trials
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
 
-_MOST_SERIES, _LONGEST_NAME = 4, 40
+_MAX_SERIES, _MAX_NAME_LENGTH = 4, 40
 
 
 @click.command()
@@ -29,8 +28,8 @@ def trials(study: str, as_json: bool) -> None:
       hpctl trials spam
       hpctl trials spam --json | jq '.[].value'
     """
-    (view,) = ask(GetStudy(study), Studies).studies
-    found = [trial for page in collect(ListTrials(str(view.id)), Trials) for trial in page.trials]
+    view = queries.study(study)
+    found = queries.trials(view.id)
     if as_json:
         print_json(found)
     elif not found:
@@ -38,8 +37,8 @@ def trials(study: str, as_json: bool) -> None:
     else:
         metrics = [metric.name for metric in view.metrics]
         others = metric_columns.other_series(view.metrics, found)
-        shown = others[:_MOST_SERIES]
-        metrics += [phrases.first_line(name, _LONGEST_NAME) or "" for name in shown]
+        shown = others[:_MAX_SERIES]
+        metrics += [phrases.first_line(name, _MAX_NAME_LENGTH) or "" for name in shown]
         header = ["TRIAL", "MEMBER", "PARENT", "STATE", *metrics, "STEP", "TIME", "START"]
         header += ["NODE", "GPUS", "PEAK", "RETRIED", "CHANGED", "PARAMS", "REASON"]
         has_nodes = any(x.node != LOCAL for trial in found for x in trial.attempts)
@@ -51,8 +50,8 @@ def trials(study: str, as_json: bool) -> None:
 
 
 def _row(study: StudyView, trial: TrialView, series: list[str], has_nodes: bool) -> list[object]:
-    so_far = [metric_columns.so_far(trial, metric.name) for metric in study.metrics]
-    values = [*(trial.values or so_far), *(metric_columns.so_far(trial, name) for name in series)]
+    values = metric_columns.result_or_last_report(trial, study.metrics)
+    values += [metric_columns.last_report(trial, name) for name in series]
     form = "{}" if trial.state == "completed" else "({})"
     last = trial.attempts[-1] if trial.attempts else None
     changed = dict.fromkeys(path for attempt in trial.attempts for path in attempt.code_changed)

@@ -1,11 +1,10 @@
-"""`hpctl wait`."""
+"""`hpctl wait` follows a study to its end."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal import progress
 from hpctl.terminal.output import json_option
-from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetStudy, Studies
 
 
 @click.command()
@@ -19,6 +18,6 @@ def wait(study: str, as_json: bool) -> None:
       hpctl wait spam
       hpctl wait spam && hpctl best spam
     """
-    (view,) = ask(GetStudy(study), Studies).studies
+    view = queries.study(study)
     with progress.detachable(view, as_json):
         progress.conclude(progress.follow(view), as_json)

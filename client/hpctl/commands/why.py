@@ -1,10 +1,11 @@
-"""`hpctl why`."""
+"""`hpctl why` explains what a study waits for, or why it failed."""
 
 import click
 
+from hpctl import queries
 from hpctl.terminal.output import json_option, print_json, say
 from hpd.protocol.connection import ask
-from hpd.protocol.messages import GetStudy, GetWhy, Studies, Why
+from hpd.protocol.messages import GetWhy, Why
 from hpd.protocol.terminal_text import one_line
 
 
@@ -18,7 +19,7 @@ def why(study: str, as_json: bool) -> None:
     Examples:
       hpctl why spam
     """
-    (named,) = ask(GetStudy(study), Studies).studies
+    named = queries.study(study)
     view = ask(GetWhy(str(named.id)), Why).why
     if as_json:
         print_json(view)

@@ -5,7 +5,7 @@ import shlex
 
 
 def split(line: str) -> tuple[list[str], str]:
-    """Its words, of which the last is unfinished and may be empty, and the quote that is open."""
+    """The line's words, the last unfinished and perhaps empty, and the quote that is open."""
     for quote in ("", "'", '"'):
         try:
             # The letter joins the last word, or starts one after a space.
@@ -16,13 +16,13 @@ def split(line: str) -> tuple[list[str], str]:
     return [""], ""
 
 
-def spell(text: str, quote: str) -> str:
+def escape(text: str, quote: str) -> str:
     """What to type inside `quote`, so that bash reads `text`."""
     if quote == "'":
-        spelt = text.replace("'", r"'\''")
+        escaped = text.replace("'", r"'\''")
     elif quote == '"':
-        spelt = re.sub(r'[$`"\\]', r"\\\g<0>", text).replace("!", r'"\!"')
+        escaped = re.sub(r'[$`"\\]', r"\\\g<0>", text).replace("!", r'"\!"')
     else:
         return re.sub(r"[^\w./+,%:=@\x80-\U0010ffff-]", r"\\\g<0>", text)
     # Readline closes the quote, unless the word already seems to end with one.
-    return spelt + quote if spelt.endswith(quote) else spelt
+    return escaped + quote if escaped.endswith(quote) else escaped

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-_FORMULA = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # the last four are the full-width forms
 
 
 def create(path: str) -> TextIO:
@@ -23,8 +23,7 @@ def _cell(value: object) -> object:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (
-        value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA)
-    ):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    may_run = value.startswith(("\t", "\r", "\n")) or value.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{value}" if may_run else value

@@ -14,9 +14,9 @@ from urllib.parse import quote
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from hpctl.export import bulk, snapshot, space
-from hpctl.export.output_file import Target
-from hpctl.export.snapshot import Points, Snapshot
+from hpctl.export import distributions, optuna_bulk_insert, study_data
+from hpctl.export.output_file import OutputFile
+from hpctl.export.study_data import StudyData
 from hpd.protocol.home import Home
 from hpd.protocol.spec import Objective
 from hpd.protocol.units import counted
@@ -31,8 +31,8 @@ _STATES = {
     "failed": TrialState.FAIL,
     "cancelled": TrialState.FAIL,
 }
-# Places in the header of a SQLite file.
-_CHANGES, _USER_VERSION, _APPLICATION_ID = slice(24, 28), slice(60, 64), slice(68, 72)
+# These are fields in the header of a SQLite file.
+_CHANGE_COUNTER, _USER_VERSION, _APPLICATION_ID = slice(24, 28), slice(60, 64), slice(68, 72)
 
 
 def url(path: str) -> str:
@@ -42,38 +42,38 @@ def url(path: str) -> str:
     return f"sqlite:///{path}"
 
 
-def write(taken: Snapshot, target: Target) -> list[str]:
-    """Gives notes on what Optuna could not take as it was."""
+def write(data: StudyData, target: OutputFile) -> list[str]:
+    """Returns notes on what Optuna could not take as it was."""
     if target.path == os.path.realpath(Home.current().database):
         raise target.refusal("it is the daemon's own database")
     for beside in (f"{target.path}-journal", f"{target.path}-wal"):
-        if os.path.exists(beside):  # SQLite would play it into the new file
+        if os.path.exists(beside):  # SQLite would replay it into the new file.
             raise target.refusal(
                 f"{os.path.basename(beside)} shows that it is in use, or was not closed"
             )
-    mark = zlib.crc32(repr((taken.study.id, taken.study.submitted)).encode()) >> 1
+    key = zlib.crc32(repr((data.study.id, data.study.submitted)).encode()) >> 1
 
     def is_untouched(start: bytes) -> bool:
-        is_ours = start[_APPLICATION_ID] == mark.to_bytes(4)
-        return is_ours and start[_USER_VERSION] == start[_CHANGES]
+        is_ours = start[_APPLICATION_ID] == key.to_bytes(4)
+        return is_ours and start[_USER_VERSION] == start[_CHANGE_COUNTER]
 
-    with target.draft(is_untouched) as draft, quietly():
+    with target.replacing(is_untouched) as path, silenced():
         try:
-            _fill(draft, taken)
-            _seal(draft, mark)
+            _fill(path, data)
+            _stamp(path, key)
         except Exception as error:
             cause: BaseException = error
-            while cause.__cause__:  # SQLAlchemy wraps what SQLite says, and Optuna wraps that
+            while cause.__cause__:  # SQLAlchemy wraps SQLite's error, and Optuna wraps that.
                 cause = cause.__cause__
             if isinstance(cause, sqlite3.OperationalError):
                 raise target.refusal(str(cause), "See that its disk has room.") from None
             raise
-    return _notes(taken)
+    return _notes(data)
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Optuna's logs and warnings are about calls that the user did not make."""
+def silenced() -> Iterator[None]:
+    """Silences Optuna, whose logs and warnings are about calls that the user did not make."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -83,8 +83,8 @@ def quietly() -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _fill(path: str, taken: Snapshot) -> None:
-    view = taken.study
+def _fill(path: str, data: StudyData) -> None:
+    view = data.study
     objectives = view.metrics or [Objective("exit_status")]
     storage = optuna.storages.RDBStorage(url(path))
     try:
@@ -93,35 +93,32 @@ def _fill(path: str, taken: Snapshot) -> None:
         )
         study.set_metric_names([x.name for x in objectives])
         about = {"id": view.id, "state": view.state, "method": view.method, "dir": view.dir}
-        for key, value in _attributes(about | {"git_commit": view.git_commit}).items():
+        for key, value in _prefixed(about | {"git_commit": view.git_commit}).items():
             study.set_user_attr(key, value)
-        if storage.get_current_version() == bulk.SCHEMA:
-            bulk.add_trials(path, _trials(taken))
+        if storage.get_current_version() == optuna_bulk_insert.SCHEMA:
+            optuna_bulk_insert.add_trials(path, _trials(data))
         else:
-            study.add_trials(_trials(taken))
+            study.add_trials(_trials(data))
     finally:
         storage.remove_session()
         storage.engine.dispose()
 
 
-def _seal(path: str, mark: int) -> None:
-    """Notes SQLite's count of changes, so that the next export sees if anyone has added one."""
+def _stamp(path: str, key: int) -> None:
+    """Records the study and SQLite's change counter, by which a later export detects an edit."""
     with open(path, "rb") as file:
-        changes = int.from_bytes(file.read(100)[_CHANGES])
+        changes = int.from_bytes(file.read(100)[_CHANGE_COUNTER])
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(
-            f"BEGIN; PRAGMA application_id = {mark}; PRAGMA user_version = {changes + 1}; COMMIT"
+            f"BEGIN; PRAGMA application_id = {key}; PRAGMA user_version = {changes + 1}; COMMIT"
         )
 
 
-def _trials(taken: Snapshot) -> Iterator[FrozenTrial]:
-    dimensions, curves = space.dimensions(taken), {}
-    if policy_objective := taken.spec.policy_objective:
-        curves = snapshot.curves(taken.study.id, [policy_objective.name])[policy_objective.name]
-    for trial in taken.trials:
-        points = curves.pop(trial.number, [])
-        state, values = _outcome(taken, trial, points)
-        started, ended = _times(taken, trial)
+def _trials(data: StudyData) -> Iterator[FrozenTrial]:
+    dimensions = distributions.dimensions(data)
+    for trial, reports, last_report in _with_reports(data):
+        state, values = _outcome(data, trial, last_report)
+        started, ended = _times(data, trial)
         own = [x for x in dimensions if trial.number in x.values]
         yield FrozenTrial(
             number=trial.number,
@@ -133,36 +130,50 @@ def _trials(taken: Snapshot) -> Iterator[FrozenTrial]:
             datetime_complete=ended if state.is_finished() else None,
             params={x.name: x.values[trial.number] for x in own},
             distributions={x.name: x.distribution for x in own},
-            user_attrs=_about(trial),
+            user_attrs=_trial_attributes(trial),
             system_attrs={},
-            intermediate_values=dict(points),
+            intermediate_values=reports,
         )
 
 
+def _with_reports(data: StudyData) -> Iterator[tuple[TrialView, dict[int, float], float]]:
+    """Each trial, its reports by step, and its last report or NaN. It holds one curve at most."""
+    objective = data.spec.policy_objective
+    curves = study_data.curves(data.study.id, objective.name) if objective else iter(())
+    curve = next(curves, None)
+    for trial in data.trials:
+        reports, value = {}, math.nan
+        while curve and curve[0] <= trial.number:
+            if curve[0] == trial.number:
+                for step, value in curve[1]:
+                    reports[step] = value
+            curve = next(curves, None)
+        yield trial, reports, value
+
+
 def _outcome(
-    taken: Snapshot, trial: TrialView, points: Points
+    data: StudyData, trial: TrialView, last_report: float
 ) -> tuple[TrialState, list[float] | None]:
-    objectives = taken.study.metrics
+    objectives = data.study.metrics
     if trial.state == "completed":
-        values = taken.values(trial) if objectives else [0.0]
+        values = data.values(trial) if objectives else [0.0]
         return TrialState.COMPLETE if values else TrialState.FAIL, values
     if trial.state == "paused" and not trial.attempts:
         return TrialState.WAITING, None
     # As in Optuna, the value of a pruned trial is its last report.
-    has_value = (
-        points and objectives == [taken.spec.policy_objective] and not math.isnan(points[-1][1])
-    )
-    return _STATES[trial.state], [points[-1][1]] if trial.state == "pruned" and has_value else None
+    reports_the_objective = objectives == [data.spec.policy_objective]
+    has_value = trial.state == "pruned" and reports_the_objective and not math.isnan(last_report)
+    return _STATES[trial.state], [last_report] if has_value else None
 
 
-def _times(taken: Snapshot, trial: TrialView) -> tuple[datetime, datetime]:
+def _times(data: StudyData, trial: TrialView) -> tuple[datetime, datetime]:
     """Optuna wants both of a finished trial, even if it was cancelled before it ran."""
-    known = [at for x in trial.attempts for at in (x.started, x.ended) if at is not None]
-    known = known or [taken.study.ended or taken.at]
+    known = [t for x in trial.attempts for t in (x.started, x.ended) if t is not None]
+    known = known or [data.study.ended or data.read_at]
     return datetime.fromtimestamp(min(known)), datetime.fromtimestamp(max(known))
 
 
-def _about(trial: TrialView) -> dict[str, Any]:
+def _trial_attributes(trial: TrialView) -> dict[str, Any]:
     about = {
         "state": trial.state,
         "reason": trial.reason,
@@ -173,23 +184,23 @@ def _about(trial: TrialView) -> dict[str, Any]:
         "parent_step": trial.parent and trial.parent.step,
     }
     # Attributes are JSON, which has no NaN.
-    return _attributes(about) | {
+    return _prefixed(about) | {
         f"metrics.{name}": x if math.isfinite(x) else str(x) for name, x in trial.metrics.items()
     }
 
 
-def _attributes(about: dict[str, Any]) -> dict[str, Any]:
+def _prefixed(about: dict[str, Any]) -> dict[str, Any]:
     return {f"hpd.{key}": value for key, value in about.items() if value is not None}
 
 
-def _notes(taken: Snapshot) -> list[str]:
-    if not taken.study.metrics:
+def _notes(data: StudyData) -> list[str]:
+    if not data.study.metrics:
         return ["Optuna needs an objective and the study has no metric, so exit_status stands in."]
     notes = []
-    if odd := sum(x.state == "completed" and not taken.values(x) for x in taken.trials):
+    if other := sum(x.state == "completed" and not data.values(x) for x in data.trials):
         notes.append(
-            f"{counted(odd, 'trial')} of an earlier search with other objectives went in as FAIL."
+            f"{counted(other, 'trial')} of an earlier search with other objectives went in as FAIL."
         )
-    if not taken.spec.parameters and any(trial.params for trial in taken.trials):
+    if not data.spec.parameters and any(trial.params for trial in data.trials):
         notes.append("The script chose the parameters, so their ranges are those that were tried.")
     return notes

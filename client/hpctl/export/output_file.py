@@ -1,18 +1,32 @@
-"""The file that a command writes: whole or not at all, and never over someone's work."""
+"""Writes a command's output file whole or not at all, and never over someone's work."""
 
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from hpd.protocol.errors import Refusal
 from hpd.trial.fsync import sync
 
 Path: TypeAlias = str | os.PathLike[str]
-_START = 2**20  # bytes by which an earlier output is recognised
+_START_BYTES = 2**20  # bytes by which an earlier output is recognised
 
 
-class Target:
+class Written(Struct):
+    """A report or an export that is on disk. This is also the shape of `--json`."""
+
+    id: int
+    name: str
+    path: str
+    format: str
+    trials: int
+    notes: list[str]  # what was left out or changed on the way
+    storage: str | None = None  # the URL that Optuna opens it by
+
+
+class OutputFile:
     def __init__(self, path: Path, suffixes: Collection[str], remedy: str, force: bool) -> None:
         if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
             raise Refusal(f"{path!r:.80} is not a file's name. {remedy}")
@@ -28,32 +42,34 @@ class Target:
         return Refusal(f"Cannot write {self._name}: {cause}. {remedy}")
 
     @contextlib.contextmanager
-    def draft(self, is_earlier_output: Callable[[bytes], bool]) -> Iterator[str]:
-        """An empty file to fill, which then takes the target's place.
+    def replacing(self, is_earlier_output: Callable[[bytes], bool]) -> Iterator[str]:
+        """Yields the path of an empty temporary file, which takes this file's place once filled.
 
         Without `force`, only an empty file or one whose start passes the test is replaced.
         """
         folder = os.path.dirname(self.path)
-        draft = os.path.join(folder, f".hpctl-{os.urandom(6).hex()}.part")
+        temporary = os.path.join(folder, f".hpctl-{os.urandom(6).hex()}.part")
         try:
-            self._check(is_earlier_output)
-            with open(draft, "x"):
+            self._check_replaceable(is_earlier_output)
+            with open(temporary, "x"):
                 pass
             if os.path.exists(self.path):
-                os.chmod(draft, os.stat(self.path).st_mode & 0o777 | 0o600)
-            yield draft
-            sync(draft)
-            self._check(is_earlier_output)  # again, as writing may have taken a while
-            os.replace(draft, self.path)
+                os.chmod(temporary, os.stat(self.path).st_mode & 0o777 | 0o600)
+            yield temporary
+            sync(temporary)
+            self._check_replaceable(
+                is_earlier_output
+            )  # The file may have changed during the writing.
+            os.replace(temporary, self.path)
         except FileNotFoundError as error:
             raise self.refusal(str(error.strerror), f"Make the folder {folder} first.") from None
         except OSError as error:
             raise self.refusal(error.strerror or str(error)) from None
         finally:
             with contextlib.suppress(OSError):
-                os.unlink(draft)
+                os.unlink(temporary)
 
-    def _check(self, is_earlier_output: Callable[[bytes], bool]) -> None:
+    def _check_replaceable(self, is_earlier_output: Callable[[bytes], bool]) -> None:
         if not os.path.exists(self.path):
             return
         if not os.path.isfile(self.path):
@@ -61,7 +77,7 @@ class Target:
         if self._force:
             return
         with open(self.path, "rb") as file:
-            start = file.read(_START)
+            start = file.read(_START_BYTES)
         if start and not is_earlier_output(start):
             raise self.refusal(
                 "it exists, and may hold other work than an earlier run of this command",

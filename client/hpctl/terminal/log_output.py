@@ -7,7 +7,7 @@ from typing import TextIO
 from msgspec.structs import replace
 
 from hpctl.terminal.output import remark
-from hpd.protocol.connection import collect, ride_through
+from hpd.protocol.connection import collect, stream_across_restarts
 from hpd.protocol.messages import GetLog, Output
 from hpd.protocol.terminal_text import plain_output
 
@@ -15,7 +15,7 @@ from hpd.protocol.terminal_text import plain_output
 def read(request: GetLog) -> Iterator[bytes]:
     """A followed log goes on after a restart of the daemon, with no byte lost or repeated."""
     outputs = (
-        ride_through(lambda: request, Output, remark)
+        stream_across_restarts(lambda: request, Output, remark)
         if request.follow
         else collect(request, Output)
     )

@@ -1,4 +1,4 @@
-"""Which numbers stand beside a trial in a table, apart from its result."""
+"""Chooses the metrics that a table shows beside a trial's result."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,13 +7,20 @@ from hpd.protocol.spec import Objective
 from hpd.protocol.views import TrialView
 
 
-def so_far(trial: TrialView, name: str) -> float | None:
-    """Its last report. A failed trial has none, as a broken run may report the best of all."""
+def last_report(trial: TrialView, name: str) -> float | None:
+    """A failed trial has none, as a broken run may report the best of all."""
     return None if trial.state == "failed" else trial.metrics.get(name)
 
 
+def result_or_last_report(trial: TrialView, objectives: Sequence[Objective]) -> list[float | None]:
+    """One for each objective, even if a script's earlier search had more or fewer of them."""
+    if trial.values:
+        return [*trial.values, *[None] * len(objectives)][: len(objectives)]
+    return [last_report(trial, objective.name) for objective in objectives]
+
+
 def other_series(objectives: Sequence[Objective], trials: Iterable[TrialView]) -> list[str]:
-    """Those that share an objective's name but rank nothing, such as `eval_loss [test set]`."""
+    """Metrics that share an objective's name but rank nothing, as `eval_loss [test set]`."""
     ranking = {objective.name for objective in objectives}
     names = set(map(bare, ranking))
     reported = dict.fromkeys(name for trial in trials for name in trial.metrics)

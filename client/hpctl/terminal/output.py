@@ -1,4 +1,4 @@
-"""Prints JSON and tables. Users' text is made harmless on the way."""
+"""Prints JSON and tables. Control characters in users' text are escaped on the way."""
 
 import math
 import sys
@@ -13,15 +13,20 @@ from hpd.protocol.terminal_text import lines, one_line
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 
+def in_jupyter_kernel() -> bool:
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_shell is not None and getattr(get_shell(), "kernel", None) is not None
+
+
 def print_json(value: object) -> None:
     import json
 
     plain = msgspec.to_builtins(value)
-    try:  # ASCII only, so that no control character reaches a terminal
+    try:  # The standard library escapes all but ASCII, so no control character reaches a terminal.
         text = json.dumps(plain, allow_nan=False)
     except ValueError:
         text = json.dumps(_finite(plain))
-    click.echo(msgspec.json.format(text, indent=2))  # json's own indenting is several times slower
+    click.echo(msgspec.json.format(text, indent=2))  # This indents several times faster than json.
 
 
 def say(text: str) -> None:
@@ -29,19 +34,15 @@ def say(text: str) -> None:
 
 
 def remark(text: str) -> None:
-    """For what goes beside the result."""
+    """Prints to stderr, for notes and progress that are not the command's result."""
     click.echo(lines(text), file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns that are empty throughout are left out."""
     body = [["" if cell is None else one_line(str(cell)) for cell in row] for row in rows]
-    kept = [at for at in range(len(header)) if any(row[at] for row in body)]
-    table = [[row[at] for at in kept] for row in [list(map(one_line, header)), *body]]
-    widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = (x + " " * (width - _width(x)) for x, width in zip(row, widths, strict=True))
-        click.echo("  ".join(cells).rstrip())
+    columns = [_padded(x) for x in zip(map(one_line, header), *body, strict=True) if any(x[1:])]
+    click.echo("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:
@@ -49,6 +50,11 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
     indent = max(len(name) for name, _ in shown) + 2
     for name, value in shown:
         say(name.ljust(indent) + value.replace("\n", "\n" + " " * indent))
+
+
+def _padded(column: Sequence[str]) -> list[str]:
+    width = max(map(_width, column))
+    return [cell + " " * (width - _width(cell)) for cell in column]
 
 
 def _width(text: str) -> int:

@@ -1,4 +1,4 @@
-"""How studies and trials are put in words."""
+"""Puts studies and trials into the words that all commands use for them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import BestView, StudyView, TrialView
 
 _ENDED = ("completed", "pruned", "failed", "cancelled")
-_MOST_NAMED = 10
+_MAX_NAMED = 10
 
 
 class _Named(Protocol):
@@ -40,14 +40,14 @@ def best(study: StudyView) -> str | None:
 def tie(best: BestView) -> str | None:
     if not best.tied:
         return None
-    trials = _some([best.number, *best.tied])
+    trials = _listed([best.number, *best.tied])
     if not best.made_no_difference:
         return f"trials {trials} have exactly the same value, and the same parameters"
-    names = _some(best.made_no_difference)
+    names = _listed(best.made_no_difference)
     text = f"trials {trials} have exactly the same value; among them, {names} made no difference"
     if not best.tie_read:
         return text
-    files = _some([f"{path}, which trial {trial} wrote" for path, trial in best.tie_read.items()])
+    files = _listed([f"{path}, which trial {trial} wrote" for path, trial in best.tie_read.items()])
     return f"{text}. All of them used {files}"
 
 
@@ -56,9 +56,10 @@ def model(best: BestView) -> str | None:
     return best.model and one_line(best.model) + doubt * best.model_may_differ
 
 
-def _some(items: Sequence[object]) -> str:
-    shown = [value(item) for item in items[:_MOST_NAMED]]
-    last = f"{len(items) - len(shown):,} more" if items[_MOST_NAMED:] else shown.pop()
+def _listed(items: Sequence[object]) -> str:
+    """Lists them as `1, 2 and 3`, or as the first few `and 40 more`."""
+    shown = [value(item) for item in items[:_MAX_NAMED]]
+    last = f"{len(items) - len(shown):,} more" if items[_MAX_NAMED:] else shown.pop()
     return f"{', '.join(shown)} and {last}" if shown else last
 
 
@@ -84,7 +85,7 @@ def disk(study: StudyView) -> str | None:
 
 
 def paused(study: StudyView) -> str:
-    """The reason says how to go on."""
+    """Gives the reason too, which says how to go on."""
     reason = study.reason or "paused"
     return f"{title(study)} is {reason if reason.startswith('paused') else f'paused: {reason}'}"
 

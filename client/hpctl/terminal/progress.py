@@ -11,18 +11,18 @@ from typing import NoReturn
 
 import click
 
-from hpctl.api import jupyter
+from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import print_json, remark, say
-from hpd.protocol.connection import ask, ride_through
+from hpctl.terminal.output import in_jupyter_kernel, print_json, remark, say
+from hpd.protocol.connection import stream_across_restarts
 from hpd.protocol.errors import HpdError
-from hpd.protocol.messages import Best, GetBest, GetStudy, Studies
+from hpd.protocol.messages import GetStudy, Studies
 from hpd.protocol.terminal_text import one_line
 from hpd.protocol.views import StudyView
 
-_BAR = 20
+_BAR_WIDTH = 20
 _CELL_COLUMNS = 100
-_POLL = 0.1
+_POLL_SECONDS = 0.1
 
 
 class WaitTimeout(HpdError, TimeoutError):
@@ -31,7 +31,7 @@ class WaitTimeout(HpdError, TimeoutError):
 
 @contextlib.contextmanager
 def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
-    """Ctrl-C leaves the study running."""
+    """On Ctrl-C, says that the study goes on, and exits."""
     try:
         yield
     except KeyboardInterrupt:
@@ -46,14 +46,14 @@ def detachable(study: StudyView, as_json: bool) -> Iterator[None]:
 
 
 def changes(
-    id: int, on_gap: Callable[[str], None], timeout: float | None = None
+    id: int, on_outage: Callable[[str], None], timeout: float | None = None
 ) -> Iterator[StudyView]:
     """The study as it is, then at each change until it is over, through restarts of the daemon."""
-    # A followed request blocks until there is news, so with a timeout the study is polled.
+    # A followed request blocks until something changes, so with a timeout the study is polled.
     request = GetStudy(str(id), follow=timeout is None)
     began: float | None = None
 
-    def in_time() -> GetStudy:
+    def next_request() -> GetStudy:
         nonlocal began
         if began is None:
             began = time.monotonic()
@@ -66,29 +66,29 @@ def changes(
 
     last = None
     while True:
-        for answer in ride_through(in_time, Studies, on_gap):
+        for answer in stream_across_restarts(next_request, Studies, on_outage):
             if answer.studies[0] != last:
                 yield (last := answer.studies[0])
         if last and last.is_over:
             return
-        time.sleep(_POLL)
+        time.sleep(_POLL_SECONDS)
 
 
 def follow(
     study: StudyView,
     notes_shown: int = 0,
     timeout: float | None = None,
-    on_news: Callable[[StudyView], None] = lambda study: None,
+    on_change: Callable[[StudyView], None] = lambda study: None,
 ) -> StudyView:
     line = _StatusLine()
 
-    def on_gap(text: str) -> None:
+    def on_outage(text: str) -> None:
         line.clear()
         remark(text)
 
     try:
-        for news in changes(study.id, on_gap, timeout):
-            on_news(study := news)
+        for view in changes(study.id, on_outage, timeout):
+            on_change(study := view)
             for note in study.notes[notes_shown:]:
                 line.clear()
                 remark(f"note: {note}")
@@ -101,12 +101,12 @@ def follow(
 
 
 def until_paused(study: StudyView, timeout: float | None = None) -> StudyView:
-    """After a request to pause. Also returns if the study ends, or is resumed, first."""
+    """Waits for a pause that was asked for, unless the study ends or is resumed first."""
     try:
         return next(
-            news
-            for news in changes(study.id, remark, timeout)
-            if news.state != "running" or not (news.reason or "").startswith("pausing")
+            view
+            for view in changes(study.id, remark, timeout)
+            if view.state != "running" or not (view.reason or "").startswith("pausing")
         )
     except WaitTimeout:
         raise WaitTimeout(
@@ -116,19 +116,19 @@ def until_paused(study: StudyView, timeout: float | None = None) -> StudyView:
 
 
 def announce_pauses(study: StudyView) -> None:
-    """For a caller that shows a job's output, which would just fall silent."""
+    """Says from a thread when the study pauses, as a job's output would just fall silent."""
 
     def watch() -> None:
         told = None
-        with contextlib.suppress(HpdError):  # the caller meets the same, and reports it
-            for news in changes(study.id, lambda text: None):
-                told = _tell_if_paused(news, told)
+        with contextlib.suppress(HpdError):  # The caller gets the same error, and reports it.
+            for view in changes(study.id, lambda text: None):
+                told = _tell_if_paused(view, told)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def _tell_if_paused(study: StudyView, told: str | None) -> str | None:
-    """Once for each pause and reason."""
+    """Announces a pause unless it is the one `told` before, and returns the next `told`."""
     text = phrases.paused(study) if study.state == "paused" else None
     if text and text != told:
         remark(f"{text}\n  Waiting goes on; Ctrl-C detaches.")
@@ -138,11 +138,12 @@ def _tell_if_paused(study: StudyView, told: str | None) -> str | None:
 def tie_in(study: StudyView) -> str | None:
     # Its `on_end` may already have removed it, or stopped the daemon.
     with contextlib.suppress(HpdError):
-        return phrases.tie(ask(GetBest(str(study.id)), Best).best) if study.best else None
+        return phrases.tie(queries.best(study.id)) if study.best else None
     return None
 
 
 def conclude(study: StudyView, as_json: bool, output_shown: bool = False) -> NoReturn:
+    """Prints how the study ended, and exits with the status that says so."""
     if as_json:
         print_json(study)
     elif not output_shown:
@@ -163,33 +164,35 @@ class _StatusLine:
     """Redrawn in place on a terminal or in a cell. Elsewhere, a line for each trial that ends."""
 
     def __init__(self) -> None:
-        self._in_cell = jupyter.is_running()
-        self._live = self._in_cell or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
+        self._in_cell = in_jupyter_kernel()
+        self._redraws = self._in_cell or (sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
         self._shown: object = None
         self._pause_told: str | None = None
 
     def show(self, study: StudyView) -> None:
-        if study.state == "paused":  # in full, as the line is cut to the terminal's width
+        if study.state == "paused":  # The reason is printed in full, as the line is cut short.
             self.clear()
         self._pause_told = _tell_if_paused(study, self._pause_told)
         parts = [*filter(None, [phrases.rounds(study)]), f"{phrases.progress(study)} trials"]
-        # A line that stays would catch the count of running trials just as it dips.
-        states = ("running", "failed") if self._live else ("failed",)
+        # A line that is printed as a trial ends would always show one running trial too few.
+        states = ("running", "failed") if self._redraws else ("failed",)
         parts += [f"{study.counts[x]} {x}" for x in states if x in study.counts]
         parts += [f"best {phrases.best(study)}"] * bool(study.best)
         reason = "paused" if study.state == "paused" else study.reason
         text = ", ".join(parts) + (f"; {one_line(reason)}" if reason else "")
-        if self._live:
+        if self._redraws:
             columns = _CELL_COLUMNS if self._in_cell else os.get_terminal_size(2).columns or 80
-            if study.planned and study.round is None and len(text) + _BAR + 4 <= columns:
-                text = f"[{'#' * (_BAR * phrases.ended(study) // study.planned):-<{_BAR}}] {text}"
+            has_room_for_bar = len(text) + _BAR_WIDTH + 4 <= columns
+            if study.planned and study.round is None and has_room_for_bar:
+                filled = "#" * (_BAR_WIDTH * phrases.ended(study) // study.planned)
+                text = f"[{filled:-<{_BAR_WIDTH}}] {text}"
             self._draw(text[: columns - 1])
-        elif self._shown != (news := (phrases.ended(study), study.round, reason)):
-            self._shown = news
+        elif self._shown != (key := (phrases.ended(study), study.round, reason)):
+            self._shown = key
             remark(text)
 
     def clear(self) -> None:
-        if self._live:
+        if self._redraws:
             self._draw("")
 
     def _draw(self, text: str) -> None:

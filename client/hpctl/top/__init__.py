@@ -1,1 +1,1 @@
-"""The live view. Panes draw lines from a `Board`, for the screen or for a snapshot."""
+"""The live view. Its panes draw lines from a `UiState`, for the screen or for a snapshot."""

@@ -1,4 +1,4 @@
-"""The Textual application."""
+"""The Textual application that runs the live view in a terminal."""
 
 from typing import ClassVar
 
@@ -6,9 +6,9 @@ from textual.app import App
 from textual.binding import BindingType
 from textual.screen import Screen
 
-from hpctl.top.board import Board
 from hpctl.top.canvas import key
-from hpctl.top.screen import Main
+from hpctl.top.main_screen import MainScreen
+from hpctl.top.ui_state import UiState
 from hpd.protocol.errors import HpdError
 from hpd.protocol.live_view import Update
 
@@ -22,10 +22,10 @@ class Top(App[HpdError]):
         key("ctrl+z", "suspend_process"),
     ]
 
-    def __init__(self, first: Update, is_roaming: bool) -> None:
+    def __init__(self, first: Update, follows_work: bool) -> None:
         super().__init__(ansi_color=True)
-        self._board = Board(first, has_colour=not self.no_color)
-        self._board.pane, self._board.is_roaming = "trials", is_roaming
+        self._ui = UiState(first, has_colour=not self.no_color)
+        self._ui.pane, self._ui.follows_work = "trials", follows_work
 
     def get_default_screen(self) -> Screen[None]:
-        return Main(self._board)
+        return MainScreen(self._ui)

@@ -1,21 +1,13 @@
-"""The widget that shows drawn lines, and the message that brings a feed's news to a screen."""
+"""What all screens are made of: a widget that shows styled lines, key bindings and hints."""
 
 from collections.abc import Callable
 
 from textual.binding import Binding
 from textual.geometry import Region
-from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from hpctl.top.feed import Feed, News
-from hpctl.top.styled_text import FAINT, HEADING, Line, fit, ink, join, width_of
-
-
-class Heard(Message, bubble=False):
-    def __init__(self, feed: Feed, news: News) -> None:
-        super().__init__()
-        self.feed, self.news = feed, news
+from hpctl.top.styled_text import FAINT, HEADING, Line, fit, join, styled, width_of
 
 
 class Canvas(Widget):
@@ -52,9 +44,9 @@ def key(names: str, action: str) -> Binding:
     return Binding(names, action, priority=True)
 
 
-def hints(keys: list[tuple[str, str]], width: int) -> Line:
-    """The last two always stay."""
-    parts = [ink(name, HEADING) + ink(f" {meaning}", FAINT) for name, meaning in keys]
+def key_hints(keys: list[tuple[str, str]], width: int) -> Line:
+    """Drops those that don't fit, from the right, but always keeps the last two."""
+    parts = [styled(name, HEADING) + styled(f" {meaning}", FAINT) for name, meaning in keys]
     while len(parts) > 2 and width_of(join(parts)) >= width:
         del parts[-3]
-    return ink(" ") + join(parts)
+    return styled(" ") + join(parts)

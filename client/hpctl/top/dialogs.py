@@ -1,4 +1,4 @@
-"""What is shown over the board: a question, the help, and all the cards."""
+"""The dialogs over the main screen: a confirmation, the help, and all the cards."""
 
 from typing import ClassVar
 
@@ -7,10 +7,10 @@ from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from hpctl.top import layout
-from hpctl.top.board import Board
-from hpctl.top.canvas import Canvas, hints, key
-from hpctl.top.cards import LEGEND
-from hpctl.top.styled_text import BOLD, FAINT, HEADING, Line, block, fit, ink, wrap
+from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.cards_pane import LEGEND
+from hpctl.top.styled_text import BOLD, FAINT, HEADING, Line, fit, fit_height, styled, wrap
+from hpctl.top.ui_state import UiState
 
 _KEYS = (
     ("↑ ↓  j k", "move; also PgUp, PgDn, Home, End and the mouse"),
@@ -49,8 +49,8 @@ class Confirm(ModalScreen[bool]):
 
     def _draw(self, width: int, height: int) -> list[Line]:
         lines = [*wrap(self._question, width, BOLD)[:2], [], *wrap(self._consequence, width)]
-        keys = hints([("y", "cancel it"), ("n", "leave it")], width)
-        return [*block(lines, height - 1), keys[1:]]
+        keys = key_hints([("y", "cancel it"), ("n", "leave it")], width)
+        return [*fit_height(lines, height - 1), keys[1:]]
 
 
 class Help(ModalScreen[None]):
@@ -61,10 +61,17 @@ class Help(ModalScreen[None]):
         yield Canvas(self._draw)
 
     def _draw(self, width: int, height: int) -> list[Line]:
-        keys = [fit(ink(name, HEADING), 11) + ink(meaning) for name, meaning in _KEYS]
-        bars = fit(ink("Memory", BOLD), 11) + LEGEND + ink("  · free", FAINT)
-        star = fit(ink("★", BOLD), 11) + ink("the study's best trial")
-        return [ink("Keys", BOLD) + ink("       Esc closes this", FAINT), [], *keys, [], bars, star]
+        keys = [fit(styled(name, HEADING), 11) + styled(meaning) for name, meaning in _KEYS]
+        bars = fit(styled("Memory", BOLD), 11) + LEGEND + styled("  · free", FAINT)
+        star = fit(styled("★", BOLD), 11) + styled("the study's best trial")
+        return [
+            styled("Keys", BOLD) + styled("       Esc closes this", FAINT),
+            [],
+            *keys,
+            [],
+            bars,
+            star,
+        ]
 
 
 class AllCards(ModalScreen[None]):
@@ -74,20 +81,23 @@ class AllCards(ModalScreen[None]):
         key("down,j", "move(1)"),
     ]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, ui: UiState) -> None:
         super().__init__()
-        self._board, self._canvas = board, Canvas(self._draw)
+        self._ui, self._canvas = ui, Canvas(self._draw)
 
     def compose(self) -> ComposeResult:
         yield self._canvas
 
     def action_move(self, by: int) -> None:
-        self._board.first_card += by
+        self._ui.first_card += by
         self._canvas.redraw()
 
     def on_unmount(self) -> None:
-        self._board.first_card = 0
+        self._ui.first_card = 0
 
     def _draw(self, width: int, height: int) -> list[Line]:
-        lines = layout.draw_cards(self._board, width, max(height - 2, 1), "scroll")
-        return [*block(lines, height - 1), hints([("↑↓", "scroll"), ("Esc", "back")], width)]
+        lines = layout.draw_cards(self._ui, width, max(height - 2, 1), "scroll")
+        return [
+            *fit_height(lines, height - 1),
+            key_hints([("↑↓", "scroll"), ("Esc", "back")], width),
+        ]

@@ -1,5 +1,7 @@
-"""Styled lines of text. Every piece is made by `ink`, which spells out control characters, and
-none is ever parsed as markup."""
+"""Builds and arranges styled lines of text.
+
+Every piece is made by `styled`, which escapes control characters, and none is parsed as markup.
+"""
 
 import textwrap
 from collections.abc import Iterable
@@ -13,15 +15,15 @@ from hpd.protocol.terminal_text import one_line
 Line = list[Segment]
 
 
-def _tone(number: int) -> Style:
+def _colour(number: int) -> Style:
     return Style(color=f"color({number})")
 
 
 # The terminal keeps its own background, so these are mid tones, which read on white and on black.
 PLAIN, BOLD, REVERSE = Style(), Style(bold=True), Style(reverse=True)
-FAINT, ACCENT, GOOD, WARN, BAD = map(_tone, (244, 32, 35, 172, 167))
+FAINT, ACCENT, GOOD, WARN, BAD = map(_colour, (244, 32, 35, 172, 167))
 HEADING = ACCENT + BOLD
-_HUES = [_tone(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
+_TRIAL_STYLES = [_colour(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
 _STATES = {
     "running": ("●", ACCENT),
     "waiting": ("○", WARN),
@@ -32,24 +34,24 @@ _STATES = {
     "failed": ("✗", BAD),
     "cancelled": ("-", FAINT),
 }
-_LONGEST = 4000  # characters, which is more than any screen has room for
+_MAX_LINE_LENGTH = 4000  # characters, which is more than any screen has room for
 
 
-def ink(text: object, style: Style = PLAIN) -> Line:
-    return [Segment(one_line(str(text)[:_LONGEST]), style)]
+def styled(text: object, style: Style = PLAIN) -> Line:
+    return [Segment(one_line(str(text)[:_MAX_LINE_LENGTH]), style)]
 
 
-def hue(study: int, trial: int) -> Style:
+def trial_style(study: int, trial: int) -> Style:
     """A trial's colour, on the cards and in the table."""
-    return _HUES[(study * 4 + trial) % len(_HUES)]
+    return _TRIAL_STYLES[(study * 4 + trial) % len(_TRIAL_STYLES)]
 
 
-def tone(state: str) -> Style:
+def state_style(state: str) -> Style:
     return _STATES[state][1]
 
 
-def badge(state: str) -> Line:
-    return ink(f"{_STATES[state][0]} {state}", tone(state))
+def state_badge(state: str) -> Line:
+    return styled(f"{_STATES[state][0]} {state}", state_style(state))
 
 
 def width_of(line: Line) -> int:
@@ -61,7 +63,7 @@ def fit(line: Line, width: int, right: bool = False) -> Line:
     if width <= 0:
         return []
     if (room := width - width_of(line)) < 0:
-        return Segment.adjust_line_length(line, width - 1) + ink("…", FAINT)
+        return Segment.adjust_line_length(line, width - 1) + styled("…", FAINT)
     gap = [Segment(" " * room, PLAIN)] if room else []
     return gap + line if right else line + gap
 
@@ -73,42 +75,44 @@ def join(parts: Iterable[Line], gap: str = "  ") -> Line:
     return line
 
 
-def spread(left: Line, right: Line, width: int, fill: str = " ") -> Line:
-    """The right part is left out where both do not fit."""
+def justify(left: Line, right: Line, width: int, fill: str = " ") -> Line:
+    """Puts the parts at either end of a line. The right one is dropped if both don't fit."""
     if width_of(left) + width_of(right) >= width:
         right = []
-    return fit(left + ink(fill * (width - width_of(left) - width_of(right)), FAINT) + right, width)
+    return fit(
+        left + styled(fill * (width - width_of(left) - width_of(right)), FAINT) + right, width
+    )
 
 
 def rule(title: Line, note: Line, width: int) -> Line:
-    left = ink("─ ", FAINT) + title + ink(" ")
-    return spread(left, note and ink(" ") + note + ink(" ─", FAINT), width, "─")
+    left = styled("─ ", FAINT) + title + styled(" ")
+    return justify(left, note and styled(" ") + note + styled(" ─", FAINT), width, "─")
 
 
 def wrap(text: str, width: int, style: Style = PLAIN) -> list[Line]:
-    parts = (one_line(part) for part in text[:_LONGEST].split("\n"))
-    return [ink(x, style) for part in parts for x in textwrap.wrap(part, max(width, 1))]
+    parts = (one_line(part) for part in text[:_MAX_LINE_LENGTH].split("\n"))
+    return [styled(x, style) for part in parts for x in textwrap.wrap(part, max(width, 1))]
 
 
 def flow(parts: Iterable[Line], width: int) -> list[Line]:
-    """As many to a line as fit."""
+    """Puts as many parts on each line as fit."""
     lines: list[Line] = []
     for part in parts:
         if lines and width_of(lines[-1]) + 2 + width_of(part) <= width:
-            lines[-1] = lines[-1] + ink("  ") + part
+            lines[-1] = lines[-1] + styled("  ") + part
         else:
             lines.append(part)
     return lines
 
 
-def block(lines: list[Line], height: int) -> list[Line]:
+def fit_height(lines: list[Line], height: int) -> list[Line]:
     height = max(height, 0)
     return lines[:height] + [[]] * (height - len(lines))
 
 
 def beside(left: list[Line], width: int, right: list[Line]) -> list[Line]:
     height = max(len(left), len(right))
-    pairs = zip(block(left, height), block(right, height), strict=True)
+    pairs = zip(fit_height(left, height), fit_height(right, height), strict=True)
     return [fit(a, width) + b for a, b in pairs]
 
 

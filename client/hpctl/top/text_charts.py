@@ -1,4 +1,4 @@
-"""Figures and small charts, drawn with characters."""
+"""Draws sparklines, meters and plots with characters, and shortens sizes and durations."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.style import Style
 
 from hpctl.terminal import phrases
-from hpctl.top.styled_text import FAINT, Line, fit, ink
+from hpctl.top.styled_text import FAINT, Line, fit, styled
 from hpd.protocol.units import format_duration
 
 _LEVELS = "▁▂▃▄▅▆▇"  # a full block would run into the row above
@@ -46,24 +46,24 @@ def sparkline(values: Sequence[float], width: int) -> str:
     if len(values) < 2:
         return ""
     if len(values) > width:
-        values = [values[at * (len(values) - 1) // (width - 1)] for at in range(width)]
+        values = [values[i * (len(values) - 1) // (width - 1)] for i in range(width)]
     return "".join("!" if x is None else _LEVELS[round(x * 6)] for x in _heights(values))
 
 
 def gauge(percents: Sequence[int], width: int) -> str:
-    """The latest of them, on a fixed scale."""
+    """A sparkline of the latest percentages, on a fixed scale."""
     return "".join(_LEVELS[min(round(x * 0.06), 6)] for x in list(percents)[-width:])
 
 
 def meter(parts: Sequence[tuple[float, Style]], width: int) -> Line:
-    """Each part is a fraction of the whole."""
+    """A bar of several parts, each a fraction of the whole."""
     line, total, drawn = Line(), 0.0, 0
     for fraction, style in parts:
         total += fraction
         cells = min(max(int(total * width + 1e-9), drawn + bool(fraction)), width) - drawn
-        line += ink("━" * cells, style)
+        line += styled("━" * cells, style)
         drawn += cells
-    return line + ink("─" * (width - drawn), FAINT)
+    return line + styled("─" * (width - drawn), FAINT)
 
 
 def plot(
@@ -83,23 +83,23 @@ def plot(
             dots = ord(cells[y // 4][x // 2]) & 0xFF if cells[y // 4][x // 2] != " " else 0
             cells[y // 4][x // 2] = chr(0x2800 | dots | _DOTS[y % 4][x % 2])
     else:
-        for at, level in enumerate(heights):
+        for i, level in enumerate(heights):
             if level is not None:
-                x = round(at * (columns - 2) / (len(heights) - 1)) + 1
+                x = round(i * (columns - 2) / (len(heights) - 1)) + 1
                 cells[round((1 - level) * (height - 1))][x] = "•"
     return [
-        fit(ink(labels.get(at, ""), FAINT), margin, right=True)
-        + ink(" ┤" if at in labels else " │", FAINT)
-        + ink("".join(row), style)
-        for at, row in enumerate(cells)
+        fit(styled(labels.get(i, ""), FAINT), margin, right=True)
+        + styled(" ┤" if i in labels else " │", FAINT)
+        + styled("".join(row), style)
+        for i, row in enumerate(cells)
     ]
 
 
 def _trace(heights: list[float | None], width: int, height: int) -> Iterator[tuple[int, int]]:
     before: int | None = None
     for x in range(width):
-        at, part = divmod(x * (len(heights) - 1) / (width - 1), 1)
-        a, b = heights[int(at)], heights[min(int(at) + 1, len(heights) - 1)]
+        i, part = divmod(x * (len(heights) - 1) / (width - 1), 1)
+        a, b = heights[int(i)], heights[min(int(i) + 1, len(heights) - 1)]
         if a is None or b is None:
             before = None
             continue

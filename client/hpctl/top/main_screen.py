@@ -1,4 +1,4 @@
-"""The main screen: it keeps the board fed, and turns keys into requests."""
+"""The main screen: it applies the daemon's updates to the view, and turns keys into requests."""
 
 import threading
 from functools import partial
@@ -13,31 +13,32 @@ from textual.timer import Timer
 from textual.widgets import Input
 
 from hpctl.terminal import phrases
-from hpctl.top import feed, layout, trials
-from hpctl.top.board import Board
-from hpctl.top.canvas import Canvas, Heard, hints, key
+from hpctl.top import daemon_feed, layout, trials_pane
+from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.daemon_feed import FeedMessage
 from hpctl.top.dialogs import AllCards, Confirm, Help
-from hpctl.top.logview import LogView
-from hpctl.top.styled_text import BAD, BOLD, GOOD, WARN, Line, ink, wrap
+from hpctl.top.log_screen import LogScreen
+from hpctl.top.styled_text import BAD, BOLD, GOOD, WARN, Line, styled, wrap
+from hpctl.top.ui_state import UiState
 from hpd.protocol import messages
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import HpdError
 from hpd.protocol.live_view import Focus, Update
 
-_FAR = 10**9
-_NOTICE_STAYS = 6.0  # seconds
+_TO_THE_END = 10**9
+_NOTICE_SECONDS = 6.0  # seconds
 
 
 class _Answered(Message):
-    def __init__(self, words: str, has_failed: bool) -> None:
+    def __init__(self, text: str, has_failed: bool) -> None:
         super().__init__()
-        self.words, self.has_failed = words, has_failed
+        self.text, self.has_failed = text, has_failed
 
 
-class Main(Screen[None]):
+class MainScreen(Screen[None]):
     AUTO_FOCUS = ""
     DEFAULT_CSS = """
-    Main Input, Main Input:focus {
+    MainScreen Input, MainScreen Input:focus {
         dock: bottom; height: 1; border: none; padding: 0 1;
         background: ansi_default; color: ansi_default; background-tint: transparent;
         &>.input--cursor { background: ansi_default; color: ansi_default; text-style: reverse; }
@@ -49,8 +50,8 @@ class Main(Screen[None]):
         key("down,j", "move(1)"),
         key("pageup", "page(-1)"),
         key("pagedown,space", "page(1)"),
-        key("home", f"move(-{_FAR})"),
-        key("end,G", f"move({_FAR})"),
+        key("home", f"move(-{_TO_THE_END})"),
+        key("end,G", f"move({_TO_THE_END})"),
         key("left", "study(-1)"),
         key("right", "study(1)"),
         key("tab,shift+tab", "switch"),
@@ -70,27 +71,27 @@ class Main(Screen[None]):
         key("q", "quit"),
     ]
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, ui: UiState) -> None:
         super().__init__()
-        self._board, self._page = board, layout.Page()
-        self._feed: feed.Feed | None = None
+        self._ui, self._page = ui, layout.Page()
+        self._feed: daemon_feed.Feed | None = None
         self._focus: Focus | None = None
-        self._away: str | None = None
+        self._outage: str | None = None
         self._notice: tuple[str, bool] | None = None
         self._notice_timer: Timer | None = None
         self._sent: threading.Thread | None = None
         self._priorities: dict[int, int] = {}  # asked for, and not yet seen in an update
         self._seeks_end = False
         hint = "Filter, as in: failed adam lr<1e-3 #12"
-        self._box = Input(placeholder=hint, max_length=200, select_on_focus=False)
-        self._box.cursor_blink = self._box.display = False
+        self._filter_box = Input(placeholder=hint, max_length=200, select_on_focus=False)
+        self._filter_box.cursor_blink = self._filter_box.display = False
 
     def compose(self) -> ComposeResult:
         yield Canvas(self._draw)
-        yield self._box
+        yield self._filter_box
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not self._box.display or action in ("enter", "clear")
+        return not self._filter_box.display or action in ("enter", "clear")
 
     def on_mount(self) -> None:
         self._changed()
@@ -98,45 +99,45 @@ class Main(Screen[None]):
     def on_screen_resume(self) -> None:
         self._changed()
 
-    def on_heard(self, message: Heard) -> None:
-        news, board = message.news, self._board
+    def on_feed_message(self, message: FeedMessage) -> None:
+        item, ui = message.item, self._ui
         if message.feed is not self._feed:
             return
-        if isinstance(news, HpdError):
-            self.app.exit(news)
-        elif isinstance(news, Update):
-            if self._away:  # a key that was pressed meanwhile may have said so too
-                self._away = self._notice = None
-            board.take(news)
-            if self._seeks_end:  # the last trial may only just have come
-                board.move_trial(_FAR)
-                self._seeks_end = bool(news.to_come)
-            seen = {(row.study.id, row.study.priority) for row in news.studies}
+        if isinstance(item, HpdError):
+            self.app.exit(item)
+        elif isinstance(item, Update):
+            if self._outage:  # A key that was pressed during it may have left a notice.
+                self._outage = self._notice = None
+            ui.apply(item)
+            if self._seeks_end:  # The last trial may only just have arrived.
+                ui.move_trial(_TO_THE_END)
+                self._seeks_end = bool(item.to_come)
+            seen = {(row.study.id, row.study.priority) for row in item.studies}
             self._priorities = dict(self._priorities.items() - seen)
         else:
-            self._away = str(news)
+            self._outage = str(item)
         self._changed()
 
     def on__answered(self, message: _Answered) -> None:
         if message.has_failed:
             self._priorities.clear()
-        elif not self._board.focus.everything:
-            self._focus = None  # to see the effect at once, not at the next beat
-        self._say(message.words, message.has_failed)
+        elif not self._ui.focus.everything:
+            self._focus = None  # Asking afresh shows the effect before the next update would.
+        self._show_notice(message.text, message.has_failed)
 
     def on_input_changed(self, event: Input.Changed) -> None:
-        listing = self._board.listing
-        self._arrange(listing.order, listing.is_reversed, event.value)
+        trials = self._ui.trials
+        self._arrange(trials.order, trials.is_reversed, event.value)
 
     def on_click(self, event: events.Click) -> None:
-        board = self._board
+        ui = self._ui
         match self._page.rows.get(event.screen_y):
-            case "studies", at:
-                board.pane = "studies"
-                board.move_study(at - board.study_at)
-            case "trials", at:
-                board.pane = "trials"
-                board.move_trial(at - board.trial_at)
+            case "studies", i:
+                ui.pane = "studies"
+                ui.move_study(i - ui.study_index)
+            case "trials", i:
+                ui.pane = "trials"
+                ui.move_trial(i - ui.trial_index)
                 if event.chain == 2:
                     self.action_open()
         self._changed()
@@ -148,66 +149,66 @@ class Main(Screen[None]):
         self.action_move(1)
 
     def action_move(self, by: int) -> None:
-        board = self._board
-        (board.move_trial if board.pane == "trials" else board.move_study)(by)
-        self._seeks_end = by == _FAR and board.pane == "trials" and board.focus != self._focus
+        ui = self._ui
+        (ui.move_trial if ui.pane == "trials" else ui.move_study)(by)
+        self._seeks_end = by == _TO_THE_END and ui.pane == "trials" and ui.focus != self._focus
         self._changed()
 
     def action_page(self, by: int) -> None:
-        self.action_move(by * self._board.room)
+        self.action_move(by * self._ui.trial_rows)
 
     def action_study(self, by: int) -> None:
-        self._board.move_study(by)
+        self._ui.move_study(by)
         self._changed()
 
     def action_switch(self) -> None:
-        self._board.pane = "studies" if self._board.pane == "trials" else "trials"
+        self._ui.pane = "studies" if self._ui.pane == "trials" else "trials"
         self._changed()
 
     def action_enter(self) -> None:
-        if self._box.display:
-            self._show_box(False)
+        if self._filter_box.display:
+            self._show_filter_box(False)
         else:
             self.action_open()
 
     def action_open(self) -> None:
-        board = self._board
-        if board.pane == "studies":
+        ui = self._ui
+        if ui.pane == "studies":
             self.action_switch()
-        elif board.study and board.trial:
-            board.move_trial(0)
-            self.app.push_screen(LogView(board, board.study.study, board.trial))
+        elif ui.study and ui.trial:
+            ui.move_trial(0)
+            self.app.push_screen(LogScreen(ui, ui.study.study, ui.trial))
 
     def action_sort(self) -> None:
-        self._arrange(self._board.listing.next_order(), False, self._board.listing.filter)
+        self._arrange(self._ui.trials.next_order(), False, self._ui.trials.filter)
 
     def action_reverse(self) -> None:
-        listing = self._board.listing
-        self._arrange(listing.order, not listing.is_reversed, listing.filter)
+        trials = self._ui.trials
+        self._arrange(trials.order, not trials.is_reversed, trials.filter)
 
     def action_filter(self) -> None:
-        self._board.pane = "trials"
-        self._box.value = self._board.listing.filter
-        self._box.cursor_position = len(self._box.value)
-        self._show_box(True)
+        self._ui.pane = "trials"
+        self._filter_box.value = self._ui.trials.filter
+        self._filter_box.cursor_position = len(self._filter_box.value)
+        self._show_filter_box(True)
 
     def action_clear(self) -> None:
-        listing = self._board.listing
-        if listing.filter or self._box.display:
-            self._arrange(listing.order, listing.is_reversed, "")
+        trials = self._ui.trials
+        if trials.filter or self._filter_box.display:
+            self._arrange(trials.order, trials.is_reversed, "")
         else:
             self._arrange("newest", False, "")
-        self._notice, self._box.value = None, ""
-        self._show_box(False)
+        self._notice, self._filter_box.value = None, ""
+        self._show_filter_box(False)
 
     def action_pause(self) -> None:
-        if row := self._board.study:
+        if row := self._ui.study:
             id, title = str(row.study.id), phrases.title(row.study)
             if row.is_paused:
                 self._send(messages.Resume(id), f"Resumed {title}.")
             else:
-                words = f"Pausing {title}. Running trials end at their next checkpoint."
-                self._send(messages.Pause(id), words)
+                text = f"Pausing {title}. Running trials end at their next checkpoint."
+                self._send(messages.Pause(id), text)
 
     def action_retry(self) -> None:
         if target := self._target():
@@ -215,11 +216,11 @@ class Main(Screen[None]):
             self._send(messages.Retry(study, trial), f"Retrying {what}.")
 
     def action_prioritize(self, by: int) -> None:
-        if row := self._board.study:
+        if row := self._ui.study:
             id = row.study.id
             priority = self._priorities[id] = self._priorities.get(id, row.study.priority) + by
-            words = f"The priority of {phrases.title(row.study)} is {priority}."
-            self._send(messages.Prioritize(str(id), priority), words)
+            text = f"The priority of {phrases.title(row.study)} is {priority}."
+            self._send(messages.Prioritize(str(id), priority), text)
 
     def action_cancel(self) -> None:
         if not (target := self._target()):
@@ -228,14 +229,14 @@ class Main(Screen[None]):
 
         def go_ahead(is_sure: bool | None) -> None:
             if is_sure:
-                self._say(f"Cancelling {what}…", False)
+                self._show_notice(f"Cancelling {what}…", False)
                 self._send(messages.Cancel(study, trial), f"Cancelled {what}.", in_turn=False)
 
         consequence = "Its processes end. Results are kept, and r takes it up again."
         self.app.push_screen(Confirm(f"Cancel {what}?", consequence), go_ahead)
 
     def action_cards(self) -> None:
-        self.app.push_screen(AllCards(self._board))
+        self.app.push_screen(AllCards(self._ui))
 
     def action_help(self) -> None:
         self.app.push_screen(Help())
@@ -245,29 +246,30 @@ class Main(Screen[None]):
 
     def _target(self) -> tuple[str, int | None, str] | None:
         """The study and trial under the cursor, which then stays on that trial as rows move."""
-        board = self._board
-        if board.study is None:
+        ui = self._ui
+        if ui.study is None:
             return None
-        study, row = board.study.study, board.trial
-        if board.pane == "trials" and not row and board.listing.filter:
-            return None  # a filter that matches nothing must not stand for the whole study
-        if board.pane == "trials" and row and row.key >= 0:
-            board.move_trial(0)
-            return str(study.id), row.key, f"{trials.name(row)} of {phrases.title(study)}"
+        study, row = ui.study.study, ui.trial
+        if ui.pane == "trials" and not row and ui.trials.filter:
+            return None  # A filter that matches nothing must not stand for the whole study.
+        if ui.pane == "trials" and row and row.key >= 0:
+            ui.move_trial(0)
+            return str(study.id), row.key, f"{trials_pane.name(row)} of {phrases.title(study)}"
         return str(study.id), None, phrases.title(study)
 
     def _arrange(self, order: str, is_reversed: bool, filter: str) -> None:
-        board = self._board
-        board.listing.arrange(order, is_reversed, filter)
-        board.pinned, board.is_deep = None, False
+        ui = self._ui
+        ui.trials.arrange(order, is_reversed, filter)
+        ui.selected, ui.is_past_newest = None, False
         self._changed()
 
-    def _show_box(self, is_shown: bool) -> None:
-        self._box.display = is_shown
-        self.set_focus(self._box if is_shown else None)
+    def _show_filter_box(self, is_shown: bool) -> None:
+        self._filter_box.display = is_shown
+        self.set_focus(self._filter_box if is_shown else None)
         self._changed()
 
-    def _send(self, request: messages.Change, words: str, in_turn: bool = True) -> None:
+    def _send(self, request: messages.Change, text: str, in_turn: bool = True) -> None:
+        """Sends from a thread, after the request before it. Only one `in_turn` is waited for."""
         before = self._sent
 
         def send() -> None:
@@ -275,7 +277,7 @@ class Main(Screen[None]):
                 before.join()
             try:
                 ask(request, messages.Studies)
-                self.post_message(_Answered(words, has_failed=False))
+                self.post_message(_Answered(text, has_failed=False))
             except HpdError as error:
                 self.post_message(_Answered(str(error), has_failed=True))
 
@@ -283,46 +285,47 @@ class Main(Screen[None]):
         thread.start()
         self._sent = thread if in_turn else before
 
-    def _say(self, words: str, has_failed: bool) -> None:
+    def _show_notice(self, text: str, has_failed: bool) -> None:
         def forget() -> None:
             self._notice = None
             self._changed()
 
         if self._notice_timer:
             self._notice_timer.stop()
-        self._notice = words, has_failed
-        self._notice_timer = self.set_timer(_NOTICE_STAYS, forget)
+        self._notice = text, has_failed
+        self._notice_timer = self.set_timer(_NOTICE_SECONDS, forget)
         self._changed()
 
     def _changed(self) -> None:
-        if (focus := self._board.focus) != self._focus:
+        """Asks the daemon for other updates if the view needs them, and redraws."""
+        if (focus := self._ui.focus) != self._focus:
             if self._feed:
                 self._feed.closed.set()
-            source, self._focus = partial(feed.updates, focus), focus
-            self._feed = feed.Feed(source, lambda *news: self.post_message(Heard(*news)))
+            source, self._focus = partial(daemon_feed.updates, focus), focus
+            self._feed = daemon_feed.Feed(source, self.post_message)
         for screen in self.app.screen_stack:
             for canvas in screen.query(Canvas):
                 canvas.redraw()
 
     def _draw(self, width: int, height: int) -> list[Line]:
-        self._page = layout.draw(self._board, width, max(self.size.height - 1, 1))
-        if self._box.display:
+        self._page = layout.draw(self._ui, width, max(self.size.height - 1, 1))
+        if self._filter_box.display:
             return self._page.lines
-        if self._away:
-            foot = wrap(self._away, width - 2, WARN + BOLD)
+        if self._outage:
+            footer = wrap(self._outage, width - 2, WARN + BOLD)
         elif self._notice:
-            foot = wrap(self._notice[0], width - 2, BAD if self._notice[1] else GOOD)[:3]
+            footer = wrap(self._notice[0], width - 2, BAD if self._notice[1] else GOOD)[:3]
         else:
-            return [*self._page.lines, hints(self._keys(), width)]
-        return [*self._page.lines[: height - len(foot)], *(ink(" ") + line for line in foot)]
+            return [*self._page.lines, key_hints(self._keys(), width)]
+        return [*self._page.lines[: height - len(footer)], *(styled(" ") + line for line in footer)]
 
     def _keys(self) -> list[tuple[str, str]]:
-        board = self._board
-        pause = ("p", "resume" if board.study and board.study.is_paused else "pause")
-        acts = [pause, ("c", "cancel"), ("r", "retry"), ("+-", "priority"), ("g", "cards")]
-        if board.pane == "trials":
+        ui = self._ui
+        pause = ("p", "resume" if ui.study and ui.study.is_paused else "pause")
+        actions = [pause, ("c", "cancel"), ("r", "retry"), ("+-", "priority"), ("g", "cards")]
+        if ui.pane == "trials":
             moves = [("Enter", "log"), ("←→", "study"), ("s", "sort"), ("/", "filter")]
-            acts.append(("Tab", "studies"))
+            actions.append(("Tab", "studies"))
         else:
             moves = [("Enter", "trials")]
-        return [*(moves + acts if board.study else []), ("?", "help"), ("q", "quit")]
+        return [*(moves + actions if ui.study else []), ("?", "help"), ("q", "quit")]

@@ -1,5 +1,7 @@
-"""Parallel coordinates. Plotly's own need WebGL, which a remote desktop often lacks, and can't
-say which trial a line is. So they are drawn as plain lines, on axes that all run from 0 to 1."""
+"""The parallel coordinates, drawn as plain lines on axes that all run from 0 to 1.
+
+Plotly's own need WebGL, which a remote desktop often lacks, and can't say which trial a line is.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,29 +10,29 @@ from typing import Any
 from msgspec import Struct
 from optuna.distributions import CategoricalDistribution
 
-from hpctl.charts.drawing import (
+from hpctl.charts.figures import (
     GREY,
     ORANGE,
     Chart,
     Json,
-    Path,
+    Polyline,
     Section,
+    evenly_spaced,
     label,
     lines,
     sample,
-    spread,
 )
-from hpctl.charts.ranking import Standings
-from hpctl.export.space import Dimension, is_number, looks_logarithmic
+from hpctl.charts.ranking import Ranking
+from hpctl.export.distributions import Dimension, is_number, looks_logarithmic
 from hpctl.terminal import phrases
 
-_MOST_LINES = 500
-_SURELY_SHOWN = 50  # of the best
-_MOST_PRUNED = 200
-_MOST_AXES = 30
-_MOST_TICKS = 12
-_UNSET = -0.12  # below the axis
-#: Up to which share of the ranking, and how it is named and drawn.
+_MAX_LINES = 500
+_ALWAYS_SHOWN = 50  # of the best
+_MAX_PRUNED = 200
+_MAX_AXES = 30
+_MAX_TICKS = 12
+_UNSET = -0.12  # where a missing value is drawn, below the axis
+#: Each band's share of the ranking, its name, its colour and its opacity.
 _BANDS = (
     (0.1, "best 10%", "#e0457b", 0.9),
     (0.25, "best 25%", "#9a6fd8", 0.75),
@@ -43,42 +45,40 @@ class Scale(Struct):
     """Where each trial's value lies on an axis from 0 to 1."""
 
     name: str
-    places: dict[int, float]
+    positions: dict[int, float]
     ticks: list[tuple[float, str]]
 
 
-def section(standings: Standings) -> Section | None:
-    if not standings.objectives or not standings.varying:
+def draw(ranking: Ranking) -> Section | None:
+    if not ranking.objectives or not ranking.varying:
         return None
-    found = Section("parallel", "Parallel coordinates", "No trial has completed.")
-    ranked = standings.ranked
+    section = Section("parallel", "Parallel coordinates", "No trial has completed.")
+    ranked = ranking.ranked
     if not ranked:
-        return found
-    shown = ranked[:_SURELY_SHOWN] + sample(ranked[_SURELY_SHOWN:], _MOST_LINES - _SURELY_SHOWN)
-    scales = [scale_of(x) for x in standings.varying[:_MOST_AXES]]
-    for at, objective in enumerate(standings.objectives):
-        values = {n: x[at] for n, x in standings.values.items() if is_number(x[at])}
+        return section
+    shown = ranked[:_ALWAYS_SHOWN] + sample(ranked[_ALWAYS_SHOWN:], _MAX_LINES - _ALWAYS_SHOWN)
+    scales = [scale_of(x) for x in ranking.varying[:_MAX_AXES]]
+    for i, objective in enumerate(ranking.objectives):
+        values = {n: x[i] for n, x in ranking.values.items() if is_number(x[i])}
         scales.append(_numeric(objective.name, values, looks_logarithmic(list(values.values()))))
-    pruned = [n for n, trial in standings.trials.items() if trial.state == "pruned"]
-    found.charts = [_chart(standings, scales, shown, sample(pruned, _MOST_PRUNED))]
-    found.caption = (
+    pruned = [n for n, trial in ranking.trials.items() if trial.state == "pruned"]
+    section.charts = [_chart(ranking, scales, shown, sample(pruned, _MAX_PRUNED))]
+    section.caption = (
         "A line for each trial. Drag a box over part of an axis to pick out the trials "
         "that pass through it, and double-click to let go."
     )
-    if len(standings.objectives) > 1:
-        found.caption += " The colours go by the first objective."
-    thinned = []
+    if len(ranking.objectives) > 1:
+        section.caption += " The colours go by the first objective."
     if len(shown) < len(ranked):
-        thinned.append(
+        section.omissions.append(
             f"Of {len(ranked):,} completed trials, {len(shown)} are drawn: the best "
-            f"{_SURELY_SHOWN}, and a sample of the rest."
+            f"{_ALWAYS_SHOWN}, and a sample of the rest."
         )
-    if len(pruned) > _MOST_PRUNED:
-        thinned.append(f"Of {len(pruned):,} pruned trials, {_MOST_PRUNED} are drawn.")
-    if len(standings.varying) > _MOST_AXES:
-        thinned.append(f"Only the first {_MOST_AXES} parameters are drawn.")
-    found.thinned = " ".join(thinned) or None
-    return found
+    if len(pruned) > _MAX_PRUNED:
+        section.omissions.append(f"Of {len(pruned):,} pruned trials, {_MAX_PRUNED} are drawn.")
+    if len(ranking.varying) > _MAX_AXES:
+        section.omissions.append(f"Only the first {_MAX_AXES} parameters are drawn.")
+    return section
 
 
 def scale_of(dimension: Dimension) -> Scale:
@@ -88,11 +88,11 @@ def scale_of(dimension: Dimension) -> Scale:
     choices: list[Any] = list(distribution.choices)
     if all(map(is_number, choices)):
         choices.sort()
-    places = {
-        x: at / (len(choices) - 1) if len(choices) > 1 else 0.5 for at, x in enumerate(choices)
+    positions = {
+        x: i / (len(choices) - 1) if len(choices) > 1 else 0.5 for i, x in enumerate(choices)
     }
-    ticks = [(places[x], phrases.value(x)) for x in spread(choices, _MOST_TICKS)]
-    return Scale(dimension.name, {n: places[x] for n, x in dimension.values.items()}, ticks)
+    ticks = [(positions[x], phrases.value(x)) for x in evenly_spaced(choices, _MAX_TICKS)]
+    return Scale(dimension.name, {n: positions[x] for n, x in dimension.values.items()}, ticks)
 
 
 def _numeric(name: str, values: Mapping[int, float], is_log: bool) -> Scale:
@@ -103,18 +103,18 @@ def _numeric(name: str, values: Mapping[int, float], is_log: bool) -> Scale:
     is_log = is_log and math.log(low) < math.log(high)
     start, end = (math.log(low), math.log(high)) if is_log else (low, high)
 
-    def place(value: float) -> float:
+    def position(value: float) -> float:
         return round(((math.log(value) if is_log else value) - start) / (end - start), 4)
 
     marks = _round_values(low, high, is_log)
     if all(type(x) is int for x in distinct):
         marks = [x for x in marks if x == round(x)]
     # The ends stand in where no round value is near them.
-    ends = [x for x in (low, high) if all(abs(place(x) - place(y)) > 0.1 for y in marks)]
-    ticks = [(place(x), f"{x:.12g}") for x in marks]
+    ends = [x for x in (low, high) if all(abs(position(x) - position(y)) > 0.1 for y in marks)]
+    ticks = [(position(x), f"{x:.12g}") for x in marks]
     digits = 3 + max(int(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
-    ticks += [(place(x), str(x) if type(x) is int else f"{x:.{digits}g}") for x in ends]
-    return Scale(name + " (log)" * is_log, {n: place(x) for n, x in values.items()}, ticks)
+    ticks += [(position(x), str(x) if type(x) is int else f"{x:.{digits}g}") for x in ends]
+    return Scale(name + " (log)" * is_log, {n: position(x) for n, x in values.items()}, ticks)
 
 
 def _round_values(low: float, high: float, is_log: bool) -> list[float]:
@@ -129,15 +129,15 @@ def _round_values(low: float, high: float, is_log: bool) -> list[float]:
     return [x for x in marks if low <= x <= high]
 
 
-def _chart(standings: Standings, scales: list[Scale], shown: list[int], pruned: list[int]) -> Chart:
-    first_objective = len(scales) - len(standings.objectives)
+def _chart(ranking: Ranking, scales: list[Scale], shown: list[int], pruned: list[int]) -> Chart:
+    first_objective = len(scales) - len(ranking.objectives)
 
-    def paths(numbers: list[int], until: int | None = None) -> list[tuple[int, Path]]:
+    def paths(numbers: list[int], until: int | None = None) -> list[tuple[int, Polyline]]:
         axes = list(enumerate(scales[:until]))
-        return [(n, [(at, x.places.get(n, _UNSET)) for at, x in axes]) for n in numbers]
+        return [(n, [(i, x.positions.get(n, _UNSET)) for i, x in axes]) for n in numbers]
 
-    best = standings.best.number if standings.best else shown[0]
-    share = {n: at / len(standings.ranked) for at, n in enumerate(standings.ranked)}
+    best = ranking.best.number if ranking.best else shown[0]
+    share = {n: i / len(ranking.ranked) for i, n in enumerate(ranking.ranked)}
     data: list[Json] = []
     rest = [n for n in shown if n != best]
     for limit, name, colour, opacity in _BANDS:
@@ -147,13 +147,13 @@ def _chart(standings: Standings, scales: list[Scale], shown: list[int], pruned: 
     data.append(lines(f"best: trial {best}", paths([best]), line={"color": ORANGE, "width": 3.5}))
     dotted = {"color": GREY, "width": 0.8, "dash": "dot"}
     data.insert(0, lines("pruned", paths(pruned, first_objective), line=dotted, opacity=0.55))
-    for trace in data:  # only markers can be selected
+    for trace in data:  # Plotly can select only markers.
         trace |= {"mode": "lines+markers", "marker": {"size": 4}}
 
-    ticks = [(at, *tick) for at, scale in enumerate(scales) for tick in scale.ticks]
+    ticks = [(i, *tick) for i, scale in enumerate(scales) for tick in scale.ticks]
     drawn = (point for trace in data for point in zip(trace["x"], trace["y"], strict=True))
-    gaps = sorted({at for at, place in drawn if place == _UNSET})
-    ticks += [(at, _UNSET, "not set" if at < first_objective else "infinite") for at in gaps]
+    gaps = sorted({i for i, position in drawn if position == _UNSET})
+    ticks += [(i, _UNSET, "not set" if i < first_objective else "infinite") for i in gaps]
     width = 20 if len(scales) > 5 else 32
     layout = {
         "xaxis": {
@@ -169,8 +169,8 @@ def _chart(standings: Standings, scales: list[Scale], shown: list[int], pruned: 
             "fixedrange": True,
         },
         "shapes": [
-            {"type": "line", "x0": at, "x1": at, "y0": 0, "y1": 1, "line": {"color": GREY}}
-            for at in range(len(scales))
+            {"type": "line", "x0": i, "x1": i, "y0": 0, "y1": 1, "line": {"color": GREY}}
+            for i in range(len(scales))
         ],
         "annotations": [{"x": x, "y": y, "text": label(text, width)} for x, y, text in ticks],
         "dragmode": "select",

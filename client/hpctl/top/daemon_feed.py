@@ -5,40 +5,51 @@ import threading
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
+from textual.message import Message
 
-from hpd.protocol.connection import collect, ride_through
+from hpd.protocol.connection import collect, stream_across_restarts
 from hpd.protocol.errors import HpdError, NoDaemon
 from hpd.protocol.live_view import Focus, Update
 from hpd.protocol.messages import GetLog, Output, Watch, Watched
 
-_LOG_PAUSE = 0.5  # seconds
-_MOST_OUTPUT = 2**20
+_LOG_POLL_SECONDS = 0.5  # seconds
+_MAX_OUTPUT = 2**20
 
 #: A string says that the daemon is away.
-News = Update | bytes | str | HpdError
+FeedItem = Update | bytes | str | HpdError
+
+
+class FeedMessage(Message, bubble=False):
+    """Brings an item from a feed's thread to a screen."""
+
+    def __init__(self, feed: "Feed", item: FeedItem) -> None:
+        super().__init__()
+        self.feed, self.item = feed, item
 
 
 class Feed:
     def __init__(
-        self, source: Callable[["Feed"], Iterator[News]], deliver: Callable[["Feed", News], object]
+        self,
+        source: Callable[["Feed"], Iterator[FeedItem]],
+        post: Callable[[Message], object],
     ) -> None:
         self.closed = threading.Event()
-        self._deliver = deliver
-        # A daemon thread, so that quitting never waits for a socket.
+        self._post = post
+        # It is a daemon thread, so that quitting never waits for a socket.
         threading.Thread(target=self._run, args=[source], daemon=True).start()
 
-    def tell(self, news: News) -> None:
+    def send(self, item: FeedItem) -> None:
         if self.closed.is_set():
             raise _Closed
-        self._deliver(self, news)
+        self._post(FeedMessage(self, item))
 
-    def _run(self, source: Callable[["Feed"], Iterator[News]]) -> None:
+    def _run(self, source: Callable[["Feed"], Iterator[FeedItem]]) -> None:
         with contextlib.suppress(_Closed):
             try:
-                for news in source(self):
-                    self.tell(news)
+                for item in source(self):
+                    self.send(item)
             except HpdError as error:
-                self.tell(error)
+                self.send(error)
 
 
 class _Closed(Exception):
@@ -51,11 +62,11 @@ def updates(focus: Focus, feed: Feed) -> Iterator[Update]:
             raise _Closed
         return Watch(focus)
 
-    return (answer.update for answer in ride_through(request, Watched, feed.tell))
+    return (answer.update for answer in stream_across_restarts(request, Watched, feed.send))
 
 
 def output(request: GetLog, feed: Feed) -> Iterator[bytes | str]:
-    """Asks for the rest now and then. A follower would be woken by every event of every study."""
+    """Polls for more output, as a request to follow is woken by every event of every study."""
     is_first = True
     while not feed.closed.is_set():
         try:
@@ -68,5 +79,5 @@ def output(request: GetLog, feed: Feed) -> Iterator[bytes | str]:
                 request = replace(request, resume=outputs[-1].reaches)
             if (data := b"".join(x.data for x in outputs)) or is_first:
                 is_first = False
-                yield data[-_MOST_OUTPUT:]
-        feed.closed.wait(_LOG_PAUSE)
+                yield data[-_MAX_OUTPUT:]
+        feed.closed.wait(_LOG_POLL_SECONDS)

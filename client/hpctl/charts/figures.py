@@ -1,4 +1,4 @@
-"""What the charts share. They are plain plotly.js figures, with `customdata` naming the trial."""
+"""Builds the plotly.js figures of all charts. A point's `customdata` is its trial's number."""
 
 import html
 import random
@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from hpctl.export.space import is_number, looks_logarithmic
+from hpctl.export.distributions import is_number, looks_logarithmic
 from hpd.protocol.terminal_text import one_line
 
 Json = dict[str, Any]
-Path = list[tuple[float, float | None]]  # None leaves a gap
+Polyline = list[tuple[float, float | None]]  # None leaves a gap
 _T = TypeVar("_T")
 
-# Legible on white and on the dark page.
+# These are legible on white and on the dark page.
 BLUE, ORANGE, GREY = "#3b82d6", "#f08a12", "#939ba6"
 RED, GREEN, PURPLE = "#dc4446", "#1fa37a", "#9a6fd8"
 STATE_COLOURS = {
@@ -40,26 +40,26 @@ class Section(Struct):
     title: str
     caption: str  # how to read it, or why there is nothing to draw
     charts: list[Chart] = []
-    thinned: str | None = None  # what was left out to keep the page quick
-    has_scale: bool = False  # the reader may switch its y axis between linear and log
+    omissions: list[str] = []  # sentences on what was left out to keep the page quick
+    has_log_switch: bool = False  # the reader may switch its y axis between linear and log
 
 
 def label(text: str, width: int = 40) -> str:
-    """Plotly reads tags, entities, `%{templates}` and `$TeX$` in what it shows."""
+    """Shortens and escapes text, as Plotly reads tags, entities, `%{templates}` and `$TeX$`."""
     text = one_line(text)
-    if len(text) > width:  # names that share a prefix differ at their ends
+    if len(text) > width:  # The middle goes, as names that share a prefix differ at the end.
         text = f"{text[: width // 2]}…{text[-((width - 1) // 2) :]}"
     return html.escape(text, quote=False).replace("%", "&#37;").replace("$", "&#36;")
 
 
 def axis(title: str, values: Iterable[float | None] = ()) -> Json:
-    """It is logarithmic if the values call for that."""
+    """An axis that is logarithmic if the values call for that."""
     is_log = looks_logarithmic([x for x in values if x is not None])
     return {"title": {"text": label(title, 50)}, "type": "log" if is_log else "linear"}
 
 
 def counting_axis(title: str, span: float) -> Json:
-    """Has no tick between whole numbers."""
+    """An axis with no tick between whole numbers."""
     return axis(title) | {"exponentformat": "none"} | ({"dtick": 1} if span < 10 else {})
 
 
@@ -67,7 +67,7 @@ def drawable(value: float) -> float | None:
     return value if is_number(value) else None
 
 
-def lines(name: str, paths: Iterable[tuple[int, Path]], **style: Any) -> Json:
+def lines(name: str, paths: Iterable[tuple[int, Polyline]], **style: Any) -> Json:
     """Many trials' paths as one trace, which draws far faster than a trace for each."""
     rows: list[tuple[float | None, float | None, int | None]] = []
     for trial, points in paths:
@@ -81,18 +81,18 @@ def dots(name: str, rows: Sequence[tuple[float, float, int]], **marker: Any) -> 
 
 
 def _trace(name: str, rows: Sequence[tuple[float | None, float | None, int | None]]) -> Json:
-    x, y, trials = ([row[at] for row in rows] for at in range(3))
+    x, y, trials = ([row[i] for row in rows] for i in range(3))
     return {"type": "scatter", "name": name, "x": x, "y": y, "customdata": trials}
 
 
-def sample(items: Sequence[_T], most: int) -> list[_T]:
-    """At most so many, in order. At random, as even strides would fall in step with a grid."""
-    chosen = random.Random(0).sample(range(len(items)), min(most, len(items)))
-    return [items[at] for at in sorted(chosen)]
+def sample(items: Sequence[_T], limit: int) -> list[_T]:
+    """Up to `limit` items, in order. They are random, as even strides would alias with a grid."""
+    chosen = random.Random(0).sample(range(len(items)), min(limit, len(items)))
+    return [items[i] for i in sorted(chosen)]
 
 
-def spread(items: Sequence[_T], most: int) -> list[_T]:
-    """At most so many, evenly spaced, with the first and the last."""
-    if len(items) <= most:
+def evenly_spaced(items: Sequence[_T], limit: int) -> list[_T]:
+    """Up to `limit` items, evenly spaced, with the first and the last."""
+    if len(items) <= limit:
         return list(items)
-    return [items[round(at * (len(items) - 1) / (most - 1))] for at in range(most)]
+    return [items[round(i * (len(items) - 1) / (limit - 1))] for i in range(limit)]

@@ -10,9 +10,9 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.screen import ModalScreen
 
-from hpctl.top import charts, details, feed, trials
-from hpctl.top.board import Board
-from hpctl.top.canvas import Canvas, Heard, hints, key
+from hpctl.top import daemon_feed, details_pane, text_charts, trials_pane
+from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.daemon_feed import FeedMessage
 from hpctl.top.styled_text import (
     ACCENT,
     BAD,
@@ -21,21 +21,22 @@ from hpctl.top.styled_text import (
     HEADING,
     WARN,
     Line,
-    badge,
-    block,
-    ink,
+    fit_height,
     join,
     rule,
+    state_badge,
+    styled,
     text,
 )
-from hpctl.top.table import Column, table, window
+from hpctl.top.table import Column, first_visible_row, table
+from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import TrialRow
 from hpd.protocol.messages import GetLog
 from hpd.protocol.terminal_text import plain_output
 from hpd.protocol.views import AttemptView, StudyView
 
-_MOST_LINES, _LONGEST = 10_000, 4000
-_MOST_ATTEMPTS = 4  # in sight
+_MAX_LINES, _MAX_LINE_LENGTH = 10_000, 4000
+_MAX_ATTEMPTS = 4  # on the screen at once
 
 
 class Transcript:
@@ -46,47 +47,48 @@ class Transcript:
         self._lines = [""]
 
     def add(self, data: bytes) -> int:
-        """How many lines it has grown by."""
+        """Returns how many lines it has grown by."""
         new = (self._lines.pop() + self._decoder.decode(data)).split("\n")
-        for line in new[-_MOST_LINES:]:
+        for line in new[-_MAX_LINES:]:
             latest = line.rstrip("\r").rpartition("\r")[2]
-            self._lines.append(latest[:_LONGEST] + "\r" * line.endswith("\r"))
-        del self._lines[:-_MOST_LINES]
+            self._lines.append(latest[:_MAX_LINE_LENGTH] + "\r" * line.endswith("\r"))
+        del self._lines[:-_MAX_LINES]
         return len(new) - 1
 
     def __len__(self) -> int:
         return len(self._lines) - (not self._lines[-1])
 
-    def ending(self, back: int, width: int, height: int) -> list[Line]:
+    def tail(self, back: int, width: int, height: int) -> list[Line]:
+        """The rows on the screen when it is scrolled `back` so many lines from the end."""
         end = max(len(self) - back, 0)
         lines = (plain_output(x.rstrip("\r")) for x in self._lines[max(end - height, 0) : end])
-        safe = (text(ink(line.expandtabs())) for line in lines)
-        rows = [ink(part) for line in safe for part in chop_cells(line, width) or [""]]
+        safe = (text(styled(line.expandtabs())) for line in lines)
+        rows = [styled(part) for line in safe for part in chop_cells(line, width) or [""]]
         return rows[-height:]
 
 
-class LogView(ModalScreen[None]):
+class LogScreen(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("escape,q,enter", "dismiss"),
         key("up,k", "back(1)"),
         key("down,j", "back(-1)"),
         key("pageup", "page(1)"),
         key("pagedown,space", "page(-1)"),
-        key("home", f"back({_MOST_LINES})"),
-        key("end", f"back(-{_MOST_LINES})"),
+        key("home", f"back({_MAX_LINES})"),
+        key("end", f"back(-{_MAX_LINES})"),
         key("left", "attempt(-1)"),
         key("right", "attempt(1)"),
     ]
 
-    def __init__(self, board: Board, study: StudyView, row: TrialRow) -> None:
+    def __init__(self, ui: UiState, study: StudyView, row: TrialRow) -> None:
         super().__init__()
-        self._board, self._study, self._row = board, study, row
+        self._ui, self._study, self._row = ui, study, row
         self._chosen: int | None = None  # None goes with the latest attempt
         self._attempt: int | None = None
-        self._feed: feed.Feed | None = None
+        self._feed: daemon_feed.Feed | None = None
         self._transcript = Transcript()
         self._placeholder = "It has not started."
-        self._back, self._height = 0, 1
+        self._scroll, self._height = 0, 1  # The scroll counts lines back from the end.
         self._canvas = Canvas(self._draw)
 
     def compose(self) -> ComposeResult:
@@ -96,14 +98,14 @@ class LogView(ModalScreen[None]):
         if self._feed:
             self._feed.closed.set()
 
-    def on_heard(self, message: Heard) -> None:
+    def on_feed_message(self, message: FeedMessage) -> None:
         if message.feed is self._feed:
-            if isinstance(message.news, bytes):
-                grown = self._transcript.add(message.news)
-                self._back += grown if self._back else 0
+            if isinstance(message.item, bytes):
+                grown = self._transcript.add(message.item)
+                self._scroll += grown if self._scroll else 0
                 self._placeholder = "No output so far."
             else:
-                self._placeholder = str(message.news)
+                self._placeholder = str(message.item)
             self.action_back(0)
 
     def on_mouse_scroll_up(self) -> None:
@@ -114,7 +116,7 @@ class LogView(ModalScreen[None]):
 
     def action_back(self, by: int) -> None:
         most = len(self._transcript) - 1
-        self._back = max(min(self._back + by, most), 0)
+        self._scroll = max(min(self._scroll + by, most), 0)
         self._canvas.redraw()
 
     def action_page(self, by: int) -> None:
@@ -130,72 +132,74 @@ class LogView(ModalScreen[None]):
         attempt = len(row.trial.attempts) - 1 if self._chosen is None else self._chosen
         if attempt >= 0 and attempt != self._attempt:
             self.on_unmount()
-            self._attempt, self._transcript, self._back = attempt, Transcript(), 0
+            self._attempt, self._transcript, self._scroll = attempt, Transcript(), 0
             self._placeholder = ""
             request = GetLog(str(self._study.id), None if row.key < 0 else row.key, attempt)
-            source = partial(feed.output, request)
-            self._feed = feed.Feed(source, lambda *news: self.post_message(Heard(*news)))
+            source = partial(daemon_feed.output, request)
+            self._feed = daemon_feed.Feed(source, self.post_message)
 
     def _draw(self, width: int, height: int) -> list[Line]:
-        if self._board.study_id == self._study.id:
-            self._row = self._board.listing.rows.get(self._row.key, self._row)
+        if self._ui.study_id == self._study.id:
+            self._row = self._ui.trials.rows.get(self._row.key, self._row)
         self._listen()
         row, study = self._row, self._study
         title = [
-            ink(trials.name(row).capitalize(), HEADING),
-            ink(study.name),
-            badge(row.trial.state),
+            styled(trials_pane.name(row).capitalize(), HEADING),
+            styled(study.name),
+            state_badge(row.trial.state),
         ]
-        about = details.of_trial(study, row, width - 2, max(height // 6, 2))
-        lines = [rule(join(title), [], width), *(ink(" ") + line for line in about)]
+        about = details_pane.of_trial(study, row, width - 2, max(height // 6, 2))
+        lines = [rule(join(title), [], width), *(styled(" ") + line for line in about)]
         if row.trial.attempts:
-            lines += [rule(ink("Attempts", HEADING), [], width), *self._attempts(width)]
+            lines += [rule(styled("Attempts", HEADING), [], width), *self._attempts(width)]
         self._height = room = max(height - len(lines) - 2, 1)
         # Once the first line is in sight, there is no further back to go.
-        while self._back and len(self._transcript.ending(self._back, width - 2, room)) < room:
-            self._back -= 1
-        state = ink(f"{self._back:,} more below; End follows", WARN) if self._back else []
-        which = [] if self._attempt is None else ink(f"attempt {self._attempt}")
-        lines.append(rule(join([ink("Output", HEADING), which]), state, width))
-        shown = self._transcript.ending(self._back, width - 2, room)
-        lines += [ink(" ") + line for line in shown or [ink(self._placeholder, FAINT)]]
+        while self._scroll and len(self._transcript.tail(self._scroll, width - 2, room)) < room:
+            self._scroll -= 1
+        state = styled(f"{self._scroll:,} more below; End follows", WARN) if self._scroll else []
+        which = [] if self._attempt is None else styled(f"attempt {self._attempt}")
+        lines.append(rule(join([styled("Output", HEADING), which]), state, width))
+        shown = self._transcript.tail(self._scroll, width - 2, room)
+        lines += [styled(" ") + line for line in shown or [styled(self._placeholder, FAINT)]]
         keys = [("↑↓", "scroll"), ("←→", "attempt"), ("End", "follow"), ("Esc", "back")]
-        return [*block(lines, height - 1), hints(keys, width)]
+        return [*fit_height(lines, height - 1), key_hints(keys, width)]
 
     def _attempts(self, width: int) -> list[Line]:
-        every, at = self._row.trial.attempts, self._attempt or 0
-        shown = every[window(len(every), at, _MOST_ATTEMPTS, len(every)) :][:_MOST_ATTEMPTS]
-        has_nodes = self._board.has_nodes
+        every, current = self._row.trial.attempts, self._attempt or 0
+        first = first_visible_row(len(every), current, _MAX_ATTEMPTS, len(every))
+        shown = every[first : first + _MAX_ATTEMPTS]
+        has_nodes = self._ui.has_nodes
 
         def cells(values: list[object]) -> list[Line]:
-            return [[] if value in (None, "") else ink(value) for value in values]
+            return [[] if value in (None, "") else styled(value) for value in values]
 
         columns = [
             Column("#", cells([x.number for x in shown]), right=True),
             Column("OUTCOME", [_outcome(x) for x in shown]),
-            Column("GPU", cells([trials.place(x, has_nodes) for x in shown]), 1),
+            Column("GPU", cells([trials_pane.place(x, has_nodes) for x in shown]), 1),
             Column("PEAK/LEASE", cells([_share(x.gpu_peak, x.gpu_memory) for x in shown]), 2),
             Column("RAM", cells([_share(x.memory_peak, x.memory) for x in shown]), 3),
             Column("TIME", cells([_time(x) for x in shown]), 1, right=True),
             Column("EXIT", cells([x.exit_status for x in shown]), 2, right=True),
             Column("START", cells([x.start for x in shown]), 4),
         ]
-        notes = [ink(x.cold_reason, FAINT) if x.cold_reason else [] for x in shown]
+        notes = [styled(x.cold_reason, FAINT) if x.cold_reason else [] for x in shown]
         heading, *rows = table(columns, notes, width - 2, 0)
-        marks = (ink("▸" if x.number == at else " ", ACCENT) for x in shown)
-        return [ink(" ") + heading, *(a + b for a, b in zip(marks, rows, strict=True))]
+        marks = (styled("▸" if x.number == current else " ", ACCENT) for x in shown)
+        return [styled(" ") + heading, *(a + b for a, b in zip(marks, rows, strict=True))]
 
 
 def _outcome(attempt: AttemptView) -> Line:
     styles = {None: ACCENT, "completed": GOOD, "paused": WARN, "pruned": FAINT, "cancelled": FAINT}
-    return ink(attempt.outcome or "running", styles.get(attempt.outcome, BAD))
+    return styled(attempt.outcome or "running", styles.get(attempt.outcome, BAD))
 
 
 def _share(peak: int | None, lease: int | None) -> str:
-    return f"{'?' if peak is None else charts.size(peak)}/{charts.size(lease)}" if lease else ""
+    used = "?" if peak is None else text_charts.size(peak)
+    return f"{used}/{text_charts.size(lease)}" if lease else ""
 
 
 def _time(attempt: AttemptView) -> str:
     if not attempt.started:
         return ""
-    return charts.duration((attempt.ended or time.time()) - attempt.started)
+    return text_charts.duration((attempt.ended or time.time()) - attempt.started)

@@ -1,4 +1,4 @@
-"""What a command's arguments complete to. It goes by their names, so new commands need nothing."""
+"""Completes studies, trials and files. It goes by an argument's name, so any command has it."""
 
 from collections import Counter
 
@@ -10,20 +10,18 @@ from hpd.protocol.connection import answers, ask
 from hpd.protocol.errors import HpdError
 from hpd.protocol.messages import GetStudy, ListStudies, ListTrials, Studies, Trials
 
-_FILES = ("files", "script", "output")
+_FILE_ARGUMENTS = ("files", "script", "output")
 
 
-def teach(command: click.Command) -> None:
+def add_completions(command: click.Command) -> None:
     for parameter in command.params:
-        if parameter.name == "study":
-            parameter.type = _Asked("study")
-        elif parameter.name == "trial":
-            parameter.type = _Asked("trial")
-        elif parameter.name in _FILES:
+        if parameter.name in ("study", "trial"):
+            parameter.type = _FromDaemon(parameter.name)
+        elif parameter.name in _FILE_ARGUMENTS:
             parameter.type = click.Path()
 
 
-class _Asked(click.types.StringParamType):
+class _FromDaemon(click.types.StringParamType):
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -38,7 +36,7 @@ class _Asked(click.types.StringParamType):
 
 
 def _studies(typed: str) -> dict[str, str]:
-    """The newest first. One that its name would not reach is offered by its id."""
+    """Names with descriptions, newest first. A study whose name can't be typed goes by its id."""
     studies = [study for page in answers(ListStudies(), Studies) for study in page.studies]
     ids = {str(study.id) for study in studies}
     counts = Counter(study.name for study in studies)
@@ -48,6 +46,7 @@ def _studies(typed: str) -> dict[str, str]:
         about = f"{phrases.title(study)}, {study.state}"
         is_usable = name.isprintable() and not name.startswith("-") and name not in ids
         if is_usable and name.startswith(typed) and name not in found:
+            # Of several studies with one name, only the daemon knows which the name means.
             meant = ask(GetStudy(name), Studies, 0).studies[0] if counts[name] > 1 else study
             found[name] = f"{phrases.title(meant)}, {meant.state}"
         if typed.isdigit() or not is_usable:
