@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -13,6 +14,10 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection searches torch, pandas and the rest again.
 
 
 @pytest.fixture
@@ -40,7 +45,7 @@ def install_gpus(bench, tmp_path, stand_in_libraries):
     """Gives the bench stand-in cards of these sizes in GiB. Call it before starting the daemon."""
 
     def install(*sizes):
-        # Hidden, or the state that trials read there would be data whose change pauses a study.
+        # The folder is hidden, so that a change in it is not taken for a change in the data.
         gpus = StandInGpus(tmp_path / ".gpus", stand_in_libraries, sizes)
         bench.env |= gpus.env
         return gpus

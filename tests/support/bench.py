@@ -1,8 +1,13 @@
-"""A user's workbench: a folder of scripts, a home of its own, and the real commands."""
+"""A user's workbench: a folder of scripts, a home of its own, and the real commands.
+
+`run` and `spawn` start executables. To save their imports, `start`, `ctl` and the helpers built on
+it fork a preloaded interpreter where that makes no difference. NO_PRELOAD=1 turns that off.
+"""
 
 import contextlib
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -11,6 +16,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from tests.support import preloaded
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -21,6 +28,14 @@ def wait_for(name):
     while not os.path.exists(name):
         time.sleep(0.01)
 """
+#: Prefixes of the developer's variables that no command under test inherits.
+_UNWANTED = ("CUDA_", "DBUS_", "HPD_", "OMP_", "PYTEST_", "PYTHON")
+#: Prefixes of the variables that are read as an interpreter starts, or as hpd is imported.
+_READ_AT_START = ("HPD_", "LANG", "LC_", "LD_PRELOAD", "PYTHON", "TZ")
+
+
+def _inherited_env():
+    return {k: v for k, v in os.environ.items() if not k.startswith(_UNWANTED)}
 
 
 def until(condition, seconds=60):
@@ -31,7 +46,7 @@ def until(condition, seconds=60):
         if result := condition():
             return result
         assert time.monotonic() < deadline, f"{condition} never came true"
-        # One that runs a command would otherwise take a whole core from what it waits for.
+        # A condition that runs a command would otherwise take a core from what it waits for.
         time.sleep(min(max(time.monotonic() - began, 0.02), 0.25))
 
 
@@ -42,13 +57,18 @@ def is_alive(pid):
         return False
 
 
+def _checked(result, status):
+    message = f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+    assert status in (None, result.returncode), message
+    return result
+
+
 class Bench:
     def __init__(self, folder):
         self.work = folder / "work"
         self.work.mkdir()
         self.home = folder / "home"
-        unwanted = ("CUDA_", "DBUS_", "HPD_", "OMP_", "PYTEST_", "PYTHON")
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        self.env = _inherited_env()
         # The developer's own systemd and units are out of reach.
         self.config = folder / "config"
         self.env |= {"XDG_CONFIG_HOME": str(self.config), "XDG_RUNTIME_DIR": str(folder)}
@@ -76,7 +96,7 @@ class Bench:
         return subprocess.Popen(
             list(map(str, [*self.prefix, *command])),
             cwd=cwd or self.work,
-            env={**self.env, "HPD_HOME": str(self.home), **(env or {})},
+            env=self._env_with(env),
             **{"text": True, "errors": "replace", **pipes, **options},
         )
 
@@ -86,17 +106,35 @@ class Bench:
             out, err = process.communicate()
         finally:
             process.kill()
-        assert status in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
-        return subprocess.CompletedProcess(command, process.returncode, out, err)
+        return _checked(subprocess.CompletedProcess(command, process.returncode, out, err), status)
+
+    def _run_preloaded(self, *command, status=0, env=None, cwd=None, **options):
+        if options or not self._can_fork(command[0], self.env | (env or {})):
+            return self.run(*command, status=status, env=env, cwd=cwd, **options)
+        words, cwd = list(map(str, command)), os.path.abspath(cwd or self.work)
+        return _checked(preloaded.run(words, cwd, self._env_with(env), _inherited_env()), status)
+
+    def _can_fork(self, program, env):
+        changed = {name for name, _ in env.items() ^ _inherited_env().items()}
+        if env.get("PYTHONPATH") == f"{env.get('STAND_IN_GPUS')}/site-packages":
+            changed.remove("PYTHONPATH")  # It holds only card.py, which is for trials.
+        starts_alike = not any(name.startswith(_READ_AT_START) for name in changed)
+        is_ours = shutil.which(program, path=env.get("PATH")) == str(BIN / program)
+        return starts_alike and is_ours and not self.prefix and "NO_PRELOAD" not in os.environ
+
+    def _env_with(self, more):
+        return {**self.env, "HPD_HOME": str(self.home), **(more or {})}
 
     def start(self, *options, **more):
         """On CPUs, whatever this machine has, unless stand-in or simulated cards are in use."""
         has_cards = "STAND_IN_GPUS" in self.env or any("-gpus" in str(x) for x in options)
         cards = [] if has_cards else ["--gpus=none"]
-        return self.run("hpd", "start", "--cpus=8", *cards, *options, **more).stdout
+        # Forks hash strings alike, which would hide a result that changes with a restart.
+        run = self.run if (self.home / "hpd.db").exists() else self._run_preloaded
+        return run("hpd", "start", "--cpus=8", *cards, *options, **more).stdout
 
     def ctl(self, *arguments, **options):
-        return self.run("hpctl", *arguments, **options)
+        return self._run_preloaded("hpctl", *arguments, **options)
 
     def json(self, command, *arguments, **options):
         def reject(constant):
