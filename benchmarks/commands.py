@@ -229,6 +229,7 @@ def main() -> None:
     header = ["what", "small", "large", "large / small", "large / first row"]
     print(markdown_table([*header, "daemon's CPU, large", "peak memory, large"], rows(*homes)))
     print(f"\nSmall: {sizes[0]}. Large: {sizes[1]}.")
+    print("No command's peak memory reads lower than the first row's, which is this process's own.")
 
 
 if __name__ == "__main__":

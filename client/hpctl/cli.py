@@ -1,5 +1,6 @@
 """The `hpctl` command. Each subcommand's module loads only when it is used, for a quick start."""
 
+import atexit
 import gc
 import importlib
 import io
@@ -39,11 +40,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        found: click.Command = getattr(
-            importlib.import_module(f"hpctl.commands.{cmd_name}"), cmd_name
-        )
-        gc.freeze()  # Otherwise the exit spends a tenth of the run searching modules for garbage.
-        return found
+        module = importlib.import_module(f"hpctl.commands.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -92,6 +91,10 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Searching the imported modules for garbage, during the run and again at the exit, would take
+    # up to a third of a command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["__complete"]:
