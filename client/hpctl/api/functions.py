@@ -10,7 +10,7 @@ from hpctl.api.study import Study
 from hpctl.submission import request
 from hpctl.submission.options import Options, read_options
 from hpctl.submission.request import DryRun
-from hpctl.terminal.output import remark
+from hpctl.terminal.output import print_notes
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import Submit
 
@@ -28,8 +28,7 @@ def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
     intercept and on_end.
     """
     view = queries.change(_request(work, options))
-    for note in view.notes:
-        remark(f"note: {note}")
+    print_notes(view.notes)
     return Study(view, notes_shown=len(view.notes))
 
 

@@ -14,7 +14,7 @@ from hpctl.api.results import Best, Status, Trial, Why, recast
 from hpctl.export import formats, trial_columns
 from hpctl.export.output_file import Written
 from hpctl.terminal import log_output, phrases
-from hpctl.terminal.output import remark
+from hpctl.terminal.output import print_notes, remark
 from hpctl.terminal.progress import changes, follow, tie_in, until_paused
 from hpd.protocol import messages
 from hpd.protocol.connection import ask
@@ -144,14 +144,14 @@ class Study:
         """
         from hpctl.charts import report
 
-        return _print_notes(report.write(self._reference(), path, force))
+        return _path_of(report.write(self._reference(), path, force))
 
     def export(self, path: str | os.PathLike[str], *, force: bool = False) -> pathlib.Path:
         """Writes its trials as `.csv` or as an Optuna `.db`, and gives that file's path.
 
         Without `force`, only an untouched earlier export of this study is replaced.
         """
-        return _print_notes(formats.write(self._reference(), path, force))
+        return _path_of(formats.write(self._reference(), path, force))
 
     def logs(self, trial: int | None = None, *, attempt: int | None = None) -> str:
         """A trial's output so far. The default is that of `hpctl logs`."""
@@ -214,9 +214,8 @@ class Study:
         return str(self.id)
 
 
-def _print_notes(written: Written) -> pathlib.Path:
-    for note in written.notes:
-        remark(f"note: {note}")
+def _path_of(written: Written) -> pathlib.Path:
+    print_notes(written.notes)
     return pathlib.Path(written.path)
 
 

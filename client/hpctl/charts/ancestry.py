@@ -2,10 +2,8 @@
 
 from optuna.distributions import CategoricalDistribution
 
+from hpctl.charts.colours import BLUE, GREY, ORANGE
 from hpctl.charts.figures import (
-    BLUE,
-    GREY,
-    ORANGE,
     Chart,
     Polyline,
     Section,
@@ -23,6 +21,7 @@ from hpd.protocol.views import TrialView
 
 _MAX_TRIALS = 2000
 _MAX_PARAMETERS = 24
+_SAMPLED = "A sample of {limit} of the {count} trials is drawn, and the whole line of the best."
 
 
 def draw_family_tree(ranking: Ranking) -> Section | None:
@@ -68,18 +67,21 @@ def draw_family_tree(ranking: Ranking) -> Section | None:
         "A row for each member. A clone is a new trial that goes on from its donor's checkpoint."
     )
     chart = Chart("", data, layout, min(150 + 36 * members, 800))
-    return Section("ancestry", "PBT ancestry", caption, [chart], _omissions(ranking))
+    section = Section("ancestry", "PBT ancestry", caption, [chart])
+    section.note_limit(len(ranking.trials), _MAX_TRIALS, _SAMPLED)
+    return section
 
 
 def draw_schedule(ranking: Ranking) -> Section | None:
     if not ranking.is_pbt or not ranking.varying:
         return None
     charts = [_schedule(ranking, x) for x in ranking.varying[:_MAX_PARAMETERS]]
-    omissions = _omissions(ranking)
-    if len(ranking.varying) > _MAX_PARAMETERS:
-        omissions.append(f"Only the first {_MAX_PARAMETERS} parameters are offered.")
     caption = "The value that each trial trained with, from step to step."
-    return Section("schedule", "PBT schedule", caption, charts, omissions)
+    section = Section("schedule", "PBT schedule", caption, charts)
+    offered = "Only the first {limit} parameters are offered."
+    section.note_limit(len(ranking.trials), _MAX_TRIALS, _SAMPLED)
+    section.note_limit(len(ranking.varying), _MAX_PARAMETERS, offered)
+    return section
 
 
 def _schedule(ranking: Ranking, dimension: Dimension) -> Chart:
@@ -117,12 +119,3 @@ def _segment(trial: TrialView, height: float) -> Polyline:
 
 def _shown(ranking: Ranking) -> list[TrialView]:
     return sample([x for x in ranking.trials.values() if x.member is not None], _MAX_TRIALS)
-
-
-def _omissions(ranking: Ranking) -> list[str]:
-    if len(ranking.trials) <= _MAX_TRIALS:
-        return []
-    return [
-        f"A sample of {_MAX_TRIALS:,} of the {len(ranking.trials):,} trials is drawn, "
-        "and the whole line of the best."
-    ]

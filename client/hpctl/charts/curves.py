@@ -5,22 +5,21 @@ from collections.abc import Iterable
 from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 
+from hpctl.charts.colours import ORANGE, STATE_COLOURS
 from hpctl.charts.figures import (
-    ORANGE,
-    STATE_COLOURS,
     Chart,
     Json,
     Polyline,
     Section,
     axis,
     counting_axis,
-    drawable,
     evenly_spaced,
     lines,
     sample,
 )
 from hpctl.charts.ranking import Ranking
 from hpctl.export import study_data
+from hpctl.export.distributions import is_number
 from hpctl.export.study_data import Point
 
 _MAX_TRIALS = 200
@@ -31,21 +30,20 @@ _MAX_CURVE_POINTS = 2000
 
 
 def draw(ranking: Ranking) -> Section:
-    section = Section(
-        "curves", "Learning curves", "No trial has reported a metric.", has_log_switch=True
-    )
+    section = Section("curves", "Learning curves", "No trial has reported a metric.")
+    section.has_log_switch = True
     reporting = [n for n, trial in ranking.trials.items() if trial.metrics]
     if not reporting:
         return section
     names, numbers = _metrics(ranking), _trials_to_draw(ranking, reporting)
     limit = min(max(_MAX_POINTS // len(numbers), 4), _MAX_CURVE_POINTS)
-    was_thinned = False
+    longest = 0
     for name in names[:_MAX_METRICS]:
         curves = {}
         for number, points in study_data.curves(ranking.data.study.id, name, numbers):
-            curves[number] = list(islice(points, limit + 1))
-            if len(curves[number]) > limit:
-                curves[number], was_thinned = thin(chain(curves[number], points), limit), True
+            start = list(islice(points, limit + 1))
+            curves[number] = thin(chain(start, points), limit) if len(start) > limit else start
+            longest = max(longest, len(start))
         if any(len(curve) > 1 for curve in curves.values()):
             section.charts.append(_chart(ranking, name, curves))
     if not section.charts:
@@ -54,18 +52,12 @@ def draw(ranking: Ranking) -> Section:
         )
         return section
     section.caption = "Each trial's reports. NaN and infinity leave gaps."
-    if len(numbers) < len(reporting):
-        section.omissions.append(
-            f"Of {len(reporting):,} trials, {len(numbers)} are drawn: the best, and a sample."
-        )
-    if was_thinned:
-        section.omissions.append(
-            f"Long curves are cut to {limit:,} points, keeping their peaks and dips."
-        )
-    if len(names) > _MAX_METRICS:
-        section.omissions.append(
-            f"Only the first {_MAX_METRICS} of {len(names):,} metrics are offered."
-        )
+    sampled = "Of {count} trials, {limit} are drawn: the best, and a sample."
+    thinned = "Long curves are cut to {limit} points, keeping their peaks and dips."
+    offered = "Only the first {limit} of {count} metrics are offered."
+    section.note_limit(len(reporting), len(numbers), sampled)
+    section.note_limit(longest, limit, thinned)
+    section.note_limit(len(names), _MAX_METRICS, offered)
     return section
 
 
@@ -87,7 +79,7 @@ def _chart(ranking: Ranking, name: str, curves: dict[int, list[Point]]) -> Chart
         points = curves.get(number, [])
         if parent := ranking.trials[number].parent:  # A clone goes on from its donor's last report.
             points = [x for x in curves.get(parent.trial, []) if x[0] <= parent.step][-1:] + points
-        return [(x, drawable(y)) for x, y in points if x <= until]
+        return [(x, y if is_number(y) else None) for x, y in points if x <= until]
 
     paths = {number: path(number) for number in curves}
     data: list[Json] = []

@@ -7,25 +7,12 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from hpctl.export.distributions import is_number, looks_logarithmic
+from hpctl.export.distributions import looks_logarithmic
 from hpd.protocol.terminal_text import one_line
 
 Json = dict[str, Any]
 Polyline = list[tuple[float, float | None]]  # None leaves a gap
 _T = TypeVar("_T")
-
-# These are legible on white and on the dark page.
-BLUE, ORANGE, GREY = "#3b82d6", "#f08a12", "#939ba6"
-RED, GREEN, PURPLE = "#dc4446", "#1fa37a", "#9a6fd8"
-STATE_COLOURS = {
-    "completed": BLUE,
-    "running": GREEN,
-    "waiting": PURPLE,
-    "paused": PURPLE,
-    "pruned": GREY,
-    "cancelled": "#b08968",
-    "failed": RED,
-}
 
 
 class Chart(Struct):
@@ -42,6 +29,11 @@ class Section(Struct):
     charts: list[Chart] = []
     omissions: list[str] = []  # sentences on what was left out to keep the page quick
     has_log_switch: bool = False  # the reader may switch its y axis between linear and log
+
+    def note_limit(self, count: int, limit: int, text: str) -> None:
+        """Says what is left out if `count` is over `limit`. The text may name both in braces."""
+        if count > limit:
+            self.omissions.append(text.format(count=f"{count:,}", limit=f"{limit:,}"))
 
 
 def label(text: str, width: int = 40) -> str:
@@ -61,10 +53,6 @@ def axis(title: str, values: Iterable[float | None] = ()) -> Json:
 def counting_axis(title: str, span: float) -> Json:
     """An axis with no tick between whole numbers."""
     return axis(title) | {"exponentformat": "none"} | ({"dtick": 1} if span < 10 else {})
-
-
-def drawable(value: float) -> float | None:
-    return value if is_number(value) else None
 
 
 def lines(name: str, paths: Iterable[tuple[int, Polyline]], **style: Any) -> Json:

@@ -6,7 +6,8 @@ from bisect import bisect_left
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator
 
-from hpctl.charts.figures import BLUE, Chart, Section, label, sample
+from hpctl.charts.colours import BLUE
+from hpctl.charts.figures import Chart, Section, label, sample
 from hpctl.charts.ranking import Ranking
 from hpctl.export.optuna_database import silenced
 
@@ -45,12 +46,10 @@ def draw(ranking: Ranking) -> Section | None:
         section.caption += " Pruned trials count by their last report."
     if len(judged) < _RELIABLE_TRIALS:
         section.caption += f" With only {len(judged)} trials, take it as a hint."
-    if len(numbers) < len(judged):
-        section.omissions.append(
-            f"It rests on a sample of {len(numbers):,} of {len(judged):,} trials."
-        )
-    if len(ranking.varying) > _MAX_BARS:
-        section.omissions.append(f"Only the {_MAX_BARS} parameters that matter most are drawn.")
+    first_bars = "Only the {limit} parameters that matter most are drawn."
+    sampled = "It rests on a sample of {limit} of {count} trials."
+    section.note_limit(len(judged), _MAX_TRIALS, sampled)
+    section.note_limit(len(ranking.varying), _MAX_BARS, first_bars)
     return section
 
 

@@ -10,18 +10,8 @@ from typing import Any
 from msgspec import Struct
 from optuna.distributions import CategoricalDistribution
 
-from hpctl.charts.figures import (
-    GREY,
-    ORANGE,
-    Chart,
-    Json,
-    Polyline,
-    Section,
-    evenly_spaced,
-    label,
-    lines,
-    sample,
-)
+from hpctl.charts.colours import GREY, ORANGE
+from hpctl.charts.figures import Chart, Json, Polyline, Section, evenly_spaced, label, lines, sample
 from hpctl.charts.ranking import Ranking
 from hpctl.export.distributions import Dimension, is_number, looks_logarithmic
 from hpctl.terminal import phrases
@@ -69,15 +59,12 @@ def draw(ranking: Ranking) -> Section | None:
     )
     if len(ranking.objectives) > 1:
         section.caption += " The colours go by the first objective."
-    if len(shown) < len(ranked):
-        section.omissions.append(
-            f"Of {len(ranked):,} completed trials, {len(shown)} are drawn: the best "
-            f"{_ALWAYS_SHOWN}, and a sample of the rest."
-        )
-    if len(pruned) > _MAX_PRUNED:
-        section.omissions.append(f"Of {len(pruned):,} pruned trials, {_MAX_PRUNED} are drawn.")
-    if len(ranking.varying) > _MAX_AXES:
-        section.omissions.append(f"Only the first {_MAX_AXES} parameters are drawn.")
+    which = f"the best {_ALWAYS_SHOWN}, and a sample of the rest."
+    sampled = "Of {count} completed trials, {limit} are drawn: " + which
+    first_axes = "Only the first {limit} parameters are drawn."
+    section.note_limit(len(ranked), len(shown), sampled)
+    section.note_limit(len(pruned), _MAX_PRUNED, "Of {count} pruned trials, {limit} are drawn.")
+    section.note_limit(len(ranking.varying), _MAX_AXES, first_axes)
     return section
 
 

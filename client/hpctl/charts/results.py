@@ -1,19 +1,10 @@
 """The charts of the trials' results: the best so far, and the Pareto front."""
 
 import math
-from itertools import combinations, islice
+from itertools import combinations
 
-from hpctl.charts.figures import (
-    BLUE,
-    GREY,
-    ORANGE,
-    Chart,
-    Section,
-    axis,
-    counting_axis,
-    dots,
-    sample,
-)
+from hpctl.charts.colours import BLUE, GREY, ORANGE
+from hpctl.charts.figures import Chart, Section, axis, counting_axis, dots, sample
 from hpctl.charts.ranking import Ranking
 from hpctl.export.distributions import is_number
 from hpd.protocol.units import counted
@@ -30,11 +21,8 @@ def draw_best_so_far(ranking: Ranking) -> Section | None:
         return section
     section.charts = [_history(ranking, i) for i in range(len(ranking.objectives))]
     section.caption = f"Each trial's result, and the best up to it.{_note_on_infinities(ranking)}"
-    if len(ranking.trials) > _MAX_DOTS:
-        section.omissions.append(
-            f"The dots are a sample of {_MAX_DOTS:,} of the {len(ranking.trials):,} "
-            "trials, with each that set a record. The line takes in all."
-        )
+    sampled = "The dots are a sample of {limit} of the {count} trials, with each that set a record."
+    section.note_limit(len(ranking.trials), _MAX_DOTS, f"{sampled} The line takes in all.")
     return section
 
 
@@ -77,18 +65,17 @@ def draw_pareto_front(ranking: Ranking) -> Section | None:
     section = Section("pareto", "Pareto front", "No trial has completed.", has_log_switch=True)
     if not ranking.values:
         return section
-    pairs = combinations(range(len(ranking.objectives)), 2)
-    section.charts = [_pair(ranking, *pair) for pair in islice(pairs, _MAX_PAIRS)]
+    pairs = list(combinations(range(len(ranking.objectives)), 2))
+    section.charts = [_pair(ranking, *pair) for pair in pairs[:_MAX_PAIRS]]
     section.caption = (
         f"The front holds {counted(len(ranking.front), 'trial')} that no other beats on every "
         f"objective.{_note_on_infinities(ranking)}"
     )
-    if max(len(ranking.front), len(ranking.values) - len(ranking.front)) > _MAX_DOTS:
-        section.omissions.append(
-            f"At most {_MAX_DOTS:,} trials on the front and as many off it are drawn."
-        )
-    if next(pairs, None):
-        section.omissions.append(f"Only the first {_MAX_PAIRS} pairs of objectives are drawn.")
+    sampled = "At most {limit} trials on the front and as many off it are drawn."
+    first_pairs = "Only the first {limit} pairs of objectives are drawn."
+    beaten = len(ranking.values) - len(ranking.front)
+    section.note_limit(max(len(ranking.front), beaten), _MAX_DOTS, sampled)
+    section.note_limit(len(pairs), _MAX_PAIRS, first_pairs)
     return section
 
 

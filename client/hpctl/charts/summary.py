@@ -34,9 +34,8 @@ def warnings(ranking: Ranking) -> list[str]:
     if timeline.is_simulated(ranking.data):
         found.append("These trials were given simulated cards, not real GPUs.")
     if not study.is_over:
-        found.append(
-            f"The study is not over. This is how it stood at {local_time(ranking.data.read_at)}."
-        )
+        read_at = local_time(ranking.data.read_at)
+        found.append(f"The study is not over. This is how it stood at {read_at}.")
     if not ranking.trials:
         found.append("It has no trials, so there is nothing to draw.")
     elif study.is_over and study.best and [study.best.number] != ranking.ranked[:1]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from hpctl.charts.figures import GREY, RED, STATE_COLOURS, Chart, Json, Section, axis, label
+from hpctl.charts.colours import GREY, RED, STATE_COLOURS
+from hpctl.charts.figures import Chart, Json, Section, axis, label
 from hpctl.export.study_data import StudyData
 from hpd.protocol.machine import LOCAL, SIMULATED
 from hpd.protocol.units import format_duration, format_size
@@ -108,13 +109,8 @@ def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float
         _trace(outcome, rows, origin, seconds, end - start) for outcome, rows in by_outcome.items()
     ]
     since = time.strftime("%b %d %H:%M:%S", time.localtime(origin))
-    rule = {
-        "type": "line",
-        "xref": "paper",
-        "x0": 0,
-        "x1": 1,
-        "line": {"color": GREY, "width": 0.6},
-    }
+    line = {"color": GREY, "width": 0.6}
+    rule = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "line": line}
     layout = {
         "xaxis": axis(f"{unit} since {since}")
         | {"range": [start / seconds, (end + 0.01) / seconds]},

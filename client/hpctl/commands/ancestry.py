@@ -3,7 +3,7 @@
 import click
 
 from hpctl import pbt_ancestry
-from hpctl.export import csv_file, schedule_csv
+from hpctl.export import csv_file
 from hpctl.export.output_file import OutputFile
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_json, print_table, say
@@ -31,8 +31,8 @@ def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_
     target = None if output is None else OutputFile(output, [".csv"], remedy, force)
     view, stages = pbt_ancestry.trace(study, trial)
     if target:
-        with target.replacing(schedule_csv.is_schedule) as path, csv_file.create(path) as file:
-            schedule_csv.write(stages, file)
+        with target.replacing(csv_file.is_schedule) as path, csv_file.create(path) as file:
+            csv_file.write_schedule(stages, file)
     which = f"trial {stages[-1].trial} of {phrases.title(view)}"
     if trial is None:
         which += ", the best" if view.best else ", the leader so far"

@@ -27,6 +27,7 @@ def best(study: str, as_json: bool) -> None:
         print_json(trial)
         return
     edited = ", ".join(map(one_line, trial.edited_since))
+    see_ancestry = f"these are its last parameters; see: hpctl ancestry {view.id}"
     print_fields(
         [
             ("trial", f"{trial.number} of {phrases.title(view)}"),
@@ -38,10 +39,7 @@ def best(study: str, as_json: bool) -> None:
             ("folder", trial.dir),
             ("code", edited and f"has changed since this trial ran: {edited}"),
             ("rerun", trial.rerun),
-            (
-                "schedule",
-                trial.parent and f"these are its last parameters; see: hpctl ancestry {view.id}",
-            ),
+            ("schedule", trial.parent and see_ancestry),
         ]
     )
     if len(view.metrics) > 1:

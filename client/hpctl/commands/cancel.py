@@ -4,7 +4,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Cancel
 
 
@@ -23,11 +23,10 @@ def cancel(study: str, trial: int | None, as_json: bool) -> None:
       hpctl cancel spam 7    # only trial 7; the search goes on
     """
     view = queries.change(Cancel(study, trial))
-    if as_json:
-        print_json(view)
-    elif trial is not None:
-        say(f"Cancelled trial {trial} of {phrases.title(view)}.")
+    if trial is not None:
+        text = f"Cancelled trial {trial} of {phrases.title(view)}."
     elif view.state == "cancelled":
-        say(f"Cancelled {phrases.title(view)}.")
+        text = f"Cancelled {phrases.title(view)}."
     else:
-        say(f"Nothing to cancel: {phrases.title(view)} is {view.state}.")
+        text = f"Nothing to cancel: {phrases.title(view)} is {view.state}."
+    print_result(view, as_json, text)

@@ -5,7 +5,7 @@ import shlex
 import click
 
 from hpctl.export.formats import write
-from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.output import json_option, print_result
 from hpctl.terminal.phrases import title
 from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import counted
@@ -29,11 +29,7 @@ def export(study: str, output: str, force: bool, as_json: bool) -> None:
       hpctl export spam -o spam.db && optuna-dashboard sqlite:///spam.db
     """
     written = write(study, output, force)
-    if as_json:
-        print_json(written)
-        return
-    for note in written.notes:
-        remark(f"note: {note}")
-    say(f"Wrote {counted(written.trials, 'trial')} of {title(written)} to {one_line(output)}.")
+    text = f"Wrote {counted(written.trials, 'trial')} of {title(written)} to {one_line(output)}."
     if written.storage:
-        say(f"Open it with: optuna-dashboard {shlex.quote(written.storage)}")
+        text += f"\nOpen it with: optuna-dashboard {shlex.quote(written.storage)}"
+    print_result(written, as_json, text, written.notes)

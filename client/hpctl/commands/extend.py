@@ -4,7 +4,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Extend
 
 
@@ -20,7 +20,4 @@ def extend(study: str, trials: int, as_json: bool) -> None:
       hpctl extend spam --trials 20
     """
     view = queries.change(Extend(study, trials))
-    if as_json:
-        print_json(view)
-    else:
-        say(f"Extended {phrases.title(view)} to {view.planned} trials.")
+    print_result(view, as_json, f"Extended {phrases.title(view)} to {view.planned} trials.")

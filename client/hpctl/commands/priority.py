@@ -5,7 +5,7 @@ import click
 from hpctl import queries
 from hpctl.submission.options import TYPES
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Prioritize
 
 
@@ -26,7 +26,4 @@ def priority(study: str, number: int, as_json: bool) -> None:
       hpctl priority spam -1    # use only what other studies leave
     """
     view = queries.change(Prioritize(study, number))
-    if as_json:
-        print_json(view)
-    else:
-        say(f"Set the priority of {phrases.title(view)} to {view.priority}.")
+    print_result(view, as_json, f"Set the priority of {phrases.title(view)} to {view.priority}.")

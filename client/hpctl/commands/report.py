@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import click
 
-from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.output import json_option, print_result
 from hpctl.terminal.phrases import title
 
 
@@ -36,12 +36,8 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
         from hpctl.charts.report import write
 
     written = write(study, output, force)
-    if as_json:
-        print_json(written)
-        return
-    for note in written.notes:
-        remark(f"note: {note}")
-    say(f"Wrote the report of {title(written)}: {pathlib.Path(written.path).as_uri()}")
+    text = f"Wrote the report of {title(written)}: {pathlib.Path(written.path).as_uri()}"
+    print_result(written, as_json, text, written.notes)
 
 
 @contextlib.contextmanager

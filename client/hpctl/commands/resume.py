@@ -4,7 +4,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Resume
 from hpd.protocol.units import parse_size
 
@@ -22,9 +22,5 @@ def resume(study: str, max_size: int | None, as_json: bool) -> None:
       hpctl resume spam --max-size 100GiB
     """
     view = queries.change(Resume(study, max_size))
-    if as_json:
-        print_json(view)
-    elif view.state == "paused":
-        say(phrases.paused(view))
-    else:
-        say(f"Resumed {phrases.title(view)}. Follow it with: hpctl wait {view.id}")
+    resumed = f"Resumed {phrases.title(view)}. Follow it with: hpctl wait {view.id}"
+    print_result(view, as_json, phrases.paused(view) if view.state == "paused" else resumed)

@@ -4,7 +4,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Retry
 
 
@@ -23,8 +23,5 @@ def retry(study: str, trial: int | None, as_json: bool) -> None:
       hpctl retry spam 7
     """
     view = queries.change(Retry(study, trial))
-    if as_json:
-        print_json(view)
-    else:
-        what = "" if trial is None else f"trial {trial} of "
-        say(f"Retrying {what}{phrases.title(view)}. Follow it with: hpctl wait {view.id}")
+    what = phrases.title(view) if trial is None else f"trial {trial} of {phrases.title(view)}"
+    print_result(view, as_json, f"Retrying {what}. Follow it with: hpctl wait {view.id}")

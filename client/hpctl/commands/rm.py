@@ -6,7 +6,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.output import json_option, print_result, remark
 from hpd.protocol.messages import Remove
 
 
@@ -30,7 +30,4 @@ def rm(study: str, as_json: bool) -> None:
             f"Ctrl-C calls it off. See: fuser -v {view.dir}/logs/on-end.log"
         )
     view = queries.change(Remove(study))
-    if as_json:
-        print_json(view)
-    else:
-        say(f"Removed {phrases.title(view)}, with its logs and checkpoints.")
+    print_result(view, as_json, f"Removed {phrases.title(view)}, with its logs and checkpoints.")

@@ -5,10 +5,9 @@ from collections import Counter
 import click
 from click.shell_completion import CompletionItem
 
+from hpctl import queries
 from hpctl.terminal import phrases
-from hpd.protocol.connection import answers, ask
 from hpd.protocol.errors import HpdError
-from hpd.protocol.messages import GetStudy, ListStudies, ListTrials, Studies, Trials
 
 _FILE_ARGUMENTS = ("files", "script", "output")
 
@@ -37,7 +36,7 @@ class _FromDaemon(click.types.StringParamType):
 
 def _studies(typed: str) -> dict[str, str]:
     """Names with descriptions, newest first. A study whose name can't be typed goes by its id."""
-    studies = [study for page in answers(ListStudies(), Studies) for study in page.studies]
+    studies = queries.studies()
     ids = {str(study.id) for study in studies}
     counts = Counter(study.name for study in studies)
     found: dict[str, str] = {}
@@ -47,7 +46,7 @@ def _studies(typed: str) -> dict[str, str]:
         is_usable = name.isprintable() and not name.startswith("-") and name not in ids
         if is_usable and name.startswith(typed) and name not in found:
             # Of several studies with one name, only the daemon knows which the name means.
-            meant = ask(GetStudy(name), Studies, 0).studies[0] if counts[name] > 1 else study
+            meant = queries.study(name) if counts[name] > 1 else study
             found[name] = f"{phrases.title(meant)}, {meant.state}"
         if typed.isdigit() or not is_usable:
             found[str(study.id)] = about
@@ -55,5 +54,4 @@ def _studies(typed: str) -> dict[str, str]:
 
 
 def _trials(study: str) -> dict[str, str]:
-    pages = answers(ListTrials(study), Trials)
-    return {str(trial.number): trial.state for page in pages for trial in page.trials}
+    return {str(trial.number): trial.state for trial in queries.trials(study)}

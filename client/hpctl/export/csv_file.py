@@ -1,18 +1,58 @@
-"""Writes CSV in which no cell is a formula."""
+"""Writes a study's trials, or a PBT trial's schedule, as CSV in which no cell is a formula."""
 
 import csv
 import json
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
+from hpctl.export import trial_columns
+from hpctl.export.output_file import OutputFile
+from hpctl.export.study_data import StudyData
+from hpctl.pbt_ancestry import Stage
+from hpd.protocol.params import leaves
+
+_STAGE_COLUMNS = ("trial", "member", "from_step", "to_step")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # the last four are the full-width forms
+
+
+def write_trials(data: StudyData, target: OutputFile) -> None:
+    columns = {"trial": [trial.number for trial in data.trials]}
+    for name, (cells, _) in trial_columns.columns(data.study.metrics, data.trials).items():
+        columns[name] = cells
+
+    def is_earlier_export(start: bytes) -> bool:
+        # A spreadsheet that saves the file drops these quotes, so an edited export doesn't count.
+        header, header_end, rows = start.partition(b',"dir"\r\n')
+        has_our_header = bool(header_end) and header.startswith(b'"trial","state",')
+        is_this_study = not rows or f'"{data.study.dir}/'.encode(errors="replace") in rows
+        return has_our_header and is_this_study
+
+    with target.replacing(is_earlier_export) as path, create(path) as file:
+        _write_rows(file, list(columns), zip(*columns.values(), strict=True))
+
+
+def is_schedule(start: bytes) -> bool:
+    return start.startswith(",".join(f'"{column}"' for column in _STAGE_COLUMNS).encode())
+
+
+def write_schedule(stages: Sequence[Stage], file: TextIO) -> None:
+    rows = [dict(leaves(stage.params)) for stage in stages]
+    paths = list(dict.fromkeys(path for row in rows for path in row))
+    header = list(_STAGE_COLUMNS)
+    for path in paths:
+        header.append(trial_columns.unused_name(".".join(path), "params", header))
+    cells = (
+        [*(getattr(stage, column) for column in _STAGE_COLUMNS), *map(row.get, paths)]
+        for stage, row in zip(stages, rows, strict=True)
+    )
+    _write_rows(file, header, cells)
 
 
 def create(path: str) -> TextIO:
     return open(path, "w", encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def write(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # Text is always quoted, or a spreadsheet that splits at `;` would find new cells inside it.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, header))

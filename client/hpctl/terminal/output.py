@@ -29,6 +29,20 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(text, indent=2))  # This indents several times faster than json.
 
 
+def print_result(value: object, as_json: bool, text: str, notes: Iterable[str] = ()) -> None:
+    """Prints the value as JSON, or else the notes and the text."""
+    if as_json:
+        print_json(value)
+    else:
+        print_notes(notes)
+        say(text)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        remark(f"note: {note}")
+
+
 def say(text: str) -> None:
     click.echo(lines(text))
 

@@ -13,7 +13,7 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import in_jupyter_kernel, print_json, remark, say
+from hpctl.terminal.output import in_jupyter_kernel, print_json, print_notes, remark, say
 from hpd.protocol.connection import stream_across_restarts
 from hpd.protocol.errors import HpdError
 from hpd.protocol.messages import GetStudy, Studies
@@ -89,9 +89,9 @@ def follow(
     try:
         for view in changes(study.id, on_outage, timeout):
             on_change(study := view)
-            for note in study.notes[notes_shown:]:
+            if new_notes := study.notes[notes_shown:]:
                 line.clear()
-                remark(f"note: {note}")
+                print_notes(new_notes)
             notes_shown = len(study.notes)
             if not study.is_over:
                 line.show(study)

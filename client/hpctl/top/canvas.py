@@ -7,7 +7,8 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from hpctl.top.styled_text import FAINT, HEADING, Line, fit, join, styled, width_of
+from hpctl.top.styled_text import Line, fit, join, styled, width_of
+from hpctl.top.styles import FAINT, HEADING
 
 
 class Canvas(Widget):

@@ -5,24 +5,9 @@ from math import ceil
 
 from rich.style import Style
 
-from hpctl.top import text_charts
-from hpctl.top.styled_text import (
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    PLAIN,
-    REVERSE,
-    WARN,
-    Line,
-    fit,
-    join,
-    justify,
-    styled,
-    trial_style,
-    width_of,
-    wrap,
-)
+from hpctl.top.styled_text import Line, fit, join, justify, styled, width_of, wrap
+from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, PLAIN, REVERSE, WARN, trial_style
+from hpctl.top.text_charts import gauge, size
 from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import CardUse, Slice
 from hpd.protocol.views import CardView, PoolView
@@ -87,12 +72,10 @@ def _card(
     name = styled(_name(card), WARN if card.simulated else PLAIN)
     fault = styled(f"✗ {card.fault}", BAD)
     held = card.foreign + sum(x.used for x in use.slices)
-    amount = styled(f"{text_charts.size(held):>4}") + styled(
-        f"/{text_charts.size(card.total):<4}", FAINT
-    )
+    amount = styled(f"{size(held):>4}") + styled(f"/{size(card.total):<4}", FAINT)
     if is_tall:
         others = styled("▒ " + ", ".join(use.others), FAINT) if use.others else []
-        free = styled(f"{text_charts.size(card.free)} free", FAINT) if card.healthy else []
+        free = styled(f"{size(card.free)} free", FAINT) if card.healthy else []
         readings = _load_and_temperature(ui, card, min(room // 4, 30)) if card.healthy else []
         about = fit(join([name, free, others]), room - width_of(readings) - 1)
         bar = join([_bar(card, use, room - 10), amount], " ") if card.healthy else fault
@@ -116,15 +99,14 @@ def _load_and_temperature(
     cards, parts = ui.update.pool.cards, []
     if any(x.utilization is not None for x in cards):
         if history:
-            past = text_charts.gauge(ui.utilization[card.node, card.uuid], history)
+            past = gauge(ui.utilization[card.node, card.uuid], history)
             parts.append(styled("▁" * (history - len(past)), FAINT) + styled(past, GOOD))
         parts.append(styled(f"{'' if card.utilization is None else f'{card.utilization}%':>4}"))
     if with_temperature and any(x.temperature is not None for x in cards):
         celsius = card.temperature or 0
         style = BAD + BOLD if celsius >= _HOT else WARN if celsius >= _WARM else FAINT
-        parts.append(
-            fit(styled(f"{celsius}°C" if celsius else "", style), 4 + (celsius > 99), right=True)
-        )
+        degrees = styled(f"{celsius}°C" if celsius else "", style)
+        parts.append(fit(degrees, 4 + (celsius > 99), right=True))
     return join(parts, " ")
 
 

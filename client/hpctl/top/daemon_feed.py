@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
-from textual.message import Message
 
 from hpd.protocol.connection import collect, stream_across_restarts
 from hpd.protocol.errors import HpdError, NoDaemon
@@ -17,33 +16,22 @@ _MAX_OUTPUT = 2**20
 
 #: A string says that the daemon is away.
 FeedItem = Update | bytes | str | HpdError
-
-
-class FeedMessage(Message, bubble=False):
-    """Brings an item from a feed's thread to a screen."""
-
-    def __init__(self, feed: "Feed", item: FeedItem) -> None:
-        super().__init__()
-        self.feed, self.item = feed, item
+_Source = Callable[["Feed"], Iterator[FeedItem]]
 
 
 class Feed:
-    def __init__(
-        self,
-        source: Callable[["Feed"], Iterator[FeedItem]],
-        post: Callable[[Message], object],
-    ) -> None:
+    def __init__(self, source: _Source, deliver: Callable[["Feed", FeedItem], object]) -> None:
         self.closed = threading.Event()
-        self._post = post
+        self._deliver = deliver
         # It is a daemon thread, so that quitting never waits for a socket.
         threading.Thread(target=self._run, args=[source], daemon=True).start()
 
     def send(self, item: FeedItem) -> None:
         if self.closed.is_set():
             raise _Closed
-        self._post(FeedMessage(self, item))
+        self._deliver(self, item)
 
-    def _run(self, source: Callable[["Feed"], Iterator[FeedItem]]) -> None:
+    def _run(self, source: _Source) -> None:
         with contextlib.suppress(_Closed):
             try:
                 for item in source(self):

@@ -5,22 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpctl.terminal import phrases
-from hpctl.top import studies_pane, text_charts, trial_list
-from hpctl.top.styled_text import (
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    WARN,
-    Line,
-    beside,
-    fit,
-    flow,
-    state_style,
-    styled,
-    trial_style,
-    wrap,
-)
+from hpctl.top import studies_pane, trial_list
+from hpctl.top.styled_text import Line, beside, fit, flow, styled, wrap
+from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, WARN, state_style, trial_style
+from hpctl.top.text_charts import plot
 from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import NEWEST, StudyRow, TrialRow
 from hpd.protocol.terminal_text import plain_output
@@ -32,10 +20,10 @@ _MIN_WIDTH, _MIN_HEIGHT, _GAP = 46, 5, 3
 def draw(ui: UiState, study: StudyRow, row: TrialRow | None, width: int, height: int) -> list[Line]:
     has_curve = row is not None and len(row.curve) > 1
     first, results = _results(ui)
-    most = width // _MIN_WIDTH - 1 if height >= _MIN_HEIGHT else 0
-    count = max(min(has_curve + bool(results), most), 0)
-    each = width // (count + 1)
-    room = each - _GAP if count else width
+    max_charts = width // _MIN_WIDTH - 1 if height >= _MIN_HEIGHT else 0
+    charts = max(min(has_curve + bool(results), max_charts), 0)
+    each = width // (charts + 1)
+    room = each - _GAP if charts else width
     lines = _trial_facts(row, room) if row else _study_facts(study, room)
     if row and row.trial.output_tail and (spare := height - len(lines)) > 0:
         tail = plain_output(row.trial.output_tail).expandtabs().splitlines()
@@ -44,12 +32,11 @@ def draw(ui: UiState, study: StudyRow, row: TrialRow | None, width: int, height:
     if row and has_curve:
         panels.append(_curve(study.study, row, room, height))
     if results:
-        title = styled("results", BOLD) + styled(
-            f"  trials {first} to {first + len(results) - 1}", FAINT
-        )
-        panels.append([title, *text_charts.plot(results, room, height - 1, GOOD, is_line=False)])
+        span = styled(f"  trials {first} to {first + len(results) - 1}", FAINT)
+        title = styled("results", BOLD) + span
+        panels.append([title, *plot(results, room, height - 1, GOOD, is_line=False)])
     lines = panels[0]
-    for i, panel in enumerate(panels[1 : count + 1], 1):
+    for i, panel in enumerate(panels[1 : charts + 1], 1):
         lines = beside(lines, i * each, panel)
     return lines
 
@@ -63,9 +50,7 @@ def of_trial(study: StudyView, row: TrialRow, width: int, height: int) -> list[L
 
 
 def _pairs(items: Mapping[str, Any]) -> list[Line]:
-    return [
-        styled(f"{name}=", FAINT) + styled(phrases.value(value)) for name, value in items.items()
-    ]
+    return [styled(f"{name}=", FAINT) + styled(phrases.value(x)) for name, x in items.items()]
 
 
 def _trial_facts(row: TrialRow, width: int) -> list[Line]:
@@ -92,7 +77,7 @@ def _study_facts(row: StudyRow, width: int) -> list[Line]:
 
 def _curve(study: StudyView, row: TrialRow, width: int, height: int) -> list[Line]:
     title = styled(row.metric or "", BOLD) + styled(f"  last {len(row.curve)} reports", FAINT)
-    return [title, *text_charts.plot(row.curve, width, height - 1, trial_style(study.id, row.key))]
+    return [title, *plot(row.curve, width, height - 1, trial_style(study.id, row.key))]
 
 
 def _results(ui: UiState) -> tuple[int, list[float]]:

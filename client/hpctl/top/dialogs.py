@@ -9,7 +9,8 @@ from textual.screen import ModalScreen
 from hpctl.top import layout
 from hpctl.top.canvas import Canvas, key, key_hints
 from hpctl.top.cards_pane import LEGEND
-from hpctl.top.styled_text import BOLD, FAINT, HEADING, Line, fit, fit_height, styled, wrap
+from hpctl.top.styled_text import Line, fit, fit_height, styled, wrap
+from hpctl.top.styles import BOLD, FAINT, HEADING
 from hpctl.top.ui_state import UiState
 
 _KEYS = (
@@ -64,14 +65,8 @@ class Help(ModalScreen[None]):
         keys = [fit(styled(name, HEADING), 11) + styled(meaning) for name, meaning in _KEYS]
         bars = fit(styled("Memory", BOLD), 11) + LEGEND + styled("  · free", FAINT)
         star = fit(styled("★", BOLD), 11) + styled("the study's best trial")
-        return [
-            styled("Keys", BOLD) + styled("       Esc closes this", FAINT),
-            [],
-            *keys,
-            [],
-            bars,
-            star,
-        ]
+        title = styled("Keys", BOLD) + styled("       Esc closes this", FAINT)
+        return [title, [], *keys, [], bars, star]
 
 
 class AllCards(ModalScreen[None]):
@@ -97,7 +92,5 @@ class AllCards(ModalScreen[None]):
 
     def _draw(self, width: int, height: int) -> list[Line]:
         lines = layout.draw_cards(self._ui, width, max(height - 2, 1), "scroll")
-        return [
-            *fit_height(lines, height - 1),
-            key_hints([("↑↓", "scroll"), ("Esc", "back")], width),
-        ]
+        keys = key_hints([("↑↓", "scroll"), ("Esc", "back")], width)
+        return [*fit_height(lines, height - 1), keys]

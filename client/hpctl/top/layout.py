@@ -2,15 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from hpctl.top import cards_pane, details_pane, studies_pane, text_charts, trials_pane
+from hpctl.top import cards_pane, details_pane, studies_pane, trials_pane
 from hpctl.top.styled_text import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    HEADING,
-    PLAIN,
-    WARN,
     Line,
     fit,
     fit_height,
@@ -21,7 +14,9 @@ from hpctl.top.styled_text import (
     width_of,
     wrap,
 )
+from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, HEADING, PLAIN, WARN
 from hpctl.top.table import first_visible_row
+from hpctl.top.text_charts import size
 from hpctl.top.ui_state import UiState
 from hpd.protocol.units import counted
 
@@ -70,7 +65,7 @@ def draw_cards(ui: UiState, width: int, height: int, remedy: str = "press g") ->
     pool = ui.update.pool
     lines, hidden = cards_pane.draw(ui, width - 2, height)
     unusable = sum(not card.healthy for card in pool.cards)
-    machine = styled(f"{counted(pool.cpus, 'core')}, {text_charts.size(pool.memory)} RAM", FAINT)
+    machine = styled(f"{counted(pool.cpus, 'core')}, {size(pool.memory)} RAM", FAINT)
     has_room_for_machine = width >= 110 or not pool.cards
     title = join(
         [

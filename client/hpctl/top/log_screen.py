@@ -10,25 +10,12 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.screen import ModalScreen
 
-from hpctl.top import daemon_feed, details_pane, text_charts, trials_pane
+from hpctl.top import daemon_feed, details_pane, trials_pane
 from hpctl.top.canvas import Canvas, key, key_hints
-from hpctl.top.daemon_feed import FeedMessage
-from hpctl.top.styled_text import (
-    ACCENT,
-    BAD,
-    FAINT,
-    GOOD,
-    HEADING,
-    WARN,
-    Line,
-    fit_height,
-    join,
-    rule,
-    state_badge,
-    styled,
-    text,
-)
+from hpctl.top.styled_text import Line, fit_height, join, rule, state_badge, styled, text
+from hpctl.top.styles import ACCENT, BAD, FAINT, GOOD, HEADING, WARN
 from hpctl.top.table import Column, first_visible_row, table
+from hpctl.top.text_charts import duration, size
 from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import TrialRow
 from hpd.protocol.messages import GetLog
@@ -98,14 +85,14 @@ class LogScreen(ModalScreen[None]):
         if self._feed:
             self._feed.closed.set()
 
-    def on_feed_message(self, message: FeedMessage) -> None:
-        if message.feed is self._feed:
-            if isinstance(message.item, bytes):
-                grown = self._transcript.add(message.item)
+    def _receive(self, feed: daemon_feed.Feed, item: daemon_feed.FeedItem) -> None:
+        if feed is self._feed:
+            if isinstance(item, bytes):
+                grown = self._transcript.add(item)
                 self._scroll += grown if self._scroll else 0
                 self._placeholder = "No output so far."
             else:
-                self._placeholder = str(message.item)
+                self._placeholder = str(item)
             self.action_back(0)
 
     def on_mouse_scroll_up(self) -> None:
@@ -136,7 +123,7 @@ class LogScreen(ModalScreen[None]):
             self._placeholder = ""
             request = GetLog(str(self._study.id), None if row.key < 0 else row.key, attempt)
             source = partial(daemon_feed.output, request)
-            self._feed = daemon_feed.Feed(source, self.post_message)
+            self._feed = daemon_feed.Feed(source, partial(self.call_later, self._receive))
 
     def _draw(self, width: int, height: int) -> list[Line]:
         if self._ui.study_id == self._study.id:
@@ -195,11 +182,11 @@ def _outcome(attempt: AttemptView) -> Line:
 
 
 def _share(peak: int | None, lease: int | None) -> str:
-    used = "?" if peak is None else text_charts.size(peak)
-    return f"{used}/{text_charts.size(lease)}" if lease else ""
+    used = "?" if peak is None else size(peak)
+    return f"{used}/{size(lease)}" if lease else ""
 
 
 def _time(attempt: AttemptView) -> str:
     if not attempt.started:
         return ""
-    return text_charts.duration((attempt.ended or time.time()) - attempt.started)
+    return duration((attempt.ended or time.time()) - attempt.started)

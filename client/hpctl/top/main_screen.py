@@ -7,32 +7,25 @@ from typing import ClassVar
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.message import Message
 from textual.screen import Screen
 from textual.timer import Timer
 from textual.widgets import Input
 
+from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.top import daemon_feed, layout, trials_pane
 from hpctl.top.canvas import Canvas, key, key_hints
-from hpctl.top.daemon_feed import FeedMessage
 from hpctl.top.dialogs import AllCards, Confirm, Help
 from hpctl.top.log_screen import LogScreen
-from hpctl.top.styled_text import BAD, BOLD, GOOD, WARN, Line, styled, wrap
+from hpctl.top.styled_text import Line, styled, wrap
+from hpctl.top.styles import BAD, BOLD, GOOD, WARN
 from hpctl.top.ui_state import UiState
 from hpd.protocol import messages
-from hpd.protocol.connection import ask
 from hpd.protocol.errors import HpdError
 from hpd.protocol.live_view import Focus, Update
 
 _TO_THE_END = 10**9
 _NOTICE_SECONDS = 6.0  # seconds
-
-
-class _Answered(Message):
-    def __init__(self, text: str, has_failed: bool) -> None:
-        super().__init__()
-        self.text, self.has_failed = text, has_failed
 
 
 class MainScreen(Screen[None]):
@@ -99,9 +92,9 @@ class MainScreen(Screen[None]):
     def on_screen_resume(self) -> None:
         self._changed()
 
-    def on_feed_message(self, message: FeedMessage) -> None:
-        item, ui = message.item, self._ui
-        if message.feed is not self._feed:
+    def _receive(self, feed: daemon_feed.Feed, item: daemon_feed.FeedItem) -> None:
+        ui = self._ui
+        if feed is not self._feed:
             return
         if isinstance(item, HpdError):
             self.app.exit(item)
@@ -118,12 +111,12 @@ class MainScreen(Screen[None]):
             self._outage = str(item)
         self._changed()
 
-    def on__answered(self, message: _Answered) -> None:
-        if message.has_failed:
+    def _answered(self, text: str, has_failed: bool) -> None:
+        if has_failed:
             self._priorities.clear()
         elif not self._ui.focus.everything:
             self._focus = None  # Asking afresh shows the effect before the next update would.
-        self._show_notice(message.text, message.has_failed)
+        self._show_notice(text, has_failed)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         trials = self._ui.trials
@@ -276,10 +269,10 @@ class MainScreen(Screen[None]):
             if before:
                 before.join()
             try:
-                ask(request, messages.Studies)
-                self.post_message(_Answered(text, has_failed=False))
+                queries.change(request)
+                self.call_later(self._answered, text, has_failed=False)
             except HpdError as error:
-                self.post_message(_Answered(str(error), has_failed=True))
+                self.call_later(self._answered, str(error), has_failed=True)
 
         thread = threading.Thread(target=send, daemon=True)
         thread.start()
@@ -302,7 +295,7 @@ class MainScreen(Screen[None]):
             if self._feed:
                 self._feed.closed.set()
             source, self._focus = partial(daemon_feed.updates, focus), focus
-            self._feed = daemon_feed.Feed(source, self.post_message)
+            self._feed = daemon_feed.Feed(source, partial(self.call_later, self._receive))
         for screen in self.app.screen_stack:
             for canvas in screen.query(Canvas):
                 canvas.redraw()

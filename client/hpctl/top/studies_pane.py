@@ -5,22 +5,10 @@ import time
 from rich.style import Style
 
 from hpctl.terminal import phrases
-from hpctl.top import text_charts
-from hpctl.top.styled_text import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    PLAIN,
-    WARN,
-    Line,
-    join,
-    state_badge,
-    state_style,
-    styled,
-)
+from hpctl.top.styled_text import Line, join, state_badge, styled
+from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, state_style
 from hpctl.top.table import Column, table
+from hpctl.top.text_charts import duration, meter, size
 from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import StudyRow
 from hpd.protocol.views import StudyView
@@ -56,9 +44,8 @@ def why(row: StudyRow) -> str | None:
 
 
 def _state(row: StudyRow) -> Line:
-    return state_badge(
-        "pausing" if row.is_paused and row.study.state == "running" else row.study.state
-    )
+    is_pausing = row.is_paused and row.study.state == "running"
+    return state_badge("pausing" if is_pausing else row.study.state)
 
 
 def _note(row: StudyRow, is_wide: bool) -> Line:
@@ -74,9 +61,7 @@ def _progress(study: StudyView, width: int) -> Line:
     if not whole:
         return []
     styles = {"completed": GOOD, "pruned": FAINT, "cancelled": FAINT, "failed": BAD}
-    return text_charts.meter(
-        [(study.counts.get(x, 0) / whole, y) for x, y in styles.items()], width
-    )
+    return meter([(study.counts.get(x, 0) / whole, y) for x, y in styles.items()], width)
 
 
 def _count(study: StudyView, state: str, style: Style) -> Line:
@@ -95,18 +80,16 @@ def _best(study: StudyView, is_wide: bool) -> Line:
 
 def _left(ui: UiState, row: StudyRow) -> Line:
     left = ui.seconds_left(row)
-    return styled(f"~{text_charts.duration(max(round(left), 1))}") if left else []
+    return styled(f"~{duration(max(round(left), 1))}") if left else []
 
 
 def _disk(study: StudyView, is_wide: bool) -> Line:
     used, budget = study.checkpoints_size, study.checkpoints_budget
     if not used:
         return []
-    of_budget = styled(f"/{text_charts.size(budget)}", FAINT) if budget and is_wide else []
-    return (
-        styled(text_charts.size(used), WARN if budget and used > 0.9 * budget else PLAIN)
-        + of_budget
-    )
+    of_budget = styled(f"/{size(budget)}", FAINT) if budget and is_wide else []
+    is_nearly_full = budget and used > 0.9 * budget
+    return styled(size(used), WARN if is_nearly_full else PLAIN) + of_budget
 
 
 def _method(study: StudyView) -> Line:
@@ -115,4 +98,4 @@ def _method(study: StudyView) -> Line:
 
 
 def _age(study: StudyView) -> Line:
-    return styled(text_charts.duration(round(time.time() - study.submitted)), FAINT)
+    return styled(duration(round(time.time() - study.submitted)), FAINT)

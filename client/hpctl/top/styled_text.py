@@ -10,30 +10,10 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
+from hpctl.top.styles import FAINT, PLAIN, REVERSE, STATES, state_style
 from hpd.protocol.terminal_text import one_line
 
 Line = list[Segment]
-
-
-def _colour(number: int) -> Style:
-    return Style(color=f"color({number})")
-
-
-# The terminal keeps its own background, so these are mid tones, which read on white and on black.
-PLAIN, BOLD, REVERSE = Style(), Style(bold=True), Style(reverse=True)
-FAINT, ACCENT, GOOD, WARN, BAD = map(_colour, (244, 32, 35, 172, 167))
-HEADING = ACCENT + BOLD
-_TRIAL_STYLES = [_colour(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
-_STATES = {
-    "running": ("●", ACCENT),
-    "waiting": ("○", WARN),
-    "pausing": ("‖", WARN),
-    "paused": ("‖", WARN),
-    "completed": ("✓", GOOD),
-    "pruned": ("↓", FAINT),
-    "failed": ("✗", BAD),
-    "cancelled": ("-", FAINT),
-}
 _MAX_LINE_LENGTH = 4000  # characters, which is more than any screen has room for
 
 
@@ -41,17 +21,8 @@ def styled(text: object, style: Style = PLAIN) -> Line:
     return [Segment(one_line(str(text)[:_MAX_LINE_LENGTH]), style)]
 
 
-def trial_style(study: int, trial: int) -> Style:
-    """A trial's colour, on the cards and in the table."""
-    return _TRIAL_STYLES[(study * 4 + trial) % len(_TRIAL_STYLES)]
-
-
-def state_style(state: str) -> Style:
-    return _STATES[state][1]
-
-
 def state_badge(state: str) -> Line:
-    return styled(f"{_STATES[state][0]} {state}", state_style(state))
+    return styled(f"{STATES[state][0]} {state}", state_style(state))
 
 
 def width_of(line: Line) -> int:

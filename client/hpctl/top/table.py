@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from hpctl.top.styled_text import BOLD, FAINT, Line, fit, styled, width_of
+from hpctl.top.styled_text import Line, fit, styled, width_of
+from hpctl.top.styles import BOLD, FAINT
 
 _GAP = 2
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from rich.style import Style
 
 from hpctl.terminal import phrases
-from hpctl.top.styled_text import FAINT, Line, fit, styled
+from hpctl.top.styled_text import Line, fit, styled
+from hpctl.top.styles import FAINT
 from hpd.protocol.units import format_duration
 
 _LEVELS = "▁▂▃▄▅▆▇"  # a full block would run into the row above

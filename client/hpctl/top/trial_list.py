@@ -24,7 +24,7 @@ def is_live(row: TrialRow) -> bool:
 
 
 def parameters(row: TrialRow) -> dict[str, Any]:
-    """Those in groups get dotted names."""
+    """The trial's parameters, with dotted names for those in groups."""
     return {".".join(path): value for path, value in leaves(row.trial.params)}
 
 

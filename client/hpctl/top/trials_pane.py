@@ -1,21 +1,11 @@
 """The pane of trials: a table with a row for each trial of the selected study."""
 
 from hpctl.terminal import metric_columns, phrases
-from hpctl.top import text_charts, trial_list
-from hpctl.top.styled_text import (
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    PLAIN,
-    Line,
-    join,
-    state_badge,
-    state_style,
-    styled,
-    trial_style,
-)
+from hpctl.top import trial_list
+from hpctl.top.styled_text import Line, join, state_badge, styled
+from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, PLAIN, state_style, trial_style
 from hpctl.top.table import Column, table
+from hpctl.top.text_charts import duration, meter, size, sparkline
 from hpctl.top.ui_state import UiState
 from hpd.protocol.live_view import TrialRow
 from hpd.protocol.views import AttemptView, StudyView
@@ -50,8 +40,8 @@ def draw(ui: UiState, study: StudyView, rows: list[TrialRow], width: int) -> lis
     for i, name in enumerate(ui.trials.varying[:40]):
         cells = [styled(_brief(x[name])) if name in x else [] for x in given]
         drop_order = 6 if i else 4
-        most = 24 if is_wide else 9
-        columns.append(Column(name, cells, drop_order, True, most, order == f"={name}"))
+        max_width = 24 if is_wide else 9
+        columns.append(Column(name, cells, drop_order, True, max_width, order == f"={name}"))
     notes = [_note(row, is_wide) for row in rows]
     for column in columns:
         column.drop_order = min(column.drop_order, 1) if column.is_sorted else column.drop_order
@@ -108,22 +98,20 @@ def _curve(study: StudyView, row: TrialRow, width: int) -> Line:
     is_objective = not study.metrics or row.metric == study.metrics[0].name
     # Another metric stands in until the objective has been reported, and says so.
     label = "" if is_objective else f"{(row.metric or '')[: width // 2]} "
-    line = text_charts.sparkline(row.curve, max(width - len(label), 2))
+    line = sparkline(row.curve, max(width - len(label), 2))
     return styled(label, FAINT) + styled(line, style) if line else []
 
 
 def _memory(study: StudyView, row: TrialRow, bar: int) -> Line:
     used, leased = trial_list.memory(row)
     if not leased:
-        return styled(text_charts.size(used)) if used else []
+        return styled(size(used)) if used else []
     is_running = row.trial.state == "running"
     style = BAD if (used or 0) > leased else PLAIN if is_running else FAINT
-    figures = styled("?" if used is None else text_charts.size(used), style)
-    figures += styled(f"/{text_charts.size(leased):<4}", FAINT)
+    figures = styled("?" if used is None else size(used), style)
+    figures += styled(f"/{size(leased):<4}", FAINT)
     colour = trial_style(study.id, row.key) if is_running else FAINT
-    return join(
-        [figures, text_charts.meter([((used or 0) / leased, colour)], bar) if bar else []], " "
-    )
+    return join([figures, meter([((used or 0) / leased, colour)], bar) if bar else []], " ")
 
 
 def _time(row: TrialRow) -> Line:
@@ -131,7 +119,7 @@ def _time(row: TrialRow) -> Line:
     if seconds is None:
         return []
     is_running = row.trial.state == "running"
-    return styled(text_charts.duration(int(seconds) if is_running else seconds), FAINT)
+    return styled(duration(int(seconds) if is_running else seconds), FAINT)
 
 
 def _tries(row: TrialRow) -> Line:
