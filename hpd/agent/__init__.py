@@ -1,1 +1,1 @@
-"""One machine, as the daemon meets it. A cluster runs the same code on each of its nodes."""
+"""The agent: the code that runs attempts on one node, whether that is local or in a cluster."""

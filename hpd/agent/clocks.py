@@ -16,7 +16,7 @@ class WallClock:
         self._booted = time.time() - uptime()
 
     def step(self) -> float:
-        """How far it has been set forward since the last step, or 0."""
+        """Seconds by which the clock has been set forward since the last call, or 0."""
         before, now, after = uptime(), time.time(), uptime()
         step = now - before - self._booted
         if abs(step) < _LEAST_STEP + after - before:
@@ -39,6 +39,6 @@ class _Loop(asyncio.SelectorEventLoop):
         return self._clock.now()
 
 
-#: For `anyio.run`. No deadline then passes while the process is stopped, so it does not wake to
-#: blame the cards, a template or a node for its own silence.
+#: With these options for `anyio.run`, no deadline passes while the process is stopped. It would
+#: otherwise wake to blame the cards, a template or a node for its own silence.
 LOOP_OPTIONS = {"loop_factory": _Loop}

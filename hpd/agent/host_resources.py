@@ -1,4 +1,4 @@
-"""The cores and RAM that this process may use, by affinity and by every cgroup above it."""
+"""Finds the cores and RAM that this process may use, by its affinity and its cgroups."""
 
 import contextlib
 import math

@@ -1,34 +1,59 @@
-"""The daemon's whole view of a machine: events come out, and start, stop and adopt go in."""
+"""What the daemon sees of an agent: events come out, and attempts and actions go in."""
 
 from collections.abc import Iterable
 from typing import Protocol
 
-from hpd.agent.job import Job
-from hpd.agent.launcher import Frozen
+from hpd.agent.job import FrozenCode, Job
+from hpd.model.actions import AskToPause, Inform, Judge, Release, Stop, Vouch
+from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
+from hpd.model.records import Lease, Share
 from hpd.protocol.attempts import News
 from hpd.protocol.machine import AttemptId
 
+AgentEvent = Seen | Journaled | Lost | Noted | InputsChanged
+AgentAction = Stop | AskToPause | Judge | Vouch | Inform | Release
 
-class Node(Protocol):
-    def start(self, job: Job, code: Frozen | None) -> None: ...
+
+class Listener(Protocol):
+    def emit(self, event: AgentEvent) -> None: ...
+
+    def on_output(self, attempt: AttemptId) -> None:
+        """Called when the attempt's log may have grown."""
+
+
+class Agent(Protocol):
+    def start(self, job: Job, code: FrozenCode | None) -> None: ...
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
-        """These are followed from their journals' beginnings, and any other is ended."""
+        """Follows these attempts from the start of their journals, and ends all others."""
 
-    def stop(self, attempt: AttemptId) -> None: ...
-
-    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None: ...
-
-    def judge(self, attempt: AttemptId, is_pruned: bool) -> None: ...
-
-    def vouch(self, attempt: AttemptId) -> None: ...
-
-    def inform(self, attempt: AttemptId, news: News) -> None: ...
-
-    def release(self, attempt: AttemptId, held_cards: bool) -> None: ...
+    def perform(self, action: AgentAction) -> None:
+        """Does nothing for an attempt that the agent does not know."""
 
     def discard(self, study: int, paths: list[str]) -> None:
-        """Deletes its copies of these checkpoints, if it keeps copies."""
+        """Deletes the node's copies of these checkpoints, if it keeps copies."""
 
     def forget(self, study: int) -> None:
-        """Likewise for a whole study."""
+        """Drops what the node keeps for a study that is over."""
+
+    # Shorthands for `perform`, which hpd.daemon calls.
+    def stop(self, attempt: AttemptId) -> None:
+        self.perform(Stop(attempt, ""))
+
+    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None:
+        self.perform(AskToPause(attempt, "", is_asked))
+
+    def judge(self, attempt: AttemptId, is_pruned: bool) -> None:
+        self.perform(Judge(attempt, "", is_pruned))
+
+    def vouch(self, attempt: AttemptId) -> None:
+        self.perform(Vouch(attempt, ""))
+
+    def inform(self, attempt: AttemptId, news: News) -> None:
+        self.perform(Inform(attempt, "", news))
+
+    def release(self, attempt: AttemptId, held_cards: bool) -> None:
+        self.perform(Release(attempt, Lease("", (Share("", 0, 0, 0, False),) * held_cards, 0, 0)))
+
+
+Node = Agent

@@ -1,16 +1,18 @@
-"""All that a node needs to start an attempt, and the variables that the attempt gets."""
+"""Describes an attempt to its agent, and works out its variables, command and folders."""
 
 import hashlib
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 from itertools import filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpd.protocol.command import options_for, render
+from hpd.protocol.command import ENVVAR, macros_in, options_for, render
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.machine import AttemptId
@@ -19,12 +21,18 @@ from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
 Env = dict[bytes, bytes]
 
+#: The shim sets these for each rank.
+RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
+#: A study that is submitted from inside a trial must not inherit these.
+_NOT_INHERITED = b"HPD_RANK_JOINED HPD_SEARCH HPD_DRIVER HPD_CODE HPD_INPUTS".split()
+_SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
+_RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
+
 
 class Job(Struct, frozen=True):
     attempt: AttemptId
     spec: StudySpec
     submitter: Submitter
-    runtime: str
     opened: float  # when the study was last submitted, retried or extended
     params: dict[str, Any]
     devices: list[str]
@@ -35,58 +43,86 @@ class Job(Struct, frozen=True):
     trial_dir: str
     params_file: str
     log: str
-    search: str | None = None  # the folder of a search that its script runs, or may
+    search: str | None = None  # the folder for the record of a script's own search
     resume: str | None = None
-    founder: int = 0
-    driver: str | None = None  # the socket that leads to its driver, if that is on another node
-    inputs: int = 0  # how often its study has gone on after a change to them
-    is_fresh: bool = False  # see `Order`
+    founder: int = 0  # the trial that a PBT clone descends from, or else the trial itself
+    relay: str | None = None  # the socket that leads to its script, if that runs on another node
+    inputs: int = 0  # how often its study has gone on after a change to its inputs
+    is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
+    runtime: str = ""  # hpd.daemon.engine passes it, and nothing reads it
 
     @property
     def ranks(self) -> int:
         return self.spec.resources.ranks or 1
 
+    @property
+    def is_trial(self) -> bool:
+        """False for a single job, and for a script that runs its own search."""
+        return self.attempt.trial >= 0
 
-#: What the shim adds for each rank.
-RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
-_SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
-_RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
+    def common_part(self) -> "Job":
+        """This job without what differs between a study's attempts of one size."""
+        return replace(
+            self,
+            attempt=AttemptId(self.attempt.study, 0, 0),
+            opened=0.0,
+            params={},
+            devices=[""] * len(self.devices),
+            caps=[],
+            trial_dir="",
+            params_file="",
+            log="",
+            resume=None,
+            founder=0,
+            relay=None,
+        )
+
+
+class FrozenCode(NamedTuple):
+    """Where a study's frozen code belongs, and how to get its archive if it is not there yet."""
+
+    folder: str
+    fetch: Callable[[], bytes]
 
 
 def is_group(job: Job) -> bool:
-    """Whether it has ranks, or may start some."""
+    """Whether the attempt has several ranks, or may start some."""
+    if job.ranks > 1 or len(job.devices) > 1:
+        return True
     may_wrap_a_launcher = bool(job.devices) and not is_python(job.spec.command)
-    is_launcher = launcher_of(job.spec.command) is not None
-    return job.ranks > 1 or len(job.devices) > 1 or is_launcher or may_wrap_a_launcher
+    return may_wrap_a_launcher or launcher_of(job.spec.command) is not None
 
 
 def own_variables(job: Job, channel: str, group: str) -> Env:
-    """Those that differ from one attempt to the next."""
-    sweep = {_SWEEP_VARIABLE: sweep_file(job.params_file)} if job.spec.parameters else {}
-    role = "job" if job.attempt.trial < 0 else "trial"
-    return _encoded(
-        **sweep,
-        **({"HPD_ROUTES": routes(job.spec)} if job.spec.parameters and not job.search else {}),
-        **(_wandb_run(job) if _is_searching(job) else {}),
-        **({"HPD_SEARCH": f"{role}:{job.search}"} if job.search else {}),
-        **({"HPD_DRIVER": job.driver} if job.driver else {}),
-        HPD_STUDY=job.attempt.study,
-        HPD_TRIAL=max(job.attempt.trial, 0),
-        HPD_ATTEMPT=job.attempt.number,
+    """The variables that differ from one attempt to the next, and so stay out of templates."""
+    spec, attempt = job.spec, job.attempt
+    env = _encoded(
+        HPD_STUDY=attempt.study,
+        HPD_TRIAL=max(attempt.trial, 0),
+        HPD_ATTEMPT=attempt.number,
         HPD_PARAMS=json.dumps(job.params),
         HPD_TRIAL_DIR=job.trial_dir,
         HPD_RESUME=job.resume or "",
         HPD_FOUNDER=job.founder,
-        HPD_RANDOM_STATE=f"{job.spec.seed}.{job.attempt.study}.{job.founder}",
-        HPD_INTERVAL=job.spec.pbt.interval if job.spec.pbt else "",
-        HPD_METRIC=job.spec.policy_objective.name if job.spec.policy_objective else "",
-        HPD_JUDGED=int(job.spec.early_terminate is not None),
+        HPD_RANDOM_STATE=f"{spec.seed}.{attempt.study}.{job.founder}",
+        HPD_INTERVAL=spec.pbt.interval if spec.pbt else "",
+        HPD_METRIC=spec.policy_objective.name if spec.policy_objective else "",
+        HPD_JUDGED=int(spec.early_terminate is not None),
         HPD_CHANNEL=channel,
         HPD_GROUP=group,
         HPD_GPU_CAPS=",".join(f"{cap:.4f}" for cap in job.caps),
         HPD_REDIRECT_OUTPUT=int(job.one_of_several),
         CUDA_VISIBLE_DEVICES=",".join(job.devices),
     )
+    if spec.parameters:
+        env |= _encoded(**{_SWEEP_VARIABLE: sweep_file(job.params_file)})
+    if job.search:
+        env |= _encoded(HPD_SEARCH=f"{'trial' if job.is_trial else 'job'}:{job.search}")
+    elif spec.parameters:
+        env |= _encoded(HPD_ROUTES=routes(spec))
+    if job.relay:
+        env |= _encoded(HPD_DRIVER=job.relay)
+    return env | _wandb_run(job) if _is_own_wandb_run(job) else env
 
 
 def routes(spec: StudySpec) -> str:
@@ -94,38 +130,27 @@ def routes(spec: StudySpec) -> str:
     varies: dict[str, bool] = {}
     for parameter in spec.parameters:
         domain, name = parameter.domain, parameter.path[0]
-        is_fixed = len(domain.values) == 1 if isinstance(domain, Choice) else False
-        varies[name] = varies.get(name) or not (is_fixed or isinstance(domain, Constant))
+        has_one_choice = isinstance(domain, Choice) and len(domain.values) == 1
+        varies[name] = varies.get(name) or not (has_one_choice or isinstance(domain, Constant))
     return json.dumps({name: [options_for(spec.command, name), x] for name, x in varies.items()})
 
 
-def _is_searching(job: Job) -> bool:
+def _is_own_wandb_run(job: Job) -> bool:
     return job.one_of_several or (bool(job.spec.parameters) and not job.search)
 
 
-def _wandb_run(job: Job) -> dict[str, str]:
+def _wandb_run(job: Job) -> Env:
     """A trial is a run of its own, as under `wandb agent`, and the same one in every attempt."""
     id = hashlib.sha256(os.fsencode(f"{job.trial_dir} {job.opened}")).hexdigest()[:12]
     stem = os.fsdecode(job.submitter.env.get(b"WANDB_NAME", b"")) or job.spec.name
     stem = re.sub(r"[^\w.-]+", "-", stem)[:60]  # scripts name folders after it
     name = f"{stem}-{job.attempt.study}-{job.attempt.trial}"
-    return {"HPD_RUN_ID": id, "WANDB_RUN_ID": id, "WANDB_NAME": name}
+    return _encoded(HPD_RUN_ID=id, WANDB_RUN_ID=id, WANDB_NAME=name)
 
 
 def shared_variables(job: Job, home: Home, runtime: str) -> Env:
-    """The submitter's, with what hpd adds for every attempt of this size."""
-    copies = max(len(job.devices), 1) if launcher_of(job.spec.command) else job.ranks
-    threads = max(int(job.cpus / copies), 1)
-    # MKL and OpenBLAS follow OMP_NUM_THREADS. Setting their own variables too would overrule a
-    # user who sets that one. Without buffering, logs are live and a crash loses no output.
-    env = _encoded(OMP_NUM_THREADS=threads, RAYON_NUM_THREADS=threads, PYTHONUNBUFFERED=1)
-    if job.devices:  # or these would take the whole card at once
-        env |= _encoded(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    if is_group(job):
-        env |= _encoded(GLOO_SOCKET_IFNAME="lo", TORCH_NCCL_ASYNC_ERROR_HANDLING=1)
-        if job.simulated or not job.devices:  # else each rank's Trainer would think itself alone
-            env |= _encoded(ACCELERATE_USE_CPU="true")
-    env |= job.submitter.env
+    """The submitter's variables, with those that hpd adds for every attempt of this size."""
+    env = _defaults(job) | _inherited(job) | _encoded(HPD_RUNTIME=runtime)
     if is_group(job):
         env = {name: value for name, value in env.items() if name not in RANK_VARIABLES}
         env[b"MASTER_ADDR"] = b"127.0.0.1"
@@ -134,19 +159,11 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
         env |= _encoded(**dict.fromkeys(sizes, job.ranks), GROUP_RANK=0, GROUP_WORLD_SIZE=1)
         env |= _encoded(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
         env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
-    if b"HPD_TRIAL" in env:  # that trial's parameters are not this job's
-        env.pop(_SWEEP_VARIABLE.encode(), None)
-        env.pop(b"HPD_ROUTES", None)
-    if env.pop(b"HPD_RUN_ID", None) or _is_searching(job):  # nor is any other run a trial's
-        for name in _RUN_VARIABLES:
-            env.pop(name, None)
-    for name in (*own_variables(job, "", ""), b"HPD_RANK_JOINED", b"HPD_SEARCH", b"HPD_DRIVER"):
-        env.pop(name, None)  # it may have been submitted from inside a trial
-    ours = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
+    runtimes = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
-    env[b"PYTHONPATH"] = b":".join([os.fsencode(runtime), *filterfalse(ours.fullmatch, paths)])
+    env[b"PYTHONPATH"] = b":".join([os.fsencode(runtime), *filterfalse(runtimes.fullmatch, paths)])
     if env.get(b"PYTHONHASHSEED", b"random") in (b"", b"random"):
-        # So that a set of strings has the same order in every attempt.
+        # A set of strings must have the same order in every attempt.
         env[b"PYTHONHASHSEED"] = str((job.spec.seed or 0) % (2**32 - 1) + 1).encode()
     if job.devices:
         env[b"CUDA_DEVICE_ORDER"] = b"PCI_BUS_ID"  # by default CUDA counts fastest first
@@ -155,41 +172,73 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     return env
 
 
+def _defaults(job: Job) -> Env:
+    """The variables that the submitter's own overrule."""
+    processes = max(len(job.devices), 1) if launcher_of(job.spec.command) else job.ranks
+    threads = max(int(job.cpus / processes), 1)
+    # MKL and OpenBLAS follow OMP_NUM_THREADS. Setting their own variables too would overrule a
+    # user who sets that one. Without buffering, logs are live and a crash loses no output.
+    env = _encoded(OMP_NUM_THREADS=threads, RAYON_NUM_THREADS=threads, PYTHONUNBUFFERED=1)
+    if job.devices:  # TensorFlow and JAX would take the whole card at once
+        env |= _encoded(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    if is_group(job):
+        env |= _encoded(GLOO_SOCKET_IFNAME="lo", TORCH_NCCL_ASYNC_ERROR_HANDLING=1)
+        if job.simulated or not job.devices:  # else each rank's Trainer would think itself alone
+            env |= _encoded(ACCELERATE_USE_CPU="true")
+    return env
+
+
+def _inherited(job: Job) -> Env:
+    """The submitter's variables, without those of another trial or Weights & Biases run."""
+    env = job.submitter.env
+    dropped = {*own_variables(job, "", ""), *_NOT_INHERITED, b"HPD_RUN_ID"}
+    if b"HPD_TRIAL" in env:
+        dropped |= {_SWEEP_VARIABLE.encode(), b"HPD_ROUTES"}
+    if env.get(b"HPD_RUN_ID") or _is_own_wandb_run(job):
+        dropped.update(_RUN_VARIABLES)
+    return {name: value for name, value in env.items() if name not in dropped}
+
+
 def arguments(job: Job, env: Env, runtime: str) -> list[str]:
+    command = job.spec.command
+    names = [x.removeprefix(ENVVAR) for x in macros_in(command) if x.startswith(ENVVAR)]
+    values = {name: env.get(os.fsencode(name), b"").decode(errors="replace") for name in names}
     argv = render(
-        job.spec.command,
-        job.params,
-        trial_dir=job.trial_dir,
-        params_file=job.params_file,
-        env={os.fsdecode(name): value.decode(errors="replace") for name, value in env.items()},
+        command, job.params, trial_dir=job.trial_dir, params_file=job.params_file, env=values
     )
+    return with_runtime_on_path(argv, runtime)
+
+
+def with_runtime_on_path(argv: list[str], runtime: str) -> list[str]:
+    """Adds the runtime to a leading `env PYTHONPATH=...`, which would hide hpd's hooks."""
+    argv = list(argv)
     for at, word in enumerate(argv[: len(argv) - len(without_env(argv))]):
-        if word.startswith("PYTHONPATH="):  # it would hide the hooks
+        if word.startswith("PYTHONPATH="):
             argv[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
     return argv
 
 
 def set_progress_aside(job: Job) -> None:
-    """A script may find its checkpoints by itself."""
-    if job.is_fresh and os.path.isdir(job.trial_dir) and os.listdir(job.trial_dir):
+    """Empties the folder of a trial that starts afresh, as its script may look for checkpoints."""
+    if job.is_fresh and _has_content(job.trial_dir):
         os.rename(job.trial_dir, f"{job.trial_dir}.before-attempt-{job.attempt.number}")
-        _make(job.trial_dir)
+        _make_folder(job.trial_dir)
 
 
 def prepare_folders(job: Job) -> None:
     set_progress_aside(job)
-    # After a database is restored, a new trial may find the files of one that it has forgotten.
-    for folder in (job.trial_dir, f"{job.log}.tail") if job.attempt.number == 0 else ():
-        if os.path.isdir(folder) and os.listdir(folder):
+    if job.attempt.number == 0:
+        # After a database is restored, a new trial may find the files of one that it has forgotten.
+        for folder in filter(_has_content, (job.trial_dir, f"{job.log}.tail")):
             os.rename(folder, f"{folder}.forgotten-{time.time_ns()}")
-    for folder in (job.trial_dir, os.path.dirname(job.log)):
-        _make(folder)
+    _make_folder(job.trial_dir)
+    _make_folder(os.path.dirname(job.log))
     if any("${args_json_file}" in word for word in job.spec.command):
         _write(job.params_file, json.dumps(job.params))
     if job.spec.parameters:
-        import yaml  # slow to load, and the daemon starts without it
+        import yaml  # it is slow to load, and the daemon starts without it
 
-        # Not JSON: the YAML 1.1 reader of Weights & Biases would take its 1e-05 for text.
+        # JSON won't do: the YAML 1.1 reader of Weights & Biases would take its 1e-05 for text.
         entries = {name: {"value": value} for name, value in job.params.items()}
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
         text = yaml.dump(entries | {"wandb_version": 1}, Dumper=dumper, sort_keys=False)
@@ -197,17 +246,21 @@ def prepare_folders(job: Job) -> None:
 
 
 def sweep_file(params_file: str) -> str:
-    """Where a trial's parameters lie in the form that `wandb.init` reads."""
+    """The file that holds a trial's parameters in the form that `wandb.init` reads."""
     return os.path.splitext(params_file)[0] + ".yaml"
 
 
-def _make(folder: str) -> None:
+def _has_content(folder: str) -> bool:
+    return os.path.isdir(folder) and bool(os.listdir(folder))
+
+
+def _make_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
 
 
 def _write(path: str, text: str) -> None:
-    _make(os.path.dirname(path))
+    _make_folder(os.path.dirname(path))
     with open(path, "wb") as file:
         file.write(text.encode())
 

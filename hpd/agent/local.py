@@ -1,152 +1,218 @@
-"""This machine as a node: its launcher, and a watch on its cards, RAM and disk."""
+"""The agent for this machine: it runs attempts, and watches the cards, the RAM and the disk."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Iterable
 
 import anyio
 import psutil
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from hpd.agent import host_resources
+from hpd.agent import host_resources, runtime_copy
 from hpd.agent.gpus.readers import Source
-from hpd.agent.job import Job
-from hpd.agent.launcher import Frozen, Launcher
+from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener
+from hpd.agent.job import FrozenCode, Job
+from hpd.agent.launcher import Launcher
+from hpd.agent.preflight import Preflight
 from hpd.agent.runtime_copy import Runtimes
-from hpd.model.events import Event, Seen
-from hpd.protocol.attempts import News
+from hpd.agent.shim_connection import Shim, end_strays
+from hpd.model import actions
+from hpd.model.events import Journaled, Seen
+from hpd.protocol.attempts import Busy, Searching, Verdict
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
 from hpd.store.disk_space import Disk
+from hpd.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
-#: Seconds between readings: as a rule, just after an attempt starts or ends, and while NVML fails.
-_USUAL, _EAGER, _FAULTY = 0.5, 0.05, 5.0
+#: Seconds between readings. After an attempt starts or ends they begin at the shortest and double,
+#: since the driver takes and frees memory a moment later.
+_SHORTEST_INTERVAL, _INTERVAL, _INTERVAL_WHILE_FAULTY = 0.05, 0.5, 5.0
 
 
-class Client(Protocol):
-    """The engine, or a station that stands in for it."""
-
-    def emit(self, event: Event) -> None: ...
-
-    def on_output(self, attempt: AttemptId) -> None: ...
-
-    async def provide(self, job: Job) -> None: ...
-
-
-class LocalNode:
+class LocalAgent(Agent):
     def __init__(
         self,
         name: str,
         home: Home,
         runtimes: Runtimes,
-        source: Source,
+        gpus: Source,
         disk: Disk,
         options: Options,
         tasks: TaskGroup,
-        client: Client,
+        listener: Listener,
     ) -> None:
-        self.emit, self.on_output, self.provide = client.emit, client.on_output, client.provide
-        self._launcher = Launcher(home, runtimes, tasks, self, name, self._look_again)
-        self.strays_gone = self._launcher.strays_gone
-        self._source, self._share_busy = source, bool(options.share_busy_gpus)
-        self._name, self._disk = name, disk
-        self._shortage: str | None = None
+        self._name, self._home, self._runtimes, self._tasks = name, home, runtimes, tasks
+        self._gpus, self._disk, self._listener = gpus, disk, listener
+        self._share_busy = bool(options.share_busy_gpus)
         self._cpus = host_resources.cores() if options.cpus is None else options.cpus
         self._memory = host_resources.memory()
-        self._hurry = anyio.Event()
-        self._next_look = anyio.Event()
+        self._disk_fault: str | None = None
+        self._preflight = Preflight(home, name, tasks, self._read_again)
+        self._launcher = Launcher(home, runtimes, self._preflight, tasks, self)
+        self._shims: dict[AttemptId, Shim] = {}
+        #: By study, what `adopt` has begun and must finish before the study's folder is used.
+        self._adopting: list[tuple[int, anyio.Event]] = []
+        self._interval = _INTERVAL
+        self._until_reading = anyio.CancelScope(deadline=anyio.current_time() + _INTERVAL)
+        self._next_reading = anyio.Event()
 
-    def start(self, job: Job, code: Frozen | None) -> None:
-        self._launcher.start(job, code)
+    def start(
+        self, job: Job, code: FrozenCode | None, fetch: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        """`fetch` gets what the attempt needs from another node."""
+
+        async def prepare() -> None:
+            await self.wait_for_adoption(job.attempt.study)
+            if fetch:
+                await fetch()
+
+        self._shims[job.attempt] = self._launcher.start(job, code, prepare)
         if job.devices:
-            self._hurry.set()
+            self._hurry(_SHORTEST_INTERVAL)  # at once, there would be nothing to see yet
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
-        self._launcher.adopt(attempts)
+        async def follow(shim: Shim, has_caught_up: anyio.Event) -> None:
+            await shim.read_journal()
+            has_caught_up.set()
+            await shim.follow(adopted=True)
 
-    def stop(self, attempt: AttemptId) -> None:
-        self._launcher.stop(attempt)
+        for attempt in attempts:
+            shim = self._shims[attempt] = Shim(attempt, self._home, self)
+            shim.connect()
+            self._tasks.start_soon(follow, shim, has_caught_up := anyio.Event())
+            if attempt.trial < 0:  # a script's journal says which runtime its trials need
+                self._adopting.append((attempt.study, has_caught_up))
+        self._adopting += end_strays(self._home, self._shims, self._tasks)
+        self._remove_old_runtimes()
 
-    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None:
-        self._launcher.ask_to_pause(attempt, is_asked)
+    async def wait_for_adoption(self, study: int) -> None:
+        for done in [done for id, done in self._adopting if id == study and not done.is_set()]:
+            await done.wait()
 
-    def judge(self, attempt: AttemptId, is_pruned: bool) -> None:
-        self._launcher.judge(attempt, is_pruned)
+    def has_attempts(self, study: int) -> bool:
+        return any(attempt.study == study for attempt in self._shims)
 
-    def vouch(self, attempt: AttemptId) -> None:
-        self._launcher.vouch(attempt)
-
-    def inform(self, attempt: AttemptId, news: News) -> None:
-        self._launcher.inform(attempt, news)
-        if news.made == news.first:  # the driver has just given back what it can
-            self._hurry.set()
-
-    def release(self, attempt: AttemptId, held_cards: bool) -> None:
-        self._launcher.release(attempt)
-        if held_cards:
-            self._hurry.set()
+    def perform(self, action: AgentAction) -> None:
+        if isinstance(action, actions.Release) and action.lease.cards:
+            self._hurry()  # its cards are not leased again until they are seen to be clear
+        if (shim := self._shims.get(action.attempt)) is None:
+            return
+        match action:
+            case actions.Stop():
+                shim.stop()
+            case actions.AskToPause():
+                shim.ask_to_pause(action.is_asked)
+            case actions.Judge():
+                shim.send(Verdict(action.is_pruned))
+            case actions.Vouch():
+                shim.send(Busy())
+            case actions.Inform(news=news):
+                shim.send(news)
+                if news.made == news.first:  # the script has just freed what memory it can
+                    self._hurry()
+            case actions.Release():
+                del self._shims[action.attempt]
+                shim.remove_files()
 
     def discard(self, study: int, paths: list[str]) -> None:
-        """It keeps no copies."""
+        """Does nothing, since the daemon deletes the checkpoints in its own home."""
 
     def forget(self, study: int) -> None:
-        self._launcher.readiness.forget(study)
+        self._launcher.forget(study)
+        runtime_copy.unpin(Folders(self._home).search(study))
+        self._remove_old_runtimes()
+
+    def _remove_old_runtimes(self) -> None:
+        if not self._shims and all(done.is_set() for _, done in self._adopting):
+            self._runtimes.remove_old(self._home)
+
+    def emit(self, event: AgentEvent) -> None:
+        if isinstance(event, Journaled) and isinstance(event.entry, Searching):
+            runtime_copy.pin(Folders(self._home).search(event.attempt.study), event.entry.env)
+        self._listener.emit(event)
+
+    def on_output(self, attempt: AttemptId) -> None:
+        self._listener.on_output(attempt)
 
     async def before_failure(self) -> None:
-        if self._source.changes or self._disk.shortage():
-            await self._look_again()
+        if self._gpus.changes or self._disk.shortage():
+            await self._read_again()
 
-    async def _look_again(self) -> None:
-        self._hurry.set()
-        with anyio.move_on_after(1):
-            await self._next_look.wait()
-
-    async def read(self) -> tuple[Cards, float]:
-        asked_at = time.time()
-        return await self._source.read(), asked_at
-
-    def describe(self, found: Cards, asked_at: float) -> Seen:
-        """Attempts must have been adopted by now, or they would pass for other people."""
-        shims = self._launcher.shim_pids()
-        cards = tuple(
-            replace(card, processes=tuple(_attribute(process, shims) for process in card.processes))
-            for card in found.cards
-        )
-        gpus, available = replace(found, cards=cards), psutil.virtual_memory().available
-        machine = Machine(self._name, self._cpus, self._memory, gpus, available, self._share_busy)
-        holds = dict(self._launcher.readiness.holds)
-        machine = replace(machine, changed=self._launcher.readiness.changed())
-        return Seen(replace(machine, disk_fault=self._look_at_disk(), unfit=holds), asked_at)
-
-    def _look_at_disk(self) -> str | None:
-        before, self._shortage = self._shortage, self._disk.shortage()
-        if self._shortage != before:
-            log.warning("%s", self._shortage or "the disk has room again")
-        if not self._shortage:
-            self._disk.take_ballast()
-        return self._shortage
+    async def join(self, adopt: Callable[[], None]) -> None:
+        """Starts to report on the machine. `adopt` must call this agent's method of that name. It
+        runs just before the first report, in which attempts would otherwise pass for other people.
+        """
+        reading = await self.read()
+        adopt()
+        self.emit(self.describe(*reading))
+        self._tasks.start_soon(self.watch)
 
     async def watch(self) -> None:
-        pause = _USUAL
         while True:
-            with anyio.move_on_after(pause):
-                await self._hurry.wait()
-                self._hurry = anyio.Event()
-                pause = _EAGER / 2  # the driver frees memory a moment after a process ends
-            done, self._next_look = self._next_look, anyio.Event()
+            with self._until_reading:
+                await anyio.sleep_forever()
+            self._until_reading = anyio.CancelScope()
+            interval, self._interval = self._interval, min(2 * self._interval, _INTERVAL)
+            done, self._next_reading = self._next_reading, anyio.Event()
             seen = self.describe(*await self.read())
             self.emit(seen)
             done.set()
-            pause = _FAULTY if seen.machine.gpus.fault else min(pause * 2, _USUAL)
+            self._read_within(_INTERVAL_WHILE_FAULTY if seen.machine.gpus.fault else interval)
+
+    def _read_within(self, seconds: float) -> None:
+        wait = self._until_reading
+        wait.deadline = min(wait.deadline, anyio.current_time() + seconds)
+
+    def _hurry(self, delay: float = 0) -> None:
+        self._interval = _SHORTEST_INTERVAL
+        self._read_within(delay)
+
+    async def _read_again(self) -> None:
+        self._hurry()
+        with anyio.move_on_after(1):
+            await self._next_reading.wait()
+
+    async def read(self) -> tuple[Cards, float]:
+        asked_at = time.time()
+        return await self._gpus.read(), asked_at
+
+    def describe(self, gpus: Cards, asked_at: float) -> Seen:
+        if any(card.processes for card in gpus.cards):
+            shims = {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}
+            cards = (
+                replace(card, processes=tuple(_with_owner(x, shims) for x in card.processes))
+                for card in gpus.cards
+            )
+            gpus = replace(gpus, cards=tuple(cards))
+        machine = Machine(
+            node=self._name,
+            cpus=self._cpus,
+            memory=self._memory,
+            gpus=gpus,
+            available=psutil.virtual_memory().available,
+            share_busy=self._share_busy,
+            disk_fault=self._check_disk(),
+            unfit=dict(self._preflight.holds),
+            changed=self._preflight.changed(),
+        )
+        return Seen(machine, asked_at)
+
+    def _check_disk(self) -> str | None:
+        before, self._disk_fault = self._disk_fault, self._disk.shortage()
+        if self._disk_fault != before:
+            log.warning("%s", self._disk_fault or "the disk has room again")
+        if not self._disk_fault:
+            self._disk.take_ballast()
+        return self._disk_fault
 
 
-def _attribute(process: CardProcess, shims: dict[int, AttemptId]) -> CardProcess:
+def _with_owner(process: CardProcess, shims: dict[int, AttemptId]) -> CardProcess:
+    """Adds the attempt that the process descends from, or else its user and program."""
     with contextlib.suppress(psutil.Error):
         own = psutil.Process(process.pid)
         if own.status() == psutil.STATUS_ZOMBIE:
@@ -159,3 +225,6 @@ def _attribute(process: CardProcess, shims: dict[int, AttemptId]) -> CardProcess
         program = own.name().encode(errors="replace").decode()
         return replace(process, alive=True, user=own.username(), program=program)
     return process
+
+
+LocalNode = LocalAgent

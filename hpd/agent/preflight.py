@@ -1,9 +1,9 @@
 """Holds a study's attempts back if their inputs have changed, or none of them could start."""
 
-import errno
+import contextlib
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,31 +15,26 @@ from hpd.protocol.machine import LOCAL
 from hpd.protocol.snapshot import Change
 from hpd.trial.snapshot.ledger import printable
 
-#: No trial is to blame for these.
-SHORTAGES = {
-    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
-    *(errno.EROFS, errno.EIO, errno.ESTALE, errno.EACCES),
-}
 _POLL, _LONGEST_BACKOFF = 0.25, 60.0
-#: Seconds that a folder of data may be away before that counts as a change.
-_FOLDER_PATIENCE = 60.0
+#: Seconds for which a folder of data may be missing before that counts as a change.
+_FOLDER_TIMEOUT = 60.0
 
 
 class Unfit(Exception):
     """This machine lacks something that the attempt needs."""
 
 
-class Readiness:
+class Preflight:
     def __init__(
-        self, home: Home, node: str, tasks: TaskGroup, look_again: Callable[[], Awaitable[None]]
+        self, home: Home, node: str, tasks: TaskGroup, report: Callable[[], Awaitable[None]]
     ) -> None:
-        """`look_again` returns once the scheduler has been shown `holds`."""
-        self._home, self._node, self._tasks, self._look_again = home, node, tasks, look_again
+        """`report` returns once the scheduler has been shown `holds`."""
+        self._home, self._node, self._tasks, self._report = home, node, tasks, report
         #: By study, why this machine takes none of its trials for now.
         self.holds: dict[int, str] = {}
         self._inputs: dict[int, WatchedInputs] = {}
         self._backoffs: dict[int, float] = {}
-        self._away_since: dict[int, float] = {}
+        self._missing_since: dict[int, float] = {}
         self._running: dict[WatchedInputs, int] = {}
         self._changed: dict[int, tuple[int, list[Change]]] = {}
 
@@ -52,22 +47,22 @@ class Readiness:
         return known
 
     async def check(self, job: Job, inputs: WatchedInputs | None) -> list[Change]:
-        """Raises Unfit, with the study on hold."""
+        """Returns the changed inputs. If one is missing, holds the study and raises Unfit."""
 
         def look() -> tuple[str | None, list[Change], str | None]:
-            if why := lack(job, inputs):
+            if why := _missing(job, inputs):
                 return why, [], None
             return (None, inputs.changes(), inputs.missing_folder()) if inputs else (None, [], None)
 
         study = job.attempt.study
         why, changes, folder = await anyio.to_thread.run_sync(look, abandon_on_cancel=True)
         if why:
-            await self.hold(study, why, lambda: lack(job, inputs) is not None)
+            await self.hold(study, why, lambda: _missing(job, inputs) is not None)
             raise Unfit(why)
         if folder is None:
-            self._away_since.pop(study, None)
+            self._missing_since.pop(study, None)
             return changes
-        end = self._away_since.setdefault(study, time.monotonic()) + _FOLDER_PATIENCE
+        end = self._missing_since.setdefault(study, time.monotonic()) + _FOLDER_TIMEOUT
         if time.monotonic() >= end:
             return changes
         why = printable(f"lacks {folder}, whose files trials read. Put it back, and they go on")
@@ -75,10 +70,11 @@ class Readiness:
         raise Unfit(why)
 
     def changed(self) -> dict[int, int]:
+        """By study, the state of its inputs from which the files differ."""
         return {study: inputs for study, (inputs, _) in self._changed.items()}
 
-    def await_undoing(self, job: Job, inputs: WatchedInputs, changes: list[Change]) -> None:
-        """The study is among the `changed` for as long as any of these stands."""
+    def watch_until_undone(self, job: Job, inputs: WatchedInputs, changes: list[Change]) -> None:
+        """Keeps the study among the `changed` until all of these changes have been undone."""
         study, entry = job.attempt.study, (job.inputs, changes)
 
         async def watch() -> None:
@@ -93,7 +89,7 @@ class Readiness:
                 took = time.monotonic() - began
             if self._changed.get(study) is entry:
                 del self._changed[study]
-                await self._look_again()
+                await self._report()
 
         self._changed[study] = entry
         self._tasks.start_soon(watch)
@@ -107,22 +103,28 @@ class Readiness:
         await self.hold(study, why, lambda: time.monotonic() < end)
 
     async def hold(self, study: int, why: str, lasts: Callable[[], bool]) -> None:
-        """`lasts` may block."""
+        """Takes none of the study's trials while `lasts`, which is called in a thread."""
         if study not in self.holds:
             self.holds[study] = why
             self._tasks.start_soon(self._lift, study, why, lasts)
-        await self._look_again()
+        await self._report()
 
-    def on_start(self, study: int) -> None:
+    def reset_backoff(self, study: int) -> None:
         self._backoffs.pop(study, None)
 
-    def count_attempt(self, inputs: WatchedInputs, change: int) -> None:
+    @contextlib.contextmanager
+    def in_use(self, inputs: WatchedInputs) -> Iterator[None]:
+        """Fingerprints in the background what trials read, for as long as any is running."""
         if inputs not in self._running:
             self._tasks.start_soon(self._keep_up, inputs)
-        self._running[inputs] = self._running.get(inputs, 0) + change
+        self._running[inputs] = self._running.get(inputs, 0) + 1
+        try:
+            yield
+        finally:
+            self._running[inputs] -= 1
 
     def forget(self, study: int) -> None:
-        for known in (self.holds, self._inputs, self._backoffs, self._away_since):
+        for known in (self.holds, self._inputs, self._backoffs, self._missing_since):
             known.pop(study, None)
 
     async def _lift(self, study: int, why: str, lasts: Callable[[], bool]) -> None:
@@ -130,7 +132,7 @@ class Readiness:
             await anyio.sleep(_POLL)
             if not await anyio.to_thread.run_sync(lasts, abandon_on_cancel=True):
                 self.holds.pop(study, None)
-                await self._look_again()
+                await self._report()
 
     async def _keep_up(self, inputs: WatchedInputs) -> None:
         while True:
@@ -143,8 +145,8 @@ class Readiness:
                 return
 
 
-def lack(job: Job, inputs: WatchedInputs | None) -> str | None:
-    """What none of the study's trials can do without, and is not there."""
+def _missing(job: Job, inputs: WatchedInputs | None) -> str | None:
+    """Names a folder or program that every trial of the study needs, if one is missing."""
     cwd = job.submitter.cwd
     if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
         what = f"cannot enter {cwd}, where the study was submitted"

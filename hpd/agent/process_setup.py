@@ -1,4 +1,4 @@
-"""Makes a process fit to start trials, whatever it was started by."""
+"""Resets what this process has inherited, so that trials don't depend on how it was started."""
 
 import os
 import resource

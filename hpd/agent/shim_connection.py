@@ -7,21 +7,22 @@ is alive, its closing proves that it is gone, and a reused pid can never be take
 import contextlib
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol, TypeVar
 
 import anyio
 import psutil
-from anyio.abc import UNIXSocketStream
+from anyio.abc import TaskGroup, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from hpd.agent.job import Job
-from hpd.model.events import Event, Journaled, Lost
+from hpd.agent.interface import Listener
+from hpd.model.events import Journaled, Lost
 from hpd.protocol import framing, streams
 from hpd.protocol.attempts import (
     Attach,
@@ -45,23 +46,44 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NEVER_STARTED = "its shim could not be started"
+#: An attempt's files in the folder `running` are named for it, with these suffixes.
+_SUFFIXES = "sock", "journal", "group", "pause", "processes", "driver"
+_FILE = re.compile(rf"(?P<attempt>(?P<study>\d+)\.(\d+|job)\.\d+)\.({'|'.join(_SUFFIXES)})")
+#: Seconds to wait for a stray shim to end, which is well over the grace that it gives its trial.
+_STRAY_TIMEOUT = 15.0
 _CHUNK = 2**16
-_entry = msgpack.Decoder(Entry).decode
+_decode_entry = msgpack.Decoder(Entry).decode
 
 
-class Observer(Protocol):
-    @property
-    def emit(self) -> Callable[[Event], None]: ...
-
-    @property
-    def on_output(self) -> Callable[[AttemptId], None]: ...
-
-    @property
-    def provide(self) -> Callable[[Job], Awaitable[None]]:
-        """Puts in place what an attempt needs from another machine."""
-
+class Observer(Listener, Protocol):
     async def before_failure(self) -> None:
-        """A chance to look at the cards, which may be what is to blame."""
+        """Called before a failed exit is passed on, as the cards or the disk may be to blame."""
+
+
+def end_strays(
+    home: Home, adopted: Iterable[AttemptId], tasks: TaskGroup
+) -> list[tuple[int, anyio.Event]]:
+    """Stops all other attempts, which would hold their cards for nothing, and removes their files.
+    Returns the study of each that still runs, with an event that is set once it has ended."""
+
+    async def end(connection: socket.socket, has_ended: anyio.Event) -> None:
+        with connection, anyio.move_on_after(_STRAY_TIMEOUT), contextlib.suppress(OSError):
+            connection.sendall(framing.encode(Stop()))
+            await _wait_for_news(connection)
+        has_ended.set()
+
+    os.makedirs(home.running, exist_ok=True)
+    kept, strays = set(map(str, adopted)), []
+    for name in os.listdir(home.running):
+        if (found := _FILE.fullmatch(name)) and found["attempt"] not in kept:
+            if name.endswith(".sock"):
+                with contextlib.suppress(OSError):
+                    connection = sockets.connect(f"{home.running}/{name}", 1)
+                    tasks.start_soon(end, connection, has_ended := anyio.Event())
+                    strays.append((int(found["study"]), has_ended))
+            remove(f"{home.running}/{name}")
+    return strays
 
 
 def remove(path: str) -> None:
@@ -73,20 +95,20 @@ def remove(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-async def is_woken(line: socket.socket) -> bool:
-    """False once the shim has hung up."""
-    await anyio.wait_readable(line)
+async def _wait_for_news(connection: socket.socket) -> bool:
+    """Waits until the journal or the log has grown. Returns False once the shim has hung up."""
+    await anyio.wait_readable(connection)
     try:
-        return bool(line.recv(_CHUNK))
+        return bool(connection.recv(_CHUNK))
     except OSError as error:
         return isinstance(error, BlockingIOError)
 
 
-async def _patiently(read: Callable[[], Awaitable[T]], path: str) -> T:
+async def _retrying(read: Callable[[], Awaitable[T]], path: str) -> T:
     while True:
         try:
             return await read()
-        except OSError as error:  # out of descriptors, say. The result must not be lost for it
+        except OSError as error:  # a shortage of descriptors, say, must not lose the result
             log.warning("cannot read %s yet: %s", path, error)
             await anyio.sleep(1)
 
@@ -94,15 +116,12 @@ async def _patiently(read: Callable[[], Awaitable[T]], path: str) -> T:
 class Shim:
     def __init__(self, attempt: AttemptId, home: Home, observer: Observer) -> None:
         self.attempt = attempt
-        self.socket = f"{home.running}/{attempt}.sock"
-        self.journal = f"{home.running}/{attempt}.journal"
-        self.group = f"{home.running}/{attempt}.group"
-        self.pause = f"{home.running}/{attempt}.pause"
-        self.processes = f"{home.running}/{attempt}.processes"
+        self._files = [f"{home.running}/{attempt}.{suffix}" for suffix in _SUFFIXES]
+        self.socket, self.journal, self.group, self._pause = self._files[:4]
         self._pid: int | None = None
         self._preparing: anyio.CancelScope | None = None
         self._observer, self._emit = observer, observer.emit
-        self._line: socket.socket | None = None
+        self._connection: socket.socket | None = None
         self.is_stopping = False
         self._unframer = Unframer()
         self._offset = self._entries = 0
@@ -120,14 +139,14 @@ class Shim:
         return self._pid
 
     def preparing(self) -> anyio.CancelScope:
-        """Covers a wait for files or a template, which a stop simply cuts short."""
+        """A scope for waiting on files or a template, which `stop` cancels."""
         self._preparing = anyio.CancelScope()
         if self.is_stopping:
             self._preparing.cancel()
         return self._preparing
 
     def listen(self) -> socket.socket:
-        """The socket to hand to a new shim, with our line already waiting on it."""
+        """The socket to hand to a new shim, with our connection already waiting on it."""
         listener = sockets.listen(self.socket)
         try:
             self.connect()
@@ -138,49 +157,53 @@ class Shim:
 
     def connect(self) -> None:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-            self._line = sockets.connect(self.socket, timeout=0)
-        self.say(Attach())
+            self._connection = sockets.connect(self.socket, timeout=0)
+        self.send(Attach())
         if self.is_stopping:
-            self.say(Stop())
+            self.send(Stop())
 
     def stop(self) -> None:
         self.is_stopping = True
         if self._preparing:
             self._preparing.cancel()
-        self.say(Stop())
+        self.send(Stop())
 
-    def vouch(self) -> None:
-        self.say(Busy())
+    def ask_to_pause(self, is_asked: bool) -> None:
+        """The request is a file, which a trial can look for at every step at next to no cost."""
+        if is_asked:
+            with contextlib.suppress(OSError), open(self._pause, "w"):
+                pass
+        else:
+            remove(self._pause)
 
     async def follow(self, adopted: bool = False) -> None:
-        witnessed = self._line is not None
-        if self._line is not None:
-            with self._line as line:
+        was_connected = self._connection is not None
+        if self._connection is not None:
+            with self._connection as connection:
                 if adopted:
-                    await self._read_journal()
                     self._observer.on_output(self.attempt)
-                while await is_woken(line):
-                    await self._read_journal()
+                while await _wait_for_news(connection):
+                    await self.read_journal()
                     self._observer.on_output(self.attempt)
-            self._line = None
-        await self._read_journal()
+            self._connection = None
+        await self.read_journal()
         if not self._exited:
-            await self._end_survivors(self.pid if witnessed else None)
-            why = "its shim was killed" if self.pid else "its shim could not be started"
-            blameless = not witnessed or (adopted and not self.pid)
+            await self._end_survivors(self.pid if was_connected else None)
+            why = "its shim was killed" if self.pid else NEVER_STARTED
+            blameless = not was_connected or (adopted and not self.pid)
             self._emit(Lost(self.attempt, why, blameless))
 
     def remove_files(self) -> None:
-        for path in (self.socket, self.journal, self.group, self.pause, self.processes):
+        for path in self._files:
             remove(path)
 
-    def say(self, message: Attach | Stop | Busy | News | Verdict) -> None:
-        if self._line is not None:
+    def send(self, message: Attach | Stop | Busy | News | Verdict) -> None:
+        if self._connection is not None:
             with contextlib.suppress(OSError):  # it has gone, which `follow` will find
-                self._line.send(framing.encode(message), socket.MSG_NOSIGNAL)
+                self._connection.send(framing.encode(message), socket.MSG_NOSIGNAL)
 
-    async def _read_journal(self) -> None:
-        while not self._is_torn and (data := await _patiently(self._read_chunk, self.journal)):
+    async def read_journal(self) -> None:
+        while not self._is_torn and (data := await _retrying(self._read_chunk, self.journal)):
             self._offset += len(data)
             for entry in self._decode(data):
                 await self._pass_on(entry)
@@ -195,11 +218,11 @@ class Shim:
         return b""
 
     def _decode(self, data: bytes) -> list[Entry]:
-        """What can't be decoded was torn by a power cut, and nothing after it can be trusted."""
+        """An entry that can't be decoded was torn by a power cut, and none after it counts."""
         entries = []
         try:
             for body in self._unframer.feed(data):
-                entries.append(_entry(body))
+                entries.append(_decode_entry(body))
         except (ValueError, DecodeError, RecursionError) as error:
             self._is_torn = True
             whole = self._entries + len(entries)
@@ -208,21 +231,23 @@ class Shim:
 
     async def _pass_on(self, entry: Entry) -> None:
         if isinstance(entry, Searching) and not entry.env:
-            withheld = await _patiently(self._ask_for_withheld, self.socket)
+            withheld = await _retrying(self._ask_for_withheld, self.socket)
             if withheld is None:
                 return  # the script has gone with its shim, so there is no search to run
             entry = replace(entry, argv=withheld.argv, env=withheld.env)
-        if isinstance(entry, Exit) and entry.status and not entry.stopped_for:
+        has_failed = isinstance(entry, Exit) and entry.status and not entry.stopped_for
+        if has_failed:
             await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)
         self._emit(Journaled(self.attempt, self._entries, entry))
 
     async def _ask_for_withheld(self) -> Withheld | None:
+        """Gets the script's command and variables, which may hold tokens and stay off disk."""
         try:
-            line = sockets.connect(self.socket, timeout=0)
+            connection = sockets.connect(self.socket, timeout=0)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
-        async with await UNIXSocketStream.from_socket(line) as stream:
+        async with await UNIXSocketStream.from_socket(connection) as stream:
             with contextlib.suppress(*streams.GONE):
                 await stream.send(framing.encode(Disclose()))
                 found: Withheld = await streams.receive(BufferedByteReceiveStream(stream), Withheld)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import AsyncIterator, Hashable, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 import anyio
 from anyio.abc import TaskGroup
@@ -18,8 +18,8 @@ from hpd.protocol.python_command import PythonCommand
 
 IDLE_TIME = 30.0
 MOST_IDLE = 4
-#: Seconds that imports may take. A trial's own timeout lowers it, to no less than the first.
-_LEAST_PATIENCE, _MOST_PATIENCE = 30.0, 300.0
+#: Imports may take as many seconds as a trial's own timeout, within these bounds.
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 30.0, 300.0
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _COLD = """import sys
 sys.path.insert(0, sys.argv[1])
@@ -28,16 +28,16 @@ serve_cold(int(sys.argv[2]))"""
 
 
 class _Entry(Struct, eq=False):
-    key: Hashable
+    key: object  # what it was started for, or None once it is out of date
     template: Template
     started: float = field(default_factory=time.time)
     devices: bytes | None = None
-    stopped_by: str | None = None  # what was wrong with the import that it stops short of
+    stopped_by: str | None = None  # why it stops short of one of the script's imports
     users: int = 0
     idle_since: float = 0.0
 
 
-class Templates:
+class TemplatePool:
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
         self._entries: list[_Entry] = []
@@ -48,19 +48,18 @@ class Templates:
         self, job: Job, command: PythonCommand, shared: Env, own: Env
     ) -> AsyncIterator[tuple[Template, Ready | Unsafe]]:
         cwd, umask = job.submitter.cwd, job.submitter.umask
-        key = (replace(command, arguments=0), cwd, umask, frozenset(shared.items()))
-
+        key = (replace(command, arguments=0), cwd, umask, shared)
         devices, asked = own[_DEVICES], time.time()
 
         def start(limit: int = -1, stopped_by: str | None = None) -> _Entry:
-            def recipe(control: int) -> tuple[list[str], Env]:
+            def command_for(control: int) -> tuple[list[str], Env]:
                 target = f"-m {command.target}" if command.is_module else command.target
                 order = {b"HPD_TEMPLATE": os.fsencode(f"probe:{control}:{limit}:{target}")}
-                # With the lease's cards, in case an import does reach for one.
+                # It gets the lease's cards, in case an import uses one.
                 return [*command.interpreter, "-c", "pass"], shared | order | {_DEVICES: devices}
 
-            patience = min(max(job.spec.timeout or 1e9, _LEAST_PATIENCE), _MOST_PATIENCE)
-            entry = self._start(key, Template(recipe, cwd, umask, patience))
+            timeout = min(max(job.spec.timeout or 1e9, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
+            entry = self._start(key, Template(command_for, cwd, umask, timeout))
             entry.devices, entry.stopped_by = devices, stopped_by
             return entry
 
@@ -75,37 +74,31 @@ class Templates:
             with self._using(entry):
                 answer = await entry.template.answer()
                 if isinstance(answer, Unsafe) and answer.safe and not entry.stopped_by:
-                    if entry.key is not None:  # the first to hear of it
+                    # The imports before the unsafe one are still worth a template.
+                    if entry.key is not None:  # no other attempt has started the shorter one yet
                         entry.key = None
                         start(answer.safe, answer.reason)
                     continue
-                varying = own.keys() | (RANK_VARIABLES if is_group(job) else set())
-                personal = sorted(varying & set(answer.read) - {_DEVICES})
-                if personal and isinstance(answer, Ready):
-                    answer = Unsafe(f"an import reads {personal[0].decode()}")
-                elif isinstance(answer, Ready) and entry.stopped_by:
-                    advice = f"Each trial does the later imports by itself, as {entry.stopped_by}."
-                    answer = replace(answer, advice=advice)
+                answer = _for_attempt(answer, job, own, entry.stopped_by)
                 if entry.devices == devices or _DEVICES not in answer.read:
                     yield entry.template, answer
                     return
 
     @contextlib.asynccontextmanager
     async def cold(self, runtime: str) -> AsyncIterator[tuple[Template, Ready | Unsafe]]:
-        def recipe(control: int) -> tuple[list[str], Env]:
-            return [sys.executable, "-I", "-S", "-c", _COLD, runtime, str(control)], dict(
-                os.environb
-            )
+        def command_for(control: int) -> tuple[list[str], Env]:
+            argv = [sys.executable, "-I", "-S", "-c", _COLD, runtime, str(control)]
+            return argv, dict(os.environb)
 
         entry = next(iter(self._current(runtime)), None)
-        entry = entry or self._start(runtime, Template(recipe, "/", 0o077, _MOST_PATIENCE))
+        entry = entry or self._start(runtime, Template(command_for, "/", 0o077, _LONGEST_TIMEOUT))
         with self._using(entry):
             answer = await entry.template.answer()
             if isinstance(answer, Unsafe):
                 entry.key = None  # so that the next attempt tries again
             yield entry.template, answer
 
-    def _current(self, key: Hashable) -> list[_Entry]:
+    def _current(self, key: object) -> list[_Entry]:
         for entry in [entry for entry in self._entries if entry.key == key]:
             if not entry.template.is_current():
                 entry.key = None
@@ -113,7 +106,7 @@ class Templates:
                     self._drop(entry)
         return [entry for entry in self._entries if entry.key == key]
 
-    def _start(self, key: Hashable, template: Template) -> _Entry:
+    def _start(self, key: object, template: Template) -> _Entry:
         self._entries.append(_Entry(key, template))
         self._tasks.start_soon(template.run)
         return self._entries[-1]
@@ -126,8 +119,9 @@ class Templates:
         finally:
             entry.users -= 1
             entry.idle_since = anyio.current_time()
-            if not entry.users and (entry.key is None or not entry.template.has_answered):
-                self._drop(entry)  # outdated, or its trials were cancelled while an import hung
+            is_useless = entry.key is None or not entry.template.has_answered
+            if is_useless and not entry.users:
+                self._drop(entry)
             for surplus in self._idle()[:-MOST_IDLE]:
                 self._drop(surplus)
             if not self._sweeping and not self._tasks.cancel_scope.cancel_called:
@@ -149,3 +143,19 @@ class Templates:
     def _drop(self, entry: _Entry) -> None:
         self._entries.remove(entry)
         entry.template.close()
+
+
+def _for_attempt(
+    answer: Ready | Unsafe, job: Job, own: Env, stopped_by: str | None
+) -> Ready | Unsafe:
+    """A template is unsafe if its imports have read a variable that differs between attempts."""
+    if isinstance(answer, Unsafe):
+        return answer
+    read = set(answer.read) - {_DEVICES}
+    varying = read & own.keys()
+    if read & RANK_VARIABLES and is_group(job):
+        varying |= read & RANK_VARIABLES
+    if varying:
+        return Unsafe(f"an import reads {min(varying).decode()}")
+    advice = f"Each trial does the later imports by itself, as {stopped_by}."
+    return replace(answer, advice=advice) if stopped_by else answer

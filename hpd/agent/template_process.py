@@ -1,4 +1,4 @@
-"""The daemon's handle on one process that forks shims: a warm template, or the cold launcher."""
+"""Runs one process that forks shims: a template with a script's imports done, or a cold one."""
 
 import array
 import contextlib
@@ -22,13 +22,13 @@ from hpd.trial.forkserver import stamp
 
 log = logging.getLogger(__name__)
 
-#: Given the descriptor of the control socket, gives the command and its variables.
-Recipe = Callable[[int], tuple[list[str], Env]]
+#: Takes the descriptor of the control socket, and returns the command and its variables.
+CommandFor = Callable[[int], tuple[list[str], Env]]
 
 
 class Template:
-    def __init__(self, recipe: Recipe, cwd: str, umask: int, patience: float) -> None:
-        self._recipe, self._cwd, self._umask, self._patience = recipe, cwd, umask, patience
+    def __init__(self, command_for: CommandFor, cwd: str, umask: int, timeout: float) -> None:
+        self._command_for, self._cwd, self._umask, self._timeout = command_for, cwd, umask, timeout
         self._answer: Ready | Unsafe = Unsafe("its template was closed")
         self._answered = anyio.Event()
         self._closing = anyio.CancelScope()
@@ -37,13 +37,13 @@ class Template:
         self._process: subprocess.Popen[bytes] | None = None
 
     async def run(self) -> None:
-        """Lasts as long as the process."""
+        """Returns once the process has ended."""
         try:
             ours, theirs = socket.socketpair()
             with self._closing, ours:
                 with theirs:
-                    argv, env = self._recipe(theirs.fileno())
-                    # A pipe, as trials get: Python decides at start-up what its streams can do.
+                    argv, env = self._command_for(theirs.fileno())
+                    # Its output is a pipe, as a trial's is, since Python sets up streams at start.
                     self._process = subprocess.Popen(
                         argv,
                         env=env,
@@ -56,8 +56,8 @@ class Template:
                         start_new_session=True,
                     )
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._discard_output, self._process)
-                    await self._converse(await UNIXSocketStream.from_socket(ours))
+                    tasks.start_soon(self._log_output, self._process)
+                    await self._read_answer(await UNIXSocketStream.from_socket(ours))
                     tasks.cancel_scope.cancel()
         except (OSError, ValueError) as error:
             self._answer = Unsafe(f"its template could not be started: {error}")
@@ -95,9 +95,9 @@ class Template:
     def close(self) -> None:
         self._closing.cancel()
 
-    async def _converse(self, stream: UNIXSocketStream) -> None:
-        self._answer = Unsafe(f"its imports take more than {format_duration(self._patience)}")
-        with anyio.move_on_after(self._patience):
+    async def _read_answer(self, stream: UNIXSocketStream) -> None:
+        self._answer = Unsafe(f"its imports take more than {format_duration(self._timeout)}")
+        with anyio.move_on_after(self._timeout):
             try:
                 buffered = BufferedByteReceiveStream(stream)
                 self._answer = await streams.receive(buffered, Ready | Unsafe)
@@ -109,7 +109,7 @@ class Template:
             with contextlib.suppress(*streams.GONE):
                 await stream.receive()
 
-    async def _discard_output(self, process: subprocess.Popen[bytes]) -> None:
+    async def _log_output(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout is not None
         fd = process.stdout.fileno()
         while True:
@@ -120,7 +120,7 @@ class Template:
             log.info("template %d printed: %r", process.pid, output[-2000:])
 
     async def _end_process(self) -> None:
-        """Shims have sessions of their own, and so run on."""
+        """Its shims have sessions of their own, and so are not killed with it."""
         if self._process is None:
             return
         with anyio.CancelScope(shield=True):
@@ -134,7 +134,7 @@ class Template:
 
 
 async def _send(stream: UNIXSocketStream, data: bytes, passed: socket.socket) -> None:
-    """At once where there is room. The stream itself would first give way to every other task."""
+    """Sends at once if there is room. The stream would first yield to every other task."""
     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [passed.fileno()])
     try:
         sent = stream.extra(SocketAttribute.raw_socket).sendmsg([data], [rights])

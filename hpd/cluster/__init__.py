@@ -1,1 +1,1 @@
-"""Several machines, joined by Ray. Only `bridge`, in a process of its own, imports it."""
+"""Joins several nodes through Ray. Only `ray_bridge`, in a process of its own, imports Ray."""

@@ -1,4 +1,4 @@
-"""Compares the data that trials read on a node with that on the daemon's machine. It all blocks."""
+"""Compares the data that trials read on a node with that on the daemon's machine."""
 
 import functools
 import os
@@ -6,8 +6,8 @@ import os
 from hpd.trial.snapshot.ledger import Ledger, fingerprint, look_at, stamp
 
 
-def read_here(record: str) -> dict[bytes, str]:
-    """The fingerprints of the data in a node's record of inputs, but for what has changed since."""
+def fingerprints(record: str) -> dict[bytes, str]:
+    """Lists the data files in this node's record of inputs that are unchanged since. Blocks."""
     ledger = Ledger(record)
     ledger.catch_up()
     return {
@@ -18,7 +18,7 @@ def read_here(record: str) -> dict[bytes, str]:
 
 
 def differing(record: str, theirs: dict[bytes, str]) -> list[bytes]:
-    """Those that are here too, with other contents."""
+    """Returns those of another node's files that are here too, with other contents. Blocks."""
     found = [
         path
         for path, content in zip(map(os.fsdecode, theirs), theirs.values(), strict=True)

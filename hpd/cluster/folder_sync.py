@@ -21,7 +21,7 @@ import anyio
 from msgspec import DecodeError, Struct, msgpack
 
 from hpd.cluster.link import Link
-from hpd.cluster.messages import ListFiles, Piece, ReadFiles
+from hpd.cluster.messages import Chunk, ListFiles, ReadFiles
 from hpd.trial import fsync
 
 _PAGE = 20_000  # names
@@ -30,42 +30,42 @@ _AHEAD = 4  # batches on their way at once. Other messages wait behind them
 _VANISHED = FileNotFoundError, IsADirectoryError, NotADirectoryError
 
 
-class Item(Struct, frozen=True, array_like=True):
+class FileInfo(Struct, frozen=True, array_like=True):
     name: bytes  # below the folder
     kind: Literal["folder", "file", "link"]
     size: int = 0
-    written: int = 0
+    modified: int = 0
     mode: int = 0
     target: bytes = b""  # of a link; for a file, an earlier name that is a hard link to it
     inode: int = 0
 
 
-class Files:
-    """Only what lies in the folder of studies is shown or changed."""
+class FolderSync:
+    """Both ends of a copy. Only what lies in the folder of studies is shown or changed."""
 
     def __init__(self, studies: str, node: str, is_home: bool = False) -> None:
         self._root, self._node, self._is_home = os.fsencode(studies), node, is_home
         self._locks: dict[bytes, anyio.Lock] = {}
-        self._users: Counter[bytes] = Counter()
+        self._pulls: Counter[bytes] = Counter()
 
     async def answer(self, question: ListFiles | ReadFiles) -> object:
         if isinstance(question, ReadFiles):
-            return await anyio.to_thread.run_sync(lambda: list(map(self._read, question.pieces)))
-        found = await anyio.to_thread.run_sync(_survey, self._checked(question.folder))
+            return await anyio.to_thread.run_sync(lambda: list(map(self._read, question.chunks)))
+        found = await anyio.to_thread.run_sync(_list, self._checked(question.folder))
         if self._is_home and found is not None and not question.after:
             await anyio.to_thread.run_sync(
-                _record, self._beside(question.folder, b"synced/"), found
+                _record, self._hidden_path(question.folder, b"synced/"), found
             )
         return found and [x for x in found if x.name > question.after][:_PAGE]
 
     async def pull(self, link: Link, path: str, spare: str | None = None) -> set[str]:
-        """Gives the folders below it that have arrived whole. Raises OSError.
+        """Returns the folders below `path` that have arrived whole. Raises OSError.
 
         If the other side lacks it, it is left as it is. No name here is removed until all that is
         new has arrived and been synced, and the folder `spare` not even then.
         """
         folder = self._checked(os.fsencode(path))
-        self._users[folder] += 1
+        self._pulls[folder] += 1
         try:
             async with self._locks.setdefault(folder, anyio.Lock()):
                 for _ in range(3):  # its script may be deleting files just now
@@ -74,20 +74,20 @@ class Files:
                         break
                 return copy.whole_folders() if copy else set()
         finally:
-            self._users[folder] -= 1
-            if not self._users[folder]:
-                del self._users[folder], self._locks[folder]
+            self._pulls[folder] -= 1
+            if not self._pulls[folder]:
+                del self._pulls[folder], self._locks[folder]
 
     async def _pull(self, link: Link, folder: bytes, spare: bytes) -> "_Copy | None":
-        items = await link.ask(ListFiles(folder, b""), list[Item] | None)
+        items = await link.ask(ListFiles(folder, b""), list[FileInfo] | None)
         if items is None:
             return None
         page = items
         while len(page) == _PAGE:
-            page = await link.ask(ListFiles(folder, page[-1].name), list[Item] | None) or []
+            page = await link.ask(ListFiles(folder, page[-1].name), list[FileInfo] | None) or []
             items += page
-        record = self._beside(folder, b"synced/") if self._is_home else None
-        copy = _Copy(folder, items, self._beside(folder, b"arriving-"), record)
+        record = self._hidden_path(folder, b"synced/") if self._is_home else None
+        copy = _Copy(folder, items, self._hidden_path(folder, b"arriving-"), record)
         asked: deque[asyncio.Task[list[bytes | None]]] = deque()
         try:
             batches = await anyio.to_thread.run_sync(copy.plan)
@@ -95,7 +95,7 @@ class Files:
                 for coming in batches[at + len(asked) : at + _AHEAD]:
                     reply = link.ask(ReadFiles(coming), list[bytes | None])
                     asked.append(asyncio.create_task(reply))
-                await anyio.to_thread.run_sync(copy.take, batch, await asked.popleft())
+                await anyio.to_thread.run_sync(copy.write, batch, await asked.popleft())
             await anyio.to_thread.run_sync(copy.finish, spare)
             return copy
         finally:
@@ -105,8 +105,8 @@ class Files:
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(copy.record)
 
-    def _beside(self, folder: bytes, kind: bytes) -> bytes:
-        """Always the same, so that what a killed copy has left is cleared by the next."""
+    def _hidden_path(self, folder: bytes, kind: bytes) -> bytes:
+        """A hidden path in the study's folder. It is fixed, so a killed copy's leftovers go."""
         below = folder[len(self._root) + 1 :]
         tag = hashlib.sha256(self._node.encode() + below).hexdigest()[:16].encode()
         return b"%b/%b/.%b%b" % (self._root, below.partition(b"/")[0], kind, tag)
@@ -116,33 +116,33 @@ class Files:
             raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
         return path
 
-    def _read(self, piece: Piece) -> bytes | None:
-        path = self._checked(piece.path)
+    def _read(self, chunk: Chunk) -> bytes | None:
+        path = self._checked(chunk.path)
         with contextlib.suppress(*_VANISHED), open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_ino == piece.inode:  # else it has been replaced
-                return os.pread(file.fileno(), piece.size, piece.offset)
+            if os.fstat(file.fileno()).st_ino == chunk.inode:  # else it has been replaced
+                return os.pread(file.fileno(), chunk.size, chunk.offset)
         return None
 
 
 class _Copy:
     def __init__(
-        self, folder: bytes, items: list[Item], unfinished: bytes, record: bytes | None
+        self, folder: bytes, items: list[FileInfo], unfinished: bytes, record: bytes | None
     ) -> None:
         self._folder, self._unfinished, self._record = folder, unfinished, record
-        self._users: set[bytes] | None = None  # what someone has put or changed here
+        self._user_files: set[bytes] | None = None  # what the user has put or changed here
         self._items = {self._path(item): item for item in items}
-        self._old: dict[bytes, Item] = {}
+        self._old: dict[bytes, FileInfo] = {}
         self.missed: set[bytes] = set()
         self._has_changed = False
 
-    def plan(self) -> list[list[Piece]]:
-        """Makes the folders and links, and says what must be read."""
+    def plan(self) -> list[list[Chunk]]:
+        """Makes the folders and links, and returns what must be read, in batches."""
         self.close()
         os.makedirs(self._folder, exist_ok=True)
-        self._old = {self._path(item): item for item in _survey(self._folder) or []}
-        self._users = self._find_users(self._record) if self._record else set()
+        self._old = {self._path(item): item for item in _list(self._folder) or []}
+        self._user_files = self._find_user_files(self._record) if self._record else set()
         self._check_room()
-        batches: list[list[Piece]] = []
+        batches: list[list[Chunk]] = []
         room = 0
         for path, item in self._items.items():
             old = self._old.get(path)
@@ -152,12 +152,13 @@ class _Copy:
                         os.chmod(path, item.mode)
                 continue
             self._has_changed = True
-            if old and (old.kind != "file" or item.kind != "file" or path in self._users):
+            is_file_over_file = old and old.kind == item.kind == "file"
+            if old and (not is_file_over_file or path in self._user_files):
                 inside = {x for x in self._old if _is_within(x, path)}
-                if inside & self._users:
+                if inside & self._user_files:
                     os.rename(path, _free_name(path + b".yours", self._items))
                 _remove(path)
-                self._users -= inside
+                self._user_files -= inside
                 self._old = {x: kept for x, kept in self._old.items() if x not in inside}
             if item.kind == "folder":
                 os.makedirs(path, 0o700, exist_ok=True)
@@ -169,28 +170,29 @@ class _Copy:
                     if room < size + 256:
                         batches.append([])
                         room = _BATCH
-                    batches[-1].append(Piece(path, item.inode, offset, size))
+                    batches[-1].append(Chunk(path, item.inode, offset, size))
                     room -= size + 256
         return batches
 
-    def take(self, pieces: list[Piece], contents: list[bytes | None]) -> None:
+    def write(self, chunks: list[Chunk], contents: list[bytes | None]) -> None:
         """A file takes its place once it is whole."""
-        for piece, content in zip(pieces, contents, strict=True):
-            item = self._items[piece.path]
-            if content is None or len(content) < piece.size or piece.path in self.missed:
-                self.missed.add(piece.path)
+        for chunk, content in zip(chunks, contents, strict=True):
+            item = self._items[chunk.path]
+            if content is None or len(content) < chunk.size or chunk.path in self.missed:
+                self.missed.add(chunk.path)
                 continue
-            with open(self._unfinished, "ab" if piece.offset else "wb") as file:
+            with open(self._unfinished, "ab" if chunk.offset else "wb") as file:
                 file.write(content)
-            if piece.offset + piece.size == item.size:
+            if chunk.offset + chunk.size == item.size:
                 os.chmod(file.name, item.mode)
-                os.utime(file.name, ns=(item.written, item.written))
-                self._put(piece.path)
+                os.utime(file.name, ns=(item.modified, item.modified))
+                self._put(chunk.path)
 
     def finish(self, spare: bytes) -> None:
         for path, item in self._items.items():
             old = self._old.get(path)
-            if item.kind == "file" and item.target and not (old and _is_same(old, item)):
+            is_hard_link = item.kind == "file" and item.target
+            if is_hard_link and not (old and _is_same(old, item)):
                 first = self._folder + b"/" + item.target
                 if first not in self._items or first in self.missed:
                     self.missed.add(path)
@@ -204,7 +206,7 @@ class _Copy:
                     self._put(path)
         if self._has_changed:
             fsync.sync_tree(os.fsdecode(self._folder))
-        gone = self._old.keys() - self._items.keys() - (self._users or set())
+        gone = self._old.keys() - self._items.keys() - (self._user_files or set())
         for path in sorted(gone, reverse=True) if not self.missed else ():
             if spare and (_is_within(path, spare) or _is_within(spare, path)):
                 continue
@@ -215,13 +217,11 @@ class _Copy:
                 os.rmdir(path)
 
     def record(self) -> None:
-        if self._record and self._users is not None:
-            known = (self._old.keys() | self._items.keys()) - self._users
-            _record(
-                self._record, [x for x in _survey(self._folder) or [] if self._path(x) in known]
-            )
+        if self._record and self._user_files is not None:
+            known = (self._old.keys() | self._items.keys()) - self._user_files
+            _record(self._record, [x for x in _list(self._folder) or [] if self._path(x) in known])
 
-    def _find_users(self, record: bytes) -> set[bytes]:
+    def _find_user_files(self, record: bytes) -> set[bytes]:
         had = {self._path(item): _version(item) for item in _recorded(record)}
         there = {path: _version(item) for path, item in self._items.items()}
         return {
@@ -243,7 +243,7 @@ class _Copy:
         if disk.f_blocks and growth > disk.f_bfree * disk.f_frsize:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def _path(self, item: Item) -> bytes:
+    def _path(self, item: FileInfo) -> bytes:
         path = self._folder + b"/" + item.name
         if os.path.normpath(path) != path:
             raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
@@ -257,19 +257,19 @@ class _Copy:
             self.close()
 
 
-def _version(item: Item) -> tuple[object, ...]:
-    return item.kind, item.size, item.written, item.kind == "link" and item.target
+def _version(item: FileInfo) -> tuple[object, ...]:
+    return item.kind, item.size, item.modified, item.kind == "link" and item.target
 
 
-def _recorded(path: bytes) -> list[Item]:
+def _recorded(path: bytes) -> list[FileInfo]:
     try:
         with open(path, "rb") as file:
-            return msgpack.decode(file.read(), type=list[Item])
+            return msgpack.decode(file.read(), type=list[FileInfo])
     except (FileNotFoundError, DecodeError):
         return []
 
 
-def _record(path: bytes, items: list[Item]) -> None:
+def _record(path: bytes, items: list[FileInfo]) -> None:
     if items == _recorded(path):
         return
     with contextlib.suppress(FileExistsError, FileNotFoundError):
@@ -291,32 +291,32 @@ def _is_within(path: bytes, folder: bytes) -> bool:
     return (path + b"/").startswith(folder + b"/")
 
 
-def _is_same(old: Item, new: Item) -> bool:
+def _is_same(old: FileInfo, new: FileInfo) -> bool:
     if old.kind == new.kind == "file":
         is_linked_alike = new.target in (b"", old.target)
-        return is_linked_alike and (old.size, old.written) == (new.size, new.written)
+        return is_linked_alike and (old.size, old.modified) == (new.size, new.modified)
     return (old.kind, old.target) == (new.kind, new.target)
 
 
-def _survey(folder: bytes) -> list[Item] | None:
-    """In order of name, so each folder comes before what is in it."""
+def _list(folder: bytes) -> list[FileInfo] | None:
+    """Lists by name, so that each folder comes before what is in it."""
     if not os.path.isdir(folder):
         return None
-    items: list[Item] = []
+    items: list[FileInfo] = []
     firsts: dict[int, bytes] = {}
     for path in sorted(_walk(folder)):
         name = path[len(folder) + 1 :]
         with contextlib.suppress(*_VANISHED, PermissionError):
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode):
-                items.append(Item(name, "folder"))
+                items.append(FileInfo(name, "folder"))
             elif stat.S_ISLNK(status.st_mode):
-                items.append(Item(name, "link", target=os.readlink(path)))
+                items.append(FileInfo(name, "link", target=os.readlink(path)))
             elif stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
                 first = firsts.setdefault(status.st_ino, name) if status.st_nlink > 1 else name
                 mode, target = status.st_mode & 0o777, b"" if first == name else first
-                size, written = status.st_size, status.st_mtime_ns
-                items.append(Item(name, "file", size, written, mode, target, status.st_ino))
+                size, modified = status.st_size, status.st_mtime_ns
+                items.append(FileInfo(name, "file", size, modified, mode, target, status.st_ino))
     return items
 
 

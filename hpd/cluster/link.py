@@ -1,6 +1,6 @@
-"""A conversation between the daemon and a station: messages in order, and questions either way.
+"""Carries messages in order between the daemon and an agent, and questions in both directions.
 
-It never resumes. Once it breaks, a new one begins as after a restart of the daemon.
+A link never resumes. Once it breaks, a new one begins as after a restart of the daemon.
 """
 
 import contextlib
@@ -15,18 +15,18 @@ import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, TaskGroup
 from msgspec import DecodeError, Raw, Struct, field, msgpack
 
-from hpd.cluster.messages import Ask, Message, Question, Reply, Tick
+from hpd.cluster.messages import Ask, Heartbeat, Message, Question, Reply
 from hpd.protocol import framing, streams
 from hpd.trial.codec import Unframer
 
 log = logging.getLogger(__name__)
 
-_OTHER = "the other side runs another hpd ({}). Install the same on every node"
-_decode = msgpack.Decoder(Message | Tick | Ask | Reply).decode
+_MISMATCH = "the other side runs another hpd ({}). Install the same on every node"
+_decode = msgpack.Decoder(Message | Heartbeat | Ask | Reply).decode
 _NOTHING = Raw(msgpack.encode(None))
 
 
-class _Wait(Struct):
+class _PendingReply(Struct):
     done: anyio.Event = field(default_factory=anyio.Event)
     reply: Reply | None = None
 
@@ -36,29 +36,29 @@ class Link:
         self,
         on_message: Callable[[Message], None],
         answer: Callable[[Question], Awaitable[object]],
-        patience: float,
+        timeout: float,
     ) -> None:
-        self._on_message, self._answer, self._patience = on_message, answer, patience
+        self._on_message, self._answer, self._timeout = on_message, answer, timeout
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
         self._numbers = itertools.count()
-        self._waits: dict[int, _Wait] = {}
+        self._waits: dict[int, _PendingReply] = {}
         self._is_broken = False
         self.heard_at = anyio.current_time()
-        #: The other side's clock is at least this far ahead of ours.
-        self.lead = 0.0
+        #: The other side's clock is at least this many seconds ahead of ours.
+        self.clock_offset = 0.0
 
     def send(self, message: Struct) -> None:
         if not self._is_broken:
             self._unsent.append(framing.encode(message))
             self._has_unsent.set()
 
-    def tick(self) -> None:
-        self.send(Tick(time.time()))
+    def send_heartbeat(self) -> None:
+        self.send(Heartbeat(time.time()))
 
     async def ask(self, question: Question, kind: Any) -> Any:
         """Raises OSError, which is a ConnectionError if the link is broken."""
-        number, wait = next(self._numbers), _Wait()
+        number, wait = next(self._numbers), _PendingReply()
         if not self._is_broken:
             self._waits[number] = wait
             try:
@@ -73,14 +73,14 @@ class Link:
         try:
             return msgpack.decode(wait.reply.value, type=kind)
         except DecodeError as error:
-            raise OSError(_OTHER.format(error)) from error
+            raise OSError(_MISMATCH.format(error)) from error
 
     async def run(self, incoming: ByteReceiveStream, outgoing: ByteSendStream) -> None:
         """Returns once the other side has hung up, or has been silent for too long."""
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._write, outgoing)
-                tasks.start_soon(self._keep_ticking)
+                tasks.start_soon(self._send_heartbeats)
                 await self._read(incoming, tasks)
                 tasks.cancel_scope.cancel()
         finally:
@@ -92,19 +92,19 @@ class Link:
         unframer = Unframer()
         while True:
             try:
-                with anyio.fail_after(self._patience):
+                with anyio.fail_after(self._timeout):
                     data = await stream.receive(2**20)
                 messages = [_decode(body) for body in unframer.feed(data)]
             except streams.GONE:
                 return
             except DecodeError as error:
-                log.warning(_OTHER.format(error))
+                log.warning(_MISMATCH.format(error))
                 return
             self.heard_at = anyio.current_time()
             for message in messages:
                 match message:
-                    case Tick(now):
-                        self.lead = now - time.time()
+                    case Heartbeat(now):
+                        self.clock_offset = now - time.time()
                     case Ask():
                         tasks.start_soon(self._reply, message)
                     case Reply(number):
@@ -121,13 +121,13 @@ class Link:
             self.send(Reply(ask.number, _NOTHING, ascii(str(error))[1:-1] or "it failed"))
 
     async def _write(self, stream: ByteSendStream) -> None:
-        with contextlib.suppress(*streams.GONE):  # which the reader will find too
+        with contextlib.suppress(*streams.GONE):  # the reader will find that too
             while True:
                 await self._has_unsent.wait()
                 data, self._unsent, self._has_unsent = b"".join(self._unsent), [], anyio.Event()
                 await stream.send(data)
 
-    async def _keep_ticking(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            await anyio.sleep(min(self._patience / 4, 2))
-            self.tick()
+            await anyio.sleep(min(self._timeout / 4, 2))
+            self.send_heartbeat()

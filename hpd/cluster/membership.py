@@ -1,4 +1,4 @@
-"""Keeps the bridge to Ray running, and gives each station that it offers to its node."""
+"""Keeps the bridge to Ray running, and connects each node that it offers to the daemon."""
 
 import contextlib
 import logging
@@ -16,10 +16,11 @@ from msgspec.structs import replace
 
 from hpd.agent.runtime_copy import Runtimes
 from hpd.cluster import shared_fs
-from hpd.cluster.folder_sync import Files
-from hpd.cluster.known_nodes import Roster
-from hpd.cluster.messages import Dial, Offer, Said, Terms
-from hpd.cluster.remote_node import Hub, RemoteNode
+from hpd.cluster.engine_interface import Engine
+from hpd.cluster.folder_sync import FolderSync
+from hpd.cluster.known_nodes import KnownNodes
+from hpd.cluster.messages import Offer, RelayData, RelayOpen, Setup
+from hpd.cluster.remote_agent import RemoteAgent
 from hpd.model.records import JOB
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
@@ -28,41 +29,39 @@ from hpd.protocol.units import parse_duration
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = "60s"
-_PAUSE = 3.0  # before the bridge is started again
-_STRAGGLERS = 10.0  # how long a start waits for one more node, which may be dead
+_DEFAULT_TIMEOUT = "60s"
+_BRIDGE_RESTART_DELAY = 3.0
+#: Seconds for which the daemon's start waits for one more node, which may be dead.
+_WAIT_FOR_NEXT_NODE = 10.0
 
 
 class Cluster:
     def __init__(
-        self, hub: Hub, home: Home, options: Options, runtimes: Runtimes, tasks: TaskGroup
+        self, engine: Engine, home: Home, options: Options, runtimes: Runtimes, tasks: TaskGroup
     ) -> None:
-        self.hub, self.runtimes, self.files = (
-            hub,
-            runtimes,
-            Files(home.studies, LOCAL, is_home=True),
-        )
-        self.place = shared_fs.of_daemon(home)
-        self.timeout = parse_duration(options.node_timeout or _TIMEOUT)
+        self.engine, self.known_nodes = engine, KnownNodes(home)
+        self.sync = FolderSync(home.studies, LOCAL, is_home=True)
+        self.folder_id = shared_fs.daemon_folder_id(home)
+        self.timeout = parse_duration(options.node_timeout or _DEFAULT_TIMEOUT)
         #: Why Ray cannot be reached.
         self.fault: str | None = None
-        self._home, self._options, self._tasks = home, options, tasks
-        self.roster = Roster(home)
-        self._nodes: dict[str, RemoteNode] = {}
+        self._home, self._options, self._runtimes, self._tasks = home, options, runtimes, tasks
+        self._agents: dict[str, RemoteAgent] = {}
         self._names: dict[str, str] = {}  # by Ray's ids
         self._alive: list[str] | None = None
         self._waits_until = math.inf
-        self._excused: set[str] = set()
-        self._lines: dict[int, tuple[RemoteNode, RemoteNode]] = {}
+        self._cannot_join: set[str] = set()
+        #: By relayed connection, the agents of the trial and of its script.
+        self._relayed: dict[int, tuple[RemoteAgent, RemoteAgent]] = {}
 
-    def node(self, name: str) -> RemoteNode:
-        if name not in self._nodes:
-            self._nodes[name] = RemoteNode(name, self, self._tasks)
-            self.hub.attach(name, self._nodes[name])
-        return self._nodes[name]
+    def node(self, name: str) -> RemoteAgent:
+        if name not in self._agents:
+            self._agents[name] = RemoteAgent(name, self, self._tasks)
+            self.engine.attach(name, self._agents[name])
+        return self._agents[name]
 
     def expected(self) -> dict[str, Hardware]:
-        return self.roster.expected() if self._options.ray else {}
+        return self.known_nodes.expected() if self._options.ray else {}
 
     @property
     def has_met_a_node(self) -> bool:
@@ -73,8 +72,8 @@ class Cluster:
         """Whether each of Ray's nodes has joined, has said why it won't, or lags far behind."""
         if time.monotonic() > self._waits_until:
             return True
-        joined = {id for id, name in self._names.items() if self._nodes[name].has_joined}
-        return self._alive is not None and (joined | self._excused).issuperset(self._alive)
+        joined = {id for id, name in self._names.items() if self._agents[name].has_joined}
+        return self._alive is not None and (joined | self._cannot_join).issuperset(self._alive)
 
     async def run(self, address: str) -> None:
         while True:
@@ -87,73 +86,76 @@ class Cluster:
                         command, stdin=theirs.fileno(), start_new_session=True
                     )
                 try:
-                    await self._take_offers(ours)
+                    await self._read_offers(ours)
                 finally:
-                    bridge.kill()  # Ray then ends its actors, and so the stations
+                    bridge.kill()  # Ray then ends its actors, and so the agents
                     with anyio.CancelScope(shield=True):
                         await anyio.to_thread.run_sync(bridge.wait)
             if not self.fault:
-                self._allow_for_ray()
+                self._wait_for_ray()
             self._set_fault(self.fault or "the connection to Ray has ended")
-            await anyio.sleep(_PAUSE)
+            await anyio.sleep(_BRIDGE_RESTART_DELAY)
 
-    def welcome(self, offer: Offer, stream: UNIXSocketStream | None) -> None:
+    def on_offer(self, offer: Offer, stream: UNIXSocketStream | None) -> None:
         self._alive = offer.alive
         if not offer.ray_id:
             self._set_fault(offer.fault)
             return
         # Ray takes a while to see that a machine which has just rebooted is not there twice.
-        heard = [id for id, name in self._names.items() if not self._nodes[name].is_silent]
+        heard = [id for id, name in self._names.items() if not self._agents[name].has_gone_silent]
         alive = [id for id in heard if id in offer.alive]
         if offer.ray_id not in self._names:
-            self._waits_until = time.monotonic() + _STRAGGLERS
-        name = self._names[offer.ray_id] = self.roster.name(replace(offer, alive=alive))
+            self._waits_until = time.monotonic() + _WAIT_FOR_NEXT_NODE
+        name = self._names[offer.ray_id] = self.known_nodes.name(replace(offer, alive=alive))
         if stream is None:
-            self._excused.add(offer.ray_id)
-            self.node(name).excuse(f"cannot be used, as {offer.fault}")
+            self._cannot_join.add(offer.ray_id)
+            self.node(name).on_cannot_join(f"cannot be used, as {offer.fault}")
             return
         options = replace(self._options, cpus=self._options.cpus or offer.cpus)
         proof = shared_fs.new_proof(self._home, name)
-        terms = Terms(name, self._home.path, self.place, proof, options, self.timeout / 3)
-        self._tasks.start_soon(self.node(name).converse, stream, terms)
+        runtime, timeout = self._runtimes.current, self.timeout / 3
+        setup = Setup(name, self._home.path, self.folder_id, proof, runtime, options, timeout)
+        self._tasks.start_soon(self.node(name).run_link, stream, setup)
 
-    def driver_of(self, study: int) -> RemoteNode | None:
-        found = self.hub.state.studies.get(study)
+    def script_agent(self, study: int) -> RemoteAgent | None:
+        """The agent that runs the study's script, if that has a search of its own."""
+        found = self.engine.state.studies.get(study)
         job = found.running.get(JOB) if found and found.progress.driver else None
-        return self._nodes.get(job.attempts[-1].lease.node) if job else None
+        return self._agents.get(job.attempts[-1].lease.node) if job else None
 
-    def route(self, origin: RemoteNode, message: Dial | Said) -> None:
-        """Carries what a trial and its driver say to each other."""
-        if isinstance(message, Dial) and self.hub.state.running_trial(message.attempt):
-            driver = self.driver_of(message.attempt.study)
-            if driver and driver.has_joined:
-                self._lines[message.line] = origin, driver
-        ends = self._lines.get(message.line)
+    def relay(self, origin: RemoteAgent, message: RelayOpen | RelayData) -> None:
+        """Passes on what a trial and its script say to each other."""
+        if isinstance(message, RelayOpen) and self.engine.state.running_trial(message.attempt):
+            script = self.script_agent(message.attempt.study)
+            if script and script.has_joined:
+                self._relayed[message.connection] = origin, script
+        ends = self._relayed.get(message.connection)
         if ends is None:
-            if origin.link and isinstance(message, Dial):
-                origin.link.send(Said(message.line, b""))
+            if origin.link and isinstance(message, RelayOpen):
+                origin.link.send(RelayData(message.connection, b""))
             return
-        if link := ends[ends[0] is origin].link:
-            link.send(message)
-        if isinstance(message, Said) and not message.data:
-            del self._lines[message.line]
+        other = ends[1] if ends[0] is origin else ends[0]
+        if other.link:
+            other.link.send(message)
+        if isinstance(message, RelayData) and not message.data:
+            del self._relayed[message.connection]
 
-    def hang_up(self, node: RemoteNode) -> None:
-        for line in [line for line, ends in self._lines.items() if node in ends]:
-            self.route(node, Said(line, b""))
-        if [x for x in self._nodes.values() if x.has_joined] == [node]:
-            self._allow_for_ray()  # it was the last, and the bridge may take a minute to see why
+    def on_link_broken(self, agent: RemoteAgent) -> None:
+        for connection in [x for x, ends in self._relayed.items() if agent in ends]:
+            self.relay(agent, RelayData(connection, b""))
+        if [x for x in self._agents.values() if x.has_joined] == [agent]:
+            self._wait_for_ray()  # it was the last, and the bridge may take a minute to see why
 
-    def _allow_for_ray(self) -> None:
-        for node in self._nodes.values():
-            node.allow_for_ray()
+    def _wait_for_ray(self) -> None:
+        for agent in self._agents.values():
+            agent.wait_for_ray()
 
     def _set_fault(self, fault: str | None) -> None:
         if fault != self.fault:
             log.warning("%s", fault or "Ray answers again")
         self.fault = fault
 
-    async def _take_offers(self, control: socket.socket) -> None:
+    async def _read_offers(self, control: socket.socket) -> None:
         with contextlib.suppress(OSError):
             while True:
                 await anyio.wait_readable(control)
@@ -164,4 +166,4 @@ class Cluster:
                 for fd in fds:
                     os.set_inheritable(fd, False)
                     stream = await UNIXSocketStream.from_socket(socket.socket(fileno=fd))
-                self.welcome(msgpack.decode(data, type=Offer), stream)
+                self.on_offer(msgpack.decode(data, type=Offer), stream)

@@ -1,12 +1,14 @@
-"""What the daemon and a station say to each other. Both run the same version of hpd."""
+"""What the daemon and an agent send each other, beside the scheduler's own events and actions.
+
+Both run the same version of hpd, so anything but `Hello` may change.
+"""
 
 from msgspec import Raw, Struct
 
+from hpd.agent.interface import AgentAction, AgentEvent
 from hpd.agent.job import Job
-from hpd.protocol.attempts import Entry, News, Note
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.machine import AttemptId, Machine
-from hpd.protocol.snapshot import Change
+from hpd.protocol.machine import AttemptId
 
 
 class _Tagged(Struct, tag=True, frozen=True):
@@ -14,141 +16,84 @@ class _Tagged(Struct, tag=True, frozen=True):
 
 
 class Hello(Struct, frozen=True):
-    """The daemon's first frame. `version` never changes its place, so a mismatch can be told."""
+    """The daemon's first frame. Any version can read it, and so can report a mismatch."""
 
     version: str
-    terms: Raw
+    setup: Raw
 
 
-class Terms(Struct, frozen=True):
-    name: str
+class Setup(Struct, frozen=True):
+    node: str
     home: str
-    owner: str  # the mark of the daemon's folder of studies
+    folder_id: str  # of the daemon's folder of studies
     proof: str  # a file that no copy of that folder has
+    runtime: str  # the daemon's current one
     options: Options
-    patience: float
+    timeout: float  # seconds of silence after which the link counts as broken
     # These are filled in as it is sent.
     attempts: list[AttemptId] = []  # to adopt
     studies: list[int] = []  # that are not over
     now: float = 0.0
 
 
-class Tick(_Tagged, frozen=True):
-    """Shows that the sender is there, and what its clock says."""
-
-    now: float
+class Heartbeat(_Tagged, frozen=True):
+    now: float  # by the sender's clock
 
 
-class Begin(_Tagged, frozen=True):
+class StartAttempt(_Tagged, frozen=True):
     job: Job
-    code: str | None  # where its frozen code belongs
-    needs: list[bytes]  # files that the user is to provide
-    bare: list[bytes]  # folders to make, if they are missing
-    folders: list[str]  # to get from the daemon first
-    driver_place: str | None  # the mark of its driver's folder, if that runs on another node
+    code_folder: str | None
+    required: list[bytes]  # paths that the user must have put on the node
+    empty_folders: list[bytes]  # to make, if they are missing
+    folders_to_pull: list[str]
+    script_folder_id: str | None  # of the node that runs its script, if that is another one
 
 
-class Halt(_Tagged, frozen=True):
-    attempt: AttemptId
-
-
-class Pause(_Tagged, frozen=True):
-    attempt: AttemptId
-    is_asked: bool
-
-
-class Judge(_Tagged, frozen=True):
-    attempt: AttemptId
-    is_pruned: bool
-
-
-class Vouch(_Tagged, frozen=True):
-    attempt: AttemptId
-
-
-class Inform(_Tagged, frozen=True):
-    attempt: AttemptId
-    news: News
-
-
-class Release(_Tagged, frozen=True):
-    attempt: AttemptId
-    held_cards: bool
-
-
-class Discard(_Tagged, frozen=True):
+class DiscardCopies(_Tagged, frozen=True):
     study: int
     paths: list[str]
 
 
-class Forget(_Tagged, frozen=True):
+class ForgetStudy(_Tagged, frozen=True):
     study: int
-
-
-Command = Begin | Halt | Pause | Judge | Vouch | Inform | Release | Discard | Forget
 
 
 class Welcome(_Tagged, frozen=True):
-    place: str  # the mark of the station's folder of studies
+    folder_id: str  # of the node's folder of studies
 
 
-class Saw(_Tagged, frozen=True):
-    machine: Machine
-    asked_at: float  # like every time that a station tells, by the daemon's clock
-
-
-class Entered(_Tagged, frozen=True):
-    attempt: AttemptId
-    number: int
-    entry: Entry
-
-
-class Gone(_Tagged, frozen=True):
-    attempt: AttemptId
-    why: str
-    blameless: bool
-
-
-class Printed(_Tagged, frozen=True):
+class NewOutput(_Tagged, frozen=True):
     attempt: AttemptId
 
 
-class Remarked(_Tagged, frozen=True):
-    study: int
-    note: Note
-
-
-class Changed(_Tagged, frozen=True):
-    attempt: AttemptId
-    changes: list[Change]
-
-
-class Logged(_Tagged, frozen=True):
+class LogLine(_Tagged, frozen=True):
     level: int
     text: str
 
 
-Tidings = Welcome | Saw | Entered | Gone | Printed | Remarked | Changed | Logged
+class RelayOpen(_Tagged, frozen=True):
+    """A trial has connected to the socket that stands in for its script."""
 
-
-class Dial(_Tagged, frozen=True):
-    """A trial wants a line to its driver."""
-
-    line: int
+    connection: int
     attempt: AttemptId
 
 
-class Said(_Tagged, frozen=True):
-    line: int
-    data: bytes  # none once it has hung up
+class RelayData(_Tagged, frozen=True):
+    connection: int
+    data: bytes  # empty once the sender has hung up
+
+
+ToAgent = AgentAction | StartAttempt | DiscardCopies | ForgetStudy
+ToDaemon = AgentEvent | Welcome | NewOutput | LogLine
+Message = ToAgent | ToDaemon | RelayOpen | RelayData
 
 
 class ListFiles(_Tagged, frozen=True):
     folder: bytes
-    after: bytes
+    after: bytes  # the last name of the page before
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class Chunk(Struct, frozen=True, array_like=True):
     path: bytes
     inode: int
     offset: int
@@ -156,7 +101,7 @@ class Piece(Struct, frozen=True, array_like=True):
 
 
 class ReadFiles(_Tagged, frozen=True):
-    pieces: list[Piece]
+    chunks: list[Chunk]
 
 
 class ReadLog(_Tagged, frozen=True):
@@ -168,12 +113,8 @@ class GetCode(_Tagged, frozen=True):
     study: int
 
 
-class GetRuntime(_Tagged, frozen=True):
-    name: str
-
-
 class CheckFiles(_Tagged, frozen=True):
-    """If one is missing, the station takes no more of the study's trials, and says why."""
+    """If one is missing, the node takes no more of the study's trials, and the answer says why."""
 
     study: int
     paths: list[bytes]
@@ -181,10 +122,10 @@ class CheckFiles(_Tagged, frozen=True):
 
 
 class ListData(_Tagged, frozen=True):
-    """The fingerprints of what the study's trials have read there."""
+    """Asks for the fingerprints of the data that the study's trials have read on the node."""
 
     study: int
-    inputs: int  # which state of them
+    inputs: int  # as in `Job`
 
 
 class RejectData(_Tagged, frozen=True):
@@ -199,15 +140,7 @@ class CollectOutputs(_Tagged, frozen=True):
 
 
 Question = (
-    ListFiles
-    | ReadFiles
-    | ReadLog
-    | GetCode
-    | GetRuntime
-    | CheckFiles
-    | ListData
-    | RejectData
-    | CollectOutputs
+    ListFiles | ReadFiles | ReadLog | GetCode | CheckFiles | ListData | RejectData | CollectOutputs
 )
 
 
@@ -222,16 +155,13 @@ class Reply(_Tagged, frozen=True):
     error: str | None = None
 
 
-Message = Command | Tidings | Dial | Said
-
-
 class Offer(Struct, frozen=True):
-    """From the bridge. Unless it tells of a `fault`, it comes with a line to a new station."""
+    """The Ray bridge sends this with a socket that leads to a new agent, or else with a `fault`."""
 
-    ray_id: str = ""  # none for the cluster as a whole, of which the bridge tells first
+    ray_id: str = ""  # empty in the bridge's reports on the cluster as a whole
     host: str = ""
     address: str = ""
     cpus: int = 0
-    is_own: bool = False
+    is_own: bool = False  # the daemon runs on this node
     fault: str | None = None
-    alive: list[str] = []  # all of Ray's nodes
+    alive: list[str] = []  # the ids of all of Ray's nodes

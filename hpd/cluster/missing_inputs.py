@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import time
+from typing import NamedTuple
 
 from hpd.agent.job import Job
 from hpd.agent.snapshot import create, interpreter_probe
@@ -13,7 +14,7 @@ from hpd.trial.forkserver import stamp
 
 _QUOTED = re.compile(r"""['"`]([^'"`\n]{1,1000})['"`]""")
 _WORD = re.compile(r"""[^\s'"`:,()]+""")
-#: As the shell, C programs and NumPy put it.
+#: A missing name, as the shell, C programs and NumPy report it.
 _SUBJECT = re.compile(r"(?:^|: )([^:\n]+?)(?:: No such|:? (?:command )?not found)", re.M)
 _ABSENCE = re.compile(r"No such|FileNotFoundError|OSError|: (command )?not found")
 _CAUSE = re.compile(r"^(.+)\n\n(?:The above exception was|During handling of the above)", re.M)
@@ -23,21 +24,21 @@ _TORCH_FOLDER = re.compile(r"Parent directory (.+) does not exist")
 _FRAME = re.compile(r'^\s*File ".*", line \d+.*', re.M)
 _MOST_PATHS = 50
 #: Seconds after which a node is tried again, as what it lacked may have been put somewhere else.
-_MEMORY = 600.0
+_RETRY_AFTER = 600.0
 
 
-def foreseen(job: Job, code: str | None) -> tuple[list[bytes], list[bytes]]:
-    """The program and the files that its command names, and apart from them the folders that may
-    be made empty, since frozen code needs no file in them. Blocks."""
+def named_by_command(job: Job, code: str | None) -> tuple[list[bytes], list[bytes]]:
+    """Returns the program and files that the command names, and the folders that a node may make
+    empty because they hold only frozen code. Blocks."""
     named = Mentions(job.spec, job.submitter)
     paths = [named.program, *named.pythons, *named.others, *named.data]
     paths += create.watched(code) if code else ()
     folders = [job.submitter.cwd, *filter(_holds_code, named.folders)]
-    return _here([path for path in paths if path]), list(map(os.fsencode, folders))
+    return _existing([path for path in paths if path]), list(map(os.fsencode, folders))
 
 
-def linked(checkpoint: str, trial_dir: str) -> list[bytes]:
-    """What a checkpoint points to, and doesn't travel with it to that trial. Blocks."""
+def link_targets(checkpoint: str, trial_dir: str) -> list[bytes]:
+    """Returns what a checkpoint links to that doesn't travel with it to the trial. Blocks."""
     travelling = tuple(os.path.realpath(x) + "/" for x in (checkpoint, trial_dir))
     names = (f"{at}/{x}" for at, folders, files in os.walk(checkpoint) for x in (*folders, *files))
     links = [x for x in names if os.path.islink(x)]
@@ -45,24 +46,24 @@ def linked(checkpoint: str, trial_dir: str) -> list[bytes]:
     # One link may lead to another, which travels too.
     inside = tuple(x + "/" for x in (checkpoint, trial_dir)) + travelling
     targets = [os.path.realpath(x) if f"{x}/".startswith(inside) else x for x in targets]
-    return _here([x for x in targets if not (os.path.realpath(x) + "/").startswith(travelling)])
+    return _existing([x for x in targets if not (os.path.realpath(x) + "/").startswith(travelling)])
 
 
-def suspected(job: Job, exit: Exit) -> list[bytes]:
-    """What a failed attempt's last words name, and is here. Blocks."""
+def named_by_error(job: Job, exit: Exit) -> list[bytes]:
+    """Returns the files on this machine that a failed attempt's error names. Blocks."""
     tail = exit.tail.decode(errors="replace")
     last = exit.exceptions[:1] or tail.strip().splitlines()[-3:]
-    words = _FRAME.sub("", "\n".join([*last, *_CAUSE.findall(tail)]))
-    modules, libraries = _MODULE.findall(words), _LIBRARY.findall(words)
-    programs = _SUBJECT.findall(words) if exit.status == 127 else []  # the shell's status for that
-    names = _file_names(words)
+    text = _FRAME.sub("", "\n".join([*last, *_CAUSE.findall(tail)]))
+    modules, libraries = _MODULE.findall(text), _LIBRARY.findall(text)
+    programs = _SUBJECT.findall(text) if exit.status == 127 else []  # the shell's status for that
+    names = _file_names(text)
     if not (modules or libraries or programs or names):
         return []
 
     named, cwd = Mentions(job.spec, job.submitter), job.submitter.cwd
     bases = cwd, *named.folders  # a shell script may have changed folder
     paths = [os.path.normpath(os.path.join(base, name)) for base in bases for name in names]
-    if "No such file" in words:  # it may have been about to write there
+    if "No such file" in text:  # it may have been about to write there
         paths += [x for x in map(os.path.dirname, paths) if not (x in bases or _holds_code(x))]
     else:  # frozen code keeps its path, but need not be there
         paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
@@ -72,15 +73,17 @@ def suspected(job: Job, exit: Exit) -> list[bytes]:
     found += [interpreter_probe.library_path(x, cwd, named.env) for x in libraries[:3]]
     paths += filter(None, [*found, *map(named.which, programs)])
     studies = os.path.dirname(os.path.dirname(os.path.dirname(job.log)))
-    return _here([x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))])
+    return _existing(
+        [x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))]
+    )
 
 
-def _file_names(words: str) -> list[str]:
-    quoted = _QUOTED.findall(words)
-    names = quoted + _SUBJECT.findall(words) if _ABSENCE.search(words) else []
-    names += _TORCH_FOLDER.findall(words)
+def _file_names(text: str) -> list[str]:
+    quoted = _QUOTED.findall(text)
+    names = quoted + _SUBJECT.findall(text) if _ABSENCE.search(text) else []
+    names += _TORCH_FOLDER.findall(text)
     # Anywhere else, a plain word is more likely a key or a column that is named like a folder.
-    loose = [*quoted, *(x.rstrip(".") for x in _WORD.findall(words))]
+    loose = [*quoted, *(x.rstrip(".") for x in _WORD.findall(text))]
     loose = [x for x in loose if not x.endswith((".md", ".rst"))]  # as in "see README.md"
     names += [x for x in loose if "/" in x or os.path.splitext(x)[1]]
     return [name for name in names if name.strip("./")][:_MOST_PATHS]
@@ -90,23 +93,30 @@ def _holds_code(folder: str) -> bool:
     return "\0" not in folder and any(glob.iglob("*.py", root_dir=folder))
 
 
-def _here(paths: list[str]) -> list[bytes]:
+def _existing(paths: list[str]) -> list[bytes]:
     return [os.fsencode(path) for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 
-class Lacks:
-    """What a station knows that it lacks, for each study."""
+class _Missing(NamedTuple):
+    path: str
+    stamp: list[int]
+    why: str
+    until: float
+
+
+class MissingInputs:
+    """Remembers, for each study, what this node has been found to lack."""
 
     def __init__(self) -> None:
-        self._missing: dict[int, tuple[str, list[int], str, float]] = {}
+        self._missing: dict[int, _Missing] = {}
 
     def check(self, study: int, paths: list[bytes], error: str | None = None) -> str | None:
-        """`error` is the one that named them, and is shown as it may be the script's own slip."""
+        """`error` named these paths. It is shown, as it may be the script's own mistake."""
         for path in paths:
             if not os.path.exists(path):
                 name = path.decode(errors="replace")
-                sign = f", going by a trial's error ({error})" if error else ""
-                why = f"lacks {name}{sign}. Put it there, and the node will take trials"
+                evidence = f", going by a trial's error ({error})" if error else ""
+                why = f"lacks {name}{evidence}. Put it there, and the node will take trials"
                 return self._note(study, path, why)
         return None
 
@@ -120,18 +130,16 @@ class Lacks:
         return self._note(study, path, why)
 
     def _note(self, study: int, path: bytes, why: str) -> str:
-        """It holds until the path changes."""
+        """The reason holds until the path changes."""
         name = os.fsdecode(path)
-        self._missing[study] = name, stamp(name), why, time.monotonic() + _MEMORY
+        self._missing[study] = _Missing(name, stamp(name), why, time.monotonic() + _RETRY_AFTER)
         return why
 
     def reasons(self) -> dict[int, str]:
-        self._missing = {
-            study: (path, old, why, until)
-            for study, (path, old, why, until) in self._missing.items()
-            if stamp(path) == old and time.monotonic() < until
-        }
-        return {study: why for study, (_, _, why, _) in self._missing.items()}
+        for study, missing in list(self._missing.items()):
+            if stamp(missing.path) != missing.stamp or time.monotonic() >= missing.until:
+                del self._missing[study]
+        return {study: missing.why for study, missing in self._missing.items()}
 
     def forget(self, study: int) -> None:
         self._missing.pop(study, None)

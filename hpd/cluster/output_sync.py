@@ -1,4 +1,4 @@
-"""Has a trial's outputs travel with its folder, between nodes that have disks of their own.
+"""Makes a trial's outputs travel with its folder between nodes that have disks of their own.
 
 The first trial to write a path writes it in place, where the daemon's machine would never see it.
 """
@@ -10,7 +10,7 @@ from hpd.trial.files.ledger import Ledger
 
 
 def collect(study: str, trial: int) -> None:
-    """Blocks."""
+    """Copies the outputs that the trial wrote in place into its folder. Blocks."""
     if not os.path.exists(f"{study}/files.ledger"):
         return
     ledger = Ledger(study)
@@ -33,18 +33,17 @@ def collect(study: str, trial: int) -> None:
         os.close(ledger.fd)
 
 
-def adopt(study: str, trial: int, cwd: str) -> None:
-    """Has a trial that comes from another node find its own files by their old paths. Blocks."""
-    own = f"{study}/trials/{trial}/files"
-    names = [f"{at}/{name}"[len(own) + 1 :] for at, _, names in os.walk(own) for name in names]
+def restore(study: str, trial: int, cwd: str) -> None:
+    """Lets a trial that comes from another node find its own files by their old paths. Blocks."""
+    names = [x.removeprefix("/") for x in disk.files_in(f"{study}/trials/{trial}/files") if x]
     if not names:
         return
     ledger = Ledger(study)
     try:
         ledger.begin(lambda: os.path.realpath(cwd))
         for name in names:
-            is_outside = ledger.short(path := "/" + name.partition("/")[2]) == name
-            path = path if is_outside else f"{ledger.root}/{name}"
+            outside = "/" + name.partition("/")[2]
+            path = outside if ledger.short(outside) == name else f"{ledger.root}/{name}"
             if not any(trial in entry.private for _, entry in ledger.above(path)):
                 ledger.add("handed", trial, path)
     finally:

@@ -1,5 +1,5 @@
 """The one process that speaks to Ray. It keeps an actor on each node, and offers the daemon a
-line, through that actor, to a station.
+socket that leads through that actor to the node's agent.
 
 It is a process of its own because Ray takes over signals, and ends a process that has lost its
 cluster. The actor is sent to the nodes by value, so a node that lacks hpd can still say so.
@@ -21,8 +21,8 @@ from hpd.cluster.messages import Offer
 from hpd.protocol.errors import Refusal
 from hpd.trial import prctl
 
-_LARGEST = 2**22
-_LOOK = 1.0  # seconds between looks at who is in the cluster
+_LARGEST_READ = 2**22
+_POLL = 1.0  # seconds between listings of Ray's nodes
 _LONGEST_PAUSE = 15.0
 #: Ray lowers its workers' priority, and trials would inherit that.
 _ACTOR_VARIABLES = {"RAY_worker_niceness": "0"}
@@ -35,21 +35,21 @@ class Pipe:
 
     def __init__(self) -> None:
         self._session = -1
-        self._station: asyncio.subprocess.Process | None = None
+        self._agent: asyncio.subprocess.Process | None = None
 
     async def open(self, session: int) -> None:
         if session < self._session:
             return  # a call that a broken link has held up
         self._session = session
-        if self._station:
+        if self._agent:
             self._writer.close()
             with contextlib.suppress(ProcessLookupError):
-                self._station.kill()
+                self._agent.kill()
         ours, theirs = socket.socketpair()
-        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_LARGEST)
+        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_LARGEST_READ)
         with theirs, open(os.memfd_create("errors"), "rb") as errors:
-            self._station = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "hpd.cluster.agent"),
+            self._agent = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "hpd.cluster.agent_server"),
                 stdin=theirs.fileno(),
                 stdout=errors,
                 stderr=errors,
@@ -63,14 +63,14 @@ class Pipe:
                 await self._writer.drain()
 
     async def receive(self, session: int) -> bytes | str:
-        """Once the station has ended, its last words."""
-        if session != self._session or self._station is None:
+        """Returns bytes from the agent, or once that has ended, the end of its stderr as text."""
+        if session != self._session or self._agent is None:
             return ""
-        station, errors = self._station, self._errors
+        agent, errors = self._agent, self._errors
         with contextlib.suppress(OSError):
-            if data := await self._reader.read(_LARGEST):
+            if data := await self._reader.read(_LARGEST_READ):
                 return data
-        await station.wait()
+        await agent.wait()
         errors.seek(0)
         return errors.read().decode(errors="replace")[-4000:]
 
@@ -78,7 +78,7 @@ class Pipe:
 class _Bridge:
     def __init__(self, ray: Any, control: socket.socket) -> None:
         self._ray, self._control = ray, control
-        self._kind = ray.remote(Pipe)
+        self._actor_class = ray.remote(Pipe)
         self._own = ray.get_runtime_context().get_node_id()
         self._alive: list[str] = []
 
@@ -97,7 +97,7 @@ class _Bridge:
                     tasks[node["NodeID"]] = asyncio.create_task(self._serve(node))
                 elif tasks[node["NodeID"]].done():
                     tasks[node["NodeID"]].result()
-            await asyncio.sleep(_LOOK)
+            await asyncio.sleep(_POLL)
 
     async def _serve(self, node: dict[str, Any]) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -105,18 +105,18 @@ class _Bridge:
         id, actor, pause = node["NodeID"], None, 0.0
         cpus = int(node["Resources"].get("CPU", 0))
 
-        def offer(fault: str | None, *line: socket.socket) -> None:
+        def offer(fault: str | None, *sockets: socket.socket) -> None:
             host, address = node["NodeManagerHostname"], node["NodeManagerAddress"]
             made = Offer(id, host, address, cpus, id == self._own, fault, self._alive)
-            _offer(self._control, made, *line)
+            _offer(self._control, made, *sockets)
 
-        if fault := _exposure(node["NodeManagerAddress"]):
+        if fault := _encryption_fault(node["NodeManagerAddress"]):
             offer(fault)
             return
         for session in itertools.count():
             actor = (
                 actor
-                or self._kind.options(
+                or self._actor_class.options(
                     num_cpus=0,
                     scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False),
                     runtime_env={"env_vars": _ACTOR_VARIABLES},
@@ -129,26 +129,26 @@ class _Bridge:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     offer(None, theirs)
-                words = await _carry(actor, session, ours)
+                stderr = await _carry(actor, session, ours)
             except self._ray.exceptions.RayError as error:
                 logging.info("the actor on %s has gone: %s", node["NodeManagerAddress"], error)
                 with contextlib.suppress(self._ray.exceptions.RayError):
                     self._ray.kill(actor)
-                actor, words = None, ""
-            if "\n" in words.strip():
-                logging.warning("the station on %s failed: %s", node["NodeManagerAddress"], words)
-            if words.strip():
-                offer(_fault_from(words))
-            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if words.strip() or not has_opened else 0
+                actor, stderr = None, ""
+            if "\n" in stderr.strip():
+                logging.warning("the agent on %s failed: %s", node["NodeManagerAddress"], stderr)
+            if stderr.strip():
+                offer(_fault_from(stderr))
+            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if stderr.strip() or not has_opened else 0
             await asyncio.sleep(pause + 0.2)
 
 
-async def _carry(actor: Any, session: int, line: socket.socket) -> str:
-    """Until either end hangs up. Gives the station's last words."""
-    reader, writer = await asyncio.open_connection(sock=line, limit=_LARGEST)
+async def _carry(actor: Any, session: int, connection: socket.socket) -> str:
+    """Copies bytes both ways until either end hangs up. Returns the end of the agent's stderr."""
+    reader, writer = await asyncio.open_connection(sock=connection, limit=_LARGEST_READ)
 
     async def outward() -> str:
-        while data := await reader.read(_LARGEST):
+        while data := await reader.read(_LARGEST_READ):
             await actor.send.remote(session, data)
         return ""
 
@@ -170,8 +170,8 @@ async def _carry(actor: Any, session: int, line: socket.socket) -> str:
         writer.close()
 
 
-def _exposure(host: str) -> str | None:
-    """Why nothing may be sent to this host. With TLS on here, Ray speaks to no node without it."""
+def _encryption_fault(host: str) -> str | None:
+    """Says why nothing may be sent to this host. With TLS on here, all nodes must have it."""
     if "--trust-network" in sys.argv or os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
         return None
     if all(ipaddress.ip_address(x[4][0]).is_loopback for x in socket.getaddrinfo(host, None)):
@@ -183,27 +183,27 @@ def _exposure(host: str) -> str | None:
     )
 
 
-def _fault_from(words: str) -> str:
-    if "No module named" in words:
+def _fault_from(stderr: str) -> str:
+    if "No module named" in stderr:
         return "the Python that runs Ray there lacks hpd. Install it there, with its `ray` extra"
-    return words.strip().splitlines()[-1]
+    return stderr.strip().splitlines()[-1]
 
 
-def _offer(control: socket.socket, offer: Offer, *line: socket.socket) -> None:
-    socket.send_fds(control, [msgpack.encode(offer)], [sock.fileno() for sock in line])
+def _offer(control: socket.socket, offer: Offer, *sockets: socket.socket) -> None:
+    socket.send_fds(control, [msgpack.encode(offer)], [sock.fileno() for sock in sockets])
 
 
 def _connect(address: str) -> Any:
     if address != "auto":
         host, _, port = address.rpartition(":")
-        if fault := _exposure(host := host.strip("[]")):
+        if fault := _encryption_fault(host := host.strip("[]")):
             raise Refusal(fault)
         socket.create_connection((host, int(port)), 10).close()  # Ray would try for many minutes
     import ray
 
     ray.init(address, namespace="hpd", log_to_driver=False, logging_level=logging.ERROR)
     for node in ray.nodes():
-        if node["Alive"] and (fault := _exposure(node["NodeManagerAddress"])):
+        if node["Alive"] and (fault := _encryption_fault(node["NodeManagerAddress"])):
             raise Refusal(fault)
     return ray
 

@@ -1,4 +1,4 @@
-"""A station's ends of the lines between trials and drivers that run on different nodes."""
+"""Connects a trial to the script that runs its search on another node, by way of the daemon."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 
 from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
-from hpd.cluster.messages import Dial, Said
+from hpd.cluster.messages import RelayData, RelayOpen
 from hpd.protocol import streams
 from hpd.protocol.machine import AttemptId
 from hpd.store.folders import Folders
@@ -21,7 +21,7 @@ class Relay:
     def __init__(self, link: Link, running: str, folders: Folders, tasks: TaskGroup) -> None:
         self._link, self._running, self._folders, self._tasks = link, running, folders, tasks
         self._listening: dict[AttemptId, anyio.CancelScope] = {}
-        self._lines: dict[int, MemoryObjectSendStream[bytes]] = {}
+        self._inboxes: dict[int, MemoryObjectSendStream[bytes]] = {}
 
     def path(self, attempt: AttemptId) -> str:
         return f"{self._running}/{attempt}.driver"
@@ -35,9 +35,11 @@ class Relay:
             with scope, sock:
                 async with await SocketListener.from_socket(sock) as listener:
                     while True:
-                        stream, line = await listener.accept(), secrets.randbits(63)
-                        self._link.send(Dial(line, attempt))
-                        self._tasks.start_soon(self._carry, line, self._open(line), stream)
+                        stream, connection = await listener.accept(), secrets.randbits(63)
+                        self._link.send(RelayOpen(connection, attempt))
+                        self._tasks.start_soon(
+                            self._carry, connection, self._open(connection), stream
+                        )
 
         self._tasks.start_soon(serve)
 
@@ -46,31 +48,33 @@ class Relay:
             scope.cancel()
             remove(self.path(attempt))
 
-    def take(self, message: Dial | Said) -> None:
-        if isinstance(message, Dial):
-            self._tasks.start_soon(self._call_driver, message, self._open(message.line))
-        elif inbox := self._lines.get(message.line):
+    def on_message(self, message: RelayOpen | RelayData) -> None:
+        if isinstance(message, RelayOpen):
+            self._tasks.start_soon(self._connect_to_script, message, self._open(message.connection))
+        elif inbox := self._inboxes.get(message.connection):
             inbox.send_nowait(message.data)
 
-    def _open(self, line: int) -> MemoryObjectReceiveStream[bytes]:
-        self._lines[line], inbox = anyio.create_memory_object_stream[bytes](math.inf)
+    def _open(self, connection: int) -> MemoryObjectReceiveStream[bytes]:
+        self._inboxes[connection], inbox = anyio.create_memory_object_stream[bytes](math.inf)
         return inbox
 
-    def _hang_up(self, line: int) -> None:
-        self._lines.pop(line).close()
-        self._link.send(Said(line, b""))
+    def _hang_up(self, connection: int) -> None:
+        self._inboxes.pop(connection).close()
+        self._link.send(RelayData(connection, b""))
 
-    async def _call_driver(self, dial: Dial, inbox: MemoryObjectReceiveStream[bytes]) -> None:
+    async def _connect_to_script(
+        self, request: RelayOpen, inbox: MemoryObjectReceiveStream[bytes]
+    ) -> None:
         try:
-            sock = sockets.connect(f"{self._folders.search(dial.attempt.study)}/driver.sock", 0)
+            sock = sockets.connect(f"{self._folders.search(request.attempt.study)}/driver.sock", 0)
         except OSError:
-            self._hang_up(dial.line)
+            self._hang_up(request.connection)
             inbox.close()
         else:
-            await self._carry(dial.line, inbox, await UNIXSocketStream.from_socket(sock))
+            await self._carry(request.connection, inbox, await UNIXSocketStream.from_socket(sock))
 
     async def _carry(
-        self, line: int, inbox: MemoryObjectReceiveStream[bytes], stream: SocketStream
+        self, connection: int, inbox: MemoryObjectReceiveStream[bytes], stream: SocketStream
     ) -> None:
         async def deliver() -> None:
             with contextlib.suppress(*streams.GONE):
@@ -82,7 +86,7 @@ class Relay:
             tasks.start_soon(deliver)
             with contextlib.suppress(*streams.GONE):
                 async for data in stream:
-                    self._link.send(Said(line, data))
+                    self._link.send(RelayData(connection, data))
             tasks.cancel_scope.cancel()
-        self._hang_up(line)
+        self._hang_up(connection)
         inbox.close()

@@ -1,7 +1,7 @@
-"""Tells whether two machines see the same folder of studies, by a mark that lies in it.
+"""Tells whether two machines see the same folder of studies, by a marker file that lies in it.
 
-The mark is two words: the folder's own name, and that of the daemon's folder. They are the same
-for the daemon's, and any other folder holds only copies.
+The marker holds two ids: the folder's own, and that of the daemon's folder. They are equal in the
+daemon's folder, and any other folder holds only copies.
 """
 
 import contextlib
@@ -16,13 +16,13 @@ from hpd.store.folders import Folders
 from hpd.trial import fsync
 
 
-def of_daemon(home: Home) -> str:
+def daemon_folder_id(home: Home) -> str:
     token = secrets.token_hex(8)
-    return _mark(home, token, token)[0]
+    return _ensure_marker(home, token, token)[0]
 
 
 def new_proof(home: Home, node: str) -> str:
-    """A file that only the daemon's very folder has: a copy of that has the mark too."""
+    """Makes a file that only the daemon's own folder has, since a copy has the marker too."""
     with contextlib.suppress(OSError):
         for old in glob.glob(f"{glob.escape(home.studies)}/.proof.{node}.*"):
             os.unlink(old)
@@ -31,16 +31,16 @@ def new_proof(home: Home, node: str) -> str:
     return ""
 
 
-def is_still(home: Home, place: str) -> bool:
+def has_id(home: Home, folder_id: str) -> bool:
     """False once another disk has been mounted there, or unmounted."""
-    mark = _read(home)
-    return mark is not None and mark[0] == place
+    marker = _read(home)
+    return marker is not None and marker[0] == folder_id
 
 
-def of_station(home: Home, owner: str, proof: str = "") -> str:
+def node_folder_id(home: Home, owner: str, proof: str = "") -> str:
     """Raises Refusal, since study 1 of one daemon must never be taken for that of another."""
     if _read(home) or not (os.path.exists(home.database) or Folders(home).has_studies()):
-        own, found = _mark(home, secrets.token_hex(8), owner)
+        own, found = _ensure_marker(home, secrets.token_hex(8), owner)
         if own == owner and proof and not os.path.exists(proof):
             raise Refusal(f"its {home.studies} is a copy of the daemon's. Move that away")
         if found == owner:
@@ -52,7 +52,7 @@ def of_station(home: Home, owner: str, proof: str = "") -> str:
 
 
 def check_not_a_copy(home: Home) -> None:
-    if (mark := _read(home)) and mark[0] != mark[1]:
+    if (marker := _read(home)) and marker[0] != marker[1]:
         raise Refusal(
             f"{home.path} holds copies for a daemon on another machine, as a node of its "
             "cluster. Use hpctl there, or set another HPD_HOME."
@@ -66,8 +66,8 @@ def _read(home: Home) -> tuple[str, str] | None:
     return None
 
 
-def _mark(home: Home, own: str, owner: str) -> tuple[str, str]:
-    """The mark that is there, which may be one that another node has just made."""
+def _ensure_marker(home: Home, own: str, owner: str) -> tuple[str, str]:
+    """Makes the marker if there is none, and returns it. Another node may have been first."""
     if not _read(home):
         os.makedirs(home.studies, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=home.studies, prefix=".place-") as file:

@@ -1,4 +1,4 @@
-"""What a node has to offer, as last seen. Sizes are bytes."""
+"""Describes a node's cores, RAM and cards, as they were last read. Sizes are in bytes."""
 
 from msgspec import Struct
 
@@ -69,12 +69,12 @@ class Machine(Struct, frozen=True):
     cpus: int
     memory: int
     gpus: Cards
-    available: int  # RAM
+    available: int  # RAM that is not in use
     share_busy: bool = False  # use cards that other people are computing on
     disk_fault: str | None = None  # why its disk can take no more trials
-    away: str | None = None  # why it takes none at all, as in "has left". If for long, it is empty
-    unfit: dict[int, str] = {}  # by study, why it takes none of that one's, as in "lacks /data"
-    expected: Hardware | None = None  # what it had, while it is empty but may well come back
+    away: str | None = None  # why it takes no trials at all, as in "has left"
+    unfit: dict[int, str] = {}  # by study, why it can't run its trials, as in "lacks /data"
+    expected: Hardware | None = None  # what it had, while it has left but may well come back
     changed: dict[int, int] = {}  # by study, the state of its inputs from which the disk differs
 
     @property

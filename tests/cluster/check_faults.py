@@ -31,7 +31,9 @@ def hasty(lab):
     lab.bench.run("hpd", "stop")
 
 
-@pytest.mark.parametrize("victim", ["start --foreground", "cluster.bridge", "ray::Pipe", "station"])
+@pytest.mark.parametrize(
+    "victim", ["start --foreground", "cluster.ray_bridge", "ray::Pipe", "agent_server"]
+)
 def test_trials_outlive_each_of_hpds_processes(lab, victim):
     study, _, _ = hold_one_on_each(lab)
     killed = [x for machine in lab.machines for x in machine.processes(victim)]
@@ -44,16 +46,16 @@ def test_trials_outlive_each_of_hpds_processes(lab, victim):
     lab.start()
     assert_spared(lab, study)
     for machine in lab.machines:
-        until(lambda machine=machine: len(machine.processes("cluster.station")) == 1)
+        until(lambda machine=machine: len(machine.processes("agent_server")) == 1)
         until(lambda machine=machine: len(machine.processes("ray::Pipe")) == 1)
 
 
 def test_a_bridge_that_is_slow_to_come_back_costs_no_trial(hasty):
     head = hasty.machines[0]
     study, _, _ = hold_one_on_each(hasty)
-    (old,) = head.processes("cluster.bridge")
+    (old,) = head.processes("cluster.ray_bridge")
     old.kill()
-    (new,) = until(lambda: [x for x in head.processes("cluster.bridge") if x != old])
+    (new,) = until(lambda: [x for x in head.processes("cluster.ray_bridge") if x != old])
     new.suspend()
     time.sleep(9)  # the timeout, of whose passing there is to be no sign
     new.resume()
@@ -98,7 +100,7 @@ def test_a_node_that_reboots_keeps_its_name_and_its_trial_resumes(lab):
     assert lab.nodes() == {"local": None, name: None}
 
 
-@pytest.mark.parametrize("blow", ["its node dies", "stations are killed"])
+@pytest.mark.parametrize("blow", ["its node dies", "agents are killed"])
 def test_a_search_whose_script_runs_on_a_far_node_repeats_no_finished_trial(hasty, blow):
     lab, (head, far) = hasty, hasty.machines
     with head.taken():
@@ -110,7 +112,7 @@ def test_a_search_whose_script_runs_on_a_far_node_repeats_no_finished_trial(hast
         far.power_off()
         until(lambda: len(seen(lab, "held")) > 4)
     else:
-        for process in head.processes("cluster.station") + far.processes("cluster.station"):
+        for process in head.processes("agent_server") + far.processes("agent_server"):
             process.kill()
     trials = work.finish_search(lab, study)
     assert [outcomes(trial) for trial in trials[:2]] == [["completed"]] * 2
@@ -126,7 +128,7 @@ def test_stop_drains_or_ends_the_trials_of_every_node(lab):
     assert "run on" not in said
     assert not is_alive(pid)
     for machine in lab.machines:
-        until(lambda x=machine: not x.processes("station") + x.processes("train.py"))
+        until(lambda x=machine: not x.processes("agent_server") + x.processes("train.py"))
     lab.start()
     until(lambda: len(seen(lab, "held")) == 4)
     draining = lab.bench.spawn("hpd", "stop", "--drain")
@@ -257,7 +259,7 @@ def test_trials_outlive_a_restart_of_all_of_ray(build_lab):
         head, far = lab.add(24), lab.add(24)
         lab.start("--node-timeout=20s")
         study, _, _ = hold_one_on_each(lab)
-        (bridge,) = head.processes("cluster.bridge")
+        (bridge,) = head.processes("cluster.ray_bridge")
         for machine in (head, far):
             for process in machine.processes(str(Path(find_spec("ray").origin).parent)):
                 process.kill()

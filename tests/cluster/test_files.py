@@ -15,8 +15,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hpd.cluster import folder_sync as files
-from hpd.cluster.folder_sync import Files
+from hpd.cluster import folder_sync
+from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.link import Link
 from hpd.cluster.messages import ListFiles, ReadFiles
 
@@ -29,7 +29,7 @@ class Pair:
         self.here, self.there = (root / side / "1/trials/0" for side in ("here", "there"))
         self.there.mkdir(parents=True)
         self.fetched = 0
-        self.before_reading = lambda pieces: None
+        self.before_reading = lambda chunks: None
 
     def pull(self, path=None, spare=None):
         return anyio.run(self._pull, str(path or self.here), spare and str(spare))
@@ -38,8 +38,8 @@ class Pair:
         return sorted(set(os.listdir(self.here.parents[1])) - {"trials", ".synced"})
 
     async def _pull(self, path, spare):
-        ours = Files(os.fsdecode(self._roots[0]), "local", is_home=True)
-        theirs = Files(os.fsdecode(self._roots[1]), "far")
+        ours = FolderSync(os.fsdecode(self._roots[0]), "local", is_home=True)
+        theirs = FolderSync(os.fsdecode(self._roots[1]), "far")
 
         def moved(path):
             return path.replace(*self._roots, 1)
@@ -47,10 +47,10 @@ class Pair:
         async def answer(question):
             if isinstance(question, ListFiles):
                 return await theirs.answer(replace(question, folder=moved(question.folder)))
-            self.before_reading(question.pieces)
-            self.fetched += sum(piece.size for piece in question.pieces)
-            pieces = [replace(piece, path=moved(piece.path)) for piece in question.pieces]
-            return await theirs.answer(ReadFiles(pieces))
+            self.before_reading(question.chunks)
+            self.fetched += sum(chunk.size for chunk in question.chunks)
+            chunks = [replace(chunk, path=moved(chunk.path)) for chunk in question.chunks]
+            return await theirs.answer(ReadFiles(chunks))
 
         links, failure = [Link(print, answer, 60) for _ in range(2)], None
         async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as stack:
@@ -125,9 +125,9 @@ def change(root, kind, name, other, size, clock):
 @example([[("write", "a", "a", 1)], [("folder", "a", "a", 0)], [("write", "a", "a", 1)]])
 def test_a_copy_follows_any_changes(rounds):
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_BATCH", 512)
-        patch.setattr(files, "_PAGE", 3)
-        patch.setattr(files.durable, "sync_tree", lambda folder: None)  # for speed
+        patch.setattr(folder_sync, "_BATCH", 512)
+        patch.setattr(folder_sync, "_PAGE", 3)
+        patch.setattr(folder_sync.fsync, "sync_tree", lambda folder: None)  # for speed
         pair, clock = Pair(Path(root)), iter(range(1, 1000))
         for changes in rounds:
             for each in changes:
@@ -163,7 +163,7 @@ def test_what_the_user_puts_into_the_folder_at_home_is_never_deleted_or_overwrit
 
 def test_a_checkpoint_that_was_sent_to_the_node_goes_when_the_trial_deletes_it_there(pair):
     (pair.here / "old").mkdir(parents=True)
-    home = Files(str(pair.here.parents[2]), "local", is_home=True)
+    home = FolderSync(str(pair.here.parents[2]), "local", is_home=True)
     anyio.run(home.answer, ListFiles(os.fsencode(pair.here), b""))
     pair.pull()
     assert os.listdir(pair.here) == []
@@ -188,9 +188,9 @@ def test_a_file_that_changes_halfway_never_arrives_torn(pair, blow):
     path.write_bytes(b"1" * size)
     (pair.there.parent / "new").write_bytes(b"2" * size)
 
-    def strike(pieces):
-        if pieces[0].offset and pieces[0].path.endswith(b"weights"):
-            pair.before_reading = lambda pieces: None
+    def strike(chunks):
+        if chunks[0].offset and chunks[0].path.endswith(b"weights"):
+            pair.before_reading = lambda chunks: None
             if blow == "replaced":
                 (pair.there.parent / "new").rename(path)
             elif blow == "shortened":
@@ -211,8 +211,8 @@ def test_a_copy_that_fails_keeps_the_old_checkpoint(pair):
     (pair.there / "old").unlink()
     (pair.there / "new").write_bytes(bytes(3 * 2**20))
 
-    def fail(pieces):
-        if pieces[0].offset:
+    def fail(chunks):
+        if chunks[0].offset:
             raise OSError("Input/output error")
 
     pair.before_reading = fail
@@ -224,7 +224,7 @@ def test_a_copy_that_fails_keeps_the_old_checkpoint(pair):
 def test_a_copy_that_the_disk_cannot_hold_is_not_begun(pair):
     with open(pair.there / "weights", "wb") as file:
         file.truncate(shutil.disk_usage(pair.there).total + 1)
-    pair.before_reading = lambda pieces: pytest.fail("it was read")
+    pair.before_reading = lambda chunks: pytest.fail("it was read")
     with pytest.raises(OSError, match="No space"):
         pair.pull()
 
@@ -232,8 +232,8 @@ def test_a_copy_that_the_disk_cannot_hold_is_not_begun(pair):
 def test_what_a_killed_copy_left_is_cleared_by_the_next(pair, monkeypatch):
     (pair.there / "weights").write_text("1")
     with monkeypatch.context() as patch:
-        patch.setattr(files._Copy, "close", lambda self: None)
-        patch.setattr(files._Copy, "_put", lambda self, path: None)
+        patch.setattr(folder_sync._Copy, "close", lambda self: None)
+        patch.setattr(folder_sync._Copy, "_put", lambda self, path: None)
         pair.pull()
     assert pair.leftovers()
     pair.pull()
@@ -259,7 +259,7 @@ def test_the_checkpoint_on_record_is_spared_and_a_torn_one_is_not_called_whole(p
         (pair.there / name).mkdir()
         (pair.there / name / "weights").write_text(name)
 
-    def rotate(pieces):
+    def rotate(chunks):
         """As a script that saves faster than it can be copied."""
         (old,) = pair.there.iterdir()
         shutil.rmtree(old)
@@ -270,6 +270,6 @@ def test_the_checkpoint_on_record_is_spared_and_a_torn_one_is_not_called_whole(p
     rotate([])
     pair.before_reading = rotate
     assert pair.pull(spare=pair.here / "1") == set()
-    pair.before_reading = lambda pieces: None
+    pair.before_reading = lambda chunks: None
     assert pair.pull(spare=pair.here / "1") == {str(pair.here / "5")}
     assert sorted(path.read_text() for path in pair.here.glob("*/*")) == ["1", "5"]

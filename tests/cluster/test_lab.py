@@ -51,7 +51,7 @@ def test_names_are_unique_on_one_host_and_hpd_itself_opens_no_port(lab):
     assert sorted(lab.nodes()) == sorted(["local", socket.gethostname().partition(".")[0]])
     study, _, _ = work.hold_one_on_each(lab)
     for machine in lab.machines:
-        ours = machine.processes("hpd.cluster.agent") + machine.processes("train.py")
+        ours = machine.processes("hpd.cluster.agent_server") + machine.processes("train.py")
         ours += machine.processes("hpd shim") + machine.processes("start --foreground")
         assert len(ours) >= 3
         tables = [Path(f"/proc/{ours[0].pid}/net/{x}") for x in ("tcp", "tcp6", "udp", "udp6")]

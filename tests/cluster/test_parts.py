@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from hpd.cluster import known_nodes as roster
-from hpd.cluster import shared_fs
-from hpd.cluster.known_nodes import Roster
+from hpd.cluster import known_nodes, shared_fs
+from hpd.cluster.known_nodes import KnownNodes
 from hpd.cluster.messages import Hello, Offer
 from hpd.protocol import framing
 from hpd.protocol.errors import Refusal
@@ -25,13 +24,17 @@ from hpd.trial import logfile
 
 def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tmp_path):
     daemons, copy, others, old = (Home(str(tmp_path / name)) for name in "abcd")
-    owner = shared_fs.of_daemon(daemons)
-    assert shared_fs.of_daemon(daemons) == shared_fs.of_station(daemons, owner) == owner
-    assert shared_fs.of_station(copy, owner) == shared_fs.of_station(copy, owner) != owner
+    owner = shared_fs.daemon_folder_id(daemons)
+    assert shared_fs.daemon_folder_id(daemons) == shared_fs.node_folder_id(daemons, owner) == owner
+    assert shared_fs.node_folder_id(copy, owner) == shared_fs.node_folder_id(copy, owner) != owner
     os.makedirs(f"{old.studies}/1")  # of a daemon that has never joined a cluster
-    for home, claimant in [(copy, shared_fs.of_daemon(others)), (others, owner), (old, owner)]:
+    for home, claimant in [
+        (copy, shared_fs.daemon_folder_id(others)),
+        (others, owner),
+        (old, owner),
+    ]:
         with pytest.raises(Refusal, match="belongs to another daemon"):
-            shared_fs.of_station(home, claimant)
+            shared_fs.node_folder_id(home, claimant)
     assert os.listdir(old.studies) == ["1"]
     shared_fs.check_not_a_copy(daemons)
     with pytest.raises(Refusal, match="holds copies"):
@@ -40,32 +43,32 @@ def test_a_mark_tells_the_daemons_folder_from_a_copy_and_from_another_daemons(tm
 
 def test_the_doctor_sends_a_nodes_user_to_the_daemons_machine(bench):
     bench.home.mkdir(0o700)
-    shared_fs.of_station(Home(str(bench.home)), "another")
+    shared_fs.node_folder_id(Home(str(bench.home)), "another")
     assert "Use hpctl there" in bench.run("hpd", "doctor", status=1).stdout
 
 
 def test_a_copied_home_does_not_pass_for_a_shared_disk_and_a_mount_is_noticed(tmp_path):
     daemons, clone = Home(str(tmp_path / "a")), Home(str(tmp_path / "b"))
-    owner = shared_fs.of_daemon(daemons)
+    owner = shared_fs.daemon_folder_id(daemons)
     shared_fs.new_proof(daemons, "two")
     shutil.copytree(daemons.path, clone.path)
     proof = shared_fs.new_proof(daemons, "two")
-    assert shared_fs.of_station(daemons, owner, proof) == owner
+    assert shared_fs.node_folder_id(daemons, owner, proof) == owner
     with pytest.raises(Refusal, match="is a copy of the daemon's"):
-        shared_fs.of_station(clone, owner, proof.replace(daemons.path, clone.path))
+        shared_fs.node_folder_id(clone, owner, proof.replace(daemons.path, clone.path))
     shutil.rmtree(clone.studies)
-    place = shared_fs.of_station(clone, owner, proof.replace(daemons.path, clone.path))
-    assert shared_fs.is_still(clone, place)
+    folder_id = shared_fs.node_folder_id(clone, owner, proof.replace(daemons.path, clone.path))
+    assert shared_fs.has_id(clone, folder_id)
     shutil.rmtree(clone.studies)
     os.symlink(daemons.studies, clone.studies)
-    assert not shared_fs.is_still(clone, place)
+    assert not shared_fs.has_id(clone, folder_id)
 
 
 def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(tmp_path):
     def names(*nodes):
-        roster, alive = Roster(Home(str(tmp_path))), [id for id, _, _ in nodes]
+        known, alive = KnownNodes(Home(str(tmp_path))), [id for id, _, _ in nodes]
         offers = [Offer(*node, is_own=node is nodes[0], alive=alive) for node in nodes]
-        return [roster.name(offer) for offer in offers]
+        return [known.name(offer) for offer in offers]
 
     first = [("1", "desk", "a"), ("2", "desk.lab", "b"), ("3", "desk.lab", "b")]
     first += [("4", "local", "c"), ("5", "../\x1b", "d"), ("6", "a/b", "e")]
@@ -79,7 +82,7 @@ def test_nodes_have_unique_names_that_outlast_restarts_of_ray_and_of_the_daemon(
 
 def test_a_nodes_hardware_is_expected_across_restarts_until_it_has_long_left(tmp_path, monkeypatch):
     def reopened():
-        return Roster(Home(str(tmp_path)))
+        return KnownNodes(Home(str(tmp_path)))
 
     name = reopened().name(Offer("1", "two", "a"))
     machine = Machine(name, 4, 64, Cards((Card("x", 0, "card", "0", 24),)), 64)
@@ -89,7 +92,7 @@ def test_a_nodes_hardware_is_expected_across_restarts_until_it_has_long_left(tmp
     reopened().name(Offer("2", "two", "a"))
     assert reopened().on_leaving(name) > reopened().on_leaving(name) > 0
     assert reopened().expected() == {name: Hardware(4, 64, (24,))}
-    monkeypatch.setattr(roster, "EXPECTED_FOR", 0)
+    monkeypatch.setattr(known_nodes, "EXPECTED_FOR", 0)
     assert reopened().expected() == {}
     reopened().on_joining(machine)
     assert list(reopened().expected()) == [name]
@@ -132,10 +135,10 @@ def test_a_single_machine_never_imports_ray(bench, tmp_path):
     assert (tmp_path / "imported").exists()
 
 
-def test_a_station_of_another_version_says_which_to_install():
+def test_an_agent_of_another_version_says_which_to_install():
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.sendall(framing.encode(Hello("0.0.1", Raw(b"\xc0"))))
-        command = [sys.executable, "-m", "hpd.cluster.agent"]
+        command = [sys.executable, "-m", "hpd.cluster.agent_server"]
         done = subprocess.run(command, stdin=theirs.fileno(), capture_output=True, text=True)
     assert "Install 0.0.1 there" in done.stderr

@@ -1,4 +1,4 @@
-"""What the daemon may count on from a node, whether it is local or behind a real station."""
+"""What the daemon may count on from an agent, whether it is local or at the end of a link."""
 
 import contextlib
 import json
@@ -17,15 +17,15 @@ from anyio.abc import UNIXSocketStream
 from msgspec.structs import replace
 
 from hpd.agent.gpus.selection import open_source
-from hpd.agent.job import Job
-from hpd.agent.launcher import Frozen
-from hpd.agent.local import LocalNode
+from hpd.agent.job import FrozenCode, Job
+from hpd.agent.local import LocalAgent
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
+from hpd.model.actions import AskToPause, Judge, Release, Stop, Vouch
 from hpd.model.events import Journaled, Lost, Seen
-from hpd.model.records import Running
+from hpd.model.records import Lease, Running
 from hpd.protocol.attempts import Asking, Exit, Pausing, Report, Start
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
@@ -39,6 +39,7 @@ from tests.support.bench import is_alive
 pytestmark = pytest.mark.anyio
 
 OPTIONS = Options(cpus=3, simulate_gpus="2x8GiB")
+LEASE = Lease("", (), 1, 0)
 HELD = "import hpd; hpd.report(step=1, loss=1); wait_for('go'); hpd.report(step=2, loss=2)"
 
 
@@ -66,51 +67,43 @@ class Daemon:
         self.state.running_trial = self._running_trial
         self.adopted, self.events, self.announced = [], [], 0
         #: What the engine still has to do as a node is attached.
-        self.pending = lambda node: None
+        self.pending = lambda agent: None
 
     @contextlib.asynccontextmanager
     async def running(self, *adopted):
         self.adopted, self.events = adopted, []
         async with anyio.create_task_group() as tasks, contextlib.AsyncExitStack() as stack:
-            await (self._start_station(tasks, stack) if self._is_remote else self._start(tasks))
+            await (self._start_remote(tasks, stack) if self._is_remote else self._start(tasks))
             await until(lambda: self.told(Seen))
-            yield self.node
+            yield self.agent
             tasks.cancel_scope.cancel()
 
     async def _start(self, tasks):
         source = await open_source(None, OPTIONS.simulate_gpus, {})
-        node = LocalNode(LOCAL, self.home, self.runtimes, source, self.disk, OPTIONS, tasks, self)
-        self.attach(LOCAL, node)
-        tasks.start_soon(node.watch)
+        agent = LocalAgent(LOCAL, self.home, self.runtimes, source, self.disk, OPTIONS, tasks, self)
+        await agent.join(lambda: self.attach(LOCAL, agent))
 
-    async def _start_station(self, tasks, stack):
+    async def _start_remote(self, tasks, stack):
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "hpd.cluster.agent"]
-            station = subprocess.Popen(command, stdin=theirs.fileno(), env=self.bench.env)
-        stack.callback(station.wait)
-        stack.callback(station.kill)
+            command = [sys.executable, "-P", "-m", "hpd.cluster.agent_server"]
+            server = subprocess.Popen(command, stdin=theirs.fileno(), env=self.bench.env)
+        stack.callback(server.wait)
+        stack.callback(server.kill)
         cluster = Cluster(self, self.home, OPTIONS, self.runtimes, tasks)
         offer = Offer("id", "far", "10.0.0.2", 8, alive=["id"])
-        cluster.welcome(offer, await UNIXSocketStream.from_socket(ours))
+        cluster.on_offer(offer, await UNIXSocketStream.from_socket(ours))
 
-    def attach(self, name, node):
-        self.pending(node)
-        self.node = node
-        node.adopt(self.adopted)
+    def attach(self, name, agent):
+        self.pending(agent)
+        self.agent = agent
+        agent.adopt(self.adopted)
 
-    def post(self, event):
+    def emit(self, event):
         self.events.append(event)
 
-    emit = post
-
-    def announce(self, attempt=None):
+    def on_output(self, attempt):
         self.announced += 1
-
-    on_output = announce
-
-    async def provide(self, job):
-        pass
 
     def job_of(self, attempt):
         return None
@@ -129,7 +122,6 @@ class Daemon:
             submitter=Submitter(
                 str(self.bench.work), env | {b"HPD_HOME": os.fsencode(self.home.path)}, 0o022
             ),
-            runtime=self.runtimes.current,
             opened=time.time(),
             params={"x": 0.5},
             devices=[],
@@ -161,10 +153,10 @@ def daemon(bench, request):
 async def test_it_tells_of_its_machine_and_of_an_attempt_from_start_to_exit(daemon):
     script = "import hpd; print('hi'); wait_for('go'); hpd.report(loss=hpd.params()['x']); exit(3)"
     job = daemon.job(script)
-    async with daemon.running() as node:
+    async with daemon.running() as agent:
         machine = daemon.told(Seen)[0].machine
         assert (machine.cpus, len(machine.gpus.cards), machine.away) == (3, 2, None)
-        node.start(job, None)
+        agent.start(job, None)
         await until(lambda: daemon.announced and Path(job.log).read_text() == "hi\n")
         daemon.bench.touch("go")
         assert (await daemon.first(job, Exit)).status == 3
@@ -174,9 +166,9 @@ async def test_it_tells_of_its_machine_and_of_an_attempt_from_start_to_exit(daem
         assert daemon.entries(job, Report) == [Report(None, {"loss": 0.5})]
 
         assert list(daemon.bench.home.rglob("*.journal"))
-        node.discard(1, [job.trial_dir])
-        node.forget(1)
-        node.release(job.attempt, False)
+        agent.discard(1, [job.trial_dir])
+        agent.forget(1)
+        agent.perform(Release(job.attempt, LEASE))
         await until(lambda: not list(daemon.bench.home.rglob("*.journal")))
         assert os.path.isdir(job.trial_dir)  # it is the daemon's own, and no copy
 
@@ -191,16 +183,16 @@ async def test_an_attempt_is_stopped_paused_and_pruned_when_it_is_told_to_be(dae
     """
     stopped, paused, unborn = daemon.job(HELD), daemon.job(saving, 1), daemon.job(HELD, 3)
     pruned = daemon.job(HELD, 2, early_terminate=EarlyTerminate("median", 1))
-    async with daemon.running() as node:
+    async with daemon.running() as agent:
         for job in (stopped, paused, pruned, unborn):
-            node.start(job, None)
-        node.stop(unborn.attempt)
+            agent.start(job, None)
+        agent.perform(Stop(unborn.attempt, ""))
         await daemon.first(pruned, Asking)
-        node.judge(pruned.attempt, True)
+        agent.perform(Judge(pruned.attempt, "", True))
         await daemon.first(paused, Report)
-        node.ask_to_pause(paused.attempt, True)
+        agent.perform(AskToPause(paused.attempt, "", True))
         await daemon.first(stopped, Report)
-        node.stop(stopped.attempt)
+        agent.perform(Stop(stopped.attempt, ""))
         assert (await daemon.first(stopped, Exit)).stopped_for == "request"
         assert (await daemon.first(paused, Exit)).status == 0
         assert daemon.entries(paused, Pausing)
@@ -210,9 +202,9 @@ async def test_an_attempt_is_stopped_paused_and_pruned_when_it_is_told_to_be(dae
 
 async def test_it_adopts_the_attempts_that_it_is_given_and_ends_any_other(daemon):
     kept, stray, never = (daemon.job(HELD, number) for number in range(3))
-    async with daemon.running() as node:
+    async with daemon.running() as agent:
         for job in (kept, stray):
-            node.start(job, None)
+            agent.start(job, None)
             await daemon.first(job, Report)
         pid = daemon.entries(stray, Start)[0].pid
     async with daemon.running(kept.attempt, never.attempt):
@@ -229,8 +221,10 @@ async def test_frozen_code_runs_and_an_attempt_whose_shim_is_killed_is_lost(daem
     job = daemon.job("import os; open('pid', 'w').write(str(os.getpid()))\n" + HELD)
     code = create.freeze(job.spec, job.submitter)
     daemon.bench.write("train0.py", "exit('it has been edited')")
-    async with daemon.running() as node:
-        node.start(job, Frozen(daemon.folders.code(1, code.origin.digest), lambda: code.archive))
+    async with daemon.running() as agent:
+        agent.start(
+            job, FrozenCode(daemon.folders.code(1, code.origin.digest), lambda: code.archive)
+        )
         await daemon.first(job, Report)
         psutil.Process(daemon.entries(job, Start)[0].pid).kill()
         (lost,) = await until(lambda: daemon.told(Lost))
@@ -240,13 +234,13 @@ async def test_frozen_code_runs_and_an_attempt_whose_shim_is_killed_is_lost(daem
 
 async def test_orders_that_come_as_it_joins_or_for_an_attempt_that_never_began_do_no_harm(daemon):
     good, bad = daemon.job("print('loss=1')"), daemon.job("", 1)
-    daemon.pending = lambda node: node.forget(7)
-    async with daemon.running() as node:
-        node.start(replace(bad, trial_dir="/dev/null/folder"), None)
+    daemon.pending = lambda agent: agent.forget(7)
+    async with daemon.running() as agent:
+        agent.start(replace(bad, trial_dir="/dev/null/folder"), None)
         (lost,) = await until(lambda: daemon.told(Lost))
         assert "could not be started" in lost.why
-        node.stop(bad.attempt)
-        node.vouch(bad.attempt)
-        node.release(bad.attempt, False)
-        node.start(good, None)
+        agent.perform(Stop(bad.attempt, ""))
+        agent.perform(Vouch(bad.attempt, ""))
+        agent.perform(Release(bad.attempt, LEASE))
+        agent.start(good, None)
         assert (await daemon.first(good, Exit)).status == 0

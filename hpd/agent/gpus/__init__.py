@@ -1,1 +1,1 @@
-"""Snapshots of a machine: its cards, through NVML or simulated, and its cores and RAM."""
+"""Reads the state of a node's cards, through NVML or from a simulation."""

@@ -1,4 +1,4 @@
-"""Reads the cards. Run as a process of its own, since an NVML call can hang for ever.
+"""Reads the cards through NVML. It runs as a process of its own, as a call can hang for ever.
 
 Each byte on standard input is answered with one frame of `Cards`.
 """
@@ -22,12 +22,10 @@ from hpd.protocol.machine import Card, CardProcess, Cards
 from hpd.trial import prctl
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
-
-
 #: Seconds for which a card may keep the others' figures waiting.
-_PATIENCE = 2.0
+_CARD_TIMEOUT = 2.0
 _PROHIBITED, _EXCLUSIVE = 2, 3
-_HARD = 60  # per cent
+_HEAVY_LOAD = 60  # per cent
 _NVLINK = -10  # closer than any of NVML's own levels, which go from 0 to 50
 
 
@@ -41,20 +39,20 @@ def main() -> None:
         while os.read(0, 1):
             sys.stdout.buffer.write(framing.encode(problem or reader.read()))
             sys.stdout.buffer.flush()
-            if any(_identify(path) != file for path, file in library.items()):
+            if any(_inode(path) != file for path, file in library.items()):
                 # It was replaced. This process would carry on, but new CUDA processes now fail.
                 os.execv(sys.executable, sys.orig_argv)
     os._exit(0)  # a thread may be stuck
 
 
 def _loaded_library() -> dict[bytes, int | None]:
-    """Its path and inode. Reading the maps at every look would add a fifth to its cost."""
+    """The path and inode of NVML's library. Finding it at each reading would cost a fifth more."""
     maps = Path("/proc/self/maps").read_bytes()
     found = re.findall(rb"(/.*libnvidia-ml\.so\S*)( \(deleted\))?$", maps, re.MULTILINE)
-    return {path: -1 if is_gone else _identify(path) for path, is_gone in found}
+    return {path: -1 if is_gone else _inode(path) for path, is_gone in found}
 
 
-def _identify(path: bytes) -> int | None:
+def _inode(path: bytes) -> int | None:
     try:
         return os.stat(path).st_ino
     except OSError:
@@ -109,7 +107,7 @@ class _Reader:
         new = {x: self._threads.submit(self._read_card, x) for x in set(range(count)) - stuck}
         self._calls |= new
         # Without persistence mode, the first call has to wake the card.
-        wait(new.values(), _PATIENCE if self._known else 7 * _PATIENCE)
+        wait(new.values(), _CARD_TIMEOUT if self._known else 7 * _CARD_TIMEOUT)
         cards = [card for index in range(count) if (card := self._result(index))]
         # A UUID is always right, but crashes vLLM and DeepSpeed's launcher. So an index is used
         # wherever CUDA, told to count in bus order, is sure to count as NVML does.
@@ -158,7 +156,7 @@ class _Reader:
         )
 
     def _distances(self, handle: Any, old: Card) -> dict[str, int]:
-        """To each card that has itself been read, and so is unlikely to hang."""
+        """The distances to the cards that have been read, and so are unlikely to hang."""
         found = dict(old.distances)
         for other in list(self._known.values()):
             if other.uuid in (old.uuid, *found):
@@ -202,18 +200,19 @@ def _processes(handle: Any) -> tuple[CardProcess, ...]:
     loads = _loads(handle)
     processes: dict[int, CardProcess] = {}
     for kind in ("MPSCompute", "Compute", "Graphics"):
-        # By version, since the plain name raises an error of another kind where a driver lacks it.
+        # Without the version, a driver that lacks the call would raise an error of another kind.
         call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")
         for x in _optional(call, handle) or ():
             busy = None if loads is None else loads.get(x.pid, 0)
             # A browser is in both lists, but only a renderer or a simulator works the card hard.
-            is_desktop = kind == "Graphics" and not (x.pid in processes and (busy or 0) >= _HARD)
+            is_computing = x.pid in processes and (busy or 0) >= _HEAVY_LOAD
+            is_desktop = kind == "Graphics" and not is_computing
             processes[x.pid] = CardProcess(x.pid, x.usedGpuMemory, graphics=is_desktop, busy=busy)
     return tuple(processes.values())
 
 
 def _loads(handle: Any) -> dict[int, int] | None:
-    """Per cent by pid over the last second, if the driver tells processes apart."""
+    """Each pid's load over the last second in per cent, if the driver tells processes apart."""
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, round((time.time() - 1) * 1e6))
     except pynvml.NVMLError as error:
@@ -222,7 +221,7 @@ def _loads(handle: Any) -> dict[int, int] | None:
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None for a figure that this driver or card doesn't give."""
+    """Returns None for a figure that this driver or card doesn't give."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:

@@ -1,4 +1,4 @@
-"""Where snapshots of the cards come from."""
+"""Reads the cards through a child process, so that a hang in NVML cannot stop the agent."""
 
 import contextlib
 import socket
@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from hpd.protocol import streams
 from hpd.protocol.machine import Card, Cards
 
-#: Seconds. Without persistence mode, the first call has to wake every card.
-_FIRST_PATIENCE, _PATIENCE = 20.0, 5.0
+#: Seconds that a reading may take. Without persistence mode, the first call wakes every card.
+_FIRST_TIMEOUT, _TIMEOUT = 20.0, 5.0
 
 
 class Source(Protocol):
@@ -27,7 +27,7 @@ class Source(Protocol):
     async def aclose(self) -> None: ...
 
 
-class Fixed:
+class FixedCards:
     changes = False
 
     def __init__(self, cards: Cards) -> None:
@@ -53,12 +53,12 @@ class Nvml:
         # A process that is stuck in the driver outlasts SIGKILL, and another would only join it.
         if self._killed is None or self._killed.poll() is not None:
             with (
-                anyio.move_on_after(_PATIENCE if self._reader else _FIRST_PATIENCE),
+                anyio.move_on_after(_TIMEOUT if self._reader else _FIRST_TIMEOUT),
                 contextlib.suppress(*streams.GONE, ValueError),
             ):
                 cards = await self._ask()
         if cards.absent or cards.fault:
-            await self.aclose()  # a new process will load a mended driver's library
+            await self.aclose()  # a new process will load the driver's library afresh
         if cards.absent and not self._last:
             self.changes = False
         elif cards.absent or cards.fault:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hpd.agent.gpus.readers import Fixed, Nvml, Source
+from hpd.agent.gpus.readers import FixedCards, Nvml, Source
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards
@@ -11,29 +11,26 @@ from hpd.protocol.machine import Card, Cards
 async def open_source(
     gpus: str | None, simulate: str | None, env: Mapping[str, str], strict: bool = True
 ) -> Source:
-    """From the options of `hpd start`. If `strict`, raises Refusal for a card that is not there."""
-    source: Source = Fixed(simulated_cards(simulate)) if simulate else Nvml()
+    """Takes the options of `hpd start`. If `strict`, raises Refusal for a card that is missing."""
+    source: Source = FixedCards(simulated_cards(simulate)) if simulate else Nvml()
     visible = None if simulate else env.get("CUDA_VISIBLE_DEVICES")
     if gpus is None and visible is None:
         return source
     origin = "CUDA_VISIBLE_DEVICES" if gpus is None else "--gpus"
-    words = [word.strip() for word in (visible or "" if gpus is None else gpus).split(",")]
+    chosen = (visible or "") if gpus is None else gpus
+    words = [word.strip() for word in chosen.split(",")]
     if words[0].lower() in ("", "-1", "none"):
-        return Fixed(Cards(absent=f"{origin} selects no GPU"))
+        return FixedCards(Cards(absent=f"{origin} selects no GPU"))
     if gpus is not None and strict:
         found = await source.read()
         unknown = [word for word in words if word and _match(found.cards, word) is None]
         if unknown and not found.fault:
             await source.aclose()
             have = ", ".join(f"{card.index} ({card.uuid})" for card in found.cards)
-            raise Refusal(
-                f"gpus: there is no GPU {unknown[0]!r}. "
-                + (
-                    f"Choose from {have}."
-                    if have
-                    else f"Leave it out: {found.absent or 'none found'}."
-                )
+            remedy = (
+                f"Choose from {have}" if have else f"Leave it out: {found.absent or 'none found'}"
             )
+            raise Refusal(f"gpus: there is no GPU {unknown[0]!r}. {remedy}.")
     return _Selected(source, words, gpus is not None)
 
 
@@ -65,7 +62,7 @@ class _Selected:
 
 
 def _match(cards: tuple[Card, ...], word: str) -> Card | None:
-    """By index, or by a UUID or its unambiguous start."""
+    """Finds a card by its index, its UUID, or an unambiguous start of that."""
     found = [
         card
         for card in cards

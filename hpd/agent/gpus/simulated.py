@@ -1,4 +1,4 @@
-"""Pretend cards, for trying hpd without any."""
+"""Makes up cards, for trying hpd without any."""
 
 import re
 
@@ -7,7 +7,7 @@ from hpd.protocol.units import parse_size
 
 
 def simulated_cards(description: str) -> Cards:
-    """From `4x24GiB`, or `2x24GiB,1x12GiB`. Raises ValueError."""
+    """Parses `4x24GiB` or `2x24GiB,1x12GiB`. Raises ValueError."""
     sizes: list[int] = []
     for part in description.split(","):
         found = re.fullmatch(r"\s*(?:([1-9]\d{0,2})\s*[x*]\s*)?(.*)", part, re.I | re.S)

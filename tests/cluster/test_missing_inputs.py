@@ -1,4 +1,4 @@
-"""What a node is asked to have, going by a study's command and by a failed trial's words."""
+"""What a node is asked to have, going by a study's command and by a failed trial's error."""
 
 import os
 import subprocess
@@ -36,7 +36,7 @@ def job_of(home, *command, parameters=()):
     study = f"{home}/studies/1"
     places = f"{study}/trials/0", "", f"{study}/logs/0"
     ask = {}, [], [], False, 1, True
-    return Job(AttemptId(1, 0, 0), spec, submitter, "", 0, *ask, *places)
+    return Job(AttemptId(1, 0, 0), spec, submitter, 0, *ask, *places)
 
 
 def below(home, paths):
@@ -49,7 +49,7 @@ def blame(home, script, *command):
     node.mkdir()
     run = subprocess.run([sys.executable, "-c", script], cwd=node, capture_output=True)
     assert run.returncode
-    found = missing_inputs.suspected(
+    found = missing_inputs.named_by_error(
         job_of(home, *command), Exit(0, run.returncode, None, run.stderr)
     )
     return max(below(home, found), key=len, default=None)
@@ -72,7 +72,9 @@ def blame(home, script, *command):
     ],
 )
 def test_what_a_command_needs_is_foreseen(home, command, needed, made):
-    assert [below(home, x) for x in missing_inputs.foreseen(job_of(home, *command), None)] == [
+    assert [
+        below(home, x) for x in missing_inputs.named_by_command(job_of(home, *command), None)
+    ] == [
         needed,
         made,
     ]
@@ -80,7 +82,7 @@ def test_what_a_command_needs_is_foreseen(home, command, needed, made):
 
 def test_a_parameter_may_name_the_data(home):
     job = job_of(home, "true", parameters=[Parameter(("data_dir",), Constant("data"))])
-    assert below(home, missing_inputs.foreseen(job, None)[0]) == {"data"}
+    assert below(home, missing_inputs.named_by_command(job, None)[0]) == {"data"}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,9 @@ def test_a_module_is_lacking_if_the_interpreter_here_has_it(home, script, blamed
 
 def test_a_frame_of_a_traceback_names_nothing_that_is_lacking(home):
     tail = f'  File "{home}/tool", line 3, in <module>\n    1 / 0\nZeroDivisionError: no\n'
-    assert missing_inputs.suspected(job_of(home, "true"), Exit(0, 1, None, tail.encode())) == []
+    assert (
+        missing_inputs.named_by_error(job_of(home, "true"), Exit(0, 1, None, tail.encode())) == []
+    )
 
 
 def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
@@ -144,5 +148,5 @@ def test_only_links_that_leave_a_checkpoint_need_their_targets(home):
     for number, target in enumerate(targets):
         (checkpoint / str(number)).symlink_to(target)
     (checkpoint / "indirect").symlink_to("3")
-    found = missing_inputs.linked(str(checkpoint), f"{home}/studies/1/trials/0")
+    found = missing_inputs.link_targets(str(checkpoint), f"{home}/studies/1/trials/0")
     assert below(home, found) == {"studies/1/trials/7/base", "data"}

@@ -1,0 +1,23 @@
+"""What the cluster needs of the daemon's engine, which lies in a layer that it may not import."""
+
+from typing import Protocol
+
+from hpd.agent.interface import Agent, Listener
+from hpd.agent.job import Job
+from hpd.protocol.machine import AttemptId
+from hpd.scheduler.state import State
+from hpd.store.database import Database
+from hpd.store.disk_space import Disk
+from hpd.store.folders import Folders
+
+
+class Engine(Listener, Protocol):
+    db: Database
+    folders: Folders
+    disk: Disk
+    state: State
+
+    def attach(self, name: str, agent: Agent, /) -> None:
+        """Has the agent adopt the node's attempts, and repeats the actions that still hold."""
+
+    def job_of(self, attempt: AttemptId) -> Job | None: ...
