@@ -25,7 +25,7 @@ Env = dict[bytes, bytes]
 RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
 #: A study that is submitted from inside a trial must not inherit these.
 _NOT_INHERITED = b"HPD_RANK_JOINED HPD_SEARCH HPD_DRIVER HPD_CODE HPD_INPUTS".split()
-_SWEEP_VARIABLE = "WANDB_SWEEP_PARAM_PATH"
+_SWEEP_VARIABLE = b"WANDB_SWEEP_PARAM_PATH"
 _RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
 
 
@@ -115,7 +115,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         CUDA_VISIBLE_DEVICES=",".join(job.devices),
     )
     if spec.parameters:
-        env |= _encoded(**{_SWEEP_VARIABLE: sweep_file(job.params_file)})
+        env[_SWEEP_VARIABLE] = os.fsencode(sweep_file(job.params_file))
     if job.search:
         env |= _encoded(HPD_SEARCH=f"{'trial' if job.is_trial else 'job'}:{job.search}")
     elif spec.parameters:
@@ -193,7 +193,7 @@ def _inherited(job: Job) -> Env:
     env = job.submitter.env
     dropped = {*own_variables(job, "", ""), *_NOT_INHERITED, b"HPD_RUN_ID"}
     if b"HPD_TRIAL" in env:
-        dropped |= {_SWEEP_VARIABLE.encode(), b"HPD_ROUTES"}
+        dropped |= {_SWEEP_VARIABLE, b"HPD_ROUTES"}
     if env.get(b"HPD_RUN_ID") or _is_own_wandb_run(job):
         dropped.update(_RUN_VARIABLES)
     return {name: value for name, value in env.items() if name not in dropped}

@@ -18,6 +18,9 @@ from hpd.trial.snapshot.ledger import printable
 _POLL, _LONGEST_BACKOFF = 0.25, 60.0
 #: Seconds for which a folder of data may be missing before that counts as a change.
 _FOLDER_TIMEOUT = 60.0
+#: A check runs in a thread, as a disk may be slow or hang. Among very short trials the thread costs
+#: more than the check, so it is left out for a moment after a check that was quick. In seconds:
+_QUICK_CHECK, _QUICK_FOR = 0.002, 0.05
 
 
 class Unfit(Exception):
@@ -33,6 +36,7 @@ class Preflight:
         #: By study, why this machine takes none of its trials for now.
         self.holds: dict[int, str] = {}
         self._inputs: dict[int, WatchedInputs] = {}
+        self._quick_until: dict[int, float] = {}
         self._backoffs: dict[int, float] = {}
         self._missing_since: dict[int, float] = {}
         self._running: dict[WatchedInputs, int] = {}
@@ -54,8 +58,13 @@ class Preflight:
                 return why, [], None
             return (None, inputs.changes(), inputs.missing_folder()) if inputs else (None, [], None)
 
-        study = job.attempt.study
-        why, changes, folder = await anyio.to_thread.run_sync(look, abandon_on_cancel=True)
+        study, began = job.attempt.study, time.monotonic()
+        if began < self._quick_until.pop(study, 0):
+            why, changes, folder = look()
+        else:
+            why, changes, folder = await anyio.to_thread.run_sync(look, abandon_on_cancel=True)
+        if time.monotonic() < began + _QUICK_CHECK:
+            self._quick_until[study] = began + _QUICK_FOR
         if why:
             await self.hold(study, why, lambda: _missing(job, inputs) is not None)
             raise Unfit(why)
@@ -124,7 +133,8 @@ class Preflight:
             self._running[inputs] -= 1
 
     def forget(self, study: int) -> None:
-        for known in (self.holds, self._inputs, self._backoffs, self._missing_since):
+        tables = self.holds, self._inputs, self._quick_until, self._backoffs, self._missing_since
+        for known in tables:
             known.pop(study, None)
 
     async def _lift(self, study: int, why: str, lasts: Callable[[], bool]) -> None:

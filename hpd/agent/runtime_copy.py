@@ -42,14 +42,14 @@ class Runtimes:
         self.current = digest.hexdigest()[:16]
 
     def has(self, name: str) -> bool:
-        return name == self.current or _is_copy(self._folder / name)
+        return name == self.current or _is_copy(f"{self._folder}/{name}")
 
     def path(self, name: str) -> str:
         """Installs the current runtime, if that is meant and it is missing."""
-        path = self._folder / name
+        path = f"{self._folder}/{name}"
         if name == self.current and not _is_copy(path):
-            self._install(path)
-        return str(path)
+            self._install(Path(path))
+        return path
 
     def remove_old(self, home: Home) -> None:
         """Call this only while no attempt runs. A link to the current runtime takes each copy's
@@ -104,7 +104,7 @@ def _all_pinned(home: Home) -> set[str]:
     return {path.read_text() for path in Path(home.studies).glob(f"*/search/{_PIN}")}
 
 
-def _is_copy(path: Path) -> bool:
+def _is_copy(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 

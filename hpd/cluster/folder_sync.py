@@ -106,7 +106,7 @@ class FolderSync:
                 await anyio.to_thread.run_sync(copy.record)
 
     def _hidden_path(self, folder: bytes, kind: bytes) -> bytes:
-        """A hidden path in the study's folder. It is fixed, so a killed copy's leftovers go."""
+        """The path never varies, so that each copy clears what a killed one has left."""
         below = folder[len(self._root) + 1 :]
         tag = hashlib.sha256(self._node.encode() + below).hexdigest()[:16].encode()
         return b"%b/%b/.%b%b" % (self._root, below.partition(b"/")[0], kind, tag)
