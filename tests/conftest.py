@@ -1,10 +1,11 @@
+import compileall
 import gc
 import signal
 
 import pytest
 from hypothesis import settings
 
-from tests.support.bench import Bench
+from tests.support.bench import ROOT, Bench
 from tests.support.gpus import StandInGpus, compile_libraries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_sessionstart():
+    # A home's runtime gets the bytecode that it finds here. Every test would compile the rest anew.
+    compileall.compile_dir(ROOT / "hpd/trial", quiet=2)
 
 
 def pytest_collection_finish():
