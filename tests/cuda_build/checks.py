@@ -22,12 +22,12 @@ with open("seen", "a") as file:
 TRIALS = 2
 
 
-class Lab:
+class Study:
     def __init__(self, bench):
         self.bench = bench
 
     def run(self, script):
-        """Gives each trial's first attempt."""
+        """Returns each trial's first attempt."""
         trials = self.bench.study(script + ENDING, run_cap=TRIALS)
         assert [trial["state"] for trial in trials] == ["completed"] * TRIALS
         self.seen = list(map(json.loads, self.bench.read("seen").splitlines()))
@@ -37,46 +37,50 @@ class Lab:
         assert not any(facts["bad_fork"] for facts in self.seen)
         return [trial["attempts"][0] for trial in trials]
 
-    def who(self, event):
-        """The processes for which the driver has recorded it."""
+    def pids_with(self, event):
+        """The processes for which the stand-in driver has logged this event."""
         lines = map(str.split, self.bench.read("driver.log").splitlines())
         return {int(pid) for name, pid in lines if name == event}
 
 
 @pytest.fixture
-def lab(bench, install_gpus):
+def study(bench, install_gpus):
     bench.env["STAND_IN_CUDA_LOG"] = str(bench.work / "driver.log")
     gpus = install_gpus(24)
     (gpus.folder / "site-packages/eager.py").write_text("import torch\ntorch.cuda.is_available()")
     bench.start()
     bench.env["PATH"] = f"{os.environ['CUDA_ENVIRONMENT']}/bin:{bench.env['PATH']}"
-    return Lab(bench)
+    return Study(bench)
 
 
-def test_the_template_loads_the_driver_and_never_initialises_it(lab):
-    assert {attempt["start"] for attempt in lab.run(IMPORTS)} == {"warm"}
-    (template,) = lab.who("load")
-    assert template not in lab.pids
-    assert lab.who("cuInit") == set()
-    assert not any(facts["initialised"] for facts in lab.seen)
+def test_the_template_loads_the_driver_and_never_initialises_it(study):
+    assert {attempt["start"] for attempt in study.run(IMPORTS)} == {"warm"}
+    (template,) = study.pids_with("load")
+    assert template not in study.pids
+    assert study.pids_with("cuInit") == set()
+    assert not any(facts["initialised"] for facts in study.seen)
 
 
-def test_each_warm_trial_initialises_the_driver_for_itself(lab):
-    attempts = lab.run(IMPORTS + "torch.cuda.is_available()")
+def test_each_warm_trial_initialises_the_driver_for_itself(study):
+    attempts = study.run(IMPORTS + "torch.cuda.is_available()")
     assert {attempt["start"] for attempt in attempts} == {"warm"}
-    assert lab.who("cuInit") == lab.pids
-    assert all(facts["initialised"] for facts in lab.seen)
+    assert study.pids_with("cuInit") == study.pids
+    assert all(facts["initialised"] for facts in study.seen)
 
 
-def test_an_import_that_initialises_the_driver_makes_trials_cold(lab):
-    for attempt in lab.run("import eager\nimport torch"):
+def test_an_import_that_initialises_the_driver_makes_trials_cold(study):
+    for attempt in study.run("import eager\nimport torch"):
         assert attempt["start"] == "cold"
         assert "initialises CUDA" in attempt["cold_reason"]
-    assert lab.who("load") & lab.who("cuInit") > lab.pids  # and the template that was given up
+    assert (
+        study.pids_with("load") & study.pids_with("cuInit") > study.pids
+    )  # and the template that was given up
 
 
-def test_the_imports_before_such_an_import_stay_warm(lab):
-    assert {attempt["start"] for attempt in lab.run("import torch\nimport eager")} == {"warm"}
-    assert len(lab.who("cuInit") - lab.pids) == 1  # the template that was given up
-    assert lab.who("cuInit") > lab.pids
-    assert len(lab.who("load") - lab.who("cuInit")) == 1  # the one that they were forked from
+def test_the_imports_before_such_an_import_stay_warm(study):
+    assert {attempt["start"] for attempt in study.run("import torch\nimport eager")} == {"warm"}
+    assert len(study.pids_with("cuInit") - study.pids) == 1  # the template that was given up
+    assert study.pids_with("cuInit") > study.pids
+    assert (
+        len(study.pids_with("load") - study.pids_with("cuInit")) == 1
+    )  # the one that they were forked from

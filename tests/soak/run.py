@@ -1,4 +1,4 @@
-"""Runs studies on stand-in cards while the daemon is killed again and again, then takes stock."""
+"""Runs studies on stand-in cards while the daemon is killed again and again, then checks them."""
 
 import json
 import random
@@ -24,7 +24,7 @@ for step in range(3):
 """
 CARDS = 4
 START = ("hpd", "start", "--foreground", "--cpus=8")
-OF_A_HOME = {
+HOME_FILES = {
     "hpd.db",
     "hpd.lock",
     "hpd.log",
@@ -38,7 +38,7 @@ OF_A_HOME = {
 
 def soak(bench, trials, kills, seed):
     """Half of the trials are a grid, and half a TPE search. Requests come in among the kills."""
-    chance, half = random.Random(seed), trials // 2
+    rng, half = random.Random(seed), trials // 2
     bench.write("train.py", SCRIPT)
     common = {"command": "python train.py", "metric": "loss", "run_cap": 1}
     common |= {"resources": {"gpu_memory": "exclusive"}, "seed": seed}
@@ -48,7 +48,7 @@ def soak(bench, trials, kills, seed):
     for name, study in (("grid", grid), ("search", search)):
         bench.write(f"{name}.json", json.dumps(common | study))
         bench.ctl("submit", f"{name}.json")
-    at_first = settled_descriptors(bench)
+    fds_before = settled_descriptors(bench)
 
     clients, planned, busy = [], {"grid": 1, "search": 1}, 0
     for kill in range(kills):
@@ -58,28 +58,28 @@ def soak(bench, trials, kills, seed):
                     (name, more, bench.spawn("hpctl", "extend", name, f"--trials={more}"))
                 )
                 planned[name] += more
-        time.sleep(chance.uniform(0, chance.choice([0.6, 3])))
+        time.sleep(rng.uniform(0, rng.choice([0.6, 3])))
         busy += bool(bench.titled("hpd shim"))
         daemon.kill()
         assert daemon.wait() == -9
-        if chance.random() < 0.1:  # once more, while it is starting
+        if rng.random() < 0.1:  # once more, while it is starting
             with bench.spawn(*START) as unlucky:
-                time.sleep(chance.uniform(0, 0.5))
+                time.sleep(rng.uniform(0, 0.5))
                 unlucky.kill()
         daemon = start(bench)
     for name, more, client in clients:
-        complaint = client.communicate()[1]
+        stderr = client.communicate()[1]
         if client.returncode:  # it came while no daemon was there
-            assert "No daemon is running" in complaint, complaint
+            assert "No daemon is running" in stderr, stderr
             bench.ctl("extend", name, f"--trials={more}")
-    at_last = settled_descriptors(bench)
+    fds_after = settled_descriptors(bench)
 
     outcomes = check_trials(bench, half)
-    assert at_last == at_first, "the daemon has leaked descriptors"
+    assert fds_after == fds_before, "the daemon has leaked descriptors"
     bench.run("hpd", "stop")
     assert daemon.wait() == 0
     until(lambda: not bench.processes(), 10)
-    assert {path.name for path in bench.home.iterdir()} - {"hpd.db-wal", "hpd.db-shm"} == OF_A_HOME
+    assert {path.name for path in bench.home.iterdir()} - {"hpd.db-wal", "hpd.db-shm"} == HOME_FILES
     assert list((bench.home / "running").iterdir()) == []
     assert len(list((bench.home / "runtimes").iterdir())) == 1
     assert {path.name for path in (bench.home / "studies").iterdir()} == {"1", "2"}
@@ -96,7 +96,7 @@ def start(bench):
 
 
 def settled_descriptors(bench):
-    """Of a daemon that has nothing left to do. Idle templates are ended, to be left out."""
+    """Counts the daemon's open files once it is idle. Templates are ended first, as they vary."""
     for name in ("grid", "search"):
         bench.ctl("wait", name)
     for template in bench.titled("hpd template"):

@@ -37,7 +37,7 @@ class StandInGpus:
             self._write(f"{card}.{key}", str(int(value)))
 
     def occupy(self, card, size, busy=0, graphics=False):
-        """As someone else's process: this one."""
+        """Holds memory as a process outside hpd would. The test's own process plays that part."""
         self._write(f"use.{card}.{os.getpid()}", f"{size} {busy} {int(graphics)}")
 
     def vacate(self, card):

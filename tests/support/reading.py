@@ -34,7 +34,7 @@ def entries_of(chunks, metric):
 
 
 def run_study(outputs, metric, goal="minimize", summary="last", **keys):
-    """A trial for each output, one after another. Gives the study and the trials that ran."""
+    """A trial for each output, one after another. Returns the study and the trials that ran."""
     state, launched, trials = State(), [], []
 
     def post(event):

@@ -1,4 +1,4 @@
-"""Looks at what has been recorded."""
+"""Reads a trial's recorded reports and outcomes."""
 
 import sqlite3
 

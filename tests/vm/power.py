@@ -4,7 +4,7 @@ import json
 import random
 import time
 
-from tests.vm import promises
+from tests.vm import data_loss
 from tests.vm.user import HeldTrial, outcomes, same, until
 
 _TRIALS_PER_CUT = 10
@@ -21,7 +21,7 @@ def cuts(user, seed, count):
         trials = _await_progress(user, "search", finished)
         assert _completed(trials) < planned, "the search ended before the cut"
         _cut(user, after=chance.choice([0, chance.uniform(0, 2)]))
-        same(promises.losses(user, {"search": trials}), [])
+        same(data_loss.find(user, {"search": trials}), [])
 
     until("the search ends", lambda: user.hpctl("status search")["ended"])
     trials = _has_ended_well(user, "search", planned)
@@ -35,7 +35,7 @@ def cut_after_submit(user):
     """A study is there, and runs, after a cut that follows the answer to `hpctl submit`."""
     _submit(user, "acknowledged", 2)
     _cut(user)
-    same(promises.losses(user, {"acknowledged": []}), [])
+    same(data_loss.find(user, {"acknowledged": []}), [])
     _has_ended_well(user, "acknowledged", 2)
 
 
@@ -56,14 +56,14 @@ def control(user):
     _submit(user, "careless-trials", 100, prefix=_NO_SYNCING)
     trials = _await_progress(user, "careless-trials", 1)
     _cut(user)
-    _must_find(promises.losses(user, {"careless-trials": trials}), "result file", "checkpoint")
+    _must_find(data_loss.find(user, {"careless-trials": trials}), "result file", "checkpoint")
     user.run("hpctl cancel careless-trials")
 
     user.drop_in(f"Environment={_NO_SYNCING}")
     _submit(user, "careless-daemon", 100, prefix=_NO_SYNCING)
     trials = _await_progress(user, "careless-daemon", 1)
     _cut(user)
-    _must_find(promises.losses(user, {"careless-daemon": trials}), "study")
+    _must_find(data_loss.find(user, {"careless-daemon": trials}), "study")
     user.drop_in(None)
 
 
@@ -118,5 +118,5 @@ def _has_ended_well(user, name, planned):
     for trial in trials:
         same(outcomes(trial), ["interrupted"] * (len(trial["attempts"]) - 1) + ["completed"])
         assert trial["checkpoint"], f"no checkpoint is shown for {trial}"
-    same(promises.losses(user, {name: trials}), [])
+    same(data_loss.find(user, {name: trials}), [])
     return trials

@@ -1,4 +1,4 @@
-"""Compares what hpd showed before a power cut with what is there after it."""
+"""Finds what a power cut lost, by comparing what hpd showed before it with what is there after."""
 
 import json
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ class Loss:
     detail: str
 
 
-def losses(user, shown):
+def find(user, shown):
     """`shown` has, for each acknowledged study's name, its trials as they were last listed."""
     names, found = {study["name"] for study in user.hpctl("ls")}, []
     for name, trials in shown.items():
