@@ -86,10 +86,10 @@ def end_strays(
     return strays
 
 
-def remove(path: str) -> None:
+def remove(path: str | bytes) -> None:
     try:
         os.unlink(path)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
     except IsADirectoryError:
         shutil.rmtree(path, ignore_errors=True)

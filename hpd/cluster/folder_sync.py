@@ -20,6 +20,7 @@ from typing import Literal
 import anyio
 from msgspec import DecodeError, Struct, msgpack
 
+from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
 from hpd.cluster.messages import Chunk, ListFiles, ReadFiles
 from hpd.trial import fsync
@@ -157,7 +158,7 @@ class _Copy:
                 inside = {x for x in self._old if _is_within(x, path)}
                 if inside & self._user_files:
                     os.rename(path, _free_name(path + b".yours", self._items))
-                _remove(path)
+                remove(path)
                 self._user_files -= inside
                 self._old = {x: kept for x, kept in self._old.items() if x not in inside}
             if item.kind == "folder":
@@ -211,7 +212,7 @@ class _Copy:
             if spare and (_is_within(path, spare) or _is_within(spare, path)):
                 continue
             if self._old[path].kind != "folder":
-                _remove(path)
+                remove(path)
                 continue
             with contextlib.suppress(OSError):  # it holds something of the user's
                 os.rmdir(path)
@@ -233,7 +234,7 @@ class _Copy:
         return {os.fsdecode(x) for x in folders if not any(_is_within(y, x) for y in self.missed)}
 
     def close(self) -> None:
-        _remove(self._unfinished)
+        remove(self._unfinished)
 
     def _check_room(self) -> None:
         """A copy that cannot end would only fill the disk."""
@@ -328,11 +329,3 @@ def _walk(folder: bytes) -> Iterator[bytes]:
 
     for parent, folders, files in os.walk(folder, onerror=unless_gone):
         yield from (parent + b"/" + name for name in (*folders, *files))
-
-
-def _remove(path: bytes) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(path)
