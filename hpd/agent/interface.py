@@ -6,8 +6,6 @@ from typing import Protocol
 from hpd.agent.job import FrozenCode, Job
 from hpd.model.actions import AskToPause, Inform, Judge, Release, Stop, Vouch
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
-from hpd.model.records import Lease, Share
-from hpd.protocol.attempts import News
 from hpd.protocol.machine import AttemptId
 
 AgentEvent = Seen | Journaled | Lost | Noted | InputsChanged
@@ -15,7 +13,7 @@ AgentAction = Stop | AskToPause | Judge | Vouch | Inform | Release
 
 
 class Listener(Protocol):
-    def emit(self, event: AgentEvent) -> None: ...
+    def post(self, event: AgentEvent) -> None: ...
 
     def on_output(self, attempt: AttemptId) -> None:
         """Called when the attempt's log may have grown."""
@@ -35,25 +33,3 @@ class Agent(Protocol):
 
     def forget(self, study: int) -> None:
         """Drops what the node keeps for a study that is over."""
-
-    # Shorthands for `perform`, which hpd.daemon calls.
-    def stop(self, attempt: AttemptId) -> None:
-        self.perform(Stop(attempt, ""))
-
-    def ask_to_pause(self, attempt: AttemptId, is_asked: bool) -> None:
-        self.perform(AskToPause(attempt, "", is_asked))
-
-    def judge(self, attempt: AttemptId, is_pruned: bool) -> None:
-        self.perform(Judge(attempt, "", is_pruned))
-
-    def vouch(self, attempt: AttemptId) -> None:
-        self.perform(Vouch(attempt, ""))
-
-    def inform(self, attempt: AttemptId, news: News) -> None:
-        self.perform(Inform(attempt, "", news))
-
-    def release(self, attempt: AttemptId, held_cards: bool) -> None:
-        self.perform(Release(attempt, Lease("", (Share("", 0, 0, 0, False),) * held_cards, 0, 0)))
-
-
-Node = Agent

@@ -49,7 +49,6 @@ class Job(Struct, frozen=True):
     relay: str | None = None  # the socket that leads to its script, if that runs on another node
     inputs: int = 0  # how often its study has gone on after a change to its inputs
     is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
-    runtime: str = ""  # hpd.daemon.engine passes it, and nothing reads it
 
     @property
     def ranks(self) -> int:

@@ -33,8 +33,6 @@ _SHORTAGES = {
     *(errno.EROFS, errno.EIO, errno.ESTALE, errno.EACCES),
 }
 
-Frozen = FrozenCode
-
 
 class _BlameFilter:
     """Passes on an attempt's events, but clears it of a failure that any trial would have met."""
@@ -57,7 +55,7 @@ class _BlameFilter:
         except OSError:
             pass  # the next attempt will meet it
 
-    def emit(self, event: AgentEvent) -> None:
+    def post(self, event: AgentEvent) -> None:
         if isinstance(event, Lost) and event.why == NEVER_STARTED:
             self.never_started = True
             return
@@ -67,7 +65,7 @@ class _BlameFilter:
                 event = Lost(event.attempt, self._unfit, blameless=True)
             elif exit.tail.startswith(b"hpd: cannot enter"):  # the folder is back already
                 event = Lost(event.attempt, "its folder was away", blameless=False)
-        self._observer.emit(event)
+        self._observer.post(event)
 
 
 class Launcher:
@@ -80,7 +78,7 @@ class Launcher:
         observer: Observer,
     ) -> None:
         self._home, self._runtimes, self._preflight = home, runtimes, preflight
-        self._tasks, self._observer, self._emit = tasks, observer, observer.emit
+        self._tasks, self._observer, self._post = tasks, observer, observer.post
         self._templates = TemplatePool(tasks)
         #: By study, its latest shared variables, with all that they were made from.
         self._shared: dict[int, tuple[object, Env]] = {}
@@ -117,18 +115,18 @@ class Launcher:
                     changes = await self._preflight.check(job, blame.inputs)
                 if changes and blame.inputs:
                     self._preflight.watch_until_undone(job, blame.inputs, changes)
-                    self._emit(InputsChanged(job.attempt, changes))
+                    self._post(InputsChanged(job.attempt, changes))
                     return
                 if not shim.is_stopping:
                     await self._fork(job, blame.inputs, shim, held)
             except Unfit as why:
-                self._emit(Lost(job.attempt, str(why), blameless=True))
+                self._post(Lost(job.attempt, str(why), blameless=True))
                 return
             except (OSError, ValueError) as error:
                 if isinstance(error, OSError) and error.errno in _SHORTAGES:
                     await self._try_later(job, shim, str(error))
                 else:
-                    self._emit(await could_not_start(job.attempt, error))
+                    self._post(await could_not_start(job.attempt, error))
                 return
             if blame.inputs:
                 held.enter_context(self._preflight.in_use(blame.inputs))
@@ -139,7 +137,7 @@ class Launcher:
     async def _try_later(self, job: Job, shim: Shim, why: str) -> None:
         if not shim.is_stopping:
             await self._preflight.back_off(job.attempt.study, why)
-        self._emit(Lost(job.attempt, why, blameless=True))
+        self._post(Lost(job.attempt, why, blameless=True))
 
     async def _fork(
         self, job: Job, inputs: WatchedInputs | None, shim: Shim, held: AsyncExitStack
@@ -239,7 +237,7 @@ class Launcher:
         else:
             return
         if job.one_of_several:
-            self._emit(Noted(job.attempt.study, note))
+            self._post(Noted(job.attempt.study, note))
 
 
 async def could_not_start(attempt: AttemptId, error: Exception) -> Lost:

@@ -131,10 +131,10 @@ class LocalAgent(Agent):
         if not self._shims and all(done.is_set() for _, done in self._adopting):
             self._runtimes.remove_old(self._home)
 
-    def emit(self, event: AgentEvent) -> None:
+    def post(self, event: AgentEvent) -> None:
         if isinstance(event, Journaled) and isinstance(event.entry, Searching):
             runtime_copy.pin(Folders(self._home).search(event.attempt.study), event.entry.env)
-        self._listener.emit(event)
+        self._listener.post(event)
 
     def on_output(self, attempt: AttemptId) -> None:
         self._listener.on_output(attempt)
@@ -147,20 +147,20 @@ class LocalAgent(Agent):
         """Starts to report on the machine. `adopt` must call this agent's method of that name. It
         runs just before the first report, in which attempts would otherwise pass for other people.
         """
-        reading = await self.read()
+        reading = await self._read()
         adopt()
-        self.emit(self.describe(*reading))
-        self._tasks.start_soon(self.watch)
+        self.post(self._describe(*reading))
+        self._tasks.start_soon(self._watch)
 
-    async def watch(self) -> None:
+    async def _watch(self) -> None:
         while True:
             with self._until_reading:
                 await anyio.sleep_forever()
             self._until_reading = anyio.CancelScope()
             interval, self._interval = self._interval, min(2 * self._interval, _INTERVAL)
             done, self._next_reading = self._next_reading, anyio.Event()
-            seen = self.describe(*await self.read())
-            self.emit(seen)
+            seen = self._describe(*await self._read())
+            self.post(seen)
             done.set()
             self._read_within(_INTERVAL_WHILE_FAULTY if seen.machine.gpus.fault else interval)
 
@@ -177,11 +177,11 @@ class LocalAgent(Agent):
         with anyio.move_on_after(1):
             await self._next_reading.wait()
 
-    async def read(self) -> tuple[Cards, float]:
+    async def _read(self) -> tuple[Cards, float]:
         asked_at = time.time()
         return await self._gpus.read(), asked_at
 
-    def describe(self, gpus: Cards, asked_at: float) -> Seen:
+    def _describe(self, gpus: Cards, asked_at: float) -> Seen:
         if any(card.processes for card in gpus.cards):
             shims = {shim.pid: attempt for attempt, shim in self._shims.items() if shim.pid}
             cards = (
@@ -225,6 +225,3 @@ def _with_owner(process: CardProcess, shims: dict[int, AttemptId]) -> CardProces
         program = own.name().encode(errors="replace").decode()
         return replace(process, alive=True, user=own.username(), program=program)
     return process
-
-
-LocalNode = LocalAgent

@@ -120,7 +120,7 @@ class Shim:
         self.socket, self.journal, self.group, self._pause = self._files[:4]
         self._pid: int | None = None
         self._preparing: anyio.CancelScope | None = None
-        self._observer, self._emit = observer, observer.emit
+        self._observer, self._post = observer, observer.post
         self._connection: socket.socket | None = None
         self.is_stopping = False
         self._unframer = Unframer()
@@ -191,7 +191,7 @@ class Shim:
             await self._end_survivors(self.pid if was_connected else None)
             why = "its shim was killed" if self.pid else NEVER_STARTED
             blameless = not was_connected or (adopted and not self.pid)
-            self._emit(Lost(self.attempt, why, blameless))
+            self._post(Lost(self.attempt, why, blameless))
 
     def remove_files(self) -> None:
         for path in self._files:
@@ -239,7 +239,7 @@ class Shim:
         if has_failed:
             await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)
-        self._emit(Journaled(self.attempt, self._entries, entry))
+        self._post(Journaled(self.attempt, self._entries, entry))
 
     async def _ask_for_withheld(self) -> Withheld | None:
         """Gets the script's command and variables, which may hold tokens and stay off disk."""

@@ -102,7 +102,7 @@ class AgentServer:
         for message in waiting:
             self._on_message(message)
 
-    def emit(self, event: AgentEvent) -> None:
+    def post(self, event: AgentEvent) -> None:
         """Sends the event to the daemon, with its times by the daemon's clock."""
         offset = self.link.clock_offset
         match event:
@@ -173,7 +173,7 @@ class AgentServer:
     def _reported(self, why_unfit: str | None) -> str | None:
         """The scheduler must know it before the attempt ends, or it would send the trial back."""
         if why_unfit and self._seen:
-            self.emit(self._seen)
+            self.post(self._seen)
         return why_unfit
 
     async def _delete_copies(self, study: int) -> None:

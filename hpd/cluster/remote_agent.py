@@ -151,7 +151,7 @@ class RemoteAgent(Agent):
             prepare_folders(job)
             required, empty_folders = await self._needs_of(job, code)
         except (OSError, ValueError) as error:
-            self._engine.emit(await could_not_start(job.attempt, error))
+            self._engine.post(await could_not_start(job.attempt, error))
             self._starting.pop(job.attempt, None)
             return
         script = self._cluster.script_agent(job.attempt.study) if job.is_trial else None
@@ -218,7 +218,7 @@ class RemoteAgent(Agent):
             case events.Journaled() | events.Lost() | messages.NewOutput():
                 self._results.on_message(message)
             case events.Noted() | events.InputsChanged():
-                self._engine.emit(message)
+                self._engine.post(message)
             case messages.LogLine(level, text):
                 log.log(level, "on node %s: %s", self.name, text)
             case RelayOpen() | RelayData():
@@ -234,7 +234,7 @@ class RemoteAgent(Agent):
 
     def _report(self, machine: Machine, asked_at: float) -> None:
         self._machine = machine
-        self._engine.emit(events.Seen(machine, asked_at))
+        self._engine.post(events.Seen(machine, asked_at))
 
     def _empty_machine(self, why: str) -> Machine:
         expected = self._cluster.expected().get(self.name)
@@ -265,7 +265,7 @@ class RemoteAgent(Agent):
             self._tasks.start_soon(self._stop_expecting, expected_for)
             self._report(self._empty_machine(why), time.time())
             for attempt in sorted(self._attempts):
-                self._engine.emit(events.Lost(attempt, f"its node {why}", blameless=True))
+                self._engine.post(events.Lost(attempt, f"its node {why}", blameless=True))
 
     async def _stop_expecting(self, after: float) -> None:
         await anyio.sleep(after + 1)

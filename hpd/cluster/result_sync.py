@@ -74,7 +74,7 @@ class ResultSync:
         with contextlib.suppress(ConnectionError):  # the next agent will send it all again
             while backlog.events:
                 if event := await self._prepare(backlog.events[0], backlog):
-                    self._engine.emit(event)
+                    self._engine.post(event)
                 backlog.events.popleft()
 
     async def _prepare(self, event: Journaled | Lost, backlog: _Backlog) -> Journaled | Lost | None:
@@ -147,7 +147,7 @@ class ResultSync:
                     f"Files cannot be copied from node {self._node} ({error}), so the trial "
                     "that wrote them waits. It goes on by itself once they can."
                 )
-                self._engine.emit(Noted(attempt.study, Note("copying", text)))
+                self._engine.post(Noted(attempt.study, Note("copying", text)))
             if trial.phase == Running("cancel"):
                 break
             await anyio.sleep(2)

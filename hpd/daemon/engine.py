@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from hpd import failpoints
 from hpd.agent.clocks import WallClock
-from hpd.agent.interface import Node
-from hpd.agent.job import Job
-from hpd.agent.launcher import Frozen
+from hpd.agent.interface import Agent, AgentAction
+from hpd.agent.job import FrozenCode, Job
 from hpd.daemon.disk_shares import DiskShares
 from hpd.daemon.on_end import OnEnd
 from hpd.daemon.removal import Removals
@@ -60,7 +59,7 @@ class Engine:
         #: Why writing has failed. From then on the engine only shows what the store holds.
         self.fault: str | None = None
         self.state = State(studies={study.id: study for study in db.live_studies()})
-        self.nodes: dict[str, Node] = {}
+        self.agents: dict[str, Agent] = {}
         self.samplers = Samplers(db.trials_from)
         self._tasks = tasks
         self._pending: list[actions.Action | Record] = []
@@ -80,18 +79,19 @@ class Engine:
         for id in db.owed_notices():
             tasks.start_soon(self.on_end.run, id)
 
-    def attach(self, name: str, node: Node) -> None:
+    def attach(self, name: str, agent: Agent) -> None:
         """Adopts whatever the store says is running there."""
         self.settle()
-        self.nodes[name] = node
+        self.agents[name] = agent
         for study in self.state.studies.values():
             study.told = None  # its driver may have missed the last news
         running = [t for _, t, _ in self.state.leases(name) if t]
-        node.adopt(trial.attempt_id for trial in running)
+        agent.adopt(trial.attempt_id for trial in running)
         for trial in running:
             if trial.phase != Running() or trial.attempt_id in self._displaced:
-                node.stop(trial.attempt_id)
-            node.ask_to_pause(trial.attempt_id, trial.attempts[-1].pausing is not None)
+                agent.perform(actions.Stop(trial.attempt_id, name))
+            is_pausing = trial.attempts[-1].pausing is not None
+            agent.perform(actions.AskToPause(trial.attempt_id, name, is_pausing))
 
     def post(self, event: Event) -> None:
         """Events that arrive together share one commit."""
@@ -112,14 +112,8 @@ class Engine:
             return Lost(attempt, "hpd's home was moved while it ran", blameless=True)
         return event
 
-    def emit(self, event: Event) -> None:
-        self.post(event)
-
     def on_output(self, attempt: AttemptId) -> None:
         self.announce()
-
-    async def provide(self, job: Job) -> None:
-        """All is here already."""
 
     def record(self, *records: Record) -> None:
         """For what the scheduler has no part in."""
@@ -185,9 +179,9 @@ class Engine:
         self.fault = f"{self.home.path} has been moved or deleted, so its daemon and trials end"
         log.error("%s", self.fault)
         for _, trial, lease in self.state.leases():
-            if trial and lease.node in self.nodes:
-                self.nodes[lease.node].stop(trial.attempt_id)
-        if self.nodes.keys() <= {LOCAL}:
+            if trial and lease.node in self.agents:
+                self.agents[lease.node].perform(actions.Stop(trial.attempt_id, lease.node))
+        if self.agents.keys() <= {LOCAL}:
             os._exit(0)
         asyncio.get_running_loop().call_later(_TO_REACH_NODES, os._exit, 0)
 
@@ -237,33 +231,25 @@ class Engine:
             case actions.Launch():
                 if (job := self._job(effect)).one_of_several:
                     self._ledgers.join(job.attempt.study, job.submitter.cwd)
-                self.nodes[effect.lease.node].start(job, self._code(effect.study))
-            case actions.Stop(attempt, node):
-                self.nodes[node].stop(attempt)
-            case actions.AskToPause(attempt, node, is_asked):
-                self.nodes[node].ask_to_pause(attempt, is_asked)
-            case actions.Judge(attempt, node, is_pruned):
-                self.nodes[node].judge(attempt, is_pruned)
+                self.agents[effect.lease.node].start(job, self._code(effect.study))
+            case actions.Release():
+                self.agents[effect.lease.node].perform(effect)
+            case _ if isinstance(effect, AgentAction):
+                self.agents[effect.node].perform(effect)
             case actions.Discard(study, doomed):
                 live = self.state.studies.get(study)  # a later entry may have saved there again
                 paths = [x for x in doomed if not (live and x in live.progress.kept)]
-                for each in self.nodes.values():
+                for each in self.agents.values():
                     each.discard(study, paths)
                 self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))
             case actions.PlaceFiles():
                 self._tasks.start_soon(self._place_files, effect)
-            case actions.Vouch(attempt, node):
-                self.nodes[node].vouch(attempt)
-            case actions.Inform(attempt, node, news):
-                self.nodes[node].inform(attempt, news)
-            case actions.Release(attempt, lease):
-                self.nodes[lease.node].release(attempt, bool(lease.cards))
             case actions.Notify(study):
                 self._tasks.start_soon(self.on_end.run, study)
             case actions.Retire(study):
                 log.info("study %d is over", study)
                 self._ledgers.leave(study)
-                for each in self.nodes.values():
+                for each in self.agents.values():
                     each.forget(study)
                 self._tasks.start_soon(self.samplers.retire, study)
                 self._tasks.start_soon(self.unlink_runs, study)
@@ -290,10 +276,10 @@ class Engine:
     async def _suggest(self, study: Study, number: int) -> None:
         self.post(await self.samplers.suggest(study, number))
 
-    def _code(self, study: Study) -> Frozen | None:
+    def _code(self, study: Study) -> FrozenCode | None:
         code = study.progress.code
         place = self.folders.code(study.id, code.digest) if code else None
-        return Frozen(place, lambda: self.db.code(study.id)) if place else None
+        return FrozenCode(place, lambda: self.db.code(study.id)) if place else None
 
     def job_of(self, attempt: AttemptId) -> Job | None:
         """Of one that is running."""
@@ -305,7 +291,7 @@ class Engine:
 
     def _job(self, launch: actions.Launch) -> Job:
         attempt, study, lease = launch.attempt, launch.study, launch.lease
-        submitter, runtime = self.db.submitter(study.id)
+        submitter, _ = self.db.submitter(study.id)
         driver, is_job = study.progress.driver, attempt.trial == JOB
         if driver and driver.program and not is_job:
             submitter = replace(submitter, cwd=driver.program.cwd, env=driver.program.env)
@@ -317,7 +303,6 @@ class Engine:
             attempt=attempt,
             spec=replace(spec, command=moved(spec.command)),
             submitter=submitter,
-            runtime=runtime,
             opened=study.progress.opened,
             inputs=study.progress.inputs,
             params=moved(launch.params),

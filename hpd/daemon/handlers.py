@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 import hpd
 from hpd import failpoints
-from hpd.agent import bytecode
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.daemon import curves, live_view, study_references, views
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, other_project_note, refresh
 from hpd.daemon.trial_logs import serve_log
-from hpd.model import events
+from hpd.model import actions, events
 from hpd.model.records import JOB, Running
 from hpd.protocol import messages
 from hpd.protocol.daemon_options import Options
@@ -54,9 +53,7 @@ class Handlers:
             return  # a launch may install the runtime at any moment
         async with self._installing:
             with contextlib.suppress(OSError):
-                await anyio.to_thread.run_sync(
-                    lambda: bytecode.lend(runtimes.path(runtimes.current))
-                )
+                await anyio.to_thread.run_sync(runtimes.path, runtimes.current)
 
     async def answers(self, request: messages.Request, key: bytes) -> AsyncGenerator[Answer, None]:
         engine = self._engine
@@ -313,7 +310,9 @@ class Handlers:
                 if ends_them:
                     held = [(trial, x) for _, trial, x in engine.state.leases() if trial]
                     for trial, lease in held:
-                        engine.nodes[lease.node].stop(trial.attempt_id)
+                        engine.agents[lease.node].perform(
+                            actions.Stop(trial.attempt_id, lease.node)
+                        )
                     running = len(held)
                 if running != told:
                     yield messages.Draining(told := running)

@@ -17,7 +17,7 @@ import hpd
 from hpd.agent.clocks import LOOP_OPTIONS
 from hpd.agent.gpus.readers import Source
 from hpd.agent.gpus.selection import open_source
-from hpd.agent.local import LocalNode
+from hpd.agent.local import LocalAgent
 from hpd.agent.process_setup import settle_in
 from hpd.agent.runtime_copy import Runtimes
 from hpd.cluster import shared_fs
@@ -185,11 +185,8 @@ class _Daemon:
             for name in {*names, *cluster.expected()} if options.ray else names - {LOCAL}:
                 cluster.node(name)
         if not options.ray:
-            node = LocalNode(LOCAL, home, runtimes, source, self._disk, options, tasks, engine)
-            reading = await node.read()
-            engine.attach(LOCAL, node)
-            engine.post(node.describe(*reading))
-            tasks.start_soon(node.watch)
+            agent = LocalAgent(LOCAL, home, runtimes, source, self._disk, options, tasks, engine)
+            await agent.join(lambda: engine.attach(LOCAL, agent))
             return
         handlers.cluster_fault = lambda: cluster.fault
         tasks.start_soon(cluster.run, options.ray)

@@ -5,10 +5,9 @@ import os
 import shlex
 from itertools import groupby
 
-from hpd.agent.job import routes, sweep_file
+from hpd.agent.job import routes, sweep_file, with_runtime_on_path
 from hpd.model.records import Trial
 from hpd.protocol.command import ENVVAR, macros_in, render
-from hpd.protocol.python_command import without_env
 from hpd.protocol.spec import StudySpec
 from hpd.scheduler.state import Study
 from hpd.trial.integrations.receipts import ADAPTED
@@ -36,10 +35,7 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
     variables["HPD_REDIRECT_OUTPUT"] = "1"
     variables["HPD_TRIAL_DIR"] = f"\0$PWD\0/{folder}"
     variables["PYTHONPATH"] = f"{runtime}\0${{PYTHONPATH:+:$PYTHONPATH}}\0"
-    command = words(study.spec, trial, folder, params_file, "\0")
-    for at, word in enumerate(command[: len(command) - len(without_env(command))]):
-        if word.startswith("PYTHONPATH="):  # it would hide the hooks
-            command[at] = f"PYTHONPATH={runtime}:{word.partition('=')[2]}".removesuffix(":")
+    command = with_runtime_on_path(words(study.spec, trial, folder, params_file, "\0"), runtime)
     run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
     start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
     for path in map(_quoted, study.progress.turns):  # no hook keeps another program from these

@@ -99,7 +99,7 @@ class Daemon:
         self.agent = agent
         agent.adopt(self.adopted)
 
-    def emit(self, event):
+    def post(self, event):
         self.events.append(event)
 
     def on_output(self, attempt):

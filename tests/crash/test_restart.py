@@ -72,7 +72,7 @@ def test_an_adopted_trial_keeps_its_card(bench, install_gpus):
     assert outcomes(bench, first) == ["completed"]
 
 
-def test_an_upgrade_leaves_a_running_study_its_own_trial_code(hpd, tmp_path):
+def test_an_upgrade_leaves_a_running_attempt_its_own_trial_code(hpd, tmp_path):
     study = hpd.submit(
         "import hpd; print(hpd.__version__); open('began', 'w').write('1'); wait_for('go')",
         run_cap=2,
@@ -88,7 +88,7 @@ def test_an_upgrade_leaves_a_running_study_its_own_trial_code(hpd, tmp_path):
     assert "hpd 99.0 started" in hpd.start(env=new)
     hpd.touch("go")
     hpd.ctl("wait", study["id"])
-    assert hpd.log(study, 0) == hpd.log(study, 1) != "99.0\n"
+    assert hpd.log(study, 0) != hpd.log(study, 1) == "99.0\n"
     assert hpd.log(hpd.submit(wait=True)) == "99.0\n"
 
 

@@ -19,8 +19,8 @@ EXIT = {"type": "exit", "at": 2.0, "status": 0, "stopped_for": None, "tail": b""
 SEARCHING = {"type": "searching", "search": 0, "limit": 2, "objectives": []}
 
 
-def follow(folder, entries, emit):
-    shim = Shim(AttemptId(1, 0, 0), Home(str(folder)), SimpleNamespace(emit=emit))
+def follow(folder, entries, post):
+    shim = Shim(AttemptId(1, 0, 0), Home(str(folder)), SimpleNamespace(post=post))
     os.makedirs(os.path.dirname(shim.journal))
     with open(shim.journal, "wb") as file:
         file.writelines(codec.frame(codec.pack(entry)) for entry in entries)
