@@ -1,9 +1,10 @@
-"""Sees, before each attempt, whether what a study's trials use is still as it was.
+"""Checks, before each attempt, whether what a study's trials use is still as it was.
 
-hpd.trial.snapshot.ledger describes the record. All here blocks.
+hpd.trial.snapshot.ledger describes the record. Everything here blocks.
 """
 
 import contextlib
+import hashlib
 import marshal
 import os
 import re
@@ -11,13 +12,15 @@ import threading
 import time
 from collections import deque
 from itertools import islice
+from pathlib import Path
 
 from hpd.agent.job import Job
 from hpd.agent.snapshot import shell_scripts
 from hpd.agent.snapshot.command_files import which
+from hpd.agent.snapshot.source_files import read_small
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
-from hpd.trial.forkserver import stamp as folder_stamp
+from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, real_path
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.ledger import Ledger, Reader, look_at, printable, stamp
 
@@ -31,6 +34,8 @@ _MOST_CHANGES = 100
 _PACKAGE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)(\.[^/]*|/__init__\.py|/.*)")
 #: A `command` is a program that is looked up on PATH.
 _PROGRAMS = ("command", "program")
+#: The entry of a file that is known to have changed since submit: no fingerprint matches it.
+CHANGED = "data changed"
 
 
 def entry(kind: str, path: str) -> str:
@@ -40,13 +45,23 @@ def entry(kind: str, path: str) -> str:
 
 
 def watched(place: str) -> dict[str, str]:
-    with open(f"{place}/watched", "rb") as file:
-        entries: dict[str, str] = marshal.loads(file.read())
+    return decode_watched(Path(place, "watched").read_bytes())
+
+
+def decode_watched(data: bytes) -> dict[str, str]:
+    """The first release stored no kinds, but a file's SHA-256, or else its size and time."""
+    entries: dict[str, str] = marshal.loads(data)
+    for path, text in entries.items():
+        if text.partition(" ")[0] not in ("code", "data", "needed", "written", *_PROGRAMS):
+            status, content = look_at(path), read_small(path, 2**18)
+            now = status and f"{status.st_size} {status.st_mtime_ns}"
+            now = now if content is None else hashlib.sha256(content).hexdigest()
+            entries[path] = "data" if now == text else CHANGED
     return entries
 
 
 class WatchedInputs:
-    """Of one study, on one node."""
+    """The inputs of one study, on one node."""
 
     def __init__(self, file: str, place: str, job: Job, is_home: bool) -> None:
         self.file, self.place, self._job, self._is_home = file, place, job, is_home
@@ -56,15 +71,15 @@ class WatchedInputs:
         self._unsampled: deque[str] = deque()
         self._each_time: list[str] = []
         self._in_turn: deque[str] = deque()
-        self._libraries: dict[str, list[int]] = {}  # folders of packages, with their stamps
-        self._listed: dict[str, list[int]] = {}  # folders of data, likewise
+        self._libraries: dict[str, str] = {}  # folders of packages, with their stamps
+        self._listed: dict[str, str] = {}  # folders of data, likewise
         self._changed: list[str] = []
-        self._excused: set[str] = set()
+        self._written: set[str] = set()
         self._checked = -1e9
         self._lock = threading.Lock()
 
     def missing_program(self) -> str | None:
-        """One that was there at submit, and for which there is no other."""
+        """Returns a program that was there at submit, and for which PATH has no other."""
         for path, text in self._named.items() if self._is_home else ():
             kind = text.partition(" ")[0]
             if kind in _PROGRAMS and not os.path.exists(path) and not self._find(kind, path):
@@ -77,14 +92,14 @@ class WatchedInputs:
                 self._begin()
             self._sample_some()
             self._catch_up()
-            paths = dict.fromkeys([*self._changed, *self._each_time, *self._due_modules()])
+            paths = dict.fromkeys([*self._changed, *self._each_time, *self._after_install()])
             changed = [path for path in paths if self._differs(path)]
-            changed += [path for path in self._take_turn() if path not in paths]
+            changed += [path for path in self._check_in_turn() if path not in paths]
             if changed:
-                used = set(Reader(f"{self._ledger.folder}/used").news())  # so from its copy
+                used = set(Reader(f"{self._ledger.folder}/used").news())  # from the frozen copy
                 used -= {x for x, text in self._named.items() if text.startswith("code")}
                 kept = self._ledger.unwritten([x for x in changed if x not in used])
-                self._excused |= set(changed).difference(kept)
+                self._written |= set(changed).difference(kept)
                 changed = kept
             self._changed = changed
             found = {x.path: x for x in map(self._describe, changed[: 100 * _MOST_CHANGES])}
@@ -96,13 +111,13 @@ class WatchedInputs:
             return any(self._differs(x) and self._describe(x) in changes for x in self._changed)
 
     def missing_folder(self) -> str | None:
-        """One that has gone with all the data that was last found changed, as a disk may."""
+        """Returns a folder that has gone with all the changed data, as an unmounted disk does."""
         folders = [os.path.dirname(x) for x in self._changed if self._entry(x)[0] == "data"]
         is_all = len(folders) == len(self._changed) and not any(map(os.path.isdir, set(folders)))
         return min(folders, key=len) if folders and is_all else None
 
     def keep_up(self) -> bool:
-        """While trials run. Says whether it has more to do."""
+        """Is called while trials run. Returns whether it has more to do."""
         with self._lock:
             with contextlib.suppress(OSError):  # its trials may still hold those files open
                 os.utime(f"{self._ledger.folder}/written")
@@ -133,10 +148,10 @@ class WatchedInputs:
         earlier = [int(x) for x in os.listdir(folder) if x.isdigit() and int(x) < int(number)]
         before = Ledger(f"{folder}/{max(earlier, default=-1)}")
         before.catch_up()
-        submitted = before.submitted or int(min(self._job.opened, time.time()) * 1e9) - 10**7
+        submitted = before.submitted or int((min(self._job.opened, time.time()) - CLOCK_LAG) * 1e9)
         written = {path for path, text in self._named.items() if text == "written"}
         if written := written.difference(Reader(f"{folder}/written").news()):
-            ledger.append(f"{folder}/written", *written)
+            ledger.note_written(folder, *written)
         lines = []
         known = dict(before.entries)
         for path, text in self._named.items():
@@ -155,10 +170,8 @@ class WatchedInputs:
                 if stamp(status) != old_stamp:
                     content = ledger.fingerprint(path, status.st_size)
                 lines.append(f"{kind} {stamp(status)} {content} {path}")
-        with open(f"{self.file}.new", "wb") as file:
-            file.write(
-                os.fsencode("\0".join([f"began {time.time_ns()} {submitted} -", *lines, ""]))
-            )
+        text = "\0".join([f"began {time.time_ns()} {submitted} -", *lines, ""])
+        Path(f"{self.file}.new").write_bytes(os.fsencode(text))
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{before.file}.more", self._more.file)
         os.rename(f"{self.file}.new", self.file)
@@ -170,15 +183,16 @@ class WatchedInputs:
             is_folder = self._ledger.entries[path][0] == "folder"
             (self._in_turn if is_deep or is_folder else self._each_time).append(path)
             if package:
-                self._libraries.setdefault(package[1], [])
+                self._libraries.setdefault(package[1], "")
         self._in_turn += self._sampled.catch_up()
 
-    def _due_modules(self) -> list[str]:
-        """All of them, if anything has been installed."""
-        before, self._libraries = self._libraries, {x: folder_stamp(x) for x in self._libraries}
+    def _after_install(self) -> list[str]:
+        """Returns every input, if anything has been installed since the last check."""
+        now = {x: stamp(status) if (status := lstat(f"{x}/")) else "" for x in self._libraries}
+        before, self._libraries = self._libraries, now
         return [] if before == self._libraries else list(self._ledger.entries)
 
-    def _take_turn(self) -> list[str]:
+    def _check_in_turn(self) -> list[str]:
         now, changed = time.monotonic(), []
         allowed = _LEAST_IN_TURN + int((now - self._checked) * _IN_TURN_A_SECOND)
         for _ in range(min(allowed, len(self._in_turn))):
@@ -194,11 +208,11 @@ class WatchedInputs:
         return self._ledger.entries.get(path) or self._sampled.entries[path]
 
     def _differs(self, path: str) -> bool:
-        if path in self._excused:
+        if path in self._written:
             return False
         kind, old_stamp, content = self._entry(path)
         if kind == "folder":
-            return bool(self._newcomers(path))
+            return bool(self._new_files(path))
         if kind == "link":
             return self._is_repointed(path[:-1], os.fsdecode(bytes.fromhex(content)))
         status = look_at(path)
@@ -222,35 +236,27 @@ class WatchedInputs:
         ]
 
     def _is_repointed(self, link: str, target: str) -> bool:
-        is_moved = os.path.exists(link) and ledger.resolved(link) != target
-        # A project may have moved, and left a link.
-        return (
-            is_moved
-            and ledger.resolved(link) != ledger.resolved(target)
-            and bool(self._data_in(target))
-        )
+        # Its old target may have moved with the project, and left a link.
+        is_elsewhere = os.path.exists(link) and real_path(link) not in (target, real_path(target))
+        return is_elsewhere and bool(self._data_in(target))
 
     def _in_new_folders(self, folder: str, names: list[str]) -> list[str] | None:
-        """A new class is a folder beside others that are all read, with files of their type. None
-        while one is still without."""
+        """A new class of a data set is a folder beside others that are all read, with files of
+        their type. Returns those files, or None while there is such a folder without any."""
+        began = self._ledger.began
         read = [x[len(folder) + 1 :] for x in self._data_in(folder)] if names else []
         suffixes = {os.path.splitext(x)[1] for x in read if "/" in x}
-        unread = [f"{folder}/{x}" for x in set(names) - {x.partition("/")[0] for x in read}]
-        if (
-            not (suffixes and unread)
-            or min(os.stat(x).st_ctime_ns for x in unread) < self._ledger.began
-        ):
+        unread = sorted(f"{folder}/{x}" for x in set(names) - {x.partition("/")[0] for x in read})
+        if not (suffixes and unread) or any(os.stat(x).st_ctime_ns < began for x in unread):
             return []
-        below = (
-            f"{at}/{x}" for top in sorted(unread) for at, _, files in os.walk(top) for x in files
-        )
+        below = (f"{at}/{x}" for top in unread for at, _, files in os.walk(top) for x in files)
         alike = (x for x in islice(below, 1000) if os.path.splitext(x)[1] in suffixes)
-        return [x for x in alike if os.stat(x).st_ctime_ns >= self._ledger.began] or None
+        return [x for x in alike if os.stat(x).st_ctime_ns >= began] or None
 
-    def _newcomers(self, folder: str) -> list[str]:
+    def _new_files(self, folder: str) -> list[str]:
         """In a folder that trials list, the new files of a type of which they have read all."""
-        now = folder_stamp(folder)
-        if not now or now[0] < self._ledger.began or self._listed.get(folder) == now:
+        began, now = self._ledger.began, lstat(f"{folder}/")
+        if not now or now.st_mtime_ns < began or self._listed.get(folder) == stamp(now):
             return []
         new, read, unread, folders = [], set(), set(), []
         deeper: list[str] | None = []
@@ -260,17 +266,19 @@ class WatchedInputs:
                 is_known = path in self._ledger.entries or path in self._sampled.entries
                 if is_known and self._entry(path)[0] != "folder":
                     read.add(suffix)
-                elif not ledger.is_scratch(name) and (status := look_at(path)):
-                    is_new = status.st_ctime_ns >= self._ledger.began
-                    new += [path] * is_new
-                    unread |= set() if is_new else {suffix}
-                elif not ledger.is_scratch(name) and os.path.isdir(path):
-                    folders.append(name)
+                elif ledger.is_scratch(name):
+                    continue
+                elif (status := look_at(path)) is None:
+                    folders += [name] if os.path.isdir(path) else []
+                elif status.st_ctime_ns >= began:
+                    new.append(path)
+                else:
+                    unread.add(suffix)
             deeper = self._in_new_folders(folder, folders)
         new = [path for path in new if os.path.splitext(path)[1] in read - unread] + (deeper or [])
         if new and (new := self._ledger.unwritten(sorted(new))):
             return new
-        self._listed[folder] = [] if deeper is None else now
+        self._listed[folder] = "" if deeper is None else stamp(now)
         return []
 
     def _find(self, kind: str, path: str) -> str | None:
@@ -296,7 +304,7 @@ class WatchedInputs:
             what = f"the interpreter {path}"
         how = "has changed" if os.path.exists(path) else "has gone"
         how = "has been installed" if kind == "absent" else how
-        if kind == "folder" and (new := self._newcomers(path)):
+        if kind == "folder" and (new := self._new_files(path)):
             how = f"has gained {os.path.relpath(new[0], path)}"
         if (other := self._find(kind, path)) not in (None, path):
             how = f"has given way to {other}"

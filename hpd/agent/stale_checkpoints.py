@@ -1,21 +1,17 @@
-"""Keeps a single job that starts afresh from the checkpoints that it has left in the project."""
+"""Hides the checkpoints that a single job has left in the project, when it is to start afresh."""
 
 import contextlib
 import os
 import re
 
+from hpd.trial.files.paths import RESUME_POINT
 from hpd.trial.snapshot.ledger import Reader, may_hold_data
-
-_CHECKPOINT = re.compile(
-    r".*?/checkpoint-\d+(?=/|$)"
-    r"|.*/([^/]*\.ckpt|(last|latest|[^/]*(checkpoint|ckpt))[^/]*\.(pth?|pkl|tar|bin|keras|h5))$"
-)
 
 
 def set_aside(written: str, cwd: str, attempt: int) -> None:
     """`written` lists what the job wrote, and was touched for as long as it ran. What has changed
     since is someone else's."""
-    paths = {x[0] for x in map(_CHECKPOINT.match, Reader(written).news()) if x}
+    paths = {x[0] for x in map(re.compile(RESUME_POINT).match, Reader(written).news()) if x}
     for folder, name in map(os.path.split, paths):
         with contextlib.suppress(OSError):
             is_its_own = os.lstat(f"{folder}/{name}").st_mtime <= os.stat(written).st_mtime + 1

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Origin(Struct, frozen=True):
-    """Small, as it is stored with every change to the study."""
+    """Identifies a copy. It is small, as it is stored with the study's record."""
 
     digest: str  # of the archive
     commit: str | None = None
@@ -19,7 +19,7 @@ class Code(Struct, frozen=True):
 
 
 class Change(Struct, frozen=True):
-    """Of something that trials use, and that can't be frozen."""
+    """A change to something that trials use, and that can't be frozen."""
 
     path: str
     text: str  # such as "the package torch has changed"

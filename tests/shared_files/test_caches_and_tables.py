@@ -267,3 +267,48 @@ def test_a_table_whose_heading_is_written_with_its_folder_loses_no_row(hpd, sear
     search(script)
     assert sorted(hpd.read("results/all.csv").split()) == ["1", "2", "3", "x"]
     assert hpd.read("results/curve.csv").split() == ["loss", "1", "1"]
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "os.path.isdir(Racing('features'))",
+        "os.access(Racing('features'), os.F_OK)",
+        "'last.ckpt' in os.listdir(Racing('.'))",
+        "succeeds(open, Racing('last.ckpt'))",
+        "succeeds(os.open, Racing('features'), os.O_DIRECTORY)",
+    ],
+)
+def test_what_another_trial_makes_during_a_look_stays_hidden(search, question):
+    script = f"""
+        class Racing:
+            "Lets the other trial act between hpd's look at the ledger and the call itself."
+            def __init__(self, path):
+                self.path, self.has_raced = path, False
+            def __fspath__(self):
+                if sys._getframe(1).f_code.co_name != "fsdecode" and not self.has_raced:
+                    self.has_raced = True
+                    meet("looking", 2)
+                    meet("made", 2)
+                return self.path
+
+        def succeeds(call, *arguments):
+            try:
+                return bool(call(*arguments))
+            except FileNotFoundError:
+                return False
+
+        if x == 1:
+            assert not {question}
+        else:
+            meet("looking", 2)
+            if not os.path.exists("features"):
+                os.mkdir("features")
+            if "ckpt" in {question!r}:
+                print("train loss: 1", flush=True)
+                Path("last.ckpt").write_text("weights")
+            meet("made", 2)
+        meet("answered", 2)
+        print("loss:", x)
+    """
+    search(script, values=(1, 2))

@@ -161,12 +161,30 @@ def test_a_note_says_that_trials_resume_from_the_users_file(hpd):
 def test_a_trial_whose_model_a_run_by_hand_overwrites_runs_again(hpd):
     script = RESUMING.replace('"loss:", total', '"loss:", last.read_text()')
     study = hpd.submit(script, **GRID)
-    until(lambda: b"\0left " in (hpd.home / "studies/1/files.ledger").read_bytes())
+    until(lambda: b"\0stamped " in (hpd.home / "studies/1/files.ledger").read_bytes())
     hpd.write("last.pt", "-100")
     hpd.touch("go")
     assert values(hpd, study) == [1, 2, 3]
     assert sorted(len(x["attempts"]) for x in hpd.trials(study)) == [1, 1, 2]
     assert hpd.read("last.pt") == "-100"
+
+
+def test_a_finished_trial_gets_its_model_while_a_rival_still_runs(hpd):
+    script = """
+        import hpd, os
+        x = hpd.params()["x"]
+        print("loss:", x, flush=True)
+        if x == 2:
+            wait_for("../home/studies/1/trials/0/saved")
+        open("best.pt", "w").write(str(x))
+        open(os.environ["HPD_TRIAL_DIR"] + "/saved", "w")
+        wait_for("../home/studies/1/trials/1/saved" if x == 1 else "go")
+    """
+    study = hpd.submit(script, **GRID | {"parameters": {"x": [1, 2]}})
+    assert hpd.read("../home/studies/1/trials/0/files/best.pt") == "1"
+    assert hpd.trials(study)[1]["state"] == "running"
+    hpd.touch("go")
+    assert values(hpd, study) == [1, 2]
 
 
 def test_a_trials_own_later_saves_are_not_taken_for_someone_elses(hpd):
@@ -186,7 +204,7 @@ def test_a_trials_own_later_saves_are_not_taken_for_someone_elses(hpd):
             lambda: shutil.copy2("train.py", "best.pt"),
             lambda: os.replace("new", "best.pt"),
         ]):
-            while ledger.read_bytes().count(b"\\0left ") < count:
+            while ledger.read_bytes().count(b"\\0stamped ") < count:
                 time.sleep(0.05)
             save()
             open("saved", "a")

@@ -106,12 +106,14 @@ def test_what_another_program_makes_if_it_is_missing_is_made_once_and_whole(hpd,
 
 
 def test_waiting_for_another_trial_counts_towards_no_timeout(hpd):
-    """Each of the two works for 3 s, the second only after the first has."""
-    hpd.write("run.sh", "[ -f data ] || { sleep 3; touch data $$; }; python train.py $$")
-    script = "import os, sys, time; time.sleep(0 if os.path.exists(sys.argv[1]) else 3)"
-    trials = hpd.study(script, command="sh run.sh", run_cap=2, timeout="5.8s")
-    assert [x["state"] for x in trials] == ["completed"] * 2
-    assert max(x["attempts"][0]["ended"] - x["attempts"][0]["started"] for x in trials) > 5.8
+    """The first trial prepares until it times out. The other then has all of its own time."""
+    hpd.write("run.sh", "[ -f data ] || { echo $HPD_TRIAL >> began; sleep 600; touch data; }")
+    study = hpd.submit(command="sh run.sh", run_cap=2, timeout="3s")
+    hpd.ctl("wait", study["id"], status=None)
+    attempts = [hpd.trials(study)[int(x)]["attempts"][0] for x in hpd.read("began").split()]
+    first, second = attempts
+    assert second["started"] < first["ended"]
+    assert second["ended"] - first["ended"] > 2
 
 
 def test_a_file_that_a_started_program_writes_is_read_back(search):
@@ -163,7 +165,8 @@ def test_two_studies_take_turns_with_each_other(hpd):
     [
         ("D=out; cp $D/a.pt ${E:-kept}/", {"out/a.pt", "kept"}),
         ("cd sub && ./score --model=m.bin < in.txt", {"sub/m.bin", "sub/in.txt"}),
-        ("CUDA=1 timeout 5 python a.py b.pt > log.txt", {"5"}),
+        ("CUDA=1 timeout 5 python a.py b.pt > log.txt", set()),
+        ("timeout 5 sh -c './train -o m.bin' <<< text", {"m.bin"}),
         ('[ -f a.zip ] || curl -o a.zip $URL; echo "$(cat b)"', {"b"}),
         ("if [ -f a.zip ]; then echo cached; else curl -o a.zip $URL; fi", set()),
         ("[ -f m.bin ] && rm m.bin; ./train -o m.bin", {"m.bin"}),

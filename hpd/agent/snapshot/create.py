@@ -26,7 +26,7 @@ from hpd.agent.snapshot.command_files import SCRIPT, Mentions
 from hpd.agent.snapshot.interpreter_probe import Interpreter
 from hpd.agent.snapshot.notebooks import Notebook
 from hpd.agent.snapshot.shell_scripts import ShellScripts
-from hpd.agent.snapshot.source_files import CONFIG, Gathering, located
+from hpd.agent.snapshot.source_files import CONFIG, SourceFiles, located
 from hpd.protocol.errors import Refusal
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Code, Origin
@@ -36,7 +36,7 @@ from hpd.trial.snapshot.ledger import Reader, is_scratch, is_system, may_hold_da
 from hpd.trial.snapshot.reader import Snapshot
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py")
-#: The last that needs no care for which objects are shared, and so gives equal data equal bytes.
+#: Later versions record which objects are shared, and so may give equal data different bytes.
 _MARSHAL_VERSION = 2
 
 Cells = dict[str, dict[str, str]]
@@ -49,7 +49,7 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     cwd = os.path.realpath(submitter.cwd)
     named = Mentions(spec, submitter)
     shell = _freeze_scripts(named, cwd)
-    named.hides_hook |= not named.replacers <= shell.files.keys()
+    named.hides_hook |= not named.sets_pythonpath <= shell.files.keys()
     notes = []
     python = named.interpreter and interpreter_probe.ask_interpreter(
         named.interpreter, cwd, named.env
@@ -68,41 +68,43 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
                 f"{name} can run only if Python loads hpd's start-up hook. "
                 "Leave out -I, -E and -S, and add to PYTHONPATH rather than replace it."
             )
-        is_known = python.version <= sys.version_info[:2]
-        notebook = Notebook(path, name, python.has("IPython"), is_known)
+        knows_syntax = python.version <= sys.version_info[:2]
+        notebook = Notebook(path, name, python.has("IPython"), knows_syntax)
         cells[path] = notebook.cells
         notes += notebook.notes
 
-    found, skimmed = _gather(cwd, named, python, cells)
+    found, shallow = _collect(cwd, named, python, cells)
     if generated := sorted(named.generated & found.files.keys()):
         notes.append(f"The command seems to write {_some(generated)}, so that is not frozen.")
     for files in (found.files, found.configs):
         for path in named.generated:
             files.pop(path, None)
-    notes += _shortfalls(found, skimmed, named.hides_hook and bool(found.reached))
+    notes += _notes_on_limits(found, shallow, named.hides_hook and bool(found.reached))
 
     watched = marshal.dumps(_to_watch(named, found, shell, cwd), _MARSHAL_VERSION)
     parts = _lay_out(found, cells, python, shell, cwd) | shell.parts()
     packed = msgpack.encode(parts | {"watched": watched})
     first = [*cells, *named.scripts]
-    is_own = first and interpreter_probe.ancestor_with(os.path.dirname(first[0]), ".git")
-    folder = os.path.dirname(first[0]) if is_own else cwd
+    is_in_git = first and interpreter_probe.ancestor_with(os.path.dirname(first[0]), ".git")
+    folder = os.path.dirname(first[0]) if is_in_git else cwd
     commit, dirty = interpreter_probe.git_state(folder, found.reached, named.env)
     origin = Origin(hashlib.sha256(packed).hexdigest()[:16], commit, dirty)
     return Code(origin, zlib.compress(packed, 1), list(map(printable, notes)))
 
 
 def refreeze(spec: StudySpec, submitter: Submitter, archive: bytes, study: str) -> Code | None:
-    """For a retry of the study in that folder. None if all is as in `archive`. Blocks."""
+    """Takes a new copy for a retry of that study, or None if all is as in `archive`. Blocks."""
     code = freeze(spec, submitter)
     if code is None or code.archive == archive:
         return None
-    before, now = _contents(archive), _contents(code.archive)
+    (before, named), (now, _) = _contents(archive), _contents(code.archive)
     differing = {x for x in before.keys() | now.keys() if before.get(x) != now.get(x)}
-    # Trials leave files that look like configuration. A node that has its own disk tells nothing.
-    used = _recorded(study, "used") if glob.glob(f"{glob.escape(study)}/inputs/*") else before
-    used = {*used, *_named_in(archive)}
-    differing = {x for x in differing if x in used or not (x[-3:] == ".py" or CONFIG.fullmatch(x))}
+    if named is None:
+        differing &= before.keys()
+    else:  # trials leave files that look like configuration, so of those only the used ones count
+        has_record = glob.glob(f"{glob.escape(study)}/inputs/*")  # none from a node's own disk
+        used = {*named, *(_recorded(study, "used") if has_record else before)}
+        differing -= {x for x in differing - used if x.endswith(".py") or CONFIG.fullmatch(x)}
     return replace(code, is_mended=bool(differing - _recorded(study, "written")))
 
 
@@ -149,7 +151,7 @@ def edited_since(place: str) -> list[str]:
 
 
 def _cells_of(path: str) -> str | None:
-    """A notebook's outputs change whenever it is run."""
+    """Digests only a notebook's code, as its outputs change whenever it is run."""
     try:
         cells = json.loads(Path(path).read_bytes())["cells"]
         code = [x["source"] for x in cells if x["cell_type"] == "code"]
@@ -163,25 +165,21 @@ def _recorded(study: str, name: str) -> set[str]:
     return {path for file in files for path in Reader(file).news()}
 
 
-def _named_in(archive: bytes) -> list[str]:
-    """The files that the command is seen to use."""
+def _contents(archive: bytes) -> tuple[dict[str, bytes | str], list[str] | None]:
+    """Returns each frozen file and each watched file of code, by path. With them come the files
+    that the command is seen to use, which the first release did not record."""
     parts = msgpack.decode(zlib.decompress(archive))
-    return [*marshal.loads(parts["index"]).get("reached", []), *marshal.loads(parts["watched"])]
-
-
-def _contents(archive: bytes) -> dict[str, bytes | str]:
-    """By path, each frozen file, and the entry of each watched one."""
-    parts = msgpack.decode(zlib.decompress(archive))
-    watched = marshal.loads(parts["watched"])
-    return {x: text for x, text in watched.items() if text.startswith("code ")} | {
+    index, watched = marshal.loads(parts["index"]), input_changes.decode_watched(parts["watched"])
+    code = {x: y for x, y in watched.items() if y.startswith(("code ", input_changes.CHANGED))}
+    return code | {
         os.path.join(folder, name): parts["sources"][offset : offset + size]
-        for folder, names in marshal.loads(parts["index"])["folders"].items()
+        for folder, names in index["folders"].items()
         for name, (offset, size) in names.items()
-    }
+    }, [*index["reached"], *watched] if "reached" in index else None
 
 
 def _freeze_scripts(named: Mentions, cwd: str) -> ShellScripts:
-    """The project's, and those that the command itself names, wherever they lie."""
+    """Freezes the project's scripts, and those that the command itself names, wherever they lie."""
     project = interpreter_probe.ancestor_with(cwd, *_PROJECT_MARKERS) or cwd
     given = {located(os.path.join(cwd, word)) for word in named.argv}
     homes = tuple(f"{x}/" for x in (project, *map(os.path.dirname, given & {*named.others})))
@@ -194,7 +192,7 @@ def _is_input(path: str, cwd: str, named: Mentions) -> bool:
     return may_hold_data(folder, cwd) and not is_scratch(name) and path not in named.generated
 
 
-def _to_watch(named: Mentions, found: Gathering, shell: ShellScripts, cwd: str) -> dict[str, str]:
+def _to_watch(named: Mentions, found: SourceFiles, shell: ShellScripts, cwd: str) -> dict[str, str]:
     """What the command names and is not frozen for whoever reads it. Trials record the rest."""
     runs_python = bool(named.scripts or named.modules or named.notebooks or is_python(named.argv))
     is_hooked = runs_python and not named.hides_hook
@@ -225,10 +223,10 @@ def _to_watch(named: Mentions, found: Gathering, shell: ShellScripts, cwd: str) 
     return {path: input_changes.entry(kind, path) for path, kind in (programs | kinds).items()}
 
 
-def _gather(
+def _collect(
     cwd: str, named: Mentions, python: Interpreter, cells: Cells
-) -> tuple[Gathering, list[str]]:
-    """Also gives the folders that are too general to be searched below their top."""
+) -> tuple[SourceFiles, list[str]]:
+    """Also returns the folders that are too general to be searched below their top."""
     scripts = [*cells, *named.scripts]
     homes = [os.path.dirname(os.path.realpath(path)) for path in scripts]
     given = [os.path.join(cwd, x) for x in named.env.get("PYTHONPATH", "").split(":") if x]
@@ -240,11 +238,11 @@ def _gather(
     search = [*near, *(x for x in given if not _holds_hpd(x, ours)), *installed]
     search = [os.path.realpath(folder) for folder in search]
 
-    found = Gathering(cwd, [*search, *map(os.path.dirname, editable)])
+    found = SourceFiles(cwd, [*search, *map(os.path.dirname, editable)])
     for path, codes in cells.items():
         found.add(path, "".join(codes.values()).encode())
     modules = [x if x.endswith(".py") else f"{x}.py" for x in editable]
-    found.follow(scripts + modules, named.modules)
+    found.follow_imports(scripts + modules, named.modules)
     for path in (*named.others, *named.values):
         if CONFIG.fullmatch(path) and _is_input(path, cwd, named):
             found.take_config(path)
@@ -255,24 +253,24 @@ def _gather(
     general = {"/", "/home", "/tmp", os.path.realpath(named.env.get("HOME", "/"))}
     roots = [*packages, *search, *editable, *(x for x in projects if x and x not in general)]
     for root in dict.fromkeys(roots):
-        found.sweep(root, deep=root not in general)
+        found.search(root, deep=root not in general)
     return found, sorted(general.intersection(search)) if found.reached else []
 
 
 def _holds_hpd(folder: str, ours: str) -> bool:
-    """This program's own editable install, or the copy of it that trials import."""
-    is_copy = os.path.exists(f"{folder}/hpd/trial/codec.py")
+    """Whether it is hpd's own editable install, or the copy of it that trials import."""
+    is_copy = os.path.exists(f"{folder}/hpd/trial/__init__.py")
     return is_copy or os.path.realpath(folder) == f"{ours}/client"
 
 
-def _shortfalls(found: Gathering, skimmed: list[str], is_unhooked: bool) -> list[str]:
+def _notes_on_limits(found: SourceFiles, shallow: list[str], is_unhooked: bool) -> list[str]:
     notes = []
-    if skimmed:
+    if shallow:
         notes.append(
-            f"Below the top of {skimmed[0]}, only what the script's `import` lines name is frozen. "
+            f"Below the top of {shallow[0]}, only what the script's `import` lines name is frozen. "
             "Give the project a folder of its own to freeze all of it."
         )
-    if left := list(dict.fromkeys(found.left)):
+    if left := list(dict.fromkeys(found.left_out)):
         notes.append(
             f"Not all code is frozen: {_some(left)} lay beyond the limits of "
             f"{source_files.MOST_FILES:,} files, {source_files.MOST_BYTES >> 20} MiB "
@@ -293,7 +291,7 @@ def _some(paths: list[str]) -> str:
 
 
 def _lay_out(
-    found: Gathering, cells: Cells, python: Interpreter, shell: ShellScripts, cwd: str
+    found: SourceFiles, cells: Cells, python: Interpreter, shell: ShellScripts, cwd: str
 ) -> dict[str, bytes]:
     files = found.configs | shell.files | found.files
     files |= {

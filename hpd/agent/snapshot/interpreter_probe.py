@@ -5,15 +5,16 @@ import contextlib
 import os
 import re
 import subprocess
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from hpd.trial.snapshot.reader import is_installed
 
-_PATIENCE = 3.0
-# It imports nothing from the current folder. setuptools and `editables` keep their maps so.
-_QUESTION = """import sys, os
+_TIMEOUT = 3.0
+# It imports nothing from the current folder. The maps are those of setuptools and `editables`.
+_PROBE = """import sys, os
 maps = [getattr(x, "MAPPING", {}) for name, x in sys.modules.items() if "__editable__" in name]
 maps += [getattr(x, "_redirections", {}) for x in sys.meta_path]
 print("\\nhpd " + ascii({
@@ -42,7 +43,7 @@ class Interpreter(Struct):
 
 
 def ask_interpreter(python: str, cwd: str, env: dict[str, str]) -> Interpreter | None:
-    answer = _output([python, "-c", _QUESTION], cwd, env) or ""
+    answer = _output([python, "-c", _PROBE], cwd, env) or ""
     with contextlib.suppress(ValueError, SyntaxError, msgspec.ValidationError):
         line = answer.rpartition("\nhpd ")[2].partition("\n")[0]
         return msgspec.convert(ast.literal_eval(line), Interpreter)
@@ -92,16 +93,8 @@ def _output(argv: list[str], cwd: str, env: dict[str, str]) -> str | None:
     try:
         # Not a pipe, which something that it starts might hold open.
         with open(os.memfd_create("answer"), "rb") as file:
-            subprocess.run(
-                argv,
-                cwd=cwd,
-                env=env,
-                stdin=null,
-                stdout=file,
-                stderr=null,
-                timeout=_PATIENCE,
-                check=True,
-            )
+            streams: dict[str, Any] = {"stdin": null, "stdout": file, "stderr": null}
+            subprocess.run(argv, cwd=cwd, env=env, timeout=_TIMEOUT, check=True, **streams)
             file.seek(0)
             return file.read(2**20).decode(errors="replace")
     except (OSError, ValueError, subprocess.SubprocessError):

@@ -10,12 +10,13 @@ from msgspec import Struct
 
 from hpd.protocol.errors import Refusal
 from hpd.trial.snapshot import ipython_shell
+from hpd.trial.snapshot.reader import STORED_DISPLAY, STORED_SHELL
 
 _MOST_BYTES = 256 * 2**20
-# All of it is such that a template reads on past it. No window may wait for someone to close it.
-_OPENING = """import os as _os
-from hpd.trial.snapshot.ipython_display import display
-from hpd.trial.snapshot.ipython_shell import get_ipython, shell as _shell
+# A template can read on past each of these lines. The last keeps Matplotlib from opening windows.
+_SET_UP = f"""import os as _os
+from {STORED_DISPLAY} import display
+from {STORED_SHELL} import get_ipython, shell as _shell
 _os.environ["MPLBACKEND"] = "agg"
 """
 _MAGIC = re.compile(r"(\s*)(?:([\w.,()\[\]'\" *]+?)\s*=\s*)?(!!?|%(?=\w)|%%)(.*)")
@@ -56,7 +57,7 @@ class Notebook:
         self._commands: list[str] = []
         self._captures: dict[str, Refusal] = {}  # harmless, until the variable is used
         #: Each cell's code, by what follows the notebook's path in a traceback.
-        self.cells = {"[set-up]": _OPENING}
+        self.cells = {"[set-up]": _SET_UP}
         for number, cell in enumerate(self._load(path).cells, 1):
             self._number = number
             text = re.sub(r"\r\n?", "\n", "".join(cell.source))
@@ -110,7 +111,7 @@ class Notebook:
         return document
 
     def _cell(self, lines: list[str], at: int = 0) -> list[str]:
-        """Those before `at` are done."""
+        """Translates the lines from `at` on, where a cell magic may stand."""
         while at < len(lines) - 1 and not lines[at].strip():
             at += 1
         if at == len(lines) or not lines[at].lstrip().startswith("%%"):
@@ -122,10 +123,8 @@ class Notebook:
         if name in _ONLY_SHOWN or (name == "script" and rest.startswith(("false", "true"))):
             return before
         if name == "time":
-            return [
-                *self._cell([*before, "_shell.start_clock()", *body], at + 1),
-                "_shell.stop_clock()",
-            ]
+            timed = self._cell([*before, "_shell.start_clock()", *body], at + 1)
+            return [*timed, "_shell.stop_clock()"]
         if name == "capture":
             if (variable := rest.rpartition(" ")[2]).isidentifier():
                 self._captures[variable] = self._refusal(
@@ -146,16 +145,16 @@ class Notebook:
             rest = [line.removeprefix(margin) for line in rest]
         while rest:
             line = rest.pop(0)
-            magic, asks = _MAGIC.fullmatch(line), _HELP.fullmatch(line)
-            bare = _BARE_INSTALL.fullmatch(line)
-            if not ((magic or asks or bare) and _is_between_statements(done)):
+            magic, is_help = _MAGIC.fullmatch(line), _HELP.fullmatch(line)
+            install = _BARE_INSTALL.fullmatch(line)
+            if not ((magic or is_help or install) and _is_between_statements(done)):
                 if not self._has_ipython:
-                    line = _IPYTHON.sub(r"\1hpd.trial.frozen.display", line)
-                done.append(_GET_IPYTHON.sub(r"\1hpd.trial.frozen.shell", line))
-            elif asks:
-                done.append(f"{asks[1]}pass")
-            elif bare:
-                done.append(bare[1] + self._magic("", "!", bare[2], len(done) + 1))
+                    line = _IPYTHON.sub(rf"\1{STORED_DISPLAY}", line)
+                done.append(_GET_IPYTHON.sub(rf"\1{STORED_SHELL}", line))
+            elif is_help:
+                done.append(f"{is_help[1]}pass")
+            elif install:
+                done.append(install[1] + self._magic("", "!", install[2], len(done) + 1))
             elif magic:
                 indent, target, sign, text = magic.groups("")
                 joined = 0
@@ -177,11 +176,7 @@ class Notebook:
         rest = rest.strip()
         if name in ipython_shell.INSTALLERS:
             self._installs.append(f"cell {self._number}, line {line}")
-        if (
-            name in ipython_shell.INSTALLERS
-            or name in ipython_shell.IGNORED
-            or (name == "time" and not rest)
-        ):
+        if name in ipython_shell.INSTALLERS | ipython_shell.IGNORED or text == "time":
             return nothing
         if name == "time":
             is_magic = rest[0] in "!%"
@@ -192,14 +187,13 @@ class Notebook:
             variable, value = ipython_shell.split_setting(rest)
             return nothing if value is None else f"_os.environ[{variable!r}] = {value!r}"
         is_script = re.match(r"(-i\s+)?[^-\s]\S*\.py['\"]?(\s|$)", rest)
-        if name not in ipython_shell.COMMANDS | ipython_shell.HONOURED or (
-            name == "run" and not is_script
-        ):
+        is_supported = name in ipython_shell.COMMANDS | ipython_shell.SUPPORTED
+        if not is_supported or (name == "run" and not is_script):
             raise self._refusal(line, f"hpd cannot run `%{text}` without IPython")
         return f"{target}_shell.run_line_magic({name!r}, {rest!r})"
 
     def _command(self, text: str, line: int, instead: str) -> str:
-        """Gives `instead` for one that must not run."""
+        """Returns `instead` for a command that installs packages, which trials must not do."""
         place = f"cell {self._number}, line {line}"
         if text.lstrip().startswith("#") or not text.strip():
             return text
@@ -246,7 +240,7 @@ def _tokens(code: str) -> list[tokenize.TokenInfo] | None:
 
 
 def _is_between_statements(lines: list[str]) -> bool:
-    """Not inside brackets or a string, where a line may well begin with `%`."""
+    """Inside brackets or a string, a line of plain Python may well begin with `%`."""
     return _tokens("".join(line + "\n" for line in lines)) is not None
 
 

@@ -10,7 +10,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from itertools import takewhile
 
 from hpd.agent.snapshot.source_files import read_small
 from hpd.protocol.python_command import is_python, program_name
@@ -18,7 +17,6 @@ from hpd.trial import shell_syntax
 from hpd.trial.shell_syntax import Word
 
 _LARGEST = 2**18
-_SHELL = re.compile(r"(ba|da|z|k)?sh")
 #: Prints the copy of $2, to `run` or `source` as $1 says. $3 is bash's version, if that is asking.
 _FINDER = """case $2 in */*) folder=${2%/*}/ ;; *) folder=. ;; esac
 kind=$1 name=$2 bash=$3
@@ -50,22 +48,15 @@ done
 _START = shlex.quote('hpd_at=$0; [ -z "$HPD_CODE" ] || . "$HPD_CODE/shell-start"; exec "$@"')
 _SOURCE = '"$({{ /bin/sh "$HPD_CODE/shell" source {} "${{BASH_VERSION-}}"; }} 2>/dev/null)"'
 _TAKE_NAME = "BASH_ARGV0=$BASH_SOURCE; BASH_SOURCE[0]=$0; export -n BASH_SOURCE"
-#: What may stand before a command's name.
-_PREFIX = re.compile(
-    r"\w+=.*|[!{]|if|then|elif|else|do|while|until|time|exec|(/usr/bin/)?env|nohup|nice|setsid"
-    r"|timeout|\d[\d.]*[smhd]?",
-    re.S,
-)
-_SETS = re.compile(r"export|declare|typeset|local|-x")
 _OPTION = re.compile(r"[-+][abefhlmuvxBCEHPT]*o?|--(login|noprofile|norc|posix)")
 
-#: By the names of the frozen scripts, the words of the `#!` line of those that run by themselves.
+#: The name of each frozen script, with the words of its `#!` line if it can run by itself.
 Names = dict[str, list[str]]
 
 
 class ShellScripts:
     def __init__(self, argv: list[str], candidates: Iterable[str]) -> None:
-        """Takes those of the `candidates` that the command is seen to run, at any depth."""
+        """Freezes those of the `candidates` that the command is seen to run, at any depth."""
         texts = {x: text for x in candidates if (text := read_small(x, _LARGEST)) is not None}
         texts = {path: text for path, text in texts.items() if b"\0" not in text}
         names: Names = {}
@@ -91,8 +82,10 @@ class ShellScripts:
         for number, (path, text) in enumerate(sorted(self._rewritten.items())):
             finder += f"serve {shlex.quote(path)} {number}\n"
             parts[f"shell-text-{number}"] = text
-            parts[f"shell-run-{number}"] = _in_bash(_TAKE_NAME, text)
-            parts[f"shell-source-{number}"] = _in_bash(f"BASH_SOURCE[0]={shlex.quote(path)}", text)
+            parts[f"shell-run-{number}"] = _after_bash_code(_TAKE_NAME, text)
+            parts[f"shell-source-{number}"] = _after_bash_code(
+                f"BASH_SOURCE[0]={shlex.quote(path)}", text
+            )
         parts |= {"shell": finder + 'printf %s "$name"\n', "shell-start": _STARTER}
         names = {"shell-names": marshal.dumps(sorted(self._names.items()), 2)}
         return names | {x: os.fsencode(text) for x, text in parts.items()} if self.files else {}
@@ -107,20 +100,15 @@ def names_at(place: str) -> Names:
 
 
 def redirect(argv: list[str], names: Names) -> list[str]:
-    """The command, changed to run the frozen copies."""
+    """Returns the command, changed to run the frozen copies."""
     is_affected = names or any("PYTHONPATH=" in word for word in argv)
     return _Rewriter(names).command(argv) if is_affected else argv
 
 
 def keep_hook(text: str) -> str:
     """Where the text replaces PYTHONPATH, hpd's folder stays in front, as it does after `env`."""
-    try:
-        commands = [x.words for x in shell_syntax.commands(text)]
-    except (IndexError, RecursionError):
-        return text
-    for words in reversed(commands):
-        setters = takewhile(lambda x: _PREFIX.fullmatch(x.text) or _SETS.fullmatch(x.text), words)
-        for word in reversed(list(setters)):
+    for command in reversed(shell_syntax.parse(text)):
+        for word in reversed(command.prefix):
             name, _, value = word.text.partition("=")
             if name == "PYTHONPATH" and not re.search(r"\$\{?(PYTHONPATH|HPD_RUNTIME)", value):
                 kept = '"$HPD_RUNTIME"' + (f":{value}" if value.strip("'\"") else "")
@@ -128,9 +116,9 @@ def keep_hook(text: str) -> str:
     return text
 
 
-def _in_bash(code: str, text: str) -> str:
-    """Puts it ahead of the text, on its first line so that line numbers stay. A function notes its
-    file's name as it is parsed, though, so one that begins on that line must come after it."""
+def _after_bash_code(code: str, text: str) -> str:
+    """Puts the code ahead of the text, on its first line so that line numbers stay. A function
+    notes its file's name as it is parsed, so one that begins on that line is moved to the next."""
     has_function = re.match(r"[^#\n]*(\(\)|\bfunction\b)", text) and "BASH_SOURCE" in text
     end = "\n" if has_function else " "
     return f'{{ [ -z "${{BASH_VERSION-}}" ] || {{ {code}; }} || :; }} 2>/dev/null;{end}{text}'
@@ -140,7 +128,7 @@ def _interpreter_of(text: bytes) -> list[str]:
     first = os.fsdecode(text.partition(b"\n")[0])
     words = [x for x in first[2:].split() if x != "-S"] if first.startswith("#!") else []
     words = words[1:] if words and program_name(words[0]) == "env" else words
-    is_shell = words and _SHELL.fullmatch(program_name(words[0]))
+    is_shell = words and shell_syntax.is_shell(words[0])
     return words if is_shell and all(map(_OPTION.fullmatch, words[1:2])) else []
 
 
@@ -152,29 +140,21 @@ class _Rewriter:
 
     def command(self, argv: list[str]) -> list[str]:
         argv = list(argv)
-        for at in range(2, len(argv)):
-            is_code = re.fullmatch(r"-[a-z]*c", argv[at - 1])
-            if is_code and any(_SHELL.fullmatch(program_name(word)) for word in argv[:at]):
-                argv[at] = self.text(keep_hook(argv[at]))
-                shells = [i for i in range(at) if program_name(argv[i]) == "bash"]
-                if shells and '/shell" source ' in argv[at]:
-                    argv[at] = f"{{ BASH_SOURCE=(); }} 2>/dev/null; {argv[at]}"
-                    argv[shells[-1] : shells[-1]] = "/usr/bin/env", "BASH_SOURCE="
-                return argv
+        if at := shell_syntax.code_at(argv):
+            argv[at] = self.text(keep_hook(argv[at]))
+            shells = [i for i in range(at) if program_name(argv[i]) == "bash"]
+            if shells and '/shell" source ' in argv[at]:
+                argv[at] = f"{{ BASH_SOURCE=(); }} 2>/dev/null; {argv[at]}"
+                argv[shells[-1] : shells[-1]] = "/usr/bin/env", "BASH_SOURCE="
+            return argv
         line = shlex.join(argv)
         changed = self.text(line)
         return argv if changed == line else shlex.split(changed)
 
     def text(self, text: str) -> str:
-        try:
-            commands = [x.words for x in shell_syntax.commands(text)]
-        except (IndexError, RecursionError):  # what is not understood is left as it is
-            return text
-        for words in reversed(commands):
-            if not any(is_python([x.name]) or x.name.endswith(".py") for x in words):
-                self.handled.update(word.name.rpartition("=")[2] for word in words)
-            while words and _PREFIX.fullmatch(words[0].text.strip("'")):
-                words = words[1:]
+        for prefix, words, *_ in reversed(shell_syntax.parse(text)):
+            if not any(is_python([x.name]) or x.name.endswith(".py") for x in (*prefix, *words)):
+                self.handled.update(x.name.rpartition("=")[2] for x in (*prefix, *words))
             if words and (edit := self._edit(words)):
                 text = text[: edit.start] + edit.text + text[edit.end :]
         return text
@@ -184,7 +164,7 @@ class _Rewriter:
         if first.text in (".", "source"):
             if words[1:] and self._is_frozen(script := words[1]):
                 return script._replace(text=_SOURCE.format(script.text))
-        elif _SHELL.fullmatch(first.name):
+        elif shell_syntax.is_shell(first.name):
             while at < len(words) and _OPTION.fullmatch(words[at].text):
                 at += 1 + words[at].text.endswith("o")
             if at < len(words) and self._is_frozen(words[at]):

@@ -1,6 +1,5 @@
-"""Collects the user's Python files, within limits: first those that the command is seen to import,
-then all others nearby, for imports that only running it would show, and the configuration files
-among them."""
+"""Collects the user's Python files and configuration, within limits: first what the command is seen
+to import, and then all that lies nearby, for imports that only running it would show."""
 
 import contextlib
 import heapq
@@ -38,13 +37,13 @@ _EXTENSION = re.compile(r".*\.(cpython-[\w-]+|abi3)\.so")
 
 
 def located(path: str) -> str:
-    """With links to folders resolved. A link to a file is a file of its own."""
+    """Resolves links to folders. A link to a file is a file of its own."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
 
 
 def read_small(path: str, limit: int) -> bytes | None:
-    """None if it is larger, unreadable, or such as a pipe."""
+    """Returns None if it is larger than that, unreadable, or no regular file."""
     with contextlib.suppress(OSError, ValueError):
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
@@ -53,28 +52,22 @@ def read_small(path: str, limit: int) -> bytes | None:
     return None
 
 
-class Gathering:
-    def __init__(self, cwd: str, search: Iterable[str]) -> None:
-        """`search` holds the folders that imports may come from."""
+class SourceFiles:
+    def __init__(self, cwd: str, import_path: Iterable[str]) -> None:
         self._cwd = cwd
-        self._search = dict.fromkeys(search)
+        self._import_path = dict.fromkeys(import_path)
         self._deadline = time.monotonic() + MOST_SECONDS
         self._bytes = self._config_bytes = self._entries = 0
         self._tried: set[str] = set()
-        self._swept: set[str] = set()
+        self._searched: set[str] = set()
         self.files: dict[str, bytes] = {}
         self.configs: dict[str, bytes] = {}
         self.roots: list[str] = []
-        #: Links to folders of code, and where they lead.
-        self.links: dict[str, str] = {}
-        #: Shell scripts that Python code seems to run.
-        self.called: list[str] = []
-        #: Those that the command is seen to use, nearest first.
-        self.reached: list[str] = []
-        #: Code that can't be copied: extension modules, and files past the limits.
-        self.uncopied: list[str] = []
-        #: Files and folders that a limit has kept out.
-        self.left: list[str] = []
+        self.links: dict[str, str] = {}  # links to folders of code, and where they lead
+        self.called: list[str] = []  # shell scripts that Python code seems to run
+        self.reached: list[str] = []  # the files that the command is seen to use, nearest first
+        self.uncopied: list[str] = []  # extension modules, and files past the limits
+        self.left_out: list[str] = []  # the files and folders that a limit has kept out
 
     def add(self, path: str, source: bytes) -> None:
         self.files[path] = source
@@ -87,29 +80,29 @@ class Gathering:
             self.configs[path] = text
             self._config_bytes += len(text)
 
-    def follow(self, scripts: Iterable[str], modules: Iterable[str]) -> None:
+    def follow_imports(self, scripts: Iterable[str], modules: Iterable[str]) -> None:
         for path in scripts:
             self._reach(path)
         for name in modules:
-            self._import(f"{name}.__main__", self._search)
+            self._import(f"{name}.__main__", self._import_path)
         for path in self.reached:  # grows as it is walked
-            if self._is_spent():
+            if self._is_at_limit():
                 break
             self._scan(os.path.dirname(os.path.realpath(path)), self.files[path])
 
-    def sweep(self, root: str, deep: bool = True) -> None:
+    def search(self, root: str, deep: bool = True) -> None:
         """Folders that hold code are searched before those that seem not to."""
         queue = [(0, 0, root)]
         self.roots.append(root)
         while queue:
-            barren, depth, path = heapq.heappop(queue)
+            without_code, depth, path = heapq.heappop(queue)
             folder = os.path.realpath(path)
-            if folder in self._swept or is_installed(folder + "/"):
+            if folder in self._searched or is_installed(folder + "/"):
                 continue
-            if self._is_spent():
-                self.left.append(folder)
+            if self._is_at_limit():
+                self.left_out.append(folder)
                 return
-            self._swept.add(folder)
+            self._searched.add(folder)
             entries = self._list(folder)
             if depth and any(entry.name in _MARKERS for entry in entries):
                 continue
@@ -128,7 +121,7 @@ class Gathering:
                 elif _EXTENSION.fullmatch(entry.name):
                     self.uncopied.append(entry.path)
                 elif deep and _is_folder(entry):
-                    heapq.heappush(queue, (barren + (not has_code), depth + 1, entry.path))
+                    heapq.heappush(queue, (without_code + (not has_code), depth + 1, entry.path))
 
     def _list(self, folder: str) -> list[os.DirEntry[str]]:
         entries: list[os.DirEntry[str]] = []
@@ -142,7 +135,7 @@ class Gathering:
                 entries += islice(listing, MOST_ENTRIES // 5 - _SAMPLE)
                 self._entries += len(entries) - _SAMPLE
                 if next(listing, None):
-                    self.left.append(folder)
+                    self.left_out.append(folder)
         return sorted(entries, key=lambda entry: entry.name)
 
     def _scan(self, folder: str, source: bytes) -> None:
@@ -157,7 +150,7 @@ class Gathering:
         for origin, listed in _IMPORT.findall(source):
             parent = origin.decode().lstrip(".")
             dots = len(origin) - len(parent)
-            within = [folder + "/.." * (dots - 1)] if dots else list(self._search)
+            within = [folder + "/.." * (dots - 1)] if dots else list(self._import_path)
             for name in re.findall(r"(?:^|[,(\n])\s*([\w.]+|\*)", listed.decode(errors="replace")):
                 self._import(f"{parent}.{name}".lstrip("."), within)
 
@@ -168,7 +161,7 @@ class Gathering:
             for tail in ("", *parts, "/".join(parts)):
                 for path in (os.path.join(base, os.path.expanduser(tail)), f"{base}/{tail}"):
                     if os.path.isdir(path):
-                        self._search[os.path.realpath(path)] = None
+                        self._import_path[os.path.realpath(path)] = None
 
     def _import(self, name: str, within: Iterable[str]) -> None:
         for path in within:
@@ -195,14 +188,14 @@ class Gathering:
             if source is not None:
                 self.add(path, source)
             elif os.path.isfile(path) and os.access(path, os.R_OK):
-                self.left.append(path)
+                self.left_out.append(path)
                 self.uncopied.append(path)
         return path in self.files
 
     def _is_full(self) -> bool:
         return len(self.files) >= MOST_FILES or self._bytes >= MOST_BYTES
 
-    def _is_spent(self) -> bool:
+    def _is_at_limit(self) -> bool:
         return self._is_full() or self._entries >= MOST_ENTRIES or time.monotonic() > self._deadline
 
 

@@ -1,4 +1,4 @@
-"""Copies, compares and removes files, where a trial's view is not in force."""
+"""Copies, compares and removes files as they are on the disk, whatever a trial sees."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextlib
 import filecmp
 import os
 import shutil
+from collections.abc import Iterator
 
 from hpd.trial import fsync
-from hpd.trial.files.unwrapped import make_way
+from hpd.trial.files.ledger import Ledger
+from hpd.trial.files.unwrapped import bypassed, exists, make_parents
 
 
 def copy(source: str, target: str) -> None:
     """The target is whole or as it was, whatever happens."""
-    make_way(target)
+    make_parents(target)
     part = f"{target}.hpd-part"
     try:
         shutil.copy2(source, part, follow_symlinks=False)
@@ -25,18 +27,27 @@ def copy(source: str, target: str) -> None:
 
 
 def link_or_copy(source: str, target: str) -> None:
-    make_way(target)
+    make_parents(target)
     try:
         os.link(source, target)
     except OSError:
         copy(source, target)
 
 
-def files_in(path: str) -> list[str]:
-    """What follows the path in the name of each. For a file that is nothing."""
+def back_up(ledger: Ledger, path: str) -> None:
+    """Copies the user's file into the study's folder, unless that has been done."""
+    if not exists(ledger.backup(path)):
+        with bypassed():
+            copy(ledger.find_backup(path) or path, ledger.backup(path))
+
+
+def files_in(path: str) -> Iterator[str]:
+    """Yields what follows the path in each file's name. For a file or a link, that is nothing."""
     if os.path.islink(path) or os.path.isfile(path):
-        return [""]
-    return [f"{at}/{name}"[len(path) :] for at, _, names in os.walk(path) for name in names]
+        yield ""
+    else:
+        for folder, _, names in os.walk(path):
+            yield from (os.path.join(folder, name)[len(path) :] for name in names)
 
 
 def is_same(one: str, other: str) -> bool:

@@ -1,8 +1,8 @@
 """The record of which trial has written which path. Every process of a study reads and adds to it.
 
-The file is only appended to. A record is `KIND STUDY TRIAL DETAIL PATH` between two NULs, so that
-one which a power cut has torn spoils no other. Studies that run in one folder at the same time have
-links to one file, and each sees the others' trials under numbers that are far above its own.
+The file is only appended to, and a record is `KIND STUDY TRIAL DETAIL PATH`. Studies that run in
+one folder at the same time have links to one file, and each sees the others' trials under numbers
+that are far above its own.
 """
 
 from __future__ import annotations
@@ -13,93 +13,37 @@ import os
 import posix
 import time
 
+from hpd.trial.files.entries import NOBODY, RELOADED, Entry, Member, Stamp
+from hpd.trial.files.unwrapped import exists, lstat, read_records, write_records
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-#: Stands for the trial where a file is the study's, but no longer any one trial's.
-NOBODY = -2
 _OUTSIDE = "_outside"
-_APART = 10**9
+#: Trial T of another study S has the number S * _STRIDE + T.
+_STRIDE = 10**9
+_CLAIMS = ("made", "folder", "covered")
 _lockf = fcntl.lockf  # before it is wrapped
-
-
-class Entry:
-    """What is known of one path."""
-
-    def __init__(self) -> None:
-        self.maker: int | None = None  # the trial whose version lies at the path itself
-        self.study = 0  # that last put a file there
-        self.pid = 0  # that made it
-        self.stamp = ""  # as its maker left it
-        self.is_folder = False
-        self.is_bulk = False  # the folder's files are its maker's, and have no entries
-        self.is_output = False  # it was written in training, or more than once
-        self.is_shared = False  # it is appended to or a table, or a folder that several use
-        self.is_rewritten = self.is_table = False
-        self.is_grown = False  # a trial found it missing, and has since loaded and saved its own
-        self.was_made = False  # by a trial, at some time
-        self.is_unfinished = False  # a folder that was missing, and that no trial has yet filled
-        self.is_cache = False  # two trials have written the same bytes
-        self.differs = False  # two have written different ones
-        self.is_unseen = False  # a program that is not Python writes it
-        self.is_spared = False  # and then a trial has completed its turn without writing it
-        self.is_new = False  # it was missing when such a program first named it
-        self.is_spoilt = False  # its maker is being ended half way through it
-        self.preparer: int | None = None  # that is having such a program make it, or has had
-        self.has_files = self.has_outputs = False  # of a folder, at any depth
-        self.touched = 0.0  # when a file was last made there
-        #: The trials that keep their version in their own folder, or have removed it there.
-        self.private: set[int] = set()
-        self.lender: int | None = None  # from which the borrowers read it before they trained
-        self.borrowers: set[int] = set()
-        self.namers: set[int] = set()  # up to two trials of each study whose other programs name it
-
-
-class Member:
-    """What is known of one trial."""
-
-    def __init__(self) -> None:
-        self.is_live = False
-        self.is_training = False
-        self.is_writing = False  # it has yet to read anything that it made
-        self.has_turn = self.is_held = False
-        self.is_in_objective = False
-        self.pid = 0  # of its shim
-        self.touched = 0.0
-        self.paths: set[str] = set()  # all that it has made, or keeps in its own folder
-        #: Its own versions that have yet to be compared with those at their paths, with how it came
-        #: to write each: a (asked for it in vain), t (in training), + (appended), d (removed it),
-        #: g (loaded and saved its own), r (had read the user's model there), f (appended, in a
-        #: folder that trials made).
-        self.unsettled: dict[str, str] = {}
-        self.results: set[str] = set()  # its own versions that a script's objective wrote
-        self.borrowed: set[str] = set()  # in this attempt
-        self.preparing: set[str] = set()
-        self.building: set[str] = set()  # the unfinished folders that this attempt is filling
-        self.links: set[str] = set()  # its own versions that are symbolic links
-        self.moved: dict[str, str] = {}  # output folders, with their places in its own
 
 
 class Ledger:
     def __init__(self, study: str, is_one_run: bool = False) -> None:
-        """`study` is the study's folder, or else that of the one run."""
+        """`study` is the folder of the study or of the one run. Without one it stays empty."""
         self.study, self._is_one_run = study, is_one_run
-        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
-        self.fd = posix.open(f"{study}/files.ledger", flags, 0o600)
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
+        self.fd = posix.open(f"{study}/files.ledger", flags, 0o600) if study else -1
         self.offset = 0
         self.root = ""  # where the study was submitted
         self._studies, _, name = study.rpartition("/")
-        self._id = 0 if is_one_run else int(name)
-        self.open_studies: set[int] = set()  # the others
+        self._id = 0 if is_one_run else int(name or 0)
+        self._other_studies: set[int] = set()  # that have yet to end
         self.entries: dict[str, Entry] = {}
         self.members: dict[int, Member] = {}
         self.unsettled: set[int] = set()  # the trials that have unsettled versions
         self.children: dict[str, set[str]] = {}
-        #: The paths at which trials take turns.
-        self.turns: set[str] = set()
-        #: Rises whenever what holds for a whole folder may have changed.
-        self.layout = 0
+        self.turns: set[str] = set()  # the paths at which trials take turns
+        self.layout = 0  # rises whenever what holds for a whole folder may have changed
         self.renew_lock()
 
     def begin(self, root: Callable[[], str]) -> None:
@@ -108,6 +52,9 @@ class Ledger:
             with self:  # the record clears what came before it, so there must be only one
                 if not self.root:
                     self.add("root", NOBODY, root() or "/")
+
+    def close(self) -> None:
+        posix.close(self.fd)
 
     def renew_lock(self) -> None:
         self._lock, self._depth = _thread.RLock(), 0
@@ -134,32 +81,44 @@ class Ledger:
 
     def add(self, kind: str, trial: int, path: str = "", detail: object = "") -> None:
         with self:
-            record = os.fsencode(
-                f"\0{kind} {self.study_of(trial)} {_number(trial)} {detail} {path}\0"
-            )
-            while record:
-                record = record[posix.write(self.fd, record) :]
+            number = _own_number(trial)
+            write_records(self.fd, f"{kind} {self.study_of(trial)} {number} {detail} {path}")
             self.read()
+
+    def claim(self, trial: int, path: str, kind: str = "made") -> None:
+        """Records that this process is about to write the path for that trial."""
+        self.add(kind, trial, path, f"{os.getpid()},{time.time():.3f}")
+
+    def add_stamp(self, trial: int, path: str) -> None:
+        """Records that the file, as it is now, is that trial's."""
+        self.add("stamped", trial, path, stamp(path) or "")
+
+    def release(self, trial: int, path: str) -> None:
+        """Records that the path has been removed, with all that was in it."""
+        for each, entry in self.below(path):
+            if entry.maker is not None or entry.is_shared or entry.is_unfinished:
+                self.add("removed", trial, each)
 
     def read(self) -> None:
         with self._lock:
-            while data := posix.pread(self.fd, 2**16, self.offset).rpartition(b"\0")[0]:
-                self.offset += len(data) + 1
-                for record in os.fsdecode(data).split("\0"):
-                    fields = record.split(" ", 4)
-                    if len(fields) == 5 and fields[1].isdigit() and fields[2].lstrip("-").isdigit():
-                        self._apply(fields[0], int(fields[1]), int(fields[2]), *fields[3:])
+            records, self.offset = read_records(self.fd, self.offset)
+            for fields in (record.split(" ", 4) for record in records):
+                if len(fields) == 5 and fields[1].isdigit() and fields[2].lstrip("-").isdigit():
+                    self._apply(fields[0], int(fields[1]), int(fields[2]), *fields[3:])
 
     def study_of(self, trial: int) -> int:
-        return trial // _APART if trial >= _APART else self._id
+        return trial // _STRIDE if trial >= _STRIDE else self._id
 
     def is_own(self, trial: int) -> bool:
-        """Whether it is of this study."""
-        return 0 <= trial < _APART
+        """Whether the trial is of this study."""
+        return 0 <= trial < _STRIDE
 
-    def is_anothers(self, entry: Entry) -> bool:
-        """Whether another study has put what lies at the path."""
+    def is_of_another_study(self, entry: Entry) -> bool:
         return entry.study != self._id
+
+    def entry(self, path: str) -> Entry:
+        """Returns a blank one for a path that has none."""
+        return self.entries.get(path) or Entry()
 
     def member(self, trial: int) -> Member:
         return self.members.get(trial) or self.members.setdefault(trial, Member())
@@ -170,25 +129,25 @@ class Ledger:
     def folder_of(self, trial: int) -> str:
         if self._is_one_run:
             return self.study
-        return f"{self._studies}/{self.study_of(trial)}/trials/{_number(trial)}"
+        return f"{self._studies}/{self.study_of(trial)}/trials/{_own_number(trial)}"
 
     def place(self, trial: int, path: str) -> str:
-        """Of the trial's own version."""
+        """Where the trial's private version of the path lies."""
         return f"{self.folder_of(trial)}/files/{self.short(path)}"
 
-    def earlier(self, path: str) -> str:
+    def backup(self, path: str) -> str:
         """Where the user's own file is kept while the path holds a trial's."""
         return f"{self.study}/earlier/{self.short(path)}"
 
-    def any_earlier(self, path: str) -> str | None:
-        """Such a copy, of this study's or another's."""
-        others = (f"{self._studies}/{x}/earlier/{self.short(path)}" for x in self.open_studies)
-        return next(filter(stamp, [self.earlier(path), *others]), None)
+    def find_backup(self, path: str) -> str | None:
+        """Another study that runs in the same folder may have made it."""
+        others = (f"{self._studies}/{x}/earlier/{self.short(path)}" for x in self._other_studies)
+        return next(filter(exists, [self.backup(path), *others]), None)
 
     def base(self, trial: int, path: str) -> str:
-        """Where a table is kept as the trial had read it."""
+        """Where a table is kept as the trial read it, to tell which rows it has added."""
         study = self.study if self.is_own(trial) else f"{self._studies}/{self.study_of(trial)}"
-        return f"{study}/tables/{_number(trial)}/{self.short(path)}"
+        return f"{study}/tables/{_own_number(trial)}/{self.short(path)}"
 
     def short(self, path: str) -> str:
         is_inside = path.startswith(f"{self.root}/")
@@ -198,7 +157,7 @@ class Ledger:
         return self.short(path).removeprefix(_OUTSIDE)
 
     def above(self, path: str) -> list[tuple[str, Entry]]:
-        """The path and the folders above it that have entries, nearest first."""
+        """The entries of the path and of the folders above it, nearest first."""
         found = []
         while path:
             if entry := self.entries.get(path):
@@ -207,16 +166,20 @@ class Ledger:
         return found
 
     def below(self, path: str) -> list[tuple[str, Entry]]:
-        """Likewise the path and all that is in it, shallowest first."""
+        """The entries of the path and of all that is in it, shallowest first."""
         paths = [path]
         for each in paths:  # grows as it is walked
             paths += [f"{each}/{name}" for name in list(self.children.get(each, ()))]
         return [(x, self.entries[x]) for x in paths if x in self.entries]
 
-    def is_turn(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{x}/") for x in self.turns)
+    def made_with(self, path: str) -> Entry | None:
+        """The entry that says who made the path: its own, or that of a folder which covers it."""
+        for at, entry in self.above(path):
+            if entry.covers_files or (at == path and (entry.maker is not None or entry.is_shared)):
+                return entry
+        return None
 
-    def _entry(self, path: str) -> Entry:
+    def _enter(self, path: str) -> Entry:
         if path not in self.entries:
             self.entries[path], rest = Entry(), path
             while rest:
@@ -225,100 +188,104 @@ class Ledger:
         return self.entries[path]
 
     def _apply(self, kind: str, study: int, trial: int, detail: str, path: str) -> None:
-        is_own = study == self._id
-        if not is_own:
-            trial += study * _APART if trial >= 0 else 0
-            self.open_studies.discard(study) if kind == "closed" else self.open_studies.add(study)
-        member = self.member(trial)
-        if kind == "root" and is_own:
+        if study != self._id:
+            trial += study * _STRIDE if trial >= 0 else 0
+            self._other_studies.add(study)
+        if kind in ("root", "closed", "turns", "released"):
+            self._apply_to_study(kind, study, detail, path)
+        elif not path:
+            self._apply_to_trial(kind, self.member(trial), detail)
+        elif kind == "moved":  # the detail says where the path ends, and its new place begins
+            member, folder = self.member(trial), path[: int(detail)]
+            member.moved[folder], member.is_live = path[int(detail) :], True
+            self._enter(folder)
+            self.layout += 1
+        else:
+            entry = self._enter(path)
+            self._apply_to_path(kind, trial, detail, path, entry)
+            if kind in (*_CLAIMS, "stamped") or entry.maker is None:
+                entry.study = study
+
+    def _apply_to_study(self, kind: str, study: int, detail: str, path: str) -> None:
+        if study != self._id:
+            if kind == "closed":
+                self._other_studies.discard(study)
+            elif kind == "turns":
+                self._enter(path).is_program_output = bool(detail)
+        elif kind == "root":
             self.root = path
             for entry in self.entries.values():  # what finished studies have left is the user's
-                if entry.study not in self.open_studies:
+                if entry.study not in self._other_studies:
                     entry.__init__()  # type: ignore[misc]
-        elif kind == "turns" and not is_own:
-            self._entry(path).is_unseen = bool(detail)
-        elif kind in ("root", "closed") or (kind == "released" and not is_own):
-            pass
-        elif kind in ("began", "held"):
+        elif kind == "turns":
+            self.turns = self.turns | {path} if detail else self.turns - {path}
+        elif kind == "released":  # a script's search is over, and the script may use its files
+            for entry in (x for x in self.entries.values() if x.study == study):
+                entry.is_shared |= entry.maker is not None
+                entry.is_output = entry.has_outputs = False
+
+    def _apply_to_trial(self, kind: str, member: Member, detail: str) -> None:
+        if kind in ("began", "held"):
             member.is_live, member.pid, member.is_held = True, int(detail), kind == "held"
-        elif kind in ("training", "reading"):
+        elif kind in ("training", "reading"):  # either shows that it has filled its folders
             member.is_training |= kind == "training"
             member.is_writing &= kind != "reading"
-            while member.building:
-                folder = self.entries[member.building.pop()]
-                folder.is_unfinished = folder.is_spoilt = False
+            while member.filling:
+                folder = self.entries[member.filling.pop()]
+                folder.is_unfinished = folder.is_abandoned = False
         elif kind == "objective":
             member.is_in_objective = True
         elif kind == "turn":
             member.has_turn = True
-        elif kind == "turns":
-            self.turns = self.turns | {path} if detail else self.turns - {path}
         elif kind == "ended":
-            member.is_live = member.is_training = member.has_turn = member.is_in_objective = False
-            member.borrowed, member.preparing, member.is_held = set(), set(), False
-            member.building = set()
-        elif kind == "released":
-            for entry in (x for x in self.entries.values() if x.study == study):
-                entry.is_shared |= entry.maker is not None
-                entry.is_output = entry.has_outputs = False
-        elif kind == "moved":
-            asked = path[: int(detail)]
-            member.moved[asked] = path[int(detail) :]
-            member.is_live = True
-            self._entry(asked)
-            self.layout += 1
-        else:
-            self._apply_to_path(kind, trial, detail, path)
-            if kind in ("made", "folder", "bulk", "left") or self.entries[path].maker is None:
-                self.entries[path].study = study
+            member.is_live = member.is_training = member.is_held = False
+            member.has_turn = member.is_in_objective = False
+            member.borrowed, member.preparing, member.filling = set(), set(), set()
 
-    def _apply_to_path(self, kind: str, trial: int, detail: str, path: str) -> None:
-        member, entry = self.member(trial), self._entry(path)
-        if kind in ("made", "folder", "bulk"):
+    def _apply_to_path(self, kind: str, trial: int, detail: str, path: str, entry: Entry) -> None:
+        member = self.member(trial)
+        if kind in _CLAIMS:
             pid, _, at = detail.partition(",")
-            entry.maker, entry.pid, entry.stamp = trial, int(pid), ""
-            entry.is_folder, entry.is_bulk = kind != "made", kind == "bulk"
+            entry.maker, entry.pid, entry.stamp, entry.was_made = trial, int(pid), None, True
+            entry.is_folder, entry.covers_files = kind != "made", kind == "covered"
             entry.is_output |= member.is_training and not entry.is_cache
-            entry.was_made = True
             member.paths.add(path)
-            member.is_live = member.is_writing = True
-            member.touched = float(at)
-            self.layout += entry.is_bulk
+            member.is_live, member.is_writing, member.written_at = True, True, float(at)
+            self.layout += entry.covers_files
             for _, each in self.above(path):
-                each.touched = member.touched
+                each.written_at = member.written_at
                 each.has_files |= kind != "folder"
                 each.has_outputs |= entry.is_output and kind != "folder"
-        elif kind in ("output", "differs"):
-            entry.is_output, entry.differs = True, entry.differs or kind == "differs"
-            entry.is_rewritten |= kind == "output"
+        elif kind in ("rewritten", "differs"):
+            entry.is_output = True
+            entry.differs |= kind == "differs"
+            entry.is_rewritten |= kind == "rewritten"
             for _, each in self.above(path):
                 each.has_outputs = True
-        elif kind == "left":
-            entry.maker, entry.stamp = trial, detail
-        elif kind == "gone":
-            entry.maker, entry.is_bulk, entry.is_shared = None, False, False
-            entry.is_output, entry.stamp = entry.differs, ""
-            entry.is_spoilt = entry.is_unfinished = False
+        elif kind == "stamped":
+            entry.maker, entry.stamp = trial, Stamp(map(int, detail.split(","))) if detail else None
+        elif kind == "removed":
+            entry.maker, entry.stamp, entry.is_output = None, None, entry.differs
+            entry.covers_files = entry.is_shared = entry.is_half_written = False
+            entry.is_unfinished = entry.is_abandoned = False
             self.layout += entry.is_folder
         elif kind in ("shared", "table"):
             entry.is_shared, entry.is_table = True, entry.is_table or kind == "table"
-        elif kind == "private":
-            entry.private.add(trial)
-            member.paths.add(path)
-            entry.is_grown |= detail == "g"
-            member.unsettled[path] = member.unsettled.get(path, "") + detail
-            self.unsettled.add(trial)
-            member.results |= {path} if member.is_in_objective else set()
-            member.is_live = True
-            self.layout += 1
-        elif kind == "handed":
+        elif kind in ("private", "handed"):  # the trial wrote its version, or was given a copy
             entry.private.add(trial)
             member.paths.add(path)
             self.layout += 1
-        elif kind in ("settled", "same", "dropped"):
+            if kind == "private":
+                entry.is_reloaded |= detail == RELOADED
+                member.unsettled.setdefault(path, set()).update(filter(None, detail.split(",")))
+                member.results.update([path] if member.is_in_objective else [])
+                member.is_live = True
+                self.unsettled.add(trial)
+        elif kind in ("settled", "duplicate", "dropped"):
             member.unsettled.pop(path, None)
-            self.unsettled -= set() if member.unsettled else {trial}
-            entry.is_cache |= kind == "same"
+            if not member.unsettled:
+                self.unsettled.discard(trial)
+            entry.is_cache |= kind == "duplicate"
             if kind != "settled":
                 entry.private.discard(trial)
                 self.layout += 1
@@ -327,56 +294,46 @@ class Ledger:
             entry.borrowers.add(trial)
             entry.lender, member.is_live = int(detail), True
         elif kind == "named":
-            entry.namers.add(trial)
-            entry.is_new |= bool(detail)
-        elif kind == "preparing":
-            entry.preparer = trial if detail != "never" else None
-            member.preparing = member.preparing - {path} | ({path} if detail == "now" else set())
+            entry.named_by.add(trial)
+            entry.was_missing |= bool(detail)
+        elif kind in ("preparing", "prepared", "unprepared"):
+            entry.preparer = None if kind == "unprepared" else trial
+            others = member.preparing - {path}
+            member.preparing = others | {path} if kind == "preparing" else others
             self.layout += 1
-        elif kind == "spoilt":
-            entry.is_spoilt = True
-        elif kind == "building":
+        elif kind == "filling":
             entry.is_unfinished = member.is_writing = member.is_live = True
-            member.building.add(path)
+            member.filling.add(path)
+        elif kind == "half-written":
+            entry.is_half_written = True
+        elif kind == "abandoned":
+            entry.is_abandoned = True
         elif kind == "link":
             member.links.add(path)
             self.layout += 1
-        elif kind == "unseen":
-            entry.is_unseen, entry.is_spared = bool(detail), not detail
+        elif kind in ("program-output", "program-cache"):
+            entry.is_program_output = kind == "program-output"
+            entry.is_program_cache = kind == "program-cache"
 
 
-def _number(trial: int) -> int:
-    return trial % _APART if trial >= 0 else trial
+def _own_number(trial: int) -> int:
+    return trial % _STRIDE if trial >= 0 else trial
 
 
 _last: Ledger | None = None
 
 
 def open_for(study: str) -> Ledger:
-    """A spare shim, and a warm trial that it forks, go on from what it has read already."""
+    """A spare shim, and a warm trial that it forks, go on from what the shim has read already."""
     global _last
-    inode = stamp(f"{study}/files.ledger").partition(",")[0]
-    if _last and (_last.study, str(os.fstat(_last.fd).st_ino)) != (study, inode):
-        os.close(_last.fd)
+    status = lstat(f"{study}/files.ledger")
+    if _last and (_last.study, os.fstat(_last.fd).st_ino) != (study, status and status.st_ino):
+        _last.close()
         _last = None
     _last = _last or Ledger(study)
     return _last
 
 
-def signature() -> str:
-    """The detail of a record that makes a path."""
-    return f"{os.getpid()},{time.time():.3f}"
-
-
-def stamp(path: str) -> str:
-    """Changes when the file does. Empty if there is none."""
-    try:
-        status = posix.lstat(path)
-    except OSError:
-        return ""
-    return f"{status.st_ino},{status.st_size},{status.st_mtime_ns}"
-
-
-def is_same_stamp(one: str, other: str) -> bool:
-    """Of a file and its copy too, which keeps its size and time."""
-    return one.partition(",")[2] == other.partition(",")[2]
+def stamp(path: str) -> Stamp | None:
+    status = lstat(path)
+    return Stamp((status.st_ino, status.st_size, status.st_mtime_ns)) if status else None

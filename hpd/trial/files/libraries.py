@@ -1,4 +1,4 @@
-"""The functions of the usual libraries that open a path from C, out of Python's sight."""
+"""Lists the functions of common libraries that open a path from C, bypassing the wrappers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Knows which file locks the process holds. What it does under one, it means to share."""
+"""Tracks the file locks that the process holds. What a script does under one, it means to share."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import posix
 
 from hpd.trial.files import paths
-from hpd.trial.files.ledger import stamp
+from hpd.trial.files.unwrapped import is_empty, link_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,15 +18,13 @@ if TYPE_CHECKING:
 held: dict[int, str] = {}
 
 
-def noting(
-    original: Callable[..., None], shared_path: Callable[[str], str | None]
-) -> Callable[..., None]:
-    """For `fcntl.flock` and `fcntl.lockf`. `shared_path` says what a trial's own version is of."""
+def wrap(original: Callable[..., None], path_of_version: Callable[[str], str | None]) -> Any:
+    """Wraps `flock` or `lockf`. `path_of_version` gives the path that a private version is of."""
 
     def lock(file: Any, operation: int, *rest: Any) -> None:
         fd = file if isinstance(file, int) else file.fileno()
-        shared = shared_path(_path_of(fd))
-        if shared and not posix.fstat(fd).st_size and stamp(shared).split(",")[1:2] == ["0"]:
+        shared = path_of_version(_path_of(fd))
+        if shared and not posix.fstat(fd).st_size and is_empty(shared):
             # It is a lock file, whatever its name, and a lock on a copy would keep nobody out.
             posix.dup2(real := posix.open(shared, os.O_RDWR), fd, os.get_inheritable(fd))
             posix.close(real)
@@ -40,21 +38,15 @@ def noting(
 
 
 def guards(path: str) -> bool:
-    """Whether a lock lies beside it, or is named after it. A model is never meant to be shared."""
+    """Whether a held lock lies beside it, or is named after its folder. No model is ever shared."""
     for fd, lock in list(held.items()):
+        is_beside = os.path.dirname(lock) == os.path.dirname(path)
         if _path_of(fd) != lock:
             held.pop(fd, None)
-        elif os.path.dirname(lock) == os.path.dirname(path) or path.startswith(_stem(lock)):
+        elif is_beside or path.startswith(os.path.splitext(lock)[0] + "/"):
             return not paths.is_model(path)
     return False
 
 
-def _stem(lock: str) -> str:
-    return os.path.splitext(lock)[0] + "/"
-
-
 def _path_of(fd: int) -> str:
-    try:
-        return posix.readlink(f"/proc/self/fd/{fd}")
-    except OSError:
-        return ""
+    return link_at(f"/proc/self/fd/{fd}") or ""

@@ -9,48 +9,33 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from hpd.trial import shell_syntax
 from hpd.trial.files.paths import words
+from hpd.trial.shell_syntax import TESTS, Command, Word
 
-_MOST_NAMES, _LARGEST_PROGRAM, _DEEPEST = 200, 2**22, 3
+_MOST_NAMES, _LARGEST_PROGRAM, _DEEPEST, _LONGEST_LINE = 200, 2**22, 3, 1000
 _PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|hpctl|wandb|tensorboard|pip3?")
 _WITHOUT_HOOK = re.compile(r"-[A-Za-z]*[IES][A-Za-z]*")
-_SHELL = re.compile(r"(ba|da|z|k)?sh|source|\.")
-#: They neither read a file that they name, nor replace it.
+#: These neither read a file that they name, nor replace it.
 _HARMLESS = words(
     """mkdir echo printf ls du df touch git chmod set unset trap sleep date which
-    dirname basename realpath readlink conda module for case ln flock nvidia-smi"""
+    dirname basename realpath readlink conda module for case ln flock nvidia-smi cd tee [ [[ test"""
 )
 _READERS = words("cat wc grep head tail cut sort awk jq yq ls find diff md5sum sha256sum")
 _FETCHERS = words("wget curl tar unzip gunzip 7z gdown kaggle aws gsutil hf")
 _OUTPUT_OPTION = re.compile(r"-[oO]|--?(out|output|save)([-_](file|dir|path|model))?")
-_NO_WORK = (
-    r"(?!\s*(?:mkdir\b[^;&\n]*(?:[;\s]*fi\b|;?\s*\Z)|sleep|exit|continue|break"
-    r"|\{?\s*echo[^;\n]*[;\s]*exit))"
-)
-_IF_MISSING = re.compile(
-    rf"\bif\s+(?:\[+|test)\s+!\s+-[edfs]\s+([^\s;]+)[\s\];]*then{_NO_WORK}"
-    rf"|(?:\[+|test)\s+-[edfs]\s+(\S+)[\s\]]*\|\|(?!\s*mkdir[^&\n]*(?:\n|\Z)){_NO_WORK}"
-)
-_SCRIPT = re.compile(r"[\w.-]+\.py\b|(?<=-m )[\w.]+")
-_PREFIXES = words(
-    "env exec time nohup nice export local if then else elif do while until ! { uv run"
-)
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^{}]*))?\})")
+_LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
+_PYTHON_SCRIPT = re.compile(r"[\w.-]+\.py\b|(?<=-m )[\w.]+")
+# These read the text of a program in any other language.
+_SOURCE_FILE = re.compile(r".*\.(py|R|r|jl|m?js|pl|rb|lua|m)")
 _FILE_NAME = re.compile(r"(?<![\w./$%{}-])[\w./-]*\w\.[A-Za-z]\w{0,11}(?![\w(%{$])")
-_SUBSTITUTION = re.compile(r"[$<]\((.*)\)|`(.*)`", re.S)
-_TESTS = ("[", "[[", "test")
-_GUARD = re.compile(r"(?i)exist|is_?file")
-#: What stands before the name of a file that a program writes, and what may stand after it.
-_WRITING = re.compile(
+_EXISTENCE_TEST = re.compile(r"(?i)exist|is_?file")
+_BEFORE_WRITTEN_NAME = re.compile(
     r"""(?i)((write|save|dump)[\w.]*\s*\((\([^()]*\)|[^()])*|(?<![=>-])>["', ]*)$"""
 )
-_MODE = re.compile(r"""["']\s*,\s*["']w""")
-_LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
+_AFTER_WRITTEN_NAME = re.compile(r"""["']\s*,\s*["']w""")
 
 
 class Names:
@@ -60,40 +45,52 @@ class Names:
         self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
         self.read_back: set[str] = set()  # it reads these after a program may have written them
         self.tested: set[str] = set()  # it looks for these before it does anything with them
-        #: What it makes if that is missing, each with the Python scripts that it runs afterwards.
-        self.wanted: dict[str, set[str]] = {}
+        #: Each such path, with the Python scripts that it runs only afterwards.
+        self.made_if_missing: dict[str, set[str]] = {}
         self.fetches = False  # it downloads or unpacks something
 
 
 def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> Names:
-    reader = _Reader(cwd, dict(environ))
-    reader.command(argv, 0)
+    shell = shell_syntax.Shell(environ)
+    reader = _Reader(cwd, shell)
+    reader.command(shell.without_prefix(argv), 0)
     names = reader.names
-    names.tested.update(names.wanted)
+    names.tested.update(names.made_if_missing)
     names.shared.update(filter(names.used.get, names.tested))
     names.used = dict([x for x in names.used.items() if x[0] not in names.shared][:_MOST_NAMES])
     return names
 
 
 def runs_python(argv: list[str]) -> bool:
-    """With hpd's start-up hook."""
+    """Whether it starts a Python that loads hpd's start-up hook."""
     is_python = bool(argv and _PYTHON.fullmatch(os.path.basename(argv[0])))
     return is_python and not _WITHOUT_HOOK.fullmatch("".join(argv[1:2]))
 
 
-def _end_of_block(text: str, start: int, closer: str) -> int:
-    """Of what follows `then` or `||`."""
-    if closer == "}" and not text[start:].lstrip().startswith(("{", "(")):
-        return start + len(re.split(r"(?<![\\&|])\n|;", text[start:])[0])
-    depth = int(closer == "fi")
-    for found in re.finditer(r"\b(?:(if)|fi)\b" if depth else r"([{(])|[})]", text[start:]):
-        depth += 1 if found[1] else -1
-        if not depth:
-            return start + found.end()
-    return len(text)
+def _guards(commands: list[Command]) -> Iterator[tuple[Word, int, int]]:
+    """For each `if [ ! -f X ]` or `[ -f X ] ||` that makes something, yields X and where the
+    guarded text starts and ends."""
+    for at, test in enumerate(commands):
+        argv = [x.text for x in test.words if x.text not in ("]", "]]")]
+        is_if = len(argv) == 4 and argv[1] == "!" and "if" in [x.text for x in test.prefix[-1:]]
+        is_guard = test.separator in ";\n" if is_if else len(argv) == 3 and test.separator == "||"
+        if not (is_guard and argv[0] in TESTS and argv[-2] in ("-e", "-d", "-f", "-s")):
+            continue
+        nesting = {"if": 1, "fi": -1} if is_if else {"{": 1, "(": 1, "}": -1, ")": -1}
+        depth, end, work = int(is_if), test.end, []
+        for prefix, given, redirections, separator, end in commands[at + 1 :]:  # noqa: B007
+            program = "".join(x.text for x in given[:1])
+            depth += sum(nesting.get(x, 0) for x in [*(x.text for x in prefix), program, separator])
+            only_prints = program == "echo" and all("&" in how for how, _ in redirections)
+            if not only_prints and program not in ("", "mkdir", "fi", "}", *TESTS):
+                work.append(program)
+            if depth <= 0 and (is_if or separator not in ("&&", "||", "|")):
+                break
+        if work and work[0] not in ("sleep", "exit", "continue", "break"):
+            yield test.words[len(argv) - 1], test.end, end
 
 
-def _writes(argv: list[str], at: int) -> bool | None:
+def _is_written(argv: list[str], at: int) -> bool | None:
     program, option = os.path.basename(argv[0]), argv[at].rpartition("=")[0] or argv[at - 1]
     if program in ("rm", "mv") or _OUTPUT_OPTION.fullmatch(option):
         return program != "grep"
@@ -105,96 +102,75 @@ def _writes(argv: list[str], at: int) -> bool | None:
 
 
 class _Reader:
-    def __init__(self, cwd: str, variables: dict[str, str]) -> None:
-        self._cwd, self._variables = cwd, variables
-        self.names = Names()
-        self._is_captured = False  # what the command prints is put into another
+    def __init__(self, cwd: str, shell: shell_syntax.Shell) -> None:
+        self._cwd, self._shell, self.names = cwd, shell, Names()
 
-    def command(self, argv: list[str], depth: int) -> None:
-        while argv and (argv[0] in _PREFIXES or _ASSIGNMENT.fullmatch(argv[0])):
-            if found := _ASSIGNMENT.fullmatch(argv[0]):
-                self._variables[found[1]] = found[2]
-            argv = argv[1:]
-        program = os.path.basename(argv[0]) if argv else "echo"
+    def command(self, argv: list[str], depth: int, is_captured: bool = False) -> None:
+        program, names = os.path.basename(argv[0]) if argv else "echo", self.names
         if program == "cd" and argv[1:] and "$" not in argv[1]:
             self._cwd = os.path.join(self._cwd, argv[1])
-        for option, word in zip(argv, argv[1:]) if program in _TESTS else ():
+        for option, word in zip(argv, argv[1:]) if program in TESTS else ():
             if option in ("-e", "-f", "-s"):
                 self._test(word)
         if program in ("rm", "mv"):  # it was looked for in order to be rid of it
-            self.names.tested.difference_update(map(self._path, argv))
-        if "-nc" in argv:
-            self.names.shared.update(map(self._path, argv))
-        self.names.fetches |= program in _FETCHERS or "clone" in argv[1:2]
-        is_harmless = program in _HARMLESS and not (program == "ls" and self._is_captured)
-        if is_harmless or program in _TESTS or program == "cd":
-            return
-        if program == "tee":
-            is_appending = "-a" in argv
-            self.names.shared.update(map(self._path, argv[1:] if is_appending else []))
-            return
+            names.tested.difference_update(map(self._path, argv))
+        if "-nc" in argv or (program == "tee" and "-a" in argv):
+            names.shared.update(map(self._path, argv))
+        names.fetches |= program in _FETCHERS or "clone" in argv[1:2]
+        if program not in _HARMLESS or (program == "ls" and is_captured):
+            self._arguments(argv, depth)
+
+    def _arguments(self, argv: list[str], depth: int) -> None:
+        is_shell = shell_syntax.is_shell(argv[0]) or argv[0] in ("source", ".")
+        code_at = shell_syntax.code_at(argv) if is_shell else None
         for at, word in enumerate(argv):
-            if runs_python(argv[at:]):  # perhaps behind `srun`, `timeout 5` or the like
-                return
-            if _SHELL.fullmatch(program) and re.fullmatch(r"-\w*c", word) and argv[at + 1 :]:
-                self._shell(argv[at + 1], argv[at + 2 :], depth)
-                return
-            is_run = "/" in word if at == 0 else not "".join(x for x in argv[1:at] if x[:1] != "-")
+            if runs_python(argv[at:]):  # perhaps behind `srun` or the like
+                return None
+            if at + 1 == code_at:
+                return self._script(argv[at + 1], argv[at + 2 :], depth)
+            is_run = "/" in word if at == 0 else all(x[:1] in "-" for x in argv[1:at])
             text = self._text(word) if is_run and depth < _DEEPEST else ""
-            heading = text.partition("\n")[0] if text.startswith("#!") else ""
-            if "python" in heading and at == 0:
-                return
-            if text and (_SHELL.fullmatch(program) or heading.endswith("sh") or word[-3:] == ".sh"):
-                self._shell(text, argv[at:], depth)
-                return
-            if text and (at == 0 or re.search(r"\.(py|R|r|jl|m?js|pl|rb|lua|m)$", word)):
-                self._source(text)
+            shebang = text.partition("\n")[0] if text.startswith("#!") else ""
+            if "python" in shebang and at == 0:
+                return None
+            if text and (is_shell or shebang.endswith("sh") or word.endswith(".sh")):
+                return self._script(text, argv[at:], depth)
+            if text and (at == 0 or _SOURCE_FILE.fullmatch(word)):
+                self._other_language(text)
             elif at and (not word.startswith("-") or "=" in word):
-                self._name(word.rpartition("=")[2], _writes(argv, at))
+                self._name(word.rpartition("=")[2], _is_written(argv, at))
+        return None
 
-    def _shell(self, text: str, arguments: list[str], depth: int) -> None:
-        self._variables.update({str(at): word for at, word in enumerate(arguments)})
-        with contextlib.suppress(IndexError, RecursionError):
-            for command in shell_syntax.commands(text):
-                is_log = any("&" in operator for operator, _ in command.redirections)
-                for operator, word in command.redirections:
-                    target = self._expanded(word.text, depth)
-                    if operator == ">>":
+    def _script(self, text: str, arguments: list[str], depth: int) -> None:
+        self._shell.variables.update({str(at): [word] for at, word in enumerate(arguments)})
+        with contextlib.suppress(RecursionError):
+            for call in self._shell.calls(text):
+                is_log = any("&" in operator for operator, _ in call.redirections)  # as in 2>&1
+                for operator, target in call.redirections:
+                    if operator.endswith(">>"):
                         self.names.shared.add(self._path(target))
-                    elif operator == "<" or not (is_log or _LOG.fullmatch(target)):
-                        self._name(target, operator != "<")
-                self.command([self._expanded(x.text, depth) for x in command.words], depth + 1)
-            for found in _IF_MISSING.finditer(text):
-                if "$" not in (path := self._expanded(found[1] or found[2], depth)):
-                    end = _end_of_block(text, found.end(), "fi" if found[1] else "}")
-                    after, before = (set(_SCRIPT.findall(x)) for x in (text[end:], text[:end]))
-                    self.names.wanted[self._path(path)] = after - before
-                    block = _Reader(self._cwd, dict(self._variables))
-                    block._shell(text[found.end() : end], [], depth)
-                    self.names.shared.update(
-                        x for x, y in block.names.used.items() if y is not False
-                    )
+                    elif operator == "<":
+                        self._name(target, False)
+                    elif ">" in operator and not (is_log or _LOG.fullmatch(target)):
+                        self._name(target, True)
+                self.command(call.argv, depth + 1, call.is_captured)
+            for word, start, end in _guards(shell_syntax.parse(text, is_partial=True)):
+                if "$" not in (path := self._shell.expand(word)[0]):
+                    after, before = (_PYTHON_SCRIPT.findall(x) for x in (text[end:], text[:end]))
+                    self.names.made_if_missing[self._path(path)] = set(after) - set(before)
+                    block, variables = _Reader(self._cwd, self._shell), dict(self._shell.variables)
+                    block._script(text[start:end], [], depth)
+                    self._shell.variables = variables
+                    self.names.shared |= {x for x, y in block.names.used.items() if y is not False}
 
-    def _expanded(self, word: str, depth: int) -> str:
-        for inner in _SUBSTITUTION.findall(word):
-            outer, self._is_captured = self._is_captured, True
-            self._shell("".join(inner), [], depth)
-            self._is_captured = outer
-        with contextlib.suppress(ValueError):
-            word = " ".join(shlex.split(word))
-        return _VARIABLE.sub(self._value, word)
-
-    def _value(self, found: re.Match[str]) -> str:
-        value = self._variables.get(found[1] or found[2]) or found[3]
-        return found[0] if value is None else value
-
-    def _source(self, text: str) -> None:
+    def _other_language(self, text: str) -> None:
         for line in re.split("[\n\0]", text):
-            for name in _FILE_NAME.finditer(line) if len(line) < 1000 else ():
-                if _GUARD.search(line):
+            for name in _FILE_NAME.finditer(line) if len(line) < _LONGEST_LINE else ():
+                if _EXISTENCE_TEST.search(line):
                     self._test(name[0])
-                is_written = _WRITING.search(line, 0, name.start()) or _MODE.match(line, name.end())
-                self._name(name[0], True if is_written else None)
+                is_saved = _BEFORE_WRITTEN_NAME.search(line, 0, name.start())
+                is_opened_to_write = _AFTER_WRITTEN_NAME.match(line, name.end())
+                self._name(name[0], True if is_saved or is_opened_to_write else None)
 
     def _text(self, word: str) -> str:
         path = self._path(word)
@@ -209,10 +185,10 @@ class _Reader:
             self.names.tested.add(self._path(word))
         self._name(word, False)
 
-    def _name(self, word: str, is_written: bool | None = None) -> None:
-        """Of a pattern, the folder."""
+    def _name(self, word: str, is_written: bool | None) -> None:
+        """A pattern stands for its folder."""
         word = os.path.dirname(word.partition("*")[0]) if "*" in word else word
-        if word and len(word) < 1000 and not re.search(r"[$`\n\0]|://", word):
+        if word and len(word) < _LONGEST_LINE and not re.search(r"[$`\n\0]|://", word):
             known = self.names.used.get(path := self._path(word), False)
             if known is None and is_written is False:
                 self.names.read_back.add(path)

@@ -6,44 +6,48 @@ import os
 import posix
 
 from hpd.trial.files import locks, paths
-from hpd.trial.files.ledger import Entry, Ledger
+from hpd.trial.files.entries import Entry
+from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.unwrapped import exists, link_at, read_table, spelt_as, write
-from hpd.trial.files.visibility import Sight, has_been_replaced, is_another_cache
+from hpd.trial.files.visibility import Visibility, has_been_replaced, is_rebuilt_cache
 from hpd.trial.integrations import own_checkpoints
 from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Literal
 
-_MOST_FOLDERS, _MOST_BORROWED = 50_000, 50
+    #: A path's absolute form, which is None in hpd's own folders; its name in the ledger, which is
+    #: None where trials are not kept apart; and whether the ledger has anything that bears on it.
+    Resolved = tuple[str | None, str | None, bool]
+    How = Literal["stat", "open", "other"]
+
+_MOST_FOLDERS, _MOST_BORROWED, _MOST_LINKS = 50_000, 50, 40
+_PATH_TYPES = (str, bytes, os.PathLike)
 
 
-class View(Sight):
+class View(Visibility):
+    """The disk as one trial sees it."""
+
     def __init__(
-        self, places: paths.Places, ledger: Ledger | None, trial: int, is_guest: bool = False
+        self, places: paths.Places, ledger: Ledger, trial: int, is_guest: bool = False
     ) -> None:
-        """`ledger` is None in a single job, whose files go where it puts them. A guest is a script
-        that looks at what one of its trials has left."""
+        """A guest is a script that looks at what one of its trials has left."""
         super().__init__(ledger, trial, is_guest)
-        self.places = places
-        #: By a folder's spelling: its plain form, its name in the ledger, and whether something
-        #: holds for all that is in it. The first is None in hpd's home.
-        self._folders: dict[str, tuple[str | None, str | None, bool]] = {}
-        self._layout = -1
+        self._places, self._links = places, self.me.links
+        self._folders: dict[str, Resolved] = {}  # by spelling. The resolved forms end in a slash
+        self._layout = ledger.layout
         #: The possible tables that it has read, with their content if a trial had written them.
-        self.read: dict[str, bytes | None] = {}
-        self.reread: set[str] = set()  # its own versions of such, since it last wrote them
-        self.last_asked: list[str] = []
-        self._links: set[str] = ledger.member(trial).links if ledger else set()
+        self.tables: dict[str, bytes | None] = {}
+        self.reloaded: set[str] = set()  # its own tables that it has read since it wrote them
+        self.last_missed: list[str] = []
 
-    def resolve(self, given: Any) -> tuple[str | None, str | None, bool]:
-        """A path's plain form, its name in the ledger, and whether the ledger bears on it."""
+    def resolve(self, given: Any) -> Resolved:
         if type(given) is not str:
-            if not isinstance(given, (str, bytes, os.PathLike)):
+            if not isinstance(given, _PATH_TYPES):
                 return None, None, False
             given = os.fsdecode(given)
-        folder, slash, name = given.rpartition("/")
+        ledger, (folder, slash, name) = self.ledger, given.rpartition("/")
         try:
             if name in ("", ".", ".."):
                 if not given:
@@ -51,106 +55,118 @@ class View(Sight):
                 folder, _, name = os.path.abspath(given).rpartition("/")
             elif given[0] != "/":
                 folder = posix.getcwd() + slash + folder
-            ledger = self.ledger
-            if ledger and posix.pread(ledger.fd, 1, ledger.offset):
+            if ledger.study and posix.pread(ledger.fd, 1, ledger.offset):
                 ledger.read()
-            if ledger and ledger.layout != self._layout:
+            if ledger.layout != self._layout:
                 self._folders, self._layout = {}, ledger.layout
-            plain, known, is_covered = self._folders.get(folder) or self._learn(folder)
+            absolute, known, is_covered = self._folders.get(folder) or self._resolve_folder(folder)
         except (OSError, ValueError):  # the call itself will say what is wrong with the path
             return None, None, False
-        if known is None or ledger is None:
-            return plain and plain + name, None, False
+        if known is None:
+            return absolute and absolute + name, None, False
         path = known + name
-        return plain + name, path, is_covered or path in ledger.entries
+        return absolute + name, path, is_covered or path in ledger.entries
 
     def forget_folders(self) -> None:
         self._folders = {}
 
-    def _learn(self, folder: str) -> tuple[str | None, str | None, bool]:
+    def _resolve_folder(self, folder: str) -> Resolved:
         ledger, (parent, _, last) = self.ledger, folder.rpartition("/")
-        if self._links and last and (target := self._own_link(parent, last)):
-            self._folders[folder] = self._learn(os.path.join(parent, target).rstrip("/"))
+        if self._links and last and (target := self._private_link(parent, last)):
+            self._folders[folder] = self._resolve_folder(os.path.join(parent, target).rstrip("/"))
             return self._folders[folder]
-        if last[:1] in ("", ".") or last in self.places.borders or link_at(folder):
+        if last[:1] in ("", ".") or self._places.is_border(last) or link_at(folder):
             real = paths.real_folder(folder)
-            plain = None if self.places.is_hpds(real) else os.path.normpath(f"{folder}/x")[:-1]
-            name = self.places.name(real) if ledger else None
-            above = ledger.above(name) if ledger and name else []
-            is_covered = False
-        else:  # a data set may have a folder for each sample, so this way is quick
-            plain, name, is_covered = self._folders.get(parent) or self._learn(parent)
-            plain, name = plain and f"{plain}{last}/", name and name + last
-            entry = ledger.entries.get(name) if ledger and name else None
-            above = [(name, entry)] if name and entry else []
-        for at, each in above:
-            is_moved = ledger and at in ledger.member(self.trial).moved
-            is_special = is_moved or each.is_bulk or each.preparer is not None
-            is_covered = bool(is_covered or is_special or self.trial in each.private)
+            absolute = None if self._places.is_hpds(real) else os.path.normpath(f"{folder}/x")[:-1]
+            name = self._places.name(real) if ledger.study else None
+            above, is_covered = ledger.above(name or ""), False
+        else:  # a data set may have a folder for each sample, so this way must be quick
+            absolute, name, is_covered = self._folders.get(parent) or self._resolve_folder(parent)
+            absolute, name = absolute and f"{absolute}{last}/", name and name + last
+            above = [(name, ledger.entries[name])] if name and name in ledger.entries else []
+        for at, entry in above:
+            is_redirected = at in self.me.moved or self.trial in entry.private
+            is_covered |= is_redirected or entry.covers_files or entry.preparer is not None
         if len(self._folders) > _MOST_FOLDERS:
             self._folders = {}
-        found = self._folders[folder] = plain, None if name is None else f"{name}/", is_covered
+        found = self._folders[folder] = absolute, None if name is None else f"{name}/", is_covered
         return found
 
-    def _own_link(self, parent: str, name: str) -> str | None:
-        """Where the trial's own version of a link leads."""
-        known = (self._folders.get(parent) or self._learn(parent))[1]
+    def _private_link(self, parent: str, name: str) -> str | None:
+        """Where the trial's private version of a link leads."""
+        known = (self._folders.get(parent) or self._resolve_folder(parent))[1]
         place = self.own_place(known + name) if known and known + name in self._links else None
         return link_at(place) if place else None
 
     def spelt(self, given: Any, path: str | None, found: str | None) -> Any:
-        """What to give the system. The script's own spelling may go through another's link."""
+        """What to give the system. The script's spelling may lead through another trial's link."""
         is_as_given = path is None or (found in (None, path) and not self._links)
         return given if is_as_given else spelt_as(given, found or str(path))
 
     def for_reading(self, given: Any) -> Any:
-        """What to open in its place."""
-        if own_checkpoints.earlier and isinstance(given, (str, bytes, os.PathLike)):
+        """What to open in place of the given path."""
+        if own_checkpoints.earlier and isinstance(given, _PATH_TYPES):
             own_checkpoints.reading(given)
-        plain, path, is_known = self.resolve(given)
+        absolute, path, is_known = self.resolve(given)
+        is_intact = False
         if path is not None:
-            if is_known and (found := self._open_known(path)):
-                return self.spelt(given, path, found)
+            if is_known:
+                if found := self._open_known(path):
+                    return self.spelt(given, path, found)
+                entry = self.ledger.entry(path)
+                is_intact = bool(entry.private) and not (entry.named_by or entry.was_made)
             if path.endswith(paths.TABLES):
-                self.read[path] = None
-        if plain is None:
-            if isinstance(given, (str, bytes, os.PathLike)) and "\0" not in os.fsdecode(given):
-                inputs.borrowing(os.fsdecode(given))
+                self.tables[path] = None
+        if absolute is None:
+            if isinstance(given, _PATH_TYPES) and "\0" not in os.fsdecode(given):
+                inputs.reading_in_home(os.fsdecode(given))
             return given
-        if locks.held and locks.guards(plain):  # which is state, and not data
+        if locks.held and locks.guards(absolute):  # which is shared state, and not data
             return given
-        found = inputs.reading(plain, is_known and self._is_untouched(path))
-        return given if found == plain and not self._links else spelt_as(given, found)
+        found = inputs.reading(absolute, is_intact)
+        return given if found == absolute and not self._links else spelt_as(given, found)
 
-    def _is_untouched(self, path: str | None) -> bool:
-        entry = self.ledger.entries.get(path) if self.ledger and path else None
-        return bool(entry and entry.private and not (entry.namers or entry.was_made))
-
-    def for_looking(self, given: Any, follows: bool = True) -> Any:
-        """What to `stat` in its place."""
+    def for_stat(self, given: Any, follows: bool = True) -> Any:
         _, path, is_known = self.resolve(given)
-        found = self.find(path, follows) if path and is_known else None
-        return self.spelt(given, path, found)
+        return self.spelt(given, path, self.find(path, follows) if path and is_known else None)
 
-    def after_a_miss(self, given: Any, is_opening: bool) -> Any:
-        """What to try instead of a path that was not found, or None."""
-        plain, path, _ = self.resolve(given)
+    def consult(self, given: Any, locate: Any, ask: Any, rest: Any, named: Any, how: How) -> Any:
+        """Calls `ask` with the place where `locate` says that the trial has the path.
+
+        Another trial may make the path between the two steps. It records that beforehand, so if the
+        ledger has grown, the path is located again.
+        """
+        ledger, offset = self.ledger, self.ledger.offset
+        try:
+            answer = ask(found := locate(given), *rest, **named)
+            is_in_doubt = found is given and ledger.study and posix.pread(ledger.fd, 1, offset)
+            if not is_in_doubt or (found := locate(given)) is given:
+                return answer
+            if type(answer) is int:
+                posix.close(answer)
+            elif hasattr(answer, "close"):
+                answer.close()
+            return ask(found, *rest, **named)
+        except FileNotFoundError:  # it may be frozen, or about to be written
+            if how == "other" or (found := self._after_a_miss(given, how == "open")) is None:
+                raise
+        return ask(found, *rest, **named)
+
+    def _after_a_miss(self, given: Any, is_opening: bool) -> Any:
+        absolute, path, _ = self.resolve(given)
         if path is not None:
-            self.asked.add(path)
-            self.last_asked = [*self.last_asked[-4:], path]
-            folder = path.rpartition("/")[0]
-            if is_opening and self._wait_for_lenders(folder, lambda: exists(path)):
+            self.missed.add(path)
+            self.last_missed = [*self.last_missed[-4:], path]
+            if is_opening and self._wait_for_lenders(path.rpartition("/")[0], lambda: exists(path)):
                 return self.for_reading(given)
             if self.own_place(path):
                 return None
-        copy = inputs.in_place_of(plain) if plain and not is_opening else plain
-        return None if copy is None or copy == plain else spelt_as(given, copy)
+        copy = inputs.in_place_of(absolute) if absolute and not is_opening else absolute
+        return None if copy is None or copy == absolute else spelt_as(given, copy)
 
     def own_place(self, path: str) -> str | None:
-        """Where in the trial's folder the path is, if it is there. It may have been removed."""
-        ledger = self.ledger
-        assert ledger
-        moved, is_private = ledger.member(self.trial).moved, False
+        """Where the path leads if that is into the trial's folder. The file there may be gone."""
+        ledger, moved, is_private = self.ledger, self.me.moved, False
         for at, entry in ledger.above(path):
             if at in moved and at != path:
                 place = f"{ledger.folder_of(self.trial)}/{moved[at]}{path[len(at) :]}"
@@ -159,116 +175,120 @@ class View(Sight):
             is_private = is_private or self.trial in entry.private
         return ledger.place(self.trial, path) if is_private else None
 
-    def entry_for(self, path: str) -> Entry | None:
-        """Its own, or that of the folder with which it was made."""
-        assert self.ledger
-        for at, entry in self.ledger.above(path):
-            if entry.is_bulk or (at == path and (entry.maker is not None or entry.is_shared)):
-                return entry
-        return None
-
-    def find(self, path: str, follows: bool = True, hops: int = 0) -> str | None:
-        """Where the path leads for this trial. None if no trial has a part in it."""
+    def find(self, path: str, follows: bool = True, links: int = 0) -> str | None:
+        """Where the path leads for this trial, or None if no trial has a part in it."""
         self._wait_for_preparation(path)
-        assert self.ledger
-        found, entry = self.own_place(path), self.entry_for(path)
-        if found is None and (self._is_a_stray(path) or (entry and not self._shows(path, entry))):
-            return self.ledger.place(self.trial, path) + "/.hidden"
-        if found is None and entry is None:
-            return None
+        found, entry = self.own_place(path), self.ledger.made_with(path)
+        if found is None:
+            if self._is_foreign_model(path) or (entry and not self._sees(path, entry)):
+                return self.ledger.place(self.trial, path) + "/.hidden"  # which never exists
+            if entry is None:
+                return None
         found = found or path
-        if follows and hops < 40 and (link := link_at(found)):
+        if follows and links < _MOST_LINKS and (link := link_at(found)):
             _, target, _ = self.resolve(os.path.join(path.rpartition("/")[0], link))
-            return (self.find(target, True, hops + 1) or target) if target else found
+            return (self.find(target, True, links + 1) or target) if target else found
         return found
 
     def _open_known(self, path: str) -> str | None:
-        ledger, found = self.ledger, self.find(path)
-        assert ledger
+        """Does what `find` does, and records what the read means."""
+        ledger, me, found = self.ledger, self.me, self.find(path)
         if self._is_guest:
             return found
-        entry = self.entry_for(path) if found == path else None
-        maker, me = entry.maker if entry else None, ledger.member(self.trial)
-        for at in [x for x in me.preparing if f"{path}/".startswith(f"{x}/") and exists(path)]:
-            ledger.add("preparing", self.trial, at, "done")
+        entry = ledger.made_with(path) if found == path else None
+        maker = entry.maker if entry else None
+        for at in [x for x in me.preparing if paths.is_within(path, x) and exists(path)]:
+            ledger.add("prepared", self.trial, at)
         if maker == self.trial or (found and not entry):
-            if me.is_writing:
-                ledger.add("reading", self.trial)
+            self._begin_reading()
             if paths.may_be_a_table(path):
-                self.reread.add(path)
+                self.reloaded.add(path)
             return found
-        if entry and is_another_cache(path, entry):
+        if entry and is_rebuilt_cache(path, entry):
             inputs.tell_of_change(path)
         if paths.may_be_a_table(path) and path in ledger.entries:
-            self.read[path] = rows = read_table(path)
-            # Rows may be added at any moment, and its own are told by exactly what it was given.
-            is_changing = ledger.entries[path].private or ledger.entries[path].is_table
-            if rows and is_changing and not locks.guards(path):
-                found = ledger.base(self.trial, f"{ledger.root}/.read/{ledger.short(path)}")
-                write(f"{found}.{posix.getpid()}", rows)
-                posix.rename(f"{found}.{posix.getpid()}", found)
-        is_new = entry and maker is not None and not (entry.is_shared or entry.is_folder)
-        is_new = is_new and entry and not has_been_replaced(path, entry)
-        is_noted = path in me.borrowed or len(me.borrowed) >= _MOST_BORROWED
-        if is_new and not (is_noted or locks.guards(path) or self.is_training()):
+            found = self._open_table(path) or found
+        if entry and maker is not None and self._is_new_loan(path, entry):
             ledger.add("borrowed", self.trial, path, maker)
         return found
 
+    def _open_table(self, path: str) -> str | None:
+        """Rows may be added at any moment, and the trial's own are told from exactly what it read.
+        So where other trials change the table, this returns a copy."""
+        ledger, entry = self.ledger, self.ledger.entries[path]
+        self.tables[path] = rows = read_table(path)
+        if not (rows and (entry.private or entry.is_table)) or locks.guards(path):
+            return None
+        copy = ledger.base(self.trial, f"{ledger.root}/.read/{ledger.short(path)}")
+        write(f"{copy}.{posix.getpid()}", rows)
+        posix.rename(f"{copy}.{posix.getpid()}", copy)
+        return copy
+
+    def _is_new_loan(self, path: str, entry: Entry) -> bool:
+        is_as_made = entry.is_unshared_file and not has_been_replaced(path, entry)
+        is_noted = path in self.me.borrowed or len(self.me.borrowed) >= _MOST_BORROWED
+        return is_as_made and not (is_noted or locks.guards(path) or self.is_training())
+
     def listing(self, given: Any) -> dict[str, str] | None:
-        """The names in a folder, each with the folder that really holds it. None if all is as the
-        disk has it."""
-        plain, path, is_known = self.resolve(given)
-        if plain and not locks.guards(f"{plain}/"):
-            inputs.listing(plain)
-        elif not plain and not isinstance(given, int) and "/trials/" in (at := os.fsdecode(given)):
-            found_here = posix.listdir(at)
-            is_the_scripts = "trainer_state.json" not in found_here  # so it knows what it put there
-            if is_the_scripts and any(x.startswith(paths.RANDOM_STATE) for x in found_here):
-                return {x: at for x in found_here if not x.startswith(paths.RANDOM_STATE)}
-        ledger = self.ledger
+        """The names in a folder, each with the folder that really holds it. It is None if all is as
+        the disk has it."""
+        absolute, path, is_known = self.resolve(given)
+        if absolute and not locks.guards(f"{absolute}/"):
+            inputs.listing(absolute)
+        elif not absolute and not isinstance(given, int) and "/trials/" in os.fsdecode(given):
+            return _without_random_state(os.fsdecode(given))
         if path in self._links:
             path = str(self.resolve(os.path.join(os.fsdecode(given), "x"))[1]).rpartition("/")[0]
-        if (
-            path is None
-            or ledger is None
-            or not (is_known or self._links or path in ledger.children)
-        ):
+        if path is None or not (is_known or self._links or path in self.ledger.children):
             return None
         self._wait_for_preparation(path)
         self._wait_for_lenders(path, lambda: False)
-        me = ledger.member(self.trial)
-        if me.is_writing and not self._is_guest:
-            ledger.add("reading", self.trial)
-        found = self.own_place(path) or path
-        folders = [found] if found != path and not _is_moved(path, me.moved) else [path, found]
-        if path in me.moved:
-            folders.append(f"{ledger.folder_of(self.trial)}/{me.moved[path]}")
-        names: dict[str, str] = {}
-        with ledger:  # so that no file comes or goes between the disk's word and the ledger's
-            for folder in [x for x in dict.fromkeys(folders) if exists(x)] or [found]:
-                for name in posix.listdir(folder):
-                    if folder != path or not (path in me.moved and name.startswith("checkpoint-")):
-                        names[name] = folder
-            others, is_a_writer = {}, False
-            for name in ledger.children.get(path, ()):
-                entry = ledger.entries.get(f"{path}/{name}")
-                is_a_writer |= f"{path}/{name}" in me.paths and paths.is_model(name)
-                if place := self.own_place(f"{path}/{name}"):
+        if not self._is_guest:
+            self._begin_reading()
+        with self.ledger:  # so that no file comes or goes between reading the disk and the ledger
+            names = self._names_on_disk(path)
+            others, has_own_model = {}, False
+            for name in self.ledger.children.get(path, ()):
+                entry = self.ledger.entries.get(child := f"{path}/{name}")
+                has_own_model |= child in self.me.paths and paths.is_model(name)
+                if place := self.own_place(child):
                     names.pop(name, None)
                     names.update({name: place.rpartition("/")[0]} if exists(place) else {})
-                elif self._is_a_stray(f"{path}/{name}"):
+                elif self._is_foreign_model(child):
                     names.pop(name, None)
-                elif entry and entry.maker not in (None, self.trial) and names.get(name) == path:
+                elif entry and entry.is_by_another(self.trial) and names.get(name) == path:
                     others[name] = entry
         for name, entry in others.items():
             # Beside its own models, those of others would pass for its latest or its best.
-            is_a_rival = is_a_writer and paths.is_model(name) and not entry.is_folder
-            is_a_rival = is_a_rival and not self._sees_anyway(f"{path}/{name}")
-            if is_a_rival or not self._lists(f"{path}/{name}", entry) or entry.maker is None:
+            is_rival = has_own_model and paths.is_model(name) and not entry.is_folder
+            is_rival = is_rival and not self._sees_anyway(f"{path}/{name}")
+            # Its maker may remove it while this trial waits to see it.
+            if (
+                is_rival
+                or not self._sees_in_listing(f"{path}/{name}", entry)
+                or entry.maker is None
+            ):
                 del names[name]
         self._found_empty.update([] if names else [path])
         return names
 
+    def _names_on_disk(self, path: str) -> dict[str, str]:
+        """A moved folder shows the files at both of its places, but no old checkpoints."""
+        moved, found = self.me.moved, self.own_place(path) or path
+        is_in_moved = any(path.startswith(f"{x}/") for x in moved)
+        folders = [path, found] if is_in_moved else [found]
+        if path in moved:
+            folders.append(f"{self.ledger.folder_of(self.trial)}/{moved[path]}")
+        return {
+            name: folder
+            for folder in [x for x in dict.fromkeys(folders) if exists(x)] or [found]
+            for name in posix.listdir(folder)
+            if not (folder == path and path in moved and name.startswith("checkpoint-"))
+        }
 
-def _is_moved(path: str, moved: dict[str, str]) -> bool:
-    return any(path.startswith(f"{x}/") for x in moved)
+
+def _without_random_state(folder: str) -> dict[str, str] | None:
+    """A script may count on knowing all that is in a checkpoint of its own making."""
+    names = posix.listdir(folder)
+    shown = {x: folder for x in names if not x.startswith(paths.RANDOM_STATE)}
+    return shown if len(shown) < len(names) and "trainer_state.json" not in names else None

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 
 class Scan:
+    """`names` is from `View.listing`. Files that lie in the folder itself keep real entries."""
+
     def __init__(self, view: View, folder: Any, names: dict[str, str]) -> None:
-        real, left = view.resolve(folder or ".")[1], dict(names)
+        real, elsewhere = view.resolve(folder or ".")[1], dict(names)
         entries: list[Any] = []
         if real in names.values() and view.spelt(folder, real, None) is folder:
             found = posix.scandir(folder)
             entries = [x for x in found if names.get(os.fsdecode(x.name)) == real]
-            left = {name: at for name, at in names.items() if at != real}
-        entries += [_Found(os.fspath(folder or "."), name) for name in left]
+            elsewhere = {name: at for name, at in names.items() if at != real}
+        entries += [_PrivateEntry(os.fspath(folder or "."), name) for name in elsewhere]
         self._entries = iter(entries)
 
     def __iter__(self) -> Iterator[Any]:
@@ -41,7 +43,7 @@ class Scan:
         self._entries = iter(())
 
 
-class _Found:
+class _PrivateEntry:
     """Stands in for an `os.DirEntry`, for a file that lies in the trial's folder."""
 
     def __init__(self, folder: Any, name: str) -> None:

@@ -1,6 +1,6 @@
 """Adds a trial's rows to a table that every trial loads, adds to and saves.
 
-A table is told by its content: the trial's version holds all that it had read, and more.
+A table is recognised by its content: the trial's version holds all that it had read, and more.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ class NotATable(Exception):
 
 
 def merged(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) -> bytes | None:
-    """What the path is to hold. The trial read `base` there, which was empty if there was no file,
-    and wrote `own`. None if other trials have added rows since, in a format that hpd can't edit."""
+    """Returns `current` with the rows that `own` adds to `base`, which is what the trial read, or
+    None if hpd cannot edit the format. With `is_sure`, the file is known to be a table."""
     if own == base:
         raise NotATable
     if path.endswith(_SHEETS):
@@ -87,7 +87,7 @@ def _merge(old: Any, new: Any, now: Any, may_have_totals: bool) -> Any:
 
 
 def _added(old: list[Any], new: list[Any]) -> list[Any]:
-    """The script may have sorted the rows."""
+    """Returns the rows that are new. The script may have sorted them among the old ones."""
     rest = list(new)
     for row in old:
         at = next((at for at, x in enumerate(rest) if _is_equal(row, x)), None)
@@ -126,26 +126,27 @@ def _merge_lines(path: str, base: bytes, own: bytes, current: bytes, is_sure: bo
 def _merge_sheets(path: str, base: bytes, own: bytes, current: bytes, is_sure: bool) -> bytes:
     dialect = "excel-tab" if path.endswith(".tsv") else "excel"
     try:
-        (had, old), (has, new), (names, now) = (_sheet(x, dialect) for x in (base, own, current))
+        sheets = [_sheet(x, dialect) for x in (base, own, current)]
     except csv.Error:
         raise NotATable from None
-    keys = [x for x in had if not _INDEX.fullmatch(x)]
-    if not base and has != names and is_sure and not set(has) & set(names):
+    (old_names, old), (new_names, new), (names, now) = sheets
+    keys = [x for x in old_names if not _INDEX.fullmatch(x)]
+    if not base and new_names != names and is_sure and not set(new_names) & set(names):
         return current + own  # lines that were appended, with no heading
-    if not set(keys) <= set(has) or not (base or is_sure or len(new) == 1):
+    if not set(keys) <= set(new_names) or not (base or is_sure or len(new) == 1):
         raise NotATable
     cells = [[[_number(row.get(x) or "") for x in keys] for row in rows] for rows in (old, new)]
     extra = set(map(id, _added(*cells)))
     rows = [row for row, key in zip(new, cells[1]) if id(key) in extra]
-    columns = [x for x in has if x not in had and not _INDEX.fullmatch(x)]
+    columns = [x for x in new_names if x not in old_names and not _INDEX.fullmatch(x)]
     if not rows and not (columns and len(now) == len(new) and _is_for_one_trial(columns, names)):
         raise NotATable
     if current == base:
         return own
     for row, mine in zip(now, new) if not rows else ():
         row.update({x: mine[x] for x in columns})
-    text, added = io.StringIO(), [x for x in has if x not in names and not _INDEX.fullmatch(x)]
-    ending = "\r\n" if b"\r\n" in own else "\n"
+    added = [x for x in new_names if x not in names and not _INDEX.fullmatch(x)]
+    text, ending = io.StringIO(), "\r\n" if b"\r\n" in own else "\n"
     writer = csv.DictWriter(text, names + added, "", "ignore", dialect, lineterminator=ending)
     is_appended = not added and rows and current.endswith(b"\n")
     writer.writerows(rows if is_appended else [{x: x for x in writer.fieldnames}, *now, *rows])
@@ -170,7 +171,7 @@ def _number(cell: str) -> float | str:
 
 
 def _unpickle(data: bytes) -> Any:
-    """Nothing is imported. NumPy's numbers become Python's."""
+    """Reads plain values only, so that nothing is imported. NumPy's numbers become Python's."""
 
     class Kind:
         def __init__(self, code: str, *_: object) -> None:

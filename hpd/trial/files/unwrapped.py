@@ -1,7 +1,8 @@
-"""Reaches the disk, and the shim, without going through the wrappers."""
+"""Reaches the disk and the shim without going through the wrappers of `open` and `os`."""
 
 from __future__ import annotations
 
+import _thread
 import os
 import posix
 import stat
@@ -10,26 +11,42 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+#: Seconds by which the clock that sets files' times may lag.
+CLOCK_LAG = 0.02
 _LARGEST_TABLE = 2**26
+#: The threads that are inside a `bypassed` block.
+bypassing: set[int] = set()
 
 
-def holds_open(pid: int, path: str) -> bool:
-    try:
-        fds = posix.listdir(f"/proc/{pid}/fd")
-    except OSError:
-        return False
-    return any(link_at(f"/proc/{pid}/fd/{fd}") == path and _writes(pid, fd) for fd in fds)
+class bypassed:
+    """In this block, the wrappers pass this thread's calls straight through."""
 
+    def __enter__(self) -> None:
+        self._is_outermost = _thread.get_ident() not in bypassing
+        bypassing.add(_thread.get_ident())
 
-def _writes(pid: int, fd: str) -> bool:
-    try:
-        return bool(posix.lstat(f"/proc/{pid}/fd/{fd}").st_mode & stat.S_IWUSR)
-    except OSError:
-        return False
+    def __exit__(self, *_: object) -> None:
+        if self._is_outermost:
+            bypassing.discard(_thread.get_ident())
 
 
 def exists(path: str) -> bool:
     return posix.access(path, os.F_OK, follow_symlinks=False)
+
+
+def lstat(path: str) -> os.stat_result | None:
+    try:
+        return posix.lstat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def file_type(path: str) -> int | None:
+    return stat.S_IFMT(status.st_mode) if (status := lstat(path)) else None
+
+
+def is_empty(path: str) -> bool:
+    return (status := lstat(path)) is not None and not status.st_size
 
 
 def link_at(path: str) -> str | None:
@@ -39,37 +56,76 @@ def link_at(path: str) -> str | None:
         return None
 
 
-def read_table(path: str) -> bytes:
-    """Empty if it is missing, or too large for one."""
+def real_path(path: str) -> str:
+    """Does what `os.path.realpath` does for an absolute path."""
     try:
-        fd = posix.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+        fd = posix.open(path, os.O_PATH)
     except OSError:
-        return b""
+        folder, name = os.path.split(path.rstrip("/"))
+        return os.path.normpath(os.path.join(real_path(folder), name)) if folder and name else path
     try:
-        status = posix.fstat(fd)
-        is_fit = stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_TABLE
-        return posix.read(fd, status.st_size) if is_fit else b""
+        return posix.readlink(f"/proc/self/fd/{fd}")
     finally:
         posix.close(fd)
 
 
-def make_way(place: str) -> None:
-    folder = place.rpartition("/")[0]
+def is_open_for_writing(pid: int, path: str) -> bool:
+    try:
+        links = [f"/proc/{pid}/fd/{fd}" for fd in posix.listdir(f"/proc/{pid}/fd")]
+    except OSError:
+        return False
+    statuses = [lstat(link) for link in links if link_at(link) == path]
+    return any(x and x.st_mode & stat.S_IWUSR for x in statuses)
+
+
+def read_table(path: str) -> bytes:
+    """Returns nothing if the file is missing, or too large to be a table."""
+    try:
+        fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return b""
+    try:
+        status = posix.fstat(fd)
+        may_be_table = stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_TABLE
+        return posix.read(fd, status.st_size) if may_be_table else b""
+    finally:
+        posix.close(fd)
+
+
+def make_parents(path: str) -> None:
+    folder = path.rpartition("/")[0]
     if not exists(folder):
-        make_way(folder)
+        make_parents(folder)
         try:
             posix.mkdir(folder)
         except FileExistsError:
             return
 
 
-def write(place: str, data: bytes) -> None:
-    make_way(place)
-    with open(posix.open(place, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb") as file:
+def write(path: str, data: bytes) -> None:
+    make_parents(path)
+    with open(posix.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb") as file:
         file.write(data)
 
 
+def write_records(fd: int, *records: str) -> None:
+    """Each has a NUL at both ends, so that one which a power cut has torn spoils no other."""
+    data = os.fsencode("\0".join(["", *records, ""]))
+    while data:
+        data = data[posix.write(fd, data) :]
+
+
+def read_records(fd: int, offset: int) -> tuple[list[str], int]:
+    """Returns the whole records from that offset on, and the offset at which they end."""
+    data = bytearray()
+    while chunk := posix.pread(fd, 2**16, offset + len(data)):
+        data += chunk
+    size = data.rfind(0) + 1
+    return [x for x in os.fsdecode(bytes(data[:size])).split("\0") if x], offset + size
+
+
 def spelt_as(given: Any, path: str) -> str | bytes:
+    """Returns the path as bytes if the script gave bytes."""
     return os.fsencode(path) if isinstance(os.fspath(given), bytes) else path
 
 

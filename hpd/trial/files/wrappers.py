@@ -13,14 +13,14 @@ import io
 import os
 import posix
 import sys
-from stat import S_ISDIR
 
 from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
 from hpd.trial.files.scandir import Scan
-from hpd.trial.files.unwrapped import link_at, make_way, spelt_as, tell_shim
-from hpd.trial.files.writes import Changes, tracked
+from hpd.trial.files.unwrapped import bypassed as bypassed
+from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
+from hpd.trial.files.writes import Writer, name_for_change
 from hpd.trial.integrations import own_checkpoints
 from hpd.trial.snapshot import inputs
 
@@ -30,39 +30,37 @@ if TYPE_CHECKING:
     from typing import Any
 
 _open = io.open
-_READS = frozenset(["r", "rb", "rt", "br", "tr"])
+_READ_MODES = frozenset(["r", "rb", "rt", "br", "tr"])
 view: View | None = None
-writer: Changes | None = None
-#: Threads in which hpd itself is at work on the disk.
-_bypassing: set[int] = set()
+#: None in a single job, whose files go where it puts them.
+writer: Writer | None = None
 
 
 def install() -> None:
     replaced: dict[int, Any] = {}
-    function: Any
 
-    def put(original: Any, function: Callable[..., Any], *owners: Any) -> None:
+    def put(original: Any, function: Any, *owners: Any) -> None:
         wrapper = replaced[id(original)] = unbound(function, original, owners[0].__name__)
         for owner in owners:
             setattr(owner, original.__name__, wrapper)
-        for features in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            features.update([wrapper] * (original in features))
-        os.supports_effective_ids.update([wrapper] * (original in os.supports_effective_ids))
+        for feature in ("dir_fd", "fd", "follow_symlinks", "effective_ids"):
+            if original in (functions := getattr(os, f"supports_{feature}")):
+                functions.add(wrapper)
 
     put(_open, _open_file, io, builtins)
-    for name in paths.words("stat lstat readlink chmod chown utime getxattr setxattr listxattr"):
-        put(getattr(posix, name), _looking(getattr(posix, name)), os)
-    for name in ("remove", "unlink", "rmdir"):
-        put(getattr(posix, name), _removing(getattr(posix, name)), os)
-    for name in ("rename", "replace"):
-        put(getattr(posix, name), _renaming(getattr(posix, name)), os)
-    for name in ("link", "symlink"):
-        put(getattr(posix, name), _linking(getattr(posix, name)), os)
-    for function in (fcntl.flock, fcntl.lockf):
-        put(function, locks.noting(function, _shared_path), fcntl)
     put(posix.open, _open_descriptor, os)
-    for function in (_access, _truncate, _mkdir, _chdir, _listdir, _scandir, _system):
+    for function in (_access, _truncate, _chdir, _listdir, _scandir, _system):
         put(getattr(posix, function.__name__[1:]), function, os)
+    for wrap, names in [
+        (_statting, "stat lstat readlink chmod chown utime getxattr setxattr listxattr"),
+        (_making_or_removing, "mkdir remove unlink rmdir"),
+        (_renaming, "rename replace"),
+        (_linking, "link symlink"),
+    ]:
+        for name in names.split():
+            put(getattr(posix, name), wrap(getattr(posix, name)), os)
+    for lock in (fcntl.flock, fcntl.lockf):
+        put(lock, locks.wrap(lock, _path_of_version), fcntl)
     # A .pth file may have imported these already, and they keep some of the functions.
     for module in filter(None, map(sys.modules.get, ("pathlib", "glob", "tarfile", "bz2"))):
         for owner in [module, *(x for x in vars(module).values() if isinstance(x, type))]:
@@ -73,24 +71,23 @@ def install() -> None:
 
 
 def enter_trial() -> None:
-    """Once the process has the attempt's variables."""
+    """Is called once the process has the attempt's variables."""
     global view, writer
-    folder = os.environ.get("HPD_TRIAL_DIR", "")
+    folder, has_shim = os.environ.get("HPD_TRIAL_DIR", ""), "HPD_CHANNEL" in os.environ
     is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
-    if "HPD_CHANNEL" in os.environ:
+    if has_shim:
         study, _, number = folder.rpartition("/trials/")
-        ledger, ours = open_for(study) if is_apart else None, paths.of_the_home(folder)
+        ledger, ours = open_for(study) if is_apart else Ledger(""), paths.hpd_folders(folder)
     elif is_apart:  # the `rerun` line of `hpctl best`
         ledger, ours, number = Ledger(folder, is_one_run=True), [folder], "0"
     else:
         return
-    if ledger:
+    if is_apart:
         ledger.begin(os.getcwd)
         os.register_at_fork(after_in_child=ledger.renew_lock)
-    places = paths.Places(ledger.root if ledger else "", ours, os.environ)
-    view = View(places, ledger, int(number) if ledger else -1)
-    writer = Changes(view) if ledger else None
-    if folder and "HPD_CHANNEL" in os.environ:
+    view = View(paths.Places(ledger.root, ours, os.environ), ledger, int(number) if is_apart else 0)
+    writer = Writer(view) if is_apart else None
+    if folder and has_shim:
         own_checkpoints.enter_trial()
 
 
@@ -98,7 +95,7 @@ class reading_as:
     """In this block, a script that runs a search reads the files of one of its trials."""
 
     def __init__(self, ledger: Ledger, trial: int) -> None:
-        places = paths.Places(ledger.root, paths.of_the_home(ledger.study), os.environ)
+        places = paths.Places(ledger.root, paths.hpd_folders(ledger.study), os.environ)
         self._view = View(places, ledger, trial, is_guest=True)
 
     def __enter__(self) -> None:
@@ -110,18 +107,6 @@ class reading_as:
         view = self._own
 
 
-class bypassed:
-    """In this block, paths mean what they say."""
-
-    def __enter__(self) -> None:
-        self._is_outermost = _thread.get_ident() not in _bypassing
-        _bypassing.add(_thread.get_ident())
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_outermost:
-            _bypassing.discard(_thread.get_ident())
-
-
 def begin_training() -> None:
     """What the trial writes from here on is an output."""
     if view:
@@ -129,17 +114,26 @@ def begin_training() -> None:
 
 
 def begin_objective() -> None:
-    """What it writes from here on, the script that runs the search may read."""
-    if view and view.ledger:
+    """What the trial writes from here on, the script that runs the search may read."""
+    if view and view.ledger.study:
         view.ledger.add("objective", view.trial)
 
 
-def current() -> View | None:
-    return None if _bypassing and _thread.get_ident() in _bypassing else view
+def move_folder(given: str, is_made: bool = True) -> str:
+    """Gives a library's output folder a place in the trial's own. Reads by its old name follow."""
+    asked, own = os.path.expanduser(given), os.environ["HPD_TRIAL_DIR"]
+    if paths.is_within(os.path.realpath(asked), os.path.realpath(own)):
+        return given
+    # All the parts are kept, so that two such folders stay apart.
+    place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
+    make_parents(f"{own}/{place}" + "/x" * is_made)
+    if view and writer and (path := view.resolve(asked)[1]):
+        writer.move_folder(path, place)
+    return f"{own}/{place}".rstrip("/")
 
 
 def unbound(function: Callable[..., Any], original: Any, module: str) -> Any:
-    """Like a built-in function, it does not become a method in a class, and pickles by name."""
+    """Like a built-in function, the result is no method in a class, and pickles by name."""
     name = original.__name__
     members = {
         "__call__": staticmethod(function),
@@ -154,202 +148,209 @@ def unbound(function: Callable[..., Any], original: Any, module: str) -> Any:
     return wrapper
 
 
+def _active_view() -> View | None:
+    return None if bypassing and _thread.get_ident() in bypassing else view
+
+
 def for_reading(given: Any) -> Any:
-    return seen.for_reading(given) if (seen := current()) else given
+    return active.for_reading(given) if (active := _active_view()) else given
 
 
-def _for_writing(given: Any, decide: Callable[[Changes, str], str]) -> Any:
-    seen = current()
-    path = tracked(seen, given) if seen else None
-    if seen is None or writer is None or path is None:
+def for_writing(given: Any, decide: Callable[[Writer, str], str]) -> Any:
+    path = changing(given, {})
+    if view is None or writer is None or path is None:
         return given
     found = decide(writer, path)
-    if writer.is_named:
-        writer.is_named = False
+    if writer.may_clash:
+        writer.may_clash = False
         tell_shim("look", waits=True)
-    return seen.spelt(given, path, found)
+    return view.spelt(given, path, found)
 
 
 def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
-    if current():
+    if _active_view():
         own_checkpoints.writing(given)
-    return _for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
-
-
-def for_updating(given: Any) -> Any:
-    return _for_writing(given, Changes.for_updating)
-
-
-def for_filling(given: Any) -> Any:
-    return _for_writing(given, Changes.for_filling)
+    return for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
 
 
 def for_mode(given: Any, mode: object) -> Any:
-    """`mode` is as `open` takes it."""
+    """`mode` is as `open` or h5py takes it."""
     text = str(mode)
     if "w" in text or "x" in text:
         return for_replacing(given, is_exclusive="x" in text or "-" in text)
     if "a" in text or "+" in text:
-        return _for_writing(given, lambda by, path: by.for_adding(path, "a" in text))
+        return for_writing(given, lambda by, path: by.for_adding(path, "a" in text))
     return for_reading(given)
 
 
-def _shared_path(place: str) -> str | None:
-    ledger = view.ledger if view and "/files/" in place else None
-    if view is None or ledger is None:
+def for_running(command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
+    inputs.running(str(command))
+    if view is None or writer is None:
+        return command
+    from hpd.trial.files import child_commands
+
+    return child_commands.redirect(view, command, is_for_shell, cwd)
+
+
+def changing(given: Any, named: dict[str, Any]) -> str | None:
+    """The ledger's name for a path that a call with these keywords is about to change."""
+    active = _active_view()
+    has_fd = any(x is not None for name, x in named.items() if name.endswith("dir_fd"))
+    return name_for_change(active, given) if active and not has_fd else None
+
+
+def _path_of_version(place: str) -> str | None:
+    if view is None or "/files/" not in place:
         return None
-    trial = view.trial
-    return next((x for x in ledger.member(trial).paths if ledger.place(trial, x) == place), None)
+    return next((x for x in view.me.paths if view.ledger.place(view.trial, x) == place), None)
 
 
 def _as_if_direct(error: OSError, given: Any) -> None:
-    """The error names the script's path, and its traceback ends at the script's line."""
+    """Makes the error name the script's path, and its traceback end at the script's line."""
     if error.filename is not None and not isinstance(given, int):
         error.filename = os.fspath(given)
     error.__traceback__ = None
 
 
 def _open_file(file: Any, mode: Any = "r", *rest: Any, **named: Any) -> Any:
-    seen = view
+    active = _active_view() if bypassing else view
     try:
-        if seen is None or (_bypassing and not current()) or named.get("opener"):
+        if active is None or named.get("opener"):
             return _open(file, mode, *rest, **named)
-        if type(mode) is not str or mode not in _READS:
+        if type(mode) is not str or mode not in _READ_MODES:
             return _open(for_mode(file, mode), mode, *rest, **named)
-        try:
-            return _open(seen.for_reading(file), mode, *rest, **named)
-        except FileNotFoundError:
-            if (other := seen.after_a_miss(file, is_opening=True)) is None:
-                raise
-        return _open(other, mode, *rest, **named)
+        return active.consult(file, active.for_reading, _open, (mode, *rest), named, "open")
     except OSError as error:
         _as_if_direct(error, file)
         raise
 
 
-def _open_descriptor(path: Any, flags: int, *rest: Any, **named: Any) -> int:
-    found, seen = path, current()
-    try:
-        if seen is None or named.get("dir_fd") is not None:
-            pass
-        elif flags & (os.O_DIRECTORY | os.O_PATH):
-            found = seen.for_looking(path)
-        elif flags & os.O_CREAT and flags & os.O_EXCL:
-            found = for_replacing(path, is_exclusive=True)
-        elif flags & os.O_TRUNC:
-            found = for_replacing(path)
-        elif flags & (os.O_CREAT | os.O_ACCMODE | os.O_APPEND) == os.O_CREAT | os.O_WRONLY:
-            found = _for_writing(path, Changes.for_touching)
-        else:
-            found = for_updating(path) if flags & os.O_ACCMODE else seen.for_reading(path)
+def _open_descriptor(path: Any, flags: int, *rest: Any, **named: Any) -> Any:
+    def ask(found: Any) -> int:
         return posix.open(found, flags, *rest, **named)
+
+    try:
+        if (active := _active_view()) is None or named.get("dir_fd") is not None:
+            return ask(path)
+        if flags & (os.O_DIRECTORY | os.O_PATH):
+            return active.consult(path, active.for_stat, ask, (), {}, "other")
+        is_exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
+        if is_exclusive or flags & os.O_TRUNC:
+            return ask(for_replacing(path, is_exclusive))
+        if flags & (os.O_CREAT | os.O_ACCMODE | os.O_APPEND) == os.O_CREAT | os.O_WRONLY:
+            return ask(for_writing(path, Writer.for_touching))
+        if flags & os.O_ACCMODE:
+            return ask(for_writing(path, Writer.for_updating))
+        return active.consult(path, active.for_reading, ask, (), {}, "other")
     except OSError as error:
         _as_if_direct(error, path)
         raise
 
 
-def _looking(original: Callable[..., Any]) -> Callable[..., Any]:
-    follows = original not in (posix.lstat, posix.readlink)
+def _statting(original: Callable[..., Any]) -> Callable[..., Any]:
+    follows_by_default = original not in (posix.lstat, posix.readlink)
 
-    def look(path: Any, *rest: Any, **named: Any) -> Any:
-        seen = current()
+    def stat(path: Any, *rest: Any, **named: Any) -> Any:
         try:
-            if seen is None or named.get("dir_fd") is not None:
+            if (active := _active_view()) is None or named.get("dir_fd") is not None:
                 return original(path, *rest, **named)
-            is_followed = named.get("follow_symlinks", follows)
-            found = seen.for_looking(path, is_followed)
-            if original is posix.readlink and (plain := seen.resolve(path)[0]) and link_at(plain):
-                inputs.following(plain)
-            try:
-                status = original(found, *rest, **named)
-                if found is path and type(status) is os.stat_result and S_ISDIR(status.st_mode):
-                    # Another trial may have made it since the ledger was read, and not filled it.
-                    found = seen.for_looking(path, is_followed)
-                    return status if found is path else original(found, *rest, **named)
-                return status
-            except FileNotFoundError:
-                if (other := seen.after_a_miss(path, is_opening=False)) is None:
-                    raise
-            return original(other, *rest, **named)
+            if original is posix.readlink and (link := active.resolve(path)[0]) and link_at(link):
+                inputs.following(link)
+            follows = named.get("follow_symlinks", follows_by_default)
+            locate = active.for_stat if follows else lambda x: active.for_stat(x, follows=False)
+            return active.consult(path, locate, original, rest, named, "stat")
         except OSError as error:
             _as_if_direct(error, path)
             raise
 
-    return look
+    return stat
 
 
-def _access(path: Any, *rest: Any, **named: Any) -> bool:
-    seen = current() if named.get("dir_fd") is None else None
-    if posix.access(seen.for_looking(path) if seen else path, *rest, **named):
-        return True
-    other = seen.after_a_miss(path, is_opening=False) if seen else None
-    return other is not None and posix.access(other, *rest, **named)
+@_statting
+def _require_access(path: Any, *rest: Any, **named: Any) -> bool:
+    if not posix.access(path, *rest, **named):
+        raise FileNotFoundError
+    return True
+
+
+def _access(path: Any, *rest: Any, **named: Any) -> Any:
+    try:
+        return _require_access(path, *rest, **named)
+    except FileNotFoundError:
+        return False
+
+
+def _list(path: Any, ask: Any, build: Any) -> Any:
+    """`build` makes the answer from `View.listing`, where that differs from the disk."""
+    if (active := _active_view()) is None:
+        return ask(path)
+
+    def locate(given: Any) -> Any:
+        names = active.listing("." if given is None else given)
+        return given if names is None else names
+
+    def answer(found: Any) -> Any:
+        return ask(path) if found is path else build(found)
+
+    try:
+        return active.consult(path, locate, answer, (), {}, "other")
+    except OSError as error:
+        _as_if_direct(error, path)
+        raise
+
+
+def _listdir(path: Any = None) -> Any:
+    return _list(path, posix.listdir, lambda names: [spelt_as(path or "", x) for x in names])
+
+
+def _scandir(path: Any = None) -> Any:
+    return _list(path, posix.scandir, lambda names: view and Scan(view, path, names))
 
 
 def _truncate(path: Any, length: int) -> None:
     if length or isinstance(path, int) or not os.path.exists(path):
-        posix.truncate(for_updating(path), length)
+        posix.truncate(for_writing(path, Writer.for_updating), length)
     else:
         _open_file(path, "wb").close()
 
 
 def _chdir(path: Any) -> None:
     """From the real folder, if there is one, relative paths lead where the script expects."""
-    seen = current()
-    posix.chdir(seen.for_looking(path) if seen and not posix.access(path, os.F_OK) else path)
+    active = _active_view()
+    posix.chdir(active.for_stat(path) if active and not posix.access(path, os.F_OK) else path)
 
 
 def _system(command: Any) -> int:
-    inputs.running(str(command))
-    if writer and isinstance(command, str):
-        from hpd.trial.integrations import subprocesses
-
-        command = subprocesses.for_a_shell(command)
-    return posix.system(command)
+    return posix.system(for_running(command, is_for_shell=True))
 
 
-def changing(given: Any, named: dict[str, Any]) -> str | None:
-    seen = current()
-    has_fd = any(x is not None for name, x in named.items() if name.endswith("dir_fd"))
-    return tracked(seen, given) if seen and not has_fd else None
-
-
-def _mkdir(path: Any, *rest: Any, **named: Any) -> None:
-    try:
-        if (name := changing(path, named)) and writer:
-            writer.make_folder(name, lambda found: posix.mkdir(found, *rest, **named))
-        else:
-            posix.mkdir(path, *rest, **named)
-    except OSError as error:
-        _as_if_direct(error, path)
-        raise
-
-
-def _removing(original: Callable[..., None]) -> Callable[..., None]:
-    def remove(path: Any, **named: Any) -> None:
+def _making_or_removing(original: Callable[..., None]) -> Callable[..., None]:
+    def change(path: Any, *rest: Any, **named: Any) -> None:
         try:
-            if (name := changing(path, named)) and writer:
-                writer.remove(name, original)
+            if not (name := changing(path, named)) or writer is None:
+                original(path, *rest, **named)
+            elif original is posix.mkdir:
+                writer.make_folder(name, lambda found: original(found, *rest, **named))
             else:
-                original(path, **named)
+                writer.remove(name, original)
         except OSError as error:
             _as_if_direct(error, path)
             raise
 
-    return remove
+    return change
 
 
 def _renaming(original: Callable[..., None]) -> Callable[..., None]:
     def rename(src: Any, dst: Any, **named: Any) -> None:
-        if current():
+        if _active_view():
             own_checkpoints.writing(dst)
         old, new = changing(src, named), changing(dst, named)
         if not writer or not view or not (old or new):
             return original(src, dst, **named)
         view.forget_folders()
-        if writer.rename(src, dst, is_the_librarys=not new and paths.is_for_a_library()):
+        if writer.rename(src, dst, is_for_a_library=not new and paths.is_for_a_library()):
             return None
-        import shutil
+        import shutil  # these go through the wrappers, so the source stays for the other trials
 
         if os.path.isdir(src) and not os.path.islink(src):
             shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
@@ -362,47 +363,16 @@ def _renaming(original: Callable[..., None]) -> Callable[..., None]:
 
 def _linking(original: Callable[..., None]) -> Callable[..., None]:
     def link(src: Any, dst: Any, *rest: Any, **named: Any) -> None:
-        seen = current()
-        if seen is None or writer is None or any(x.endswith("dir_fd") for x in named):
+        active = _active_view()
+        if active is None or writer is None or any(x.endswith("dir_fd") for x in named):
             return original(src, dst, *rest, **named)
-        seen.forget_folders()
-        path, found = seen.resolve(dst)[1], for_replacing(dst, is_exclusive=True)
+        active.forget_folders()
+        path, found = active.resolve(dst)[1], for_replacing(dst, is_exclusive=True)
         # A link that the view will never follow, as in W&B's folder, must lead to the trial's own.
         is_direct = original is posix.link or (path is None and os.path.isabs(src))
-        original(seen.for_looking(src) if is_direct else src, found, *rest, **named)
-        if path and seen.ledger and not is_direct and seen.own_place(path):
-            seen.ledger.add("link", seen.trial, path)
+        original(active.for_stat(src) if is_direct else src, found, *rest, **named)
+        if path and not is_direct and active.own_place(path):
+            active.ledger.add("link", active.trial, path)
         return None
 
     return link
-
-
-def _listing(path: Any) -> dict[str, str] | None:
-    try:
-        return seen.listing("." if path is None else path) if (seen := current()) else None
-    except OSError as error:
-        _as_if_direct(error, path)
-        raise
-
-
-def _listdir(path: Any = None) -> list[Any]:
-    names = _listing(path)
-    return posix.listdir(path) if names is None else [spelt_as(path or "", x) for x in names]
-
-
-def _scandir(path: Any = None) -> Any:
-    names = _listing(path)
-    return posix.scandir(path) if names is None or view is None else Scan(view, path, names)
-
-
-def move_folder(given: str, is_made: bool = True) -> str:
-    """Gives a library's output folder a place in the trial's own. Reads by its old name follow."""
-    asked, own = os.path.expanduser(given), os.environ["HPD_TRIAL_DIR"]
-    if f"{os.path.realpath(asked)}/".startswith(f"{os.path.realpath(own)}/"):
-        return given
-    # All the parts are kept, so that two such folders stay apart.
-    place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
-    make_way(f"{own}/{place}" + "/x" * is_made)
-    if view and writer and (path := view.resolve(asked)[1]):
-        writer.move_folder(path, place)
-    return f"{own}/{place}".rstrip("/")

@@ -8,10 +8,9 @@ import posix
 import stat
 import time
 
-from hpd.trial.files import ledger as ledgers
-from hpd.trial.files import locks, paths
+from hpd.trial.files import entries, locks, paths
 from hpd.trial.files.reads import View
-from hpd.trial.files.unwrapped import exists, make_way, read_table, write
+from hpd.trial.files.unwrapped import bypassed, exists, file_type, make_parents, read_table, write
 from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False
@@ -19,81 +18,88 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-#: Past this many records, a process's files in a folder that it made get none of their own.
-_MOST_RECORDS = 1000
+#: Past this many claims, a process's files in a folder that it made are covered by the folder's.
+_MOST_CLAIMS = 1000
+#: Seconds after which a claim is renewed, to show that its trial is still writing.
 _HEARTBEAT = 0.2
 
 
-class Changes:
+class Writer:
+    """Each `for_` method records a write that is about to happen, and returns where it is to go."""
+
     def __init__(self, view: View) -> None:
-        assert view.ledger
-        self._view, self._ledger, self._trial = view, view.ledger, view.trial
-        self._me = view.ledger.member(view.trial)
-        self._records = 0
-        #: Another program names the path that it last kept apart, so the shim may have to end it.
-        self.is_named = False
+        self._view, self._ledger, self._trial, self._me = view, view.ledger, view.trial, view.me
+        self._claims = 0
+        #: Another program names the path that was last made private, so the shim must check it.
+        self.may_clash = False
 
     def for_replacing(self, path: str, is_exclusive: bool = False) -> str:
-        """Where to write. With `is_exclusive`, a file that the trial can see stays in the way."""
+        """With `is_exclusive`, a file that the trial can see stays in the way."""
         view, ledger = self._view, self._ledger
         if is_exclusive and exists(found := view.find(path, follows=False) or path):
             return found
-        view.is_training()
+        view.is_training()  # the records that follow depend on it
         with ledger:
             if place := view.own_place(path):
-                is_news = self._me.is_in_objective and path not in self._me.results
-                if is_news or (path in self._me.paths and path not in self._me.unsettled):
-                    ledger.add("private", self._trial, path)
-                if path in view.reread and "a" in self._me.unsettled.get(path, ""):
-                    view.reread.remove(path)
-                    ledger.add("private", self._trial, path, "g")
-                return self._with_way(path, place)
-            entry, kind = view.entry_for(path), _kind(path)
+                self._record_private_rewrite(path)
+                return self._with_parents(path, place)
+            entry, kind = ledger.made_with(path), file_type(path)
             if kind not in (None, stat.S_IFREG, stat.S_IFLNK) or not exists(os.path.dirname(path)):
                 return path
             if locks.guards(path) and (kind or entry):
                 return self.for_updating(path)
-            if entry and entry.maker == self._trial and not entry.is_folder:
-                is_again = kind and posix.lstat(path).st_size and not entry.is_rewritten
+            is_own = entry and entry.maker == self._trial
+            if entry and is_own and not entry.is_folder:
+                is_rewrite = kind and posix.lstat(path).st_size and not entry.is_rewritten
                 if entry.stamp or paths.is_model(path):  # the shim must expect the change
-                    ledger.add("made", self._trial, path, ledgers.signature())
-                if is_again:
-                    ledger.add("output", self._trial, path)
-                return path
-            if entry and entry.maker == self._trial:
-                self._claim("made", path)
-            elif self._me.has_turn and ledger.is_turn(path):
+                    ledger.claim(self._trial, path)
+                if is_rewrite:
+                    ledger.add("rewritten", self._trial, path)
+            elif is_own:
+                self._claim(path)
+            elif self._me.has_turn and any(paths.is_within(path, x) for x in ledger.turns):
                 if kind and not entry:
-                    keep_earlier(ledger, path)
-                ledger.add("made", self._trial, path, ledgers.signature())
+                    from hpd.trial.files import disk
+
+                    disk.back_up(ledger, path)
+                ledger.claim(self._trial, path)
             elif kind or (entry and not entry.is_folder and ledger.is_live(entry.maker)):
-                return self._make_private(path, self._history(path))
+                return self._make_private(path, *self._history(path))
             else:
-                self._claim("made", path)
+                self._claim(path)
             return path
 
+    def _record_private_rewrite(self, path: str) -> None:
+        me = self._me
+        is_new_result = me.is_in_objective and path not in me.results
+        if is_new_result or (path in me.paths and path not in me.unsettled):
+            self._ledger.add("private", self._trial, path)
+        if path in self._view.reloaded and entries.FOUND_MISSING in me.unsettled.get(path, ()):
+            self._view.reloaded.remove(path)
+            self._ledger.add("private", self._trial, path, entries.RELOADED)
+
     def for_adding(self, path: str, is_appending: bool) -> str:
-        """For `open` with `a` or `r+`. Rows that can't simply be shared are added at its end."""
-        view, entry = self._view, self._view.entry_for(path)
-        is_its_own = view.own_place(path) or (entry and entry.maker == self._trial)
-        is_building = entry and entry.maker == self._trial and not entry.is_shared
-        if entry and is_building and path in view.asked and not view.is_training():
-            if time.time() - entry.touched > _HEARTBEAT:  # it builds a cache piece by piece
-                self._ledger.add("made", self._trial, path, ledgers.signature())
+        """For `open` with `a` or `r+`. Rows that can't simply be shared are merged later."""
+        view, entry = self._view, self._ledger.made_with(path)
+        is_maker = entry and entry.maker == self._trial
+        was_missing = entry and is_maker and not entry.is_shared and path in view.missed
+        if entry and was_missing and not view.is_training():  # it builds a cache piece by piece
+            if time.time() - entry.written_at > _HEARTBEAT:
+                self._ledger.claim(self._trial, path)
             return view.own_place(path) or path
-        if is_its_own or not _may_have_rows(path) or locks.guards(path):
+        if is_maker or view.own_place(path) or not _may_have_rows(path) or locks.guards(path):
             return self.for_updating(path)
         if is_appending:
-            is_first = path in view.asked and path not in view.seen
-            return (
-                path if is_first and self.for_replacing(path) == path else self.for_updating(path)
-            )
-        if not exists(found := view.find(path) or path):
+            is_first = path in view.missed and path not in view.seen
+            if is_first and self.for_replacing(path) == path:
+                return path
+        elif not exists(found := view.find(path) or path):
             return found
-        view.read[path] = rows = read_table(path)
-        if rows and (place := self.for_replacing(path)) != path:
-            write(place, rows)
-            return place
+        else:
+            view.tables[path] = rows = read_table(path)
+            if rows and (place := self.for_replacing(path)) != path:
+                write(place, rows)
+                return place
         return self.for_updating(path)
 
     def for_touching(self, path: str) -> str:
@@ -106,33 +112,33 @@ class Changes:
         view, ledger = self._view, self._ledger
         view.is_training()
         with ledger:
-            entry = view.entry_for(path)
             if place := view.own_place(path):
-                return self._with_way(path, place)
-            is_anothers = entry and entry.maker != self._trial and ledger.is_live(entry.maker)
-            if not is_anothers and (not exists(path) or self.owns(path)):
-                ledger.add("bulk", self._trial, path, ledgers.signature())
-                return path
-            return self._make_private(path, "d")
+                return self._with_parents(path, place)
+            entry = ledger.made_with(path)
+            is_in_use = entry and entry.maker != self._trial and ledger.is_live(entry.maker)
+            if is_in_use or (exists(path) and not self._owns(path)):
+                return self._make_private(path)
+            ledger.claim(self._trial, path, "covered")
+            return path
 
     def for_updating(self, path: str) -> str:
-        """For an append, or a change in place. Those are shared."""
+        """For an append or a change in place, which trials share."""
         view, ledger = self._view, self._ledger
         if place := view.own_place(path):
-            if path in self._me.unsettled and "+" not in self._me.unsettled[path]:
-                ledger.add("private", self._trial, path, "+" + "f" * self._may_have_heading(path))
+            if path in self._me.unsettled and entries.APPENDED not in self._me.unsettled[path]:
+                heading = entries.MAY_HAVE_HEADING if self._begin_sheet(path) else ""
+                ledger.add("private", self._trial, path, f"{entries.APPENDED},{heading}")
             return place
-        entry = ledger.entries.get(path)
-        if not (entry and entry.is_shared):
+        if not ledger.entry(path).is_shared:
             ledger.add("shared", self._trial, path)
         view.seen.add(path)
         return path
 
-    def _may_have_heading(self, path: str) -> bool:
-        """Whoever makes a table's folder may write its heading, without looking for the file."""
-        folder = self._ledger.entries.get(path.rpartition("/")[0])
+    def _begin_sheet(self, path: str) -> bool:
+        """Whoever makes a sheet's folder may write its heading without looking for the file."""
+        is_in_new_folder = self._ledger.entry(path.rpartition("/")[0]).is_folder
         base = self._ledger.base(self._trial, path)
-        if not (folder and folder.is_folder and path.endswith((".csv", ".tsv"))) or exists(base):
+        if not (is_in_new_folder and path.endswith((".csv", ".tsv"))) or exists(base):
             return False
         write(base, b"")
         return True
@@ -142,232 +148,209 @@ class Changes:
         view.is_training()
         with ledger:
             if place := view.own_place(path):
-                return make(self._with_way(path, place))
+                return make(self._with_parents(path, place))
             if run := self._anothers_run_above(path):
-                self._make_private(run, "d")
-                make_way(place := ledger.place(self._trial, path))
+                self._make_private(run)
+                make_parents(place := ledger.place(self._trial, path))
                 return make(place)
-            entry = ledger.entries.get(path)
             if not exists(path):
                 return self._make_new_folder(path, make)
-            is_left_unfinished = entry and entry.is_unfinished and entry.maker == self._trial
-            if is_left_unfinished and not (path in self._me.building or path in view.seen):
-                view.seen.add(path)
-                return self._begin_building(path)
-            if not (entry and entry.is_folder) or entry.maker in (None, self._trial):
+            entry, was_seen = ledger.entry(path), path in view.seen
+            is_left_unfinished = entry.is_unfinished and path not in self._me.filling
+            if entry.maker == self._trial and is_left_unfinished and not was_seen:
+                view.seen.add(path)  # an earlier attempt left it, and this one goes on
+                return self._begin_filling(path)
+            if not (entry.is_folder and entry.is_by_another(self._trial)):
                 return make(path)  # which fails
-            if paths.is_for_one_run(path) and path not in view.seen:
-                return make(self._make_private(path, "d"))
+            if paths.is_for_one_run(path) and not was_seen:
+                return make(self._make_private(path))
             if not entry.is_shared:
                 ledger.add("shared", self._trial, path)
             if entry.is_unfinished:
-                self._begin_building(path)
-        was_seen = path in view.seen
+                self._begin_filling(path)
         view.seen.add(path)
-        return make(path) if was_seen else None
+        return make(path) if was_seen else None  # it fails only if the trial knew of the folder
 
     def _make_new_folder(self, path: str, make: Callable[[str], None]) -> None:
         """It is on record before it is there, so that nobody takes it for the user's."""
         if not posix.access(path.rpartition("/")[0] or "/", os.W_OK):
             return make(path)  # which fails
-        self._claim("folder", path)
+        self._claim(path, "folder")
         try:
             make(path)
         except OSError:
-            self._let_go(path)
+            self._ledger.release(self._trial, path)
             raise
-        return self._begin_building(path)
+        return self._begin_filling(path)
 
-    def _begin_building(self, path: str) -> None:
+    def _begin_filling(self, path: str) -> None:
         """A folder that is made because it was missing may be a cache of many files."""
-        if path in self._view.asked and path in self._ledger.entries and not self._me.is_training:
-            self._ledger.add("building", self._trial, path)
+        if path in self._view.missed and path in self._ledger.entries and not self._me.is_training:
+            self._ledger.add("filling", self._trial, path)
 
     def _anothers_run_above(self, path: str) -> str | None:
         """A script may make its run's folder only by making one inside it."""
-        ledger = self._ledger
-        for at, entry in ledger.above(path.rpartition("/")[0]):
-            is_anothers = entry.is_folder and entry.maker not in (None, self._trial)
-            is_taken = is_anothers and (at in self._view.asked or ledger.is_live(entry.maker))
-            is_in_use = any(x.startswith(f"{at}/") for x in self._me.paths) if is_taken else False
-            if is_taken and paths.is_for_one_run(at) and not is_in_use:
-                return at
+        for at, entry in self._ledger.above(path.rpartition("/")[0]):
+            if entry.is_folder and entry.is_by_another(self._trial) and paths.is_for_one_run(at):
+                is_taken = at in self._view.missed or self._ledger.is_live(entry.maker)
+                if is_taken and not any(x.startswith(f"{at}/") for x in self._me.paths):
+                    return at
         return None
 
     def remove(self, path: str, remove: Callable[[str], None]) -> None:
-        """A file or an empty folder."""
+        """Removes a file or an empty folder."""
         view = self._view
         found = view.find(path, follows=False) or path
         if found != path or not exists(path):
-            view.asked.add(path)
+            view.missed.add(path)
             return remove(found)
-        is_folder = _kind(path) == stat.S_IFDIR
+        is_folder = file_type(path) == stat.S_IFDIR
         if is_folder != (remove is posix.rmdir):
             return remove(path)  # which fails
         if is_folder and ((names := view.listing(path)) or (names is None and posix.listdir(path))):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         with self._ledger:
-            if self.owns(path) or locks.guards(path):
+            if self._owns(path) or locks.guards(path):
                 remove(path)
-                return self._let_go(path)
-            self._make_private(path, "d")
+                return self._ledger.release(self._trial, path)
+            self._make_private(path)
         return None
 
     def remove_tree(self, path: str, remove: Callable[[str], None]) -> None:
         """`remove` deletes a whole folder on the disk."""
-        view, ledger = self._view, self._ledger
-        found = view.own_place(path) or path
-        if found != path or _kind(path) != stat.S_IFDIR:
+        ledger, found = self._ledger, self._view.own_place(path) or path
+        if found != path or file_type(path) != stat.S_IFDIR:
             return remove(found)
-        if self.owns(path):
+        if self._owns(path):
             remove(path)
-            return self._let_go(path)
+            return ledger.release(self._trial, path)
         with ledger:
             for each, entry in ledger.below(path):
-                if entry.maker == self._trial and _kind(each) not in (None, stat.S_IFDIR):
+                if entry.maker == self._trial and file_type(each) not in (None, stat.S_IFDIR):
                     posix.unlink(each)
-                    ledger.add("gone", self._trial, each)
-            place = self._make_private(path, "d")
-        moved = [x for at, x in self._me.moved.items() if f"{at}/".startswith(f"{path}/")]
-        for each in [place, *(f"{ledger.folder_of(self._trial)}/{x}" for x in moved)]:
-            if exists(each):
-                remove(each)
+                    ledger.add("removed", self._trial, each)
+            place = self._make_private(path)
+        moved = [x for at, x in self._me.moved.items() if paths.is_within(at, path)]
+        for each in filter(
+            exists, [place, *(f"{ledger.folder_of(self._trial)}/{x}" for x in moved)]
+        ):
+            remove(each)
         return None
 
-    def rename(self, source: Any, target: Any, is_the_librarys: bool) -> bool:
-        """Does it if that moves nothing but the trial's own. Else it is to copy, and remove."""
+    def rename(self, source: Any, target: Any, is_for_a_library: bool) -> bool:
+        """Returns False, having done nothing, if the source is not the trial's to move."""
         view = self._view
         old, new = view.resolve(source)[1], view.resolve(target)[1]
         found = (old and view.find(old, follows=False)) or old or source
-        kind = stat.S_IFMT(posix.lstat(found).st_mode)
-        if is_the_librarys and found in (old, source):
+        is_folder = stat.S_ISDIR(posix.lstat(found).st_mode)
+        if is_for_a_library and found in (old, source):
             posix.rename(source, target)
             return True
-        if old and found == old and not (self.owns(old) or locks.guards(old)):
+        if old and found == old and not (self._owns(old) or locks.guards(old)):
             return False
-        if new and kind == stat.S_IFDIR:
-            view.is_training()
-            with self._ledger:
-                place = view.own_place(new)
-                if place is None and exists(new):
-                    if exists(there := view.find(new) or new) and posix.listdir(there):
-                        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), target)
-                    place = self._make_private(new, "d")
-                if place is None:
-                    self._claim_tree(os.fsdecode(found), new)
-        else:
-            place = self.for_replacing(new) if new else None
+        place = None
+        if new:
+            place = self._for_folder(found, new, target) if is_folder else self.for_replacing(new)
         try:
             posix.rename(found, place or target)
         except OSError as error:
-            if error.errno != errno.EXDEV or (found in (old, source) and place in (new, None)):
+            is_redirected = found not in (old, source) or place not in (new, None)
+            if error.errno != errno.EXDEV or not is_redirected:
                 raise
             import shutil  # the trial's folder is on another disk
 
-            from hpd.trial.files import wrappers
-
-            with wrappers.bypassed():
+            with bypassed():
                 shutil.move(found, place or target)
         if old and found == old:
-            self._let_go(old)
+            self._ledger.release(self._trial, old)
         return True
 
-    def owns(self, path: str) -> bool:
-        """Whether it may do away with what lies at the path, and all that is in it."""
-        ledger = self._ledger
-        for _, entry in ledger.below(path):
-            is_anothers = entry.maker not in (None, self._trial)
-            if is_anothers or self._trial in entry.private or (entry.is_shared and entry.is_folder):
-                return False
-        # What a program or a C library has put into a folder of the trial's has no entry.
-        makers = [x for _, x in ledger.above(path) if x.maker is not None]
-        return bool(makers) and makers[0].maker == self._trial
+    def _for_folder(self, source: Any, path: str, given: Any) -> str | None:
+        """For a folder that is to be renamed to the path. Returns None if it may go there."""
+        view = self._view
+        view.is_training()
+        with self._ledger:
+            if place := view.own_place(path):
+                return place
+            if not exists(path):
+                self._claim_tree(os.fsdecode(source), path)
+                return None
+            if exists(there := view.find(path) or path) and posix.listdir(there):
+                raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
+            return self._make_private(path)
 
     def move_folder(self, path: str, place: str) -> None:
         if path not in self._me.moved:
             self._ledger.add("moved", self._trial, path + place, len(path))
 
-    def _claim(self, kind: str, path: str) -> None:
-        ledger = self._ledger
-        self._records += 1
-        if self._records > _MOST_RECORDS and not paths.is_model(path):
-            for folder, entry in ledger.above(path.rpartition("/")[0]):
+    def _owns(self, path: str) -> bool:
+        """Whether the trial may do away with what lies at the path, and all that is in it."""
+        for _, entry in self._ledger.below(path):
+            is_shared_folder = entry.is_shared and entry.is_folder
+            if entry.is_by_another(self._trial) or self._trial in entry.private or is_shared_folder:
+                return False
+        # What a program or a C library has put into a folder of the trial's has no entry.
+        makers = [x.maker for _, x in self._ledger.above(path) if x.maker is not None]
+        return makers[:1] == [self._trial]
+
+    def _claim(self, path: str, kind: str = "made") -> None:
+        self._claims += 1
+        if self._claims > _MOST_CLAIMS and not paths.is_model(path):
+            for folder, entry in self._ledger.above(path.rpartition("/")[0]):
                 if entry.maker == self._trial and entry.is_output == self._me.is_training:
-                    if not entry.is_bulk or time.time() - entry.touched > _HEARTBEAT:
-                        ledger.add("bulk", self._trial, folder, ledgers.signature())
+                    if not entry.covers_files or time.time() - entry.written_at > _HEARTBEAT:
+                        self._ledger.claim(self._trial, folder, "covered")
                     return
-        ledger.add(kind, self._trial, path, ledgers.signature())
+        self._ledger.claim(self._trial, path, kind)
 
     def _claim_tree(self, source: str, path: str) -> None:
-        """For a folder that is about to be renamed."""
-        self._claim("folder", path)
+        self._claim(path, "folder")
         for found in posix.scandir(source):
             if found.is_dir(follow_symlinks=False):
                 self._claim_tree(found.path, f"{path}/{found.name}")
             else:
-                self._claim("made", f"{path}/{found.name}")
+                self._claim(f"{path}/{found.name}")
 
-    def _let_go(self, path: str) -> None:
-        for each, entry in self._ledger.below(path):
-            if entry.maker is not None or entry.is_shared:
-                self._ledger.add("gone", self._trial, each)
-
-    def _with_way(self, path: str, place: str) -> str:
-        """The budget may have taken the trial's files since an earlier attempt."""
-        if (entry := self._ledger.entries.get(path)) and self._trial in entry.private:
-            make_way(place)
+    def _with_parents(self, path: str, place: str) -> str:
+        """The disk budget may have removed the trial's files since an earlier attempt."""
+        if self._trial in self._ledger.entry(path).private:
+            make_parents(place)
         return place
 
-    def _make_private(self, path: str, history: str) -> str:
+    def _make_private(self, path: str, *history: str) -> str:
         place = self._ledger.place(self._trial, path)
-        make_way(place)
-        self._ledger.add("private", self._trial, path, history)
-        self.is_named = any(entry.namers for _, entry in self._ledger.above(path))
+        make_parents(place)
+        self._ledger.add("private", self._trial, path, ",".join(history))
+        self.may_clash = any(entry.named_by for _, entry in self._ledger.above(path))
         return place
 
-    def _history(self, path: str) -> str:
-        """How the trial came to replace it. A table's rows are told from what it had read."""
+    def _history(self, path: str) -> list[str]:
+        """Says how the trial came to replace the file. Of a table, it keeps what had been read."""
         view, ledger = self._view, self._ledger
-        if (path in view.read or path in view.asked) and _may_have_rows(path):
-            untouched = ledger.any_earlier(path) or path
-            read = view.read.get(path)
+        if (path in view.tables or path in view.missed) and _may_have_rows(path):
+            read = view.tables.get(path)
             if read is None:
-                read = b"" if path in view.asked else read_table(untouched)
+                read = b"" if path in view.missed else read_table(ledger.find_backup(path) or path)
             write(ledger.base(self._trial, path), read)
-        has_resumed = paths.is_model(path) and not view.entry_for(path) and inputs.has_read(path)
-        return "a" * (path in view.asked) + "t" * self._me.is_training + "r" * has_resumed
+        is_users_model = paths.is_model(path) and not ledger.made_with(path)
+        facts = {
+            entries.FOUND_MISSING: path in view.missed,
+            entries.IN_TRAINING: self._me.is_training,
+            entries.RESUMED: is_users_model and inputs.has_read(path),
+        }
+        return [fact for fact, holds in facts.items() if holds]
 
 
 def _may_have_rows(path: str) -> bool:
     return paths.may_be_a_table(path) or path.endswith(".log")
 
 
-def tracked(view: View, given: Any) -> str | None:
-    """The ledger's name for a path that is about to be changed. None if that is nobody's affair."""
-    plain, path, is_known = view.resolve(given)
+def name_for_change(view: View, given: Any) -> str | None:
+    """The ledger's name for a path that is about to be changed, or None if trials just share it."""
+    absolute, path, is_known = view.resolve(given)
     view.polls.clear()
-    if plain:
-        inputs.writing(plain)
+    if absolute:
+        inputs.writing(absolute)
     if path is None or (is_known and view.own_place(path)):
         return path
     return None if paths.is_a_lock(path) or paths.is_for_a_library() else path
-
-
-def keep_earlier(ledger: ledgers.Ledger, path: str) -> None:
-    """Copies the user's file to where it is safe, unless that has been done."""
-    import shutil
-
-    from hpd.trial.files import wrappers
-
-    if not exists(place := ledger.earlier(path)):
-        make_way(place)
-        with wrappers.bypassed():
-            shutil.copy2(ledger.any_earlier(path) or path, f"{place}.part", follow_symlinks=False)
-        posix.rename(f"{place}.part", place)
-
-
-def _kind(path: str) -> int | None:
-    try:
-        return stat.S_IFMT(posix.lstat(path).st_mode)
-    except OSError:
-        return None

@@ -14,18 +14,19 @@ from typing import Any
 
 from hpd.trial.files import wrappers
 from hpd.trial.files.libraries import FUNCTIONS
+from hpd.trial.files.writes import Writer
 
 
 def watch(module: ModuleType) -> None:
     """Versions differ in what they have, so whatever is missing is passed over."""
     for name, at, keyword, mode in FUNCTIONS[module.__name__]:
-        *way, last = name.split(".")
+        *owners, last = name.split(".")
         owner: Any = module
-        for part in way:
+        for part in owners:
             owner = getattr(owner, part, None)
         if (original := getattr(owner, last, None)) is None:
             continue
-        call = _following(original, at, keyword, mode)
+        call = _redirecting(original, at, keyword, mode)
         if isinstance(original, type):
             call = _as_a_class(original, call)
         elif isinstance(vars(owner).get(last), staticmethod):
@@ -33,21 +34,20 @@ def watch(module: ModuleType) -> None:
         setattr(owner, last, call)
 
 
-def _following(original: Any, at: int, keyword: str, mode: str) -> Any:
+def _redirecting(original: Any, at: int, keyword: str, mode: str) -> Any:
     @functools.wraps(original, updated=())
     def call(*arguments: Any, **named: Any) -> Any:
         given = arguments[at] if len(arguments) > at else named.get(keyword)
         if not isinstance(given, (str, os.PathLike)) or re.match(r":|\w+://|file:", str(given)):
             return original(*arguments, **named)
-        after = [*arguments[at + 1 : at + 2], "r"]
         if mode == "folder":
-            found = wrappers.for_filling(given)
+            found = wrappers.for_writing(given, Writer.for_filling)
         elif original.__name__.startswith(("read_", "scan_")) and "*" in str(given):
-            found = [
-                *map(wrappers.for_reading, sorted(glob.glob(str(given), recursive=True)))
-            ] or given
+            matches = sorted(glob.glob(str(given), recursive=True))
+            found = list(map(wrappers.for_reading, matches)) or given
         else:
-            found = wrappers.for_mode(given, mode or named.get("mode") or after[0] or "r")
+            next_argument = arguments[at + 1] if len(arguments) > at + 1 else None
+            found = wrappers.for_mode(given, mode or named.get("mode") or next_argument or "r")
         if len(arguments) > at:
             return original(*arguments[:at], found, *arguments[at + 1 :], **named)
         return original(*arguments, **{**named, keyword: found})
@@ -62,7 +62,7 @@ def _as_a_class(original: type, call: Any) -> type:
         "__instancecheck__": lambda cls, value: isinstance(value, original),
         "__getattr__": lambda cls, name: getattr(original, name),
     }
-    found: type = type("Following", (type,), members)(original.__name__, (), {})
+    found: type = type("Redirecting", (type,), members)(original.__name__, (), {})
     found.__doc__, found.__module__ = original.__doc__, original.__module__
     return found
 
@@ -80,11 +80,12 @@ def watch_tokenizers(module: ModuleType) -> None:
 
 
 def watch_sentencepiece(module: ModuleType) -> None:
-    """Its trainer is given what two files' names begin with, perhaps in a line of options."""
+    """Its trainer is given the prefix of two files' names, perhaps in a line of options."""
     train = module.SentencePieceTrainer._Train
 
     def follow(prefix: Any) -> str:
-        with (wrappers.view and wrappers.view.ledger) or contextlib.nullcontext():
+        view = wrappers.view if wrappers.writer else None
+        with view.ledger if view else contextlib.nullcontext():  # so that both go to one folder
             wrappers.for_replacing(f"{prefix}.vocab")
             return str(wrappers.for_replacing(f"{prefix}.model")).removesuffix(".model")
 

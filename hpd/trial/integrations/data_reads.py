@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 #: SQLite's codes for READ, SELECT, TRANSACTION, FUNCTION and RECURSIVE, and that for PRAGMA.
-_LEAVES_AS_IT_IS, _PRAGMA = (20, 21, 22, 31, 33), 19
+_READ_ACTIONS, _PRAGMA = (20, 21, 22, 31, 33), 19
 
 
 def watch_datasets(data_files: Any) -> None:
@@ -35,8 +35,8 @@ def watch_copies(shutil: Any) -> None:
 
     @functools.wraps(original)
     def copytree(src: Any, *rest: Any, **named: Any) -> Any:
-        with inputs.copying(os.path.abspath(os.fsdecode(src))):
-            return original(src, *rest, **named)
+        folder = os.path.abspath(os.fsdecode(src))
+        return inputs.copying(folder, lambda: original(src, *rest, **named))
 
     shutil.copytree = copytree
 
@@ -61,12 +61,11 @@ def watch_sqlite(sqlite3: Any) -> None:
 
         def authorize(action: int, what: Any, value: Any, schema: Any, _: Any) -> int:
             is_setting = action == _PRAGMA and what not in ("journal_mode", "user_version")
-            if not (action in _LEAVES_AS_IT_IS or is_setting or schema == "temp"):
+            if not (action in _READ_ACTIONS or is_setting or schema == "temp"):
                 inputs.writing(path)
             return 0
 
-        with inputs.not_yet_writing(path):
-            connection = original(database, *rest, **named)
+        connection = inputs.without_writing(path, lambda: original(database, *rest, **named))
         inputs.reading(path)
         connection.set_authorizer(authorize)
         return connection

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from hpd.trial.files import wrappers
+from hpd.trial.files.unwrapped import bypassed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,10 +18,10 @@ def watch(shutil: Any) -> None:
     @functools.wraps(original)
     def rmtree(path: Any, *rest: Any, **named: Any) -> None:
         def remove(found: Any) -> None:
-            with wrappers.bypassed():
+            with bypassed():
                 original(found, *rest, **named)
 
         name, writer = wrappers.changing(path, named), wrappers.writer
-        writer.remove_tree(name, remove) if name and writer else remove(path)
+        return writer.remove_tree(name, remove) if name and writer else remove(path)
 
     shutil.rmtree = rmtree

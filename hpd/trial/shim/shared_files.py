@@ -1,4 +1,4 @@
-"""The shim's part in keeping trials' files apart, from before an attempt to its end."""
+"""Does the shim's part in keeping trials' files apart, from before an attempt to its end."""
 
 from __future__ import annotations
 
@@ -7,35 +7,38 @@ import os
 import time
 from typing import Any
 
-from hpd.trial.files import attempt_end, paths, programs
+from hpd.trial.files import attempt_end, entries, paths, programs
 from hpd.trial.files.ledger import open_for
-from hpd.trial.files.unwrapped import holds_open
+from hpd.trial.files.unwrapped import is_open_for_writing
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.saved_models import SavedModels
 from hpd.trial.shim.turns import Turns
 
+#: A trial that is stopped is taken to be writing none but its latest files.
+_LATEST_FILES = 20
+
 
 class Sharing:
-    """For a single job, whose files go where it puts them. `TrialSharing` is for a search."""
+    """Serves a single job, whose files go where it puts them. `TrialSharing` serves a search."""
 
     #: Why the attempt does not count, and is to run again.
     void: str | None = None
 
     def wait_to_start(self) -> None:
-        """In the attempt's process."""
+        """Is called in the attempt's process."""
 
     def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
-        """Before a program starts that may not be Python."""
+        """Is called before a program starts that may not be Python."""
 
     def look(self) -> float:
         """May set `void`. Returns for how long the attempt has been held since the last look."""
         return 0
 
     def before_stopping(self) -> None:
-        """Its processes are about to be signalled."""
+        """Is called before the attempt's processes are signalled."""
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
-        """Once its processes are gone. Returns fields for the exit record."""
+        """Is called once they are gone. Returns fields for the exit record."""
         return {}
 
 
@@ -67,7 +70,7 @@ class TrialSharing(Sharing):
         self._turns = Turns(ledger, trial, {**order["env"], **order["overlay"]})
         if not programs.runs_python(command := order.get("command") or order["argv"]):
             self._turns.on_program(command, order["cwd"], [])
-        #: While it is held, the pipe through which each rank is let go.
+        #: While the attempt is held, its ranks wait on this pipe.
         self._gate = None if self._turns.may_start() else os.pipe()
         self._ranks, self._looked = order["ranks"], time.monotonic()
 
@@ -79,9 +82,9 @@ class TrialSharing(Sharing):
             os.close(self._gate[0])
 
     def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
-        self._refuse(self._turns.on_program(argv, cwd, missing))
+        self._void_for_clash(self._turns.on_program(argv, cwd, missing))
 
-    def look(self) -> float:
+    def look(self, is_last: bool = False) -> float:
         self._ledger.read()
         if self._gate:
             since, self._looked = self._looked, time.monotonic()
@@ -93,17 +96,13 @@ class TrialSharing(Sharing):
             self._ledger.add("training", self._trial)
         self._turns.follow_preparation()
         if not self.void:
-            self._refuse(self._turns.clash())
-        if self._models.is_due():
-            self._look_at_models()
-        return 0
-
-    def _look_at_models(self) -> None:
-        if not self.void and (path := self._models.look()):
+            self._void_for_clash(self._turns.clash())
+        if not self.void and (path := self._models.check(is_last)):
             self.void = f"something outside the study replaced its {self._ledger.shown(path)}"
             self._note("replaced", f"Trial {self._trial} ran again, as {self.void}.")
+        return 0
 
-    def _refuse(self, path: str | None) -> None:
+    def _void_for_clash(self, path: str | None) -> None:
         if path:
             self.void = f"it shared {self._ledger.shown(path)} with another trial"
 
@@ -120,16 +119,18 @@ class TrialSharing(Sharing):
             return
         own = {x: ledger.entries[x] for x in self._me.paths}
         own = {x: y for x, y in own.items() if y.maker == self._trial and not y.is_shared}
-        latest = sorted(own, key=lambda x: own[x].touched)[-20:]
-        building = {x: ledger.entries[x] for x in self._me.building if paths.is_named_as_data(x)}
-        spoilt = [x for x, entry in building.items() if entry.is_unfinished and entry.has_files]
-        for path in [x for x in latest if x[-4:] != ".log" and holds_open(own[x].pid, x)]:
-            folder = os.path.dirname(path)
-            files = [x for x in own if x.startswith(f"{folder}/")] if folder in own else [path]
-            spoilt += [x for x in files if not own[x].is_folder]
-        for path in spoilt:
-            with contextlib.suppress(OSError):
-                ledger.add("spoilt", self._trial, path)
+        with contextlib.suppress(OSError):
+            for path in filter(paths.is_named_as_data, list(self._me.filling)):
+                if ledger.entries[path].is_unfinished and ledger.entries[path].has_files:
+                    ledger.add("abandoned", self._trial, path)
+            for path in sorted(own, key=lambda x: own[x].written_at)[-_LATEST_FILES:]:
+                if not path.endswith(".log") and is_open_for_writing(own[path].pid, path):
+                    # The other files in a folder of its own making are part of the same cache.
+                    top = folder if (folder := os.path.dirname(path)) in own else path
+                    for file in [
+                        x for x in own if paths.is_within(x, top) and not own[x].is_folder
+                    ]:
+                        ledger.add("half-written", self._trial, file)
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
         ledger = self._ledger
@@ -137,8 +138,7 @@ class TrialSharing(Sharing):
             if self._gate:
                 self._close_gate()
             else:
-                self.look()
-                self._look_at_models()
+                self.look(is_last=True)
             if self._me.is_live or self._me.is_training:
                 with attempt_end.alone(ledger):
                     self._settle(has_completed)
@@ -151,7 +151,7 @@ class TrialSharing(Sharing):
 
     def _settle(self, has_completed: bool) -> None:
         ledger, trial = self._ledger, self._trial
-        if not self.void and (path := attempt_end.misread(ledger, trial)):
+        if not self.void and (path := attempt_end.borrowed_output(ledger, trial)):
             name = ledger.shown(path)
             self.void = f"it read {name}, which is an output of {self._lender(path)}"
             self._note(f"void {name}", f"Trial {trial} ran again, as {self.void}.")
@@ -165,10 +165,11 @@ class TrialSharing(Sharing):
         self._turns.finish(bool(self.void), has_completed and not self.void, self._was_stopped)
         if self.void:
             attempt_end.undo(ledger, trial)
-        if self._me.building and (has_completed or self._journal.has_trained):
+        if self._me.filling and (has_completed or self._journal.has_trained):
             ledger.add("reading", trial)
-        rebuilt = [x for x, history in self._me.unsettled.items() if history == "a"]
-        for path in sorted(x for x, history in self._me.unsettled.items() if "r" in history)[:1]:
+        histories = self._me.unsettled.items()
+        rebuilt = [x for x, history in histories if history == {entries.FOUND_MISSING}]
+        for path in sorted(x for x, history in histories if entries.RESUMED in history)[:1]:
             self._note(
                 "resumed",
                 f"Trials load {ledger.shown(path)}, which was there before the study, and then "

@@ -25,7 +25,7 @@ def install() -> None:
     except (OSError, EOFError, ValueError) as error:
         print(f"hpd: the frozen code is lost, so files run as they are: {error}", file=sys.stderr)
         return
-    from hpd.trial.snapshot import importing, inputs
+    from hpd.trial.snapshot import importing, inputs, main_script, source_lines
 
     if current.uses_numba:  # its cache goes by the time of the file on disk, which may be edited
         os.environ["NUMBA_CACHE_DIR"] = f"{place}/numba"
@@ -33,26 +33,24 @@ def install() -> None:
         inputs.install(current, ledger)
     importing.install(current)
     if current.folders:
-        from hpd.trial.snapshot import main_script, source_lines
-
         source_lines.install(current)
         main_script.install(current)
 
 
 def enter_trial() -> None:
-    """Once the process has the attempt's variables, which a template must not be seen to read."""
+    """Is called once the process has the attempt's variables, which a template must not read."""
     if current:
         current.attempt = ".".join(os.environ.get(x, "") for x in ("HPD_TRIAL", "HPD_ATTEMPT"))
 
 
 def source(path: str) -> bytes | None:
-    """None if the file is not frozen. A notebook's is its cells, joined."""
+    """Returns None if the file is not frozen. A notebook's source is its cells, joined."""
     file = current.find(path) if current else None
     return file.read() if file else None
 
 
 def locate(path: str, line: int) -> str:
-    """A line of `source`, as the user knows it."""
+    """Names a line of `source` as the user knows it."""
     file = current.find(path) if current else None
     for suffix, length in file.cells if file else ():
         if line <= length:

@@ -1,4 +1,4 @@
-"""Has imports, and whatever else loads code by its path, find and read the frozen files."""
+"""Makes imports, and whatever else loads code by its path, find and read the frozen files."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 import sys
 from _frozen_importlib import ModuleSpec
 
+from hpd.trial.files import wrappers
+from hpd.trial.files.unwrapped import tell_shim
 from hpd.trial.snapshot import inputs
 from hpd.trial.snapshot.reader import Snapshot, is_installed
 
@@ -15,7 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_RUN_CELLS = b"__import__('hpd.trial.snapshot.main_script', fromlist=['']).run_cells(globals())"
+_RUN_CELLS = f"__import__('{__package__}.main_script', fromlist=['']).run_cells(globals())".encode()
+_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 def install(snapshot: Snapshot) -> None:
@@ -30,9 +33,7 @@ def install(snapshot: Snapshot) -> None:
             del sys.path_importer_cache[path]
     # `site` passes over a folder in a .pth file if it has been deleted.
     sys.path += [x for x in snapshot.listed if x not in sys.path and not os.path.isdir(x)]
-    if snapshot.editable:
-        sys.meta_path.append(_EditableFinder(snapshot))
-    sys.meta_path.append(_MissFinder(snapshot))
+    sys.meta_path.append(_LastFinder(snapshot))
     _redirect_loader(snapshot)
     _redirect_open_code(snapshot)
     _record_extensions()
@@ -50,16 +51,14 @@ def _redirect_loader(snapshot: Snapshot) -> None:
     def path_stats(self: object, path: str) -> Any:
         file = snapshot.find(path)
         inputs.importing(path, file)
-        if (
-            file is None
-            and not snapshot.folder(os.path.dirname(path))
-            and _own_version(path) == path
-        ):
+        is_beside_frozen = file or snapshot.folder(os.path.dirname(path))
+        if not is_beside_frozen and _own_version(path) == path:
             return stat(self, path)
         cached = machinery.cache_from_source(path)
         if file is None:
             moved.pop(cached, None)
-            _say_unfrozen(path)
+            text = "is new or generated, and so not frozen: each trial imports it as it finds it."
+            tell_shim("note", topic="unfrozen", text=f"{path} {text}")
             raise OSError("bytecode can't tell two writes in one second apart, so none is used")
         moved[cached] = f"{file.bytecode}.{os.path.basename(cached)}"
         return {"mtime": 0, "size": file.size}
@@ -76,14 +75,12 @@ def _redirect_loader(snapshot: Snapshot) -> None:
 
 def _own_version(path: Any) -> Any:
     """A module that trials generate may lie in each one's folder."""
-    if not str(path).endswith(".py") or is_installed(str(path)):
-        return path
-    wrappers = sys.modules.get("hpd.trial.files.wrappers")
-    return wrappers.for_reading(path) if wrappers else path
+    may_be_generated = str(path).endswith(".py") and not str(path).startswith(_RUNTIME)
+    return wrappers.for_reading(path) if may_be_generated and not is_installed(str(path)) else path
 
 
 def _record_extensions() -> None:
-    """By a descriptor, which is off the stack by the time that the module is loaded."""
+    """Uses a descriptor, which is off the stack by the time that the module is loaded."""
     loader: Any = machinery.ExtensionFileLoader
     create = loader.create_module
 
@@ -96,18 +93,8 @@ def _record_extensions() -> None:
     loader.create_module = Recording()
 
 
-def _say_unfrozen(path: str) -> None:
-    text = f"{path} is new or generated, and so not frozen: each trial imports it as it finds it."
-    try:
-        from hpd.trial import channel
-
-        channel.send("note", topic="unfrozen", text=text)
-    except Exception:  # the module may be one that shadows what the channel needs
-        pass
-
-
 def _redirect_open_code(snapshot: Snapshot) -> None:
-    """For `runpy.run_path`, which is how a spawned child gets the script."""
+    """`runpy.run_path` calls it, which is how a spawned child gets the script."""
     original = io.open_code
 
     def open_code(path: str) -> Any:
@@ -144,29 +131,23 @@ class _FolderFinder(machinery.FileFinder):
         return spec or now
 
 
-class _EditableFinder:
-    """Comes last, for when an install's own finder has seen that the file is gone."""
+class _LastFinder:
+    """Serves an editable install whose own finder has seen that the file is gone, and records what
+    the user's own code could not import."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         base = self._snapshot.editable.get(name)
-        return _frozen_spec(self._snapshot, name, base) if base else None
-
-
-class _MissFinder:
-    """Finds nothing, but notes what the user's own code could not import."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if base and (spec := _frozen_spec(self._snapshot, name, base)):
+            return spec
         frame = sys._getframe(1)
         while frame.f_back and "importlib" in str(frame.f_globals.get("__name__")):
             frame = frame.f_back
         if path is None and self._snapshot.find(frame.f_code.co_filename):
             inputs.missing(name)
+        return None
 
 
 def _frozen_spec(snapshot: Snapshot, name: str, base: str) -> ModuleSpec | None:

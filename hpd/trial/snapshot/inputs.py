@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import atexit
 import os
-import posix  # hpd wraps the functions of `os` in trials
 import stat
 import sys
 import time
 
+from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.reader import File, Snapshot, is_installed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Callable, Collection
+    from typing import Any
 
 _BATCH = 64
-_TICK = 10**7  # ns. Files' times come from a clock that lags by up to this
 _STANDARD = os.path.dirname(os.__file__) + "/"
 _snapshot: Snapshot | None = None
 _ledger = ledger.Ledger("")
@@ -29,18 +29,16 @@ _cwd = _home = ""
 _started = 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
 _folders: dict[str, tuple[Collection[str], bool]] = {}
-_seen: set[str] = set()
-_left = ledger.MOST_DATA  # to be looked at by this process
-_more: list[str] = []
-_more_reader = ledger.Reader("")
-_noted = 0  # in that file
+_seen: set[str] = set()  # the data files and folders that need no further record
+_checks_left = ledger.MOST_DATA  # after which this process only lists the data that it reads
+_more: list[str] = []  # the files that it has yet to list
+_more_reader, _more_count = ledger.Reader(""), 0
 _written: set[str] = set()
 _links: set[str] = set()
-_backups: list[str] = []  # that are being made
-_own_folders: set[str] = set()
-_commands: list[tuple[int, str]] = []  # that this process has run, with their times
-_used: set[str] = set()
-_used_reader = ledger.Reader("")
+_backups: list[str] = []  # the folders of code that the script is copying
+_own_folders: set[str] = set()  # those in hpd's home that hold nothing of another study
+_commands: list[tuple[float, str]] = []  # that this process has run, with their times
+_used, _used_reader = set[str](), ledger.Reader("")
 
 
 def install(snapshot: Snapshot, file: str) -> None:
@@ -50,21 +48,21 @@ def install(snapshot: Snapshot, file: str) -> None:
     _used_reader = ledger.Reader(f"{_ledger.folder}/used")
     _cwd, _home = snapshot.cwd, file.rsplit("/", 5)[0] + "/"
     for path in (sys.executable, _libpython()):
-        _compare("interpreter", path)
+        _check("interpreter", path)
     atexit.register(_flush)
 
 
-def reading(path: str, is_untouched: bool = False) -> str:
-    """Gives the path to open in its place. It is untouched if trials have only written their own
-    versions of it."""
+def reading(path: str, is_intact: bool = False) -> str:
+    """Returns the path to open in its place. A file `is_intact` if all that trials wrote at its
+    path went to their private versions, though the record of written paths lists it."""
     folder, _, name = path.rpartition("/")
     frozen, holds_data = _folders.get(folder) or _classify(folder)
     if name in frozen:
-        return _serve(path, is_untouched)
+        return _serve(path, is_intact)
     if holds_data and path not in _seen and not _backups:
         _seen.add(path)
-        if _left:
-            _look_at_data(path, name)
+        if _checks_left:
+            _check_data(path, name)
         else:
             _more.append(path)
             if len(_more) >= _BATCH:
@@ -76,40 +74,35 @@ def has_read(path: str) -> bool:
     return path in _seen
 
 
-def borrowing(given: str) -> None:
-    """Of a path in hpd's own folders. What is another study's is data, which hpd must keep."""
+def reading_in_home(given: str) -> None:
+    """A file of another study's is data, and hpd must keep it while this one needs it."""
     folder = given.rpartition("/")[0]
     if _snapshot is None or folder in _own_folders or not ledger.look_at(given):
         return
     path = os.path.abspath(given)
-    if not _lent(path):
+    if not _in_another_study(path):
         _own_folders.update([folder] * given.startswith(_home))
-    elif path not in _seen and _left:
+    elif path not in _seen and _checks_left:
         _seen.add(path)
-        _look_at_data(path, os.path.basename(path))
+        _check_data(path, os.path.basename(path))
 
 
 def following(link: str) -> None:
-    """What is read by the path that it leads to would not show that it has been repointed."""
+    """Records where a link leads, since a read of its target would not show a repointing."""
     folder, _, name = link.rpartition("/")
     if link in _links or len(_links) > ledger.MOST_DATA or ledger.is_scratch(name):
         return
     _links.add(link)
-    if (_folders.get(folder) or _classify(folder))[1]:
+    if _classify(folder)[1] and (status := lstat(link)) and stat.S_ISLNK(status.st_mode):
         _ledger.catch_up()
-        try:
-            status = posix.lstat(link)
-        except (OSError, ValueError):
-            return
-        is_input = stat.S_ISLNK(status.st_mode) and _ledger.predates(link, status)
-        if is_input and f"{link}/" not in _ledger.entries:
+        if _ledger.predates(link, status) and f"{link}/" not in _ledger.entries:
             ledger.append(_ledger.file, ledger.link_entry(f"{link}/"))
 
 
 def in_place_of(path: str) -> str:
-    """For a path that is not there, the copy of the file that was, or a folder to stand for one."""
+    """For a missing path, returns the copy of the file that was there, or a stand-in folder."""
     folder, _, name = path.rpartition("/")
-    if name in (_folders.get(folder) or _classify(folder))[0]:
+    if name in _classify(folder)[0]:
         return _serve(path)
     if _snapshot is None or path not in _snapshot.folders:
         return path
@@ -123,48 +116,38 @@ def writing(path: str) -> None:
     """A file that a trial writes is neither frozen nor watched."""
     if _snapshot is None or path in _written or path.startswith(("/dev/", "/proc/")):
         return
-    try:
-        if stat.S_ISDIR(posix.lstat(path).st_mode):
-            return  # `makedirs` of the data's own folder writes none of the data
-    except (OSError, ValueError):
-        pass
+    if file_type(path) == stat.S_IFDIR:
+        return  # `makedirs` of the data's own folder writes none of the data
     _written.add(path)
     if path.endswith(".py") and (file := _snapshot.find(path)):  # left by an earlier run
         ledger.append(file.mark)
-    ledger.append(f"{_ledger.folder}/written", path)
+    ledger.note_written(_ledger.folder, path)
 
 
-class not_yet_writing:
-    """In this block, that the file is opened for writing says nothing."""
-
-    def __init__(self, path: str) -> None:
-        self._paths = {path} - _written
-
-    def __enter__(self) -> None:
-        _written.update(self._paths)
-
-    def __exit__(self, *_: object) -> None:
-        _written.difference_update(self._paths)
+def without_writing(path: str, connect: Callable[[], Any]) -> Any:
+    """Makes a call that opens the file for writing, but that does not show whether it will be."""
+    paths = {path} - _written
+    _written.update(paths)
+    try:
+        return connect()
+    finally:
+        _written.difference_update(paths)
 
 
-class copying:
+def copying(folder: str, copy: Callable[[], Any]) -> Any:
     """A copy of a folder with the script in it is a backup, and makes no input of what it holds."""
-
-    def __init__(self, folder: str) -> None:
-        inside = ledger.resolved(folder).rstrip("/") + "/"
-        self._is_backup = bool(_snapshot and any(x.startswith(inside) for x in _snapshot.reached))
-        self._folder = folder
-
-    def __enter__(self) -> None:
-        _backups.extend([self._folder] * self._is_backup)
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_backup:
-            _backups.remove(self._folder)
+    inside = real_path(folder).rstrip("/") + "/"
+    if not (_snapshot and any(x.startswith(inside) for x in _snapshot.reached)):
+        return copy()
+    _backups.append(folder)
+    try:
+        return copy()
+    finally:
+        _backups.remove(folder)
 
 
 def missing(module: str) -> None:
-    """The user's code has done without it."""
+    """Records a module that the user's code could not import, as installing it is a change."""
     if _snapshot is None:
         return
     _ledger.catch_up()
@@ -176,10 +159,10 @@ def missing(module: str) -> None:
 
 
 def _excuse_if_fatal(module: str, paths: list[str]) -> None:
-    """No trial has a result without it, so installing it changes no experiment."""
+    """If no trial has a result without it, installing it changes no experiment."""
     error = getattr(sys, "last_value", None)
     if isinstance(error, ModuleNotFoundError) and error.name == module:
-        ledger.append(f"{_ledger.folder}/written", *paths)
+        ledger.note_written(_ledger.folder, *paths)
 
 
 def listing(folder: str) -> None:
@@ -187,7 +170,7 @@ def listing(folder: str) -> None:
     if _backups or folder in _seen or len(_seen) > ledger.MOST_DATA:
         return
     _seen.add(folder)
-    frozen, holds_data = _folders.get(folder) or _classify(folder)
+    frozen, holds_data = _classify(folder)
     if holds_data and not any(name.endswith(".py") for name in frozen):
         _ledger.catch_up()
         if folder not in _ledger.entries:
@@ -196,7 +179,7 @@ def listing(folder: str) -> None:
 
 def running(command: str) -> None:
     """Another program may write the files that it is given."""
-    _commands.append((time.time_ns() - _TICK, command))
+    _commands.append((time.time() - CLOCK_LAG, command))
     del _commands[:-100]
 
 
@@ -208,8 +191,8 @@ def importing(path: str, file: File | None) -> None:
         _use(file)
     elif path.startswith("/") and not path.startswith(_home):
         folder = os.path.dirname(path)
-        if is_installed(path) or (_folders.get(folder) or _classify(folder))[1]:
-            _compare("module", path)
+        if is_installed(path) or _classify(folder)[1]:
+            _check("module", path)
 
 
 def _libpython() -> str:
@@ -223,23 +206,23 @@ def _libpython() -> str:
 
 
 def _classify(folder: str) -> tuple[Collection[str], bool]:
-    if _snapshot is None:
-        return (), False
+    if _snapshot is None or folder in _folders:
+        return _folders.get(folder, ((), False))
     if len(_folders) > ledger.MOST_MORE:
         _folders.clear()
     above, _, name = folder.rpartition("/")
-    if not _left and above in _folders and folder not in _snapshot.folders:
+    if not _checks_left and above in _folders and folder not in _snapshot.folders:
         # A data set may have a folder for each sample, and resolving links takes long.
         _folders[folder] = (), _folders[above][1] and not ledger.is_scratch(name)
     else:
         is_data = ledger.may_hold_data(folder, _cwd) and not f"{folder}/".startswith(_STANDARD)
         _folders[folder] = _snapshot.folder(folder or "/") or (), is_data
-        if not _left and above and above not in _folders:
+        if not _checks_left and above:
             _classify(above)
     return _folders[folder]
 
 
-def _serve(path: str, is_untouched: bool = False) -> str:
+def _serve(path: str, is_intact: bool = False) -> str:
     file = _snapshot.find(path) if _snapshot else None
     if file is None or file.cells:
         return path
@@ -253,7 +236,7 @@ def _serve(path: str, is_untouched: bool = False) -> str:
     if _is_from_own_command(path):
         writing(path)
         return path
-    if not (is_untouched or _ledger.unwritten([path])):
+    if not (is_intact or _ledger.unwritten([path])):
         return path
     try:
         return file.copy()
@@ -268,13 +251,10 @@ def _is_from_own_command(path: str) -> bool:
     if status is None or _snapshot is None:
         return False
     changed = status.st_ctime_ns
-    if any(name in command and at <= changed for at, command in _commands):
+    if any(name in command and at <= status.st_ctime for at, command in _commands):
         return True
-    try:
-        began = posix.stat(os.environ.get("HPD_CHANNEL", "")).st_mtime_ns
-    except OSError:
-        return False
-    return name in _snapshot.handled and began <= changed <= _started
+    socket = lstat(os.environ.get("HPD_CHANNEL", ""))  # which was made as the attempt began
+    return bool(socket and name in _snapshot.handled and socket.st_mtime_ns <= changed <= _started)
 
 
 def _known_inputs() -> set[str]:
@@ -289,39 +269,40 @@ def _use(file: File) -> None:
             ledger.append(_used_reader.file, file.path)
 
 
-def _lent(path: str) -> str | None:
-    """Its place below `studies`, if it lies in a trial's folder of another study."""
-    studies = ledger.resolved(f"{_home}studies") + "/"
-    below = ledger.resolved(path).partition(studies)[2]
+def _in_another_study(path: str) -> str | None:
+    """Returns its place below `studies`, if it lies in a trial's folder of another study."""
+    studies = real_path(f"{_home}studies") + "/"
+    below = real_path(path).partition(studies)[2]
     study, _, rest = below.partition("/")
     is_other = study.isdigit() and not _ledger.folder.startswith(f"{_home}studies/{study}/")
     return below if is_other and rest.startswith(("trials/", "job/")) else None
 
 
-def _look_at_data(path: str, name: str) -> None:
-    global _left
-    _left = max(_left - 1, 0)
+def _check_data(path: str, name: str) -> None:
+    global _checks_left
+    _checks_left = max(_checks_left - 1, 0)
     if not (ledger.is_scratch_file(name) or path in _written):
-        _compare("data", path)
-    if not _left:
+        _check("data", path)
+    if not _checks_left:
         _flush()
 
 
-def _compare(kind: str, path: str) -> None:
+def _check(kind: str, path: str) -> None:
+    """Records an input that is new, and tells the shim of one that has changed."""
     status = ledger.look_at(path)
     if status is None:
         return
     if path not in _ledger.entries:
         _ledger.catch_up()
     known = _ledger.entries.get(path)
-    if known is None and kind == "data" and _ledger.data >= ledger.MOST_DATA:
+    if known is None and kind == "data" and _ledger.data_files >= ledger.MOST_DATA:
         _more.append(path)
     elif known is None:
         _ledger.add(kind, path, status)
         if kind == "module":
             _note_version(path)
-        if kind == "data" and (lent := _lent(path)):
-            ledger.append(f"{_ledger.folder}/borrowed", lent)
+        if kind == "data" and (borrowed := _in_another_study(path)):
+            ledger.append(f"{_ledger.folder}/borrowed", borrowed)
     elif (
         known[1] != ledger.stamp(status)
         and known[2] != ledger.fingerprint(path, status.st_size)
@@ -335,17 +316,17 @@ def _note_version(module: str) -> None:
     site, _, name = module.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")
     for each in ledger.names_in(site) if site.endswith("-packages") else ():
         if each.lower().startswith(f"{name.lower()}-") and each.endswith(".dist-info"):
-            _compare("version", f"{site}/{each}/METADATA")
+            _check("version", f"{site}/{each}/METADATA")
 
 
 def _flush() -> None:
-    global _more, _noted
+    global _more, _more_count
     batch, _more = _more, []
-    if (batch or not _left) and _noted < ledger.MOST_MORE:
+    if (batch or not _checks_left) and _more_count < ledger.MOST_MORE:
         # Reading what others have noted spares later trials from noting anything.
         news = _more_reader.news()
         _seen.update(news)
-        _noted += len(news)
+        _more_count += len(news)
         if batch := list(set(batch).difference(news)):
             ledger.append(_more_reader.file, *batch)
     if len(_seen) > 2 * ledger.MOST_MORE:
@@ -353,9 +334,4 @@ def _flush() -> None:
 
 
 def tell_of_change(path: str) -> None:
-    try:
-        from hpd.trial import channel
-
-        channel.send("note", topic="read a changed input", text=ledger.printable(path))
-    except Exception:  # the script may have shadowed what the channel needs
-        pass
+    tell_shim("note", topic="read a changed input", text=ledger.printable(path))

@@ -1,4 +1,4 @@
-"""A notebook's `display`, and its `IPython.display` where IPython is not installed."""
+"""Stands in for a notebook's `display`, and for `IPython.display` if IPython is not installed."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def display(*objects: object, **options: object) -> None:
 
 
 def clear_output(wait: bool = False) -> None:
-    """A log keeps everything."""
+    """Does nothing, as a log keeps everything."""
 
 
 class _Shown:
@@ -23,7 +23,7 @@ class _Shown:
 
 
 def __getattr__(name: str) -> Any:
-    """`HTML`, `Image`, `Markdown` and their kin."""
+    """Makes `HTML`, `Image`, `Markdown` and the like."""
     if not name[0].isupper():
         raise AttributeError(f"IPython.display.{name} needs IPython. Install it.")
     return type(name, (_Shown,), {})

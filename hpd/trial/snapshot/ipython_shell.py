@@ -1,4 +1,4 @@
-"""What `get_ipython()` gives a notebook's cells. Their magics are translated into calls of it."""
+"""Stands in for IPython's shell in a notebook, whose magics are translated into calls of it."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ IGNORED = {
 }
 INSTALLERS = {"conda", "mamba", "micromamba", "pip", "uv"}
 COMMANDS = {"cat", "cp", "ls", "mkdir", "mv", "rm", "rmdir"}
-HONOURED = {"cd", "env", "pwd", "run", "set_env"}
-#: A shell command that changes the environment, which every trial shares.
+SUPPORTED = {"cd", "env", "pwd", "run", "set_env"}
+#: A shell command that changes the environment, which every trial is_interactive.
 INSTALLS = re.compile(
     r"(?:^|[\s;&|/(])(?:pip[\d.]*|conda|mamba|micromamba|apt|apt-get|yum|dnf|brew|uv|poetry|npm)"
     r"\s+(?:-\S+\s+)*(?:env\s+)?(?:install|uninstall|remove|update|upgrade|add|sync)\b"
@@ -101,7 +101,7 @@ def split_setting(line: str) -> tuple[str, str | None]:
 
 
 def _expand(text: str) -> str:
-    """Fills `$name` and `{expression}` from the caller's caller. Others are left to the shell."""
+    """Fills in `$name` and `{expression}` from the cell. Unknown ones are left to the shell."""
     frame = sys._getframe(2)
 
     def fill(found: re.Match[str]) -> str:
@@ -130,17 +130,17 @@ def _run_script(line: str, namespace: dict[str, Any]) -> None:
     import shlex
 
     words = shlex.split(line)
-    shares = words[0] == "-i"
-    before, sys.argv = sys.argv, words[shares:]
+    is_interactive = words[0] == "-i"
+    before, sys.argv = sys.argv, words[is_interactive:]
     try:
-        made = runpy.run_path(sys.argv[0], namespace if shares else None, "__main__")
+        made = runpy.run_path(sys.argv[0], namespace if is_interactive else None, "__main__")
     finally:
         sys.argv = before
     namespace.update((name, value) for name, value in made.items() if name[:2] != "__")
 
 
 def _write(path: str, text: str) -> None:
-    """Whole or not at all, as other trials are reading it."""
+    """Writes it whole or not at all, as other trials are reading it."""
     path = os.path.expanduser(path.strip().strip("'\""))
     scratch = f"{path}.{os.getpid()}"
     with open(scratch, "w", encoding="utf-8") as file:

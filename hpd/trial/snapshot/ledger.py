@@ -1,6 +1,6 @@
-"""The record of what a study's trials use and hpd can't freeze. Trials and the daemon add to it.
+"""Records the inputs of a study: what its trials use, and hpd can't freeze.
 
-It lies in `STUDY/inputs/NODE`, in files of entries that each end with a NUL:
+Trials and the daemon append to these files, in `STUDY/inputs/NODE`:
 
     N          `kind stamp fingerprint path`, for the Nth state of the inputs, after a `began` entry
     N.more     the data files that were read beyond the first `MOST_DATA`
@@ -17,6 +17,8 @@ import posix  # hpd wraps the functions of `os` in trials
 import stat
 import sys
 
+from hpd.trial.files.unwrapped import read_records, real_path, write_records
+
 MOST_DATA, MOST_MORE = 1000, 100_000
 #: A larger file is known by its size, and by so many pieces of this length.
 LARGEST_READ, _PIECES, _PIECE = 16 * 2**20, 64, 2**14
@@ -28,7 +30,7 @@ _CACHES = {"cache", "caches", "cached", "pycache", "torchinductor"}
 _KEPT_BY_LIBRARIES = ("mlruns", "wandb", "site-packages", "dist-packages")
 _NEVER_INPUT = (".lock", ".pid", ".pyc")
 #: Such a file is data only if it has lain still since the study was submitted.
-SELDOM_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3")
+_SELDOM_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3")
 
 
 def is_system(path: str) -> bool:
@@ -36,14 +38,14 @@ def is_system(path: str) -> bool:
 
 
 def is_scratch(name: str) -> bool:
-    """Of a file or a folder: hidden, a cache, a log, a database, or a library's own."""
-    if name in _KEPT_BY_LIBRARIES or name.endswith(SELDOM_INPUT) or is_scratch_file(name):
+    """Whether a file or folder is hidden, a cache, a log, a database, or a library's own."""
+    if name in _KEPT_BY_LIBRARIES or name.endswith(_SELDOM_INPUT) or is_scratch_file(name):
         return True
     return not _CACHES.isdisjoint(_words(name))
 
 
 def is_scratch_file(name: str) -> bool:
-    """Of one that a trial has read. A cache says so at either end of its name."""
+    """Is stricter, for a file that a trial has read: a cache says so at an end of its name."""
     if name.startswith(".") or name.endswith(_NEVER_INPUT):
         return True
     words, stem = _words(name), _words(name.partition(".")[0])
@@ -55,7 +57,7 @@ def _words(name: str) -> list[str]:
 
 
 def may_hold_data(folder: str, cwd: str) -> bool:
-    """The folders that it shares with the working directory say nothing against it."""
+    """The names of the folders that it shares with the working directory do not count."""
     names, own = folder.split("/"), cwd.rstrip("/").split("/")
     shared = 0
     while shared < min(len(names), len(own)) and names[shared] == own[shared]:
@@ -70,26 +72,13 @@ def printable(text: str) -> str:
     return os.fsencode(text).decode(errors="replace")
 
 
-def resolved(path: str) -> str:
-    """As `os.path.realpath` for an absolute path, which would call what hpd has wrapped."""
-    try:
-        fd = posix.open(path, os.O_PATH)
-    except OSError:
-        folder, name = os.path.split(path.rstrip("/"))
-        return os.path.normpath(os.path.join(resolved(folder), name)) if folder and name else path
-    try:
-        return posix.readlink(f"/proc/self/fd/{fd}")
-    finally:
-        os.close(fd)
-
-
 def stamp(status: os.stat_result) -> str:
-    """If this is the same, so is the content."""
+    """If this is the same, so is the content: no program can set a file's `ctime` back."""
     return f"{status.st_ino}:{status.st_ctime_ns}:{status.st_mtime_ns}:{status.st_size}"
 
 
 def look_at(path: str) -> os.stat_result | None:
-    """None unless it is a regular file."""
+    """Returns None unless it is a regular file."""
     try:
         status = posix.stat(path)
     except (OSError, ValueError):
@@ -100,14 +89,14 @@ def look_at(path: str) -> os.stat_result | None:
 def fingerprint(path: str, size: int) -> str:
     from zlib import crc32
 
+    if size <= LARGEST_READ:
+        spans = [(at, min(size - at, 2**20)) for at in range(0, size, 2**20)]
+    else:
+        spans = [((size - _PIECE) * x // (_PIECES - 1), _PIECE) for x in range(_PIECES)]
+    check = 0
     try:
         fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            if size <= LARGEST_READ:
-                spans = [(at, min(size - at, 2**20)) for at in range(0, size, 2**20)]
-            else:
-                spans = [((size - _PIECE) * x // (_PIECES - 1), _PIECE) for x in range(_PIECES)]
-            check = 0
             for at, length in spans:
                 check = crc32(os.pread(fd, length, at), check)
         finally:
@@ -118,20 +107,24 @@ def fingerprint(path: str, size: int) -> str:
 
 
 def link_entry(link: str) -> str:
-    """It ends with a slash, as the path may also have an entry as a file or folder."""
-    return f"link - {os.fsencode(resolved(link[:-1])).hex()} {link}"
+    """`link` ends with a slash, as its path may also have an entry as a file or folder."""
+    return f"link - {os.fsencode(real_path(link[:-1])).hex()} {link}"
 
 
-def append(file: str, *entries: str) -> None:
-    """In one write, as other processes add to it too."""
+def append(file: str, *records: str) -> None:
     try:
         fd = posix.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            os.write(fd, os.fsencode("\0".join([*entries, ""])))
+            write_records(fd, *records)
         finally:
             os.close(fd)
     except OSError:
         pass  # a full disk must not fail the script's own `open`
+
+
+def note_written(folder: str, *paths: str) -> None:
+    """A change to one of these is then taken for a trial's work, and pauses no study."""
+    append(f"{folder}/written", *paths)
 
 
 class Reader:
@@ -139,37 +132,33 @@ class Reader:
         self.file, self._offset = file, 0
 
     def news(self) -> list[str]:
-        """The entries since the last call."""
+        """The records that have been added since the last call."""
         try:
-            size = posix.stat(self.file).st_size
-            if size <= self._offset:
+            if posix.stat(self.file).st_size <= self._offset:
                 return []
             fd = posix.open(self.file, os.O_RDONLY)
             try:
-                data = os.pread(fd, size - self._offset, self._offset)
+                records, self._offset = read_records(fd, self._offset)
             finally:
                 os.close(fd)
         except OSError:
             return []
-        whole = data.rfind(b"\0") + 1
-        self._offset += whole
-        return os.fsdecode(data[:whole]).split("\0")[:-1]
+        return records
 
 
 class Ledger:
-    """One state of the inputs."""
+    """One state of the inputs. Accepting a change begins the next."""
 
     def __init__(self, file: str) -> None:
         self.file, self.folder = file, os.path.dirname(file)
         #: By path: kind, stamp and fingerprint.
         self.entries: dict[str, tuple[str, str, str]] = {}
-        self.data = 0  # how many are of that kind
-        self.began = sys.maxsize  # in ns
-        self.submitted = 0
+        self.data_files = 0
+        self.began, self.submitted = sys.maxsize, 0  # in ns
         self._reader = Reader(file)
 
     def catch_up(self) -> list[str]:
-        """Gives the paths that are new."""
+        """Reads the new entries, and returns their paths."""
         new = []
         for line in self._reader.news():
             fields = line.split(" ", 3)
@@ -180,24 +169,24 @@ class Ledger:
                 self.began, self.submitted = int(stamp), int(content)
             elif (known := self.entries.get(path)) is None:
                 self.entries[path] = kind, stamp, content
-                self.data += kind == "data"
+                self.data_files += kind == "data"
                 new.append(path)
             elif known[2] == content:  # it has only been touched
                 self.entries[path] = known[0], stamp, content
         return new
 
     def add(self, kind: str, path: str, status: os.stat_result) -> None:
-        """What is newer than the study's first trial may be a trial's work, done from C."""
+        """Leaves out a file that is newer than the first trial, whose C code may have made it."""
         if self.predates(path, status):
             append(self.file, f"{kind} {stamp(status)} {fingerprint(path, status.st_size)} {path}")
 
     def predates(self, path: str, status: os.stat_result) -> bool:
-        return status.st_ctime_ns < (self.submitted if path.endswith(SELDOM_INPUT) else self.began)
+        return status.st_ctime_ns < (self.submitted if path.endswith(_SELDOM_INPUT) else self.began)
 
     def unwritten(self, paths: list[str]) -> list[str]:
-        """Those that no trial has written: of this study, or of any that has run since it came."""
+        """Those that no trial has written, of this study or of any that has run since submit."""
         studies = os.path.dirname(os.path.dirname(os.path.dirname(self.folder)))
-        real = {path: resolved(path) for path in paths}
+        real = {path: real_path(path) for path in paths}
         names = {name for pair in real.items() for path in pair for name in path.split("/")}
         written: set[str] = set()
         for study in names_in(studies):
@@ -205,7 +194,7 @@ class Ledger:
                 log = f"{studies}/{study}/inputs/{node}/written"
                 if (status := look_at(log)) and status.st_mtime_ns >= self.submitted:
                     near = {x for x in Reader(log).news() if x.rpartition("/")[2] in names}
-                    written.update(map(resolved, near))
+                    written.update(map(real_path, near))
         return [path for path in paths if written.isdisjoint(_ancestry(real[path]))]
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import os
 import sys
 
-from hpd.trial import snapshot as frozen
 from hpd.trial.snapshot.reader import File, Snapshot
 
 TYPE_CHECKING = False
@@ -18,42 +17,49 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
 
+_snapshot: Snapshot | None = None
+
 
 def install(snapshot: Snapshot) -> None:
+    global _snapshot
+    _snapshot = snapshot
+
     def claim(path: str) -> Any:
-        if sys._getframe().f_back is None:  # no import is asking, but the interpreter itself
-            file = snapshot.find(path)
-            if file and (file.cells or not _is_as_frozen(path, file)):
+        is_script = sys._getframe().f_back is None  # no import is asking, but the interpreter
+        if is_script and (file := snapshot.find(path)):
+            is_relinked = file.home and file.home != os.path.dirname(os.path.realpath(path))
+            if file.cells or is_relinked or not file.is_at(path):
                 return _Runpy(path, file)
-        raise ImportError("not a script that has changed", path=path)
+            if b"\0" not in file.read():
+                return None  # it is no archive, so the other hooks need not open it
+        raise ImportError("not a frozen script", path=path)
 
     sys.path_hooks.insert(0, claim)
 
 
 def folder_of(path: str) -> str:
     """The script's `sys.path[0]`, though it may be a link that has since been changed."""
-    file = frozen.current.find(path) if frozen.current else None
+    file = _find(path)
     return (file and file.home) or os.path.dirname(os.path.realpath(path))
 
 
 def run_cells(namespace: dict[str, Any]) -> None:
-    """For a notebook that `runpy.run_path` has been asked for."""
+    """Runs a notebook that `runpy.run_path` has been asked for."""
     path = namespace["__file__"]
-    assert frozen.current is not None
-    file = frozen.current.find(path)
+    file = _find(path)
     assert file is not None
     for code in _compile(path, file):
         exec(code, namespace)
 
 
-def _is_as_frozen(path: str, file: File) -> bool:
-    return file.is_at(path) and folder_of(path) == os.path.dirname(os.path.realpath(path))
+def _find(path: str) -> File | None:
+    return _snapshot.find(path) if _snapshot else None
 
 
 def _compile(path: str, file: File) -> list[CodeType]:
     codes, flags = [], 0
     for name in [path + suffix for suffix, _ in file.cells] or [path]:
-        source = frozen.source(name) or b""
+        source = part.read() if (part := _find(name)) else b""
         try:
             codes.append(compile(source, name, "exec", flags, dont_inherit=True))
         except SyntaxError as error:
@@ -74,7 +80,7 @@ class _Runpy:
 
     @property
     def _run_module_as_main(self) -> Any:
-        """Leaves all as it would be for a script, and gives the function that runs it."""
+        """Leaves all as it would be for a script, and returns the function that runs it."""
         from _frozen_importlib_external import SourceFileLoader
 
         path = self._path

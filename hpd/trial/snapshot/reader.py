@@ -16,6 +16,8 @@
     numba      whether the code may use Numba's cache
     handled    the names of the files that a shell script gives to programs other than Python
 
+A copy by the first release has only the keys up to `listed`.
+
 Trials add `bytecode/`, `copies/` with the files that they have opened after an edit, and `written/`
 with a mark for each module that an attempt has written.
 """
@@ -26,7 +28,10 @@ import marshal
 import os
 import posix  # hpd wraps the functions of `os` in trials
 
-from hpd.trial.snapshot.ledger import resolved
+from hpd.trial.files.unwrapped import exists, real_path
+
+#: Stored cells import these. They are part of the format, and name no module until they are read.
+STORED_SHELL, STORED_DISPLAY = "hpd.trial.frozen.shell", "hpd.trial.frozen.display"
 
 
 def is_installed(path: str) -> bool:
@@ -37,13 +42,18 @@ class File:
     def __init__(self, snapshot: Snapshot, path: str, offset: int, size: int) -> None:
         self.path = path
         self._place, self._offset, self.size = snapshot.place, offset, size
+        #: Exists once this attempt has written the file, which then is not frozen for it.
         self.mark = f"{snapshot.place}/written/{snapshot.attempt}-{offset}"
         self.bytecode = f"{snapshot.place}/bytecode/{offset}"
         self.home = snapshot.homes.get(offset)
         self.cells = snapshot.cells.get(offset, [])
 
     def read(self) -> bytes:
-        return _read(f"{self._place}/sources", self.size, self._offset)
+        source = _read(f"{self._place}/sources", self.size, self._offset)
+        if self.cells or ".ipynb[" in self.path:
+            for stored, module in ((STORED_SHELL, "shell"), (STORED_DISPLAY, "display")):
+                source = source.replace(stored.encode(), f"{__package__}.ipython_{module}".encode())
+        return source
 
     def is_at(self, path: str) -> bool:
         try:
@@ -52,7 +62,7 @@ class File:
             return False
 
     def copy(self) -> str:
-        """The path of a file of the same name and content."""
+        """Returns the path of a file with the same name and the frozen content."""
         folder = f"{self._place}/copies/{self._offset}"
         copy = f"{folder}/{os.path.basename(self.path)}"
         if not self.is_at(copy):
@@ -93,7 +103,7 @@ class Snapshot:
         self._real: dict[str, str] = {}
 
     def folder(self, path: str) -> dict[str, tuple[int, int]] | None:
-        """What is frozen in it. None if nothing is, at any depth."""
+        """The files that are frozen in it. It is None if there are none, at any depth."""
         return self.folders.get(self._as_submitted(path))
 
     def _as_submitted(self, path: str) -> str:
@@ -111,9 +121,9 @@ class Snapshot:
         for link, target in self._links.items():
             if f"{path}/".startswith(f"{link}/"):
                 path = target + path[len(link) :]
-        real = resolved(path)
+        real = real_path(path)
         for root in self._roots if real not in self.folders else ():
-            now = resolved(root)
+            now = real_path(root)
             if now != root and f"{real}/".startswith(f"{now}/"):
                 return root + real[len(now) :]
         return real
@@ -126,4 +136,4 @@ class Snapshot:
         folder = self._as_submitted(folder)
         span = self.folders.get(folder, {}).get(name)
         file = File(self, os.path.join(folder, name), *span) if span else None
-        return None if file is None or os.path.exists(file.mark) else file
+        return None if file is None or exists(file.mark) else file

@@ -1,4 +1,4 @@
-"""Has tracebacks, warnings and `inspect` show the frozen lines, even after an edit in mid-run."""
+"""Makes tracebacks, warnings and `inspect` show the frozen lines, even after an edit."""
 
 from __future__ import annotations
 
@@ -53,11 +53,9 @@ class _LinecacheFinder:
         self._snapshot = snapshot
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        if name != "linecache":
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path) if hasattr(finder, "find_spec") else None
-            if spec is not None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == "linecache" else []
+        for finder in later:
+            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path):
                 self._serve_once_loaded(spec.loader)
                 return spec
         return None

@@ -1,0 +1,52 @@
+"""Hands a program that the script starts the trial's private versions of the files it names."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from types import FrameType
+from typing import Any
+
+from hpd.trial.files import paths
+from hpd.trial.files.reads import View
+from hpd.trial.files.unwrapped import tell_shim
+
+
+def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
+    """`command` is a shell's text, or a program's list of arguments."""
+    if not isinstance(command, str if is_for_shell else (list, tuple)) or not _is_from_script():
+        return command
+    folder = os.path.abspath(cwd or ".")
+
+    def own_place(word: str) -> str | None:
+        path = view.resolve(os.path.join(folder, word))[1] if word else None
+        return view.own_place(path) if path else None
+
+    def follow(found: re.Match[str]) -> str:
+        place = own_place(found[0])
+        return place if place and re.fullmatch(r"[\w@%+=:,./-]+", place) else found[0]
+
+    if is_for_shell:  # only bare words are replaced, since a quotation may be any text
+        command = re.sub(r"""'[^']*'|"[^"]*"|[^\s'"=<>|;&()]+""", follow, str(command))
+        argv = ["sh", "-c", command]
+    else:
+        command, argv = list(command), list(map(os.fsdecode, command))
+        if not argv or re.fullmatch(r"python[\d.]*", os.path.basename(argv[0])):
+            return command
+        for at, word in enumerate(argv):
+            option, equals, value = word.rpartition("=")
+            if place := own_place(value):
+                command[at] = argv[at] = option + equals + place
+    # The program may be about to make what the script has just found missing.
+    missing = [x for x in view.last_missed if view.ledger.made_with(x) is None]
+    tell_shim("program", argv=argv, cwd=folder, missing=missing, waits=True)
+    return command
+
+
+def _is_from_script() -> bool:
+    """What libraries start, such as `git` or a compiler, is left alone."""
+    frame: FrameType | None = sys._getframe()
+    while frame and paths.is_hpd_or_standard(frame):
+        frame = frame.f_back
+    return frame is not None and not paths.is_library(frame)
