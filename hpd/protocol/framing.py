@@ -1,10 +1,10 @@
-"""Structs as length-prefixed MessagePack. JSON would lose NaN."""
+"""Sends Structs as length-prefixed MessagePack, since JSON would lose NaN."""
 
 from typing import Any, BinaryIO
 
 import msgspec
 
-from hpd.trial.codec import HEADER, MAX_FRAME, frame
+from hpd.trial.codec import HEADER, check_size, frame
 
 
 def encode(message: object) -> bytes:
@@ -20,10 +20,7 @@ def decode(body: bytes | msgspec.Raw, kind: Any) -> Any:
 
 
 def body_size(header: bytes) -> int:
-    size: int = HEADER.unpack(header)[0]
-    if size > MAX_FRAME:
-        raise ValueError(f"a message of {size} bytes is over the limit of {MAX_FRAME}")
-    return size
+    return check_size(*HEADER.unpack(header))
 
 
 def read(stream: BinaryIO, kind: Any) -> Any:

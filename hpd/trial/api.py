@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from hpd.trial import channel, checkpoints, early_exit, fsync
-from hpd.trial.integrations import random_state, receipts
+from hpd.trial import channel, checkpoints, early_exit, fsync, wire
+from hpd.trial.integrations import receipts
+from hpd.trial.randomness import resume
 
 _began_at: int | None = None  # the step, once the script has asked what to resume from
 _latest: Path | None = None
@@ -60,7 +61,7 @@ def checkpoint(step: int) -> Iterator[Path]:
     step = _whole(step)
     root = _checkpoints()
     early_exit.before_saving()
-    random_state.stop_waiting()
+    resume.stop_waiting()
     if root is not None:
         root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=root) as scratch:
@@ -69,11 +70,11 @@ def checkpoint(step: int) -> Iterator[Path]:
         yield folder
         if root is None:
             return
-        if not channel.is_spokesman():
+        if not channel.is_first_rank():
             if any(folder.iterdir()):
                 raise RuntimeError("hpd.checkpoint keeps only what rank 0 saves. Save from there.")
             return
-        fsync.sync(random_state.save(str(folder)))
+        fsync.sync(resume.save(str(folder)))
         fsync.sync_tree(str(folder))
         final = Path(checkpoints.next_place(step))
         final.parent.mkdir(exist_ok=True)
@@ -85,9 +86,7 @@ def checkpoint(step: int) -> Iterator[Path]:
     checkpoints.announce(str(final), step, is_ours=True)
     _latest = final
     if _began_at is not None:
-        is_round = early_exit.is_at_a_round(step, _began_at)
-        if is_round or early_exit.is_asked_to_pause():
-            early_exit.offer(step, is_round)
+        early_exit.after_saving(step, _began_at)
 
 
 def last_checkpoint() -> Path | None:
@@ -97,16 +96,16 @@ def last_checkpoint() -> Path | None:
         offered = Path(os.environ.get("HPD_RESUME", ""))
         found = re.fullmatch(r"step-(\d+)", offered.name)
         if found and not offered.is_dir():
-            early_exit.lost(str(offered))
+            checkpoints.offered_is_missing(str(offered))
             found = None
         _began_at = int(found[1]) if found else 0
-        channel.send("stage", name="resumable", waits=True)
+        channel.ask(wire.Stage("resumable"))
         if found and _latest is None:
             _latest = offered
-            random_state.restore_at_loop(str(offered), _began_at)
-            if channel.is_spokesman():
+            resume.restore_at_loop(str(offered), _began_at)
+            if channel.is_first_rank():
                 # It waits, or what it prints next could overtake this, and be replaced by it.
-                channel.send("resumed", step=_began_at, waits=True)
+                channel.ask(wire.Resumed(_began_at))
     return _latest
 
 

@@ -1,63 +1,56 @@
-"""A trial's line to its shim."""
+"""A trial's connection to its shim. Outside a trial, nothing is sent."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import socket
 import sys
-import threading
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from hpd.trial import codec, sockets
-from hpd.trial.constants import CLAIMS, base_name
+from hpd.trial import codec, sockets, wire
+from hpd.trial.constants import base_name
+from hpd.trial.structs import Message
+from hpd.trial.wire import Origin
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
 
-class Origin:
-    """Where a report comes from. It is no named tuple, since making one at exit would have Python
-    forget that it is ending for a KeyboardInterrupt."""
-
-    def __init__(self, kind: str = "reported", label: str = "") -> None:
-        """`kind` is a key of CLAIMS."""
-        self.kind, self.label = kind, label
-
-    def plain(self) -> tuple[int, str]:
-        return CLAIMS[self.kind], self.label
-
-
-_SCRIPT = Origin()
+#: The origin of what the script reports itself.
+SCRIPT = Origin()
+#: So many of the objective's reports wait for the shim, which keeps each in order with what is
+#: printed next, such as the next fold's heading.
 _MOST_ORDERED = 1000
+
+#: While a Trainer is at work, this gives the origin and the progress of all that is reported.
+trainer_origin: Callable[[], tuple[Origin, float | None]] | None = None
+#: These are called before each report and training step, to send what they have seen.
+watchers: list[Callable[[], None]] = []
 _objective_reports = 0
-#: While a Trainer is at work, gives the origin and the progress of all that is reported.
-training: Callable[[], tuple[Origin, float | None]] | None = None
-_lock = threading.RLock()  # re-entrant, as a signal handler may report
+_lock = _thread.RLock()  # re-entrant, as a signal handler may report
 _fd: int | None = None
 _warned = False
-#: Called before each report and training step, to send what they have to say.
-watchers: list[Callable[[], None]] = []
 
 
-def send(kind: str, **fields: Any) -> bool:
-    """Does nothing outside a trial. Never fails the script: its training is worth more.
-
-    With `waits` among the fields, it says whether the trial is to end here.
-    """
+def tell(message: Message) -> bool:
+    """Never fails the script, whose training is worth more. Gives the answer to a `Question`."""
     global _fd, _warned
     path = os.environ.get("HPD_CHANNEL")
     if not path:
         return False
-    data = codec.frame(codec.pack({"type": kind, **fields}))
+    data = codec.encode(message)
     with _lock:
         try:
             if _fd is None:
-                # Kept as a bare descriptor, which gives no ResourceWarning at exit.
+                # It is kept as a bare descriptor, which gives no ResourceWarning at exit.
                 _fd = sockets.connect(path).detach()
             line = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, _fd)
             try:
                 line.settimeout(None)  # whatever the script's socket.setdefaulttimeout says
                 line.sendall(data, socket.MSG_NOSIGNAL)
-                return bool(fields.get("waits")) and line.recv(1) == b"1"
+                return isinstance(message, wire.Question) and line.recv(1) == b"1"
             finally:
                 line.detach()
         except OSError as error:
@@ -68,65 +61,72 @@ def send(kind: str, **fields: Any) -> bool:
     return False
 
 
+def ask(message: Message) -> bool:
+    """Waits until the shim has taken in the message, and all that was printed before it."""
+    return tell(wire.Question(message))
+
+
+def send(kind: str, waits: bool = False, **fields: Any) -> bool:
+    """Tells or asks a message that is given by its `type`."""
+    return (ask if waits else tell)(wire.KINDS[kind.replace(" ", "")](**fields))
+
+
+def note(topic: str, text: str) -> None:
+    tell(wire.Note(topic, text))
+
+
 def report(
     step: int | None,
     values: Mapping[str, float],
-    can_leave: bool = False,
-    may_pause: bool = False,
-    origin: Origin = _SCRIPT,
+    origin: Origin = SCRIPT,
     progress: float | None = None,
+    *,
+    is_judged: bool = False,
+    may_pause: bool = False,
 ) -> bool:
-    """Says whether the trial is to end at this report. Unless it `can_leave`, it is signalled."""
+    """Says whether the trial is to leave here, which only the last two arguments allow."""
     global _objective_reports
-    look_around()
+    run_watchers()
     metric = os.environ.get("HPD_METRIC", "")
     has_objective = metric in values or base_name(metric) in values
     _objective_reports += has_objective
-    if has_objective and _objective_reports == 1 and not is_spokesman():
-        send("unheard", name=metric)
-    if not values or not is_spokesman():
+    if has_objective and _objective_reports == 1 and not is_first_rank():
+        tell(wire.OtherRankReport(metric))
+    if not values or not is_first_rank():
         return False
-    is_judged = can_leave and has_objective and os.environ.get("HPD_JUDGED") == "1"
-    may_pause = can_leave and may_pause
-    # Waiting keeps it in order with what is printed next, such as the next fold's heading.
-    is_ordered = has_objective and _objective_reports <= _MOST_ORDERED
-    if training:
-        origin, progress = training()
-    return send(
-        "report",
-        step=step,
-        values=dict(values),
-        origin=origin.plain(),
-        progress=progress,
-        by_trainer=training is not None,
-        waits=is_judged or may_pause or is_ordered,
-        is_judged=is_judged,
+    if trainer_origin:
+        origin, progress = trainer_origin()
+    message = wire.TrialReport(
+        step,
+        dict(values),
+        origin,
+        progress,
+        by_trainer=trainer_origin is not None,
+        is_judged=is_judged and has_objective,
         may_pause=may_pause,
     )
+    is_ordered = has_objective and _objective_reports <= _MOST_ORDERED
+    return ask(message) if message.is_judged or may_pause or is_ordered else tell(message)
 
 
 def summarize(
-    picks: Mapping[str, str | float], origin: Origin = _SCRIPT, weights: str = ""
+    picks: Mapping[str, Any],
+    origin: Origin = SCRIPT,
+    weights: Literal["", "restored", "changed"] = "",
 ) -> None:
-    """Says which value stands for each series: `min`, `max`, `mean`, `last`, or a number."""
-    if is_spokesman():
-        origin = training()[0] if training else origin
-        terms = {"weights": weights, "by_trainer": training is not None}
-        send("summary", picks=dict(picks), origin=origin.plain(), waits=True, **terms)
+    """Says which value stands for each series. The picks are those of `wire.Summary`."""
+    if is_first_rank():
+        origin = trainer_origin()[0] if trainer_origin else origin
+        ask(wire.TrialSummary(dict(picks), origin, weights, by_trainer=trainer_origin is not None))
 
 
-def fail(cause: str, text: str) -> None:
-    """Fails the trial. With `setup` or `overruled` it is ended now, and `setup` stops the study."""
-    send("fault", cause=cause, text=text, waits=True)
-
-
-def look_around() -> None:
+def run_watchers() -> None:
     for watcher in watchers:
         with contextlib.suppress(Exception):  # a figure is not worth failing the script for
             watcher()
 
 
-def is_spokesman() -> bool:
+def is_first_rank() -> bool:
     """Of a group of ranks, only the first reports."""
     return not os.environ.get("HPD_GROUP") or os.environ.get("RANK", "0") == "0"
 
@@ -141,10 +141,15 @@ def as_number(value: object) -> float | None:
         return None
 
 
-def _start_afresh() -> None:
-    """A forked child gets a line of its own, or its frames would mix with its parent's."""
+def numbers_in(values: Mapping[Any, object]) -> dict[str, float]:
+    """Leaves out the values that are not numbers."""
+    return {str(name): x for name, value in values.items() if (x := as_number(value)) is not None}
+
+
+def _forget_connection() -> None:
+    """A forked child connects for itself, or its frames would mix with its parent's."""
     global _fd, _lock
-    _fd, _lock = None, threading.RLock()
+    _fd, _lock = None, _thread.RLock()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_forget_connection)

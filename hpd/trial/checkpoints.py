@@ -6,11 +6,9 @@ import contextlib
 import os
 import re
 
-from hpd.trial import channel
+from hpd.trial import channel, early_exit, training_loop, wire
 
-#: How many folds of a cross-validation the script has been seen to begin.
-folds_begun = 0
-#: Of the last `hpd.checkpoint`: which of the trial's trainings it was of, its step and its fold.
+#: The training, the step and the fold of the last `hpd.checkpoint`.
 _last: tuple[int, int, int] | None = None
 
 
@@ -23,22 +21,23 @@ def announce(
     twin: str | None = None,
     needed: str | None = None,
 ) -> None:
-    """`is_ours`: hpd made the folder. `twin`: the script's own, which shares its files. `needed`:
-    an earlier one that the script will read again."""
+    """The arguments are fields of `wire.Checkpoint`."""
     is_inside = is_in_trial_folder(path) and is_in_trial_folder(twin or path)
-    channel.send(
-        "checkpoint",
-        path=path,
-        step=step,
-        size=max(_size(path), 1) if is_inside else 0,
-        resumable=resumable,
-        is_ours=is_ours,
-        twin=twin,
-        needed=needed,
-        origin=(channel.training()[0] if channel.training else channel.Origin()).plain(),
-        waits=True,  # so that the shim can tell what was printed before it from what follows
-        siblings=[] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000],
+    siblings = [] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000]
+    size = max(_size(path), 1) if is_inside else 0
+    origin = channel.trainer_origin()[0] if channel.trainer_origin else channel.SCRIPT
+    # It waits, so that the shim can tell what was printed before it from what follows.
+    channel.ask(
+        wire.Checkpoint(path, step, size, resumable, is_ours, twin, needed, siblings, origin)
     )
+
+
+def offered_is_missing(path: str) -> None:
+    """The checkpoint that this attempt was to resume from is not there."""
+    if early_exit.interval():
+        raise FileNotFoundError(f"{path}, from which this member goes on, has been deleted")
+    text = f"A trial started afresh, as {path} has been deleted, or is on another node."
+    channel.note("lost", text)
 
 
 def is_in_trial_folder(path: str) -> bool:
@@ -57,14 +56,14 @@ def next_place(step: int) -> str:
         resumed = re.search(r"/training-(\d+)/step-\d+$", os.environ.get("HPD_RESUME", ""))
         training = int(resumed[1]) if resumed else 1
     else:
-        training = _last[0] + (step < _last[1] or folds_begun != _last[2])
-    _last = training, step, folds_begun
+        training = _last[0] + (step < _last[1] or training_loop.folds_begun != _last[2])
+    _last = training, step, training_loop.folds_begun
     folder, name = os.path.split(place_for(step))
     return os.path.join(folder, f"training-{training}" if training > 1 else "", name)
 
 
 def size_of_files(trial_dir: str) -> int:
-    """Of a trial's `files`, apart from a Trainer's checkpoints, which are counted by themselves."""
+    """Leaves out a Trainer's checkpoints, which are counted by themselves."""
     total = 0
     for parent, folders, names in os.walk(os.path.join(trial_dir, "files")):
         if "trainer_state.json" in names and os.path.basename(parent).startswith("checkpoint-"):

@@ -9,6 +9,7 @@ HEADER = struct.Struct(">I")
 MAX_FRAME = 32 * 2**20
 _MAX_DEPTH = 100
 
+_pack_size = struct.Struct(">BI").pack
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + offset: struct.Struct(">" + code) for offset, code in enumerate("fdBHIQbhiq")}
 _SIZED = {
@@ -24,22 +25,25 @@ _SIZED = {
 
 
 def pack(value: Any) -> bytes:
+    """Takes plain data, and the records of hpd.trial.wire."""
+    if isinstance(value, str):
+        data = value.encode("utf-8", "backslashreplace")  # a lone surrogate is not UTF-8
+        return _pack_size(0xDB, len(data)) + data
+    if isinstance(value, float):
+        return struct.pack(">Bd", 0xCB, value)
     if value is None or isinstance(value, bool):
         return b"\xc0" if value is None else b"\xc3" if value else b"\xc2"
     if isinstance(value, int):
         return struct.pack(">Bq", 0xD3, value) if value < 0 else struct.pack(">BQ", 0xCF, value)
-    if isinstance(value, float):
-        return struct.pack(">Bd", 0xCB, value)
-    if isinstance(value, str):
-        data = value.encode("utf-8", "backslashreplace")  # a lone surrogate is not UTF-8
-        return struct.pack(">BI", 0xDB, len(data)) + data
-    if isinstance(value, bytes):
-        return struct.pack(">BI", 0xC6, len(value)) + value
-    if isinstance(value, (list, tuple)):
-        return struct.pack(">BI", 0xDD, len(value)) + b"".join(map(pack, value))
     if isinstance(value, dict):
-        pairs = b"".join(pack(key) + pack(item) for key, item in value.items())
-        return struct.pack(">BI", 0xDF, len(value)) + pairs
+        pairs = [pack(key) + pack(item) for key, item in value.items()]
+        return _pack_size(0xDF, len(value)) + b"".join(pairs)
+    if isinstance(value, (list, tuple)):
+        return _pack_size(0xDD, len(value)) + b"".join(map(pack, value))
+    if isinstance(value, bytes):
+        return _pack_size(0xC6, len(value)) + value
+    if hasattr(value, "as_map"):
+        return pack(value.as_map())
     raise TypeError(f"cannot encode a {type(value).__name__}")
 
 
@@ -55,9 +59,17 @@ def unpack(data: bytes) -> Any:
 
 
 def frame(body: bytes) -> bytes:
-    if len(body) > MAX_FRAME:
-        raise ValueError(f"a message of {len(body)} bytes is over the limit of {MAX_FRAME}")
-    return HEADER.pack(len(body)) + body
+    return HEADER.pack(check_size(len(body))) + body
+
+
+def check_size(size: int) -> int:
+    if size > MAX_FRAME:
+        raise ValueError(f"a message of {size} bytes is over the limit of {MAX_FRAME}")
+    return size
+
+
+def encode(message: object) -> bytes:
+    return frame(pack(message))
 
 
 class Unframer:
@@ -71,10 +83,7 @@ class Unframer:
         buffer += data
         bodies = []
         while len(buffer) >= HEADER.size:
-            (size,) = HEADER.unpack_from(buffer)
-            if size > MAX_FRAME:
-                raise ValueError(f"a message of {size} bytes is over the limit of {MAX_FRAME}")
-            end = HEADER.size + size
+            end = HEADER.size + check_size(*HEADER.unpack_from(buffer))
             if len(buffer) < end:
                 break
             bodies.append(bytes(buffer[HEADER.size : end]))

@@ -1,4 +1,4 @@
-"""What the daemon and its trials both need to know: of CUDA, `Trainer` and series."""
+"""Facts that several parts of hpd share: of CUDA, `Trainer`, signals, data splits and series."""
 
 #: About what a CUDA context takes on a card, outside torch's allocator.
 CONTEXT = 500 * 2**20
@@ -9,6 +9,13 @@ POSITIONING = (
     "num_train_epochs",
     "max_steps",
 )
+#: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
+#: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
+ALL_STACKS, OWN_STACK = 53, 23
+
+#: Patterns for the words that name a split of the data, and for how the held-out ones begin.
+TRAIN, VAL, TEST = r"train(?:ing)?", r"val(?:id(?:ation)?)?|dev", r"test(?:ing)?"
+HELD_OUT_STEMS = r"val|dev|test"
 
 #: A series' claim to a metric's name, by where it comes from. The highest is the metric, and two
 #: that are equal cannot be told apart. Journals and the database hold these numbers.

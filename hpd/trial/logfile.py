@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import os
 
+from hpd.trial import fsync
+
 HEAD = 8 * 2**20
 PIECE = 4 * 2**20
 
@@ -29,6 +31,13 @@ class LogWriter:
                 written = os.write(self.fd, data[: self._end - self._offset])
                 self._offset += written
                 data = data[written:]
+
+    def sync(self) -> None:
+        if self._offset > HEAD:
+            fsync.sync(self._path)
+            fsync.sync_tree(self._path + ".tail")
+        elif self._offset:
+            os.fsync(self.fd)
 
     def _next_piece(self) -> None:
         folder = self._path + ".tail"

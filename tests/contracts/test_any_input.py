@@ -2,20 +2,18 @@
 
 import contextlib
 import io
-import os
 
 import msgspec
-from hypothesis import HealthCheck, given, settings
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpd.protocol import framing
-from hpd.protocol.attempts import Entry, Retract
+from hpd.protocol import attempts, framing
+from hpd.protocol.attempts import Entry
 from hpd.protocol.messages import Answer, Envelope, Request, Submit
 from hpd.protocol.spec import FloatRange, Parameter, StudySpec, Submitter
-from hpd.trial import codec
-from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.reports import Reports
-from hpd.trial.shim.supervisor import GARBLED
+from hpd.trial import codec, wire
+from hpd.trial.shim.validation import GARBLED, validate
 from tests.support.reading import entries_of
 
 SPEC = StudySpec("s", ["true"], parameters=[Parameter(("x",), FloatRange(0, 1))])
@@ -52,30 +50,53 @@ def test_the_trials_codec_gives_a_value_or_a_value_error(data):
             assert repr(codec.unpack(codec.pack(value))) == repr(value)
 
 
-messages = st.fixed_dictionaries(
-    {"type": st.sampled_from(["report", "summary", "checkpoint", "note", "usage", "stage", "exit"])}
-    | dict.fromkeys(["step", "path", "topic", "text", "torch", "name"], odd)
-    | dict.fromkeys(["progress", "by_trainer", "is_restored"], odd)
-    | dict.fromkeys(["values", "picks"], st.dictionaries(odd, odd, max_size=2) | anything)
-    | {"origin": st.lists(odd, min_size=2, max_size=2) | anything}
-)
+#: What a shim takes from a trial and writes in its journal, with a sound value for each field.
+SENT = [
+    wire.Report(3, {"loss": 0.5}, wire.Origin(60, "val"), 1.5, "s"),
+    wire.Summary({"loss": "min", "f1": 0.5}, wire.Origin(), "restored", True),
+    wire.Checkpoint("/a", 1, 2, True, True, "/b", "/c", ["d"], wire.Origin()),
+    wire.Searching(1, 2, [{"name": "f1", "goal": "maximize"}], env={b"A": b"b"}, cpus=0.5),
+    wire.Wanted(1, None, [2]),
+    wire.Chosen({"net": {"depth": 2, "kind": None}}),
+    wire.Concluded("pruned", [0.5], "why", True),
+    wire.Fault("setup", "why"),
+    wire.Pausing(3, True),
+    wire.Note("topic", "text"),
+    wire.Stage("resumable"),
+    wire.Usage(torch=1),
+]
+each_sent = pytest.mark.parametrize("message", SENT, ids=lambda x: type(x).__name__)
 
 
-@settings(max_examples=300, suppress_health_check=list(HealthCheck))
-@given(st.lists(messages, max_size=3))
-def test_whatever_a_trial_sends_leaves_its_journal_readable(tmp_path, sent):
-    path = tmp_path / "journal"
-    path.unlink(missing_ok=True)
-    journal = Journal(str(path), ["loss"])
-    reports = Reports(journal, ["loss"])
-    for message in sent:
-        with contextlib.suppress(*GARBLED):
-            reports.take(message) or journal.take(message)
-    journal.add("retract", name="the last")
-    assert journal.flush(everything=True)
-    os.close(journal.fd)
-    entries = [framing.decode(x, Entry) for x in codec.Unframer().feed(path.read_bytes())]
-    assert Retract("the last") in entries
+def as_the_daemon_reads(message):
+    return framing.decode(codec.pack(message), Entry)
+
+
+@each_sent
+def test_a_sound_message_reaches_the_daemon_unchanged(message):
+    entry = as_the_daemon_reads(validate(codec.unpack(codec.pack(message))))
+    assert type(entry) is getattr(attempts, type(message).__name__)
+    assert entry == as_the_daemon_reads(message)
+
+
+@each_sent
+@settings(max_examples=40)
+@given(st.data())
+def test_whatever_a_trial_sends_is_refused_or_leaves_its_journal_readable(message, data):
+    received = codec.unpack(codec.pack(message))
+    name = data.draw(st.sampled_from(list(message.fields)))
+    received.pop(name, None)
+    pair = st.lists(odd, min_size=2, max_size=2)
+    received |= data.draw(st.dictionaries(st.just(name), anything | pair))
+    try:
+        rebuilt = validate(received)
+    except GARBLED:
+        return
+    assert type(as_the_daemon_reads(rebuilt)).__name__ == type(message).__name__
+
+
+def test_a_shim_passes_over_a_kind_of_message_that_it_does_not_know():
+    assert validate({"type": "from a later release"}) is None
 
 
 PIECES = [*'=:"{}[],.-e1 \r\né', "loss", "step", "9999", "nan", "inf", "tensor(", "\x1b[", "/"]

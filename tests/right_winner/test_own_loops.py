@@ -9,6 +9,7 @@ from msgspec import msgpack
 
 from hpd.model.records import Trial
 from hpd.trial.shim.best_weights import KeptModel
+from hpd.trial.wire import Origin
 
 LOSS = {"name": "loss", "goal": "minimize"}
 
@@ -227,7 +228,7 @@ def test_of_two_best_models_the_objectives_is_named(hpd, file):
     ],
 )
 def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
-    model, series = KeptModel(), ("loss", (40, ""))
+    model, series = KeptModel(), ("loss", Origin(40, ""))
     for at, loss in enumerate(losses):
         model.on_value(*series, loss, is_objective=True)
         for _ in range(copied.count(at)):
@@ -236,7 +237,7 @@ def test_only_copies_made_on_merit_decide_the_value(losses, copied, kept):
 
 
 def test_two_lines_may_save_through_one_temporary_file():
-    model, series = KeptModel(), ("loss", (40, ""))
+    model, series = KeptModel(), ("loss", Origin(40, ""))
     for loss, sites in [(5, [1, 2]), (3, [1, 2]), (4, [1])]:
         model.on_value(*series, loss, is_objective=True)
         model.on_step(dict.fromkeys(sites, "tmp.pt"))
@@ -245,7 +246,7 @@ def test_two_lines_may_save_through_one_temporary_file():
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=20, unique=True), st.integers(0, 20))
 def test_one_best_file_has_the_best_value_however_many_lines_write_it(scores, second_stage):
-    model, series = KeptModel(), ("accuracy", (40, ""))
+    model, series = KeptModel(), ("accuracy", Origin(40, ""))
     for at, score in enumerate(scores):
         model.on_value(*series, score, is_objective=True)
         files = ["last.pt", "best.pt"][: 1 + (score == max(scores[: at + 1]))]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hpd.trial import wire
 from hpd.trial.forkserver import Unsafe, fork_hazards, module_origins, stamp
 from hpd.trial.forkserver.import_settings import Settings
 from hpd.trial.forkserver.prelude import Prelude
@@ -37,22 +38,24 @@ class Imports:
         self._tracer = int.from_bytes(os.urandom(16), "big")
         self._has_listed_variables = False
 
-    def run(self) -> dict[str, Any]:
-        """The answer for the daemon: `ready`, or `unsafe` if a fork would behave differently."""
+    def run(self) -> wire.Ready | wire.Unsafe:
+        """Gives the answer for the daemon."""
         files = {path: stamp(path) for path in module_origins.library_folders()}
-        answer: dict[str, Any]
+        advice = reason = None
         try:
             with self._captured_output(), self._as_the_script_starts():
                 self._open_before = fork_hazards.open_files()
                 with self._watched_variables(), self._randomness.watch(), self._scratch.watch():
                     self._prelude.run(self._script)
-                answer = {"type": "ready", "advice": self._prelude.advice()}
+                advice = self._prelude.advice()
                 self._settings.undo()
         except Unsafe as why:
-            answer = {"type": "unsafe", "reason": str(why), "safe": self._prelude.safe_imports}
+            reason = str(why)
         files.update(self._prelude.files)
         stamps = {os.fsencode(path): at for path, at in files.items()}
-        return {**answer, "read": self._variables, "files": stamps}
+        if reason is None:
+            return wire.Ready(self._variables, stamps, advice)
+        return wire.Unsafe(reason, self._prelude.safe_imports, self._variables, stamps)
 
     def _check(self) -> None:
         if self._argv.was_read:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpd.trial.forkserver import Unsafe
-from hpd.trial.integrations import seeding
+from hpd.trial.randomness import seeding
 
 _TORCHS_FIXED_SEED = 67280421310721  # of a new torch.Generator
 _MOST_DRAWS = 2000

@@ -36,7 +36,7 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
 
     import socket
 
-    from hpd.trial import codec, prctl
+    from hpd.trial import codec, prctl, wire
     from hpd.trial.forkserver import fast_exit
     from hpd.trial.forkserver.imports import Imports
     from hpd.trial.shim import server
@@ -49,18 +49,18 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     imports = Imports(words, at_start, limit)
     answer = imports.run()
     prctl.die_with_parent(False)
-    control.sendall(codec.frame(codec.pack(answer)))
+    control.sendall(codec.encode(answer))
     exit_plan = fast_exit.Plan(at_start, words[0] if len(words) == 1 else None)
-    order = server.serve(control) if answer["type"] == "ready" else None
+    order = server.serve(control) if isinstance(answer, wire.Ready) else None
     if order is None:
         os._exit(0)
 
-    for name, value in order["overlay"].items():
+    for name, value in order.overlay.items():
         if started_with.get(name) != value:  # else an import may have changed it since
             os.environb[name] = value
-    arguments = order["argv"][len(order["argv"]) - order["arguments"] :]
+    arguments = order.argv[len(order.argv) - order.arguments :]
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[len(command) :] = arguments
-    prctl.show_as(command + arguments, {**started_with, **order["overlay"]})
+    prctl.show_as(command + arguments, {**started_with, **order.overlay})
     imports.hand_over(arguments)
     exit_plan.arm()

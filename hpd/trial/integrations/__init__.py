@@ -1,4 +1,7 @@
-"""Attaches hpd to libraries as the script imports them, and never imports one itself."""
+"""Attaches hpd to libraries as the script imports them, and never imports one itself.
+
+Each library has a module or a package here, and `_HOOKS` registers its functions.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import faulthandler
 import os
 import sys
 
+from hpd.trial.constants import ALL_STACKS
 from hpd.trial.files import libraries
 
 TYPE_CHECKING = False
@@ -15,76 +19,71 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-#: For each library module, the functions of this package that are handed it once it has loaded.
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+#: Each line names a function in this package, and the modules that it is handed once they have
+#: loaded. The hooks of one module are called in this order.
 _HOOKS = {
-    "argparse": ["argparse_options.watch"],
-    "click.core": ["click_options.watch"],
-    "typer._click.core": ["click_options.watch"],
-    "hydra.core.override_parser.overrides_parser": ["hydra_overrides.watch_hydra"],
-    "hydra.core.utils": ["output_folders.watch_hydra"],
-    "lightning.pytorch.trainer.trainer": ["output_folders.watch_lightning"],
-    "pytorch_lightning.trainer.trainer": ["output_folders.watch_lightning"],
-    "omegaconf.basecontainer": ["hydra_overrides.watch_omegaconf"],
-    "transformers.trainer_callback": ["trainer.watch_events"],
-    "transformers.training_args": ["trainer.redirect_output"],
-    "transformers.trainer": [
-        "trainer_resume.watch_training",
-        "trainer_series.watch",
-        "trainer_arguments.watch",
-        "hub_uploads.watch_trainer",
-    ],
-    "huggingface_hub.hf_api": ["hub_uploads.watch_hub"],
-    "lightning.pytorch.trainer.call": ["lightning.watch"],
-    "pytorch_lightning.trainer.call": ["lightning.watch"],
-    "sklearn.model_selection._split": ["training_loops.watch_folds"],
-    "torch.cuda": ["cuda.watch"],
-    "torch.distributed.distributed_c10d": ["ranks.watch_grouping"],
-    "optuna.study.study": ["search_calls.watch_optuna"],
-    "transformers.hyperparameter_search": ["search_calls.watch_backends"],
-    "ray._private.worker": ["search_calls.watch_ray"],
-    "torch.optim.optimizer": [
-        "search_calls.watch_torch_steps",
-        "training_loops.watch_first_step",
-        "pbt_optimizer.watch_optimizers",
-    ],
-    "keras.src.callbacks.early_stopping": ["weight_copies.watch_keras"],
-    "torch.optim.lr_scheduler": ["pbt_optimizer.watch_schedulers"],
-    "keras.src.optimizers.base_optimizer": ["search_calls.watch_keras_steps"],
-    "random": ["seeding.seed"],
-    "numpy.random": ["seeding.seed"],
-    "torch": ["seeding.seed", "weight_copies.watch_torch"],
-    "wandb.sdk": ["wandb.watch_runs"],
-    "wandb.wandb_agent": ["wandb.replace_agent"],
-    "sentencepiece": ["c_files.watch_sentencepiece"],
-    "tokenizers.implementations.base_tokenizer": ["c_files.watch_tokenizers"],
-    "shutil": ["rmtree.watch", "data_reads.watch_copies"],
-    "datasets.data_files": ["data_reads.watch_datasets"],
-    "subprocess": ["subprocesses.watch_subprocess"],
+    "argparse.watch": ["argparse"],
+    "click.watch": ["click.core", "typer._click.core"],
+    "hydra.watch_overrides": ["hydra.core.override_parser.overrides_parser"],
+    "hydra.watch_omegaconf": ["omegaconf.basecontainer"],
+    "hydra.redirect_output": ["hydra.core.utils"],
+    "generators.seed": ["random", "numpy.random", "torch"],
+    "torch.weight_copies.watch": ["torch"],
+    "torch.cuda.watch": ["torch.cuda"],
+    "torch.distributed.watch": ["torch.distributed.distributed_c10d"],
+    "torch.first_step.watch": ["torch.optim.optimizer"],
+    "torch.pbt.watch_optimizers": ["torch.optim.optimizer"],
+    "torch.pbt.watch_schedulers": ["torch.optim.lr_scheduler"],
+    "transformers.events.watch": ["transformers.trainer_callback"],
+    "transformers.events.redirect_output": ["transformers.training_args"],
+    "transformers.resume.watch": ["transformers.trainer"],
+    "transformers.series.watch": ["transformers.trainer"],
+    "transformers.arguments.watch": ["transformers.trainer"],
+    "transformers.search.watch": ["transformers.hyperparameter_search"],
+    "huggingface_hub.watch_trainer": ["transformers.trainer"],
+    "huggingface_hub.watch_hub": ["huggingface_hub.hf_api"],
+    "lightning.watch": [f"{x}.trainer.call" for x in _LIGHTNING],
+    "lightning.redirect_output": [f"{x}.trainer.trainer" for x in _LIGHTNING],
+    "keras.watch_steps": ["keras.src.optimizers.base_optimizer"],
+    "keras.watch_early_stopping": ["keras.src.callbacks.early_stopping"],
+    "sklearn.watch": ["sklearn.model_selection._split"],
+    "optuna.watch": ["optuna.study.study"],
+    "ray.watch": ["ray._private.worker"],
+    "wandb.sweeps.watch_runs": ["wandb.sdk"],
+    "wandb.sweeps.replace_agent": ["wandb.wandb_agent"],
+    "subprocesses.watch_subprocess": ["subprocess"],
+    "rmtree.watch": ["shutil"],
+    "data_reads.watch_copies": ["shutil"],
+    "data_reads.watch_datasets": ["datasets.data_files"],
+    "c_files.watch_sentencepiece": ["sentencepiece"],
+    "c_files.watch_tokenizers": ["tokenizers.implementations.base_tokenizer"],
+    "c_files.watch": list(libraries.FUNCTIONS),
+    "data_reads.watch_sqlite": ["sqlite3"],
 }
-for _name in libraries.FUNCTIONS:
-    _HOOKS.setdefault(_name, []).append("c_files.watch")
-_HOOKS["sqlite3"].append("data_reads.watch_sqlite")
-#: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
-#: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
-ALL_STACKS, OWN_STACK = 53, 23
-_unfit: list[str] = []
+_by_module: dict[str, list[str]] = {}
+#: Notes on hooks that do not fit the installed version of their library.
+_incompatible: list[str] = []
 _is_in_trial = False
 
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
+    for hook, modules in _HOOKS.items():
+        for name in modules:
+            _by_module.setdefault(name, []).append(hook)
     for name in {"argparse", "shutil", "subprocess"} & sys.modules.keys():  # from a .pth file
-        for hook in _HOOKS[name]:
+        for hook in _by_module[name]:
             _attach(hook, sys.modules[name])
     atexit.register(_send_uncaught_exception)
 
 
 def enter_trial() -> None:
-    """For every Python process of an attempt, once it has the attempt's variables."""
+    """Called in every Python process of an attempt, once it has the attempt's variables."""
     global _is_in_trial
     group, rank = os.environ.get("HPD_GROUP"), os.environ.get("RANK", "")
     if group and rank.isdigit() and "HPD_RANK_JOINED" not in os.environ:
-        from hpd.trial.integrations import ranks
+        from hpd.trial import ranks
 
         ranks.join(group, rank)
     elif "HPD_CHANNEL" in os.environ:
@@ -98,39 +97,44 @@ def enter_trial() -> None:
 
         atexit.register(receipts.check_unplaced)
     if "HPD_RANDOM_STATE" in os.environ:
-        from hpd.trial.integrations import seeding
+        from hpd.trial.randomness import seeding
 
         seeding.enter()
+        may_resume = os.environ.get("HPD_RESUME") or os.environ.get("HPD_ATTEMPT", "0") != "0"
+        if seeding.current and may_resume:
+            _by_module["torch"].append("torch.resume.watch")
+            if "torch" in sys.modules:
+                _attach("torch.resume.watch", sys.modules["torch"])
     if "HPD_SEARCH" in os.environ:
         from hpd.trial import intercept
 
         intercept.enter()
     _is_in_trial = True
-    _tell_of_unfit_hooks()
+    _note_incompatible()
 
 
-def _tell_of_unfit_hooks() -> None:
+def _note_incompatible() -> None:
     """A template has nobody to tell, so each of its trials does."""
-    for text in _unfit if _is_in_trial else ():
+    for text in _incompatible if _is_in_trial else ():
         from hpd.trial import channel
 
-        channel.send("note", topic=text, text=text)
+        channel.note(text, text)
 
 
 def _send_uncaught_exception() -> None:
-    """Output is a poor witness: it may hold handled tracebacks, or a message of many pages."""
+    """The output would not do, as it may hold handled tracebacks, or a message of many pages."""
     error = getattr(sys, "last_value", None)
     if error is None:
         return
     try:
         import traceback
 
-        from hpd.trial import channel
+        from hpd.trial import channel, wire
         from hpd.trial.external_errors import is_external
 
         lines = traceback.format_exception_only(type(error), error)
         text = "".join(x for x in lines if x[0] != " ")[:2000]
-        channel.send("exception", text=text, is_external=is_external(error))
+        channel.tell(wire.Uncaught(text, is_external(error)))
     except Exception:  # the script may have shadowed or broken any module
         pass
 
@@ -139,10 +143,10 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in _HOOKS:
+        if name in _by_module:
             spec = self._ask_others(name, path)
             if spec is not None and spec.loader is not None:  # else it is a plain folder
-                _run_after_loading(spec, _HOOKS[name])
+                _run_after_loading(spec, _by_module[name])
             return spec
         if name.startswith("hpd.") and name.count(".") == 1:
             # The runtime copy has only hpd.trial. A job that runs hpctl needs the installed rest.
@@ -174,12 +178,12 @@ def _run_after_loading(spec: ModuleSpec, hooks: list[str]) -> None:
 
 
 def _attach(hook: str, module: ModuleType) -> None:
-    file, _, function = hook.partition(".")
+    file, _, function = hook.rpartition(".")
     try:
         getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
     except AttributeError as error:
-        _unfit.append(
+        _incompatible.append(
             f"hpd cannot attach to this version of {module.__name__} ({error}), so it runs as it "
             "would without hpd. See the versions that fit in docs/existing-scripts.md."
         )
-        _tell_of_unfit_hooks()
+        _note_incompatible()

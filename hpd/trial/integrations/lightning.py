@@ -14,9 +14,11 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, early_exit
-from hpd.trial.channel import Origin
-from hpd.trial.integrations import fingerprints, receipts
+from hpd.trial import channel, early_exit, fingerprints
+from hpd.trial.constants import CLAIMS
+from hpd.trial.files import wrappers
+from hpd.trial.integrations import receipts
+from hpd.trial.wire import Origin
 
 _EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
 _TUNERS = (".tuner.lr_finder", ".tuner.batch_size_scaling")
@@ -43,7 +45,7 @@ class _Training:
 
     def origin(self, kind: str, what: str = "") -> Origin:
         label = f"training {self.number}" if self.number > 1 else ""
-        return Origin(kind, ", ".join(filter(None, [label, what])))
+        return Origin(CLAIMS[kind], ", ".join(filter(None, [label, what])))
 
 
 _training = _Training(0)
@@ -59,7 +61,7 @@ def watch(module: ModuleType) -> None:
         dispatch(trainer, hook_name, *rest, **named)
         # At an epoch's end callbacks are called twice, and all has been logged by the second time.
         is_early = named.get("monitoring_callbacks") is False
-        if hook_name not in _EVENTS or is_early or not _is_in_earnest(trainer):
+        if hook_name not in _EVENTS or is_early or not _is_real_run(trainer):
             return
         # Every rank must ask for the values, since they may be reduced across the ranks.
         values = None if hook_name == "on_train_start" else _logged(trainer)
@@ -75,7 +77,7 @@ def watch(module: ModuleType) -> None:
     @functools.wraps(on_save)
     def on_save_checkpoint(trainer: Any, *rest: Any, **named: Any) -> None:
         on_save(trainer, *rest, **named)
-        if _training.number and trainer.training and _is_in_earnest(trainer):
+        if _training.number and trainer.training and _is_real_run(trainer):
             _training.remember(trainer.lightning_module)
 
     vars(module).update(
@@ -84,7 +86,7 @@ def watch(module: ModuleType) -> None:
     )
 
 
-def _is_in_earnest(trainer: Any) -> bool:
+def _is_real_run(trainer: Any) -> bool:
     """The tuner's search for a rate or a batch size also fits."""
     if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
         return False
@@ -97,8 +99,7 @@ def _logged(trainer: Any) -> dict[str, float]:
     known = trainer.callback_metrics
     own = [x.meta.name for x in trainer._results.values() if not x.has_reset]
     names = [name + ending for name in own for ending in ("", "_epoch")]
-    numbers = {name: channel.as_number(known[name]) for name in names if name in known}
-    return {name: x for name, x in numbers.items() if x is not None}
+    return channel.numbers_in({name: known[name] for name in names if name in known})
 
 
 def _begin(trainer: Any) -> None:
@@ -153,7 +154,8 @@ def _origin_outside_a_fit(trainer: Any) -> Origin:
     if is_trained:
         is_validation = trainer.validating and training.validation is None
         return training.origin("reported" if is_validation else "other", name)
-    return Origin("other baseline" if trainer.testing else "baseline", f"{name}, before training")
+    kind = "other baseline" if trainer.testing else "baseline"
+    return Origin(CLAIMS[kind], f"{name}, before training")
 
 
 def _data_of(trainer: Any) -> _Data:
@@ -168,3 +170,21 @@ def _is_same(one: _Data, other: _Data) -> bool:
     return len(one) == len(other) and all(
         x[1] == y[1] and fingerprints.is_same_data(x[0], y[0]) for x, y in zip(one, other)
     )
+
+
+def redirect_output(module: ModuleType) -> None:
+    """Gives a run's folder a place in the trial's own."""
+    make = module.Trainer.__init__
+
+    @functools.wraps(make)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        asked = os.fspath(options.get("default_root_dir") or ".")
+        if wrappers.writer and os.path.abspath(asked) == os.getcwd():
+            for name in ("lightning_logs", "checkpoints"):  # and not all of the project
+                wrappers.move_folder(name, is_made=False)
+            options["default_root_dir"] = os.environ["HPD_TRIAL_DIR"]
+        elif wrappers.writer and "://" not in asked:
+            options["default_root_dir"] = wrappers.move_folder(asked)
+        make(self, *arguments, **options)
+
+    module.Trainer.__init__ = init

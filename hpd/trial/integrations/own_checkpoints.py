@@ -8,7 +8,9 @@ last loop to have written counts: an earlier one prepared the data.
 from __future__ import annotations
 
 import _thread
+import io
 import os
+import posix
 import sys
 import time
 
@@ -48,10 +50,10 @@ def enter_trial() -> None:
 
 def reading(path: Any) -> None:
     if (save := earlier.get(_name(path))) and _main == (os.getpid(), _thread.get_ident()):
-        from hpd.trial.integrations import random_state
+        from hpd.trial.randomness import resume
 
         del earlier[save["name"]]
-        random_state.restore_own_at_loop(save)
+        resume.restore_own_at_loop(save)
 
 
 def writing(path: Any) -> None:
@@ -72,18 +74,17 @@ def writing(path: Any) -> None:
 
 def _keep(name: str) -> None:
     from hpd.trial import codec
-    from hpd.trial.files import wrappers
-    from hpd.trial.integrations import random_state
+    from hpd.trial.randomness import resume
 
-    if save := random_state.in_own_loop():
+    if save := resume.in_own_loop():
         for site in [x for x in _saves if list(_saves[x]["loops"][0]) != list(save["loops"][0])]:
             del _saves[site]
         _saves.pop(save["site"], None)
         _saves[save["site"]] = {**save, "name": name}
-        with wrappers.bypassed():
-            with open(f"{_path}.new", "wb") as file:
-                file.write(codec.pack(_saves))
-            os.replace(f"{_path}.new", _path)
+        # These two, unlike `open` and `os.replace`, are not wrapped for the script.
+        with io.BufferedWriter(io.FileIO(f"{_path}.new", "w")) as file:
+            file.write(codec.pack(_saves))
+        posix.replace(f"{_path}.new", _path)
 
 
 def _name(path: Any) -> str:

@@ -70,13 +70,17 @@ def awaited() -> list[Parameter]:
 def arrive(some: Iterable[Parameter]) -> None:
     if names := [x.name for x in some if x.is_searched and x.name not in _arrived]:
         _arrived.update(names)
-        _send("arrived", names=names, waits=True)
+        from hpd.trial import channel, wire
+
+        channel.ask(wire.Arrived(names))
 
 
 def tell_adapted() -> None:
     """The command alone would not have brought a value across, so a rerun needs the hooks too."""
+    from hpd.trial import channel
+
     text = "hpd fits parameters to what the script expects: a spelling, a group, null or a list."
-    _send("note", topic=ADAPTED, text=f"{text} The rerun line of `hpctl best` does so too.")
+    channel.note(ADAPTED, f"{text} The rerun line of `hpctl best` does so too.")
 
 
 def dropped(
@@ -100,7 +104,7 @@ def dropped(
     if is_strict:
         _doubt(parameter, text, "refusal")
     else:
-        _weigh(parameter, text, caller, is_left_over=True)
+        _consider_doubt(parameter, text, caller, is_left_over=True)
 
 
 def not_given(parameter: Parameter, option: str, caller: FrameType, is_overruled: bool) -> None:
@@ -116,12 +120,12 @@ def not_given(parameter: Parameter, option: str, caller: FrameType, is_overruled
             f"the script's {option} was never given it. A wrapper must pass its arguments on, as "
             'in `python train.py "$@"`, and a parser must not be given a list of its own'
         )
-    _weigh(parameter, text, caller)
+    _consider_doubt(parameter, text, caller)
 
 
 def unread(parameter: Parameter, text: str, reads_others: bool) -> None:
     """The script has started a W&B run, and no parser has taken the parameter either."""
-    _weigh(parameter, text, None, reads_config=reads_others)
+    _consider_doubt(parameter, text, None, reads_config=reads_others)
 
 
 def check_unplaced() -> None:
@@ -129,10 +133,12 @@ def check_unplaced() -> None:
     text = "the command does not pass it, and the script never reads it. Add ${args} to `command`"
     for parameter in awaited():
         if not parameter.is_placed and "wandb.sdk" not in sys.modules:  # which has its own check
-            _weigh(parameter, text, None)
+            _consider_doubt(parameter, text, None)
 
 
-def _weigh(parameter: Parameter, text: str, caller: FrameType | None, **evidence: bool) -> None:
+def _consider_doubt(
+    parameter: Parameter, text: str, caller: FrameType | None, **evidence: bool
+) -> None:
     if parameter.is_hidden or parameter not in awaited() or "HPD_CHANNEL" not in os.environ:
         return
     try:
@@ -151,7 +157,7 @@ def _deadline(
 ) -> str | None:
     """Until when it could still arrive, or None if hpd might not see that. `caller` called the
     parser, if a parser is the cause for doubt."""
-    from hpd.trial.integrations import parameter_uses
+    from hpd.trial import parameter_uses
 
     if caller and not parameter_uses.is_own(caller.f_globals):
         return None  # a library minds its own options, and says nothing of the script's
@@ -166,17 +172,16 @@ def _deadline(
     if not is_command and _parent_may_take(parameter):
         return None
     is_undeclared = is_left_over or (caller is None and parameter.is_placed)
-    if code.may_look_up(parameter.name, reads_config) or (
-        is_undeclared and code.may_declare(parameter.name)
-    ):
+    may_be_declared = is_undeclared and code.may_declare(spelling(parameter.name), parameter.name)
+    if may_be_declared or code.may_look_up(parameter.name, reads_config):
         # It may be for some configurations only, as momentum is for one optimizer.
         is_alone = sum(x.is_searched for x in parameters()) == 1
         return "end" if is_alone else None
     is_kept = caller and is_left_over and not parameter_uses.discards_leftovers(caller)
     if is_kept or code.starts_processes or not is_command:
         return "end"
-    is_last_chance = caller is not None and code.parses == 1 and code.is_self_contained
-    is_last_chance &= not code.has_config
+    is_only_reader = code.parses == 1 and code.is_self_contained and not code.has_config
+    is_last_chance = caller is not None and is_only_reader
     return "now" if is_last_chance and (is_left_over or not parameter.is_placed) else "training"
 
 
@@ -205,20 +210,16 @@ def _parent_may_take(parameter: Parameter) -> bool:
     is_handed_on = parameter.find(sys.argv) is not None
     if not is_shell:
         return parameter.is_placed and not is_handed_on
-    return parameter.is_placed and len(re.findall(r"\$\{?[@*1-9]|getopts", text)) > is_handed_on
+    uses = len(re.findall(r"\$\{?[@*1-9]|getopts", text))
+    return parameter.is_placed and uses > (1 if is_handed_on else 0)
 
 
-def _doubt(parameter: Parameter, text: str, until: str) -> None:
+def _doubt(parameter: Parameter, text: str, until: Any) -> None:
     if parameter.is_searched:
+        from hpd.trial import channel, wire
+
         text = f"the parameter {parameter.name} has no effect: {text}"
-        _send("doubt", name=parameter.name, text=text, until=until, waits=True)
-
-
-def _send(kind: str, **fields: object) -> None:
-    if "HPD_CHANNEL" in os.environ:
-        from hpd.trial import channel
-
-        channel.send(kind, **fields)
+        channel.ask(wire.Doubt(parameter.name, text, until))
 
 
 class Leftovers(list):  # type: ignore[type-arg]

@@ -48,4 +48,4 @@ def _tell(asked: str) -> None:
         f"The script sets {_NAME}={asked}. Each trial runs on the cards that it was leased "
         "instead. To choose how many, submit with --gpus; to choose which, use `hpd start --gpus`."
     )
-    channel.send("note", topic="devices", text=text)
+    channel.note("devices", text)

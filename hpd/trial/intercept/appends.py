@@ -6,7 +6,7 @@ import os
 import sys
 
 from hpd.trial import channel
-from hpd.trial.integrations.seeding import is_users
+from hpd.trial.randomness.seeding import is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,4 +43,4 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             f"{os.fsdecode(arguments[0])} before the search. Every trial runs that line again. "
             "Move it, or submit with --no-intercept."
         )
-        channel.send("note", topic="appends", text=_warning)
+        channel.note("appends", _warning)

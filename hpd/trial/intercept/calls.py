@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
 
 from hpd.trial import channel, intercept
-from hpd.trial.integrations import seeding
 from hpd.trial.intercept import record, rng_state, serialization
+from hpd.trial.randomness import seeding
 
 #: How many searches the script has been through.
 count = 0
@@ -41,7 +41,7 @@ def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "dri
         catch_up()
         intercept.role = None  # for good, or trials of a later search would repeat this one
         text = f"The script's search runs in place, in one process, because {obstacle}."
-        channel.send("note", topic="in place", text=text)
+        channel.note("in place", text)
         return "in place"
     return "follow" if intercept.rank() else "drive"
 
@@ -98,7 +98,7 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
         name, entry = record.pending.popitem()
         record.write(name, entry() if callable(entry) else entry)
     intercept.role = None
-    seeding.hold(False)
+    seeding.is_fixed = False
     try:
         yield
     except Exception as error:
@@ -110,7 +110,7 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
     finally:
         count += 1
         intercept.role = "job"
-        seeding.hold(True)
+        seeding.is_fixed = True
 
 
 def leave(status: int) -> NoReturn:

@@ -17,7 +17,10 @@ class Line:
         self._unread: deque[dict[str, Any]] = deque()
 
     def send(self, kind: str, **fields: Any) -> None:
-        self.socket.sendall(codec.frame(codec.pack({"type": kind, **fields})), socket.MSG_NOSIGNAL)
+        self.post({"type": kind, **fields})
+
+    def post(self, message: object) -> None:
+        self.socket.sendall(codec.encode(message), socket.MSG_NOSIGNAL)
 
     def receive(self) -> dict[str, Any]:
         while not self._unread:

@@ -11,7 +11,7 @@ import selectors
 import sys
 from typing import Any, Protocol
 
-from hpd.trial import intercept, oom, sockets
+from hpd.trial import intercept, oom, sockets, wire
 from hpd.trial.clock import TICK, RunningClock
 from hpd.trial.constants import CONTEXT
 from hpd.trial.intercept import calls, record, rng_state, serialization
@@ -67,7 +67,7 @@ def drive(conductor: Conductor, timeout: float | None) -> None:
         loop.watch(listener, lambda: loop.welcome(listener.accept()[0]))
         opening = _opening(conductor, loop.limit)
         loop.files = stack.enter_context(contextlib.closing(TrialFiles(opening["objectives"])))
-        shim.send("searching", **opening)
+        shim.post(wire.Searching(**opening))
         try:
             loop.run()
         except Exception:
@@ -93,10 +93,8 @@ def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
     _, cwd, env = intercept.start
     ranks = env.get("WORLD_SIZE", "") if env.get("HPD_GROUP") else ""
     return {
-        **dict.fromkeys(["gpus", "cpus", "at_once"]),
         "search": calls.count,
         "limit": limit,
-        "policy": "{}",
         "held": give_back_memory(),
         "is_command": intercept.is_the_command(),
         "argv": intercept.arguments(),
@@ -154,7 +152,7 @@ class _Loop:
 
     def run(self) -> None:
         self.watch(self._shim.socket, self._read_news)
-        self._shim.send("listen")
+        self._shim.post(wire.Listen())
         while not self._is_over():
             left = None
             if self._timeout is not None and self._since is not None and self.limit != 0:
@@ -170,14 +168,14 @@ class _Loop:
             raise RuntimeError(f"hpd ended this search: {fault.decode()}")
 
     def come_back(self) -> None:
-        self._shim.send("returning")
+        self._shim.post(wire.Returning())
         while True:
-            self._shim.send("listen")
+            self._shim.post(wire.Listen())
             news = self._shim.receive()
             if news["search"] == calls.count and news["may_return"]:
                 with contextlib.suppress(Exception):
                     sys.stdout.flush()
-                self._shim.send("returned")
+                self._shim.post(wire.Returned())
                 return
 
     def abandon(self) -> None:
@@ -234,11 +232,11 @@ class _Loop:
     def _ask_for(self, heard: list[int]) -> None:
         if heard or self._wanted() != self.limit:
             self._serial, self.limit = self._serial + 1, self._wanted()
-            self._shim.send("wanted", serial=self._serial, limit=self.limit, heard=heard)
+            self._shim.post(wire.Wanted(self._serial, self.limit, heard))
 
     def _read_news(self) -> None:
         for news in self._shim.read_some():
-            self._shim.send("listen")
+            self._shim.post(wire.Listen())
             if news["search"] == calls.count and not news["may_return"]:
                 self._take(news)
 

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from hpd.trial import channel
-from hpd.trial.integrations import trainer_arguments
+from hpd.trial.integrations.transformers import arguments as trainer_arguments
 from hpd.trial.intercept import serialization
 from hpd.trial.intercept.optuna_studies import Mirror, save_trial
 from hpd.trial.intercept.trial_run import Run
@@ -113,6 +113,6 @@ def _write(run: Run, method: str, given: tuple[Any, ...], named: dict[str, Any])
             "holds only its text. Save it under $HPD_TRIAL_DIR and pass the path, or submit with "
             "--no-intercept."
         )
-        channel.send("note", topic="not plain", text=text)
+        channel.note("not plain", text)
     if run.is_spokesman:
         run.call(method, given, named)

@@ -47,7 +47,7 @@ class Schedule:
 
     def tell(self) -> None:
         for text in self.notes:
-            channel.send("note", topic=text[:40], text=text)
+            channel.note(text[:40], text)
 
     def _read(self, kind: str, scheduler: Any, total: int | None) -> None:
         clock = scheduler._time_attr

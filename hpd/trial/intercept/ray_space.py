@@ -125,7 +125,7 @@ class RaySearch:
         asked = {k.lower(): x for k, x in self._options.get("resources_per_trial", {}).items()}
         if ignored := sorted(self._options.keys() & _NEEDLESS):
             text = f"Ray is not started, so these have no effect: {', '.join(ignored)}."
-            channel.send("note", topic="ray", text=text)
+            channel.note("ray", text)
         self.schedule.tell()
         return {
             "policy": json.dumps(self.schedule.policy),

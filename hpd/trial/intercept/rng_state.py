@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from hpd.trial.integrations import seeding
-from hpd.trial.integrations.seeding import is_users
+from hpd.trial.randomness import seeding
+from hpd.trial.randomness.seeding import is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -95,7 +95,7 @@ def _make(link: str, folder: str) -> None:
             os.makedirs(aside, exist_ok=True)
             os.rename(link, os.path.join(aside, os.path.basename(link)))
             text = f"What an earlier search left in {os.path.dirname(link)} is now in earlier-*."
-            channel.send("note", topic="earlier runs", text=text)
+            channel.note("earlier runs", text)
         os.symlink(folder, link)
     except OSError as error:
         _note(f"{link} could not be made ({error.strerror}).")
@@ -115,4 +115,4 @@ def _copy(folder: str, link: str) -> None:
 
 def _note(text: str) -> None:
     text += " The trials' checkpoints are in their own folders: see `hpctl best`."
-    channel.send("note", topic="run folder", text=text)
+    channel.note("run folder", text)

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from hpd.trial import channel, intercept
-from hpd.trial.integrations import trainer_arguments, trainer_resume
+from hpd.trial.integrations.transformers import arguments as trainer_arguments
+from hpd.trial.integrations.transformers import resume as trainer_resume
 from hpd.trial.intercept import (
     calls,
     driver,
@@ -189,8 +190,7 @@ def _as_rays_trial(run: Run, ray: RaySearch, trainer: Any) -> Any:
 
 def _add_result(trainer: Any, results: list[dict[str, Any]], metrics: dict[str, float]) -> None:
     trainer.objective = trainer.compute_objective(metrics.copy())
-    numbers = {str(name): channel.as_number(x) for name, x in metrics.items()}
-    result = {name: x for name, x in numbers.items() if x is not None}
+    result = channel.numbers_in(metrics)
     results.append({**result, "objective": float(trainer.objective)})
     results[-1].update(training_iteration=len(results), step=trainer.state.global_step)
 
@@ -241,7 +241,7 @@ def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) 
     if is_default and trainer.args.max_steps > 0:  # the user never asked for epochs
         drawn.pop("num_train_epochs", None)
         text = "max_steps overrules num_train_epochs, so ignore that in the default space's result."
-        channel.send("note", topic="epochs", text=text)
+        channel.note("epochs", text)
     trainer_arguments.drawn, trainer_arguments.is_only_training = drawn, True
 
 

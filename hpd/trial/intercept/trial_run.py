@@ -10,13 +10,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from hpd.trial import channel, early_exit, intercept, sockets
+from hpd.trial import channel, early_exit, intercept, sockets, wire
 from hpd.trial.files import wrappers
-from hpd.trial.integrations import seeding, trainer_arguments
+from hpd.trial.integrations.transformers import arguments as trainer_arguments
 from hpd.trial.intercept import appends, calls, rng_state, serialization
 from hpd.trial.intercept.connection import Line
+from hpd.trial.randomness import seeding
 
 
 class Run:
@@ -55,7 +56,7 @@ class Run:
 
     def show(self, params: dict[str, Any]) -> None:
         if self.is_spokesman:
-            channel.send("chosen", params=_shown(params))
+            channel.tell(wire.Chosen(_shown(params)))
 
     def report(self, step: Any, value: Any) -> None:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -70,7 +71,8 @@ class Run:
         before = dict(variables)
         values: Any = None
         error: BaseException | None = None
-        state, reason = "completed", None
+        state: Literal["completed", "pruned", "failed"] = "completed"
+        reason = None
         try:
             values = _as_numbers(work())
             trainer_arguments.conclude()
@@ -87,7 +89,7 @@ class Run:
                 below = below.tb_next
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
-        channel.look_around()
+        channel.run_watchers()
         if changed := [
             x for x, old in before.items() if variables.get(x) is not old and x[0] != "_"
         ]:
@@ -96,7 +98,7 @@ class Run:
                 "the script. To keep a best model, save each under $HPD_TRIAL_DIR, or submit with "
                 "--no-intercept."
             )
-            channel.send("note", topic="globals", text=text)
+            channel.note("globals", text)
         if self.is_spokesman:
             self._send("print", text=self._unsent)
             states = (
@@ -110,7 +112,7 @@ class Run:
             if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
                 channel.report(None, dict(zip(self._names, numbers)))
             expected = isinstance(error, caught)
-            channel.send("concluded", state=state, values=numbers, reason=reason, expected=expected)
+            channel.tell(wire.Concluded(state, numbers, reason, expected))
         calls.leave(int(state == "failed" and error is not None))
 
     def _objection(self, values: Any) -> str | None:

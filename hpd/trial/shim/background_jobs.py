@@ -8,8 +8,8 @@ import re
 import shutil
 import signal
 from collections.abc import Callable
-from typing import Any
 
+from hpd.trial import wire
 from hpd.trial.shim import process_tree
 from hpd.trial.shim.stalls import Meter
 
@@ -18,21 +18,21 @@ from hpd.trial.shim.stalls import Meter
 _QUIET, _QUIET_BEFORE_RESULT = 10.0, 120.0
 #: What ends this soon after the script was ended by it, and what began this soon before is its job.
 _AT_ONCE = 1.0
-#: Of one core. A loop around `nvidia-smi` stays below it.
+#: The share of one core that counts as work. A loop around `nvidia-smi` stays below it.
 _BUSY = 0.15
 _SHELL = re.compile(r"(ba|da|a|z|k|mk|c|tc|fi)?sh")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 _ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def is_shell_script(order: dict[str, Any]) -> bool:
-    """Also behind a wrapper such as `env`, `nice` or `conda run`."""
-    path = os.fsdecode(order["env"].get(b"PATH", b"")) or None
-    for word in order["argv"]:
+def is_shell_script(order: wire.Order) -> bool:
+    """It is also found behind a wrapper such as `env`, `nice` or `conda run`."""
+    path = os.fsdecode(order.env.get(b"PATH", b"")) or None
+    for word in order.argv:
         name = os.path.basename(word)
         if _PYTHON.fullmatch(name) or _SHELL.fullmatch(name):
             return not _PYTHON.fullmatch(name)
-        program = shutil.which(os.path.join(order["cwd"], word) if "/" in word else word, path=path)
+        program = shutil.which(os.path.join(order.cwd, word) if "/" in word else word, path=path)
         with contextlib.suppress(OSError), open(program or "", "rb") as file:
             line = os.fsdecode(file.readline(200))
             names = map(os.path.basename, line[2:].split()) if line.startswith("#!") else ()
@@ -42,12 +42,12 @@ def is_shell_script(order: dict[str, Any]) -> bool:
 
 
 class Background:
-    def __init__(self, order: dict[str, Any], now: Callable[[], float]) -> None:
-        """Made as the script exits."""
+    def __init__(self, order: wire.Order, now: Callable[[], float]) -> None:
+        """It is made as the script exits."""
         self._now, self._began = now, now()
-        self._has_objective = bool(order["metrics"])
+        self._has_objective = bool(order.metrics)
         self._awaits_result = self._has_objective
-        self._most_patience = order["stall_timeout"] or _QUIET_BEFORE_RESULT
+        self._most_patience = order.stall_timeout or _QUIET_BEFORE_RESULT
         self._children = set(process_tree.children())
         # A monitor such as `nvidia-smi -l` prints for ever, beside work that is now done.
         is_its_job = any(process_tree.age(pid) < _AT_ONCE for pid in self._children)
@@ -59,11 +59,11 @@ class Background:
         quiet = _QUIET_BEFORE_RESULT if self._awaits_result else _QUIET
         return float(min(quiet, self._most_patience))
 
-    def spoke(self) -> None:
+    def on_activity(self) -> None:
         if self._is_output_work:
-            self.worked()
+            self.on_work()
 
-    def worked(self) -> None:
+    def on_work(self) -> None:
         self._worked_at = self._now()
 
     def is_at_work(self, pids: list[int]) -> bool:
@@ -71,9 +71,8 @@ class Background:
             self._children.update(process_tree.children())  # a subshell may have left them only now
         is_busy = self._cpu.rate(_cpu_seconds(pids)) > _BUSY
         # With no parent to go on afterwards, a `sleep` will never do anything.
-        can_work = not self._children.issuperset(pids) or set(map(process_tree.name, pids)) != {
-            "sleep"
-        }
+        are_all_sleep = set(map(process_tree.name, pids)) == {"sleep"}
+        can_work = not (are_all_sleep and self._children.issuperset(pids))
         return can_work and (is_busy or self._now() - self._worked_at < self.patience)
 
     def on_exit(self, pid: int, status: int, has_raised: bool, has_result: bool) -> bool:
@@ -84,15 +83,15 @@ class Background:
         if has_result and self._awaits_result:
             self._awaits_result = False
             self._start_meter()
-        was_ended = self._now() - self._began < _AT_ONCE or (
-            not self._has_objective and abs(status) % 128 in _ASKED_TO_END and not 0 < status < 128
-        )
+        was_signalled = abs(status) % 128 in _ASKED_TO_END and not 0 < status < 128
+        is_at_once = self._now() - self._began < _AT_ONCE
+        was_ended = is_at_once or (was_signalled and not self._has_objective)
         return bool(status) and (has_raised or not was_ended)
 
     def _start_meter(self) -> None:
         self._cpu = Meter(self.patience, self._now)
         self._cpu.skip_to(_cpu_seconds(process_tree.descendants()))
-        self.worked()
+        self.on_work()
 
 
 def _cpu_seconds(pids: list[int]) -> float:

@@ -6,13 +6,14 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 
-from hpd.trial.shim.metric_labels import Origin
+from hpd.trial.constants import HELD_OUT_STEMS
+from hpd.trial.wire import Origin
 
 Series = tuple[str, Origin]
 Scores = dict[Series, float]
 _MOST_SERIES, _MOST_VALUES, _MOST_COPIES, _MOST_STAGES = 100, 100_000, 100_000, 5
 #: Besides an objective, a script may choose its best model by such a series.
-_HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:e?val|dev|test)")
+_HELD_OUT = re.compile(rf"(?i)(?<![a-z])(?:{HELD_OUT_STEMS}|eval)")
 
 
 class _Site:
@@ -42,11 +43,11 @@ class KeptModel:
             self._objectives.add(series)
             self._now += 1
             self._fresh[series] = self._in_force[series] = value
-            if origin[1] in ("", "val"):  # a test set's score, or the best so far, may follow
+            if origin.label in ("", "val"):  # a test set's score, or the best so far, may follow
                 self._restored = None
         values = self._values.get(series)
         if values is None:
-            is_wanted = is_objective or _HELD_OUT.search(f"{name} {origin[1]}")
+            is_wanted = is_objective or _HELD_OUT.search(f"{name} {origin.label}")
             if is_wanted and len(self._values) < _MOST_SERIES:
                 self._values[series] = array("d", [value])
         elif len(values) < _MOST_VALUES:
@@ -129,8 +130,9 @@ class KeptModel:
         return {
             (name, origin): best[-1]
             for (name, origin), values in known.items()
-            for (other, (_, label)), best in known.items()
-            if other == name and label in ("best", f"best {origin[1]}") and origin[1] in ("", "val")
+            if origin.label in ("", "val")
+            for (other, of_best), best in known.items()
+            if other == name and of_best.label in ("best", f"best {origin.label}")
             if best[-1] not in values
         }
 

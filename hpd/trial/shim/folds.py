@@ -1,4 +1,4 @@
-"""Tells the folds and repeats of a script apart, and finds the figure that it gives after them."""
+"""Tells the folds and repeats of a script apart, and finds the summary that it gives after them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpd.trial.constants import CLAIMS
-from hpd.trial.shim.metric_labels import Origin, position
+from hpd.trial.shim.metric_labels import position
 from hpd.trial.shim.printed_metrics import Reading
+from hpd.trial.wire import Origin
 
 _COUNTER = re.compile(
     r"(?i)(?<![\w/-])(fold|seed|run|repeat|repetition|split|trial|experiment)"
@@ -21,15 +22,15 @@ _WORD = re.compile(r"[a-z0-9]+")
 _MOST_KEPT = 1000
 
 
-class _Figure(NamedTuple):
-    """A value that may sum the folds up. The greatest of them is taken to."""
+class _Candidate(NamedTuple):
+    """A value that may be the script's summary of its folds. The one that sorts last is taken."""
 
     evidence: int  # 2: it is their mean. 1: it is called that. 0: it only comes after them
     claim: int
     order: int
     value: float
     is_novel: bool = True  # no line or report like it came before
-    origin: Origin = (CLAIMS["summary"], "summary")
+    origin: Origin = Origin(CLAIMS["summary"], "summary")
 
 
 class Folds:
@@ -74,53 +75,53 @@ class Folds:
         self.label, self._has_values = label, False
 
 
-class Figures:
+class SummaryFinder:
     """For one objective: its series so far, and the values that may be their summary."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._series: dict[Origin, list[float]] = {}  # the last, lowest, highest and kept value
         self._shapes: set[object] = set()
-        self._figures: dict[object, _Figure] = {}
+        self._candidates: dict[object, _Candidate] = {}
         self._order = 0
         #: Where a series' count of epochs began again, its values there: the ends of repeats that
         #: have no label, or of stages. Only their mean, given afterwards, shows which.
         self._ends: dict[Origin, list[float]] = {}
         self._positions: dict[Origin, tuple[int, ...]] = {}
 
-    def is_figure(
+    def is_summary(
         self, reading: Reading, shape: object, origin: Origin, names_a_fold: bool
     ) -> bool:
         """Considers a value that no trainer gave. Says whether it belongs to none of the folds."""
         is_novel = shape not in self._shapes and len(self._shapes) < _MOST_KEPT
         if is_novel:
             self._shapes.add(shape)
-        self._figures.pop(shape, None)
-        folds, claim = self._folds(), origin[0]
+        self._candidates.pop(shape, None)
+        folds, claim = self._folds(), origin.claim
         if is_novel and not names_a_fold and not folds and self._sums_up(reading, shape):
             return True
         if names_a_fold or (len(folds) < 2 and not is_novel):
             return False
-        is_echo = any(_matches(reading, x) for values in self._series.values() for x in values)
+        is_repeat = any(_matches(reading, x) for values in self._series.values() for x in values)
         if len(folds) < 2:
-            return self._is_closing(reading, shape, origin, is_echo)
+            return self._is_closing(reading, shape, origin, is_repeat)
         is_called_mean = MEAN.search(reading.before)
         if claim < min(self._best_claim(), CLAIMS[""]) and not is_called_mean:
             return False  # its label says that it is something else
         means = [sum(values) / len(folds) for values in zip(*folds)]
         if not is_novel:
             # A line like those of the folds may be the last one's own, and equal a mean by chance.
-            means = [] if position(reading.before) else means[:1] if is_echo else means
+            means = [] if position(reading.before) else means[:1] if is_repeat else means
         if any(_matches(reading, mean) for mean in means):
             evidence = 2
         elif is_novel and claim > CLAIMS["train"] and is_called_mean:
             evidence = 1
-        elif is_novel and not is_echo and _is_unlabelled(claim, reading.before):
+        elif is_novel and not is_repeat and _is_unlabelled(claim, reading.before):
             evidence = 0
         else:
             return False
         self._order += 1
-        self._figures[shape] = _Figure(evidence, claim, self._order, reading.value, is_novel)
+        self._candidates[shape] = _Candidate(evidence, claim, self._order, reading.value, is_novel)
         return is_novel
 
     def consider(self, reading: Reading) -> None:
@@ -128,7 +129,7 @@ class Figures:
         if not _is_mean_of(reading.name, self._name):
             return
         if reading.name in self._shapes:
-            self._figures.pop(reading.name, None)
+            self._candidates.pop(reading.name, None)
         elif len(self._shapes) < _MOST_KEPT:
             self._shapes.add(reading.name)
             self._sums_up(reading, reading.name)
@@ -137,27 +138,30 @@ class Figures:
         """A value of one of the series. What seemed a summary may have been part of a fold."""
         if origin in self._series or len(self._series) < _MOST_KEPT:
             ends = self._ends.setdefault(origin, [])
-            if origin in self._series and where <= self._positions[origin]:
-                ends += [self._series[origin][0]] * (len(ends) < _MOST_KEPT)
+            begins_again = origin in self._series and where <= self._positions[origin]
+            if begins_again and len(ends) < _MOST_KEPT:
+                ends.append(self._series[origin][0])
             self._positions[origin] = where
             _, low, high, _ = self._series.get(origin, [value] * 4)
             self._series[origin] = [value, min(low, value), max(high, value), value]
-        if self._figures and origin[0] == self._best_claim():
-            for key, figure in list(self._figures.items()):
-                if key != shape and not (figure.evidence and figure.is_novel):
-                    del self._figures[key]
+        if self._candidates and origin.claim == self._best_claim():
+            for key, candidate in list(self._candidates.items()):
+                if key != shape and not (candidate.evidence and candidate.is_novel):
+                    del self._candidates[key]
 
     def keep(self, origin: Origin, value: float) -> None:
         if origin in self._series:
             self._series[origin][3] = value
 
     def forget_printed(self) -> None:
-        self._series = {x: values for x, values in self._series.items() if x[0] >= CLAIMS["other"]}
+        self._series = {
+            x: values for x, values in self._series.items() if x.claim >= CLAIMS["other"]
+        }
 
     def summary(self) -> Iterator[tuple[float, Origin]]:
-        figures = sorted(self._figures.values())
-        if figures and (figures[-1].evidence or len(figures) == 1):
-            yield figures[-1].value, figures[-1].origin
+        ranked = sorted(self._candidates.values())
+        if ranked and (ranked[-1].evidence or len(ranked) == 1):
+            yield ranked[-1].value, ranked[-1].origin
 
     def _sums_up(self, reading: Reading, shape: object) -> bool:
         """Whether it is called a mean, and is that of the folds, be they labelled or not."""
@@ -170,33 +174,35 @@ class Figures:
         if len(folds) < 2 or not any(_matches(reading, mean, roundings=2) for mean in means):
             return False
         self._order += 1
-        self._figures[shape] = _Figure(2, leader[0], self._order, reading.value, bool(labelled))
+        self._candidates[shape] = _Candidate(
+            2, leader.claim, self._order, reading.value, bool(labelled)
+        )
         return True
 
-    def _is_closing(self, reading: Reading, shape: object, origin: Origin, is_echo: bool) -> bool:
+    def _is_closing(self, reading: Reading, shape: object, origin: Origin, is_repeat: bool) -> bool:
         """After lines of `val loss` or `test loss`, a script may end by giving its result under
         the bare name. If no more follow, that is the last value of their series."""
         leader = max(self._series, default=origin)
         is_closing = (
-            origin == (CLAIMS[""], "")
-            and leader in ((CLAIMS["val"], "val"), (CLAIMS["test"], "test"))
+            origin == Origin(CLAIMS[""], "")
+            and leader in (Origin(CLAIMS["val"], "val"), Origin(CLAIMS["test"], "test"))
             and origin not in self._series
-            and (is_echo or not reading.before)
+            and (is_repeat or not reading.before)
         )
         if is_closing:
-            self._figures = {shape: _Figure(0, leader[0], 0, reading.value, origin=leader)}
+            self._candidates = {shape: _Candidate(0, leader.claim, 0, reading.value, origin=leader)}
         return is_closing
 
     def _best_claim(self) -> int:
-        return max((origin[0] for origin in self._series), default=0)
+        return max((origin.claim for origin in self._series), default=0)
 
     def _folds(self) -> list[list[float]]:
         if len(self._series) < 2:
             return []
         best = self._best_claim()
-        folds = [(x, values) for x, values in self._series.items() if x[0] == best]
+        folds = [(x, values) for x, values in self._series.items() if x.claim == best]
         # `loss` beside `test loss` are rivals too, but nothing sums them up.
-        is_repeated = best >= CLAIMS["other"] or any(_COUNTER.search(x[1]) for x, _ in folds)
+        is_repeated = best >= CLAIMS["other"] or any(_COUNTER.search(x.label) for x, _ in folds)
         return [values for _, values in folds] if is_repeated else []
 
 

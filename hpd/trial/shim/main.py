@@ -14,17 +14,21 @@ import time
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from hpd.trial import codec, prctl
+from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim import orders, shared_files
 from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.messages import Handler
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.rank_group import Group
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.supervisor import Supervisor
 
-#: Attempts. Its garbage is never collected, as each trial would pay for looking through it.
-_LIFE = 200
+#: A shim's garbage is never collected, as each trial would pay for looking through it.
+_MOST_ATTEMPTS = 200
+#: In a trial, this keeps the variables of the calls that led to its fork. Freeing them would have
+#: the kernel copy every page that they refer to.
+_frames: list[object] = []
 
 
 class Shim:
@@ -34,95 +38,94 @@ class Shim:
         os.chdir("/")
         prctl.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._line, self._on_child, self._mask = line, on_child, list(map(int, mask))
-        self._signals = Signals()
+        self._line, self._on_child = line, on_child
+        self._signals = Signals(mask)
         self._pid = os.getpid()
         self._limits: dict[int, tuple[int, int]] = {}
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> wire.Order:
         """Returns only in the process of a rank, with its variables added to the order."""
-        for left in reversed(range(_LIFE)):
+        for left in reversed(range(_MOST_ATTEMPTS)):
             order, listener = self._next_order()
             supervisor = self._start(order, listener)
             if supervisor is None:
                 return order
-            is_fit = supervisor.run() and left > 0
-            if is_fit:
+            is_reusable = supervisor.run(listener, Handler(supervisor)) and left > 0
+            if is_reusable:
                 prctl.show_as(["hpd spare"])
                 with contextlib.suppress(OSError):  # before the daemon can send its next order
                     self._line.send(b".", socket.MSG_NOSIGNAL)
-            # The daemon learns of the end from this. Exiting would close its line only after the
-            # kernel has taken apart the memory shared with the template.
+            # The daemon learns of the end from this. Exiting would close its connection only after
+            # the kernel has taken apart the memory that is shared with the template.
             supervisor.close()
-            if not is_fit:
+            if not is_reusable:
                 break
         os._exit(0)
 
-    def _next_order(self) -> tuple[dict[str, Any], socket.socket]:
+    def _next_order(self) -> tuple[wire.Order, socket.socket]:
         poll = select.poll()
         for fd in (self._line.fileno(), self._signals.fd):
             poll.register(fd, select.POLLIN)
-        while not self._signals.ask_to_end():
+        while not self._signals.is_asked_to_end():
             if self._line.fileno() in dict(poll.poll()):
                 if received := orders.receive(self._line):
                     body, fd = received
-                    return codec.unpack(body), socket.socket(fileno=fd)
+                    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
+                    return wire.Order(**codec.unpack(body)), listener
                 break
         os._exit(0)
 
-    def _start(self, order: dict[str, Any], listener: socket.socket) -> Supervisor | None:
-        """None in the process of a rank."""
-        journal = Journal(order["journal"], order["metrics"])
-        log = LogWriter(order["log"])
-        journal.add("start", at=time.time(), pid=self._pid, cold=order["cold"])
+    def _start(self, order: wire.Order, listener: socket.socket) -> Supervisor | None:
+        """Forks the ranks. In the process of a rank, it returns None."""
+        journal, log = Journal(order.journal, order.metrics), LogWriter(order.log)
+        journal.add(wire.Start(time.time(), self._pid, order.cold))
         journal.flush()
-        group = Group(order["group"]) if order["group"] else None
+        group = Group(order.group) if order.group else None
         pipes = [group.output, group.others] if group else list(os.pipe())
-        limits = self._other_limits(order["limits"])
-        files = shared_files.begin(order, journal)
+        limits = self._other_limits(order.limits)
+        files = shared_files.begin(vars(order), journal)
+        order.overlay[b"HPD_GPUS"] = order.overlay.get(b"CUDA_VISIBLE_DEVICES", b"")
         gc.freeze()
         ranks: list[int] = []
-        while len(ranks) < order["ranks"] and (pid := os.fork()):
+        while len(ranks) < order.ranks and (pid := os.fork()):
             ranks.append(pid)
-        if len(ranks) == order["ranks"]:
+        if len(ranks) == order.ranks:
             if group is None:
                 os.close(pipes.pop())
-            prctl.show_as([f"hpd shim {order['title']}"])
-            output = Output(log, journal, order["metrics"])
-            parts = journal, output, files
-            return Supervisor(order, listener, self._signals, *parts, ranks, pipes, group)
+            prctl.show_as([f"hpd shim {order.title}"])
+            output = Output(log, journal, order.metrics)
+            return Supervisor(order, self._signals, journal, output, files, ranks, pipes, group)
 
+        _frames.append(sys._getframe())
         prctl.die_with_parent()
         if os.getppid() != self._pid:
             os._exit(1)
         os.setpgid(0, 0)  # so that a script that signals its own group spares the shim
-        if self._on_child != signal.SIG_DFL:
+        if self._on_child is not signal.SIG_DFL:
             signal.signal(signal.SIGCHLD, self._on_child)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-        order["overlay"][b"HPD_GPUS"] = order["overlay"].get(b"CUDA_VISIBLE_DEVICES", b"")
+        self._signals.restore_mask()
         if group:
-            rank = len(ranks) if order["ranks"] > 1 else None
+            rank = len(ranks) if order.ranks > 1 else None
             pipes = [group.enter(rank)]
-            order["overlay"].update(group.variables(rank))
-            if order["port_at"] is not None:
-                order["argv"][order["port_at"]] = group.port
+            order.overlay.update(group.variables(rank))
+            if order.port_at is not None:
+                order.argv[order.port_at] = group.port
         os.dup2(pipes[-1], 1)
         os.dup2(pipes[-1], 2)
-        for fd in (listener.detach(), self._line.detach(), self._signals.fd, journal.fd, log.fd):
-            os.close(fd)
-        for fd in pipes:
+        for fd in (listener.detach(), self._line.detach(), journal.fd, log.fd, *pipes):
             os.close(fd)
         files.wait_to_start()
         _take_on_submitters_settings(order, limits)
         return None
 
     def _other_limits(self, wanted: dict[int, int]) -> dict[int, int]:
+        """The soft resource limits that differ from the shim's own."""
         for kind in wanted.keys() - self._limits.keys():
             self._limits[kind] = resource.getrlimit(kind)
         return {kind: soft for kind, soft in wanted.items() if soft != self._limits[kind][0]}
 
 
-def _take_on_submitters_settings(order: dict[str, Any], limits: dict[int, int]) -> None:
+def _take_on_submitters_settings(order: wire.Order, limits: dict[int, int]) -> None:
     # When RAM runs out, the kernel should take a trial, which is retried, before anything else.
     with contextlib.suppress(OSError):
         fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
@@ -130,17 +133,17 @@ def _take_on_submitters_settings(order: dict[str, Any], limits: dict[int, int]) 
             os.write(fd, b"500")
         finally:
             os.close(fd)
-    os.umask(order["umask"])
+    os.umask(order.umask)
     for kind, soft in limits.items():
         hard = resource.getrlimit(kind)[1]
         try:
             resource.setrlimit(kind, (soft, hard))
-        except ValueError:  # more than the daemon may give
+        except ValueError:  # it is more than the daemon may give
             resource.setrlimit(kind, (hard, hard))
     try:
-        os.chdir(order["cwd"])
+        os.chdir(order.cwd)
     except OSError as error:
-        give_up(f"cannot enter {order['cwd']}, where the study was submitted", error)
+        give_up(f"cannot enter {order.cwd}, where the study was submitted", error)
 
 
 def give_up(what: str, error: Exception) -> NoReturn:

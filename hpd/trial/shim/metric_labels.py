@@ -5,17 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from hpd.trial.constants import CLAIMS, QUALIFIED
+from hpd.trial.constants import CLAIMS, QUALIFIED, TEST, TRAIN, VAL
 from hpd.trial.shim.printed_metrics import WHERE, Line, Reading
+from hpd.trial.wire import Origin
 
-#: A claim and a label, as in the journal.
-Origin = tuple[int, str]
-_PLAIN = CLAIMS[""], ""
-
-_SPLITS = (
-    r"(?P<train>train(?:ing)?)|(?P<val>val|valid(?:ation|ating)?|dev)"
-    r"|(?P<test>test(?:ing)?|held-?out|hold-?out)"
-)
+_PLAIN = Origin(CLAIMS[""], "")
+_SPLITS = rf"(?P<train>{TRAIN})|(?P<val>{VAL}|validating)|(?P<test>{TEST}|held-?out|hold-?out)"
 _SPLIT = re.compile(
     rf"(?i)(?<![\w./-])(?:{_SPLITS}|(?P<eval>eval|evaluation))(?:_\d)?"
     r"(?![\w/]|\.\w| (?:is )?(?:complete|finished|done|ended))"
@@ -36,7 +31,7 @@ _BASELINE = re.compile(
     r"(?i)\bbefore (?:training|fine-?tuning)\b|\b(?:initial|untrained) (?:\w+ )?$"
 )
 #: Such a score is there for comparison, and gives way to that of any other model.
-_YARDSTICKS = ("baseline", "random", "majority", "dummy", "chance")
+_REFERENCE_MODELS = ("baseline", "random", "majority", "dummy", "chance")
 _QUALIFIER = re.compile(
     r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|(?-i:[B-HJ-Z])|top-?\d|\w{1,20}_\d's"
     r"|(?:class|label|category|digit|layer|client|subject|group) \d{1,9})(?: |(?<=\d)[:,\] |-]+)$"
@@ -128,17 +123,18 @@ class Labels:
         word = "best" if _BEST.search(lead.partition(WHERE)[0]) else ""
         if name in self._wanted:
             word = word or _other_split(reading, marks)
-            split *= name == reading.name  # else it has become a part of the name
+            if name != reading.name:  # the split has become a part of the name
+                split = ""
             split, word = self._refine(line, name, split, word, lead)
         word = "running" if reading.is_running else word
-        kind = f"{'best' * (word == 'best')} {split}".strip()
+        kind = f"best {split}".strip() if word == "best" else split
         claim = CLAIMS[kind]
         if word not in ("", "best"):
-            claim -= QUALIFIED if word in _YARDSTICKS else QUALIFIED - 1
+            claim -= QUALIFIED if word in _REFERENCE_MODELS else QUALIFIED - 1
         label = f"{word} {split}".strip()
         if name in self._wanted and _BASELINE.search(reading.before):
             claim, label = CLAIMS["baseline"], "before training"
-        return name, (claim, label)
+        return name, Origin(claim, label)
 
     def _refine(self, line: Line, name: str, split: str, word: str, lead: str) -> tuple[str, str]:
         """An objective's label takes in a heading, and any word that makes it another metric."""

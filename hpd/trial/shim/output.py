@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from hpd.trial import oom
+from hpd.trial import oom, wire
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.printed_metrics import PrintedMetrics
@@ -23,7 +23,7 @@ _OTHER_RANK = "rank 1 or a later one gave it, and only rank 0 is heard. Gather i
 
 class Output:
     def __init__(self, log: LogWriter, journal: Journal, wanted: Sequence[str]) -> None:
-        self._log, self._journal = log, journal
+        self.log, self._journal = log, journal
         self.reports = Reports(journal, wanted)
         self._printed = PrintedMetrics(self.reports.wanted)
         self._by_other_ranks = PrintedMetrics(self.reports.wanted)
@@ -31,19 +31,19 @@ class Output:
         self.of_other_ranks: set[str] = set()
         self._saw_trainer = False
         self.tail = b""
-        #: What a waiting driver prints comes from its trials, or is about them.
-        self.is_hearsay = False
+        #: What a script prints during its own search comes from its trials, or is about them.
+        self.is_of_other_trials = False
 
     def take(self, data: bytes, has_metrics: bool) -> None:
-        self._log.write(data)
+        self.log.write(data)
         recent = self.tail[-100:] + data
         self.tail = (self.tail + data)[-_TAIL:]
-        if self.is_hearsay:
+        if self.is_of_other_trials:
             return
         if any(hint in recent for hint in oom.GPU_HINTS):
             lines = recent.splitlines()
             if any(oom.GPU.search(line) and not oom.HOST.search(line) for line in lines):
-                self._journal.add_once("outofmemory")
+                self._journal.add_once(wire.OutOfMemory())
         if has_metrics:
             self._find_metrics(data)
         elif self.reports.wanted and not self.of_other_ranks:
@@ -54,10 +54,10 @@ class Output:
         self._find_metrics(b"\n")
         self.reports.finish()
         if self._saw_trainer and not self.reports.has_direct_reports:
-            self._journal.add("note", topic="hook", text=_NO_HOOK)
+            self._journal.add(wire.Note("hook", _NO_HOOK))
 
     def close(self) -> None:
-        os.close(self._log.fd)
+        os.close(self.log.fd)
         self.tail = b""
 
     def unheard(self) -> dict[str, str]:

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from hpd.trial.constants import HELD_OUT_STEMS, TRAIN, VAL
+
 LONGEST_LINE = 65536
 #: Opens the words that follow a name, once they have been moved before it.
 WHERE = "\0("
@@ -35,9 +37,9 @@ _SUCCESSOR = re.compile(rf"(?i)%? ?(?:-+>|→) ?({_NUMBER})|%? +\( *({_NUMBER})%
 #: A label that follows its value: `0.9 (test)`, `0.9 on the test set`, `0.9 split=test`.
 _TRAILER = re.compile(
     r"(?:%?,? (?:\(|on (?:the )?)|.{0,200}?\b(?:split|phase|mode)\W{1,4})"
-    r"((?:val|dev|test|train)[a-z]*)\b(?! ?\w*(?:[=:]| \d))"
+    rf"((?:{HELD_OUT_STEMS}|train)[a-z]*)\b(?! ?\w*(?:[=:]| \d))"
 )
-_SPLIT = r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|dev|test)"
+_SPLIT = rf"(?i:{TRAIN}|{VAL}|test)"
 _DECIMAL = r"-?\d{1,20}\.\d{1,20}(?:e[-+]?\d{1,3})?(?!\w| (?:m?s|sec|min)\b)%?"
 #: A value that has only a label, and takes its name from before: `loss: train 0.3, val 0.7`.
 _NAMELESS = re.compile(

@@ -10,6 +10,7 @@ from hpd.trial.clock import uptime
 from hpd.trial.prctl import stat_fields
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_oom_kills, _oom_kills_at = 0, float("-inf")
 
 
 def descendants(root: int | None = None) -> list[int]:
@@ -27,7 +28,7 @@ def children() -> list[int]:
 
 
 def stopped(pids: list[int]) -> list[int]:
-    """By a signal or a debugger."""
+    """Those that a signal or a debugger has stopped."""
     return [pid for pid in pids if _field(pid, 3) in (b"T", b"t")]
 
 
@@ -44,15 +45,12 @@ def name(pid: int) -> str:
 def signal_all(number: int, only_if_handled: bool = False) -> None:
     for pid in descendants():
         with contextlib.suppress(OSError):
-            handled = (
-                re.search(r"SigCgt:\s*(\w+)", _read(pid, "status")) if only_if_handled else None
-            )
-            if not only_if_handled or (handled and int(handled[1], 16) >> (number - 1) & 1):
+            if not only_if_handled or _handles(pid, number):
                 os.kill(pid, number)
 
 
 def cpu_seconds(pids: list[int]) -> float:
-    """With that of the children that they have waited for."""
+    """Their CPU time, with that of the children that they have waited for."""
     ticks = 0
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -61,13 +59,13 @@ def cpu_seconds(pids: list[int]) -> float:
 
 
 def words(pid: int) -> list[str]:
-    """Of its command."""
+    """The words of its command."""
     with contextlib.suppress(OSError):
         return _read(pid, "cmdline").split("\0")
     return []
 
 
-def naps(pid: int) -> int:
+def sleeps(pid: int) -> int:
     """How often its main thread has gone to sleep."""
     with contextlib.suppress(OSError):
         return sum(
@@ -87,11 +85,19 @@ def ram(pids: list[int]) -> int:
     return kib * 1024
 
 
-def oom_kills() -> int:
-    """On the whole machine, since it started."""
-    with contextlib.suppress(OSError), open("/proc/vmstat", "rb", buffering=0) as file:
-        return int(file.read(2**14).partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
-    return 0
+def oom_kills(max_age: float = 0) -> int:
+    """The count for the whole machine. Short trials share a reading, which is slow to take."""
+    global _oom_kills, _oom_kills_at
+    if uptime() - _oom_kills_at >= max_age:
+        with contextlib.suppress(OSError), open("/proc/vmstat", "rb", buffering=0) as file:
+            count = file.read(2**14).partition(b"\noom_kill ")[2].partition(b"\n")[0]
+            _oom_kills, _oom_kills_at = int(count or 0), uptime()
+    return _oom_kills
+
+
+def _handles(pid: int, number: int) -> bool:
+    handled = re.search(r"SigCgt:\s*(\w+)", _read(pid, "status"))
+    return bool(handled and int(handled[1], 16) >> (number - 1) & 1)
 
 
 def _field(pid: int, number: int) -> bytes:

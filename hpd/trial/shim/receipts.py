@@ -1,11 +1,15 @@
-"""Weighs what an attempt's processes say of its parameters: a receipt from any ends all doubt."""
+"""Decides whether a searched parameter has had no effect, from what an attempt's processes say.
+
+One process may doubt that a parameter will arrive, but a receipt from any of them settles it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
 
-#: Until when a parameter could still arrive. `refusal` is for one that a parser exits over.
+from hpd.trial import wire
+
+#: The values of `Doubt.until`, in the order in which they pass.
 _DEADLINES = ("now", "training", "refusal", "end")
 
 
@@ -13,20 +17,21 @@ class Receipts:
     def __init__(self, objectives: Collection[str]) -> None:
         self._objectives = objectives
         self._arrived: set[str] = set()
-        self._doubts: dict[str, tuple[int, str]] = {}
+        self._doubts: dict[str, tuple[int, str]] = {}  # by name: the deadline and the text
         self._passed = "now"
 
-    def take(self, message: dict[str, Any]) -> None:
-        if message["type"] == "arrived":
-            self._arrived.update(map(str, message["names"]))
+    def take(self, message: wire.Arrived | wire.Doubt) -> None:
+        if isinstance(message, wire.Arrived):
+            self._arrived.update(message.names)
         else:
-            name = str(message["name"])
-            new = _DEADLINES.index(message["until"]), str(message["text"])[:2000]
-            self._doubts[name] = min(new, self._doubts.get(name, new))
+            new = _DEADLINES.index(message.until), message.text
+            self._doubts[message.name] = min(new, self._doubts.get(message.name, new))
 
-    def on_report(self, names: Iterable[str]) -> None:
-        if self._doubts and any(x in self._objectives or "loss" in x.lower() for x in names):
-            self._passed = "training"
+    def on_report(self, report: wire.Report) -> None:
+        names = report.values if self._doubts else ()
+        for name in names:
+            if name in self._objectives or "loss" in name.lower():
+                self._passed = "training"
 
     def on_exit(self, has_finished: bool) -> None:
         """An attempt that was cut short may not have come to where a parameter is read."""
@@ -35,8 +40,10 @@ class Receipts:
             self._doubts = {x: y for x, y in self._doubts.items() if _DEADLINES[y[0]] == "refusal"}
 
     def overdue(self) -> str | None:
-        """Why the study must stop, if it must. Said once."""
+        """Says once why the study must stop, if it must."""
         passed, self._passed = _DEADLINES.index(self._passed), "now"
+        if not self._doubts:
+            return None
         self._doubts = {x: y for x, y in self._doubts.items() if x not in self._arrived}
         texts = [text for until, text in self._doubts.values() if until <= passed]
         if texts:

@@ -34,8 +34,8 @@ class Reporters:
             )
         self._written, self._reports = written, reports
 
-    def heard(self, pid: int, reports: int) -> None:
-        """Through hpd's own channel."""
+    def on_report(self, pid: int, reports: int) -> None:
+        """A report through hpd's own channel says exactly who made it."""
         self._suspects.append({pid})
         self._reports = reports
 

@@ -7,14 +7,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from hpd.trial import oom
+from hpd.trial import oom, wire
 from hpd.trial.constants import CLAIMS, base_name
-from hpd.trial.shim import shapes
 from hpd.trial.shim.best_weights import KeptModel, Scores
-from hpd.trial.shim.folds import MEAN, Figures, Folds
+from hpd.trial.shim.folds import MEAN, Folds, SummaryFinder
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.metric_labels import Labels, Origin, is_giving_up, position
+from hpd.trial.shim.metric_labels import Labels, is_giving_up, position
 from hpd.trial.shim.printed_metrics import Line, Reading
+from hpd.trial.structs import Message
+from hpd.trial.wire import Origin, Report
 
 MOST_SERIES = 1000
 LONGEST_NAME = 200
@@ -30,7 +31,7 @@ class Reports:
         #: The names under which the objectives may come.
         self.wanted = list(dict.fromkeys([*objectives, *map(base_name, objectives)]))
         self._labels, self._folds = Labels(self.wanted), Folds()
-        self._figures = {name: Figures(name) for name in self.wanted}
+        self._summaries = {name: SummaryFinder(name) for name in self.wanted}
         self._series: set[tuple[str, Origin]] = set()
         self._printed: set[str] = set()
         self._direct: set[str] = set()
@@ -45,35 +46,32 @@ class Reports:
     def has_direct_reports(self) -> bool:
         return bool(self._direct)
 
-    def take(self, message: dict[str, Any]) -> bool:
-        """From a trial's process. Says whether the message was of a kind that belongs here."""
-        kind = message["type"]
-        if kind == "report":
+    def take(self, message: Message) -> bool:
+        """Says whether a message from the trial was of a kind that belongs here."""
+        if isinstance(message, wire.TrialReport):
             self._take_report(message)
-        elif kind == "summary":
+        elif isinstance(message, wire.TrialSummary):
             self._take_summary(message)
-        elif kind == "fold":
-            self._folds.on_split(None if message["number"] is None else int(message["number"]))
-        elif kind == "untrained":
-            self._is_untrained = bool(message["holds"]) and self._is_untrained is not False
-        elif kind == "copied":
-            self._kept.on_copies(map(int, message["copies"]))
-            self._kept.on_step({int(site): file for site, file in message["sites"]})
-        elif kind == "loaded":
-            self._kept.on_copies(map(int, message["copies"]))
-            self._keep(self._kept.on_loaded(int(message["fingerprint"]), message["is_unchanged"]))
-        elif kind == "restored":
-            scores = message["scores"]
-            self._keep(
-                {(x, y): float(scores[x]) for (x, _), y in self._origins.items() if x in scores}
-            )
+        elif isinstance(message, wire.Fold):
+            self._folds.on_split(message.number)
+        elif isinstance(message, wire.Untrained):
+            self._is_untrained = message.holds and self._is_untrained is not False
+        elif isinstance(message, wire.Copied):
+            self._kept.on_copies(message.fingerprints)
+            self._kept.on_step(message.sites)
+        elif isinstance(message, wire.Loaded):
+            self._kept.on_copies(message.copies)
+            self._keep(self._kept.on_loaded(message.fingerprint, message.is_unchanged))
+        elif isinstance(message, wire.Restored):
+            scores = message.scores
+            self._keep({(x, y): scores[x] for (x, _), y in self._origins.items() if x in scores})
         else:
             return False
         return True
 
     def take_line(self, line: Line) -> None:
         names_a_fold = self._folds.on_text(line.text)
-        if self._figures and (found := oom.GPU.search(line.text.encode())):
+        if self._summaries and (found := oom.GPU.search(line.text.encode())):
             self._is_out_of_memory |= not _DENIAL.search(line.text[: found.start()])
         step, unit = None, ""
         groups: dict[Origin, dict[str, float]] = {}
@@ -83,11 +81,11 @@ class Reports:
                 is_whole = reading.value.is_integer() and 0 <= reading.value < 2**63
                 step = int(reading.value) if is_whole else None
                 continue
-            if name in self._figures:
+            if name in self._summaries:
                 shape = _NUMBERS.sub(" ", reading.before)
                 if self._is_recap(reading, shape):
                     continue
-                if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
+                if self._summaries[name].is_summary(reading, shape, origin, names_a_fold):
                     continue
                 if name not in self._direct:
                     origin = self._place(reading, origin, shape)
@@ -99,31 +97,29 @@ class Reports:
                 groups.setdefault(origin, {})[name] = reading.value
                 unit = reading.unit if self.wanted[:1] == [name] else unit
         for origin, values in groups.items():
-            self._journal.report(step, values, origin, unit=unit)
-        if self._figures and is_giving_up(line.text):
-            self._journal.report(None, {"training loss": math.nan}, (CLAIMS["train"], "train"))
+            self._journal.report(Report(step, values, origin, unit=unit))
+        if self._summaries and is_giving_up(line.text):
+            origin = Origin(CLAIMS["train"], "train")
+            self._journal.report(Report(None, {"training loss": math.nan}, origin))
 
     def finish(self) -> None:
         if self._is_out_of_memory:
-            self._journal.add("fault", cause="crashed", text=_OUT_OF_MEMORY)
+            self._journal.add(wire.Fault("crashed", _OUT_OF_MEMORY))
         for scores, if_better in self._kept.at_the_end():
             self._keep(scores, if_better)
-        for name, figures in self._figures.items():
-            for value, origin in figures.summary():
-                self._journal.report(None, {name: value}, origin)
+        for name, finder in self._summaries.items():
+            for value, origin in finder.summary():
+                self._journal.report(Report(None, {name: value}, origin))
 
-    def _take_report(self, message: dict[str, Any]) -> None:
-        step = None if message["step"] is None else shapes.whole(message["step"])
-        progress = None if message["progress"] is None else float(message["progress"])
-        values = {str(name): float(value) for name, value in message["values"].items()}
-        given = shapes.origin(message["origin"])
+    def _take_report(self, message: wire.TrialReport) -> None:
+        step, values, given = message.step, message.values, message.origin
         shape = step is None, *sorted(values)
         names_a_fold, where = False, f"step {step} "
-        if message["by_trainer"]:
+        if message.by_trainer:
             self._is_out_of_memory = False
-            if given[0] == CLAIMS["reported"]:
-                self._folds.on_training(given[1])
-        elif self._figures:
+            if given.claim == CLAIMS["reported"]:
+                self._folds.on_training(given.label)
+        elif self._summaries:
             counters = [f"{name.rpartition('/')[2]} {x:g}" for name, x in values.items()]
             names_a_fold = self._folds.on_text(", ".join([*counters, where]))
             where = f"epoch {values['epoch']:g} " if "epoch" in values else where
@@ -133,12 +129,12 @@ class Reports:
             if name in self._printed:
                 self._printed.remove(name)
                 self._journal.retract(name)
-                if name in self._figures:
-                    self._figures[name].forget_printed()
-            if name in self._figures and message["by_trainer"]:
-                self._figures[name].add(origin, value, None)
-            elif name in self._figures:
-                if self._figures[name].is_figure(reading, shape, origin, names_a_fold):
+                if name in self._summaries:
+                    self._summaries[name].forget_printed()
+            if name in self._summaries and message.by_trainer:
+                self._summaries[name].add(origin, value, None)
+            elif name in self._summaries:
+                if self._summaries[name].is_summary(reading, shape, origin, names_a_fold):
                     continue
                 origin = self._place(reading, origin, shape)
             else:
@@ -147,34 +143,33 @@ class Reports:
                 self._direct.add(name)
                 groups.setdefault(origin, {})[name] = value
         for origin, some in groups.items():
-            self._journal.report(step, some, origin, progress)
+            self._journal.report(Report(step, some, origin, message.progress))
 
-    def _take_summary(self, message: dict[str, Any]) -> None:
-        given = shapes.origin(message["origin"])
+    def _take_summary(self, message: wire.TrialSummary) -> None:
+        given = message.origin
         groups: dict[Origin, dict[str, Any]] = {given: {}}
-        for name, pick in message["picks"].items():
-            origin = given if message["by_trainer"] else self._origins.get((name, given[0]), given)
+        for name, pick in message.picks.items():
+            origin = given if message.by_trainer else self._origins.get((name, given.claim), given)
             groups.setdefault(origin, {})[name] = pick
-            if name in self._figures and isinstance(pick, float):
-                self._figures[name].keep(origin, pick)
+            if name in self._summaries and isinstance(pick, float):
+                self._summaries[name].keep(origin, pick)
         for origin, picks in groups.items():
-            self._journal.take({**message, "picks": picks, "origin": origin})
+            self._journal.add_in_order(wire.Summary(picks, origin, message.weights))
 
     def _keep(self, scores: Scores, if_better: bool = False) -> None:
         """These are the values of the model that the script keeps."""
         for (name, origin), value in scores.items():
             if not if_better:
-                self._figures[name].keep(origin, value)
-            self._journal.flush(everything=True)
-            self._journal.add("summary", picks={name: value}, origin=origin, if_better=if_better)
+                self._summaries[name].keep(origin, value)
+            self._journal.add_in_order(wire.Summary({name: value}, origin, if_better=if_better))
 
     def _consider(self, reading: Reading, origin: Origin, names_a_fold: bool) -> None:
         """Another metric may choose the model that is kept, or be the folds' mean."""
         if not self._is_untrained:
             self._kept.on_value(reading.name, origin, reading.value, is_objective=False)
         if not names_a_fold and MEAN.search(reading.name):
-            for figures in self._figures.values():
-                figures.consider(reading)
+            for finder in self._summaries.values():
+                finder.consider(reading)
 
     def _is_recap(self, reading: Reading, shape: str) -> bool:
         """A closing list of the best epochs gives their values again, in other words."""
@@ -186,22 +181,22 @@ class Reports:
 
     def _place(self, reading: Reading, origin: Origin, shape: object) -> Origin:
         """Adds to an objective's origin where in the script's course it came."""
-        claim, label = origin
+        claim, label = origin.claim, origin.label
         if self._is_untrained and claim > CLAIMS["baseline"]:
             claim = CLAIMS["baseline" if claim >= CLAIMS["val"] else "other baseline"]
             label = f"{label} before training"
         self._folds.on_value()
-        placed = claim, " ".join(f"{self._folds.label} {label}".split())
-        self._origins[reading.name, origin[0]] = placed
-        self._figures[reading.name].add(placed, reading.value, shape, position(reading.before))
+        placed = Origin(claim, " ".join(f"{self._folds.label} {label}".split()))
+        self._origins[reading.name, origin.claim] = placed
+        self._summaries[reading.name].add(placed, reading.value, shape, position(reading.before))
         self._kept.on_value(reading.name, placed, reading.value, is_objective=True)
         self._is_out_of_memory = False
         return placed
 
     def _has_room(self, name: str, origin: Origin) -> bool:
         if (name, origin) not in self._series:
-            most = MOST_SERIES * (2 if name in self._figures else 1)
-            is_too_long = len(name) > LONGEST_NAME and name not in self._figures
+            most = MOST_SERIES * (2 if name in self._summaries else 1)
+            is_too_long = len(name) > LONGEST_NAME and name not in self._summaries
             if len(self._series) >= most or is_too_long:
                 return False
             self._series.add((name, origin))

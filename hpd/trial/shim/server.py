@@ -14,9 +14,9 @@ import signal
 import socket
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from hpd.trial import codec, prctl
+from hpd.trial import codec, prctl, wire
 from hpd.trial.shim import orders
 from hpd.trial.shim.main import Shim, give_up
 from hpd.trial.shim.signals import WATCHED
@@ -24,9 +24,10 @@ from hpd.trial.shim.signals import WATCHED
 _SPARE_TIME = 10.0
 
 
-def serve(control: socket.socket) -> dict[str, Any] | None:
+def serve(control: socket.socket) -> wire.Order | None:
     """Returns an order in the process that is to run it, and None here once the daemon has left."""
     gc.freeze()  # or a child's first collection would copy every page that it shares with us
+    gc.collect()  # this only empties the free lists, which each trial would do as it exits
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shims
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     line = _Dispatcher(control).run()
@@ -43,16 +44,16 @@ def serve_cold(control_fd: int) -> NoReturn:
     """The server for commands that start afresh. It runs in the daemon's interpreter."""
     control = socket.socket(fileno=control_fd)
     prctl.show_as(["hpd launcher"])
-    control.sendall(codec.frame(codec.pack({"type": "ready"})))
+    control.sendall(codec.encode(wire.Ready()))
     order = serve(control)
     if order is None:
         os._exit(0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(order["argv"][0], order["argv"], {**order["env"], **order["overlay"]})
+        os.execvpe(order.argv[0], order.argv, {**order.env, **order.overlay})
     except (OSError, ValueError) as error:
-        give_up(f"cannot run {order['program']}", error)
+        give_up(f"cannot run {order.program}", error)
 
 
 class _Dispatcher:

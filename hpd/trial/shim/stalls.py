@@ -10,11 +10,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hpd.trial.integrations import ALL_STACKS, OWN_STACK
+from hpd.trial.constants import ALL_STACKS, OWN_STACK
 from hpd.trial.shim import process_tree
 from hpd.trial.shim.rank_group import Group
 
-#: Of one core, over the whole wait. Watchdog and heartbeat threads stay below it.
+#: The share of one core, over the whole wait, that counts as work. Watchdog threads stay below it.
 _BUSY = 0.05
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _COLLECTIVE = re.compile(r"torch/(distributed/(?!elastic)|nn/parallel/)|_engine_run_backward")
@@ -53,17 +53,16 @@ class _Rank:
         self.is_idle = self.has_busy_children = self.polls = False
 
     def look(self) -> None:
-        own, children, naps = self._meters
-        self.has_busy_children = (
-            children.rate(process_tree.cpu_seconds(process_tree.descendants(self.pid))) > _BUSY
-        )
-        self.is_idle = (
-            own.rate(process_tree.cpu_seconds([self.pid])) <= _BUSY and not self.has_busy_children
-        )
-        self.polls = naps.rate(process_tree.naps(self.pid)) > 0
+        own, children, sleeps = self._meters
+        childrens_cpu = process_tree.cpu_seconds(process_tree.descendants(self.pid))
+        self.has_busy_children = children.rate(childrens_cpu) > _BUSY
+        is_busy = own.rate(process_tree.cpu_seconds([self.pid])) > _BUSY
+        self.is_idle = not (is_busy or self.has_busy_children)
+        self.polls = sleeps.rate(process_tree.sleeps(self.pid)) > 0
 
     def overlook_our_signals(self) -> None:
-        self._meters[2].skip_to(process_tree.naps(self.pid))
+        """Sampling its stack has woken it, which is no sign that it polls."""
+        self._meters[2].skip_to(process_tree.sleeps(self.pid))
 
 
 class Stalls:
@@ -73,13 +72,12 @@ class Stalls:
         self._span = patience * (1 + _BUSY)
         self._cpu = Meter(self._span, now)
         self._ranks: dict[int, _Rank] = {}
-        self._spoke_at = self._worked_at = self._now()
+        self._active_at = self._worked_at = self._now()
 
-    def spoke(self) -> None:
-        self._spoke_at = self._now()
+    def on_activity(self) -> None:
+        self._active_at = self._now()
 
-    def worked(self) -> None:
-        """On a card, as far as anyone can tell."""
+    def on_gpu_work(self) -> None:
         self._worked_at = self._now()
 
     def check(self, pids: list[int]) -> str | None:
@@ -94,7 +92,7 @@ class Stalls:
         for rank in self._ranks.values():
             rank.look()
         limit = self._now() - self._patience
-        if self._spoke_at > limit:
+        if self._active_at > limit:
             return None
         if is_idle and self._worked_at <= limit:
             return f"no output, reports, CPU or GPU work for {self._patience:g} s"
@@ -103,7 +101,7 @@ class Stalls:
             return None
         return f"rank {stuck.number} did nothing for {self._patience:g} s while the rest waited"
 
-    def dump(self) -> bytes:
+    def dump_stacks(self) -> bytes:
         """Returns the ranks' stacks. Other Python processes print theirs."""
         for rank in self._ranks.values():
             _take(rank.stacks)
@@ -126,7 +124,7 @@ class Stalls:
         is_blocked = any(not rank.polls for rank in stuck)
         if stuck and all(_is_waiting(seen[rank.pid], is_blocked) for rank in busy):
             return stuck[0]
-        self.spoke()  # there is real work going on, so look again later
+        self.on_activity()  # there is real work going on, so look again later
         return None
 
 

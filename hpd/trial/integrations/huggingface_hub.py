@@ -1,0 +1,244 @@
+"""Keeps what a trial of a search would upload to the Hugging Face Hub in the trial's own folder.
+
+Every library publishes through `HfApi`, so its methods that change a repository are stood in for.
+A script that reads back what it has pushed gets the trial's own files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import channel
+
+#: These change a repository, and leave nothing to keep.
+_SKIPPED = (
+    *("create_branch", "delete_branch", "create_tag", "delete_tag"),
+    *("delete_repo", "move_repo", "update_repo_settings", "update_repo_visibility"),
+    *("delete_files", "super_squash_history", "permanently_delete_lfs_files"),
+)
+_COMMIT = "0" * 40
+
+
+def is_held_back() -> bool:
+    return os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.environ.get("HPD_PUBLISH") != "1"
+
+
+def watch_trainer(module: ModuleType) -> None:
+    push = module.Trainer._push_from_checkpoint
+
+    @functools.wraps(push)
+    def push_from_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
+        strategy = self.args.hub_strategy
+        if is_held_back() and strategy != "end":
+            # Copies of checkpoints would outlast the budget for them.
+            self.args.hub_strategy = type(strategy)("every_save")
+        try:
+            return push(self, *arguments, **options)
+        finally:
+            self.args.hub_strategy = strategy
+
+    module.Trainer._push_from_checkpoint = push_from_checkpoint
+
+
+def watch_hub(module: ModuleType) -> None:
+    writes: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(_SKIPPED, lambda *_: None),
+        "create_repo": _create,
+        "preupload_lfs_files": _commit,
+        "create_commit": _commit,
+        "upload_folder": _upload,
+        "upload_large_folder": _upload,
+    }
+    wrappers = {name: functools.partial(_stand_in, x) for name, x in writes.items()}
+    reads: dict[str, Callable[[dict[str, Any]], Any]] = {
+        "repo_info": lambda call: module.ModelInfo(id=call["repo_id"], sha=_COMMIT, siblings=[]),
+        "get_paths_info": lambda _: [],
+        "list_repo_tree": _list_nothing,
+    }
+    wrappers.update({name: functools.partial(_as_if_empty, x) for name, x in reads.items()})
+    for name, wrap in wrappers.items():
+        if hasattr(module.HfApi, name):
+            setattr(module.HfApi, name, wrap(getattr(module.HfApi, name)))
+            if name in vars(module):  # a method of its default client, already bound
+                setattr(module, name, getattr(module.api, name))
+
+
+def _stand_in(action: Callable[..., Any], method: Any) -> Any:
+    @functools.wraps(method)
+    def held_back(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not is_held_back():
+            return method(self, *arguments, **options)
+        call = _named(method, (self, *arguments), options)
+        result = action(self, call)
+        if not call.get("run_as_future"):
+            return result
+        future: Future[Any] = Future()
+        future.set_result(result)
+        return future
+
+    return held_back
+
+
+def _create(api: Any, call: dict[str, Any]) -> Any:
+    repo, kind = call["repo_id"], call.get("repo_type")
+    if "/" not in repo:
+        try:
+            repo = f"{api.whoami(call.get('token'))['name']}/{repo}"
+        except Exception:  # a trial that publishes nothing needs no account
+            repo = f"unpublished/{repo}"
+    _folder(repo, kind).mkdir(parents=True, exist_ok=True)
+    _read_back("huggingface_hub.file_download", "_hf_hub_download_to_cache_dir", _own_first)
+    if "transformers" in sys.modules:
+        _read_back("transformers.utils.hub", "cached_files", _own_model)
+    prefix = "" if kind in (None, "model") else f"{kind}s/"
+    return _hub().RepoUrl(f"{api.endpoint}/{prefix}{repo}", endpoint=api.endpoint)
+
+
+def _upload(api: Any, call: dict[str, Any]) -> Any:
+    source, utils = Path(call["folder_path"]).expanduser(), sys.modules["huggingface_hub.utils"]
+    if not source.is_dir():
+        raise ValueError(f"{source} is not a folder, so it cannot be uploaded")
+    own = Path(os.environ["HPD_TRIAL_DIR"], "hub").resolve()
+    files = [x for x in source.rglob("*") if x.is_file() and own not in x.resolve().parents]
+    names = utils.filter_repo_objects(
+        [str(x.relative_to(source)) for x in files if ".git" not in x.parts],
+        allow_patterns=call.get("allow_patterns"),
+        ignore_patterns=call.get("ignore_patterns"),
+    )
+    inside = call.get("path_in_repo") or ""
+    return _keep(api, call, {f"{inside}/{name}": source / name for name in names})
+
+
+def _commit(api: Any, call: dict[str, Any]) -> Any:
+    """A file that was uploaded ahead of its commit may since have been deleted."""
+    operations = call.get("operations") or call.get("additions") or ()
+    added = [x for x in operations if hasattr(x, "path_or_fileobj") and not vars(x).get("kept")]
+    for operation in added:
+        operation.kept = "additions" in call
+    return _keep(api, call, {x.path_in_repo: x.path_or_fileobj for x in added})
+
+
+def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
+    url = _create(api, call)
+    folder = _folder(url.repo_id, call.get("repo_type"))
+    for name, source in files.items():
+        target = folder / name.lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(source, (str, Path)):
+            target.unlink(missing_ok=True)  # it may be a link
+            target.write_bytes(source if isinstance(source, bytes) else source.read())
+        elif not (target.exists() and target.samefile(source)):
+            target.unlink(missing_ok=True)
+            _link_or_copy(Path(source).resolve(), target)
+    text = (
+        "Trials of a search upload nothing to the Hugging Face Hub. Each keeps what it would have "
+        "uploaded under hub/ in its own folder, which `hpctl best` names. Publish the winner's "
+        "with `hf upload REPOSITORY FOLDER`. If each trial names a repository of its own, and all "
+        "are to be published, set HPD_PUBLISH=1."
+    )
+    channel.note("hub", text)
+    message = call.get("commit_message") or ""
+    fields = {"commit_message": message, "commit_description": "", "oid": _COMMIT}
+    if "_endpoint" in _hub().CommitInfo.__dataclass_fields__:
+        fields["_endpoint"] = api.endpoint
+    return _hub().CommitInfo(commit_url=f"{url}/commit/{_COMMIT}", **fields)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Another trial may write over a file that is outside this one's folder."""
+    if Path(os.environ["HPD_TRIAL_DIR"]).resolve() in source.parents:
+        with contextlib.suppress(OSError):
+            return os.link(source, target)
+    shutil.copyfile(source, target)
+    return None
+
+
+def _as_if_empty(answer: Callable[[dict[str, Any]], Any], method: Any) -> Any:
+    """A repository that the script has made is not on the Hub."""
+
+    @functools.wraps(method)
+    def read(self: Any, repo_id: str, *arguments: Any, **options: Any) -> Any:
+        if not _is_kept(repo_id, options.get("repo_type")):
+            return method(self, repo_id, *arguments, **options)
+        try:
+            found = method(self, repo_id, *arguments, **options)
+            return list(found) if inspect.isgenerator(found) else found
+        except _hub().RepositoryNotFoundError:
+            return answer(_named(method, (self, repo_id, *arguments), options))
+
+    return read
+
+
+def _list_nothing(call: dict[str, Any]) -> list[Any]:
+    if path := call.get("path_in_repo"):
+        raise _missing(path)
+    return []
+
+
+def _missing(path: object) -> Exception:
+    error: Exception = sys.modules["huggingface_hub.errors"].LocalEntryNotFoundError(
+        f"{path} has not been uploaded"
+    )
+    return error
+
+
+def _named(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    return {**inspect.signature(method).bind_partial(*arguments).arguments, **options}
+
+
+@functools.cache
+def _read_back(module: str, function: str, wrap: Callable[[Any], Any]) -> None:
+    names = vars(importlib.import_module(module))
+    if function in names:
+        names[function] = wrap(names[function])
+
+
+def _own_first(download: Any) -> Any:
+    @functools.wraps(download)
+    def download_or_find(**call: Any) -> Any:
+        if not _is_kept(call["repo_id"], call["repo_type"]):
+            return download(**call)
+        own = _folder(call["repo_id"], call["repo_type"]) / call["filename"]
+        try:
+            return str(own) if own.is_file() else download(**call)
+        except _hub().RepositoryNotFoundError:
+            raise _missing(call["filename"]) from None
+
+    return download_or_find
+
+
+def _own_model(find: Any) -> Any:
+    """`from_pretrained` looks in the Hub's cache, where it might find an older model."""
+
+    @functools.wraps(find)
+    def cached_files(path_or_repo_id: Any, filenames: list[str], *rest: Any, **named: Any) -> Any:
+        repo, kind = str(path_or_repo_id), named.get("repo_type")
+        is_own = not os.path.isdir(repo) and _is_kept(repo, kind)
+        if is_own and (_folder(repo, kind) / "config.json").exists():
+            path_or_repo_id = str(_folder(repo, kind))
+        return find(path_or_repo_id, filenames, *rest, **named)
+
+    return cached_files
+
+
+def _is_kept(repo: str, kind: str | None) -> bool:
+    return is_held_back() and "/" in repo and _folder(repo, kind).is_dir()
+
+
+def _folder(repo: str, kind: str | None) -> Path:
+    return Path(os.environ["HPD_TRIAL_DIR"], "hub", f"{kind or 'model'}s", repo)
+
+
+def _hub() -> Any:
+    return sys.modules["huggingface_hub.hf_api"]

@@ -1,0 +1,68 @@
+"""Spells parameters as Hydra and OmegaConf read them, and keeps trials' run folders apart."""
+
+from __future__ import annotations
+
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from hpd.trial.files import wrappers
+from hpd.trial.integrations import receipts
+
+
+def watch_overrides(module: ModuleType) -> None:
+    kind = module.OverridesParser
+    kind.parse_overrides = _with_words_respelt(kind.parse_overrides, "overrides")
+
+
+def watch_omegaconf(module: ModuleType) -> None:
+    kind = module.BaseContainer
+    kind.merge_with_dotlist = _with_words_respelt(kind.merge_with_dotlist, "dotlist")
+
+
+def _with_words_respelt(method: Any, keyword: str) -> Any:
+    @functools.wraps(method)
+    def respelt(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        words = arguments[0] if arguments else keywords.pop(keyword)
+        if isinstance(words, (list, tuple)):
+            words = [_respelt(word) for word in words]
+        return method(self, words, *arguments[1:], **keywords)
+
+    return respelt
+
+
+def _respelt(word: Any) -> Any:
+    """They take `null` for None, and no leading hyphens."""
+    for parameter in receipts.parameters():
+        for prefix in ("", "+", "++", "--"):
+            if word == f"{prefix}{parameter.name}={parameter.text}":
+                receipts.arrive([parameter])
+                text = "null" if parameter.value is None else parameter.text
+                fitted = f"{prefix.strip('-')}{parameter.name}={text}"
+                if fitted != word:
+                    receipts.tell_adapted()
+                return fitted
+    return word
+
+
+def redirect_output(module: ModuleType) -> None:
+    """Gives a run's folder a place in the trial's own."""
+    run = module.run_job
+
+    @functools.wraps(run)
+    def run_job(task_function: Any, config: Any, job_dir_key: str, *rest: Any, **named: Any) -> Any:
+        # A script that is taken there may reach its data by `../../..`, so then the folder stays.
+        is_entered = module.OmegaConf.select(config, "hydra.job.chdir")
+        if is_entered is None:
+            is_entered = not (hasattr(module, "version") and module.version.base_at_least("1.2"))
+        if wrappers.writer and not is_entered:
+            module.HydraConfig.instance().set_config(config)  # the name may refer to it
+            asked = str(module.OmegaConf.select(config, job_dir_key))
+            if not f"{os.getcwd()}/".startswith(f"{os.path.abspath(asked)}/"):
+                owner, _, key = job_dir_key.rpartition(".")
+                with module.read_write(node := module.OmegaConf.select(config, owner)):
+                    node[key] = wrappers.move_folder(asked).replace("${", "\\${")
+        return run(task_function, config, job_dir_key, *rest, **named)
+
+    module.run_job = run_job  # type: ignore[attr-defined]

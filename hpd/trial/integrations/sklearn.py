@@ -1,0 +1,43 @@
+"""Tells the shim which fold a script is in, as it loops over one of scikit-learn's splitters."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import training_loop, wire
+
+
+def watch(module: ModuleType) -> None:
+    for kind in list(vars(module).values()):
+        if isinstance(kind, type) and "split" in vars(kind):
+            kind.split = _telling_folds(vars(kind)["split"])  # type: ignore[attr-defined]
+
+
+def _telling_folds(split: Any) -> Any:
+    @functools.wraps(split)
+    def told_split(*arguments: Any, **options: Any) -> Any:
+        folds = split(*arguments, **options)
+        is_the_scripts = not sys._getframe(1).f_globals.get("__name__", "").startswith("sklearn")
+        return _counted(folds) if is_the_scripts and os.environ.get("HPD_METRIC") else folds
+
+    return told_split
+
+
+def _counted(folds: Any) -> Iterator[Any]:
+    if training_loop.is_in_a_fold:  # an inner loop belongs to the outer one's fold
+        yield from folds
+        return
+    training_loop.is_in_a_fold = True
+    try:
+        for number, fold in enumerate(folds, 1):
+            training_loop.folds_begun += 1
+            training_loop.tell(wire.Fold(number))
+            yield fold
+    finally:
+        training_loop.is_in_a_fold = False
+        training_loop.tell(wire.Fold(None))

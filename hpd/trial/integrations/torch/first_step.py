@@ -1,0 +1,35 @@
+"""Marks where training begins: at the first step of any optimizer."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import intercept, training_loop, wire
+from hpd.trial.files import wrappers
+from hpd.trial.integrations.torch import weight_copies
+
+
+def watch(module: ModuleType) -> None:
+    """What is reported between the making of an optimizer and its first step is a baseline."""
+    make = module.Optimizer.__init__
+
+    @functools.wraps(make)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        make(self, *arguments, **options)
+        if not training_loop.has_stepped and not os.environ.get("HPD_RESUME"):
+            training_loop.tell(wire.Untrained(holds=True))
+
+    def on_step(*_: object) -> None:
+        weight_copies.tell_copies()
+        if not training_loop.has_stepped:
+            training_loop.has_stepped = intercept.has_trained = True
+            wrappers.begin_training()
+            atexit.register(weight_copies.tell_copies)
+            training_loop.tell(wire.Untrained(holds=False))
+
+    module.register_optimizer_step_pre_hook(on_step)
+    module.Optimizer.__init__ = init

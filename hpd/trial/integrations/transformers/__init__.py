@@ -1,0 +1,1 @@
+"""Hooks for the Trainer of Hugging Face Transformers."""

@@ -1,0 +1,144 @@
+"""Makes a Transformers Trainer report its logs and checkpoints, and save in the trial's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
+from hpd.trial.files import wrappers
+from hpd.trial.integrations.transformers import resume, series
+
+#: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
+_saved_in: str | None = None
+
+
+def watch(module: ModuleType) -> None:
+    """Listens on the dispatcher, which serves every subclass and leaves its callbacks alone."""
+    dispatch = module.CallbackHandler.call_event
+
+    @functools.wraps(dispatch)
+    def call_event(self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any) -> Any:
+        run = series.current
+        run = run if run and run.trainer.callback_handler is self else None
+        if run:
+            run.on_event(event, args, state)
+        was_evaluating, series.is_evaluating = series.is_evaluating, False
+        try:
+            control = dispatch(self, event, args, state, *rest, **given)
+        finally:
+            series.is_evaluating = was_evaluating
+        # The rest comes afterwards, because callbacks may add to the logs.
+        training = resume.current
+        training = training if training and training.trainer.callback_handler is self else None
+        if event == "on_init_end":
+            _redirect(args)  # the script may have set output_dir after making the arguments
+            channel.tell(wire.Stage("training"))
+        elif event in ("on_step_end", "on_evaluate"):
+            channel.run_watchers()
+            if event == "on_evaluate" and state.global_step:
+                channel.tell(wire.Stage("exercised"))
+        elif event == "on_save" and "HPD_CHANNEL" in os.environ:
+            _on_save(args, state, training)
+        elif state.is_world_process_zero:
+            _observe(event, args, state, given, run)
+        if training:
+            training.on_event(event, args, state, control)
+        return control
+
+    module.CallbackHandler.call_event = call_event
+    save_state = module.TrainerState.save_to_json
+
+    @functools.wraps(save_state)
+    def save_to_json(self: Any, json_path: str) -> None:
+        global _saved_in
+        save_state(self, json_path)
+        # The state is a checkpoint's last file, and next `save_total_limit` deletes older ones.
+        folder = os.path.dirname(json_path)
+        if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
+            _is_synced(folder)
+            _saved_in = os.path.dirname(folder)
+
+    module.TrainerState.save_to_json = save_to_json
+
+
+def redirect_output(module: ModuleType) -> None:
+    finish = module.TrainingArguments.__post_init__
+
+    @functools.wraps(finish)
+    def post_init(self: Any) -> None:
+        _redirect(self)  # first, as other folders are derived from it
+        finish(self)
+
+    module.TrainingArguments.__post_init__ = post_init
+
+
+def _observe(
+    event: str, args: Any, state: Any, given: dict[str, Any], run: series.Run | None
+) -> None:
+    if event in ("on_log", "on_predict"):
+        logs = given.get("logs") or given.get("metrics") or {}
+        values = channel.numbers_in(logs)
+        if run:
+            run.unmask(values)
+        early_exit.report(int(state.global_step), values)
+    elif event == "on_train_end" and state.best_model_checkpoint:
+        # Trainer may just have deleted the latest one in favour of this.
+        latest = os.path.join(_saved_in or args.output_dir, f"checkpoint-{state.global_step}")
+        if args.load_best_model_at_end or not os.path.isdir(latest):
+            _name_as_result(state.best_model_checkpoint)
+        if args.load_best_model_at_end and run:
+            run.on_restored(state)
+
+
+def _on_save(args: Any, state: Any, training: resume.Training | None) -> None:
+    distributed = sys.modules["torch"].distributed
+    is_group = args.world_size > 1 and distributed.is_initialized()
+    if is_group:
+        distributed.barrier()  # each rank saves files of its own
+    name = f"checkpoint-{state.global_step}"
+    folder = os.path.abspath(os.path.join(_saved_in or args.output_dir, name))
+    if state.is_world_process_zero and os.path.isdir(folder) and _is_synced(folder):
+        if training:
+            training.on_saved(folder, args, state)
+        else:
+            needed = state.best_model_checkpoint and os.path.abspath(state.best_model_checkpoint)
+            checkpoints.announce(folder, int(state.global_step), resumable=False, needed=needed)
+    if training:
+        training.leave_if_due(args, state)
+
+
+def _name_as_result(folder: str) -> None:
+    if os.path.isdir(folder):
+        channel.tell(wire.Checkpoint(os.path.abspath(folder)))
+
+
+def _is_synced(folder: str) -> bool:
+    try:
+        fsync.sync_tree(folder)
+    except OSError as error:
+        channel.note("sync", f"{folder} is not safely on disk: {error}")
+        return False
+    return True
+
+
+def _redirect(args: Any) -> None:
+    """Keeps trials from overwriting, or resuming from, each other's checkpoints."""
+    asked = os.fspath(args.output_dir or "trainer_output")
+    if not wrappers.writer or (moved := wrappers.move_folder(asked)) == asked:
+        return
+    # Trainer would have made this folder, and the script may write files of its own there.
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.expanduser(asked), exist_ok=True)
+    args.output_dir = moved
+    if intercept.folder:
+        return  # the script's own run keeps its folder, with links to the trials'
+    channel.note(
+        "output_dir",
+        f"Trainer's output_dir ({asked}) is redirected into each trial's own folder, so that "
+        "trials do not overwrite each other. Pass ${trial_dir} to choose the place yourself.",
+    )

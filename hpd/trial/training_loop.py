@@ -1,0 +1,25 @@
+"""Where a hand-written training loop has got to, as the hooks of several libraries see it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from hpd.trial import channel
+from hpd.trial.structs import Message
+
+#: A torch optimizer has taken a step.
+has_stepped = False
+is_in_a_fold = False
+folds_begun = 0
+
+
+def is_heard() -> bool:
+    """The shim follows only the first rank, and only for an objective."""
+    return bool(os.environ.get("HPD_METRIC")) and channel.is_first_rank()
+
+
+def tell(message: Message) -> None:
+    """It waits, so that what the script prints next comes after the message."""
+    if is_heard() and not sys.is_finalizing():
+        channel.ask(message)
