@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import Any
 
@@ -36,7 +37,7 @@ def pack(value: Any) -> bytes:
     if isinstance(value, int):
         return struct.pack(">Bq", 0xD3, value) if value < 0 else struct.pack(">BQ", 0xCF, value)
     if isinstance(value, dict):
-        pairs = [pack(key) + pack(item) for key, item in value.items()]
+        pairs = [(_pack_name(x) if type(x) is str else pack(x)) + pack(y) for x, y in value.items()]
         return _pack_size(0xDF, len(value)) + b"".join(pairs)
     if isinstance(value, (list, tuple)):
         return _pack_size(0xDD, len(value)) + b"".join(map(pack, value))
@@ -45,6 +46,9 @@ def pack(value: Any) -> bytes:
     if hasattr(value, "as_map"):
         return pack(value.as_map())
     raise TypeError(f"cannot encode a {type(value).__name__}")
+
+
+_pack_name = functools.lru_cache(256)(pack)  # the same few names are in every message
 
 
 def unpack(data: bytes) -> Any:

@@ -44,10 +44,12 @@ class Folds:
 
     def on_text(self, text: str) -> bool:
         """Says whether it names a fold."""
-        counters = {word.lower(): number for word, number in _COUNTER.findall(text)}
-        if counters or self._counters:
-            before, self._position = self._position, position(text) or self._position
-            goes_on = bool(before) and self._position > before
+        found = _COUNTER.findall(text)
+        if not found and not self._counters:
+            return False
+        counters = {word.lower(): number for word, number in found}
+        before, self._position = self._position, position(text) or self._position
+        goes_on = bool(before) and self._position > before
         for word, number in counters.items():
             earlier, self._counters[word] = self._counters.get(word), number
             if earlier == number or (goes_on and word != "fold"):  # say, a new seed each epoch

@@ -6,6 +6,7 @@ An objective's name is known, so it is read in looser forms too, such as `val lo
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -50,19 +51,29 @@ _DIGIT = re.compile(r"\d|nan|inf|NaN|Inf|NAN|INF")
 _POSITIONS = ("epoch", "step")
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 _TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|ond|ute|s)*\b(?!/)")
+#: What follows the sign in a pair. Each `=` has been made a `:`, as one byte is quicker to find.
 _HINT = re.compile(
-    rb"""[=:][ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
+    rb""":[ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
 )
-#: Each search is for a fixed word, which is many times quicker than one for any of them.
-_HEADINGS = [
-    *(word + rb"[^\n]{0,8}\d" for word in (b"fold", b"seed", b"run", b"split", b"repe")),
-    *(word + rb"[^\n]{0,8}\d" for word in (b"experiment", b"trial")),
+#: Lines that hold no pair, but may head some or tell of trouble: a word, and what must follow it.
+#: A search for each fixed word is many times quicker than one for any of them.
+_CUES = [
     *(
-        word + rb"\b(?: \w+){0,2}[^\w\n]*\n"
-        for word in (b"test(?:ing)?", rb"val(?:id(?:at\w+)?)?", b"dev", b"train(?:ing)?")
+        (x, r"[^\n]{0,8}\d")
+        for x in ("fold", "seed", "run", "split", "repe", "experiment", "trial")
     ),
+    *(
+        (word, ending + r"\b(?: \w+){0,2}[^\w\n]*\n")
+        for word, ending in [
+            ("test", "(?:ing)?"),
+            ("train", "(?:ing)?"),
+            ("val", r"(?:id(?:at\w+)?)?"),
+            ("dev", ""),
+        ]
+    ),
+    ("nan", r"\b"),
+    *((x, "") for x in ("finite", "diverg", "explod", "of memory", "exhausted")),
 ]
-_TROUBLES = [rb"nan\b", b"finite", b"diverg", b"explod", b"of memory", b"exhausted"]
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 # tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
 _BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
@@ -82,20 +93,31 @@ class Line(NamedTuple):
     readings: list[Reading]
 
 
+class _Patterns:
+    """Those that depend on the objectives' names."""
+
+    def __init__(self, wanted: tuple[str, ...]) -> None:
+        names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
+        self.pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
+        #: The names that are read in looser forms.
+        self.loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
+        #: A name that several values share.
+        self.shared = re.compile(
+            rf"(?<![\w./@-])(?P<name>{'|'.join(map(re.escape, self.loose)) or '$^'})"
+            rf"(?P<own>[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?)?(?P<rest>(?:{_NAMELESS.pattern})+)"
+        )
+        cues = [*_CUES, *((name, r".{0,80}(?:\d|nan|inf)") for name in {*self.loose, "loss"})]
+        words = [(word.encode().lower(), rest.encode()) for word, rest in cues if wanted]
+        self.cues = [(word, re.compile(re.escape(word) + rest)) for word, rest in words]
+
+
+_patterns_for = functools.lru_cache(16)(_Patterns)  # a spare shim serves many trials of a study
+
+
 class PrintedMetrics:
     def __init__(self, wanted: Sequence[str]) -> None:
         """`wanted` names are recognised even if they hold spaces or brackets."""
-        names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
-        self._pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
-        self._wanted = set(wanted)
-        self._loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
-        self._shared = re.compile(
-            rf"(?<![\w./@-])(?P<name>{'|'.join(map(re.escape, self._loose)) or '$^'})"
-            rf"(?P<own>[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?)?(?P<rest>(?:{_NAMELESS.pattern})+)"
-        )
-        loose = [re.escape(name.encode().lower()) for name in {*self._loose, "loss"}]
-        hints = [*_HEADINGS, *_TROUBLES, *(name + rb".{0,80}(?:\d|nan|inf)" for name in loose)]
-        self._hints = [re.compile(hint) for hint in hints] if wanted else []
+        self._wanted, self._patterns = set(wanted), _patterns_for(tuple(wanted))
         self._rest = b""
         self._overlong = False
         #: Objectives that were seen inside a progress bar, which rounds them.
@@ -112,14 +134,15 @@ class PrintedMetrics:
         end = text.rfind(b"\n") + 1
         self._overlong = len(text) - end > LONGEST_LINE
         self._rest = b"" if self._overlong else text[end:]
-        # Searches over the whole block, since most output has no metric in it.
+        if end - at <= 1:
+            return
+        # The whole block is searched at once, since most output has no metric in it.
+        matches = list(_HINT.finditer(text.replace(b"=", b":"), at, end))
         lowered = text.lower()
-        searches = [(_HINT, text), *((hint, lowered) for hint in self._hints)]
-        ends = {
-            text.index(b"\n", found.end() - 1)
-            for hint, block in searches
-            for found in hint.finditer(block, at, end)
-        }
+        for word, cue in self._patterns.cues:
+            if (first := lowered.find(word, at, end)) >= 0:
+                matches += cue.finditer(lowered, first, end)
+        ends = {text.index(b"\n", found.end() - 1) for found in matches}
         for stop in sorted(ends):
             if line := self._read(text[text.rfind(b"\n", 0, stop) + 1 : stop]):
                 yield line
@@ -132,28 +155,26 @@ class PrintedMetrics:
         except UnicodeDecodeError:
             return None  # binary data, in which a pair could only be chance
         whole = _ESCAPES.sub("", text)
-        text = _BAR.split(whole)[-1]
+        text = _BAR.split(whole)[-1] if " [" in whole or "it" in whole else whole
         bar, text = whole[: len(whole) - len(text)], text.strip()
         if bar and any(name in bar for name in self._wanted - self.in_bars):
             self.in_bars |= {x.name for x in self._pairs(bar)} & self._wanted
         if text.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 return Line(text, list(_fields(json.loads(text, parse_int=float), "")))
-        return Line(text, list(self._pairs(text)) if _DIGIT.search(text) else []) if text else None
+        readings = list(self._pairs(text)) if _DIGIT.search(text) else []
+        return Line(text, readings) if text else None
 
     def _pairs(self, text: str) -> Iterator[Reading]:
         is_echo = "Namespace(" in text  # the script's arguments
-        text, at = self._shared.sub(_named_in_full, text), 0
-        while found := self._pair.search(text, at):
-            name, number, whole = found["name"], found["number"], found["whole"]
-            is_loose = name in self._loose or name.lower().endswith("loss")
-            is_plain = found["sign"] and not (whole or found["unit"] or found["where"])
-            if is_loose and not is_echo:
-                reading = _loose_reading(found)
-            elif is_plain and not is_loose and ("," not in number or "." in number):
-                reading = Reading(name, _float(number), _before(found))  # 128,256 may be a list
+        patterns, at = self._patterns, 0
+        text = patterns.shared.sub(_named_in_full, text)
+        while found := patterns.pair.search(text, at):
+            name = found["name"]
+            if name in patterns.loose or name.lower().endswith("loss"):
+                reading = None if is_echo else _loose_reading(found)
             else:
-                reading = None
+                reading = _strict_reading(found)
             at = found.end() if reading else found.end("name")
             if reading:
                 yield reading
@@ -163,6 +184,15 @@ def _named_in_full(found: re.Match[str]) -> str:
     name = found["name"]
     rest = [f"{a or d} {name}: {b or c}" for a, b, c, d in _NAMELESS.findall(found["rest"])]
     return ", ".join([name + found["own"], *rest] if found["own"] else rest)
+
+
+def _strict_reading(found: re.Match[str]) -> Reading | None:
+    number = found["number"]
+    is_plain = found["sign"] and not (found["whole"] or found["unit"] or found["where"])
+    may_be_a_list = "," in number and "." not in number  # as 128,256 may
+    if is_plain and not may_be_a_list:
+        return Reading(found["name"], _float(number), _before(found))
+    return None
 
 
 def _loose_reading(found: re.Match[str]) -> Reading | None:
@@ -195,6 +225,7 @@ def _float(number: str) -> float:
 
 
 def _margin(number: str) -> float:
+    """Just over half a unit in the last place."""
     digits, _, exponent = number.lower().partition("e")
     places = len(digits.partition(".")[2]) - int(exponent or 0)
     return float(f"0.51e{-places}")
