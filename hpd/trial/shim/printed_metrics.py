@@ -56,7 +56,7 @@ _HINT = re.compile(
     rb""":[ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
 )
 #: Lines that hold no pair, but may head some or tell of trouble: a word, and what must follow it.
-#: A search for each fixed word is many times quicker than one for any of them.
+#: A search for each word is many times quicker than one for any of them.
 _CUES = [
     *(
         (x, r"[^\n]{0,8}\d")
@@ -74,6 +74,7 @@ _CUES = [
     ("nan", r"\b"),
     *((x, "") for x in ("finite", "diverg", "explod", "of memory", "exhausted")),
 ]
+_ZEROED = bytes.maketrans(b"123456789", b"0" * 9)
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
 # tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
 _BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
@@ -108,7 +109,9 @@ class _Patterns:
         )
         cues = [*_CUES, *((name, r".{0,80}(?:\d|nan|inf)") for name in {*self.loose, "loss"})]
         words = [(word.encode().lower(), rest.encode()) for word, rest in cues if wanted]
-        self.cues = [(word, re.compile(re.escape(word) + rest)) for word, rest in words]
+        self.cues = [
+            (word.translate(_ZEROED), re.compile(re.escape(word) + rest)) for word, rest in words
+        ]
 
 
 _patterns_for = functools.lru_cache(16)(_Patterns)  # a spare shim serves many trials of a study
@@ -139,9 +142,11 @@ class PrintedMetrics:
         # The whole block is searched at once, since most output has no metric in it.
         matches = list(_HINT.finditer(text.replace(b"=", b":"), at, end))
         lowered = text.lower()
+        # Most lines differ only in their numbers, so the words are looked for in one of each kind.
+        kinds = b" ".join(set(lowered.translate(_ZEROED).split(b"\n")))
         for word, cue in self._patterns.cues:
-            if (first := lowered.find(word, at, end)) >= 0:
-                matches += cue.finditer(lowered, first, end)
+            if word in kinds:
+                matches += cue.finditer(lowered, at, end)
         ends = {text.index(b"\n", found.end() - 1) for found in matches}
         for stop in sorted(ends):
             if line := self._read(text[text.rfind(b"\n", 0, stop) + 1 : stop]):
