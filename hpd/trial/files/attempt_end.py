@@ -26,13 +26,10 @@ _LARGEST_JOINED = 2**26
 def alone(ledger: Ledger) -> Iterator[None]:
     """Keeps other shims from moving files. Copying takes long, so this is not the ledger's own
     lock, for which running trials would wait."""
-    fd = os.open(f"{ledger.study}/files.ledger", os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+    with open(f"{ledger.study}/files.ledger", "rb", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         ledger.read()
         yield
-    finally:
-        os.close(fd)
 
 
 def borrowed_output(ledger: Ledger, trial: int) -> str | None:

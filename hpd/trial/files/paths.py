@@ -74,8 +74,7 @@ class Places:
         """`root` is where the study was submitted, and `ours` are hpd's own folders."""
         caches = [os.path.abspath(x) for name in _CACHE_VARIABLES if (x := environ.get(name))]
         self._given = ours, ["/dev", "/proc", "/sys", *caches], environ.get("HOME") or "/root"
-        self._root = root
-        self._borders: set[str] = set()
+        self._root, self._borders = root, set[str]()
 
     def _resolve(self) -> set[str]:
         ours, shared, home = self._given

@@ -26,9 +26,8 @@ class SavedModels:
         if now < self._due and not is_last:
             return None
         self._due = now + max(_STILL, len(self._me.paths) * _SECONDS_PER_PATH)
-        for path in [x for x in self._me.paths if _is_contested(ledger.entries[x])]:
-            if not paths.is_model(path):
-                continue
+        contested = [x for x in self._me.paths if _is_contested(ledger.entries[x])]
+        for path in filter(paths.is_model, contested):
             entry = ledger.entries[path]
             if entry.maker == self._trial:
                 if entry.stamp != stamp(path) and self._is_replaced(path, entry):

@@ -12,6 +12,7 @@ import stat
 import sys
 import time
 
+from hpd.trial.files.paths import is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.reader import File, Snapshot, is_installed
@@ -22,11 +23,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 _BATCH = 64
-_STANDARD = os.path.dirname(os.__file__) + "/"
+_STANDARD = os.path.dirname(os.__file__)
 _snapshot: Snapshot | None = None
 _ledger = ledger.Ledger("")
-_cwd = _home = ""
-_started = 0  # in ns
+_home, _started = "", 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
 _folders: dict[str, tuple[Collection[str], bool]] = {}
 _seen: set[str] = set()  # the data files and folders that need no further record
@@ -42,11 +42,11 @@ _used, _used_reader = set[str](), ledger.Reader("")
 
 
 def install(snapshot: Snapshot, file: str) -> None:
-    global _snapshot, _ledger, _cwd, _home, _started, _more_reader, _used_reader
+    global _snapshot, _ledger, _home, _started, _more_reader, _used_reader
     _snapshot, _ledger, _started = snapshot, ledger.Ledger(file), time.time_ns()
     _more_reader = ledger.Reader(f"{file}.more")
     _used_reader = ledger.Reader(f"{_ledger.folder}/used")
-    _cwd, _home = snapshot.cwd, file.rsplit("/", 5)[0] + "/"
+    _home = file.rsplit("/", 5)[0] + "/"
     for path in (sys.executable, _libpython()):
         _check("interpreter", path)
     atexit.register(_flush)
@@ -215,10 +215,10 @@ def _classify(folder: str) -> tuple[Collection[str], bool]:
         # A data set may have a folder for each sample, and resolving links takes long.
         _folders[folder] = (), _folders[above][1] and not ledger.is_scratch(name)
     else:
-        is_data = ledger.may_hold_data(folder, _cwd) and not f"{folder}/".startswith(_STANDARD)
-        _folders[folder] = _snapshot.folder(folder or "/") or (), is_data
         if not _checks_left and above:
             _classify(above)
+        is_data = ledger.may_hold_data(folder, _snapshot.cwd) and not is_within(folder, _STANDARD)
+        _folders[folder] = _snapshot.folder(folder or "/") or (), is_data
     return _folders[folder]
 
 
@@ -250,11 +250,11 @@ def _is_from_own_command(path: str) -> bool:
     status, name = ledger.look_at(path), os.path.basename(path)
     if status is None or _snapshot is None:
         return False
-    changed = status.st_ctime_ns
     if any(name in command and at <= status.st_ctime for at, command in _commands):
         return True
     socket = lstat(os.environ.get("HPD_CHANNEL", ""))  # which was made as the attempt began
-    return bool(socket and name in _snapshot.handled and socket.st_mtime_ns <= changed <= _started)
+    is_by_shell = socket and socket.st_mtime_ns <= status.st_ctime_ns <= _started
+    return bool(is_by_shell) and name in _snapshot.handled
 
 
 def _known_inputs() -> set[str]:
@@ -303,12 +303,10 @@ def _check(kind: str, path: str) -> None:
             _note_version(path)
         if kind == "data" and (borrowed := _in_another_study(path)):
             ledger.append(f"{_ledger.folder}/borrowed", borrowed)
-    elif (
-        known[1] != ledger.stamp(status)
-        and known[2] != ledger.fingerprint(path, status.st_size)
-        and _ledger.unwritten([path])
-    ):
-        tell_of_change(path)
+    elif known[1] != ledger.stamp(status):
+        has_changed = known[2] != ledger.fingerprint(path, status.st_size)
+        if has_changed and _ledger.unwritten([path]):
+            tell_of_change(path)
 
 
 def _note_version(module: str) -> None:

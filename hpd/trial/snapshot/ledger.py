@@ -16,6 +16,7 @@ import os
 import posix  # hpd wraps the functions of `os` in trials
 import stat
 import sys
+from io import FileIO
 
 from hpd.trial.files.unwrapped import read_records, real_path, write_records
 
@@ -95,12 +96,9 @@ def fingerprint(path: str, size: int) -> str:
         spans = [((size - _PIECE) * x // (_PIECES - 1), _PIECE) for x in range(_PIECES)]
     check = 0
     try:
-        fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
+        with FileIO(posix.open(path, os.O_RDONLY | os.O_NONBLOCK)) as file:
             for at, length in spans:
-                check = crc32(os.pread(fd, length, at), check)
-        finally:
-            os.close(fd)
+                check = crc32(os.pread(file.fileno(), length, at), check)
     except OSError:
         return str(size)  # a program may be run, and not read
     return f"{size}:{check:x}"
@@ -113,11 +111,8 @@ def link_entry(link: str) -> str:
 
 def append(file: str, *records: str) -> None:
     try:
-        fd = posix.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            write_records(fd, *records)
-        finally:
-            os.close(fd)
+        with FileIO(posix.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "a") as log:
+            write_records(log.fileno(), *records)
     except OSError:
         pass  # a full disk must not fail the script's own `open`
 
@@ -136,11 +131,8 @@ class Reader:
         try:
             if posix.stat(self.file).st_size <= self._offset:
                 return []
-            fd = posix.open(self.file, os.O_RDONLY)
-            try:
-                records, self._offset = read_records(fd, self._offset)
-            finally:
-                os.close(fd)
+            with FileIO(self.file) as log:
+                records, self._offset = read_records(log.fileno(), self._offset)
         except OSError:
             return []
         return records
