@@ -40,7 +40,7 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
                 command[at] = argv[at] = option + equals + place
     # The program may be about to make what the script has just found missing.
     missing = [x for x in view.last_missed if view.ledger.made_with(x) is None]
-    tell_shim("program", argv=argv, cwd=folder, missing=missing, waits=True)
+    tell_shim(lambda wire: wire.Program(argv, folder, missing), waits=True)
     return command
 
 

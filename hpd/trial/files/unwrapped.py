@@ -9,6 +9,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 #: Seconds by which the clock that sets files' times may lag.
@@ -129,10 +130,11 @@ def spelt_as(given: Any, path: str) -> str | bytes:
     return os.fsencode(path) if isinstance(os.fspath(given), bytes) else path
 
 
-def tell_shim(kind: str, **fields: Any) -> bool:
+def tell_shim(message: Callable[[Any], Any], waits: bool = False) -> bool:
+    """`message` makes one from hpd.trial.wire, which a process loads only once it needs to."""
     try:
-        from hpd.trial import channel
+        from hpd.trial import channel, wire
 
-        return channel.send(kind, **fields)
+        return (channel.ask if waits else channel.tell)(message(wire))
     except Exception:  # the script may have shadowed a module that the channel needs
         return False

@@ -44,7 +44,7 @@ class Visibility:
         may_ask = self._questions < _FREE_QUESTIONS or now - self._asked_at > 0.1
         if may_ask and not self.me.is_training:
             self._questions, self._asked_at = self._questions + 1, now
-            if tell_shim("has trained", waits=True):
+            if tell_shim(lambda wire: wire.HasTrained(), waits=True):
                 self.begin_training()
         return self.me.is_training
 
@@ -166,7 +166,7 @@ class Visibility:
         self._begin_reading()  # or two trials could wait for each other
         while must_wait():
             time.sleep(_POLL)
-            tell_shim("waited", seconds=_POLL)
+            tell_shim(lambda wire: wire.Waited(_POLL))
             self.ledger.read()
         return True
 

@@ -163,7 +163,7 @@ def for_writing(given: Any, decide: Callable[[Writer, str], str]) -> Any:
     found = decide(writer, path)
     if writer.may_clash:
         writer.may_clash = False
-        tell_shim("look", waits=True)
+        tell_shim(lambda wire: wire.Look(), waits=True)
     return view.spelt(given, path, found)
 
 

@@ -99,7 +99,7 @@ class TrialSharing(Sharing):
             self._void_for_clash(self._turns.clash())
         if not self.void and (path := self._models.check(is_last)):
             self.void = f"something outside the study replaced its {self._ledger.shown(path)}"
-            self._note("replaced", f"Trial {self._trial} ran again, as {self.void}.")
+            self._journal.note("replaced", f"Trial {self._trial} ran again, as {self.void}.")
         return 0
 
     def _void_for_clash(self, path: str | None) -> None:
@@ -143,7 +143,9 @@ class TrialSharing(Sharing):
                 with attempt_end.alone(ledger):
                     self._settle(has_completed)
         except OSError as error:
-            self._note("files", f"A trial's files could not all be put in its folder: {error}")
+            self._journal.note(
+                "files", f"A trial's files could not all be put in its folder: {error}"
+            )
             with contextlib.suppress(OSError):
                 ledger.add("ended", self._trial)
         turns = sorted(map(ledger.shown, ledger.turns))[:10]
@@ -154,10 +156,10 @@ class TrialSharing(Sharing):
         if not self.void and (path := attempt_end.borrowed_output(ledger, trial)):
             name = ledger.shown(path)
             self.void = f"it read {name}, which is an output of {self._lender(path)}"
-            self._note(f"void {name}", f"Trial {trial} ran again, as {self.void}.")
+            self._journal.note(f"void {name}", f"Trial {trial} ran again, as {self.void}.")
         caches = [x for x in self._me.borrowed if not ledger.entries[x].is_shared]
         if not self.void and (caches := sorted(set(caches) - self._me.unsettled.keys())):
-            self._note(
+            self._journal.note(
                 "cache",
                 f"Trials share {ledger.shown(caches[0])}, which {self._lender(caches[0])} wrote. "
                 "If it depends on a searched parameter, put that parameter's value in its name.",
@@ -170,20 +172,20 @@ class TrialSharing(Sharing):
         histories = self._me.unsettled.items()
         rebuilt = [x for x, history in histories if history == {entries.FOUND_MISSING}]
         for path in sorted(x for x, history in histories if entries.RESUMED in history)[:1]:
-            self._note(
+            self._journal.note(
                 "resumed",
                 f"Trials load {ledger.shown(path)}, which was there before the study, and then "
                 "save their own. To have them start from nothing, move it away and submit again.",
             )
         for path in attempt_end.end_attempt(ledger, trial):
-            self._note(
+            self._journal.note(
                 "table",
                 f"hpd could not add every trial's rows to {ledger.shown(path)}, so they are under "
                 "files/ in each trial's own folder. Append a line to a CSV file instead.",
             )
         for path in rebuilt:
             if ledger.entries[path].differs and not paths.is_model(path):
-                self._note(
+                self._journal.note(
                     "rebuilt",
                     f"Trials that found {ledger.shown(path)} missing wrote different files, so "
                     "each makes its own. If they should share one, such as a split, make it first.",
@@ -193,6 +195,3 @@ class TrialSharing(Sharing):
         lender = self._ledger.entries[path].lender
         is_known = lender is not None and self._ledger.is_own(lender)
         return f"trial {lender}" if is_known else "another trial"
-
-    def _note(self, topic: str, text: str) -> None:
-        self._journal.take({"type": "note", "topic": topic, "text": text})

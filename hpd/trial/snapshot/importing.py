@@ -58,7 +58,7 @@ def _redirect_loader(snapshot: Snapshot) -> None:
         if file is None:
             moved.pop(cached, None)
             text = "is new or generated, and so not frozen: each trial imports it as it finds it."
-            tell_shim("note", topic="unfrozen", text=f"{path} {text}")
+            tell_shim(lambda wire: wire.Note("unfrozen", f"{path} {text}"))
             raise OSError("bytecode can't tell two writes in one second apart, so none is used")
         moved[cached] = f"{file.bytecode}.{os.path.basename(cached)}"
         return {"mtime": 0, "size": file.size}

@@ -332,4 +332,4 @@ def _flush() -> None:
 
 
 def tell_of_change(path: str) -> None:
-    tell_shim("note", topic="read a changed input", text=ledger.printable(path))
+    tell_shim(lambda wire: wire.Note("read a changed input", ledger.printable(path)))
