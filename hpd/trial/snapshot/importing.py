@@ -11,14 +11,13 @@ from _frozen_importlib import ModuleSpec
 from hpd.trial.files import wrappers
 from hpd.trial.files.unwrapped import tell_shim
 from hpd.trial.snapshot import inputs
-from hpd.trial.snapshot.reader import Snapshot, is_installed
+from hpd.trial.snapshot.reader import Snapshot, is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _RUN_CELLS = f"__import__('{__package__}.main_script', fromlist=['']).run_cells(globals())".encode()
-_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 def install(snapshot: Snapshot) -> None:
@@ -75,8 +74,7 @@ def _redirect_loader(snapshot: Snapshot) -> None:
 
 def _own_version(path: Any) -> Any:
     """A module that trials generate may lie in each one's folder."""
-    may_be_generated = str(path).endswith(".py") and not str(path).startswith(_RUNTIME)
-    return wrappers.for_reading(path) if may_be_generated and not is_installed(str(path)) else path
+    return wrappers.for_reading(path) if str(path).endswith(".py") and is_users(str(path)) else path
 
 
 def _record_extensions() -> None:

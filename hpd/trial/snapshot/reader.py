@@ -30,12 +30,17 @@ import posix  # hpd wraps the functions of `os` in trials
 
 from hpd.trial.files.unwrapped import exists, real_path
 
+_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 #: Stored cells import these. They are part of the format, and name no module until they are read.
 STORED_SHELL, STORED_DISPLAY = "hpd.trial.frozen.shell", "hpd.trial.frozen.display"
 
 
 def is_installed(path: str) -> bool:
     return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users(path: str) -> bool:
+    return not (is_installed(path) or path.startswith(_RUNTIME))
 
 
 class File:
@@ -107,7 +112,7 @@ class Snapshot:
         return self.folders.get(self._as_submitted(path))
 
     def _as_submitted(self, path: str) -> str:
-        if not self.folders or is_installed(path + "/"):
+        if not self.folders or not is_users(path + "/"):
             return ""
         try:
             path = path if path.startswith("/") else os.path.join(os.getcwd(), path)
