@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import posix
 import resource
 import select
 import signal
@@ -24,7 +25,7 @@ from hpd.trial.shim.rank_group import Group
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.supervisor import Supervisor
 
-#: A shim's garbage is never collected, as each trial would pay for looking through it.
+#: What a shim holds at a fork is never collected, as each trial would pay for looking through it.
 _MOST_ATTEMPTS = 200
 #: In a trial, this keeps the variables of the calls that led to its fork. Freeing them would have
 #: the kernel copy every page that they refer to.
@@ -60,6 +61,8 @@ class Shim:
             supervisor.close()
             if not is_reusable:
                 break
+            del supervisor
+            gc.collect(0)  # the smaller a shim stays, the quicker it forks
         os._exit(0)
 
     def _next_order(self) -> tuple[wire.Order, socket.socket]:
@@ -128,7 +131,7 @@ class Shim:
 def _take_on_submitters_settings(order: wire.Order, limits: dict[int, int]) -> None:
     # When RAM runs out, the kernel should take a trial, which is retried, before anything else.
     with contextlib.suppress(OSError):
-        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        fd = posix.open("/proc/self/oom_score_adj", os.O_WRONLY)
         try:
             os.write(fd, b"500")
         finally:

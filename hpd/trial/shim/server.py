@@ -28,6 +28,8 @@ def serve(control: socket.socket) -> wire.Order | None:
     """Returns an order in the process that is to run it, and None here once the daemon has left."""
     gc.freeze()  # or a child's first collection would copy every page that it shares with us
     gc.collect()  # this only empties the free lists, which each trial would do as it exits
+    if hasattr(prctl.libc, "malloc_trim"):
+        prctl.libc.malloc_trim(0)  # a fork takes time for each page that is mapped
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shims
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     line = _Dispatcher(control).run()

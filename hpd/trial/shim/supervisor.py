@@ -79,6 +79,7 @@ class Supervisor:
             loop.watch(pipe, functools.partial(self._read_output, pipe))
         loop.call_later(0.2, self._look)
         self._publish_soon()
+        self.connections.read_all()  # the daemon connected before it sent the order
         while self._reap():
             loop.run_once()
         self._finish()
