@@ -25,10 +25,10 @@ class RunningClock:
         return now - self._stopped
 
     def set_back(self, seconds: float) -> None:
-        """For time in which what it times was stopped, though this process was not."""
+        """Leaves out time in which the trial was held up, though this process was not."""
         self._stopped += seconds
 
 
 def uptime() -> float:
-    """For durations. Nobody can set it, and it counts a suspended machine's time as dates do."""
+    """A clock for durations. Nobody can set it, and it runs on while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -66,7 +66,7 @@ def after_saving(step: int, began_at: int) -> None:
 
 
 def pause(step: int, is_round: bool) -> NoReturn:
-    """For a trainer whose ranks have all evaluated and saved in order to pause."""
+    """Called in each of a trainer's ranks, once they have evaluated and saved in order to pause."""
     channel.run_watchers()
     if channel.is_first_rank():
         _leave_if_told(wire.MayPause(step, is_round, is_reported=True))

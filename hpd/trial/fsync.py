@@ -13,7 +13,7 @@ _MOST_FILES = 100
 
 
 def sync(path: str) -> None:
-    """A file's content, or a folder's list of names. Links, pipes and the like are passed over."""
+    """Syncs a file's content, or a folder's list of names. It passes over links and the like."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         mode = os.lstat(path).st_mode
         if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
@@ -25,7 +25,7 @@ def sync(path: str) -> None:
 
 
 def sync_tree(folder: str) -> None:
-    """All that is in it, and the way to it."""
+    """Syncs all that is in the folder, and the folders above it."""
     folder = os.path.realpath(folder)
     paths = list(islice(_walk(folder), _MOST_FILES + 1))
     if len(paths) > _MOST_FILES:
@@ -37,7 +37,7 @@ def sync_tree(folder: str) -> None:
 
 
 def sync_way(folder: str) -> None:
-    """The folder and those above it, any of which may be new."""
+    """Syncs the folder and those above it, any of which may be new."""
     folder = os.path.realpath(folder)
     sync(folder)
     while not os.path.ismount(folder):

@@ -10,6 +10,8 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
+from hpd.trial.snapshot.reader import STORED_SHELL
+
 #: Functions whose result is the same in every trial.
 _PURE: dict[str, Callable[..., Any]] = {
     "str": str,
@@ -31,10 +33,7 @@ _HARMLESS = (
     *("collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path.", "typing."),
     *("logging.getLogger", "os.environ.get", "os.getenv", "re.compile"),
     *("time.time", "time.monotonic", "time.perf_counter", "torch.no_grad", "torch.inference_mode"),
-    *(
-        "hpd.trial.snapshot.ipython_shell.shell.start_clock",
-        "hpd.trial.snapshot.ipython_shell.shell.stop_clock",
-    ),
+    *(f"{STORED_SHELL}.shell.{name}" for name in ("start_clock", "stop_clock")),  # for `%time`
 )
 
 
@@ -79,10 +78,9 @@ class Scope:
             raise Unknown from error
 
     def is_harmless(self, node: ast.AST) -> bool:
-        return all(
-            self._is_harmless_call(part) if isinstance(part, ast.Call) else True
-            for part in ast.walk(node)
-        ) and not any(isinstance(part, ast.NamedExpr) for part in ast.walk(node))
+        parts = list(ast.walk(node))
+        assigns = any(isinstance(x, ast.NamedExpr) for x in parts)
+        return not assigns and all(self._is_harmless_call(x) for x in parts if type(x) is ast.Call)
 
     def is_harmless_function(self, node: ast.expr) -> bool:
         name = self.dotted(node) or ""

@@ -33,8 +33,8 @@ _PLACES_AT_EXIT = 32  # of Py_AtExit
 _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
 
 
-class Plan:
-    """Made in the template, once the imports are done."""
+class FastExit:
+    """It is made in the template, once the imports are done."""
 
     def __init__(self, at_start: set[str], script: str | None) -> None:
         """`script` is None for a module."""
@@ -55,7 +55,7 @@ class Plan:
     def arm(self) -> None:
         """Called in the trial's process, before the script starts."""
         self._first_object: list[None] = []
-        atexit.register(self._set_tripwire)
+        atexit.register(self._hook_teardown)
         if "torch" in self._modules and hasattr(libc, "on_exit"):
             # C exit handlers run newest first: the trial's own, then these two, which keep those
             # of the template from running. torch's spend a long time unregistering operators.
@@ -63,10 +63,10 @@ class Plan:
             libc.on_exit(leave, None)
             libc["__cxa_atexit"](flush, None, None)
 
-    def _set_tripwire(self) -> None:
+    def _hook_teardown(self) -> None:
         # Clearing sys.ps2 is among the first steps of tearing modules down, after every atexit
         # hook. Should a later Python not do that, exits would be slow but still right.
-        sys.ps2 = _Tripwire(self._spare_libraries)
+        sys.ps2 = _OnDelete(self._spare_libraries)
         self._has_threads = len(sys._current_frames()) > 1
 
     def _spare_libraries(self) -> None:
@@ -118,7 +118,7 @@ class _PlainEnding:
 
 
 def _drop_own_modules() -> None:
-    """As the interpreter would, so that what they hold is closed: an HDF5 file, say."""
+    """Frees them as the interpreter would, which closes what they hold: an HDF5 file, say."""
     names = list(takewhile(__name__.__ne__, reversed(sys.modules)))
     _empty(sys.modules["__main__"])
     modules = [weakref.ref(x) for x in map(sys.modules.pop, names) if isinstance(x, ModuleType)]
@@ -153,7 +153,7 @@ def _flush_streams() -> bool:
     return True
 
 
-class _Tripwire:
+class _OnDelete:
     def __init__(self, action: Any) -> None:
         self._action = action
 
@@ -184,7 +184,7 @@ def flush_files_and_find_finalisers(libraries: set[str], has_threads: bool = Fal
 
 
 def _may_have_work(kind: type) -> bool:
-    if kind in _NOTHING_TO_FINISH or kind is _Tripwire:
+    if kind in _NOTHING_TO_FINISH or kind is _OnDelete:
         return False
     if kind in _FRAMES:
         return True

@@ -72,8 +72,9 @@ class Settings:
                 os.environ[name] = before
         for entry in self._path_entries:
             equal = [at for at, other in enumerate(sys.path) if other == entry]
-            for at in ([at for at in equal if sys.path[at] is entry] or equal)[:1]:
-                del sys.path[at]
+            same = [at for at in equal if sys.path[at] is entry]
+            if equal:
+                del sys.path[(same or equal)[0]]
         for function, count in self._filter_calls.items():
             if count:
                 _skip_calls(function, count)

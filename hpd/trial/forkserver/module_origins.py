@@ -19,7 +19,7 @@ def library_folders() -> list[str]:
 
 
 @contextlib.contextmanager
-def _unremembered() -> Iterator[None]:
+def _without_caching_finders() -> Iterator[None]:
     """Python fixes what an entry of `sys.path` means as it first looks there: where a relative one
     leads, and whether it exists. Only the script's own imports may decide that."""
     known = set(sys.path_importer_cache)
@@ -31,13 +31,13 @@ def _unremembered() -> Iterator[None]:
 
 
 def forget_missing_folders() -> None:
-    """Those that an earlier trial has made since the template looked."""
+    """An earlier trial may have made one of them since the template looked."""
     for entry, finder in list(sys.path_importer_cache.items()):
         if finder is None and os.path.isdir(entry):
             del sys.path_importer_cache[entry]
 
 
-@_unremembered()
+@_without_caching_finders()
 def find(name: str, within: Sequence[str] | None = None) -> ModuleSpec | None:
     return _find(name, within)
 
@@ -58,14 +58,14 @@ def is_standard(spec: ModuleSpec) -> bool:
 
 
 def is_library(spec: ModuleSpec) -> bool:
-    """An editable install is not: people edit those."""
+    """An editable install does not count as one, since people edit those."""
     if is_standard(spec) or spec.name.partition(".")[0] == "hpd":
         return True
     places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
     return all(_is_installed(str(place)) for place in places)
 
 
-@_unremembered()
+@_without_caching_finders()
 def check_nothing_is_shadowed(loaded: Iterable[str]) -> None:
     """The script must get its own `queue.py`, say, though hpd has imported the standard one."""
     for name in loaded:

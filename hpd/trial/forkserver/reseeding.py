@@ -22,7 +22,7 @@ _MOST_DRAWS = 2000
 _LARGEST_CHOSEN_SEED = 10**6
 
 
-class Randomness:
+class Reseeder:
     def __init__(self) -> None:
         self._unseeded: dict[int, random.Random] = {}
         self._seeds: list[object] = []  # that imports have given
@@ -51,7 +51,8 @@ class Randomness:
             nonlocal was_seeded
             seed_function(a, version)
             was_seeded = a is not None
-            self._seeds += [a] * was_seeded
+            if was_seeded:
+                self._seeds.append(a)
 
         before = random.getstate()
         kind.seed, random.seed, seeding.entropy_sites = seed, seed_shared, self._sites
@@ -91,9 +92,10 @@ class Randomness:
             if issubclass(type(item), kinds):
                 sequence = getattr(item, "_seed_seq", item)
                 entropy = getattr(sequence, "entropy", None)
-                if type(entropy) is int and entropy in self._sites and sequence is item:
-                    self._sequences.append((item, entropy))
-                elif type(entropy) is int and entropy in self._sites:
+                is_unseeded = type(entropy) is int and entropy in self._sites
+                if is_unseeded and sequence is item:
+                    self._sequences.append((item, item.entropy))
+                elif is_unseeded:
                     self._bit_generators.append(item)
                 elif entropy is not None and sequence is not shared:
                     self._seeds.append(entropy)
@@ -105,8 +107,9 @@ class Randomness:
 
         def is_unseeded(generator: Any) -> bool:
             seed = generator.initial_seed()
-            self._seeds += [seed] * (seed < 2**32)
-            return bool(2**32 <= seed != _TORCHS_FIXED_SEED)
+            if seed < 2**32:
+                self._seeds.append(seed)
+            return bool(seed >= 2**32 and seed != _TORCHS_FIXED_SEED)
 
         if not is_unseeded(torch.default_generator):
             seeding.seeded_by_imports.add("torch")

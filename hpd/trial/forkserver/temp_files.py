@@ -16,15 +16,15 @@ from typing import Any
 from hpd.trial.files import wrappers
 from hpd.trial.forkserver import Unsafe, fork_hazards
 
-#: What a name has from a clock or a UUID.
+#: The part of a name that comes from a clock or a UUID.
 _UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
-#: Not `/name`, which is a semaphore, such as the one that joblib tries and removes.
+#: This leaves out `/name`, which is a semaphore, such as the one that joblib tries and removes.
 _PATH = re.compile(r".{1,200}/.{0,200}")
 _DEEPEST, _WIDEST = 4, 300  # of the search for paths in a module
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type
 
 
-class Scratch:
+class TempFiles:
     def __init__(self) -> None:
         self._new: list[tuple[str, bool]] = []  # each with whether only its name is taken
         self._folders: list[Any] = []  # TemporaryDirectory objects
@@ -70,11 +70,9 @@ class Scratch:
                 folder.__init__()  # for the imports that follow
                 self._folders.append(folder)
                 is_only_named = True
-            if (
-                fork_hazards.is_held(os.path.basename(path))
-                if is_only_named
-                else os.path.lexists(path)
-            ):
+            name = os.path.basename(path)
+            is_kept = fork_hazards.is_held(name) if is_only_named else os.path.lexists(path)
+            if is_kept:
                 raise Unsafe(f"an import keeps {path}, which each trial needs for itself")
         self._new.clear()
         pid = re.compile(rf"(?<![^\W_]){os.getpid()}(?![^\W_])")
@@ -92,13 +90,14 @@ class Scratch:
 
 
 def _paths_in(module: object) -> Iterator[str]:
-    """Among its globals, and what the objects there hold."""
+    """Looks among its globals, and in what the objects there hold."""
     level = [module]
     for _ in range(_DEEPEST):
         parts, level = gc.get_referents(*level), []
         for part in parts:
             if type(part) is str:
-                yield from [part] * bool(_PATH.fullmatch(part))
+                if _PATH.fullmatch(part):
+                    yield part
             elif type(part).__name__ == "PosixPath":
                 yield str(part)
             elif type(part) not in _CODE and len(level) < _WIDEST:

@@ -38,7 +38,7 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
 
     from hpd.trial import codec, prctl, wire
     from hpd.trial.forkserver import fast_exit
-    from hpd.trial.forkserver.imports import Imports
+    from hpd.trial.forkserver.preload import Preload
     from hpd.trial.shim import server
 
     prctl.die_with_parent()  # an import may hang
@@ -46,11 +46,11 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     control = socket.socket(fileno=control_fd)
     control.set_inheritable(False)
     started_with = dict(os.environb)
-    imports = Imports(words, at_start, limit)
-    answer = imports.run()
+    preload = Preload(words, at_start, limit)
+    answer = preload.run()
     prctl.die_with_parent(False)
     control.sendall(codec.encode(answer))
-    exit_plan = fast_exit.Plan(at_start, words[0] if len(words) == 1 else None)
+    quick_exit = fast_exit.FastExit(at_start, words[0] if len(words) == 1 else None)
     order = server.serve(control) if isinstance(answer, wire.Ready) else None
     if order is None:
         os._exit(0)
@@ -62,5 +62,5 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[len(command) :] = arguments
     prctl.show_as(command + arguments, {**started_with, **order.overlay})
-    imports.hand_over(arguments)
-    exit_plan.arm()
+    preload.hand_over(arguments)
+    quick_exit.arm()

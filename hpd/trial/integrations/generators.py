@@ -32,7 +32,7 @@ def seed(module: ModuleType) -> None:
 
 
 def _fix_random(module: Any) -> None:
-    """Not for a library's own generator, which may be for names that must differ."""
+    """A library's own generator is left alone, as it may be for names that must differ."""
     original: Callable[..., None] = module.Random.seed
 
     def seed(self: Any, a: Any = None, version: int = 2) -> None:

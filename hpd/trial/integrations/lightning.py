@@ -131,7 +131,7 @@ def _report_fit(trainer: Any, values: dict[str, float]) -> None:
 
 
 def _progress(trainer: Any) -> float:
-    """In what the training's length is given in, so that it is the same for any batch size."""
+    """Counts in the unit of the training's length, so that it is the same for any batch size."""
     if trainer.max_steps > 0:
         return float(trainer.global_step)
     batches = trainer.num_training_batches

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 _FREE, _SHARE = 0.5, 0.01
 _DIGITS = dict.fromkeys(b"0123456789")
 
-#: By the lines that wrote it: a file's name, the loops around them, and the generators' states.
+#: For the lines that wrote each file: its name, the loops around them, and the generators' states.
 _saves: dict[str, dict[str, Any]] = {}
-#: By name, those of earlier attempts that this one may yet resume from.
+#: The saves of earlier attempts that this one may yet resume from, by name.
 earlier: dict[str, dict[str, Any]] = {}
 _path, _main, _due = "", (0, 0), 0.0
 

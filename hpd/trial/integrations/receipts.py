@@ -1,6 +1,6 @@
 """Tells the shim which searched parameters have arrived in this process, and which are in doubt.
 
-A doubt is no verdict: another parser or process may still take the parameter. So it says until
+A doubt is not final, as another parser or process may still take the parameter. So it says until
 when that could happen, and the shim stops the study if no receipt has come by then.
 """
 
@@ -129,7 +129,7 @@ def unread(parameter: Parameter, text: str, reads_others: bool) -> None:
 
 
 def check_unplaced() -> None:
-    """At exit, for what the command does not carry and the script has not asked for."""
+    """At exit, doubts each parameter that the command does not carry and the script never read."""
     text = "the command does not pass it, and the script never reads it. Add ${args} to `command`"
     for parameter in awaited():
         if not parameter.is_placed and "wandb.sdk" not in sys.modules:  # which has its own check

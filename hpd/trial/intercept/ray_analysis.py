@@ -8,7 +8,7 @@ import math
 import os
 from typing import Any
 
-from hpd.trial.intercept.ray_space import SCOPES, summary
+from hpd.trial.intercept.ray_scopes import SCOPES, summary
 
 _tune: Any = importlib.import_module("ray.tune")
 

@@ -13,6 +13,7 @@ from hpd.trial.intercept import run_links, serialization
 from hpd.trial.intercept.driver import TrialStopped
 from hpd.trial.intercept.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.intercept.ray_schedulers import draw as draw_first
+from hpd.trial.intercept.ray_scopes import SCOPES, summary
 
 _USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s", "metric", "mode"}
 #: These only concern how Ray itself logs, stores and restarts.
@@ -23,8 +24,6 @@ _NEEDLESS = {
     *("checkpoint_config", "reuse_actors", "raise_on_failed_trial", "fail_fast", "max_failures"),
     "queue_trials",
 }
-#: For each of Ray's scopes but "all", how many of a trial's last values are averaged. 0 is all.
-SCOPES = {"last": 1, "avg": 0, "last-5-avg": 5, "last-10-avg": 10}
 
 
 class RaySearch:
@@ -183,14 +182,6 @@ class RaySearch:
         self._runs[index]["has_failed"] = index not in self._values and not was_stopped
         outcome = f"objective {values}" if error is None else str(error) or repr(error)
         print(f"Trial {index} ended: {outcome}. {self.config(index)}", file=sys.stderr)
-
-
-def summary(values: list[float], scope: str, mode: str) -> float:
-    if scope != "all":
-        last = values[-SCOPES[scope] :]
-        return sum(last) / len(last)
-    sound = [value for value in values if not math.isnan(value)]
-    return (min if mode == "min" else max)(sound, default=math.nan)
 
 
 def _refuse_what_cannot_be_carried_over(

@@ -184,7 +184,7 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _variables(data: object = None, release: bool = False) -> rng_state.Variables:
-    """Those of the script's running functions, outermost first."""
+    """The variables of the script's running functions, outermost first."""
     found = rng_state.Variables(data=data)
     for frame in reversed(list(_stack())):
         if seeding.is_users(frame.f_code.co_filename):
@@ -203,7 +203,7 @@ def _loops_at(frame: FrameType, among: list[_Loop]) -> list[_Loop]:
 
 
 def _training_loops(frames: list[FrameType]) -> list[_Loop]:
-    """Those that the script is in now, outermost first."""
+    """The loops that the script is in now, outermost first."""
     found = []
     for frame in reversed(frames):
         code = frame.f_code

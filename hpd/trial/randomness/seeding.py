@@ -37,7 +37,7 @@ on_start: list[Callable[[], None]] = []
 
 
 def enter(is_first: bool = False) -> None:
-    """Before the script's first line. `is_first`: the attempt has no earlier process."""
+    """Called before the script's first line. `is_first` says that no earlier process has run."""
     inherited = os.environ.get(_VARIABLE)
     if current or not inherited:
         return
@@ -71,7 +71,7 @@ def derive(*parts: object) -> int:
 
 
 def for_site(site: Site) -> int:
-    """By the line that asks, so that what one library draws leaves another's numbers alone."""
+    """A seed for the line that asks. What one library draws thus leaves another's numbers alone."""
     calls[site] = count = calls.get(site, 0) + 1
     return derive(current, site, count - 1)
 

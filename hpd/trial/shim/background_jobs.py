@@ -95,6 +95,6 @@ class Background:
 
 
 def _cpu_seconds(pids: list[int]) -> float:
-    """With those that have ended, so that it does not fall as they do."""
+    """It counts those that have ended, so that it does not fall as they do."""
     times = os.times()
     return process_tree.cpu_seconds(pids) + times.children_user + times.children_system

@@ -78,7 +78,7 @@ class Folds:
 
 
 class SummaryFinder:
-    """For one objective: its series so far, and the values that may be their summary."""
+    """Follows one objective's series, and the values that may be their summary."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -213,7 +213,7 @@ def _matches(reading: Reading, value: float, roundings: int = 1) -> bool:
 
 
 def _is_mean_of(name: str, objective: str) -> bool:
-    """As `Mean`, `cv_score` and `mean_val_accuracy` are of `val_acc`, and `mean_f1` is not."""
+    """`Mean`, `cv_score` and `mean_val_accuracy` are means of `val_acc`, and `mean_f1` is not."""
     own = (*_WORD.findall(objective.lower()), "score")
     words = _WORD.findall(MEAN.sub(" ", name).lower())
     return all(any(x.startswith(y) or y.startswith(x) for y in own) for x in words)

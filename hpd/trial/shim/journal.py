@@ -62,7 +62,7 @@ class Journal:
         self._unwritten += codec.encode(entry)
 
     def add_in_order(self, entry: Message) -> None:
-        """For an entry that follows from the reports before it, even those that are held back."""
+        """Adds an entry after all earlier reports, even those that are being merged."""
         self.flush(everything=True)
         self.add(entry)
 
@@ -72,7 +72,7 @@ class Journal:
             self._unwritten += data
 
     def add_latest(self, entry: Message) -> None:
-        """For a kind of entry of which only the newest matters."""
+        """Adds an entry that replaces any unwritten one of its kind."""
         self._latest[type(entry)] = codec.encode(entry)
 
     def add_stage(self, stage: wire.Stage) -> None:

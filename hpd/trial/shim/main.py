@@ -19,7 +19,7 @@ from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim import orders, shared_files
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.messages import Handler
+from hpd.trial.shim.message_handler import Handler
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.rank_group import Group
 from hpd.trial.shim.signals import Signals

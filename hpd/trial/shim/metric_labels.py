@@ -38,7 +38,7 @@ _QUALIFIER = re.compile(
     r"(?i)(?<![\w=./-])(?<![=:] )([a-z]{2,20}|(?-i:[B-HJ-Z])|top-?\d|\w{1,20}_\d's"
     r"|(?:class|label|category|digit|layer|client|subject|group) \d{1,9})(?: |(?<=\d)[:,\] |-]+)$"
 )
-#: As in a list of scores by class: `cat: accuracy=0.9`.
+#: The name of an item in a list of scores, as in `cat: accuracy=0.9`.
 _ITEM = re.compile(r"(?i)\W*([a-z][\w-]{0,30}) *: +")
 _CROSS_VALIDATED = re.compile(r"(?i)(?<![\w-])(?:cv|oof|cross.?valid\w*)(?: \w+)?\W{1,2}$")
 #: Words after a name that say no more than when it was measured, or on which split.
@@ -125,7 +125,7 @@ def _read_words(name: str, before: str, wanted: tuple[str, ...]) -> _Words:
 
 
 def _other_split(name: str, before: str, marks: list[re.Match[str]]) -> str:
-    """As in `Test: eval_f1=0.9`, where a function for validation is used on another set."""
+    """A function for validation may be used on another set, as in `Test: eval_f1=0.9`."""
     own = _NAMES_ITS_SPLIT.search(name)
     if not own or not marks or marks[-1].lastgroup in ("val", "eval", own.lastgroup):
         return ""

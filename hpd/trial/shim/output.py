@@ -9,7 +9,7 @@ from hpd.trial import oom, wire
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.printed_metrics import PrintedMetrics
-from hpd.trial.shim.reports import Reports
+from hpd.trial.shim.report_origins import ReportOrigins
 
 _TAIL = 65536  # bytes that go into the exit record
 _NO_HOOK = (
@@ -24,7 +24,7 @@ _OTHER_RANK = "rank 1 or a later one gave it, and only rank 0 is heard. Gather i
 class Output:
     def __init__(self, log: LogWriter, journal: Journal, wanted: Sequence[str]) -> None:
         self.log, self._journal = log, journal
-        self.reports = Reports(journal, wanted)
+        self.reports = ReportOrigins(journal, wanted)
         self._printed = PrintedMetrics(self.reports.wanted)
         self._by_other_ranks = PrintedMetrics(self.reports.wanted)
         #: Objectives that a rank other than the first has given.

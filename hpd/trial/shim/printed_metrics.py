@@ -95,7 +95,7 @@ class Line(NamedTuple):
 
 
 class _Patterns:
-    """Those that depend on the objectives' names."""
+    """The patterns that depend on the objectives' names."""
 
     def __init__(self, wanted: tuple[str, ...]) -> None:
         names = [re.escape(name) for name in sorted(wanted, key=len, reverse=True)]
@@ -127,7 +127,7 @@ class PrintedMetrics:
         self.in_bars: set[str] = set()
 
     def feed(self, data: bytes) -> Iterator[Line]:
-        """Of the lines that `data` completes, those that may hold values or head some."""
+        """Yields each line that `data` completes, if it may hold values or head some."""
         text = self._rest + data.replace(b"\r", b"\n")
         at = 0
         if self._overlong:

@@ -116,7 +116,7 @@ def _children(pid: int) -> list[int]:
 
 
 def _by_parent() -> dict[int, list[int]]:
-    """For kernels that don't list a process's children."""
+    """This serves on kernels that don't list a process's children."""
     found: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError, IndexError):

@@ -29,7 +29,7 @@ class Group:
         return {name.encode(): value.encode() for name, value in found.items()}
 
     def enter(self, rank: int | None) -> int:
-        """In a rank's process. Returns where its output goes."""
+        """Called in a rank's process. Returns where its output goes."""
         output = os.open(f"{self.folder}/{'others' if rank else 'output'}", os.O_WRONLY)
         self._port.close()
         os.close(self.output)

@@ -23,7 +23,7 @@ _SYNC = re.compile(r"\.(item|cpu|tolist|synchronize|is_completed|wait|query)\(|i
 
 
 class Meter:
-    """How a count that only rises has moved over the last `span` seconds."""
+    """Measures how a count that only rises has moved over the last `span` seconds."""
 
     def __init__(self, span: float, now: Callable[[], float]) -> None:
         self._span, self._now = span, now
@@ -34,7 +34,7 @@ class Meter:
         self._last = count
 
     def rate(self, count: float) -> float:
-        """Per second; infinite until a whole span has passed."""
+        """The rate is per second, and infinite until a whole span has passed."""
         now, history = self._now(), self._history
         self._total += abs(count - self._last)  # it falls when a process goes
         self._last = count

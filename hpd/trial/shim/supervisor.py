@@ -15,19 +15,19 @@ from hpd.trial import checkpoints, fsync, wire
 from hpd.trial.constants import base_name
 from hpd.trial.shim import process_tree
 from hpd.trial.shim.background_jobs import Background, is_shell_script
+from hpd.trial.shim.background_reporters import Reporters
 from hpd.trial.shim.connections import Connections, Peer
 from hpd.trial.shim.early_exit import EarlyExit
 from hpd.trial.shim.event_loop import EventLoop
+from hpd.trial.shim.exit_record import Outcome, StopCause
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.outcome import Outcome, StopCause
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.rank_group import Group
-from hpd.trial.shim.receipts import Receipts
-from hpd.trial.shim.reporters import Reporters
 from hpd.trial.shim.shared_files import Sharing
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.stalls import Stalls
 from hpd.trial.shim.stopped_clock import StoppedClock
+from hpd.trial.shim.unused_parameters import UnusedParameters
 from hpd.trial.structs import Message
 
 GRACE = 5.0  # from SIGTERM to SIGKILL
@@ -55,8 +55,11 @@ class Supervisor:
         self.outcome = Outcome(order, loop.clock.now)
         metric = base_name(order.metrics[-1]) if order.metrics else None
         self.early_exit = EarlyExit(journal, loop, metric, self.stop)
-        self.receipts = Receipts(output.reports.wanted)
-        journal.report_watchers += [self.early_exit.pause_point.on_report, self.receipts.on_report]
+        self.parameters = UnusedParameters(output.reports.wanted)
+        journal.report_watchers += [
+            self.early_exit.pause_point.on_report,
+            self.parameters.on_report,
+        ]
         # A shell script starts cold, and a short warm trial should not pay for looking.
         self.reporters = Reporters() if order.cold and is_shell_script(order) else None
         #: The daemon has asked for the attempt to be stopped.
@@ -122,8 +125,8 @@ class Supervisor:
         if self._background:
             self._background.on_work()
 
-    def check_receipts(self) -> None:
-        if text := self.receipts.overdue():
+    def check_parameters(self) -> None:
+        if text := self.parameters.overdue():
             self.journal.add_in_order(wire.Fault("setup", text[:2000]))
             self.stop()
 
@@ -181,8 +184,8 @@ class Supervisor:
     def _finish(self) -> None:
         self._catch_up()
         self.output.finish()
-        self.receipts.on_exit(has_finished=not self._is_cut_short)
-        self.check_receipts()
+        self.parameters.on_exit(has_finished=not self._is_cut_short)
+        self.check_parameters()
         fields = self.files.finish(not self._is_cut_short)
         if not self._ram:  # it was too short to be looked at
             self.journal.add(wire.Usage(ram=self._largest_child))
@@ -319,7 +322,7 @@ class Supervisor:
         self.on_activity()
         self._publish_soon()
         self.early_exit.pause_if_due(None)  # it may have printed the report that was awaited
-        self.check_receipts()
+        self.check_parameters()
         return True
 
 

@@ -43,7 +43,7 @@ def watch(cuda: ModuleType) -> None:
 
 
 def _caps(count: int) -> dict[int, float]:
-    """Only for cards that this process is meant to use, as touching one costs a context on it."""
+    """Leaves out the cards that this process won't use, as touching one costs a context on it."""
     given = [float(cap) for cap in os.environ.get("HPD_GPU_CAPS", "").split(",") if cap]
     caps = {device: cap for device, cap in enumerate(given[:count]) if cap < 1}
     rank, processes = os.environ.get("LOCAL_RANK", ""), sys.modules.get("multiprocessing")

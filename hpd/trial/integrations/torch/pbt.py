@@ -217,7 +217,7 @@ def _trial() -> str:
 
 
 def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are plain data, as they would come back from JSON."""
+    """The values that are plain data, as they would come back from JSON."""
     found = {}
     for name in values.keys() - {"params", "param_names", _STAMP}:
         with contextlib.suppress(TypeError, ValueError, RuntimeError):

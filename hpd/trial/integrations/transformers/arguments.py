@@ -2,7 +2,7 @@
 
 A value that merely differs is no evidence, as scripts scale and split what they are given. One
 that is a default, or is written out in the script, cannot have come from the parameter. A script
-may also train in stages, of which only one takes a parameter, so the verdict waits for its end.
+may also train in stages, of which only one takes a parameter, so the decision waits for its end.
 """
 
 from __future__ import annotations
@@ -162,7 +162,7 @@ def _in_optimizer(trainer: Any, name: str, value: float) -> str | None:
 
 
 def _is_rate_set_elsewhere(trainer: Any) -> bool:
-    """By a callback, or by a schedule that does not go from the optimizer's own rate."""
+    """A callback may set it, or a schedule that does not start from the optimizer's own rate."""
     scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
     is_known = type(scheduler).__module__.startswith("torch.") and not hasattr(scheduler, "max_lrs")

@@ -135,7 +135,7 @@ class Training:
             self._consider_leaving(event, args, state, control)
 
     def on_evaluated(self) -> None:
-        """For rounds that are counted in evaluations."""
+        """Ends a round, where rounds are counted in evaluations."""
         assert evaluations is not None
         trainer, state = self.trainer, self.trainer.state
         is_at_a_round = early_exit.is_at_a_round(len(evaluations), self._evaluated_at)

@@ -232,5 +232,5 @@ def _joined(training: Training | None, label: str) -> str:
 
 
 def _progress(args: Any, state: Any) -> float:
-    """In what the training's length is given in, so that it is the same for any batch size."""
+    """Counts in the unit of the training's length, so that it is the same for any batch size."""
     return float(state.global_step if args.max_steps > 0 else state.epoch or 0)

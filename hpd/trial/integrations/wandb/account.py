@@ -21,7 +21,7 @@ def chosen_in(settings: Any) -> dict[str, str]:
 
 
 def users_settings() -> dict[str, str]:
-    """From the files that `wandb login` and `wandb offline` write, and from the variables."""
+    """Reads the files that `wandb login` and `wandb offline` write, and the variables."""
     import configparser
 
     env = os.environ

@@ -33,7 +33,7 @@ def watch(sdk: ModuleType) -> None:
 
 
 def expect_reads() -> None:
-    """Once a run has started. The check comes at the first report or step, or else at exit."""
+    """Called once a run has started. The check comes at the first report or step, or at exit."""
     if receipts.awaited() and _check not in channel.watchers:
         channel.watchers.append(_check)
         atexit.register(_check)

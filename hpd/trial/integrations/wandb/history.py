@@ -161,7 +161,7 @@ def _note_dropped(values: Mapping[str, float]) -> None:
 
 
 class Summary(dict):  # type: ignore[type-arg]
-    """For a disabled run, whose own is a dict that tells nobody what is put in it."""
+    """Replaces a disabled run's summary, a plain dict that tells nobody what is put in it."""
 
     def __init__(self, history: History, items: Any = (), prefix: str = "") -> None:
         super().__init__(items)
@@ -194,7 +194,7 @@ class Summary(dict):  # type: ignore[type-arg]
 
 
 def _new_numbers(data: Mapping[Any, Any]) -> dict[str, float]:
-    """Without those that a Trainer is handing to its callbacks, since it reports them itself."""
+    """Leaves out those that a Trainer is handing to its callbacks, since it reports them itself."""
     values = dict(_numbers(data, ""))
     if "transformers.trainer_callback" not in sys.modules:
         return values

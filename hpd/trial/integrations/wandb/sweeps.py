@@ -28,7 +28,7 @@ _session: dict[str, str] = {}
 
 
 def watch_runs(sdk: ModuleType) -> None:
-    """For `wandb.sdk`, from which the package goes on to take its public functions."""
+    """The package goes on to take its public functions from `wandb.sdk`."""
     for attach in (_watch_methods, _watch_summaries, _watch_session, config.watch):
         try:
             attach(sdk)
@@ -213,7 +213,7 @@ def _in_trial() -> bool:
 
 
 def _swept() -> dict[str, Any]:
-    """Not by `hpd.params()`, which would count as the script's reading them."""
+    """This avoids `hpd.params()`, which would count as the script's reading them."""
     is_swept = "WANDB_SWEEP_PARAM_PATH" in os.environ
     return dict(json.loads(os.environ.get("HPD_PARAMS", "{}"))) if is_swept else {}
 

@@ -13,7 +13,7 @@ from hpd.trial import wire
 _DEADLINES = ("now", "training", "refusal", "end")
 
 
-class Receipts:
+class UnusedParameters:
     def __init__(self, objectives: Collection[str]) -> None:
         self._objectives = objectives
         self._arrived: set[str] = set()

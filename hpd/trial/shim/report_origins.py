@@ -25,7 +25,7 @@ _DENIAL = re.compile(r"(?i)\b(?:no|without|if|avoid\w*)\b")
 _OUT_OF_MEMORY = "it ran out of GPU memory, caught the error, and reported nothing afterwards"
 
 
-class Reports:
+class ReportOrigins:
     def __init__(self, journal: Journal, objectives: Sequence[str]) -> None:
         self._journal = journal
         #: The names under which the objectives may come.

@@ -46,7 +46,7 @@ class Handler:
                 self._of_a_search(peer, message)
             elif not supervisor.output.reports.take(message):
                 self._of_training(peer, message)
-            supervisor.check_receipts()
+            supervisor.check_parameters()
 
     def _from_daemon(self, peer: Peer, message: Message) -> None:
         supervisor = self._supervisor
@@ -105,7 +105,7 @@ class Handler:
         if isinstance(message, wire.Note):
             journal.note(message.topic, message.text)
         elif isinstance(message, (wire.Arrived, wire.Doubt)):
-            supervisor.receipts.take(message)
+            supervisor.parameters.take(message)
         elif isinstance(message, wire.Usage):
             self._torch_peak = max(self._torch_peak, message.torch or 0)
             journal.add_latest(wire.Usage(torch=self._torch_peak))

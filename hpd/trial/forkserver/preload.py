@@ -12,25 +12,25 @@ from typing import Any
 from hpd.trial import wire
 from hpd.trial.forkserver import Unsafe, fork_hazards, module_origins, stamp
 from hpd.trial.forkserver.import_settings import Settings
-from hpd.trial.forkserver.prelude import Prelude
-from hpd.trial.forkserver.reseeding import Randomness
-from hpd.trial.forkserver.temp_files import Scratch
+from hpd.trial.forkserver.reseeding import Reseeder
+from hpd.trial.forkserver.script_imports import ScriptImports
+from hpd.trial.forkserver.temp_files import TempFiles
 from hpd.trial.snapshot.main_script import folder_of
 
 #: Set while the imports run. Its value shows where a library keeps a copy of all variables.
 _TRACER = "HPD_TRACER"
 
 
-class Imports:
+class Preload:
     def __init__(self, words: list[str], at_start: set[str], limit: int) -> None:
         """`words` is `[script]` or `["-m", module]`. `at_start` names what plain Python loads."""
         self._module = words[1] if len(words) == 2 else None
         self._script = os.path.join(os.getcwd(), words[0])
         self._argv = _WatchedArgv(sys.argv)
-        self._randomness = Randomness()
-        self._scratch = Scratch()
+        self._reseeder = Reseeder()
+        self._temp_files = TempFiles()
         self._settings = Settings(set(sys.modules) - at_start)
-        self._prelude = Prelude(self._module, self._settings, self._check, limit)
+        self._script_imports = ScriptImports(self._module, self._settings, self._check, limit)
         self._open_before: dict[int, str] = {}
         self._settings_before = fork_hazards.settings()
         self._output = b""
@@ -45,24 +45,24 @@ class Imports:
         try:
             with self._captured_output(), self._as_the_script_starts():
                 self._open_before = fork_hazards.open_files()
-                with self._watched_variables(), self._randomness.watch(), self._scratch.watch():
-                    self._prelude.run(self._script)
-                advice = self._prelude.advice()
+                with self._watched_variables(), self._reseeder.watch(), self._temp_files.watch():
+                    self._script_imports.run(self._script)
+                advice = self._script_imports.advice()
                 self._settings.undo()
         except Unsafe as why:
             reason = str(why)
-        files.update(self._prelude.files)
+        files.update(self._script_imports.files)
         stamps = {os.fsencode(path): at for path, at in files.items()}
         if reason is None:
             return wire.Ready(self._variables, stamps, advice)
-        return wire.Unsafe(reason, self._prelude.safe_imports, self._variables, stamps)
+        return wire.Unsafe(reason, self._script_imports.safe_imports, self._variables, stamps)
 
     def _check(self) -> None:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
         fork_hazards.check(self._open_before, self._settings_before)
-        self._scratch.check()
-        self._randomness.check()
+        self._temp_files.check()
+        self._reseeder.check()
         if self._has_listed_variables:
             self._has_listed_variables = False
             os.environ.pop(_TRACER, None)
@@ -75,8 +75,8 @@ class Imports:
         """Makes a forked process look as if it had done the imports itself."""
         sys.argv[1:] = arguments
         self._argv[:] = sys.argv  # for libraries that did `from sys import argv`
-        self._randomness.refresh()
-        self._scratch.renew()
+        self._reseeder.refresh()
+        self._temp_files.renew()
         module_origins.forget_missing_folders()
         output = self._output
         while output:

@@ -36,7 +36,7 @@ class _File:
         self.name, self.package, self.path, self.scope = name, package, path, Scope(name, path)
 
 
-class Prelude:
+class ScriptImports:
     def __init__(
         self, module: str | None, settings: Settings, check: Callable[[], None], limit: int
     ) -> None:
