@@ -22,6 +22,7 @@ from typing import Any
 
 from hpd.trial import snapshot
 from hpd.trial.prctl import libc
+from hpd.trial.shim.main import kept_frames
 
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
@@ -73,6 +74,7 @@ class FastExit:
         is_hidden = id(self._first_object) not in map(id, gc.get_objects())  # by `gc.freeze`
         if is_hidden or self._find_work():
             # A library may hold the last reference, so only a full teardown is sure to run it.
+            kept_frames.clear()  # they hold every library, which would change the order of its end
             gc.unfreeze()
             return
         if self._ending.has_come():

@@ -29,7 +29,7 @@ from hpd.trial.shim.supervisor import Supervisor
 _MOST_ATTEMPTS = 200
 #: In a trial, this keeps the variables of the calls that led to its fork. Freeing them would have
 #: the kernel copy every page that they refer to.
-_frames: list[object] = []
+kept_frames: list[object] = []
 
 
 class Shim:
@@ -99,7 +99,7 @@ class Shim:
             output = Output(log, journal, order.metrics)
             return Supervisor(order, self._signals, journal, output, files, ranks, pipes, group)
 
-        _frames.append(sys._getframe())
+        kept_frames.append(sys._getframe())
         prctl.die_with_parent()
         if os.getppid() != self._pid:
             os._exit(1)
