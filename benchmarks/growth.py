@@ -1,7 +1,7 @@
 """How costs grow with trials, reports and waiting studies: `python -m benchmarks.growth [PART...]`.
 
 Each figure is the median of its runs, with the least and the most. The small and the large case of
-a ratio take turns. Steps of the core and of TPE are timed in CPU time, all else by the clock.
+a ratio take turns. Steps of the scheduler and of TPE are timed in CPU time, all else by the clock.
 """
 
 import contextlib
@@ -20,16 +20,17 @@ from msgspec.structs import replace
 
 from benchmarks.growth_pool import MIB, Pool, spec_of
 from benchmarks.harness import Workspace, daemon
+from benchmarks.long_studies import KINDS, LongStudy
 from hpd.model.actions import SaveReport, SaveStudy, SaveTrial
-from hpd.model.records import Trial
+from hpd.model.trial import Trial
 from hpd.protocol import connection, messages
 from hpd.protocol.attempts import Report
 from hpd.protocol.home import Home
 from hpd.protocol.spec import Resources, StudySpec, Submitter
 from hpd.samplers import draws
 from hpd.samplers.messages import Past
-from hpd.scheduler.state import Study
-from hpd.store.database import Database, NewStudy, Record
+from hpd.store.database import Database
+from hpd.store.writes import NewStudy, Record
 
 RUNS = 7
 _DECISIONS = ("Exit", "Seen", "Suggested")
@@ -123,7 +124,7 @@ def waiting_studies() -> None:
 
 
 def store_trials(home: Home, studies: int, each: int) -> None:
-    """One study goes through the core. The rest are copies of it. Each trial has ten reports."""
+    """One study goes through the scheduler, and the rest are copies. A trial has ten reports."""
     with contextlib.closing(Database(home)) as db:
         pool = Pool(1, 0, 2)
         model = pool.submit(spec_of(run_cap=each))
@@ -132,8 +133,8 @@ def store_trials(home: Home, studies: int, each: int) -> None:
             made |= model.running
             pool.end_one()
         for id in range(1, studies + 1):
-            records: list[Record] = [NewStudy(id, model.spec, Submitter("/", {}, 0o22), "")]
-            records.append(SaveStudy(Study(id, model.spec, model.progress)))
+            records: list[Record] = [NewStudy(id, model.spec, Submitter("/", {}, 0o22))]
+            records.append(SaveStudy(id, model.record, model.source, model.policy))
             for trial in (replace(trial, study=id) for trial in made.values()):
                 records.append(SaveTrial(trial))
                 at = trial.attempt_id
@@ -196,8 +197,28 @@ def constant() -> None:
                 pool.end_one()
             whole.append((os.times().user - began) * 2)
             core.append(sum(map(sum, pool.costs.values())) * 2)
-    row("the core's time for an empty trial", core, " ms")
+    row("the scheduler's time for an empty trial", core, " ms")
     row("with SQLite's, outside the kernel", whole, " ms", 1)
+
+
+def long_studies() -> None:
+    for kind in KINDS:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(Database(Home(folder))) as db,
+        ):
+            study, costs = LongStudy(kind, db), []
+            for _ in range(21):
+                began = time.process_time()
+                study.run_attempts(100)
+                costs.append(time.process_time() - began)
+        ratios = [late / early for early, late in zip(costs[:3], costs[-3:], strict=True)]
+        row(
+            f"an attempt after 1,800 others, against one of the first, with {kind}",
+            ratios,
+            "x",
+            1.2,
+        )
 
 
 def tpe() -> None:
@@ -224,7 +245,7 @@ def tpe() -> None:
     row("what the sampler holds after 99,990 trials beyond that after 5,990", [more], " MiB")
 
 
-PARTS = [tpe, trials, reports, waiting_studies, stored, decisions, constant]
+PARTS = [tpe, trials, reports, waiting_studies, stored, long_studies, decisions, constant]
 
 
 def main() -> None:

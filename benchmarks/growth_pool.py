@@ -1,4 +1,4 @@
-"""The real core on a simulated pool, whose trials end when told to. Each of its steps is timed."""
+"""The real scheduler on a simulated pool, whose trials end when told to. Each step is timed."""
 
 import random
 import time
@@ -6,7 +6,9 @@ from collections import defaultdict, deque
 from typing import Any
 
 from hpd.model import actions, events
-from hpd.model.records import Cancelled, Trial
+from hpd.model.phase import Cancelled
+from hpd.model.study import Study
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Entry, Exit, Report, Start, Usage
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import (
@@ -20,11 +22,12 @@ from hpd.protocol.spec import (
     Submitter,
 )
 from hpd.samplers import draws
-from hpd.samplers.service import next_point
 from hpd.scheduler import admission
-from hpd.scheduler.state import State, Study
+from hpd.scheduler.state import State
 from hpd.scheduler.step import step
-from hpd.store.database import Database, NewStudy, Record
+from hpd.sources.registry import new_study
+from hpd.store.database import Database
+from hpd.store.writes import NewStudy, Record
 
 MIB, GIB = 2**20, 2**30
 SPACE = [
@@ -60,13 +63,13 @@ class Pool:
             kind = event.entry if isinstance(event, events.Journaled) else event
             self.costs[type(kind).__name__].append(time.thread_time() - began)
             for action in decided:
-                if isinstance(action, actions.Suggest):
-                    queue.append(next_point(action.study, action.number))
-                elif isinstance(action, actions.Launch):
+                if isinstance(action, actions.Launch):
                     self.running[action.attempt] = action
                     queue.append(events.Journaled(action.attempt, 0, Start(self.now, 1, None)))
                 elif isinstance(action, actions.PlaceFiles):
                     queue.append(events.FilesPlaced(action.study))
+                elif isinstance(action, actions.Discard):
+                    queue.append(events.Discarded(action.study, action.paths))
                 elif self.db and isinstance(action, Record):
                     self._unsaved.append(action)
         if self.db:
@@ -77,19 +80,19 @@ class Pool:
         self._studies += 1
         spec = admission.accept(self.state, spec, self._studies)
         if self.db:
-            self._unsaved.append(NewStudy(self._studies, spec, Submitter("/", {}, 0o22), ""))
-        self.post(events.Submitted(self._studies, spec))
+            self._unsaved.append(NewStudy(self._studies, spec, Submitter("/", {}, 0o22)))
+        self.post(events.Submitted(new_study(self._studies, spec)))
         return self.state.studies[self._studies]
 
     def retry(self, count: int) -> None:
         """A study of `auto` memory, with so many cancelled trials queued again."""
         study = self.submit(spec_of(run_cap=1))
-        numbers = range(study.progress.made, study.progress.made + count)
+        numbers = range(study.record.created, study.record.created + count)
         trials = [
             Trial(study.id, x, draws.at_random(study.spec, x), phase=Cancelled()) for x in numbers
         ]
-        study.progress.made = study.progress.budget = numbers.stop
-        study.progress.counts["cancelled"] = count
+        study.record.created = study.record.planned = numbers.stop
+        study.record.counts["cancelled"] = count
         self.post(events.RetryAsked(study, trials, whole=True))
 
     def queue_jobs(self, count: int, kinds: int) -> None:

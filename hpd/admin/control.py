@@ -45,10 +45,10 @@ def check_cards(options: Options) -> None:
         return  # the cards are the nodes'
     import anyio
 
-    from hpd.agent.gpus.selection import open_source
+    from hpd.agent.gpus.selection import open_reader
 
     async def check() -> None:
-        await (await open_source(options.gpus, options.simulate_gpus, {})).aclose()
+        await (await open_reader(options.gpus, options.simulate_gpus, {})).aclose()
 
     anyio.run(check)
 

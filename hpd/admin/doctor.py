@@ -13,7 +13,7 @@ from msgspec import Struct
 import hpd
 from hpd.admin import running_attempts
 from hpd.admin.service import Service, linger_advice, manager_fault
-from hpd.agent.gpus.selection import open_source
+from hpd.agent.gpus.selection import open_reader
 from hpd.cluster import shared_fs
 from hpd.daemon import config
 from hpd.protocol.connection import ask
@@ -109,7 +109,7 @@ def _nodes(pool: PoolView) -> Iterator[Finding]:
 
 def _cards(options: Options) -> Iterator[Finding]:
     async def read() -> Cards:
-        source = await open_source(options.gpus, options.simulate_gpus, os.environ)
+        source = await open_reader(options.gpus, options.simulate_gpus, os.environ)
         try:
             return await source.read()
         finally:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hpd.model.actions import Supervision
 from hpd.protocol.command import ENVVAR, macros_in, options_for, render
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
@@ -48,6 +49,7 @@ class Job(Struct, frozen=True):
     founder: int = 0  # the trial that a PBT clone descends from, or else the trial itself
     relay: str | None = None  # the socket that leads to its script, if that runs on another node
     inputs: int = 0  # how often its study has gone on after a change to its inputs
+    supervision: Supervision = Supervision()
     is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
 
     @property

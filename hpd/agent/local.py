@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd.agent import host_resources, runtime_copy
-from hpd.agent.gpus.readers import Source
+from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener
 from hpd.agent.job import FrozenCode, Job
 from hpd.agent.launcher import Launcher
@@ -40,7 +40,7 @@ class LocalAgent(Agent):
         name: str,
         home: Home,
         runtimes: Runtimes,
-        gpus: Source,
+        gpus: GpuReader,
         disk: Disk,
         options: Options,
         tasks: TaskGroup,

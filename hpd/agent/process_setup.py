@@ -5,7 +5,7 @@ import resource
 import signal
 
 
-def settle_in() -> None:
+def reset_process_state() -> None:
     os.umask(0o077)
     os.chdir("/")
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:

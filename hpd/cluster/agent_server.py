@@ -21,13 +21,13 @@ from msgspec.structs import replace
 
 import hpd
 from hpd.agent.clocks import LOOP_OPTIONS
-from hpd.agent.gpus.readers import Source
-from hpd.agent.gpus.selection import open_source
+from hpd.agent.gpus.readers import GpuReader
+from hpd.agent.gpus.selection import open_reader
 from hpd.agent.interface import AgentAction, AgentEvent
 from hpd.agent.job import FrozenCode
 from hpd.agent.local import LocalAgent
 from hpd.agent.preflight import Unfit
-from hpd.agent.process_setup import settle_in
+from hpd.agent.process_setup import reset_process_state
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster import data_check, messages, output_sync, shared_fs
@@ -52,7 +52,7 @@ _CLOCK_TOLERANCE = 1.0
 
 
 class AgentServer:
-    def __init__(self, setup: Setup, gpus: Source, tasks: TaskGroup) -> None:
+    def __init__(self, setup: Setup, gpus: GpuReader, tasks: TaskGroup) -> None:
         """Raises Refusal or OSError if this machine cannot be a node."""
         self._setup, self._tasks, node, options = setup, tasks, setup.node, setup.options
         self._home = home = Home(setup.home, None if node == LOCAL else node)
@@ -228,7 +228,7 @@ async def _serve(connection: socket.socket) -> str | None:
             return f"it has hpd {hpd.__version__}. Install {hello.version} there, as the daemon has"
         setup: Setup = framing.decode(hello.setup, Setup)
         os.environ["HPD_HOME"], options = setup.home, setup.options
-        gpus = await open_source(options.gpus, options.simulate_gpus, os.environ, strict=False)
+        gpus = await open_reader(options.gpus, options.simulate_gpus, os.environ, strict=False)
         async with contextlib.aclosing(gpus), anyio.create_task_group() as tasks:
             try:
                 server = AgentServer(setup, gpus, tasks)
@@ -245,7 +245,7 @@ async def _serve(connection: socket.socket) -> str | None:
 
 
 def main() -> None:
-    settle_in()
+    reset_process_state()
     # Ray asks the kernel to kill its workers first, and trials would inherit that.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("0")

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from hpd.agent.interface import Agent, Listener
 from hpd.agent.job import Job
+from hpd.model.events import Event
 from hpd.protocol.machine import AttemptId
 from hpd.scheduler.state import State
 from hpd.store.database import Database
@@ -16,6 +17,8 @@ class Engine(Listener, Protocol):
     folders: Folders
     disk: Disk
     state: State
+
+    def post(self, event: Event) -> None: ...
 
     def attach(self, name: str, agent: Agent, /) -> None:
         """Has the agent adopt the node's attempts, and repeats the actions that still hold."""

@@ -21,7 +21,7 @@ from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.known_nodes import KnownNodes
 from hpd.cluster.messages import Offer, RelayData, RelayOpen, Setup
 from hpd.cluster.remote_agent import RemoteAgent
-from hpd.model.records import JOB
+from hpd.model.trial import JOB
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, Hardware
@@ -120,8 +120,8 @@ class Cluster:
     def script_agent(self, study: int) -> RemoteAgent | None:
         """The agent that runs the study's script, if that has a search of its own."""
         found = self.engine.state.studies.get(study)
-        job = found.running.get(JOB) if found and found.progress.driver else None
-        return self._agents.get(job.attempts[-1].lease.node) if job else None
+        job = found.running.get(JOB) if found and found.controller else None
+        return self._agents.get(job.attempt.lease.node) if job else None
 
     def relay(self, origin: RemoteAgent, message: RelayOpen | RelayData) -> None:
         """Passes on what a trial and its script say to each other."""

@@ -19,7 +19,8 @@ from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.link import Link
 from hpd.cluster.messages import CheckFiles, NewOutput, ReadLog
 from hpd.model.events import Journaled, Lost, Noted
-from hpd.model.records import JOB, Running
+from hpd.model.trial import JOB
+from hpd.model.phase import Running
 from hpd.protocol.attempts import Checkpoint, Concluded, Exit, Note, OfDriver
 from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.scheduler import exit_classification
@@ -65,7 +66,7 @@ class ResultSync:
             elif not backlog.is_log_wanted:
                 backlog.is_log_wanted = True
                 self._tasks.start_soon(self._follow_log, attempt, backlog)
-        elif isinstance(message, Lost) or message.number >= found[1].attempts[-1].entries:
+        elif isinstance(message, Lost) or message.number >= found[1].attempt.entries_applied:
             backlog.events.append(message)
             if len(backlog.events) == 1:
                 self._tasks.start_soon(self._pass_on, backlog)
@@ -84,7 +85,7 @@ class ResultSync:
         is_end = entry is None or isinstance(entry, Exit)
         # An attempt that never began has only what it was given, and perhaps not all of that.
         found = self._engine.state.running_trial(attempt)
-        has_begun = bool(found and found[1].attempts[-1].started)
+        has_begun = bool(found and found[1].attempt.started)
         # What a trial has made of other data is neither ranked nor resumed from.
         if isinstance(entry, Exit | Checkpoint) and (why := await self._check_data(attempt)):
             if not is_end:
@@ -184,7 +185,7 @@ class ResultSync:
         paths = await anyio.to_thread.run_sync(missing_inputs.named_by_error, job, exit)
         if not paths:
             return None
-        question = CheckFiles(attempt.study, paths, exit_classification.death(exit))
+        question = CheckFiles(attempt.study, paths, exit_classification.describe_exit(exit))
         why: str | None = await self._link.ask(question, str | None)
         return why
 

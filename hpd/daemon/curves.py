@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 
 from hpd.daemon.engine import Engine
-from hpd.model.records import JOB, Trial
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
 from hpd.protocol.views import Curve
-from hpd.scheduler.state import Study
 
 _PAGE = 10_000  # points
 
@@ -26,13 +26,13 @@ def pages(
 
 
 def _trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator[Trial]:
-    first = 0 if study.progress.driver else JOB  # a job is shown as trial 0
+    first = 0 if study.controller else JOB  # a job is shown as trial 0
     if numbers is None:
         while trials := engine.db.trials_from(study.id, first):
             first = trials[-1].number + 1
             yield from trials
     else:
-        wanted = {x for x in numbers if 0 <= x < study.progress.made}
+        wanted = {x for x in numbers if 0 <= x < study.record.created}
         wanted |= {first} if 0 in wanted else set()
         yield from filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
 

@@ -5,19 +5,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import anyio
 
+from hpd.daemon.engine import Engine
+from hpd.daemon.removal import Removals
 from hpd.model.events import Allotted
+from hpd.model.study import Study
 from hpd.protocol.errors import Refusal
 from hpd.scheduler import checkpoint_retention
-from hpd.scheduler.state import Study
 from hpd.store.folders import CHECKPOINT_NAME
 from hpd.trial.snapshot.ledger import Reader, names_in, printable
-
-if TYPE_CHECKING:
-    from hpd.daemon.engine import Engine
 
 _INTERVAL = 1.0  # seconds
 #: The start of a path below `studies` that retention may have deleted.
@@ -40,8 +38,8 @@ class _Reads:
 
 
 class DiskShares:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, removals: Removals) -> None:
+        self._engine, self._removals = engine, removals
         #: For each study whose `on_end` is running, the best trial's folder, below `studies`.
         self.held_for_on_end: dict[int, str] = {}
         #: The bytes in use by each study that shares the default budget.
@@ -49,9 +47,10 @@ class DiskShares:
         self._spare = 0
         self._reads: dict[int, _Reads] = {}
         self._were_running: set[int] = set()
-        for event in self._changes():  # before any journal can lead to a deletion
-            study = engine.state.studies[event.study]
-            study.allowance, study.lent = event.allowance, event.lent
+        # This completes the loading of the state, before any event can lead to a deletion.
+        for event in self._changes():
+            index = engine.state.studies[event.study].outputs
+            index.allowance, index.lent = event.allowance, event.lent
 
     async def run(self) -> None:
         """This polls, since the disk's free room and the trials' reads change with no event."""
@@ -65,15 +64,15 @@ class DiskShares:
 
     def admit(self, study: Study) -> None:
         """Takes in a new study. As a rule, that needs no pass over all the others."""
-        if study.progress.borrowed or len(self._used) < 2:
+        if study.record.borrowed or len(self._used) < 2:
             self.update()
-        elif study.progress.shares_disk:
+        elif study.record.disk.is_shared:
             self._used[study.id] = 0
 
     def promised(self, study: Study) -> int | None:
         """Its budget. Of a shared one, it gets what it uses and an equal part of what is left."""
         budget = checkpoint_retention.budget_of(study)
-        is_shared = study.progress.shares_disk and study.id in self._used and len(self._used) > 1
+        is_shared = study.record.disk.is_shared and study.id in self._used and len(self._used) > 1
         if budget is None or not is_shared:
             return budget
         return min(budget, self._used[study.id] + max(self._spare, 0) // len(self._used))
@@ -97,7 +96,7 @@ class DiskShares:
         for path in sorted(paths):
             id = _split(path)[0]
             has_lost_folder = id < engine.db.next_id() and not os.path.isdir(f"{root}/{id}")
-            if id in engine.removals.pending or has_lost_folder:
+            if id in self._removals.pending or has_lost_folder:
                 raise Refusal(f"{root}/{path} is gone, as study {id} was removed. Name another.")
             if not (deletable := _DELETABLE.match(path)):
                 continue
@@ -113,13 +112,13 @@ class DiskShares:
     def _changes(self) -> list[Allotted]:
         studies = self._engine.state.studies.values()
         # A long queue is mostly of studies that have not begun, and so hold and read nothing.
-        begun = [x for x in studies if x.progress.made or x.progress.borrowed or x.running]
+        begun = [x for x in studies if x.record.created or x.record.borrowed or x.running]
         lent = self._lent(begun)
-        allowances = self._allowances([x for x in studies if x.progress.shares_disk])
+        allowances = self._allowances([x for x in studies if x.record.disk.is_shared])
         return [
             Allotted(x.id, allowances.get(x.id), lent.get(x.id, []))
             for x in begun
-            if (allowances.get(x.id), lent.get(x.id, [])) != (x.allowance, x.lent)
+            if (allowances.get(x.id), lent.get(x.id, [])) != (x.outputs.allowance, x.outputs.lent)
         ]
 
     def _lent(self, studies: list[Study]) -> dict[int, list[str]]:
@@ -138,21 +137,21 @@ class DiskShares:
 
     def _allowances(self, sharers: list[Study]) -> dict[int, int]:
         """The most that each study which holds checkpoints may keep."""
-        self._used = {x.id: checkpoint_retention.used(x) if x.progress.made else 0 for x in sharers}
-        whole = max((x.progress.max_size or 0 for x in sharers), default=0)
+        self._used = {x.id: x.record.disk.used for x in sharers}
+        whole = max((x.record.disk.budget or 0 for x in sharers), default=0)
         self._spare = min(whole - sum(self._used.values()), self._engine.disk.default_budget())
         holders = [x for x in sharers if self._used[x.id]]
         # A study that came late gets an equal part, whatever the others happen to have left.
         return {
             x.id: min(own, max(self._used[x.id] + self._spare, own // len(holders)))
             for x in holders
-            if (own := x.progress.max_size)
+            if (own := x.record.disk.budget)
         }
 
     def _references(self, study: Study) -> list[str]:
         """The paths below `studies` that it named at submit, or that its trials have read."""
-        named = study.progress.borrowed.paths if study.progress.borrowed else []
-        if not study.progress.made:
+        named = study.record.borrowed.paths if study.record.borrowed else []
+        if not study.record.created:
             return named
         if study.id not in self._reads:
             self._reads[study.id] = _Reads(f"{self._engine.folders.study(study.id)}/inputs")

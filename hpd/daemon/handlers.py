@@ -15,11 +15,15 @@ from hpd import failpoints
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.daemon import curves, live_view, study_references, views
-from hpd.daemon.engine import Engine
+from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.lookup import find_study, find_trial, other_project_note, refresh
 from hpd.daemon.trial_logs import serve_log
 from hpd.model import actions, events
-from hpd.model.records import JOB, Running
+from hpd.model.phase import Running
+from hpd.model.study import Study
+from hpd.model.study_record import DiskUsage
+from hpd.model.trial import JOB
+from hpd.profiling import timed_metrics
 from hpd.protocol import messages
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
@@ -29,9 +33,9 @@ from hpd.protocol.snapshot import Code
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.protocol.views import NodeView, PoolView
 from hpd.samplers import methods
-from hpd.scheduler import admission, timed_studies
-from hpd.scheduler.state import Study
-from hpd.store.database import NewCode, NewStudy, Receipt, Record
+from hpd.scheduler import admission
+from hpd.sources.registry import new_study
+from hpd.store.writes import NewCode, NewStudy, Receipt, Record
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,9 @@ _RETRIABLE = ("failed", "cancelled")
 
 
 class Handlers:
-    def __init__(self, engine: Engine, home: Home, options: Options, runtimes: Runtimes) -> None:
+    def __init__(
+        self, engine: Dispatcher, home: Home, options: Options, runtimes: Runtimes
+    ) -> None:
         self._engine, self._home, self._options, self._runtimes = engine, home, options, runtimes
         self.db = engine.db
         self._installing = anyio.Lock()
@@ -80,7 +86,7 @@ class Handlers:
                     yield replace(answer, notes=notes)
             case messages.ListTrials():
                 study = find_study(engine, request)
-                number = 0 if study.progress.driver else JOB
+                number = 0 if study.controller else JOB
                 while trials := engine.db.trials_from(study.id, number):
                     number = trials[-1].number + 1
                     yield messages.Trials([views.trial_view(engine, study, x) for x in trials])
@@ -123,6 +129,8 @@ class Handlers:
                 raise Refusal(f"Study {study.id} is being removed.")
             if isinstance(request, messages.Remove):
                 return await self._remove(study, key)
+            if reopens and study.record.end:
+                engine.db.load_details(study)
             event = self._event(request, study)
             records: list[Record] = [Receipt(key, study.id)]
             if code and isinstance(event, events.RetryAsked):
@@ -139,11 +147,11 @@ class Handlers:
         return replace(self._show(study), notes=notes)
 
     async def _referenced_by(self, study: Study) -> set[str]:
-        engine, borrowed = self._engine, study.progress.borrowed
+        engine, borrowed = self._engine, study.record.borrowed
         if borrowed is None:
             return set()
         spec = replace(study.spec, command=engine.db.relocation.text(borrowed, study.spec.command))
-        return await self._named(spec, engine.db.submitter(study.id)[0])
+        return await self._named(spec, engine.db.submitter(study.id))
 
     async def _named(self, spec: StudySpec, submitter: Submitter) -> set[str]:
         return await anyio.to_thread.run_sync(
@@ -154,19 +162,16 @@ class Handlers:
         """It may be copying the study's files. It may also be what removes the study."""
         engine = self._engine
         while caller != engine.folders.study(study.id) and not engine.fault:
-            if not (refresh(engine, study).progress.end and engine.on_end.is_running(study)):
+            if not (refresh(engine, study).record.end and engine.on_end.is_running(study)):
                 return
             await anyio.sleep(0.1)
 
     async def _mended_code(self, study: Study) -> Code | None:
         """Only for a study that is over, as the queued trials of any other keep their code."""
-        if study.progress.code is None or not study.progress.end:
+        if study.record.code is None or not study.record.end:
             return None
-        driver = study.progress.driver
-        spec, submitter = (
-            driver.spec if driver else study.spec,
-            self._engine.db.submitter(study.id)[0],
-        )
+        spec = study.controller.spec if study.controller else study.spec
+        submitter = self._engine.db.submitter(study.id)
         old, folder = self._engine.db.code(study.id), self._engine.folders.study(study.id)
         return await anyio.to_thread.run_sync(
             create.refreeze, spec, submitter, old, folder, abandon_on_cancel=True
@@ -197,7 +202,7 @@ class Handlers:
             return events.RetryAsked(study, again, whole=trial is None)
         if trial and trial.number not in study.live and trial.state != "cancelled":
             raise Refusal(f"Trial {number} has already {trial.state}. There is nothing to stop.")
-        return events.CancelAsked(study.id, trial.number if trial else None)
+        return events.CancelAsked(study, trial.number if trial else None)
 
     def pool(self) -> PoolView:
         machines = self._engine.state.machines.values()
@@ -233,8 +238,10 @@ class Handlers:
     async def _submit(self, request: messages.Submit, key: bytes) -> Studies:
         engine = self._engine
         spec = admission.accept(engine.state, request.spec, secrets.randbits(32))
+        study = new_study(0, spec, may_search=request.intercept)  # its id comes with its folder
         methods.check(spec)
         code = await _freeze(spec, request.submitter)
+        notes = code.notes if code else []
         arguments = self._home.studies, spec, request.submitter, code.archive if code else b""
         borrowed = await anyio.to_thread.run_sync(
             study_references.find, *arguments, abandon_on_cancel=True
@@ -242,8 +249,8 @@ class Handlers:
         named = await self._named(spec, request.submitter) if borrowed else set()
         if request.dry_run:
             engine.disk_shares.check_present(named)
-            timed = timed_studies.note(spec)
-            return Studies([], (code.notes if code else []) + ([timed.text] if timed else []))
+            timed = timed_metrics.note(spec)
+            return Studies([], notes + ([timed.text] if timed else []))
         try:
             async with self._installing:
                 self._runtimes.path(self._runtimes.current)
@@ -255,23 +262,19 @@ class Handlers:
                 f"Nothing was done, as {self._home.path} cannot be written: {error.strerror}. "
                 "See that its disk has room."
             ) from error
-        intercepts = request.intercept and not spec.objectives and admission.budget_of(spec) == 1
-        records: list[Record] = [NewStudy(id, spec, request.submitter, self._runtimes.current)]
-        event = events.Submitted(
-            id,
-            spec,
-            request.notes,
-            intercepts=intercepts,
-            max_size=engine.disk.default_budget(),
-            borrowed=borrowed,
-        )
+        study.id = id
+        records: list[Record] = [NewStudy(id, spec, request.submitter)]
+        record, named_budget = study.record, spec.checkpoints.max_size
+        record.notes = {f"file {number}": text for number, text in enumerate(request.notes + notes)}
+        record.disk = DiskUsage(named_budget or engine.disk.default_budget(), not named_budget)
+        record.borrowed = borrowed
         if code:
             records.append(NewCode(id, code.archive))
-            event = replace(event, notes=request.notes + code.notes, code=code.origin)
-        engine.carry_out(event, *records, Receipt(key, id))
-        engine.disk_shares.admit(engine.state.studies[id])
+            record.code = code.origin
+        engine.carry_out(events.Submitted(study), *records, Receipt(key, id))
+        engine.disk_shares.admit(study)
         log.info("study %d was submitted: %r", id, spec.name)
-        return self._show(engine.state.studies[id])
+        return self._show(study)
 
     async def _follow(self, request: messages.GetStudy) -> AsyncIterator[Studies]:
         study, shown = find_study(self._engine, request), None
@@ -291,7 +294,7 @@ class Handlers:
             raise Refusal(
                 f"{name} has no metric, so no trial is best. See: hpctl trials {study.id}"
             )
-        if not study.progress.front:
+        if not study.record.front:
             raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
         async with self._installing:
             runtime = f"{self._home.runtimes}/{self._runtimes.current}"
@@ -308,12 +311,8 @@ class Handlers:
                 engine.settle()
                 running = sum(map(_still_to_end, engine.state.studies.values()))
                 if ends_them:
-                    held = [(trial, x) for _, trial, x in engine.state.leases() if trial]
-                    for trial, lease in held:
-                        engine.agents[lease.node].perform(
-                            actions.Stop(trial.attempt_id, lease.node)
-                        )
-                    running = len(held)
+                    engine.stop_attempts()
+                    running = len(engine.state.running())
                 if running != told:
                     yield messages.Draining(told := running)
                 await changed.wait()
@@ -321,7 +320,7 @@ class Handlers:
             engine.post(events.DrainAsked(begins=False))
 
     async def _remove(self, study: Study, key: bytes) -> Studies:
-        if not study.progress.end:
+        if not study.record.end:
             raise Refusal(
                 f"{study.spec.name} is not over. Cancel it first: hpctl cancel {study.id}"
             )
@@ -336,12 +335,12 @@ async def _freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
 
 
 def _still_to_end(study: Study) -> int:
-    """The driver of a paused study would wait for ever."""
-    return len(study.running) - bool(study.progress.paused and study.waiting_driver)
+    """The script of a paused study would wait for ever."""
+    return len(study.running) - bool(study.record.paused and study.idle_controller)
 
 
 def _is_being_cancelled(study: Study, number: int | None) -> bool:
     if number is None:
-        return bool(study.progress.halt and not study.progress.end)
-    number = number if study.progress.driver or JOB not in study.running else JOB
+        return bool(study.record.halt and not study.record.end)
+    number = number if study.controller or JOB not in study.running else JOB
     return number in study.running and study.running[number].phase == Running("cancel")

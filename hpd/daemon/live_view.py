@@ -8,14 +8,14 @@ from itertools import islice
 import anyio
 
 from hpd.daemon import views
-from hpd.daemon.engine import Engine
+from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.live_view_trials import WatchedTrials
-from hpd.model.records import Completed, Pruned
+from hpd.model.phase import Completed, Pruned
+from hpd.model.study import Study
 from hpd.protocol.live_view import CardUse, Focus, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.views import PoolView
 from hpd.scheduler import accounting
-from hpd.scheduler.state import Study
 
 _INTERVAL = 1.0  # seconds
 #: The part of the daemon's time that a watcher may take: as a rule, and to load a whole study.
@@ -27,7 +27,7 @@ _TRIALS_PER_ESTIMATE = 20
 
 
 async def updates(
-    engine: Engine, focus: Focus, pool: Callable[[], PoolView]
+    engine: Dispatcher, focus: Focus, pool: Callable[[], PoolView]
 ) -> AsyncIterator[Update]:
     studies = _Studies(engine, focus.study)
     watched: WatchedTrials | None = None
@@ -60,7 +60,7 @@ async def updates(
 
 
 class _Studies:
-    def __init__(self, engine: Engine, wanted: int | None) -> None:
+    def __init__(self, engine: Dispatcher, wanted: int | None) -> None:
         self._engine = engine
         self._wanted = set() if wanted is None else {wanted}
         self._ended: list[StudyRow] = []
@@ -88,11 +88,11 @@ class _Studies:
 
 
 def _by_end(study: Study) -> float:
-    return -study.progress.end.at if study.progress.end else 0
+    return -study.record.end.at if study.record.end else 0
 
 
-def _study_row(engine: Engine, study: Study) -> StudyRow:
-    is_paused = bool(study.progress.paused)
+def _study_row(engine: Dispatcher, study: Study) -> StudyRow:
+    is_paused = bool(study.record.paused)
     return StudyRow(
         views.study_view(engine, study),
         is_paused,
@@ -101,14 +101,14 @@ def _study_row(engine: Engine, study: Study) -> StudyRow:
     )
 
 
-def _seconds_left(engine: Engine, study: Study) -> float | None:
+def _seconds_left(engine: Dispatcher, study: Study) -> float | None:
     """Assumes that the rest take as long as the latest did, with as many running at once."""
-    progress, now = study.progress, time.time()
-    running = [trial for trial in study.running.values() if not study.is_driver(trial)]
-    if progress.budget is None or progress.halt or study.spec.pbt or not running:
+    record, now = study.record, time.time()
+    running = [trial for trial in study.running.values() if not study.is_controller(trial)]
+    if record.planned is None or record.halt or study.policy.makes_clones or not running:
         return None
     latest = engine.db.trials_from(
-        study.id, max(progress.made - len(running) - _TRIALS_PER_ESTIMATE, 0)
+        study.id, max(record.created - len(running) - _TRIALS_PER_ESTIMATE, 0)
     )
     durations = [
         sum(x.ended - x.started for x in trial.attempts if x.started and x.ended)
@@ -118,18 +118,18 @@ def _seconds_left(engine: Engine, study: Study) -> float | None:
     if not durations:
         return None
     mean = sum(durations) / len(durations)
-    remaining = [max(mean - (now - (x.attempts[-1].started or now)), 0) for x in running]
-    unstarted = max(progress.budget - progress.made, 0) + len(study.waiting)
+    remaining = [max(mean - (now - (x.attempt.started or now)), 0) for x in running]
+    unstarted = max(record.planned - record.created, 0) + len(study.waiting)
     return max((sum(remaining) + unstarted * mean) / len(running), *remaining) or None
 
 
-def _card_uses(engine: Engine) -> tuple[list[CardUse], dict[AttemptId, int]]:
+def _card_uses(engine: Dispatcher) -> tuple[list[CardUse], dict[AttemptId, int]]:
     """Also returns, for each attempt, the most memory that it uses on any one card."""
     uses, most_used = [], dict[AttemptId, int]()
-    for node, books in accounting.accounts(engine.state).items():
-        for account in books.cards.values():
-            seen, slices = accounting.use_by_attempt(account.card), []
-            for tenant in (*account.tenants, *account.parked.values()):
+    for node, node_account in accounting.accounts(engine.state).items():
+        for account in node_account.cards.values():
+            seen, slices = accounting.memory_by_attempt(account.card), []
+            for tenant in (*account.tenants, *account.controllers.values()):
                 label, attempt = tenant.holder.label, tenant.holder.attempt
                 if attempt is None:
                     used = 0 if tenant.share else tenant.memory
@@ -137,9 +137,9 @@ def _card_uses(engine: Engine) -> tuple[list[CardUse], dict[AttemptId, int]]:
                     continue
                 used = seen.get(attempt, 0)
                 found = engine.state.running_trial(attempt)
-                if found and not seen and node not in engine.state.sighted:
+                if found and not seen and node not in engine.state.traceable_nodes:
                     # Where processes can't be told apart, its peak is all that is known.
-                    used = min(found[1].attempts[-1].use.gpu or 0, tenant.memory)
+                    used = min(found[1].attempt.usage.gpu or 0, tenant.memory)
                 most_used[attempt] = max(most_used.get(attempt, 0), used)
                 slices.append(Slice(label, attempt.study, attempt.trial, tenant.memory, used))
             others = (

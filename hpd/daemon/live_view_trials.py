@@ -3,11 +3,12 @@
 from itertools import islice
 
 from hpd.daemon import views
-from hpd.daemon.engine import Engine
-from hpd.model.records import JOB, Paused, Running, Trial, Waiting
+from hpd.daemon.dispatcher import Dispatcher
+from hpd.model.phase import Live
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
 from hpd.protocol.live_view import NEWEST, TrialRow
 from hpd.protocol.machine import AttemptId
-from hpd.scheduler.state import Study
 
 _PAGE = 200
 _MOST_WAITING = 40  # a retry can put thousands in line
@@ -15,7 +16,7 @@ _CURVE_POINTS = 48
 
 
 class WatchedTrials:
-    def __init__(self, engine: Engine, id: int, everything: bool) -> None:
+    def __init__(self, engine: Dispatcher, id: int, everything: bool) -> None:
         self._engine, self.id, self._everything = engine, id, everything
         self._study: Study | None = None
         self._epoch: object = None
@@ -33,22 +34,22 @@ class WatchedTrials:
         if study is None:
             self._queue = []
             return []
-        progress = study.progress
+        record = study.record
         # A retry can change a trial that has ended, and end it again before the next update.
-        if (epoch := (progress.opened, progress.paused)) != self._epoch:
+        if (epoch := (record.opened, record.paused)) != self._epoch:
             self._epoch, self._queued_up_to, self._queue = epoch, JOB, []
         first = (
             self._queued_up_to
             if self._everything
-            else max(self._queued_up_to, progress.made - NEWEST)
+            else max(self._queued_up_to, record.created - NEWEST)
         )
         ended = self._unfinished.difference(study.waiting, study.running, study.paused)
         self._unfinished -= ended
         if self._queued_up_to == JOB < first:
             ended.add(JOB)
-        self._queue += [range(x, x + 1) for x in sorted(ended) if not first <= x < progress.made]
-        self._queue.append(range(first, progress.made))
-        self._queued_up_to = progress.made
+        self._queue += [range(x, x + 1) for x in sorted(ended) if not first <= x < record.created]
+        self._queue.append(range(first, record.created))
+        self._queued_up_to = record.created
         rows = {row.key: row for row in self.page()}
         waiting = islice(study.waiting.values(), _MOST_WAITING)
         for trial in (*study.running.values(), *study.paused.values(), *waiting):
@@ -70,7 +71,7 @@ class WatchedTrials:
         return [self._row(study, trial, None) for trial in trials if trial]
 
     def _row(self, study: Study, trial: Trial, gpu_used: int | None) -> TrialRow:
-        if isinstance(trial.phase, Waiting | Running | Paused):
+        if isinstance(trial.phase, Live):
             self._unfinished.add(trial.number)
         metric, curve = _metric(study, trial), []
         if metric and (series := trial.metrics.get(metric)):
@@ -83,7 +84,7 @@ class WatchedTrials:
                     )
                 ]
         view = views.trial_view(self._engine, study, trial)
-        return TrialRow(trial.number, view, study.is_driver(trial), metric, curve, gpu_used)
+        return TrialRow(trial.number, view, study.is_controller(trial), metric, curve, gpu_used)
 
 
 def _metric(study: Study, trial: Trial) -> str | None:

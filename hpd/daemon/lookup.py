@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hpd.daemon.engine import Engine
-from hpd.model.records import JOB, Trial
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import AboutStudy, Cancel, Remove
-from hpd.scheduler.state import Study
+from hpd.sources.job import Job
 
 _MOST_LISTED = 20
 
@@ -106,8 +107,8 @@ def refresh(engine: Engine, study: Study) -> Study:
 
 
 def find_trial(engine: Engine, study: Study, number: int) -> Trial:
-    made = study.progress.made
-    is_job = study.progress.intercepts and not study.progress.driver and number == 0
+    made = study.record.created
+    is_job = isinstance(study.source, Job) and number == 0
     trial = engine.db.trial(study.id, JOB if is_job else number) if 0 <= number < made else None
     if trial is None:
         have = f"Its trials go from 0 to {made - 1}." if made else "None has been made yet."

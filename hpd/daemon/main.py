@@ -15,13 +15,13 @@ from anyio.abc import SocketListener, TaskGroup
 
 import hpd
 from hpd.agent.clocks import LOOP_OPTIONS
-from hpd.agent.gpus.readers import Source
-from hpd.agent.gpus.selection import open_source
+from hpd.agent.gpus.readers import GpuReader
+from hpd.agent.gpus.selection import open_reader
 from hpd.agent.local import LocalAgent
-from hpd.agent.process_setup import settle_in
+from hpd.agent.process_setup import reset_process_state
 from hpd.agent.runtime_copy import Runtimes
 from hpd.cluster import shared_fs
-from hpd.daemon.engine import Engine
+from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.handlers import Handlers
 from hpd.daemon.sd_notify import Notifier
 from hpd.daemon.server import serve
@@ -81,7 +81,7 @@ def run(
 
 
 def _take_home(home: Home) -> None:
-    settle_in()
+    reset_process_state()
     if os.environ.get("HPD_HOME"):
         os.environ["HPD_HOME"] = home.path
     # The lock is never closed, so whoever waits for it waits until this process is gone.
@@ -117,7 +117,7 @@ class _Daemon:
     async def run(self, on_ready: Callable[[PoolView], None]) -> None:
         asyncio.get_running_loop().set_exception_handler(_on_loop_error)
         options, path = self._options, self._home.socket
-        source = await open_source(options.gpus, options.simulate_gpus, os.environ, strict=False)
+        source = await open_reader(options.gpus, options.simulate_gpus, os.environ, strict=False)
         try:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)  # we hold the lock, so it is a dead daemon's
@@ -136,7 +136,7 @@ class _Daemon:
         log.info("stopped")
 
     async def _serve_for_ever(
-        self, listener: SocketListener, source: Source, on_ready: Callable[[PoolView], None]
+        self, listener: SocketListener, source: GpuReader, on_ready: Callable[[PoolView], None]
     ) -> None:
         def announce(pool: PoolView) -> None:
             log.info("hpd %s started for %s", hpd.__version__, self._home.path)
@@ -149,16 +149,16 @@ class _Daemon:
             await self._serve(listener, source, lambda _: None)
 
     async def _serve(
-        self, listener: SocketListener, source: Source, on_ready: Callable[[PoolView], None]
+        self, listener: SocketListener, source: GpuReader, on_ready: Callable[[PoolView], None]
     ) -> None:
         """Returns once a write has failed and writing works again. Whatever was lost with it is
         then recovered as after a restart: from the store and the attempts' journals."""
         async with anyio.create_task_group() as tasks:
-            engine = Engine(self._db, self._watch, self._disk, tasks)
+            is_draining = is_locked(self._home.drain)
+            engine = Dispatcher(self._db, self._watch, self._disk, int(is_draining), tasks)
             handlers = Handlers(engine, self._home, self._options, self._runtimes)
             try:
-                if is_locked(self._home.drain):
-                    engine.state.drains += 1
+                if is_draining:
                     tasks.start_soon(self._end_drain_when_unlocked, engine)
                 await self._attach_nodes(engine, handlers, source, tasks)
                 relocation.record_place(self._home)
@@ -173,7 +173,7 @@ class _Daemon:
                 await engine.samplers.aclose()
 
     async def _attach_nodes(
-        self, engine: Engine, handlers: Handlers, source: Source, tasks: TaskGroup
+        self, engine: Dispatcher, handlers: Handlers, source: GpuReader, tasks: TaskGroup
     ) -> None:
         home, options, runtimes = self._home, self._options, self._runtimes
         names = {lease.node for _, _, lease in engine.state.leases()}
@@ -199,7 +199,7 @@ class _Daemon:
             no_answer = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
             raise NoCluster(f"{cluster.fault or no_answer}.")
 
-    async def _end_drain_when_unlocked(self, engine: Engine) -> None:
+    async def _end_drain_when_unlocked(self, engine: Dispatcher) -> None:
         while is_locked(self._home.drain):
             await anyio.sleep(0.2)
         engine.post(DrainAsked(begins=False))

@@ -5,22 +5,21 @@ import fcntl
 import json
 import os
 import subprocess
-from typing import TYPE_CHECKING
 
 import anyio
 
-from hpd.model.actions import OweNotice, SaveStudy
-from hpd.model.records import Completed
-from hpd.scheduler import checkpoint_retention
-from hpd.scheduler.state import Study
-
-if TYPE_CHECKING:
-    from hpd.daemon.engine import Engine
+from hpd.daemon.disk_shares import DiskShares
+from hpd.daemon.engine import Engine
+from hpd.model.actions import SetOnEndOwed
+from hpd.model.events import OnEndRan
+from hpd.model.phase import Completed
+from hpd.model.study import Study
+from hpd.scheduler import checkpoint_scores
 
 
 class OnEnd:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, disk_shares: DiskShares) -> None:
+        self._engine, self._disk_shares = engine, disk_shares
 
     def is_running(self, study: Study) -> bool:
         """Also if it is due. Its processes lock its log, so a later daemon can tell too."""
@@ -45,24 +44,24 @@ class OnEnd:
             return
         log = self._log(id)
         try:
-            process = self._start(study, log) if study.progress.end else None
+            process = self._start(study, log) if study.record.end else None
         except (OSError, ValueError) as error:
             process = None
             self._note(id, f"on_end could not be started: {error}")
-        engine.record(OweNotice(id, False))
+        engine.record(SetOnEndOwed(id, False))
         while process and process.poll() is None:  # not awaited, as a cancel would kill it
             await anyio.sleep(0.2)
-        engine.disk_shares.held_for_on_end.pop(id, None)
+        self._disk_shares.held_for_on_end.pop(id, None)
         if process:
             status = process.returncode
             self._note(id, f"on_end exited with status {status}. See {log}" if status else None)
 
     def _start(self, study: Study, log: str) -> "subprocess.Popen[bytes]":
-        submitter, _ = self._engine.db.submitter(study.id)
+        submitter = self._engine.db.submitter(study.id)
         variables, root = self._variables(study), f"{self._engine.folders.root}/"
         own = {os.fsencode(name): os.fsencode(x) for name, x in variables.items()}
         if best := variables["HPD_BEST_DIR"]:  # the study may be extended, and find a better one
-            self._engine.disk_shares.held_for_on_end[study.id] = best.removeprefix(root)
+            self._disk_shares.held_for_on_end[study.id] = best.removeprefix(root)
         os.makedirs(os.path.dirname(log), exist_ok=True)
         with open(log, "a+b") as output:
             with contextlib.suppress(OSError):
@@ -80,7 +79,7 @@ class OnEnd:
             )
 
     def _variables(self, study: Study) -> dict[str, str]:
-        end, front = study.progress.end, study.progress.front
+        end, front = study.record.end, study.record.front
         assert end is not None
         best = self._engine.db.trial(study.id, front[0].trial) if front else None
         values = best.phase.values if best and isinstance(best.phase, Completed) else []
@@ -94,7 +93,7 @@ class OnEnd:
             "HPD_BEST_TRIAL": str(best.shown_number) if best else "",
             "HPD_BEST_VALUE": str(values[0]) if values else "",
             "HPD_BEST_PARAMS": json.dumps(best.params) if best else "",
-            "HPD_BEST_CHECKPOINT": (best and checkpoint_retention.scored_checkpoint(best)) or "",
+            "HPD_BEST_CHECKPOINT": (best and checkpoint_scores.scored_checkpoint(best)) or "",
             "HPD_BEST_DIR": self._engine.folders.trial(study.id, best.number) if best else "",
         }
 
@@ -102,8 +101,6 @@ class OnEnd:
         """Sets the study's note on its `on_end`. None removes that of an earlier run."""
         engine = self._engine
         engine.settle()
-        study = engine.state.studies.get(id) or engine.db.study(id)
-        if study and study.progress.notes.get("on_end") != text:
-            study.progress.notes.pop("on_end", None)
-            study.progress.notes |= {"on_end": text} if text else {}
-            engine.record(SaveStudy(study))
+        if study := engine.state.studies.get(id) or engine.db.study(id):
+            engine.post(OnEndRan(study, text))
+            engine.settle()

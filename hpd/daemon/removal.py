@@ -2,19 +2,18 @@
 
 import contextlib
 import logging
+import os
 import sqlite3
 import time
-from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
+from hpd.daemon.engine import Engine
 from hpd.protocol.errors import Refusal
-from hpd.store.database import Receipt
-
-if TYPE_CHECKING:
-    from hpd.daemon.engine import Engine
+from hpd.store.folders import Folders
+from hpd.store.writes import Receipt
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +21,16 @@ log = logging.getLogger(__name__)
 _WAIT = 2.0
 
 
+async def unlink_runs(folders: Folders, study: int) -> None:
+    """Removes the links to its trials that a script's own search has left in the project."""
+    if os.path.exists(folder := folders.search(study)):
+        from hpd.trial.intercept import run_links
+
+        await anyio.to_thread.run_sync(run_links.remove, folder, abandon_on_cancel=True)
+
+
 class Removals:
-    def __init__(self, engine: "Engine", tasks: TaskGroup) -> None:
+    def __init__(self, engine: Engine, tasks: TaskGroup) -> None:
         self._engine, self._tasks = engine, tasks
         #: The studies whose folders or rows have yet to be deleted.
         self.pending: set[int] = set()
@@ -77,7 +84,7 @@ class Removals:
         done.set()
 
     async def _delete_folder(self, study: int) -> None:
-        await self._engine.unlink_runs(study)
+        await unlink_runs(self._engine.folders, study)
         await anyio.to_thread.run_sync(self._engine.folders.remove, study, abandon_on_cancel=True)
 
     async def _delete_rows(self, study: int) -> None:

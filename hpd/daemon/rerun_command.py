@@ -6,10 +6,10 @@ import shlex
 from itertools import groupby
 
 from hpd.agent.job import routes, sweep_file, with_runtime_on_path
-from hpd.model.records import Trial
+from hpd.model.study import Study
+from hpd.model.trial import Trial
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.spec import StudySpec
-from hpd.scheduler.state import Study
 from hpd.trial.integrations.receipts import ADAPTED
 
 _NEWLINE = '"${HPD_NEWLINE%.}"'  # a command's output loses the newlines at its end
@@ -30,7 +30,7 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
     variables = {"HPD_PARAMS": json.dumps(trial.params)} if trial.params else {}
     if study.spec.parameters:
         variables["WANDB_SWEEP_PARAM_PATH"] = sweep_file(params_file)
-    if ADAPTED in study.progress.notes:  # the hooks must fit the values to the script again
+    if ADAPTED in study.record.notes:  # the hooks must fit the values to the script again
         variables["HPD_ROUTES"] = routes(study.spec)
     variables["HPD_REDIRECT_OUTPUT"] = "1"
     variables["HPD_TRIAL_DIR"] = f"\0$PWD\0/{folder}"
@@ -38,7 +38,8 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
     command = with_runtime_on_path(words(study.spec, trial, folder, params_file, "\0"), runtime)
     run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
     start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
-    for path in map(_quoted, study.progress.turns):  # no hook keeps another program from these
+    # No hook keeps a program other than Python from overwriting these.
+    for path in map(_quoted, study.record.contested_paths):
         start += f" && {{ [ ! -e {path} ] || cp -a --backup=t -t {folder} -- {path}; }}"
     text = f"{start} && {' '.join(run)}"
     return "HPD_NEWLINE=$(printf '\\n.') && " * (_NEWLINE in text) + text

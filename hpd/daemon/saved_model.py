@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Collection, Container, Iterator
 from itertools import islice
 
-from hpd.model.records import Completed, Trial
+from hpd.model.phase import Completed
+from hpd.model.trial import Trial
 from hpd.protocol.metric_names import metrics_in
 from hpd.protocol.spec import Objective
 from hpd.scheduler.series import pick_of
@@ -84,7 +85,7 @@ def is_from_earlier_model(objective: Objective, trial: Trial) -> bool:
 def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     """Whether the model of that name may be from another point of the trial than its value is."""
     assert isinstance(trial.phase, Completed)
-    value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.saved
+    value, series, saved = trial.phase.values[0], trial.metrics.get(objective.name), trial.latest
     if series is None:
         return False
     if "best" in name.lower():

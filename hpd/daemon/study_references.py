@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 
-from hpd.model.records import Borrowed
+from hpd.model.study_record import Borrowed
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
 _BETWEEN_PATHS = re.compile(r"""[\s=,:;'"`()\[\]<>|&]+""")

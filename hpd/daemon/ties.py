@@ -6,7 +6,8 @@ They are read from the store when someone asks, so a tie costs nothing while the
 import anyio.lowlevel
 
 from hpd.daemon.engine import Engine
-from hpd.model.records import Completed, Trial
+from hpd.model.phase import Completed
+from hpd.model.trial import Trial
 from hpd.protocol.params import leaves
 
 
@@ -16,7 +17,7 @@ async def find(engine: Engine, best: Trial) -> tuple[list[int], list[str]]:
     own, numbers = dict(leaves(best.params)), []
     differing: dict[tuple[str, ...], None] = {}
     last = best.number  # of equals the earliest is the best, so the others come after it
-    while page := engine.db.trials_from(best.study, last + 1):
+    while page := engine.db.completed_with(best.study, best.phase.values, after=last):
         last = page[-1].number
         for trial in page:
             is_equal = (

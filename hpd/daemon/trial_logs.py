@@ -4,12 +4,15 @@ from collections.abc import AsyncIterator
 
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import find_study, find_trial, refresh
-from hpd.model.records import JOB, Paused, Running, Trial, Waiting
+from hpd.model.phase import Live
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.messages import GetLog, LogPlace, Output
 from hpd.protocol.units import format_size
-from hpd.scheduler.state import Study
+from hpd.sources.job import Job
+from hpd.sources.script import Script
 from hpd.trial.logfile import read_log
 
 _CHUNK = 2**18
@@ -48,7 +51,7 @@ async def serve_log(engine: Engine, request: GetLog) -> AsyncIterator[Output]:
         if has_successor:
             attempt, offset = attempt + 1, 0
             yield output(f"\n[hpd: attempt {attempt}]\n".encode())
-        elif isinstance(trial.phase, Waiting | Running | Paused):
+        elif isinstance(trial.phase, Live):
             await changed.wait()
         else:
             return
@@ -62,14 +65,14 @@ async def _choose_trial(engine: Engine, study: Study, request: GetLog) -> Trial 
     if request.follow:
         await engine.until(lambda: _has_begun(study))
         study = refresh(engine, study)
-    if number == JOB or study.progress.intercepts:
+    if number == JOB or isinstance(study.source, Job | Script):
         return engine.db.trial(study.id, JOB) if _has_begun(study) else None
-    if not study.progress.made:
+    if not study.record.created:
         return None
-    newest = study.progress.made - 1
+    newest = study.record.created - 1
     is_unstarted = newest > 0 and newest in study.waiting
     return find_trial(engine, study, max(study.running, default=newest - is_unstarted))
 
 
 def _has_begun(study: Study) -> bool:
-    return bool(study.progress.made or study.progress.driver or study.progress.end)
+    return bool(study.record.created or study.controller or study.record.end)

@@ -9,20 +9,13 @@ from msgspec.structs import asdict
 
 from hpd.agent.snapshot import create
 from hpd.daemon import rerun_command, saved_model, shared_files, ties
-from hpd.daemon.engine import Engine
+from hpd.daemon.dispatcher import Dispatcher
+from hpd.model.attempt import Attempt
+from hpd.model.phase import Cancelled, Completed, Failed, Paused, Pruned, Running, Waiting
 from hpd.model.reasons import Closed, InLine, OnHold
-from hpd.model.records import (
-    JOB,
-    Attempt,
-    Cancelled,
-    Completed,
-    Failed,
-    Paused,
-    Pruned,
-    Running,
-    Trial,
-    Waiting,
-)
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
+from hpd.policies.pbt import PopulationBasedTraining
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
@@ -36,21 +29,20 @@ from hpd.protocol.views import (
     TrialView,
     WhyView,
 )
-from hpd.scheduler import accounting, checkpoint_retention
+from hpd.scheduler import accounting, checkpoint_scores
 from hpd.scheduler.exit_classification import signature
 from hpd.scheduler.run_queue import LOOKAHEAD
-from hpd.scheduler.state import Study
 
 _MOST_LEADERS = 1000
 
 
-def study_view(engine: Engine, study: Study) -> StudyView:
-    progress = study.progress
+def study_view(engine: Dispatcher, study: Study) -> StudyView:
+    record = study.record
     state, reason = _standing(study)
-    counts = dict(progress.counts)
-    if progress.paused:
+    counts = dict(record.counts)
+    if record.paused:
         counts["paused"] = counts.get("paused", 0) + counts.pop("waiting", 0)
-    leader = engine.db.trial(study.id, progress.front[0].trial) if progress.front else None
+    leader = engine.db.trial(study.id, record.front[0].trial) if record.front else None
     return StudyView(
         id=study.id,
         name=study.spec.name,
@@ -58,42 +50,42 @@ def study_view(engine: Engine, study: Study) -> StudyView:
         reason=reason,
         dir=engine.folders.study(study.id),
         best=trial_view(engine, study, leader) if leader else None,
-        method=progress.driver.method if progress.driver else study.spec.method,
+        method=study.source.method(study),
         metrics=study.spec.objectives,
-        planned=progress.budget,
+        planned=record.planned,
         counts={state: count for state, count in counts.items() if count},
-        notes=list(progress.notes.values()),
-        submitted=progress.submitted,
-        ended=progress.end.at if progress.end else None,
-        checkpoints_size=checkpoint_retention.used(study),
+        notes=list(record.notes.values()),
+        submitted=record.submitted,
+        ended=record.end.at if record.end else None,
+        checkpoints_size=record.disk.used,
         checkpoints_budget=engine.disk_shares.promised(study),
-        round=progress.round if study.spec.pbt else None,
+        round=study.policy.round if isinstance(study.policy, PopulationBasedTraining) else None,
         priority=study.spec.priority,
-        on_end_running=bool(progress.end) and engine.on_end.is_running(study),
-        git_commit=progress.code.commit if progress.code else None,
-        git_dirty=progress.code.dirty if progress.code else None,
+        on_end_running=bool(record.end) and engine.on_end.is_running(study),
+        git_commit=record.code.commit if record.code else None,
+        git_dirty=record.code.dirty if record.code else None,
     )
 
 
-def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
+def trial_view(engine: Dispatcher, study: Study, trial: Trial) -> TrialView:
     values = trial.phase.values if isinstance(trial.phase, Completed) else None
-    reason, output, checkpoint = None, "", checkpoint_retention.scored_checkpoint(trial)
+    reason, output, checkpoint = None, "", checkpoint_scores.scored_checkpoint(trial)
     match trial.phase:
         case Failed():
             reason, output = trial.phase.reason, trial.phase.output
         case Paused(step=step):
             reason = f"waits at step {step} for the other members"
-        case Running(stopping="prune"):
-            reason = trial.attempts[-1].pruned_for
+        case Running(stopping="prune") if trial.attempt.pruned:
+            reason = trial.attempt.pruned.reason
         case Running(stopping=None) if silence := _silence(engine, trial):
             reason = silence
-        case Running(stopping=None) if (attempt := trial.attempts[-1]).pausing:
+        case Running(stopping=None) if (attempt := trial.attempt).pause_reason:
             how = (
                 "ends at its next checkpoint"
                 if attempt.is_resumable
                 else "runs on, as it has not shown that it can resume"
             )
-            reason = f"{how}: {attempt.pausing}"
+            reason = f"{how}: {attempt.pause_reason}"
         case Pruned():
             reason = trial.phase.reason
         case Waiting():
@@ -105,12 +97,12 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         case Cancelled():
             reason = (
                 "cancelled, or its script's search ended"
-                if study.progress.driver
+                if study.controller
                 else "cancelled by request"
             )
     return TrialView(
         number=trial.shown_number,
-        state="paused" if trial.state == "waiting" and study.progress.paused else trial.state,  # type: ignore[arg-type]
+        state="paused" if trial.state == "waiting" and study.record.paused else trial.state,  # type: ignore[arg-type]
         params=trial.params,
         value=values[0] if values else None,
         values=values or None,
@@ -121,21 +113,22 @@ def trial_view(engine: Engine, study: Study, trial: Trial) -> TrialView:
         dir=engine.folders.trial(study.id, trial.number),
         checkpoint=checkpoint if os.path.isdir(checkpoint or "") else None,
         attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
-        member=trial.member,
+        member=trial.member.slot if trial.member else None,
         parent=ParentView(trial.parent.trial, trial.parent.step) if trial.parent else None,
     )
 
 
-async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
-    stored = (engine.db.trial(study.id, x.trial) for x in study.progress.front[:_MOST_LEADERS])
+async def best_view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
+    stored = (engine.db.trial(study.id, x.trial) for x in study.record.front[:_MOST_LEADERS])
     leaders = list(filter(None, stored))
     front = [trial_view(engine, study, trial) for trial in leaders]
-    best, cwd = front[0], engine.db.submitter(study.id)[0].cwd
+    best, cwd = front[0], engine.db.submitter(study.id).cwd
     params_file = engine.folders.params_file(study.id, best.number)
-    # A driver's command would run its whole search, and a clone's would start from nothing.
-    may_rerun = not (study.progress.driver or best.parent)
+    # A script's command would run its whole search, and a clone's would start from nothing.
+    may_rerun = not (study.controller or best.parent)
     tied, differing = await ties.find(engine, leaders[0])
-    checkpoints = {*study.progress.kept, leaders[0].checkpoint}
+    stored_outputs = engine.db.outputs(study.id, leaders[0].number).values()
+    checkpoints = {leaders[0].checkpoint, *(path for x in stored_outputs for path in x.checkpoints)}
     picked = (
         x.name
         for x in study.spec.objectives[:1]
@@ -145,10 +138,8 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     outside = await run(shared_files.find, engine.folders.study(study.id), best.number, tied)
     wanted = best.dir, checkpoints, next(picked, None), set(outside.written)
     model = await run(saved_model.find, *wanted)
-    code = study.progress.code
-    place = engine.folders.code(
-        study.id, leaders[0].attempts[-1].code or (code.digest if code else "")
-    )
+    code = study.record.code
+    place = engine.folders.code(study.id, leaders[0].attempt.code or (code.digest if code else ""))
     edited = await run(create.edited_since, place)
     return BestView(
         **asdict(best),
@@ -170,7 +161,7 @@ async def best_view(engine: Engine, study: Study, runtime: str) -> BestView:
     )
 
 
-def card_views(engine: Engine) -> list[CardView]:
+def card_views(engine: Dispatcher) -> list[CardView]:
     return [
         CardView(
             node=node,
@@ -181,47 +172,51 @@ def card_views(engine: Engine) -> list[CardView]:
             fault=account.card.fault,
             simulated=account.card.simulated,
             total=account.card.total,
-            leased=account.leased + account.kept_by_drivers,
+            leased=account.leased + account.kept_by_controllers,
             foreign=account.foreign,
             free=account.free,
             utilization=account.card.utilization,
             temperature=account.card.temperature,
-            trials=[tenant.holder.label for tenant in (*account.tenants, *account.parked.values())],
+            trials=[
+                tenant.holder.label for tenant in (*account.tenants, *account.controllers.values())
+            ],
         )
-        for node, books in accounting.accounts(engine.state).items()
-        for account in books.cards.values()
+        for node, node_account in accounting.accounts(engine.state).items()
+        for account in node_account.cards.values()
     ]
 
 
-def _silence(engine: Engine, trial: Trial) -> str | None:
-    machine = engine.state.machines.get(trial.attempts[-1].lease.node)
+def _silence(engine: Dispatcher, trial: Trial) -> str | None:
+    machine = engine.state.machines.get(trial.attempt.lease.node)
     if machine and machine.away:
         return f"its node {machine.node} {machine.away}. If that lasts, it runs again elsewhere"
     return None
 
 
 def _why_waiting(study: Study, trial: Trial) -> str | None:
-    if study.progress.paused:
-        return study.progress.paused
-    first = next((x for x in study.waiting if x not in study.parked), trial.number)
+    if study.record.paused:
+        return study.record.paused.reason
+    first = next((x for x in study.waiting if x not in study.position.set_aside), trial.number)
     reason = study.reasons.get(trial.number) or (
         study.blocked if trial.number == first else InLine(first)
     )
     return str(reason) if reason else None
 
 
-def why_view(engine: Engine, study: Study) -> WhyView:
+def why_view(engine: Dispatcher, study: Study) -> WhyView:
     state, reason = _standing(study)
-    line = list(islice((x for x in study.waiting.values() if not study.is_driver(x)), LOOKAHEAD))
+    line = list(
+        islice((x for x in study.waiting.values() if not study.is_controller(x)), LOOKAHEAD)
+    )
     waiting = [Explanation(trial.shown_number, _why_waiting(study, trial) or "") for trial in line]
     if not line and study.blocked and not _is_for_the_script(study):
-        waiting = [Explanation(study.progress.made, str(study.blocked))]
+        waiting = [Explanation(study.record.created, str(study.blocked))]
     silent = ((x.shown_number, _silence(engine, x)) for x in study.running.values())
     waiting += islice((Explanation(number, why) for number, why in silent if why), LOOKAHEAD)
     failures: dict[str, Explanation] = {}
     for trial in engine.db.latest_trials(study.id, "failed"):
         assert isinstance(trial.phase, Failed)
-        if study.is_driver(trial):
+        if study.is_controller(trial):
             continue
         new = Explanation(trial.shown_number, trial.phase.reason, 0)
         failures.setdefault(signature(trial.phase), new).count += 1
@@ -238,45 +233,48 @@ def why_view(engine: Engine, study: Study) -> WhyView:
 
 
 def _is_for_the_script(study: Study) -> bool:
-    driver = study.progress.driver
-    return driver is not None and (driver.stage == "returning" or JOB in study.waiting)
+    controller = study.controller
+    return controller is not None and (controller.stage == "returning" or JOB in study.waiting)
 
 
 def _standing(study: Study) -> tuple[StudyState, str | None]:
-    progress = study.progress
-    if progress.end:
-        return progress.end.state, progress.end.reason
-    if progress.paused and not (progress.halt and progress.halt.state == "cancelled"):
-        if left := len(study.running) - bool(study.waiting_driver):
-            return "running", f"pausing, once {counted(left, 'trial')} can end; {progress.paused}"
-        return "paused", progress.paused
+    record = study.record
+    if record.end:
+        return record.end.state, record.end.reason
+    if record.paused and not (record.halt and record.halt.state == "cancelled"):
+        if left := len(study.running) - bool(study.idle_controller):
+            return (
+                "running",
+                f"pausing, once {counted(left, 'trial')} can end; {record.paused.reason}",
+            )
+        return "paused", record.paused.reason
     if study.blocked and _is_for_the_script(study):
         return "waiting", f"its script waits to go on: {study.blocked}"
-    if len(study.running) == bool(study.waiting_driver and study.blocked) and not study.sampling:
+    if len(study.running) == bool(study.idle_controller and study.blocked) and not study.sampling:
         return "waiting", str(study.blocked) if study.blocked else None
-    if progress.halt:
-        return "running", progress.halt.reason or "being cancelled"
+    if record.halt:
+        return "running", record.halt.reason or "being cancelled"
     return "running", str(study.blocked) if isinstance(study.blocked, OnHold | Closed) else None
 
 
-def _attempt_view(engine: Engine, trial: Trial, attempt: Attempt) -> AttemptView:
+def _attempt_view(engine: Dispatcher, trial: Trial, attempt: Attempt) -> AttemptView:
     return AttemptView(
         number=attempt.number,
         node=attempt.lease.node,
         gpus=[share.index for share in attempt.lease.cards],
         gpu_uuids=[share.uuid for share in attempt.lease.cards],
         gpu_memory=max((share.memory for share in attempt.lease.cards), default=None),
-        gpu_peak=attempt.use.gpu,
-        strayed_to=attempt.strayed,
+        gpu_peak=attempt.usage.gpu,
+        strayed_to=attempt.strayed_to,
         cpus=attempt.lease.cpus,
         memory=attempt.lease.memory,
-        memory_peak=attempt.use.ram,
+        memory_peak=attempt.usage.ram,
         outcome=attempt.outcome,
-        start=None if attempt.started is None else "cold" if attempt.cold else "warm",
-        cold_reason=attempt.cold,
+        start=None if attempt.started is None else "cold" if attempt.cold_reason else "warm",
+        cold_reason=attempt.cold_reason,
         exit_status=attempt.status,
         started=attempt.started,
         ended=attempt.ended,
         log=engine.folders.log(AttemptId(trial.study, trial.number, attempt.number)),
-        code_changed=attempt.changed,
+        code_changed=attempt.changed_inputs,
     )

@@ -4,32 +4,54 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpd.model.events import Standing
-from hpd.model.records import Lease, Trial
+from hpd.model.attempt import Attempt
+from hpd.model.checkpoint import Outputs
+from hpd.model.controller import Program
+from hpd.model.lease import Lease
+from hpd.model.study_record import Borrowed, StudyRecord
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import News, Report
 from hpd.protocol.machine import AttemptId
-from hpd.scheduler.state import Study
+from hpd.protocol.spec import StudySpec
+
+# The records in these writes are the live ones, so that a commit writes each once, as it is then.
 
 
 class SaveStudy(Struct, frozen=True):
-    study: Study
+    study: int
+    record: StudyRecord
+    source: Struct
+    policy: Struct
 
 
 class SaveSpec(Struct, frozen=True):
-    study: Study
-
-
-class SaveRung(Struct, frozen=True):
-    study: Study
-    name: str
-
-
-class DropRungs(Struct, frozen=True):
     study: int
+    spec: StudySpec
 
 
 class SaveTrial(Struct, frozen=True):
+    """With its latest attempt alone."""
+
     trial: Trial
+
+
+class SaveAttempt(Struct, frozen=True):
+    """One that a later attempt has followed, and that will not change again."""
+
+    id: AttemptId
+    attempt: Attempt
+
+
+class SaveOutputs(Struct, frozen=True):
+    study: int
+    trial: int
+    outputs: Outputs | None  # None deletes them
+
+
+class SavePolicyTable(Struct, frozen=True):
+    study: int
+    name: str
+    table: dict[int, float] | None  # None deletes it
 
 
 class SaveReport(Struct, frozen=True):
@@ -52,36 +74,72 @@ class RenameReports(Struct, frozen=True):
     is_resumed: bool
 
 
-class ReplaceReports(Struct, frozen=True):
-    """Drops those of the trial's earlier attempts that came after this step, or else all."""
+class TruncateReports(Struct, frozen=True):
+    """Drops the reports of these attempts that came after this step, or else all of them."""
 
-    attempt: AttemptId
+    study: int
+    trial: int
+    attempts: range
     step: int | None
 
 
-class OweNotice(Struct, frozen=True):
+class SetOnEndOwed(Struct, frozen=True):
     """Whether the study's `on_end` has yet to be started."""
 
     study: int
     is_owed: bool
 
 
-class Decide(Struct, frozen=True):
-    study: Study
-    standings: list[Standing]
-    vacant: int
-
-
-class PlaceFiles(Struct, frozen=True):
-    """Puts the winner's versions at the paths that several trials have written."""
+class Suggest(Struct, frozen=True):
+    """Asks a sampler's process for a trial's parameters."""
 
     study: int
-    winner: int | None
+    spec: StudySpec
+    number: int
+    memo: bytes
 
 
-class Discard(Struct, frozen=True):
+class StartSampler(Struct, frozen=True):
+    """The study will soon need a sampler's process, which takes a while to import Optuna."""
+
     study: int
-    paths: list[str]
+    spec: StudySpec
+
+
+class TellSampler(Struct, frozen=True):
+    """The trial has ended, or is being retried."""
+
+    trial: Trial
+
+
+class Supervision(Struct, frozen=True):
+    """Where a policy has an attempt stop to hear from it."""
+
+    is_judged: bool = False  # at each report of the objective
+    interval: int | None = None  # it saves and ends after so many steps
+
+
+class Launch(Struct, frozen=True):
+    attempt: AttemptId
+    lease: Lease
+    spec: StudySpec
+    params: dict[str, Any]
+    supervision: Supervision
+    resume: str | None
+    founder: int  # the trial's earliest ancestor, whose seed it keeps
+    is_fresh: bool  # it must find none of the trial's progress
+    is_one_of_several: bool
+    may_search: bool  # it is part of a search that a script runs, or may begin one
+    program: Program | None
+    opened: float
+    code: str  # the digest of its snapshot, if it has one
+    inputs_version: int
+    borrowed: Borrowed | None
+
+
+class Stop(Struct, frozen=True, tag=True):
+    attempt: AttemptId
+    node: str
 
 
 class AskToPause(Struct, frozen=True, tag=True):
@@ -94,32 +152,6 @@ class Judge(Struct, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     is_pruned: bool
-
-
-class Suggest(Struct, frozen=True):
-    study: Study
-    number: int
-
-
-class Tell(Struct, frozen=True):
-    """The trial's result is news to the sampler."""
-
-    trial: Trial
-
-
-class Launch(Struct, frozen=True):
-    attempt: AttemptId
-    study: Study
-    params: dict[str, Any]
-    lease: Lease
-    resume: str | None
-    founder: int  # the trial that its line began with
-    is_fresh: bool = False
-
-
-class Stop(Struct, frozen=True, tag=True):
-    attempt: AttemptId
-    node: str
 
 
 class Vouch(Struct, frozen=True, tag=True):
@@ -142,7 +174,19 @@ class Release(Struct, frozen=True, tag=True):
     lease: Lease
 
 
-class Notify(Struct, frozen=True):
+class Discard(Struct, frozen=True):
+    study: int
+    paths: list[str]
+
+
+class PlaceFiles(Struct, frozen=True):
+    """Puts the winner's versions at the paths that several trials have written."""
+
+    study: int
+    winner: int | None
+
+
+class RunOnEnd(Struct, frozen=True):
     study: int
 
 
@@ -155,19 +199,20 @@ class Retire(Struct, frozen=True):
 Write = (
     SaveStudy
     | SaveSpec
-    | SaveRung
-    | DropRungs
     | SaveTrial
+    | SaveAttempt
+    | SaveOutputs
+    | SavePolicyTable
     | SaveReport
     | DropReports
     | RenameReports
-    | ReplaceReports
-    | OweNotice
+    | TruncateReports
+    | SetOnEndOwed
 )
 Effect = (
     Suggest
-    | Decide
-    | Tell
+    | StartSampler
+    | TellSampler
     | Launch
     | Stop
     | AskToPause
@@ -177,7 +222,7 @@ Effect = (
     | Release
     | Discard
     | PlaceFiles
-    | Notify
+    | RunOnEnd
     | Retire
 )
 Action = Write | Effect

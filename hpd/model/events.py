@@ -4,76 +4,18 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpd.model.records import Borrowed, Trial
+from hpd.model.study import Study
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Entry, Note
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.snapshot import Change, Origin
-from hpd.protocol.spec import StudySpec
-from hpd.scheduler.state import Study
+
+# From nodes.
 
 
 class Seen(Struct, frozen=True, tag=True):
     machine: Machine
     asked_at: float  # the cards were read no earlier than this
-
-
-class Submitted(Struct, frozen=True):
-    id: int
-    spec: StudySpec  # as `admission.accept` returned it
-    notes: list[str] = []
-    code: Origin | None = None
-    intercepts: bool = False
-    max_size: int | None = None  # for its checkpoints, unless the spec says
-    borrowed: Borrowed | None = None
-
-
-class Suggested(Struct, frozen=True):
-    study: int
-    params: dict[str, Any]
-    trial_memo: bytes = b""
-    study_memo: bytes = b""
-
-
-class Standing(Struct, frozen=True):
-    """A member at a round."""
-
-    trial: int
-    step: int
-    cost: float | None  # None if it has not reported since its last round
-    params: dict[str, Any]
-
-
-class Clone(Struct, frozen=True):
-    donor: int
-    replaces: int | None  # None for the place of a member that failed
-    params: dict[str, Any]
-
-
-class Decided(Struct, frozen=True):
-    study: int
-    clones: list[Clone]
-
-
-class FilesPlaced(Struct, frozen=True):
-    study: int
-
-
-class Discarded(Struct, frozen=True):
-    study: int
-    paths: list[str]
-
-
-class Allotted(Struct, frozen=True):
-    """What other studies mean for its budget."""
-
-    study: int
-    allowance: int | None
-    lent: list[str]
-
-
-class SamplerFailed(Struct, frozen=True):
-    study: int
-    error: str
 
 
 class Journaled(Struct, frozen=True, tag=True):
@@ -102,16 +44,71 @@ class Lost(Struct, frozen=True, tag=True):
     blameless: bool  # it went while no daemon was there, or before it began
 
 
-class CancelAsked(Struct, frozen=True):
+# From the daemon.
+
+
+class NodeExpected(Struct, frozen=True):
+    """A node of a cluster, which has yet to join."""
+
+    machine: Machine
+
+
+class NodeAttached(Struct, frozen=True):
+    """Its attempts have been adopted, and may have missed what they were last told."""
+
+    node: str
+
+
+class Suggested(Struct, frozen=True):
     study: int
+    params: dict[str, Any]
+    trial_memo: bytes = b""
+    study_memo: bytes = b""
+
+
+class SamplerFailed(Struct, frozen=True):
+    study: int
+    error: str
+
+
+class FilesPlaced(Struct, frozen=True):
+    study: int
+
+
+class Discarded(Struct, frozen=True):
+    study: int
+    paths: list[str]
+
+
+class Allotted(Struct, frozen=True):
+    """What other studies mean for its disk budget."""
+
+    study: int
+    allowance: int | None
+    lent: list[str]
+
+
+class ClockSet(Struct, frozen=True):
+    step: float  # seconds by which the wall clock has jumped forward
+
+
+# From people. A study that is over comes from the store.
+
+
+class Submitted(Struct, frozen=True):
+    study: Study  # as `hpd.sources.registry.new_study` made it
+
+
+class CancelAsked(Struct, frozen=True):
+    study: Study
     trial: int | None
 
 
 class RetryAsked(Struct, frozen=True):
-    study: Study  # from the store, if it is over
+    study: Study
     trials: list[Trial]
     whole: bool  # also go on with the search
-    code: Origin | None = None  # to replace the study's
+    code: Origin | None = None  # to replace the study's snapshot
     is_mended: bool = True  # that differs in what trials have used
 
 
@@ -134,33 +131,26 @@ class PriorityAsked(Struct, frozen=True):
     priority: int
 
 
+class OnEndRan(Struct, frozen=True):
+    study: Study
+    fault: str | None
+
+
 class DrainAsked(Struct, frozen=True):
     begins: bool  # else it is called off
 
 
-class ClockSet(Struct, frozen=True):
-    step: float  # seconds by which the wall clock has jumped forward
-
-
-Event = (
-    Seen
-    | Submitted
-    | Suggested
-    | SamplerFailed
-    | Journaled
-    | Noted
-    | InputsChanged
-    | Lost
+Command = (
+    Submitted
     | CancelAsked
     | RetryAsked
     | ExtendAsked
-    | DrainAsked
-    | ClockSet
     | PauseAsked
     | ResumeAsked
     | PriorityAsked
-    | Decided
-    | Discarded
-    | FilesPlaced
-    | Allotted
+    | OnEndRan
 )
+AboutAttempt = Journaled | InputsChanged | Lost
+AboutStudy = Noted | Suggested | SamplerFailed | FilesPlaced | Discarded | Allotted
+AboutNode = Seen | NodeExpected | NodeAttached
+Event = Command | AboutAttempt | AboutStudy | AboutNode | ClockSet | DrainAsked

@@ -10,6 +10,10 @@ from hpd.protocol.units import counted, format_size
 
 _MOST_NAMED, _MOST_NODES = 6, 4
 
+ObstacleKind = Literal[
+    "fault", "computing", "single", "taken", "freeing", "small", "full", "busy", "reserved"
+]
+
 
 class AtLimit(Struct, frozen=True):
     running: int
@@ -47,9 +51,7 @@ class Obstacle(Struct, frozen=True):
     """What keeps a trial off one card."""
 
     index: int
-    kind: Literal[
-        "fault", "computing", "single", "taken", "clearing", "small", "full", "busy", "kept"
-    ]
+    kind: ObstacleKind
     free: int
     ours: tuple[tuple[str, int], ...]
     others: tuple[CardProcess, ...]
@@ -68,11 +70,11 @@ class Obstacle(Struct, frozen=True):
             "computing": f"is left to {theirs}, computing on it",
             "single": f"is in exclusive compute mode, and held by {held}",
             "taken": f"is held by {ours}",
-            "clearing": "has not yet freed the memory of its last trial",
+            "freeing": "has not yet freed the memory of its last trial",
             "small": "is too small",
             "full": f"has {format_size(self.free)} free, the rest held by {held}",
             "busy": f"is kept busy by {ours}, so sharing it would gain nothing",
-            "kept": f"is reserved for {self.detail}",
+            "reserved": f"is reserved for {self.detail}",
         }
         return f"GPU {self.index} {text[self.kind]}"
 
@@ -98,20 +100,22 @@ class NeedsCores(Struct, frozen=True):
     need: float
     free: float
     holders: tuple[tuple[str, float], ...]
-    kept_for: str | None
+    reserved_for: str | None
 
     def __str__(self) -> str:
         held = _some(f"{label} ({cpus:g})" for label, cpus in self.holders)
-        return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.kept_for)
+        return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.reserved_for)
 
 
 class NeedsMachine(Struct, frozen=True):
     holders: tuple[str, ...]
-    kept_for: str | None
+    reserved_for: str | None
 
     def __str__(self) -> str:
         held = (
-            f"reserved for {self.kept_for}" if self.kept_for else f"in use by {_some(self.holders)}"
+            f"reserved for {self.reserved_for}"
+            if self.reserved_for
+            else f"in use by {_some(self.holders)}"
         )
         return f"needs the machine to itself, as its metric is a time or a speed; it is {held}"
 
@@ -127,13 +131,13 @@ class NeedsRam(Struct, frozen=True):
     need: int
     free: int
     holders: tuple[tuple[str, int], ...]
-    kept_for: str | None
+    reserved_for: str | None
 
     def __str__(self) -> str:
         held = _some(f"{label} ({format_size(ram)})" for label, ram in self.holders)
         held = f"{held} and other programs" if held else "other programs"
         need = f"{format_size(self.need)} of RAM"
-        return _short_of(need, format_size(self.free), held, self.kept_for)
+        return _short_of(need, format_size(self.free), held, self.reserved_for)
 
 
 class CardsUnreadable(Struct, frozen=True):
@@ -175,7 +179,7 @@ class OnNodes(Struct, frozen=True):
     def __str__(self) -> str:
         if len(set(map(str, self.reasons.values()))) == 1:
             return str(next(iter(self.reasons.values())))
-        ranked = sorted(self.reasons.items(), key=lambda x: (_dullness(x[1]), x[0]))
+        ranked = sorted(self.reasons.items(), key=lambda x: (_interest_order(x[1]), x[0]))
         parts = [str(x) if isinstance(x, PassedOver) else f"node {node}: {x}" for node, x in ranked]
         rest = len(parts) - _MOST_NODES
         return ". ".join(parts[:_MOST_NODES] + [f"And so on {counted(rest, 'node')}"] * (rest > 0))
@@ -199,16 +203,16 @@ Reason = (
 )
 
 
-def _dullness(reason: Reason) -> int:
+def _interest_order(reason: Reason) -> int:
     """What a person can mend comes first, and a node that has too few cards last."""
     if isinstance(reason, PassedOver | Closed | CardsUnreadable):
         return 0
     return 2 if isinstance(reason, NeedsCards) and not reason.obstacles else 1
 
 
-def _short_of(need: str, free: str, held: str, kept_for: str | None) -> str:
-    if kept_for:
-        return f"needs {need}; of the {free} free, too much is reserved for {kept_for}"
+def _short_of(need: str, free: str, held: str, reserved_for: str | None) -> str:
+    if reserved_for:
+        return f"needs {need}; of the {free} free, too much is reserved for {reserved_for}"
     return f"needs {need}, with {free} free" + (f", the rest held by {held}" if held else "")
 
 

@@ -1,1 +1,1 @@
-"""Policies decide how long each trial runs."""
+"""Policies decide how long each trial runs. Their interface is `hpd.model.study.Policy`."""

@@ -1,22 +1,28 @@
-"""The rounds of population-based training.
+"""Population-based training.
 
 Each member trains to the round's step, saves and ends, so it waits without a lease. Once every live
-member is there, the worst are replaced by clones of the best, and all go on.
+member is there, the worst are replaced by clones of the best, and all go on. Every draw follows
+from the study's seed and the round, so a restart decides the same.
 """
 
 import math
-from itertools import chain
+import random
+from itertools import chain, groupby
+from typing import Any, ClassVar
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from hpd.model.actions import Action, Decide, SaveStudy, SaveTrial
-from hpd.model.events import Decided, Standing
-from hpd.model.records import JOB, Completed, Failed, Parent, Paused, Phase, Pruned, Trial, Waiting
-from hpd.policies.pruners import cost
-from hpd.protocol.attempts import Note
-from hpd.scheduler import checkpoint_retention, objectives, results
-from hpd.scheduler.notes import add_note
-from hpd.scheduler.state import Study
+from hpd.model.actions import Supervision
+from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Waiting
+from hpd.model.study import Policy, Study
+from hpd.model.trial import Member, Parent, Trial
+from hpd.protocol.errors import Refusal
+from hpd.protocol.spec import Objective, Pbt, StudySpec
+from hpd.protocol.units import format_size
+from hpd.samplers.perturbation import explore
+from hpd.scheduler import checkpoint_retention, fresh_start, objectives, results, transitions
+from hpd.scheduler.series import cost
 
 _NO_ROUNDS = (
     "A member ended before its first round, so nothing was copied or perturbed. Lower "
@@ -25,131 +31,203 @@ _NO_ROUNDS = (
 )
 
 
-def on_arrival(study: Study, trial: Trial, step: int) -> Phase:
-    """What becomes of a member that has ended at a round."""
-    objective = study.spec.policy_objective
-    assert objective is not None
-    if trial.resume is None or step <= trial.judged_at:
-        return Failed(
-            f"made no progress since its last round, at step {trial.judged_at}. "
-            "A member must resume from hpd.last_checkpoint(), and count on from there"
-        )
-    if objective.name not in trial.metrics:
-        return objectives.never_reported(objective.name, list(trial.metrics))
-    pbt, first = study.spec.pbt, study.spec.objectives[0]
-    if pbt and step // pbt.interval >= pbt.rounds and first.name in trial.metrics:
-        return objectives.result(study, trial, {})
-    return Paused(step)
+class Standing(Struct, frozen=True):
+    """A member at a round."""
+
+    trial: int
+    step: int
+    cost: float | None  # None if it has not reported since its last round
+    params: dict[str, Any]
 
 
-def after_attempt(study: Study, trial: Trial) -> list[Action]:
-    if study.spec.pbt is None or trial.member is None:
-        return []
-    if isinstance(trial.phase, Failed):
-        study.progress.vacant.append(trial.member)
-    if isinstance(trial.phase, Completed) and trial.parent and _has_not_trained(study, trial):
-        trial.params = trial.parent.params  # the round came at the last step
-    if isinstance(trial.phase, Completed) and trial.attempts[-1].paused:
-        text = (
-            f"Members ended after {study.spec.pbt.rounds} rounds, before their script did. "
-            "For more, raise `pbt.rounds`."
-        )
-        return add_note(study, Note("rounds", text))
-    if isinstance(trial.phase, Completed) and not study.progress.round and not study.paused:
-        return add_note(study, Note("no rounds", _NO_ROUNDS))
-    return []
+class Clone(Struct, frozen=True):
+    donor: int
+    replaces: int | None  # None for the slot of a member that failed
+    params: dict[str, Any]
 
 
-def call(studies: list[Study]) -> list[Action]:
-    """Asks for a decision wherever no live member is still on its way."""
-    actions: list[Action] = []
-    for study in studies:
-        if (
-            not study.paused
-            or study.is_deciding
-            or (objective := study.spec.policy_objective) is None
-        ):
-            continue
-        has_founders_left = study.has_budget and not study.progress.halt
-        is_on_its_way = study.sampling or any(x != JOB for x in chain(study.running, study.waiting))
-        if is_on_its_way or (has_founders_left and not results.is_hopeless(study)):
-            continue
-        standings = []
-        for trial in _at_the_round(study):
-            assert isinstance(trial.phase, Paused)
-            series = trial.metrics[objective.name]
-            is_fresh = series.count > trial.judged_reports
-            score = math.nan if trial.attempts[-1].diverged else series.last
-            value = cost(objective, score) if is_fresh else None
-            standings.append(Standing(trial.number, trial.phase.step, value, trial.params))
-        study.is_deciding = True
-        vacant = len(study.progress.vacant) * (len(standings) == len(study.paused))
-        actions.append(Decide(study, standings, vacant))
-    return actions
+class PopulationBasedTraining(Policy, tag="pbt"):
+    makes_clones: ClassVar[bool] = True
 
+    round: int = 0
+    slots: int = 0  # that have been filled so far
+    vacant: list[int] = field(default_factory=list)  # left by members that have failed
 
-def apply(study: Study, event: Decided) -> list[Action]:
-    progress, objective = study.progress, study.spec.policy_objective
-    assert objective is not None
-    study.is_deciding = False
-    members = _at_the_round(study)
-    for trial in members:
-        assert isinstance(trial.phase, Paused)
-        trial.judged_at, trial.judged_reports = (
-            trial.phase.step,
-            trial.metrics[objective.name].count,
-        )
-    clones = []
-    for clone in event.clones if not progress.halt else ():
-        donor, loser = study.paused.get(clone.donor), study.paused.get(clone.replaces or 0)
-        if donor is None or (clone.replaces is not None and loser is None):
-            continue
-        if clone.replaces is None or loser is None:
-            member = progress.vacant.pop(0)
+    def supervision(self, study: Study) -> Supervision:
+        return Supervision(interval=_settings(study.spec).interval)
+
+    def on_created(self, study: Study, trial: Trial) -> None:
+        trial.member = Member(self.slots)
+        self.slots += 1
+
+    def on_checkpoint(self, study: Study, size: int) -> None:
+        population, budget = _settings(study.spec).population, checkpoint_retention.budget_of(study)
+        if budget is not None and (needed := size * (population + 1)) > budget:
+            text = (
+                f"A checkpoint takes {format_size(size)}, so a population of {population} needs "
+                f"{format_size(needed)} or more, and the budget is {format_size(budget)}. "
+                "The study will pause when that is used. "
+                f"Raise it: hpctl resume {study.id} --max-size SIZE"
+            )
+            transitions.add_note(study, "budget", text)
+
+    def on_interval(self, study: Study, trial: Trial, step: int) -> Phase:
+        settings, objective, member = _settings(study.spec), _objective(study), _member(trial)
+        if trial.resume is None or step <= member.round_step:
+            return Failed(
+                f"made no progress since its last round, at step {member.round_step}. "
+                "A member must resume from hpd.last_checkpoint(), and count on from there"
+            )
+        if objective.name not in trial.metrics:
+            return objectives.never_reported(objective.name, list(trial.metrics))
+        is_last_round = step // settings.interval >= settings.rounds
+        if is_last_round and study.spec.objectives[0].name in trial.metrics:
+            return objectives.result(study, trial, {})
+        return Paused(step)
+
+    def after_attempt(self, study: Study, trial: Trial) -> None:
+        if isinstance(trial.phase, Failed) and trial.member:
+            self.vacant.append(trial.member.slot)
+        if not isinstance(trial.phase, Completed) or trial.member is None:
+            return
+        if trial.parent and _has_not_trained(study, trial, trial.parent):
+            trial.params = trial.parent.params  # the round came at the last step
+        if trial.attempt.paused:
+            text = (
+                f"Members ended after {_settings(study.spec).rounds} rounds, before their script "
+                "did. For more, raise `pbt.rounds`."
+            )
+            transitions.add_note(study, "rounds", text)
+        elif not self.round and not study.paused:
+            transitions.add_note(study, "no rounds", _NO_ROUNDS)
+
+    def advance(self, study: Study) -> bool:
+        if not study.paused or _is_anyone_on_the_way(study):
+            return False
+        members = _at_the_round(study)
+        standings = [_standing(study, trial) for trial in members]
+        for trial, standing in zip(members, standings, strict=True):
+            _member(trial).round_step = standing.step
+            _member(trial).round_reports = trial.metrics[_objective(study).name].count
+        vacancies = len(self.vacant) if len(members) == len(study.paused) else 0
+        clones = [] if study.record.halt else decide(study.spec, self.round, standings, vacancies)
+        for clone in clones:
+            self._add_clone(study, clone)
+        for trial in members:
+            if trial.number in study.paused:
+                transitions.move(study, trial, Waiting())
+        self.round += 1
+        checkpoint_retention.enforce_budget(study)
+        return True
+
+    def _add_clone(self, study: Study, clone: Clone) -> None:
+        donor, record = study.paused[clone.donor], study.record
+        if clone.replaces is None:
+            slot = self.vacant.pop(0)
         else:
-            member = loser.member or 0
-            why = f"replaced at step {loser.judged_at} by a clone of trial {donor.number}"
-            study.move(loser, Pruned(why))
+            loser = study.paused[clone.replaces]
+            slot, step = _member(loser).slot, _member(loser).round_step
+            why = f"replaced at step {step} by a clone of trial {donor.number}"
+            transitions.move(study, loser, Pruned(why))
             checkpoint_retention.conclude(study, loser)
-        clones.append(_clone(study, donor, member, clone.params))
-    for trial in members:
-        if trial.number in study.paused:
-            study.move(trial, Waiting())
-    progress.round += 1
-    saves = [SaveTrial(trial) for trial in (*members, *clones)]
-    return [SaveStudy(study), *saves, *checkpoint_retention.tidy(study)]
+        assert donor.resume is not None
+        # Its best so far is what it has been given, and not what its ancestors once reached.
+        metrics = {k: replace(x, low=x.last, high=x.last) for k, x in donor.resume.metrics.items()}
+        parent = Parent(donor.number, _member(donor).round_step, donor.founder, donor.params)
+        trial = Trial(
+            study.id,
+            record.created,
+            clone.params,
+            member=replace(_member(donor), slot=slot, parent=parent),
+            resume=replace(donor.resume, metrics=metrics),
+            retries=replace(donor.retries, losses=0, stalls=0),  # it will need as much memory
+        )
+        transitions.add_trial(study, trial)
+        record.planned = max(record.planned or 0, record.created)
+
+    def on_retry(self, study: Study, trial: Trial) -> None:
+        if trial.member and trial.member.slot in self.vacant:
+            self.vacant.remove(trial.member.slot)
+
+    def forget(self, study: Study, trial: Trial) -> None:
+        """So must the clones that were to start from one of its checkpoints."""
+        trial.member = trial.member and Member(trial.member.slot)
+        own = study.outputs.checkpoints_of(trial.number)
+        for clone in study.waiting.values():
+            if clone is not trial and clone.resume and clone.resume.path in own:
+                fresh_start.drop_progress(study, clone)
+
+    def check_extension(self, study: Study) -> None:
+        raise Refusal(
+            f"{study.spec.name} has a fixed population. Submit it again with a larger one."
+        )
 
 
-def _has_not_trained(study: Study, clone: Trial) -> bool:
-    objective = study.spec.policy_objective
-    assert objective is not None
-    assert clone.parent is not None
-    series = clone.metrics.get(objective.name)
-    is_silent = series is not None and series.count == clone.judged_reports
-    return is_silent and clone.judged_at == clone.parent.step and not study.progress.driver
+def decide(spec: StudySpec, round: int, standings: list[Standing], vacancies: int) -> list[Clone]:
+    """Members are compared only with those at the same step."""
+    settings, clones = _settings(spec), []
+    generator = random.Random(f"{spec.seed} round {round}")
+    ranked = sorted(
+        (x for x in standings if x.cost is not None), key=lambda x: (-x.step, x.cost, x.trial)
+    )
+    for _, alike in groupby(ranked, key=lambda x: x.step):
+        group = list(alike)
+        share = min(math.ceil(len(group) * settings.quantile), len(group) // 2)
+        donors = [x for x in group[: max(share, 1)] if x.cost != math.inf]
+        if not donors:
+            continue
+        worst = group[len(group) - share :]
+        for replaces in [*(x.trial for x in worst), *[None] * vacancies]:
+            donor = generator.choice(donors)
+            clones.append(Clone(donor.trial, replaces, explore(settings, donor.params, generator)))
+        vacancies = 0
+    return clones
+
+
+def _is_anyone_on_the_way(study: Study) -> bool:
+    has_founders_left = study.has_trials_left and not study.record.halt
+    others = chain(study.running.values(), study.waiting.values())
+    is_training = study.sampling or not all(map(study.is_controller, others))
+    return bool(is_training or (has_founders_left and not results.is_hopeless(study)))
 
 
 def _at_the_round(study: Study) -> list[Trial]:
     """A member that has got a round ahead of the others, through a retry, waits for them."""
-    assert study.spec.pbt is not None
-    interval = study.spec.pbt.interval
-    steps = {n: x.phase.step for n, x in study.paused.items() if isinstance(x.phase, Paused)}
-    first = min(steps.values(), default=0) // interval
-    return [study.paused[n] for n in sorted(steps) if steps[n] // interval == first]
+    interval = _settings(study.spec).interval
+    rounds = {number: _step(trial) // interval for number, trial in sorted(study.paused.items())}
+    first = min(rounds.values())
+    return [study.paused[number] for number, round in rounds.items() if round == first]
 
 
-def _clone(study: Study, donor: Trial, member: int, params: dict[str, object]) -> Trial:
-    progress = study.progress
-    assert donor.resume is not None
-    # Its best so far is what it has been given, and not what its ancestors once reached.
-    metrics = {k: replace(x, low=x.last, high=x.last) for k, x in donor.resume.metrics.items()}
-    resume = replace(donor.resume, metrics=metrics)
-    trial = Trial(study.id, progress.made, params, member=member, resume=resume)
-    trial.parent = Parent(donor.number, donor.judged_at, donor.founder, donor.params)
-    trial.judged_at, trial.judged_reports = donor.judged_at, donor.judged_reports
-    trial.setbacks = replace(donor.setbacks, losses=0, stalls=0)  # it will need as much memory
-    progress.made += 1
-    progress.budget = max(progress.budget or 0, progress.made)
-    progress.counts["waiting"] = progress.counts.get("waiting", 0) + 1
-    study.admit(trial)
-    return trial
+def _standing(study: Study, trial: Trial) -> Standing:
+    objective = _objective(study)
+    series = trial.metrics[objective.name]
+    has_reported = series.count > _member(trial).round_reports
+    value = cost(objective, math.nan if trial.attempt.diverged else series.last)
+    return Standing(trial.number, _step(trial), value if has_reported else None, trial.params)
+
+
+def _has_not_trained(study: Study, clone: Trial, parent: Parent) -> bool:
+    series, member = clone.metrics.get(_objective(study).name), _member(clone)
+    is_silent = series is not None and series.count == member.round_reports
+    return is_silent and member.round_step == parent.step and study.source.chooses_params
+
+
+def _settings(spec: StudySpec) -> Pbt:
+    assert spec.pbt is not None
+    return spec.pbt
+
+
+def _objective(study: Study) -> Objective:
+    assert study.spec.policy_objective is not None
+    return study.spec.policy_objective
+
+
+def _member(trial: Trial) -> Member:
+    assert trial.member is not None
+    return trial.member
+
+
+def _step(trial: Trial) -> int:
+    assert isinstance(trial.phase, Paused)
+    return trial.phase.step

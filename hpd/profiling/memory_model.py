@@ -5,25 +5,19 @@ and the lower one is taken:
 
 - Scaling needs only one observation. Parameters whose names suggest a tensor's dimension are taken
   to raise memory in proportion, until a trial is seen in which one was larger and the peak was not.
-- A regression on logarithms needs a few more. It finds the drivers whatever they are called.
+- A regression on logarithms needs a few more. It finds the causes whatever they are called.
 """
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from hpd.model.records import Observation
-from hpd.profiling.features import Point, flatten, point_of
+from hpd.model.footprint import Features, Observation, features_of
 from hpd.profiling.regression import Fit
+from hpd.protocol.parameter_names import is_size
+from hpd.protocol.params import leaves
 
-_SIZES = re.compile(
-    r"batch|(^|[_.])bsz?$|seq|len(gth)?$|token|context|block|hidden|dim|width|depth|layer|heads"
-    r"|channel|filter|unit|rank|beam|resolution|expert|embed|(image|img|crop|input|vocab).?size",
-    re.IGNORECASE,
-)
-#: A count of these is a span of time, whatever else its name says.
-_SPANS = re.compile(r"step|epoch|iter(ation)?s?($|_)|warmup|cycle|accum|batches", re.IGNORECASE)
 _KINDS = re.compile(
     r"model|arch|backbone|precision|[fb][pf]16|dtype|optim|checkpointing|quant", re.I
 )
@@ -33,37 +27,37 @@ _FLAT = 1.08
 _NO_EFFECT = 1.02
 _MOST_REMEMBERED = 64
 
-Feature = Callable[[Point], float]
+Term = Callable[[Features], float]
 #: A point's kinds, and its sizes, which are NaN where they are not numbers.
 _Shape = tuple[list[float | str | None], list[float]]
 
 
-class Estimator:
+class MemoryModel:
     def __init__(self, observations: Iterable[Observation]) -> None:
         observations = list(observations)
         self.predictions: dict[int, int | None] = {}  # by trial
-        self._points = [observation.point for observation in observations]
+        self._points = [observation.features for observation in observations]
         self._peaks = [math.log(observation.peak) for observation in observations]
-        first = flatten(observations[0].params)
+        first = {".".join(path): x for path, x in leaves(observations[0].params)}
         self._sizes = [name for name, x in first.items() if _is_size(name, x)]
         self._kinds = [name for name, x in first.items() if _is_kind(name, x)]
         self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
         self._shapes: dict[int, _Shape] = {}
-        self._drivers: set[str] = set()
+        self._causes: set[str] = set()
         self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
         if spread > math.log(_FLAT):
-            self._find_drivers()
+            self._find_causes()
         self._sizes = [
             name
             for at, name in enumerate(self._sizes)
-            if name in self._drivers or not self._is_refuted(at)
+            if name in self._causes or not self._is_refuted(at)
         ]
         self._shapes.clear()
         if spread > math.log(_FLAT):
             misses = (x - self._scaled(self._shape_at(at), at) for at, x in enumerate(self._peaks))
             self._scaling_margin = max(0.0, *misses)
 
-    def predict_once(self, trial: int, params: Mapping[str, Any]) -> int | None:
+    def predict_once(self, trial: int, params: dict[str, Any]) -> int | None:
         """A waiting trial is asked about at every event."""
         if trial not in self.predictions:
             if len(self.predictions) >= _MOST_REMEMBERED:
@@ -71,25 +65,25 @@ class Estimator:
             self.predictions[trial] = self.predict(params)
         return self.predictions[trial]
 
-    def predict(self, params: Mapping[str, Any]) -> int | None:
+    def predict(self, params: dict[str, Any]) -> int | None:
         """None for a kind of trial that has not been seen, such as another model."""
-        point = point_of(params)
-        for name in (*self._kinds, *self._drivers):
+        point = features_of(params)
+        for name in (*self._kinds, *self._causes):
             if isinstance(point.get(name), str) and point[name] not in self._seen(name):
                 return None
         shape = self._shape(point)
-        if not self._drivers:
+        if not self._causes:
             # Whatever made peaks differ is unexplained, but a margin must not exceed all of them.
             ceiling = max(self._peaks) + self._least_excess(shape)
             return _bytes(min(self._scaled(shape) + self._scaling_margin, ceiling))
         inside, beyond = dict(point), 0.0
-        for name in self._ranges.keys() & {*self._drivers, *self._sizes}:
+        for name in self._ranges.keys() & {*self._causes, *self._sizes}:
             if isinstance(value := point.get(name), float):
                 low, high = self._ranges[name]
                 inside[name] = min(max(value, low), high)
                 beyond += max(value - high, 0)
         fitted = self._fit(inside) + max(0.0, *self._fit.misses) + beyond
-        if self._drivers <= {*self._sizes, *self._kinds}:
+        if self._causes <= {*self._sizes, *self._kinds}:
             fitted = min(fitted, self._scaled(shape) + self._scaling_margin)
         return _bytes(fitted)
 
@@ -108,7 +102,7 @@ class Estimator:
     def _seen(self, name: str) -> set[float | str | None]:
         return {point.get(name) for point in self._points}
 
-    def _shape(self, point: Point) -> _Shape:
+    def _shape(self, point: Features) -> _Shape:
         sizes = [x if isinstance(x := point.get(name), float) else math.nan for name in self._sizes]
         return [point.get(name) for name in self._kinds], sizes
 
@@ -139,10 +133,10 @@ class Estimator:
                 break
         return least
 
-    def _find_drivers(self) -> None:
+    def _find_causes(self) -> None:
         self._fit = Fit(self._points, self._peaks)
         self._ranges: dict[str, tuple[float, float]] = {}
-        plain: dict[Hashable, tuple[str, Feature]] = {}
+        plain: dict[Hashable, tuple[str, Term]] = {}
         for name in self._points[0]:
             values = self._seen(name)
             if numbers := [value for value in values if isinstance(value, float)]:
@@ -150,12 +144,12 @@ class Estimator:
                 plain[name] = name, _number(name, min(numbers))
             levels = sorted(value for value in values if isinstance(value, str))
             plain |= {(name, level): (name, _is(name, level)) for level in levels[:10]}
-        candidates: dict[Hashable, Feature] = {key: feature for key, (_, feature) in plain.items()}
-        taken: list[Feature] = []
+        candidates: dict[Hashable, Term] = {key: feature for key, (_, feature) in plain.items()}
+        taken: list[Term] = []
         while (key := self._fit.improve(candidates)) is not None:
             feature = candidates.pop(key)
             if key in plain:
-                self._drivers.add(plain[key][0])
+                self._causes.add(plain[key][0])
                 taken.append(feature)
                 # Memory is a fixed part plus products, which curves even in logarithms.
                 for at, other in enumerate(taken):
@@ -171,22 +165,22 @@ def _excess(shape: _Shape, other: _Shape) -> float:
 
 
 def _is_size(name: str, value: object) -> bool:
-    return type(value) is int and bool(_SIZES.search(name)) and not _SPANS.search(name)
+    return type(value) is int and is_size(name, value)
 
 
 def _is_kind(name: str, value: object) -> bool:
     return isinstance(value, str | bool) and bool(_KINDS.search(name))
 
 
-def _number(name: str, low: float) -> Feature:
+def _number(name: str, low: float) -> Term:
     return lambda point: value - low if isinstance(value := point.get(name), float) else 0.0
 
 
-def _is(name: str, level: str) -> Feature:
+def _is(name: str, level: str) -> Term:
     return lambda point: float(point.get(name) == level)
 
 
-def _times(one: Feature, other: Feature) -> Feature:
+def _times(one: Term, other: Term) -> Term:
     return lambda point: one(point) * other(point)
 
 

@@ -1,4 +1,4 @@
-"""Independent draws, and what a sampler's numbers stand for. None of this needs Optuna."""
+"""The draws that need no Optuna, and what the numbers of Optuna's samplers stand for."""
 
 import json
 import random
@@ -14,21 +14,46 @@ from hpd.samplers.messages import Suggestion
 TPE_STARTUP = 10
 
 
+def varies(spec: StudySpec) -> bool:
+    return not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
+
+
+def draw(spec: StudySpec, number: int) -> Suggestion | None:
+    """None if it takes Optuna, whose own grid would repeat points that are still running."""
+    if spec.method == "pbt":
+        return Suggestion(founder(spec, number))
+    if spec.method == "random":
+        return Suggestion(at_random(spec, number))
+    if spec.method == "grid" or not varies(spec):
+        return Suggestion(space.grid_point(spec.parameters, number))
+    return for_startup(spec, number) if spec.method == "bayes" and number < TPE_STARTUP else None
+
+
+def founder(spec: StudySpec, number: int) -> dict[str, Any]:
+    """One of a population's first members."""
+    assert spec.pbt is not None
+    generator = random.Random(f"{spec.seed} founder {number}")
+    given = spec.pbt.initial[number] if number < len(spec.pbt.initial) else {}
+    drawn = [space.value_at(x.domain, generator.random()) for x in spec.parameters]
+    values = [given.get(x.name, value) for x, value in zip(spec.parameters, drawn, strict=True)]
+    return space.nest(spec.parameters, values)
+
+
 def at_random(spec: StudySpec, number: int) -> dict[str, Any]:
-    chance = _chance(spec, number)
-    values = [space.value_at(x.domain, chance.random()) for x in spec.parameters]
+    generator = _generator(spec, number)
+    values = [space.value_at(x.domain, generator.random()) for x in spec.parameters]
     return space.nest(spec.parameters, values)
 
 
 def for_startup(spec: StudySpec, number: int) -> Suggestion:
     """A random draw, with the memo from which a sampler learns of it."""
-    chance = _chance(spec, number)
+    generator = _generator(spec, number)
     drawn = {
-        str(position): _draw(parameter.domain, chance.random())
+        str(position): _draw(parameter.domain, generator.random())
         for position, parameter in enumerate(spec.parameters)
         if not isinstance(parameter.domain, Constant)
     }
-    return Suggestion(params_of(spec, drawn), memo_of(drawn, {}), b"")
+    return Suggestion(params_of(spec, drawn), memo_of(drawn, {}))
 
 
 def params_of(spec: StudySpec, drawn: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +66,7 @@ def memo_of(drawn: dict[str, Any], notes: dict[str, Any]) -> bytes:
     return json.dumps({"params": drawn, "attrs": notes}).encode()
 
 
-def _chance(spec: StudySpec, number: int) -> random.Random:
+def _generator(spec: StudySpec, number: int) -> random.Random:
     return random.Random(f"{spec.seed} trial {number}")
 
 

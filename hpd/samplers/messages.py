@@ -44,8 +44,8 @@ class Ask(Struct, tag=True):
 
 class Suggestion(Struct, tag=True):
     params: dict[str, Any]
-    trial_memo: bytes
-    study_memo: bytes
+    trial_memo: bytes = b""
+    study_memo: bytes = b""
 
 
 class Failure(Struct, tag=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import sys
 from collections.abc import Callable
@@ -11,15 +10,13 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from hpd.model.actions import StartSampler, Suggest
 from hpd.model.events import SamplerFailed, Suggested
-from hpd.model.records import Completed, Failed, Pruned, Running, Trial, Waiting
-from hpd.policies.rungs import stopped_at
+from hpd.model.phase import Completed, Failed, Live, Pruned
+from hpd.model.trial import Trial
 from hpd.protocol import framing, streams
-from hpd.protocol.space import grid_point
-from hpd.samplers import draws, pbt
+from hpd.protocol.spec import StudySpec
 from hpd.samplers.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
-from hpd.scheduler.admission import varies
-from hpd.scheduler.state import Study
 
 log = logging.getLogger(__name__)
 
@@ -32,37 +29,22 @@ _LONG = 500
 _MOST_SLOW_WORKERS = 4
 
 
-def needs_sampler(study: Study) -> bool:
-    return study.spec.method not in ("grid", "pbt", "random") and varies(study.spec)
-
-
-def next_point(study: Study, number: int) -> Suggested:
-    """For the other studies. Optuna's own grid would repeat points that are still running."""
-    if study.spec.method == "pbt":
-        return Suggested(study.id, pbt.founder(study.spec, number))
-    if study.spec.method == "random":
-        return Suggested(study.id, draws.at_random(study.spec, number))
-    return Suggested(study.id, grid_point(study.spec.parameters, number))
-
-
 class Samplers:
     def __init__(self, history: History) -> None:
         self._shared = _Worker(history)
         self._slow = [_Worker(history) for _ in range(_MOST_SLOW_WORKERS)]
         self._workers: dict[int, _Worker] = {}  # by study
 
-    async def suggest(self, study: Study, number: int) -> Suggested | SamplerFailed:
-        worker = await self._worker_for(study, number)
-        answer: Suggestion | Failure
-        if study.spec.method == "bayes" and number < draws.TPE_STARTUP:
-            answer = draws.for_startup(study.spec, number)
-            if (study.progress.budget or math.inf) > draws.TPE_STARTUP:
-                await worker.warm_up()  # it imports Optuna while these trials run
-        else:
-            answer = await worker.ask(study, number)
+    async def start(self, request: StartSampler) -> None:
+        worker = await self._worker_for(request.study, request.spec, 0)
+        await worker.warm_up()
+
+    async def suggest(self, request: Suggest) -> Suggested | SamplerFailed:
+        worker = await self._worker_for(request.study, request.spec, request.number)
+        answer = await worker.ask(request)
         if isinstance(answer, Failure):
-            return SamplerFailed(study.id, answer.error)
-        return Suggested(study.id, answer.params, answer.trial_memo, answer.study_memo)
+            return SamplerFailed(request.study, answer.error)
+        return Suggested(request.study, answer.params, answer.trial_memo, answer.study_memo)
 
     def tell(self, trial: Trial) -> None:
         if worker := self._workers.get(trial.study):
@@ -76,16 +58,16 @@ class Samplers:
         for worker in (self._shared, *self._slow):
             await worker.stop()
 
-    async def _worker_for(self, study: Study, number: int) -> "_Worker":
-        has_company = bool(self._shared.studies - {study.id})
-        is_slow = study.spec.method == "gp" or (number >= _LONG and has_company)
-        if is_slow and self._workers.get(study.id) is self._shared:
-            await self.retire(study.id)
-        if study.id not in self._workers:
+    async def _worker_for(self, study: int, spec: StudySpec, number: int) -> "_Worker":
+        has_company = bool(self._shared.studies - {study})
+        is_slow = spec.method == "gp" or (number >= _LONG and has_company)
+        if is_slow and self._workers.get(study) is self._shared:
+            await self.retire(study)
+        if study not in self._workers:
             worker = min(self._slow, key=lambda x: len(x.studies)) if is_slow else self._shared
-            self._workers[study.id] = worker
-            worker.studies.add(study.id)
-        return self._workers[study.id]
+            self._workers[study] = worker
+            worker.studies.add(study)
+        return self._workers[study]
 
 
 class _Copy:
@@ -112,7 +94,7 @@ class _Worker:
             return
         if trial.number not in copy.running:
             copy.stale = True  # a retry, and Optuna cannot reopen a trial
-        elif _is_over(trial):
+        elif not isinstance(trial.phase, Live):
             copy.running.remove(trial.number)
             copy.news.append(trial)
 
@@ -122,13 +104,13 @@ class _Worker:
                 with contextlib.suppress(OSError):  # `ask` tries again
                     await self._start()
 
-    async def ask(self, study: Study, number: int) -> Suggestion | Failure:
+    async def ask(self, request: Suggest) -> Suggestion | Failure:
         deaths = 0
         while deaths < 2:  # a worker that was killed is simply replaced
             async with self._lock:  # for one page of history at a time, so others get their turns
                 try:
-                    if await self._catch_up(study, number):
-                        return await self._ask(study)
+                    if await self._catch_up(request):
+                        return await self._ask(request)
                 except (*streams.GONE, anyio.ClosedResourceError, ValueError) as error:
                     log.warning("the sampler's process went away: %r", error)
                     deaths += 1
@@ -162,25 +144,27 @@ class _Worker:
             command = [sys.executable, "-P", "-m", "hpd.samplers.worker"]
             self._process = await anyio.open_process(command, stderr=None, env=env)
 
-    async def _catch_up(self, study: Study, number: int) -> bool:
+    async def _catch_up(self, request: Suggest) -> bool:
         """Sends a page of what the worker lacks, and says whether that was all."""
         await self._start()
-        copy = self._copies.get(study.id)
+        study, spec, number = request.study, request.spec, request.number
+        copy = self._copies.get(study)
         # It knows one trial too many if the scheduler had no more use for the last suggestion.
         if copy is None or copy.stale or copy.known > number:
-            copy = self._copies[study.id] = _Copy()
-            await self._send(Open(study.id, study.spec, study.progress.memo))
+            copy = self._copies[study] = _Copy()
+            await self._send(Open(study, spec, request.memo))
         if copy.known < number:
-            page = [past_of(study, trial) for trial in self._history(study.id, copy.known)]
+            page = [past_of(spec, trial) for trial in self._history(study, copy.known)]
             copy.known += len(page)
             copy.running |= {past.number for past in page if not past.over}
-            await self._send(Learn(study.id, page))
+            await self._send(Learn(study, page))
         return copy.known == number
 
-    async def _ask(self, study: Study) -> Suggestion | Failure:
-        copy = self._copies[study.id]
-        news, copy.news = [past_of(study, trial) for trial in copy.news], []
-        await self._send(Learn(study.id, news), Ask(study.id))
+    async def _ask(self, request: Suggest) -> Suggestion | Failure:
+        study, spec = request.study, request.spec
+        copy = self._copies[study]
+        news, copy.news = [past_of(spec, trial) for trial in copy.news], []
+        await self._send(Learn(study, news), Ask(study))
         assert self._process is not None
         assert self._process.stdout is not None
         answer: Suggestion | Failure = await streams.receive(
@@ -195,19 +179,15 @@ class _Worker:
             await self._process.stdin.send(b"".join(map(framing.encode, messages)))
 
 
-def past_of(study: Study, trial: Trial) -> Past:
+def past_of(spec: StudySpec, trial: Trial) -> Past:
     phase, reached = trial.phase, None
-    if isinstance(phase, Pruned) and (series := trial.metrics.get(study.spec.objectives[0].name)):
-        reached = stopped_at(study, trial.number) or series.count, series.last
+    if isinstance(phase, Pruned) and (series := trial.metrics.get(spec.objectives[0].name)):
+        reached = phase.progress or series.count, series.last
     return Past(
         trial.number,
         trial.memo,
-        over=_is_over(trial),
+        over=not isinstance(phase, Live),
         values=phase.values if isinstance(phase, Completed) else None,
         failed=isinstance(phase, Failed) and phase.own_fault,
         reached=reached,
     )
-
-
-def _is_over(trial: Trial) -> bool:
-    return not isinstance(trial.phase, Waiting | Running)

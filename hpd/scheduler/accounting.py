@@ -1,63 +1,33 @@
-"""What is held and what is free on each machine, and by whom.
-
-A card's free memory is its capacity, less other people's use, headroom, and for each of our
-attempts the larger of its lease and its use.
-"""
+"""Works out each node's account from its leases and the last reading of its cards."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from hpd.model.reasons import Obstacle
-from hpd.model.records import JOB, Lease, Share, Trial, Use
-from hpd.profiling.resource_request import MIB
-from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
-from hpd.scheduler.state import Build, Reservation, State, Study
-from hpd.scheduler.timed_studies import timed_metric
-
-#: Left free on a shared card, for what torch's cap doesn't cover.
-HEADROOM = 128 * MIB
-
-
-class Holder(Struct, frozen=True):
-    """An attempt, or room that is held while a sampler chooses."""
-
-    label: str
-    attempt: AttemptId | None
-    cpus: float = 0.0
-    ram: int = 0
-    ram_in_use: int = 0
-    busy: float = 0.0
-    is_timed: bool = False
-
-
-class Tenant(Struct, frozen=True):
-    holder: Holder
-    memory: int
-    share: Share | None = None  # None if it has strayed here
-
-
-def unexplained(card: Card) -> int:
-    """Memory in use that no living process accounts for."""
-    return max(card.used - sum(p.memory or 0 for p in card.processes if p.alive), 0)
+from hpd.model.attempt import ObservedUsage
+from hpd.model.lease import Lease
+from hpd.model.node_account import Account, CardAccount, Holder, Tenant, unexplained
+from hpd.model.study import Study
+from hpd.model.trial import JOB, Trial
+from hpd.profiling.timed_metrics import timed_metric
+from hpd.protocol.machine import AttemptId, Card
+from hpd.scheduler.state import State
 
 
 def held_by_others(card: Card, attempt: AttemptId) -> int:
-    """By living processes that are sure not to be the attempt's, nor a desktop's or a driver's."""
-    return sum(
-        p.memory or 0
-        for p in card.processes
-        if p.alive
-        and not p.graphics
-        and p.attempt != attempt
-        and not (p.attempt and p.attempt.study == attempt.study and p.attempt.trial == JOB)
-    )
+    """By living processes that surely are not the attempt's, its controller's or a desktop's."""
+
+    def is_own(owner: AttemptId | None) -> bool:
+        return owner == attempt or bool(
+            owner and (owner.study, owner.trial) == (attempt.study, JOB)
+        )
+
+    others = (p for p in card.processes if p.alive and not p.graphics and not is_own(p.attempt))
+    return sum(process.memory or 0 for process in others)
 
 
-def use_by_attempt(card: Card) -> dict[AttemptId, int]:
+def memory_by_attempt(card: Card) -> dict[AttemptId, int]:
     found: dict[AttemptId, int] = defaultdict(int)
     for process in card.processes:
         if process.attempt and process.memory is not None:
@@ -65,131 +35,10 @@ def use_by_attempt(card: Card) -> dict[AttemptId, int]:
     return dict(found)
 
 
-class CardAccount(Struct, dict=True):
-    """Its sums are asked for by every waiting trial, so they are kept until a tenant is added."""
-
-    card: Card
-    tenants: list[Tenant] = []
-    foreign: int = 0
-    others: list[CardProcess] = []
-    computing: bool = False  # someone else is
-    clearing: bool = False
-    parked: dict[int, Tenant] = {}  # what waiting drivers keep, by study. It is not a lease
-
-    @cached_property
-    def usable(self) -> int:
-        return max(self.card.capacity - self.foreign - self.kept_by_drivers, 0)
-
-    @property
-    def kept_by_drivers(self) -> int:
-        return sum(tenant.memory for tenant in self.parked.values()) if self.parked else 0
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.tenants and not self.clearing
-
-    @cached_property
-    def is_taken(self) -> bool:
-        return any(tenant.share and tenant.share.whole for tenant in self.tenants)
-
-    @cached_property
-    def leased(self) -> int:
-        return self.usable if self.is_taken else sum(tenant.memory for tenant in self.tenants)
-
-    @cached_property
-    def free(self) -> int:
-        if self.card.fault:
-            return 0
-        return max(self.usable - self.leased - HEADROOM * bool(self.tenants), 0)
-
-    @cached_property
-    def load(self) -> float:
-        return sum(tenant.holder.busy for tenant in self.tenants)
-
-    @cached_property
-    def described(self) -> dict[str, Obstacle]:
-        """By kind, as far as `placement` has had to."""
-        return {}
-
-    def add(self, tenant: Tenant) -> None:
-        self.tenants.append(tenant)
-        self.__dict__.clear()
-
-    @property
-    def baseline(self) -> int:
-        """What was unexplained before any of our attempts came."""
-        return min(
-            [unexplained(self.card), *(t.share.unexplained for t in self.tenants if t.share)]
-        )
-
-
-class Account(Struct):
-    machine: Machine
-    cards: dict[str, CardAccount]
-    holders: list[Holder] = []
-    cpus: float = 0.0  # leased
-    ram: int = 0
-    promised: int = 0  # RAM that is leased, but not in use and so still counted as available
-    reservation: Reservation | None = None
-    draining: bool = False
-    parked: dict[int, Holder] = {}  # the RAM of waiting drivers, by study. It is in use, not leased
-    builds: dict[str, Build] = {}  # of all nodes
-
-    @property
-    def free_cpus(self) -> float:
-        return round(self.machine.cpus - self.cpus, 6)
-
-    @property
-    def free_ram(self) -> int:
-        held = self.ram + sum(holder.ram for holder in self.parked.values())
-        return min(self.machine.memory - held, self.machine.available - self.promised)
-
-    def charge(
-        self, lease: Lease, study: Study, trial: Trial | None, attempt: AttemptId | None, use: Use
-    ) -> None:
-        ram, label = max(lease.memory, use.ram or 0), study.label(trial)
-        is_timed = timed_metric(study.spec_of(trial)) is not None
-        holder = Holder(label, attempt, lease.cpus, ram, use.ram or 0, use.busy, is_timed)
-        self.holders.append(holder)
-        self.cpus += lease.cpus
-        self.ram += ram
-        self.promised += ram - holder.ram_in_use
-        for share in lease.cards:
-            if account := self.cards.get(share.uuid):  # a restarted daemon may not manage it
-                memory = max(share.memory, use.gpu or 0)
-                account.add(Tenant(holder, memory, share))
-                if account.card.unified and not share.whole:
-                    self.promised += memory - (use.gpu or 0)
-
-    def without(self, gone: set[AttemptId]) -> "Account":
-        """As it will be once these attempts have ended."""
-        staying = [holder for holder in self.holders if holder.attempt not in gone]
-        returned = sum(x.ram_in_use for x in self.holders if x.attempt in gone)
-        cards = {
-            uuid: replace(
-                x, tenants=[t for t in x.tenants if t.holder.attempt not in gone], clearing=False
-            )
-            for uuid, x in self.cards.items()
-        }
-        return replace(
-            self,
-            machine=replace(self.machine, available=self.machine.available + returned),
-            cards=cards,
-            holders=staying,
-            cpus=sum(holder.cpus for holder in staying),
-            ram=sum(holder.ram for holder in staying),
-            promised=sum(holder.ram - holder.ram_in_use for holder in staying),
-        )
-
-    def emptied(self) -> "Account":
-        """As it will be once all our attempts have ended."""
-        machine = self.machine
-        returned = sum(holder.ram_in_use for holder in self.holders)
-        cards = {uuid: replace(x, tenants=[], clearing=False) for uuid, x in self.cards.items()}
-        machine = replace(machine, available=machine.available + returned)
-        return Account(
-            machine, cards, draining=self.draining, parked=self.parked, builds=self.builds
-        )
+def kept_by_controller(accounts: Iterable[Account], study: int) -> int:
+    """The least that it keeps on any of its cards."""
+    cards = (card for account in accounts for card in account.cards.values())
+    return min((x.controllers[study].memory for x in cards if study in x.controllers), default=0)
 
 
 def accounts(state: State) -> dict[str, Account]:
@@ -198,74 +47,87 @@ def accounts(state: State) -> dict[str, Account]:
 
 
 def account_of(state: State, node: str) -> Account:
-    book = state.books.get(node)
-    if book is None or not is_current(state, book):
-        book = state.books[node] = draw_up(state, node)
-    return book
+    account = state.accounts.get(node)
+    if account is None or not is_current(state, account):
+        account = state.accounts[node] = new_account(state, node)
+    return account
 
 
-def is_current(state: State, book: Account) -> bool:
-    """Any other change drops it from `state.books`."""
-    is_as_seen = book.machine is state.machines.get(book.machine.node)
-    return is_as_seen and book.draining == bool(state.drains)
+def is_current(state: State, account: Account) -> bool:
+    """Any other change drops it from `state.accounts`."""
+    is_as_seen = account.machine is state.machines.get(account.machine.node)
+    return is_as_seen and account.is_draining == bool(state.drains)
 
 
-def draw_up(state: State, node: str) -> Account:
-    machine, is_sighted = state.machines[node], node in state.sighted
+def charge(
+    account: Account,
+    lease: Lease,
+    study: Study,
+    trial: Trial | None,
+    attempt: AttemptId | None,
+    usage: ObservedUsage,
+) -> None:
+    ram_in_use, is_timed = usage.ram or 0, timed_metric(study.spec_of(trial)) is not None
+    ram = max(lease.memory, ram_in_use)
+    holder = Holder(study.label(trial), attempt, lease.cpus, ram, ram_in_use, usage.load, is_timed)
+    account.charge(holder, lease.cards, usage.gpu or 0)
+
+
+def new_account(state: State, node: str) -> Account:
+    machine, is_traceable = state.machines[node], node in state.traceable_nodes
     cards = {card.uuid: CardAccount(card) for card in machine.gpus.cards}
-    book = Account(machine, cards, draining=bool(state.drains), builds=state.builds)
-    labels, waiting = {}, []
+    account = Account(machine, cards, is_draining=bool(state.drains), capacities=state.capacities)
+    labels, idle = {}, []
     for study, trial, lease in state.leases(node):
         if trial is None:
-            book.charge(lease, study, None, None, Use(busy=study.progress.footprint.busy))
+            usage = ObservedUsage(load=study.record.footprint.load)
+            charge(account, lease, study, None, None, usage)
             continue
-        attempt, label, use = trial.attempt_id, study.label(trial), trial.attempts[-1].use
-        if trial is study.waiting_driver:
-            waiting.append(study)
-            book.parked[study.id] = Holder(label, attempt, ram=use.ram or 0)
+        attempt, label, usage = trial.attempt_id, study.label(trial), trial.attempt.usage
+        if trial is study.idle_controller:
+            idle.append(study)
+            account.controllers[study.id] = Holder(label, attempt, ram=usage.ram or 0)
         else:
             labels[attempt] = label
-            book.charge(lease, study, trial, attempt, use)
-    for gone in state.clearing:
-        if gone.node == node and (account := cards.get(gone.share.uuid)):
-            account.clearing = True
-            if not gone.looked:
-                holder = Holder(f"{gone.label} (just ended)", gone.attempt)
-                account.tenants.append(Tenant(holder, gone.share.memory, gone.share))
-    waiting.sort(key=lambda study: study.id)
-    for uuid, account in cards.items():
-        uses = use_by_attempt(account.card)
-        _park(account, uses, waiting, is_sighted)
-        _take_in_use(account, uses, labels, is_sighted)
-        account.computing = (node, uuid) in state.spells
-    return book
+            charge(account, lease, study, trial, attempt, usage)
+    for ended in state.unfreed:
+        if ended.node == node and (card := cards.get(ended.share.uuid)):
+            card.is_freeing = True
+            if not ended.is_read:
+                holder = Holder(f"{ended.label} (just ended)", ended.attempt)
+                card.tenants.append(Tenant(holder, ended.share.memory, ended.share))
+    idle.sort(key=lambda study: study.id)
+    for uuid, card in cards.items():
+        in_use = memory_by_attempt(card.card)
+        _add_controllers(card, in_use, idle, is_traceable)
+        _add_memory_in_use(card, in_use, labels, is_traceable)
+        card.is_others_busy = (node, uuid) in state.foreign_activity
+    return account
 
 
-def parked_by(books: Iterable[Account], study: int) -> int:
-    cards = (card for account in books for card in account.cards.values())
-    return min((card.parked[study].memory for card in cards if study in card.parked), default=0)
-
-
-def _park(
-    account: CardAccount, uses: dict[AttemptId, int], waiting: list[Study], sighted: bool
+def _add_controllers(
+    account: CardAccount, in_use: dict[AttemptId, int], idle: list[Study], is_traceable: bool
 ) -> None:
-    for study in waiting:
-        job, driver = study.running[JOB], study.progress.driver
-        assert driver is not None
-        memory = uses.pop(job.attempt_id, 0)
-        if not sighted and any(x.uuid == account.card.uuid for x in driver.lease.cards):
-            memory = min(driver.held, account.card.used - account.kept_by_drivers)
+    for study in idle:
+        job, controller = study.running[JOB], study.controller
+        assert controller is not None
+        memory = in_use.pop(job.attempt_id, 0)
+        if not is_traceable and any(x.uuid == account.card.uuid for x in controller.lease.cards):
+            memory = min(controller.held, account.card.used - account.kept_by_controllers)
         if memory > 0:
-            account.parked[study.id] = Tenant(Holder(study.label(job), job.attempt_id), memory)
+            account.controllers[study.id] = Tenant(Holder(study.label(job), job.attempt_id), memory)
 
 
-def _take_in_use(
-    account: CardAccount, uses: dict[AttemptId, int], labels: dict[AttemptId, str], sighted: bool
+def _add_memory_in_use(
+    account: CardAccount,
+    in_use: dict[AttemptId, int],
+    labels: dict[AttemptId, str],
+    is_traceable: bool,
 ) -> None:
     card = account.card
     account.others = [process for process in card.processes if not process.attempt]
-    account.foreign = card.used - sum(uses.values()) - account.kept_by_drivers
-    if not sighted and not uses and account.tenants and not card.unified:
+    account.foreign = card.used - sum(in_use.values()) - account.kept_by_controllers
+    if not is_traceable and not in_use and account.tenants and not card.unified:
         # Under WSL or in a container our processes can't be told from others. What has come since
         # our first attempt did is taken as ours.
         ours = unexplained(card) - account.baseline
@@ -274,9 +136,10 @@ def _take_in_use(
         if (excess := ours - sum(tenant.memory for tenant in account.tenants)) > 0:
             account.tenants.append(Tenant(Holder("use beyond their leases", None), excess))
     for at, tenant in enumerate(account.tenants):
-        if tenant.holder.attempt and (use := uses.pop(tenant.holder.attempt, 0)) > tenant.memory:
-            account.tenants[at] = replace(tenant, memory=use)
-    for attempt, use in uses.items():
+        used = in_use.pop(tenant.holder.attempt, 0) if tenant.holder.attempt else 0
+        if used > tenant.memory:
+            account.tenants[at] = replace(tenant, memory=used)
+    for attempt, used in in_use.items():
         label = labels.get(attempt, f"attempt {attempt}")
-        account.tenants.append(Tenant(Holder(f"{label} (without a lease)", attempt), use))
+        account.tenants.append(Tenant(Holder(f"{label} (without a lease)", attempt), used))
     account.foreign = max(account.foreign, 0)

@@ -5,12 +5,9 @@ from msgspec.structs import replace
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import ranks_for
 from hpd.protocol.machine import Card, Cards, Machine
-from hpd.protocol.space import grid_size
-from hpd.protocol.spec import Constant, Resources, StudySpec
+from hpd.protocol.spec import Resources, StudySpec
 from hpd.protocol.units import counted, format_size
 from hpd.scheduler.state import State
-
-MOST_TRIALS = 2**62
 
 
 def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
@@ -18,10 +15,6 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
     machines = _counted(state)
     if not machines:
         raise Refusal("No node of the cluster offers a core yet. See why with: hpctl gpus")
-    if (spec.method == "pbt") != (spec.pbt is not None) or (spec.pbt and not spec.objectives):
-        raise Refusal(
-            "`method: pbt` needs a `pbt` key and a metric, and the other methods take none."
-        )
     ask = spec.resources
     if ask.gpus is None:
         ask = replace(ask, gpus=0 if all(machine.gpus.absent for machine in machines) else 1)
@@ -31,20 +24,7 @@ def accept(state: State, spec: StudySpec, seed: int) -> StudySpec:
         left_out = [x for x in state.machines.values() if x.away and not x.hardware.cpus]
         but = "".join(f" Node {x.node} is not counted: it {x.away}." for x in left_out[:4])
         raise Refusal(f"This study can never run here: {why}{but}")
-    budget_of(spec)
     return replace(spec, resources=ask, seed=seed if spec.seed is None else spec.seed)
-
-
-def budget_of(spec: StudySpec) -> int | None:
-    if spec.pbt:
-        return spec.pbt.population  # and one more for each clone
-    if spec.method == "grid":
-        return min(grid_size(spec.parameters), spec.run_cap or MOST_TRIALS)
-    return spec.run_cap or (None if varies(spec) else 1)
-
-
-def varies(spec: StudySpec) -> bool:
-    return not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
 
 
 def objection(state: State, ask: Resources) -> str | None:

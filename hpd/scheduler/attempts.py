@@ -2,230 +2,177 @@
 
 from msgspec.structs import replace
 
-from hpd.model.actions import (
-    Action,
-    Judge,
-    Release,
-    ReplaceReports,
-    SaveReport,
-    SaveSpec,
-    SaveStudy,
-    SaveTrial,
-    Tell,
-)
-from hpd.model.events import InputsChanged, Journaled, Lost
-from hpd.model.records import (
-    Completed,
-    Failed,
-    Halt,
-    Outcome,
-    Paused,
-    Phase,
-    Pruned,
-    Running,
-    Trial,
-)
-from hpd.policies import pbt, pruners
+from hpd.model.actions import Judge, SaveReport, TruncateReports
+from hpd.model.attempt import Outcome
+from hpd.model.events import AboutAttempt, InputsChanged, Journaled, Lost
+from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Running
+from hpd.model.study import Study
+from hpd.model.trial import Trial
 from hpd.profiling import profiler
-from hpd.protocol.attempts import (
-    Asking,
-    Checkpoint,
-    Chosen,
-    Concluded,
-    Exit,
-    Fault,
-    Note,
-    OutOfMemory,
-    Pausing,
-    Report,
-    Resumed,
-    Retract,
-    Returning,
-    Searching,
-    Stage,
-    Start,
-    Summary,
-    Usage,
-    Wanted,
-)
+from hpd.protocol import attempts as entries
 from hpd.scheduler import (
     changed_inputs,
     checkpoint_retention,
-    commands,
+    checkpoint_scores,
+    controllers,
     divergence,
     fresh_start,
     objectives,
+    out_of_memory,
     results,
     retry,
     series,
     shared_files,
+    transitions,
 )
-from hpd.scheduler.notes import add_note
-from hpd.scheduler.state import Clearing, State, Study
-from hpd.sources import script
+from hpd.scheduler.state import State
 
 
-def apply_entry(state: State, event: Journaled, now: float) -> list[Action]:
+def apply(state: State, event: AboutAttempt, now: float) -> None:
     found = state.running_trial(event.attempt)
     if found is None:
-        return []
+        return
     study, trial = found
-    attempt = trial.attempts[-1]
-    if event.number < attempt.entries:
-        return []  # a journal is read from its start after a restart
-    attempt.entries = event.number + 1
-    actions: list[Action] = [SaveTrial(trial)]
-    match event.entry:
-        case Start(at=at, cold=cold):
-            attempt.started, attempt.cold = at, cold
-            actions += changed_inputs.on_start(study, trial)
-        case Report() as report if trial.phase != Running("prune"):
-            actions += _take_report(study, trial, report, event.number)
-        case Summary() as summary if trial.phase != Running("prune"):
-            series.summarize(study.spec, trial, summary)
-            if summary.weights == "changed" and trial.saved:
-                trial.saved.is_current = False
-            elif summary.weights == "restored":
+    attempt = trial.attempt
+    if isinstance(event, Journaled):
+        # After a restart a journal is read from its start.
+        if event.number >= attempt.entries_applied:
+            attempt.entries_applied = event.number + 1
+            transitions.save(study, trial)
+            _take_entry(state, study, trial, event, now)
+        return
+    if isinstance(event, InputsChanged):
+        changed_inputs.on_refusal(study, trial, event.changes)
+        event = Lost(event.attempt, "", blameless=True)
+    attempt.ended = max(now, attempt.started or now)
+    _close(state, study, trial, *retry.after_loss(trial, event), now)
+
+
+def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now: float) -> None:
+    attempt, is_pruned = trial.attempt, trial.phase == Running("prune")
+    match entry := event.entry:
+        case entries.Report() | entries.Summary() | entries.Retract() if is_pruned:
+            pass  # what it says after that point does not count
+        case entries.Report():
+            _take_report(study, trial, entry, event.number)
+        case entries.Start(at=at, cold=cold):
+            attempt.started, attempt.cold_reason = at, cold
+            changed_inputs.on_start(study, trial)
+        case entries.Exit():
+            _take_exit(state, study, trial, entry, now)
+        case entries.Usage():
+            profiler.take_usage(study, trial, entry, now)
+            transitions.forget_account(state, attempt.lease.node)
+        case entries.Summary():
+            series.summarize(study.spec, trial, entry)
+            checkpoint_scores.take_summary(study, trial, entry)
+            if entry.weights == "restored":
                 attempt.diverged = None
-                checkpoint_retention.take_restored(study, trial, summary.origin)
-        case Retract(name=name) if trial.phase != Running("prune"):
-            actions += series.retract(trial, name)
-        case Fault() as fault:
-            attempt.fault = attempt.fault or fault
-        case Asking():
-            actions.append(
-                Judge(event.attempt, attempt.lease.node, trial.phase == Running("prune"))
-            )
-        case Checkpoint() as checkpoint:
-            actions += checkpoint_retention.take_checkpoint(study, trial, checkpoint)
-        case Resumed(step=step):
-            attempt.resumed = True
-            if trial.resume and trial.resume.step <= step:
-                trial.metrics |= {name: replace(x) for name, x in trial.resume.metrics.items()}
-                trial.step, trial.checkpoint = step, trial.resume.path
-                checkpoint_retention.take_resumption(study, trial, trial.resume)
-            actions.append(ReplaceReports(event.attempt, step))
-        case Pausing() as pausing:
-            attempt.paused = pausing
+        case entries.Retract(name=name):
+            series.retract(study, trial, name)
+        case entries.Fault():
+            attempt.fault = attempt.fault or entry
+        case entries.Asking():
+            transitions.emit(study, Judge(event.attempt, attempt.lease.node, is_pruned))
+        case entries.Checkpoint():
+            _take_checkpoint(study, trial, entry)
+        case entries.Resumed(step=step):
+            _take_resume(study, trial, step)
+        case entries.Pausing():
+            attempt.paused = entry
             if trial.resume and trial.step in (None, trial.resume.step):
-                trial.resume = checkpoint_retention.resumption(
-                    trial, trial.resume.path, trial.resume.step
-                )
-        case Stage(name="resumable" | "past resuming" as stage):
+                checkpoint_scores.set_resume_point(trial, trial.resume.path, trial.resume.step)
+        case entries.Stage(name="resumable" | "past resuming" as stage):
             attempt.is_resumable = stage == "resumable"
-        case Note(topic="read a changed input", text=path):
-            actions += changed_inputs.on_late_read(study, trial, path)
-        case Note() as note:
-            actions += add_note(study, note)
-        case Usage() as usage:
-            actions += profiler.take_usage(study, trial, usage, now)
-            state.books.pop(attempt.lease.node, None)
-        case Stage(name="training"):
-            attempt.use.trainer = True
-        case Stage():
-            attempt.use.exercised_at = now
-        case OutOfMemory():
-            actions += retry.on_out_of_memory(state, trial)
-        case Searching() | Wanted() | Returning():
-            actions += script.apply(state, study, trial, event.entry, now)
-        case Chosen(params=params) if study.progress.driver:
-            trial.params = params
-        case Concluded() if study.progress.driver:
-            attempt.concluded = event.entry
-        case Exit() as exit:
-            return _take_exit(state, study, trial, exit, now)
-    return actions
+        case entries.Stage(name="training"):
+            attempt.usage.has_trainer = True
+        case entries.Stage():
+            attempt.usage.evaluated_at = now
+        case entries.Note(topic="read a changed input", text=path):
+            changed_inputs.on_late_read(study, trial, path)
+        case entries.Note():
+            transitions.take_note(study, entry)
+        case entries.OutOfMemory():
+            out_of_memory.while_running(state, study, trial)
+        case _:
+            was_idle = trial is study.idle_controller
+            study.source.on_entry(study, trial, entry)
+            if trial is study.idle_controller and not was_idle:
+                controllers.give_up_lease(state, study, trial, now)
 
 
-def apply_loss(state: State, event: Lost, now: float) -> list[Action]:
-    found = state.running_trial(event.attempt)
-    if found is None:
-        return []
-    study, trial = found
-    trial.attempts[-1].ended = max(now, trial.attempts[-1].started or now)
-    return _close(state, study, trial, *retry.after_loss(trial, event), now)
-
-
-def apply_refusal(state: State, event: InputsChanged, now: float) -> list[Action]:
-    found = state.running_trial(event.attempt)
-    actions = changed_inputs.on_refusal(*found, event.changes) if found else []
-    return actions + apply_loss(state, Lost(event.attempt, "", blameless=True), now)
-
-
-def _take_report(study: Study, trial: Trial, report: Report, number: int) -> list[Action]:
+def _take_report(study: Study, trial: Trial, report: entries.Report, number: int) -> None:
     divergence.watch(study.spec, trial, report)
-    report, actions = series.record(study.spec, trial, report)
-    actions.append(SaveReport(trial.attempt_id, number, report))
-    checkpoint_retention.take_report(study, trial, report)
-    if study.is_driver(trial):
-        return actions
-    actions += objectives.take_report(study, trial, report)
-    if study.spec.early_terminate and objectives.may_prune(study, report):
-        actions += pruners.judge(study, trial, report)
-    return actions
+    report = series.record(study, trial, report)
+    transitions.emit(study, SaveReport(trial.attempt_id, number, report))
+    checkpoint_scores.take_report(study, trial, report)
+    if not study.is_controller(trial):
+        objectives.take_report(study, trial, report)
+        if objectives.ranks_trials(study, report):
+            study.policy.on_report(study, trial, report)
 
 
-def _take_exit(state: State, study: Study, trial: Trial, exit: Exit, now: float) -> list[Action]:
-    attempt = trial.attempts[-1]
+def _take_checkpoint(study: Study, trial: Trial, entry: entries.Checkpoint) -> None:
+    if trial.phase not in (Running("oom"), Running("prune")):  # from which on it does not count
+        checkpoint_scores.take_checkpoint(study, trial, entry)
+        checkpoint_retention.take_checkpoint(study, trial, entry)
+
+
+def _take_resume(study: Study, trial: Trial, step: int) -> None:
+    attempt = trial.attempt
+    attempt.resumed = True
+    if trial.resume and trial.resume.step <= step:
+        trial.metrics |= {name: replace(x) for name, x in trial.resume.metrics.items()}
+        trial.step, trial.checkpoint = step, trial.resume.path
+        checkpoint_scores.take_resume(study, trial, trial.resume)
+    # An attempt that paused has already replaced whatever earlier ones reported beyond its end.
+    pause = trial.attempts[-2].paused if attempt.number else None
+    first = attempt.number - 1 if pause and pause.step <= step else 0
+    earlier = range(first, attempt.number)
+    transitions.emit(study, TruncateReports(study.id, trial.number, earlier, step))
+
+
+def _take_exit(state: State, study: Study, trial: Trial, exit: entries.Exit, now: float) -> None:
+    attempt = trial.attempt
     attempt.ended, attempt.status = exit.at, exit.status
     if attempt.started:  # the clock may have been set since
         took = max(exit.at - attempt.started, 0) if exit.seconds is None else exit.seconds
         attempt.started = exit.at - took
     checkpoint_retention.take_files(study, trial, exit.files)
-    actions = shared_files.take_exit(study, trial, exit)
+    shared_files.take_exit(study, trial, exit)
     void = shared_files.after_void(trial, exit)
     outcome, phase = void or retry.after_exit(state, study, trial, exit)
     if outcome == "interrupted" and not void and retry.has_run_twice(study, trial, exit):
-        actions += fresh_start.drop_progress(study, trial)
-        study.spec = replace(study.spec, resources=replace(study.spec.resources, ranks=1))
+        fresh_start.drop_progress(study, trial)
+        one_rank = replace(study.spec.resources, ranks=1)
+        transitions.set_spec(study, replace(study.spec, resources=one_rank))
         text = f"Trials now run as one process, as {retry.RAN_TWICE}. Those runs do not count."
-        actions += [SaveSpec(study), *add_note(study, Note("ranks", text))]
+        transitions.add_note(study, "ranks", text)
     elif exit.is_duplicated and outcome == "completed":
-        actions += add_note(study, Note("ranks", f"{retry.RAN_TWICE.capitalize()}."))
-    return actions + _close(state, study, trial, outcome, phase, now)
-
-
-def _stop_study(study: Study, trial: Trial, why: str) -> list[Action]:
-    """Every other trial would fail in the same way, or give a result that means nothing."""
-    why = f"stopped at trial {trial.shown_number}: {why}" if study.progress.budget != 1 else why
-    if study.progress.driver:
-        return script.give_up(study, why)
-    study.progress.halt = study.progress.halt or Halt("failed", why)
-    return [x for other in list(study.live.values()) for x in commands.cancel_trial(study, other)]
+        transitions.add_note(study, "ranks", f"{retry.RAN_TWICE.capitalize()}.")
+    _close(state, study, trial, outcome, phase, now)
 
 
 def _close(
     state: State, study: Study, trial: Trial, outcome: Outcome, phase: Phase, now: float
-) -> list[Action]:
-    attempt = trial.attempts[-1]
-    attempt.outcome = outcome
-    driver = study.progress.driver
-    last = driver.lease if driver and trial is study.waiting_driver else attempt.lease
-    state.clearing += [
-        Clearing(last.node, trial.attempt_id, study.label(trial), share, now)
-        for share in last.cards
-    ]
-    state.release(study, trial)
-    study.move(trial, phase)
+) -> None:
+    transitions.end_attempt(state, study, trial, outcome, phase, now)
     checkpoint_retention.conclude(study, trial)
-    if study.is_driver(trial):
-        consequences = script.after_attempt(study, trial)
-    else:
+    study.source.after_attempt(study, trial)
+    if not study.is_controller(trial):
         has_shown_need = isinstance(phase, Completed | Pruned | Paused)
         profiler.conclude(study, trial, has_shown_need, state.watched_since or 0)
         results.count_in(study, trial)
-        consequences = pbt.after_attempt(study, trial)
+        study.policy.after_attempt(study, trial)
         if isinstance(phase, Completed):
-            consequences += objectives.note_choice(study, trial)
+            objectives.note_choice(study, trial)
         elif isinstance(phase, Failed) and phase.cause == "setup":
-            consequences += _stop_study(study, trial, phase.reason)
-    if attempt.number and attempt.started and trial.metrics and not attempt.resumed:
-        consequences.append(ReplaceReports(trial.attempt_id, None))
-    consequences += checkpoint_retention.tidy(study)
-    return [
-        SaveTrial(trial),
-        SaveStudy(study),
-        Release(trial.attempt_id, last),
-        Tell(trial),
-        *consequences,
-    ]
+            # Every other trial would fail in the same way, or give a result that means nothing.
+            where = f"stopped at trial {trial.shown_number}: " * (study.record.planned != 1)
+            study.source.abort(study, where + phase.reason)
+    attempt = trial.attempt
+    has_started_over = attempt.number and attempt.started and not attempt.resumed
+    if has_started_over and trial.metrics:
+        earlier = range(attempt.number)
+        transitions.emit(study, TruncateReports(study.id, trial.number, earlier, None))
+    checkpoint_retention.enforce_budget(study)

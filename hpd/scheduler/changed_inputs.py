@@ -1,109 +1,98 @@
-"""Pauses a study when something that its trials use, and that can't be frozen, has changed.
+"""Pauses a study when something that its trials use, and that no snapshot holds, has changed.
 
-Each state of those inputs has a number. A node starts no attempt whose inputs differ from its
-record for that number, so going on knowingly is to count up.
+Each state of those inputs has a version. A node starts no attempt whose inputs differ from its
+record of that version, so a change is accepted by raising the version.
 """
 
-from hpd.model.actions import Action, SaveStudy
-from hpd.model.records import Trial
-from hpd.protocol.attempts import Note
+from hpd.model.study import Study
+from hpd.model.study_record import Pause
+from hpd.model.trial import Trial
 from hpd.protocol.snapshot import Change
-from hpd.scheduler import fresh_start
-from hpd.scheduler.notes import add_note
-from hpd.scheduler.state import State, Study
+from hpd.scheduler import fresh_start, transitions
+from hpd.scheduler.state import State
 
 #: One that changes this often is probably written by trials, in a way that hpd does not see.
 _MOST_PAUSES = 2
 _MOST_LISTED, _MOST_NAMED = 10, 3
-_CONSEQUENCE = "so further trials would not run the same experiment"
 
 
-def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> list[Action]:
-    progress = study.progress
-    if trial.attempts[-1].inputs != progress.inputs:
-        return []  # another attempt has told of it
+def on_refusal(study: Study, trial: Trial, changes: list[Change]) -> None:
+    """The trial's node has not started it."""
+    record, inputs = study.record, study.record.inputs
+    if trial.attempt.inputs_version != inputs.version:
+        return  # another attempt has told of it
     what = "; ".join(change.text for change in changes[:_MOST_NAMED])
     what += f"; and {len(changes) - _MOST_NAMED} more" * (len(changes) > _MOST_NAMED)
-    is_habit = all(progress.changed.get(x.path, 0) >= _MOST_PAUSES for x in changes)
-    if not (progress.accepts_change or is_habit):
-        progress.is_paused_by_change = True
-        progress.paused = progress.paused or (
-            f"{what}, {_CONSEQUENCE}. Undo that, and it goes on by itself, or accept it with: "
-            f"hpctl resume {study.id}"
+    keeps_changing = all(inputs.changes.get(x.path, 0) >= _MOST_PAUSES for x in changes)
+    if not (inputs.accepts_change or keeps_changing):
+        inputs.has_unaccepted_change = True
+        why = (
+            f"{what}, so further trials would not run the same experiment. Undo that, and it goes "
+            f"on by itself, or accept it with: hpctl resume {study.id}"
         )
-        return [SaveStudy(study)]
-    progress.inputs += 1
-    progress.accepts_change = False
+        record.paused = record.paused or Pause(why, until_undone=True)
+        return
+    inputs.version, inputs.accepts_change = inputs.version + 1, False
     for change in changes[:_MOST_LISTED]:
-        progress.changed[change.path] = progress.changed.get(change.path, 0) + 1
-    if is_habit:
-        note = Note("changing", f"Once more, {what}. That no longer pauses the study.")
+        inputs.changes[change.path] = inputs.changes.get(change.path, 0) + 1
+    if keeps_changing:
+        text = f"Once more, {what}. That no longer pauses the study."
+        transitions.add_note(study, "changing", text)
     else:
         text = f"The study went on although {what}. `hpctl trials` marks the trials since."
-        note = Note(f"inputs {progress.inputs}", text)
-    return [SaveStudy(study), *add_note(study, note)]
+        transitions.add_note(study, f"inputs {inputs.version}", text)
 
 
-def awaits_undoing(study: Study) -> bool:
-    """Whether a change is all that keeps it paused."""
-    return study.progress.is_paused_by_change and _CONSEQUENCE in (study.progress.paused or "")
-
-
-def on_look(state: State) -> list[Action]:
+def resume_if_undone(state: State) -> None:
     """When no node sees the change any more, the next attempt looks for itself. A node that has
     just been started sees none."""
-    actions: list[Action] = []
-    for study in [x for x in state.studies.values() if x.progress.is_paused_by_change]:
-        seen = (machine.changed.get(study.id) for machine in state.machines.values())
-        if awaits_undoing(study) and study.progress.inputs not in seen:
-            study.progress.paused = None
-            state.loosen(study)
-            actions.append(SaveStudy(study))
-    return actions
+    for study in state.studies.values():
+        if (paused := study.record.paused) and paused.until_undone:
+            seen = (machine.changed.get(study.id) for machine in state.machines.values())
+            if study.record.inputs.version not in seen:
+                study.record.paused = None
+                transitions.save(study)
 
 
-def retry_afresh(study: Study, trial: Trial) -> list[Action]:
+def retry_afresh(study: Study, trial: Trial) -> None:
     trial.resume = trial.checkpoint = None
-    if study.is_driver(trial) or not any(x.started for x in trial.attempts):
-        return []
-    text = (
-        "Retried trials start afresh after divergence, or a change of code or data. Their "
-        "progress is dropped, with the checkpoints that hpd keeps. What else they could have "
-        "resumed from is moved to folders named `*.before-attempt-N`."
-    )
-    return fresh_start.drop_progress(study, trial) + add_note(study, Note("afresh", text))
+    if not study.is_controller(trial) and any(x.started for x in trial.attempts):
+        fresh_start.drop_progress(study, trial)
+        text = (
+            "Retried trials start afresh after divergence, or a change of code or data. Their "
+            "progress is dropped, with the checkpoints that hpd keeps. What else they could have "
+            "resumed from is moved to folders named `*.before-attempt-N`."
+        )
+        transitions.add_note(study, "afresh", text)
 
 
-def on_late_read(study: Study, trial: Trial, path: str) -> list[Action]:
+def on_late_read(study: Study, trial: Trial, path: str) -> None:
     """It changed after the attempt had begun, and before the attempt read it."""
-    attempt = trial.attempts[-1]
-    attempt.changed = list(dict.fromkeys([path, *attempt.changed]))[:_MOST_LISTED]
+    attempt = trial.attempt
+    attempt.changed_inputs = list(dict.fromkeys([path, *attempt.changed_inputs]))[:_MOST_LISTED]
     text = (
         f"Trial {trial.shown_number} read {path} after that had changed, so it did not run the "
         "same experiment as earlier trials. `hpctl trials` marks it."
     )
-    return add_note(study, Note("changed", text))
+    transitions.add_note(study, "changed", text)
 
 
-def on_launch(study: Study, trial: Trial) -> list[Action]:
+def on_launch(study: Study, trial: Trial) -> None:
     """A retry does not go on from what was learnt from other inputs."""
-    progress, attempt = study.progress, trial.attempts[-1]
-    attempt.inputs, attempt.code = progress.inputs, progress.code.digest if progress.code else ""
-    if trial.is_retried and not study.spec.pbt:
-        ran_with = [x.inputs for x in trial.attempts if x.started]
-        if ran_with and ran_with[-1] != progress.inputs:
-            return retry_afresh(study, trial)
-    return []
+    record, attempt = study.record, trial.attempt
+    attempt.inputs_version = record.inputs.version
+    attempt.code = record.code.digest if record.code else ""
+    if trial.is_retried and not study.policy.makes_clones:
+        versions = [x.inputs_version for x in trial.attempts if x.started]
+        if versions and versions[-1] != record.inputs.version:
+            retry_afresh(study, trial)
 
 
-def on_start(study: Study, trial: Trial) -> list[Action]:
-    progress, attempt = study.progress, trial.attempts[-1]
+def on_start(study: Study, trial: Trial) -> None:
+    """Its node has found the inputs as they should be."""
+    inputs = study.record.inputs
     trial.is_retried = trial.is_fresh = False
-    if attempt.inputs == progress.inputs:
-        attempt.changed = list(progress.changed)[-_MOST_LISTED:]
-    is_undone = progress.is_paused_by_change and not progress.paused
-    if not (progress.accepts_change or is_undone):
-        return []
-    progress.accepts_change = False  # the change has been undone
-    progress.is_paused_by_change &= not is_undone
-    return [SaveStudy(study)]
+    if trial.attempt.inputs_version == inputs.version:
+        trial.attempt.changed_inputs = list(inputs.changes)[-_MOST_LISTED:]
+    inputs.accepts_change = False
+    inputs.has_unaccepted_change &= study.record.paused is not None

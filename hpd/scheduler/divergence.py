@@ -3,7 +3,9 @@
 import math
 import re
 
-from hpd.model.records import Divergence, Series, Trial
+from hpd.model.attempt import Divergence
+from hpd.model.series import Series
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Report
 from hpd.protocol.spec import Objective, StudySpec
 from hpd.scheduler import series
@@ -17,7 +19,7 @@ _TEST = re.compile(r"(?<![a-z])test", re.IGNORECASE)
 
 def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
     """Before the report is recorded."""
-    attempt = trial.attempts[-1]
+    attempt = trial.attempt
     losses = {
         name: value
         for name, value in report.values.items()
@@ -37,7 +39,7 @@ def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
         attempt.diverged = None  # the script has gone back to the model that it had kept
 
 
-def spoils(objective: Objective, values: Series) -> bool:
+def taints(objective: Objective, values: Series) -> bool:
     """Whether this value would be the broken model's, rather than that of an earlier one."""
     is_earlier = _EARLIER.search(f"{objective.name} {values.origin.label}")
     is_picked = series.pick_of(objective, values) not in ("last", "mean")

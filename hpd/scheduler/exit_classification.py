@@ -4,7 +4,7 @@ import re
 import signal
 from typing import Literal
 
-from hpd.model.records import Failed
+from hpd.model.phase import Failed
 from hpd.protocol.attempts import Exit
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.terminal_text import plain_output
@@ -37,8 +37,8 @@ def crash(spec: StudySpec, exit: Exit) -> Failed | None:
     if exit.status == 0:
         return None
     if exit.is_external or (-exit.status in _SENT_BY_OTHERS and not exit.oom_killed):
-        return Failed(death(exit), own_fault=False, cause="external")
-    return Failed(death(exit))
+        return Failed(describe_exit(exit), own_fault=False, cause="external")
+    return Failed(describe_exit(exit))
 
 
 def last_output(exit: Exit) -> str:
@@ -72,7 +72,7 @@ def could_not_write(exit: Exit, was_disk_full: bool) -> bool:
     return bool(exit.status and not exit.stopped_for and (_NO_ROOM.search(last_words) or is_likely))
 
 
-def death(exit: Exit) -> str:
+def describe_exit(exit: Exit) -> str:
     if exit.status < 0:
         return f"killed by {_signal_name(-exit.status)}"
     head = f"exit status {exit.status}"

@@ -1,15 +1,16 @@
-"""What a look says of the cards themselves: which are clear, and who else is at work."""
+"""Learns from a reading of the cards who else is at work, and whether memory has been freed."""
 
 from hpd.model.events import Seen
-from hpd.profiling.resource_request import MIB
+from hpd.model.need import MIB
+from hpd.model.node_account import unexplained
 from hpd.protocol.machine import Card
-from hpd.scheduler.accounting import unexplained, use_by_attempt
-from hpd.scheduler.state import Clearing, Spell, State
+from hpd.scheduler.accounting import memory_by_attempt
+from hpd.scheduler.state import ForeignActivity, State, UnfreedShare
 
 #: Readings of an idle card differ by about this much.
 _SLACK = 128 * MIB
 #: Memory that stays in use for this long after an attempt's end is taken to be someone else's.
-CLEARING_TIME = 60.0
+FREEING_TIME = 60.0
 #: Per cent of a card's time from which someone is computing on it.
 _COMPUTING = 20
 #: They are done once quiet for a tenth of the time that they were busy, within these bounds. So a
@@ -17,59 +18,63 @@ _COMPUTING = 20
 _LEAST_QUIET, _MOST_QUIET = 1.0, 60.0
 
 
-def take_in(state: State, seen: Seen) -> None:
-    machine, node = seen.machine, seen.machine.node
+def take_reading(state: State, seen: Seen) -> None:
+    machine, node, now = seen.machine, seen.machine.node, seen.asked_at
     if state.watched_since is None:
-        state.watched_since = seen.asked_at
+        state.watched_since = now
     if machine.disk_fault:
-        state.disk_full_at[node] = seen.asked_at
+        state.disk_full_at[node] = now
     cards = {card.uuid: card for card in machine.gpus.cards}
-    if any(use_by_attempt(card) for card in cards.values()):
-        state.sighted.add(node)
-    leased = {x.uuid for _, trial, lease in state.leases(node) if trial for x in lease.cards}
+    if any(memory_by_attempt(card) for card in cards.values()):
+        state.traceable_nodes.add(node)
+    leased = {x.uuid for _, trial in state.running(node) for x in trial.attempt.lease.cards}
     # Utilisation is an average over up to a second, so an attempt that has just ended is in it.
-    ours = leased | {gone.share.uuid for gone in state.clearing if gone.node == node}
+    ours = leased | {ended.share.uuid for ended in state.unfreed if ended.node == node}
     for uuid, card in cards.items():
         if uuid in ours:
-            state.ours_at[node, uuid] = seen.asked_at
-        is_ours = abs(seen.asked_at - state.ours_at.get((node, uuid), -1e9)) <= 1
-        _follow_spell(state, node, card, seen.asked_at, is_ours)
-    state.clearing = [
-        gone
-        for gone in state.clearing
-        if gone.node != node
-        or not _is_clear(state, gone, cards.get(gone.share.uuid), seen.asked_at, leased)
+            state.last_leased[node, uuid] = now
+        is_ours = abs(now - state.last_leased.get((node, uuid), -1e9)) <= 1
+        _follow_activity(state, node, card, now, is_ours)
+    state.unfreed = [
+        ended
+        for ended in state.unfreed
+        if ended.node != node
+        or not _is_freed(state, ended, cards.get(ended.share.uuid), now, leased)
     ]
 
 
-def _is_clear(state: State, gone: Clearing, card: Card | None, at: float, leased: set[str]) -> bool:
-    if abs(at - gone.since) >= CLEARING_TIME or card is None:
-        return card is None or not card.fault
-    if at < gone.since or card.fault:
+def _is_freed(
+    state: State, ended: UnfreedShare, card: Card | None, now: float, leased: set[str]
+) -> bool:
+    if card is None:
+        return True
+    if abs(now - ended.since) >= FREEING_TIME:
+        return not card.fault
+    if now < ended.since or card.fault:
         return False
-    gone.looked = True
-    cannot_tell = card.unified or (gone.node not in state.sighted and card.uuid in leased)
-    return cannot_tell or unexplained(card) <= gone.share.unexplained + _SLACK
+    ended.is_read = True
+    is_mixed_up = ended.node not in state.traceable_nodes and card.uuid in leased
+    return card.unified or is_mixed_up or unexplained(card) <= ended.share.unexplained + _SLACK
 
 
-def _follow_spell(state: State, node: str, card: Card, at: float, is_ours: bool) -> None:
+def _follow_activity(state: State, node: str, card: Card, now: float, is_ours: bool) -> None:
     key = node, card.uuid
     others = [p for p in card.processes if not p.attempt and not p.graphics]
-    if is_ours and node not in state.sighted:
+    if is_ours and node not in state.traceable_nodes:
         others = [p for p in others if p.alive]  # the rest may be ours, under other pids
     # A container may see no process but its own.
-    unseen = not card.processes and card.used > 2 * _SLACK
-    if state.machines[node].share_busy or not (others or unseen):
-        state.spells.pop(key, None)
+    has_unseen_users = not card.processes and card.used > 2 * _SLACK
+    if state.machines[node].share_busy or not (others or has_unseen_users):
+        state.foreign_activity.pop(key, None)
         return
     if is_ours or any(p.attempt for p in card.processes):
         load = sum(p.busy or 0 for p in others)
     else:
         load = (card.utilization or 0) - sum(p.busy or 0 for p in card.processes if p.graphics)
-    spell = state.spells.get(key)
+    activity = state.foreign_activity.get(key)
     if load >= _COMPUTING:
-        state.spells[key] = Spell(spell.began if spell else at, at)
-    elif spell:
-        quiet = min(max((spell.last - spell.began) / 10, _LEAST_QUIET), _MOST_QUIET)
-        if abs(at - spell.last) >= quiet:
-            del state.spells[key]
+        state.foreign_activity[key] = ForeignActivity(activity.began if activity else now, now)
+    elif activity:
+        quiet = min(max((activity.last - activity.began) / 10, _LEAST_QUIET), _MOST_QUIET)
+        if abs(now - activity.last) >= quiet:
+            del state.foreign_activity[key]

@@ -2,131 +2,138 @@
 
 from collections import defaultdict
 
-from hpd.model.records import Lease, Running, Share, Waiting
+from hpd.model.checkpoint import OutputIndex
+from hpd.model.lease import Share
+from hpd.model.node_account import Account
+from hpd.model.study import Study
+from hpd.profiling.timed_metrics import timed_metric
+from hpd.protocol.machine import Machine
 from hpd.scheduler import accounting, results, run_queue
 from hpd.scheduler.placement import place_on
 from hpd.scheduler.reservation import reserve
-from hpd.scheduler.state import State, Study
-from hpd.scheduler.timed_studies import timed_metric
+from hpd.scheduler.state import State
 
 
 def violations(state: State) -> list[str]:
     found = [f"study {x.id} {text}" for x in state.studies.values() for text in _of_study(x)]
-    for node, machine in state.machines.items():
-        if machine.away and not machine.memory:  # what it has is not known
-            continue
-        leases: list[Lease] = [lease for _, _, lease in state.leases(node)]
-        if sum(lease.cpus for lease in leases) > machine.cpus + 1e-6:
-            found.append(f"cores are over-leased on {node}")
-        if len([x for x in leases if x.cpus]) > 1 and any(
-            timed_metric(study.spec_of(trial)) for study, trial, _ in state.leases(node)
-        ):
-            found.append(f"a timed trial has company on {node}")
-        if sum(lease.memory for lease in leases) > machine.memory:
-            found.append(f"RAM is over-leased on {node}")
-        shares: dict[str, list[Share]] = defaultdict(list)
-        for share in (share for lease in leases for share in lease.cards):
-            shares[share.uuid].append(share)
-        for card in machine.gpus.cards:
-            here = shares[card.uuid]
-            is_shared = len(here) > 1 and (card.single_process or any(x.whole for x in here))
-            if is_shared or sum(share.memory for share in here) > card.capacity:
-                found.append(f"GPU {card.index} is over-leased on {node}")
+    for machine in state.machines.values():
+        if machine.memory or not machine.away:  # else what it has is not known
+            found += _of_machine(state, machine)
     return found
 
 
 def stale_caches(state: State) -> list[str]:
     """Works out afresh all that the state keeps to spare work."""
-    return _of_nodes_caches(state) + _of_filing(state)
+    return _of_accounts(state) + _of_queues(state)
 
 
-def _of_nodes_caches(state: State) -> list[str]:
+def _of_machine(state: State, machine: Machine) -> list[str]:
+    found, node = [], machine.node
+    leases = [lease for _, _, lease in state.leases(node)]
+    if sum(lease.cpus for lease in leases) > machine.cpus + 1e-6:
+        found.append(f"cores are over-leased on {node}")
+    is_timed = any(timed_metric(study.spec_of(trial)) for study, trial, _ in state.leases(node))
+    if is_timed and len([x for x in leases if x.cpus]) > 1:
+        found.append(f"a timed trial has company on {node}")
+    if sum(lease.memory for lease in leases) > machine.memory:
+        found.append(f"RAM is over-leased on {node}")
+    shares: dict[str, list[Share]] = defaultdict(list)
+    for share in (share for lease in leases for share in lease.cards):
+        shares[share.uuid].append(share)
+    for card in machine.gpus.cards:
+        here = shares[card.uuid]
+        is_shared = len(here) > 1 and (card.single_process or any(x.whole for x in here))
+        if is_shared or sum(share.memory for share in here) > card.capacity:
+            found.append(f"GPU {card.index} is over-leased on {node}")
+    return found
+
+
+def _of_study(study: Study) -> list[str]:
+    record, limit = study.record, study.spec.max_concurrent
+    by_state = {"waiting": study.waiting, "running": study.running, "paused": study.paused}
+    live = {
+        state: sum(not study.is_controller(trial) for trial in trials.values())
+        for state, trials in by_state.items()
+    }
+    wants_room = study.waiting or (results.wants_new_trial(study) and not study.sampling)
+    is_active = wants_room or live["running"] or study.sampling or study.controller
+    index, rebuilt = study.outputs, OutputIndex(study.outputs.by_trial)
+    checks = {
+        "has lost a trial": sum(record.counts.values()) == record.created
+        and all(record.counts.get(state, 0) == count for state, count in live.items()),
+        "lists a trial wrongly": all(x.state == s for s in by_state for x in by_state[s].values()),
+        "has more trials than planned": record.planned is None or record.created <= record.planned,
+        "is over max_concurrent": not limit or live["running"] + bool(study.sampling) <= limit,
+        "waits without a reason": not wants_room or study.blocked is not None,
+        "has paused trials that nothing resumes": is_active or not study.paused,
+        "is over but still held": study.is_placing_files or results.ending(study, 0) is None,
+        "has a stale index of outputs": (index.owners, index.ranking)
+        == (rebuilt.owners, rebuilt.ranking)
+        and index.by_trial.keys() & study.live.keys() <= index.unsettled,
+    }
+    return [text for text, holds in checks.items() if not holds]
+
+
+def _of_accounts(state: State) -> list[str]:
     found = []
-    listed = [(x.node, study.id, t.number if t else None) for study, t, x in state.leases()]
+    listed = [(node, *key) for node, holders in state.holders.items() for key in holders]
     held: set[tuple[str, int, int | None]] = set()
     for id, study in state.studies.items():
-        held |= {(x.attempts[-1].lease.node, id, x.number) for x in study.running.values()}
+        held |= {(x.attempt.lease.node, id, x.number) for x in study.running.values()}
         held |= {(study.sampling.node, id, None)} if study.sampling else set()
-    if len(listed) != len(held) or set(listed) != held:
+    if set(listed) != held:
         found.append("the list of leases is stale")
-    for node, book in state.books.items():
-        if accounting.is_current(state, book) and not _is_fresh(state, book):
-            found.append(f"the books of {node} are stale")
-    for need, refused in state.refused.items():
-        for node, (book, reason) in refused.now.items():
-            if book is state.books.get(node) and place_on(book, need) != reason:
+    for node, account in state.accounts.items():
+        if accounting.is_current(state, account) and not _is_fresh(state, account):
+            found.append(f"the account of {node} is stale")
+    for need, refusals in state.refusals.items():
+        for node, (account, reason) in refusals.now.items():
+            if account is state.accounts.get(node) and place_on(account, need) != reason:
                 found.append(f"a refusal by {node} is stale")
-        for node, book in refused.even_if_empty.items():
-            if book is state.books.get(node) and reserve([book], 0, "", need):
+        for node, account in refusals.even_if_empty.items():
+            if account is state.accounts.get(node) and reserve([account], 0, "", need):
                 found.append(f"a refusal to reserve on {node} is stale")
     return found
 
 
-def _is_fresh(state: State, book: accounting.Account) -> bool:
-    fresh = accounting.draw_up(state, book.machine.node)
-    return book == fresh and all(
+def _is_fresh(state: State, account: Account) -> bool:
+    fresh = accounting.new_account(state, account.machine.node)
+    return account == fresh and all(
         (card.free, card.load) == (fresh.cards[uuid].free, fresh.cards[uuid].load)
-        for uuid, card in book.cards.items()
+        for uuid, card in account.cards.items()
     )
 
 
-def _of_filing(state: State) -> list[str]:
+def _of_queues(state: State) -> list[str]:
     found = []
     for id, study in state.studies.items():
-        if study.part not in (None, run_queue.part_of_pool(state, study)):
-            found.append(f"study {id} has a stale part of the pool")
-        for estimator in study.estimators.values():
-            for number in study.waiting.keys() & estimator.predictions.keys():
-                if estimator.predictions[number] != estimator.predict(study.waiting[number].params):
+        if study.position.pool_share not in (None, run_queue.pool_share(state, study)):
+            found.append(f"study {id} has a stale share of the pool")
+        for model in study.record.footprint.models.values():
+            for number in study.waiting.keys() & model.predictions.keys():
+                if model.predictions[number] != model.predict(study.waiting[number].params):
                     found.append(f"study {id} has a stale prediction")
-        if not _is_filed_rightly(state, study):
-            found.append(f"study {id} is filed wrongly")
-    filed = sorted(x.rank for x in state.studies.values() if x.queue and x.rank)
-    lists = [queue.ranks for queue in state.queues.values()]
-    are_in_order = all(ranks and ranks == sorted(ranks) for ranks in lists)
-    if not are_in_order or sorted(rank for ranks in lists for rank in ranks) != filed:
-        found.append("the queues do not hold the studies that are filed there")
-    return found + ["a loose study is over"] * bool(state.loose.keys() - state.studies.keys())
+        if not _is_queued_rightly(state, study):
+            found.append(f"study {id} is queued wrongly")
+    positions = (study.position for study in state.studies.values())
+    queued = sorted(x.order for x in positions if x.queue and x.order)
+    lists = [queue.turns for queue in state.queues.values()]
+    are_in_order = all(turns and turns == sorted(turns) for turns in lists)
+    if not are_in_order or sorted(turn for turns in lists for turn in turns) != queued:
+        found.append("the queues do not hold the studies that are queued there")
+    if state.unqueued.keys() - state.studies.keys():
+        found.append("a study that is over is still looked at")
+    return found
 
 
-def _is_filed_rightly(state: State, study: Study) -> bool:
-    if study.id in state.loose:
-        return study.queue is None
+def _is_queued_rightly(state: State, study: Study) -> bool:
+    queue = study.position.queue
+    if study.id in state.unqueued:
+        return queue is None
     if run_queue.is_special(study):
         return False
     line = run_queue.line_of(study)
     if not isinstance(line, list):
-        return study.queue is None and study.blocked == line
-    is_in_its_queue = study.queue is state.queues.get(run_queue.ask_of(study, line), False)
-    return is_in_its_queue and study.rank == run_queue.rank_of(state, study)
-
-
-def _of_study(study: Study) -> list[str]:
-    progress, limit = study.progress, study.spec.max_concurrent
-    wants_room = study.waiting or (results.wants_new_trial(study) and not study.sampling)
-    live = progress.counts.get("waiting", 0), progress.counts.get("running", 0)
-    waiting, running = (
-        sum(not study.is_driver(trial) for trial in trials.values())
-        for trials in (study.waiting, study.running)
-    )
-    checks = {
-        "has lost a trial": sum(progress.counts.values()) == progress.made
-        and (waiting, running) == live
-        and len(study.paused) == progress.counts.get("paused", 0),
-        "files a trial wrongly": all(isinstance(t.phase, Waiting) for t in study.waiting.values())
-        and all(isinstance(t.phase, Running) for t in study.running.values()),
-        "is over its budget": progress.budget is None or progress.made <= progress.budget,
-        "is over max_concurrent": limit is None or running + (study.sampling is not None) <= limit,
-        "waits without a reason": not wants_room or study.blocked is not None,
-        "has a round that nobody decides": not study.paused
-        or bool(
-            study.is_deciding
-            or wants_room
-            or study.waiting
-            or running
-            or study.sampling
-            or progress.driver
-        ),
-        "is over but still held": study.is_placing_files or results.ending(study, 0) is None,
-    }
-    return [text for text, holds in checks.items() if not holds]
+        return queue is None and study.blocked == line
+    is_in_its_queue = queue is state.queues.get(run_queue.demand_of(study, line), False)
+    return is_in_its_queue and study.position.order == run_queue.turn_of(state, study)

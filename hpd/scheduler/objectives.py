@@ -3,56 +3,50 @@
 import math
 import re
 
-from hpd.model.actions import Action, DropRungs, SaveStudy
-from hpd.model.records import Completed, Failed, Series, Trial
-from hpd.protocol.attempts import Fault, Note, Origin, Report
+from hpd.model.phase import Completed, Failed
+from hpd.model.series import Series
+from hpd.model.study import Study
+from hpd.model.trial import Trial
+from hpd.protocol.attempts import Fault, Origin, Report
 from hpd.protocol.spec import Objective
-from hpd.scheduler import divergence, series
-from hpd.scheduler.notes import add_note
-from hpd.scheduler.state import Study
+from hpd.scheduler import divergence, series, transitions
 from hpd.trial.constants import CLAIMS, base_name
 
 _MOST_LISTED = 12
 
 
-def take_report(study: Study, trial: Trial, report: Report) -> list[Action]:
+def take_report(study: Study, trial: Trial, report: Report) -> None:
     """Keeps the best origin that any trial has had for each objective."""
-    progress, origin = study.progress, report.origin
-    actions: list[Action] = []
+    record, origin = study.record, report.origin
     for name in (x.name for x in study.spec.objectives if x.name in report.values):
-        known = progress.origins.get(name)
-        if known is None or series.tier(origin) > series.tier(known):
-            progress.origins[name] = origin
-            actions.append(SaveStudy(study))
-            if known is None:
-                continue
-            study.rungs = {}
-            actions.append(DropRungs(study.id))
-            if progress.front and _is_lesser(known, origin) and not progress.driver:
-                progress.front = []
-                new, old = series.full_name(name, origin), series.full_name(name, known)
-                text = f"it gives `{new}`, and earlier trials gave only `{old}`"
-                trial.attempts[-1].fault = Fault("setup", f"{text}. Name one as the metric")
-    if report.unit and report.unit != progress.unit:
-        if progress.unit:
-            text = f"a time is printed in {progress.unit} and in {report.unit}. Keep to one unit"
-            trial.attempts[-1].fault = Fault("setup", text)
-        progress.unit = report.unit
-        actions.append(SaveStudy(study))
-    return actions
+        known = record.origins.setdefault(name, origin)
+        if series.tier(origin) <= series.tier(known):
+            continue
+        record.origins[name] = origin
+        transitions.clear_tables(study)  # the policy has been comparing another series
+        if record.front and _is_lesser(known, origin) and study.source.chooses_params:
+            record.front = []
+            new, old = series.full_name(name, origin), series.full_name(name, known)
+            text = f"it gives `{new}`, and earlier trials gave only `{old}`"
+            trial.attempt.fault = Fault("setup", f"{text}. Name one as the metric")
+    if report.unit and report.unit != record.unit:
+        if record.unit:
+            text = f"a time is printed in {record.unit} and in {report.unit}. Keep to one unit"
+            trial.attempt.fault = Fault("setup", text)
+        record.unit = report.unit
 
 
-def may_prune(study: Study, report: Report) -> bool:
+def ranks_trials(study: Study, report: Report) -> bool:
     """Whether the report is of the series that ranks trials, as far as is known."""
     objective, claim = study.spec.policy_objective, report.origin.claim
     if objective is None or objective.name not in report.values:
         return False
     if claim <= CLAIMS["baseline"] or claim == CLAIMS["summary"]:
         return False
-    if claim <= CLAIMS["best"] and not study.progress.front:
+    if claim <= CLAIMS["best"] and not study.record.front:
         return False  # a validation score may yet come
     return series.tier(report.origin) == series.tier(
-        study.progress.origins.get(objective.name, report.origin)
+        study.record.origins.get(objective.name, report.origin)
     )
 
 
@@ -60,29 +54,27 @@ def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | F
     """Of an attempt that has run to its end. `unheard` is that of its exit."""
     values = []
     for objective in study.spec_of(trial).objectives:
-        if failure := _objection(study, trial, objective, unheard):
+        if failure := _why_it_has_no_value(study, trial, objective, unheard):
             return failure
         values.append(series.value_of(objective, trial.metrics[objective.name]))
     return Completed(values)
 
 
-def note_choice(study: Study, trial: Trial) -> list[Action]:
+def note_choice(study: Study, trial: Trial) -> None:
     """Says which series ranks the trials, if there was a choice."""
-    actions = []
     for name in (x.name for x in study.spec.objectives if x.name in trial.metrics):
         others = [
             key
             for key, x in series.of_metric(trial.metrics, name).items()
             if key != name and x.origin.claim > CLAIMS["baseline"]
         ]
-        if others and not study.progress.driver:
+        if others and study.source.chooses_params:
             chosen = series.full_name(name, trial.metrics[name].origin)
             text = (
                 f"Trials are ranked by `{chosen}`, and not by {_listed(sorted(others))}. "
                 "For another series, name it as the metric."
             )
-            actions += add_note(study, Note(f"series {name}", text))
-    return actions
+            transitions.add_note(study, f"series {name}", text)
 
 
 def never_reported(name: str, seen: list[str]) -> Failed:
@@ -100,23 +92,23 @@ def never_reported(name: str, seen: list[str]) -> Failed:
     return Failed(f"never reported {name}{detail}", cause="no metric")
 
 
-def _objection(
+def _why_it_has_no_value(
     study: Study, trial: Trial, objective: Objective, unheard: dict[str, str]
 ) -> Failed | None:
-    name, diverged = objective.name, trial.attempts[-1].diverged
-    found, usual = trial.metrics.get(name), study.progress.origins.get(name)
+    name, diverged = objective.name, trial.attempt.diverged
+    found, usual = trial.metrics.get(name), study.record.origins.get(name)
     value = series.value_of(objective, found) if found else 0.0
     if math.isnan(value) and found and math.isnan(found.last):
         return Failed(f"reported NaN for {name}", cause="diverged")
-    if diverged and (divergence.spoils(objective, found) if found else usual is not None):
+    if diverged and (divergence.taints(objective, found) if found else usual is not None):
         return Failed(f"diverged: {diverged.sign}", cause="diverged")
     if found is None and name in unheard and usual is None:
         return Failed(f"never reported {name}: {unheard[name]}", own_fault=False, cause="setup")
     if found is None:
         return never_reported(name, list(trial.metrics))
-    if math.isnan(value) or value == (-math.inf if objective.goal == "minimize" else math.inf):
+    if math.isnan(value) or objective.sign * value == -math.inf:
         return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
-    if len(rivals := series.rivals(trial.metrics, name)) > 1:
+    if len(rivals := series.best_claimed(trial.metrics, name)) > 1:
         return Failed(_ambiguity(name, rivals), own_fault=False, cause="setup")
     if usual and _is_lesser(found.origin, usual):
         wanted, given = series.full_name(name, usual), series.full_name(name, found.origin)

@@ -8,26 +8,26 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from hpd.model.lease import Lease
+from hpd.model.need import Need
+from hpd.model.node_account import Account, Reservation
 from hpd.model.reasons import Reason
-from hpd.model.records import Lease
-from hpd.profiling.resource_request import Need
-from hpd.scheduler.accounting import Account
 from hpd.scheduler.node_selection import choose
 from hpd.scheduler.placement import BUSY, place_on
 from hpd.scheduler.reservation import reserve
-from hpd.scheduler.state import Refused, Reservation, State
+from hpd.scheduler.state import Refusals, State
 
 
-class Refusals:
+class PlacementCache:
     """For one round. What it is not asked is forgotten."""
 
     def __init__(self, state: State) -> None:
-        self._earlier = state.refused
-        self._known = state.refused = {}
+        self._earlier = state.refusals
+        self._known = state.refusals = {}
 
-    def place(self, books: Iterable[Account], need: Need) -> Lease | Reason:
-        """As `nodes.place`."""
-        known, accounts = self._of(need).now, list(books)
+    def place(self, accounts: Iterable[Account], need: Need) -> Lease | Reason:
+        """As `node_selection.place`."""
+        known, accounts = self._of(need).now, list(accounts)
 
         def ask(account: Account) -> Lease | Reason:
             found = place_on(account, need)
@@ -43,20 +43,20 @@ class Refusals:
         return choose(accounts, need, ask, holding)
 
     def reserve(
-        self, books: Iterable[Account], study: int, label: str, need: Need
+        self, accounts: Iterable[Account], study: int, label: str, need: Need
     ) -> Reservation | None:
-        """As `reserving.reserve`."""
+        """As `reservation.reserve`."""
         known = self._of(need).even_if_empty
-        for account in books:
+        for account in accounts:
             if known.get(account.machine.node) is not account:
                 if made := reserve([account], study, label, need):
                     return made
                 known[account.machine.node] = account
         return None
 
-    def _of(self, need: Need) -> Refused:
-        # A load changes at every look, but only beside a reservation does more than this matter.
-        need = replace(need, busy=BUSY if need.busy >= BUSY else 0, near=None)
+    def _of(self, need: Need) -> Refusals:
+        # A load changes at every reading. Apart from a reservation, only whether it is high counts.
+        need = replace(need, load=BUSY if need.load >= BUSY else 0, preferred_node=None)
         if need not in self._known:
-            self._known[need] = self._earlier.get(need) or Refused()
+            self._known[need] = self._earlier.get(need) or Refusals()
         return self._known[need]

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable
 
-from hpd.model.records import Lease
-from hpd.profiling.resource_request import Need
-from hpd.scheduler.accounting import HEADROOM, Account, CardAccount, Holder
+from hpd.model.lease import Lease
+from hpd.model.need import Need
+from hpd.model.node_account import HEADROOM, Account, CardAccount, CardLimit, Holder, Reservation
 from hpd.scheduler.placement import BUSY, obstacle, place_on
-from hpd.scheduler.state import Limit, Reservation
 
 #: Every subset of a card's attempts is weighed. With more than this, little is ever spare.
 _MOST_WEIGHED = 10
 
 
-def reserve(books: Iterable[Account], study: int, label: str, need: Need) -> Reservation | None:
+def reserve(accounts: Iterable[Account], study: int, label: str, need: Need) -> Reservation | None:
     """None unless the end of our own trials would make room: no card idles for someone else's."""
-    for account in books:
+    for account in accounts:
         lease = _after_ours_end(account, need)
         if lease is not None:
             leaving = _sure_to_leave(account, lease, need)
@@ -34,7 +33,7 @@ def _after_ours_end(account: Account, need: Need) -> Lease | None:
     def nearness(emptied: CardAccount) -> tuple[float, ...]:
         """Never grows for a card that is reserved, so a reservation moves only to a nearer one."""
         card = account.cards[emptied.card.uuid]
-        shortfall = max(need.memory - card.free, 0) / need.memory
+        shortfall = max(need.gpu_memory - card.free, 0) / need.gpu_memory
         distance = shortfall if need.mode == "share" else len(card.tenants)
         return obstacle(account, card, need) is not None, distance, card.load, card.card.index
 
@@ -42,16 +41,16 @@ def _after_ours_end(account: Account, need: Need) -> Lease | None:
     return lease if isinstance(lease, Lease) else None
 
 
-def _limit(card: CardAccount, need: Need) -> Limit:
+def _limit(card: CardAccount, need: Need) -> CardLimit:
     """Whichever of the card's attempts end first, once they make room they must still do so."""
-    room = card.usable - HEADROOM - need.memory
+    room = card.usable - HEADROOM - need.gpu_memory
     if need.mode != "share" or room < 0 or len(card.tenants) > _MOST_WEIGHED:
-        return Limit(0, 0)
+        return CardLimit(0, 0)
     staying = {0}
     for tenant in card.tenants:
         staying |= {total + tenant.memory for total in staying if total + tenant.memory <= room}
-    leaving = min(tenant.holder.busy for tenant in card.tenants) if card.leased > room else 0
-    return Limit(card.leased + room - max(staying), BUSY + leaving)
+    leaving = min(tenant.holder.load for tenant in card.tenants) if card.leased > room else 0
+    return CardLimit(card.leased + room - max(staying), BUSY + leaving)
 
 
 def _sure_to_leave(account: Account, lease: Lease, need: Need) -> set[Holder]:

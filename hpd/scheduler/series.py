@@ -8,10 +8,13 @@ import math
 
 from msgspec.structs import replace
 
-from hpd.model.actions import Action, DropReports, RenameReports
-from hpd.model.records import Series, Trial
+from hpd.model.actions import DropReports, RenameReports
+from hpd.model.series import Series
+from hpd.model.study import Study
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Origin, Pick, Report, Summary
 from hpd.protocol.spec import Objective, StudySpec
+from hpd.scheduler import transitions
 from hpd.trial.constants import CLAIMS, QUALIFIED, base_name
 
 _UNLABELLED = {CLAIMS["reported"]: "training 1", CLAIMS["logged"]: "run 1"}
@@ -21,18 +24,23 @@ def full_name(name: str, origin: Origin) -> str:
     return f"{name} [{origin.label or _UNLABELLED.get(origin.claim, 'printed')}]"
 
 
-def record(spec: StudySpec, trial: Trial, report: Report) -> tuple[Report, list[Action]]:
+def cost(objective: Objective, value: float) -> float:
+    """Lower is better, and NaN is worst."""
+    return math.inf if math.isnan(value) else objective.sign * value
+
+
+def record(study: Study, trial: Trial, report: Report) -> Report:
     """Gives the report back with its series' names."""
-    actions: list[Action] = []
-    attempt, values = trial.attempts[-1], {}
+    attempt, values = trial.attempt, {}
     if report.step is not None:
         trial.step = report.step
     for name, value in report.values.items():
-        key, holder = _key(spec, trial, name, report.origin), trial.metrics.get(name)
+        key, holder = _key(study.spec, trial, name, report.origin), trial.metrics.get(name)
         if key == name and holder and holder.origin != report.origin:
             displaced = full_name(name, holder.origin)
             trial.metrics[displaced] = trial.metrics.pop(name)
-            actions.append(RenameReports(trial.attempt_id, name, displaced, attempt.resumed))
+            renaming = RenameReports(trial.attempt_id, name, displaced, attempt.resumed)
+            transitions.emit(study, renaming)
         new = Series(value, math.nan, math.nan, origin=report.origin)
         series = trial.metrics.setdefault(key, new)
         series.last, series.count, series.total = value, series.count + 1, series.total + value
@@ -44,7 +52,7 @@ def record(spec: StudySpec, trial: Trial, report: Report) -> tuple[Report, list[
                 series.low = value
             if value > series.high or math.isnan(series.high):
                 series.high = value
-    return replace(report, values=values), actions
+    return replace(report, values=values)
 
 
 def find(spec: StudySpec, trial: Trial, name: str, origin: Origin) -> Series | None:
@@ -63,26 +71,24 @@ def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:
     now = series.last if series.pick == "last" else series.pick
     if not isinstance(now, float) or not isinstance(pick, float) or pick == now:
         return False
-    goals = {x.goal for x in spec.objectives if base_name(x.name) == name}
-    return math.isnan(now) or goals == {"minimize" if pick < now else "maximize"}
+    signs = {x.sign for x in spec.objectives if base_name(x.name) == name}
+    return math.isnan(now) or signs == {1 if pick < now else -1}
 
 
-def retract(trial: Trial, name: str) -> list[Action]:
+def retract(study: Study, trial: Trial, name: str) -> None:
     """What the attempt has printed under this name no longer counts. What it inherited does."""
-    inherited = trial.resume.metrics if trial.resume and trial.attempts[-1].resumed else {}
-    actions: list[Action] = []
+    inherited = trial.resume.metrics if trial.resume and trial.attempt.resumed else {}
     for key in of_metric(trial.metrics, name):
         del trial.metrics[key]
-        actions.append(DropReports(trial.attempt_id, key))
+        transitions.emit(study, DropReports(trial.attempt_id, key))
     trial.metrics |= {key: replace(x) for key, x in of_metric(inherited, name).items()}
-    return actions
 
 
 def of_metric(metrics: dict[str, Series], name: str) -> dict[str, Series]:
     return {key: x for key, x in metrics.items() if key in (name, full_name(name, x.origin))}
 
 
-def rivals(metrics: dict[str, Series], name: str) -> list[Series]:
+def best_claimed(metrics: dict[str, Series], name: str) -> list[Series]:
     """The series that share the best claim. With more than one, the metric is ambiguous."""
     claim = metrics[name].origin.claim
     return [x for x in of_metric(metrics, name).values() if x.origin.claim == claim]

@@ -1,51 +1,48 @@
-"""Follows what trials say of the files that they share: turns, void attempts, and the winner's."""
+"""Follows what trials say of the files that they share, and has the winner's put in place."""
 
-from msgspec.structs import replace
-
-from hpd.model.actions import Action, PlaceFiles, ReplaceReports, SaveStudy
+from hpd.model.actions import PlaceFiles, TruncateReports
+from hpd.model.attempt import Outcome
+from hpd.model.phase import Failed, Phase, Running, Waiting
 from hpd.model.reasons import TakesTurns
-from hpd.model.records import Failed, Outcome, Phase, Running, Trial, Waiting
-from hpd.protocol.attempts import Exit, Note
-from hpd.scheduler import fresh_start
-from hpd.scheduler.notes import add_note
-from hpd.scheduler.state import Study
+from hpd.model.study import Study
+from hpd.model.trial import Trial
+from hpd.protocol.attempts import Exit
+from hpd.scheduler import fresh_start, transitions
 
-#: Each comes of another path, and a script has few.
+#: An attempt is void if it had another trial's file. Each comes of another path, and a script has
+#: few.
 _MOST_VOIDS = 10
 
 
-def take_exit(study: Study, trial: Trial, exit: Exit) -> list[Action]:
-    if study.is_driver(trial):
-        return []
-    study.progress.turns = exit.turns
-    notes = [Note("turns", f"The {TakesTurns(path)}.") for path in exit.turns[:1]]
-    actions = [action for note in notes for action in add_note(study, note)]
+def take_exit(study: Study, trial: Trial, exit: Exit) -> None:
+    if study.is_controller(trial):
+        return
+    study.record.contested_paths = exit.turns
+    if exit.turns:
+        transitions.add_note(study, "turns", f"The {TakesTurns(exit.turns[0])}.")
     if exit.void:
-        actions += fresh_start.drop_progress(study, trial)
-        actions.append(ReplaceReports(replace(trial.attempt_id, number=len(trial.attempts)), None))
-    return actions
+        fresh_start.drop_progress(study, trial)
+        attempts = range(len(trial.attempts))
+        transitions.emit(study, TruncateReports(study.id, trial.number, attempts, None))
 
 
 def after_void(trial: Trial, exit: Exit) -> tuple[Outcome, Phase] | None:
     """None if the attempt counts."""
     if exit.void is None or trial.phase == Running("cancel"):
         return None
-    trial.setbacks.voids += 1
-    if trial.setbacks.voids < _MOST_VOIDS:
+    trial.retries.voids += 1
+    if trial.retries.voids < _MOST_VOIDS:
         return "interrupted", Waiting()
     reason = f"in each of {_MOST_VOIDS} attempts, {exit.void}. Keep that file in $HPD_TRIAL_DIR"
     return "failed", Failed(reason, own_fault=False, cause="external")
 
 
-def place(study: Study) -> list[Action]:
+def place(study: Study) -> None:
     """The study ends only once its paths hold the winner's files."""
-    if study.is_placing_files:
-        return []
-    study.is_placing_files = True
-    front = study.progress.front
-    return [PlaceFiles(study.id, front[0].trial if front else None)]
+    if not study.is_placing_files:
+        study.is_placing_files, front = True, study.record.front
+        transitions.emit(study, PlaceFiles(study.id, front[0].trial if front else None))
 
 
-def take_placement(study: Study) -> list[Action]:
-    study.is_placing_files = study.progress.has_files_to_place = False
-    return [SaveStudy(study)]
+def take_placement(study: Study) -> None:
+    study.is_placing_files = study.record.has_files_to_place = False

@@ -1,11 +1,12 @@
 """The one function that changes the scheduler's state."""
 
 from hpd.model import events
-from hpd.model.actions import Action, Notify, OweNotice, Retire, SaveStudy, SaveTrial
-from hpd.model.records import JOB, Halt, Trial
-from hpd.policies import pbt
+from hpd.model.actions import Action, AskToPause, Stop
+from hpd.model.study import Study
+from hpd.model.study_record import Halt
 from hpd.profiling import profiler
 from hpd.protocol.attempts import Exit, OfDriver
+from hpd.protocol.machine import LOCAL
 from hpd.scheduler import (
     allocation,
     attempts,
@@ -17,142 +18,135 @@ from hpd.scheduler import (
     preemption,
     results,
     retry,
+    script_deadlock,
     shared_files,
+    transitions,
 )
-from hpd.scheduler.notes import add_note, note_unfitness
-from hpd.scheduler.state import State, Study
-from hpd.sources import script, script_deadlock
+from hpd.scheduler.state import State
 
 
 def step(state: State, event: events.Event, now: float) -> list[Action]:
     """Raises Refusal, with the state untouched, for a request that cannot be met."""
-    actions = _apply(state, event, now)
-    concerned = _concerned(state, event)
-    for study in concerned:
-        state.loosen(study)
-        if study.sampling:  # what is held for it is entered with the study's latest load
-            state.books.pop(study.sampling.node, None)
-    if isinstance(event, events.Journaled) and not isinstance(event.entry, Exit | OfDriver):
-        # By far the commonest event, and what it changes can wait for the next look.
-        return actions + checkpoint_retention.discard(concerned)
-    actions += _retire(state, now)
-    studies = list(state.loose.values())  # no other can have anything new to it
-    actions += allocation.fill(state)
-    if relief := script_deadlock.relieve(state):
-        actions += relief + allocation.fill(state)
-    actions += checkpoint_retention.discard(studies) + preemption.preempt(state)
-    return actions + pbt.call(studies) + script.inform(studies)
-
-
-def _concerned(state: State, event: events.Event) -> list[Study]:
-    """The studies that the event may have changed."""
-    if isinstance(event, events.Journaled | events.Lost | events.InputsChanged):
-        id = event.attempt.study
-    elif isinstance(event, events.Seen):
-        return list({x.id: x for x, _, _ in state.leases(event.machine.node)}.values())
-    elif isinstance(event, events.DrainAsked | events.ClockSet):
-        return []
-    elif isinstance(event, events.Submitted):
-        id = event.id
+    study = _study_of(state, event)
+    if study:
+        _apply_to_study(state, study, event, now)
+        transitions.save(study)
     else:
-        id = event.study if isinstance(event.study, int) else event.study.id
-    return [state.studies[id]] if id in state.studies else []
+        _apply_to_pool(state, event)
+    changed = [x for x in state.outbox.studies.values() if x.id in state.studies]
+    if isinstance(event, events.Seen):
+        changed += (x for x, _, _ in state.leases(event.machine.node))
+    for each in changed:
+        transitions.unqueue(state, each)
+        if each.sampling:  # the room held for it is charged with the study's latest load
+            transitions.forget_account(state, each.sampling.node)
+    if _may_free_room(event):
+        _schedule(state, now)
+    elif study:
+        checkpoint_retention.discard(study)
+    return transitions.flush(state)
 
 
-def _apply(state: State, event: events.Event, now: float) -> list[Action]:
-    match event:
-        case events.Seen():
-            state.see(event.machine)
-            foreign_usage.take_in(state, event)
-            actions = retry.on_lost_cards(state, event.machine) + profiler.take_in(state, event)
-            return actions + note_unfitness(state, event.machine) + changed_inputs.on_look(state)
-        case events.Journaled():
-            return attempts.apply_entry(state, event, now)
-        case events.InputsChanged():
-            return attempts.apply_refusal(state, event, now)
-        case events.Lost():
-            return attempts.apply_loss(state, event, now)
-        case events.Noted():
-            study = state.studies.get(event.study)
-            return add_note(study, event.note) if study else []
-        case events.Suggested() | events.SamplerFailed():
-            return _take_suggestion(state, state.studies[event.study], event)
-        case events.Submitted():
-            return commands.submit(state, event, now)
-        case events.CancelAsked():
-            return commands.cancel(state, event)
-        case events.RetryAsked():
-            return commands.retry(state, event, now)
-        case events.ExtendAsked():
-            return commands.extend(state, event, now)
-        case events.PauseAsked():
-            return commands.pause(event)
-        case events.ResumeAsked():
-            return commands.resume(event)
-        case events.PriorityAsked():
-            return commands.prioritize(event)
-        case events.Decided():
-            study = state.studies.get(event.study)
-            return pbt.apply(study, event) if study else []
-        case events.Allotted():
-            study = state.studies.get(event.study)
-            return checkpoint_retention.take_allotment(study, event) if study else []
-        case events.Discarded():
-            study = state.studies[event.study]
-            study.progress.doomed = [x for x in study.progress.doomed if x not in event.paths]
-            study.discarding -= set(event.paths)
-            return [SaveStudy(study)]
-        case events.FilesPlaced():
-            return shared_files.take_placement(state.studies[event.study])
-        case events.ClockSet():
-            return clock_changes.follow(state, event.step)
-        case events.DrainAsked():
-            state.drains += 1 if event.begins else -1
-            return []
+def _may_free_room(event: events.Event) -> bool:
+    """Reports and their like are by far the commonest events, and can wait for the next `Seen`."""
+    if isinstance(event, events.Journaled):
+        return isinstance(event.entry, Exit | OfDriver)
+    return not isinstance(event, events.NodeExpected | events.NodeAttached)
 
 
-def _take_suggestion(
-    state: State, study: Study, event: events.Suggested | events.SamplerFailed
-) -> list[Action]:
-    state.release(study, None)
-    held, study.sampling = study.sampling, None
-    assert held is not None
-    progress = study.progress
-    if not results.wants_new_trial(study):
-        return []
-    if isinstance(event, events.SamplerFailed):
-        progress.halt = Halt("failed", f"the {study.spec.method} sampler failed: {event.error}")
-        return [SaveStudy(study)]
-    number = (
-        JOB if progress.intercepts and not progress.made and not progress.driver else progress.made
-    )
-    trial = Trial(study.id, number, event.params, event.trial_memo)
-    if study.spec.pbt:
-        trial.member = number - (progress.driver.first if progress.driver else 0)
-    progress.made += 1
-    progress.memo = event.study_memo
-    progress.counts["waiting"] = progress.counts.get("waiting", 0) + 1
-    study.admit(trial)
-    return [
-        SaveStudy(study),
-        SaveTrial(trial),
-        *allocation.use_held_room(state, study, trial, held),
-    ]
+def _schedule(state: State, now: float) -> None:
+    _end_finished_studies(state, now)
+    studies = list(state.unqueued.values())  # nothing is new to the others
+    allocation.fill(state)
+    if script_deadlock.resolve(state):
+        allocation.fill(state)
+    preemption.preempt(state)
+    for study in studies:
+        checkpoint_retention.discard(study)
+        study.source.send_news(study)
+    if advanced := [study for study in studies if study.policy.advance(study)]:
+        for study in advanced:
+            transitions.unqueue(state, study)
+        _schedule(state, now)
 
 
-def _retire(state: State, now: float) -> list[Action]:
-    actions: list[Action] = []
-    for study in list(state.loose.values()):
+def _end_finished_studies(state: State, now: float) -> None:
+    for study in list(state.unqueued.values()):
         end = results.ending(study, now)
-        if end and study.progress.has_files_to_place:
-            actions += shared_files.place(study)
+        if end and study.record.has_files_to_place:
+            shared_files.place(study)
         elif end:
-            study.progress.end = end
-            if study.has_budget:
-                study.progress.halt = Halt(end.state, end.reason)
-            study.blocked = None
-            del state.studies[study.id], state.loose[study.id]
-            actions += [SaveStudy(study), Retire(study.id)]
-            if study.spec.on_end:
-                actions += [OweNotice(study.id, True), Notify(study.id)]
-    return actions
+            if study.has_trials_left:
+                study.record.halt = Halt(end.state, end.reason)
+            transitions.end_study(state, study, end)
+
+
+def _study_of(state: State, event: events.Event) -> Study | None:
+    if isinstance(event, events.AboutAttempt):
+        return state.studies.get(event.attempt.study)
+    if isinstance(event, events.AboutStudy):
+        return state.studies.get(event.study)
+    if isinstance(event, events.Command):
+        event.study.outbox = state.outbox
+        return event.study
+    return None
+
+
+def _apply_to_study(state: State, study: Study, event: events.Event, now: float) -> None:
+    match event:
+        case events.Journaled() | events.InputsChanged() | events.Lost():
+            attempts.apply(state, event, now)
+        case events.Noted(note=note):
+            transitions.take_note(study, note)
+        case events.Suggested() | events.SamplerFailed():
+            allocation.take_suggestion(state, study, event)
+        case events.Allotted(allowance=allowance, lent=lent):
+            checkpoint_retention.take_allotment(study, allowance, lent)
+        case events.Discarded(paths=paths):
+            checkpoint_retention.take_discarded(study, paths)
+        case events.FilesPlaced():
+            shared_files.take_placement(study)
+        case events.Submitted():
+            commands.submit(state, study, now)
+        case events.CancelAsked(trial=trial):
+            commands.cancel(study, trial)
+        case events.RetryAsked():
+            commands.retry(state, event, now)
+        case events.ExtendAsked(trials=trials):
+            commands.extend(state, study, trials, now)
+        case events.PauseAsked():
+            commands.pause(study)
+        case events.ResumeAsked(max_size=max_size):
+            commands.resume(study, max_size)
+        case events.PriorityAsked(priority=priority):
+            commands.prioritize(study, priority)
+        case events.OnEndRan(fault=fault):
+            study.record.notes.pop("on_end", None)  # which was about an earlier run
+            study.record.notes |= {"on_end": fault} if fault else {}
+
+
+def _apply_to_pool(state: State, event: events.Event) -> None:
+    match event:
+        case events.Seen(machine=machine):
+            transitions.set_machine(state, machine)
+            foreign_usage.take_reading(state, event)
+            retry.on_lost_cards(state, machine)
+            profiler.take_reading(state, event)
+            changed_inputs.resume_if_undone(state)
+            for id in machine.unfit.keys() & state.studies.keys() if machine.node != LOCAL else ():
+                text = f"Node {machine.node} was passed over, as it {machine.unfit[id]}."
+                transitions.add_note(state.studies[id], f"unfit {machine.node}", text)
+        case events.NodeExpected(machine=machine):
+            transitions.set_machine(state, machine)
+        case events.NodeAttached(node=node):
+            for study, trial in state.running(node):
+                if not trial.runs_on:
+                    transitions.emit(study, Stop(trial.attempt_id, node))
+                is_asked = trial.attempt.pause_reason is not None
+                transitions.emit(study, AskToPause(trial.attempt_id, node, is_asked))
+                if study.is_controller(trial):
+                    study.source.send_news(study, again=True)
+        case events.ClockSet(step=seconds):
+            clock_changes.shift_dates(state, seconds)
+        case events.DrainAsked(begins=begins):
+            state.drains += 1 if begins else -1

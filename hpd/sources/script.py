@@ -1,163 +1,208 @@
-"""Follows a job whose script runs its own search.
+"""Trials that a script asks for, as it runs its own search.
 
-At its first search the job becomes the study's driver and leaves the trial list. It then waits
-without a lease while each trial runs the script again, and takes a lease again before it goes on.
+The script is the study's controller. It waits without a lease while each trial runs it again, and
+takes a lease again before it goes on.
 """
 
 import re
+from typing import ClassVar
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from hpd.model.actions import Action, DropRungs, Inform, SaveSpec, SaveStudy, SaveTrial, Stop
-from hpd.model.records import (
-    JOB,
-    Cancelled,
-    Completed,
-    Driver,
-    Failed,
-    Failures,
-    Footprint,
-    Halt,
-    Lease,
-    Program,
-    Running,
-    Trial,
-    Waiting,
-)
-from hpd.protocol.attempts import News, Policy, Returning, Searching, Wanted
+from hpd.model.actions import Inform
+from hpd.model.controller import Controller, Program
+from hpd.model.footprint import Footprint
+from hpd.model.phase import Completed, Failed, Live, Pruned, Waiting
+from hpd.model.study import Source, Study
+from hpd.model.study_record import Failures, Halt
+from hpd.model.trial import JOB, Trial
+from hpd.policies.registry import policy_for
+from hpd.profiling import timed_metrics
+from hpd.protocol import attempts as entries
+from hpd.protocol.attempts import Ended, Entry, News, Searching
 from hpd.protocol.command import ENVVAR, escape, macros_in
+from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python
 from hpd.protocol.spec import StudySpec
-from hpd.scheduler import commands, results
-from hpd.scheduler.admission import objection
-from hpd.scheduler.state import Clearing, State, Study
+from hpd.scheduler import commands, results, transitions
 
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)")
 _SHORTEST_SECRET = 8
+_NEVER_CALLED = (
+    "the script ended without running this trial. Each trial runs it from the top, and must reach "
+    "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
+)
 
 
-def apply(
-    state: State, study: Study, job: Trial, entry: Searching | Wanted | Returning, now: float
-) -> list[Action]:
-    if job.number != JOB or job.phase != Running():
-        return []
-    if isinstance(entry, Searching):
-        return _begin(state, study, job, entry, now)
-    progress, driver = study.progress, study.progress.driver
-    if driver is None or driver.stage != "searching":
-        return []
-    if isinstance(entry, Returning):
-        driver.stage, progress.budget = "returning", progress.made
-        return [SaveStudy(study), *_cancel_trials(study)]
-    driver.serial = entry.serial
-    for number in entry.heard:
-        driver.unheard.pop(number, None)
-    _set_limit(study, driver, entry.limit)
-    return [SaveStudy(study)]
+class Script(Source, tag="script"):
+    chooses_params: ClassVar[bool] = False
 
+    process: Controller
+    attempt: int = 0  # of the script, that began the search
+    search: int = -1  # counts the script's searches
+    first: int = 0  # the number of this search's first trial
+    serial: int = 0  # of its last request for trials
+    method_name: str = ""
+    #: Ends of trials that the script has yet to acknowledge.
+    unheard: dict[int, Ended] = msgspec.field(default_factory=dict)
+    fault: str | None = None  # why the search cannot go on
 
-def after_attempt(study: Study, job: Trial) -> list[Action]:
-    """The driver's process has gone, and its trials cannot go on without it."""
-    progress, driver = study.progress, study.progress.driver
-    assert driver is not None
-    driver.stage, progress.budget = "outside", progress.made
-    if isinstance(job.phase, Waiting):
-        actions: list[Action] = []
-        for trial in study.running.values():
-            if trial.phase == Running():
-                trial.phase = Running("script restarts")
-                actions += [SaveTrial(trial), Stop(trial.attempt_id, trial.attempts[-1].lease.node)]
-        return actions
-    if isinstance(job.phase, Failed):
-        why = f"the script failed: {job.phase.reason}\n{job.phase.output}".rstrip()
-        progress.halt = Halt("failed", why)
-    else:
-        progress.halt = Halt("completed" if isinstance(job.phase, Completed) else "cancelled", None)
-    return _cancel_trials(study)
+    @property
+    def controller(self) -> Controller:
+        return self.process
 
+    def method(self, study: Study) -> str:
+        return self.method_name
 
-def inform(studies: list[Study]) -> list[Action]:
-    """Each driver is told how its search stands whenever that changes, and after a restart."""
-    actions: list[Action] = []
-    for study in studies:
-        driver, job = study.progress.driver, study.running.get(JOB)
-        if driver is None or job is None or driver.attempt != job.attempt_id.number:
-            continue
+    def is_ready(self) -> bool:
+        """Until the script has heard of a trial's end, a callback may yet stop the search."""
+        return self.process.stage == "searching" and not self.unheard
+
+    def next_trial(self, study: Study) -> Trial:
+        return Trial(study.id, study.record.created, {})
+
+    def on_entry(self, study: Study, trial: Trial, entry: Entry) -> None:
+        stage = self.process.stage if trial.number == JOB and trial.runs_on else None
+        match entry:
+            case entries.Chosen(params=params):
+                trial.params = params
+            case entries.Concluded():
+                trial.attempt.concluded = entry
+            case Searching() if stage == "outside":
+                self._begin_search(study, trial, entry)
+            case entries.Wanted() if stage == "searching":
+                self.serial = entry.serial
+                for number in entry.heard:
+                    self.unheard.pop(number, None)
+                self._set_limit(study, entry.limit)
+            case entries.Returning() if stage == "searching":
+                self.process.stage = "returning"
+                _end_search(study)
+
+    def on_silent_exit(self, study: Study, trial: Trial) -> Failed | None:
+        if trial.number == JOB:
+            return None
+        concluded = trial.attempt.concluded
+        return Failed(concluded.reason or "" if concluded else _NEVER_CALLED)
+
+    def on_moved(self, study: Study, trial: Trial) -> None:
+        self.unheard.pop(trial.number, None)
+        if trial.number != JOB and not isinstance(phase := trial.phase, Live):
+            reason = phase.reason[:500] if isinstance(phase, Failed | Pruned) else trial.state
+            ended = Ended(trial.number, trial.attempt_id.number, trial.state, reason)
+            self.unheard[trial.number] = ended
+
+    def after_attempt(self, study: Study, trial: Trial) -> None:
+        """Trials cannot go on without the script's process."""
+        if trial.number != JOB:
+            return
+        record, phase = study.record, trial.phase
+        self.process.stage, record.planned = "outside", record.created
+        if isinstance(phase, Waiting):
+            for other in study.running.values():
+                if other.runs_on:
+                    transitions.stop(study, other, "script restarts")
+            return
+        if isinstance(phase, Failed):
+            why = f"the script failed: {phase.reason}\n{phase.output}".rstrip()
+            record.halt = Halt("failed", why)
+        else:
+            record.halt = Halt("completed" if isinstance(phase, Completed) else "cancelled", None)
+        _end_search(study)
+
+    def send_news(self, study: Study, again: bool = False) -> None:
+        job = study.running.get(JOB)
+        if job is None or self.attempt != job.attempt_id.number:
+            return
         news = News(
-            search=driver.search,
-            serial=driver.serial,
-            first=driver.first,
-            made=study.progress.made,
-            is_open=study.has_budget,
-            ended=list(driver.unheard.values()),
-            fault=driver.fault or _hopelessness(study),
-            may_return=driver.stage == "outside",
+            search=self.search,
+            serial=self.serial,
+            first=self.first,
+            made=study.record.created,
+            is_open=study.has_trials_left,
+            ended=list(self.unheard.values()),
+            fault=self.fault or _why_hopeless(study),
+            may_return=self.process.stage == "outside",
         )
-        if study.told != (job.attempt_id, news):
-            study.told = job.attempt_id, news
-            actions.append(Inform(job.attempt_id, job.attempts[-1].lease.node, news))
-    return actions
+        message = Inform(job.attempt_id, job.attempt.lease.node, news)
+        # The last one is no field, so it is not stored, and a restarted daemon sends it again.
+        if again or message != self.__dict__.get("sent"):
+            self.__dict__["sent"] = message
+            transitions.emit(study, message)
+
+    def abort(self, study: Study, why: str) -> None:
+        """The script hears of it as an exception from its call."""
+        self.fault = why
+        _end_search(study)
+
+    def trials_to_retry(self, study: Study, asked: list[Trial], whole: bool) -> list[Trial]:
+        """What the script has been told is final."""
+        if not whole or not study.record.end or not any(map(study.is_controller, asked)):
+            raise Refusal(
+                f"The script of {study.spec.name} runs its own search, whose trials are final. If "
+                f"it has failed or been cancelled, `hpctl retry {study.id}` takes the search up "
+                "again."
+            )
+        return [x for x in asked if x.number == JOB or x.number in self.unheard]
+
+    def check_extension(self, study: Study, planned: int, more: int) -> None:
+        raise Refusal(
+            f"The script of {study.spec.name} decides how many trials it runs. "
+            "Raise its n_trials, and submit it again."
+        )
+
+    def _begin_search(self, study: Study, job: Trial, entry: Searching) -> None:
+        record, process = study.record, self.process
+        self.attempt, self.serial, self.fault = job.attempt.number, 0, None
+        self.method_name, record.failures = entry.method, Failures()
+        process.stage, process.lease, process.held = "searching", job.attempt.lease, entry.held
+        try:
+            schedule = msgspec.json.decode(entry.policy, type=entries.Policy)
+        except msgspec.DecodeError as error:
+            schedule = entries.Policy()
+            self.fault = f"its scheduler cannot be carried over: {error}"
+        transitions.set_spec(study, replace(_trials_spec(process, entry), **asdict(schedule)))
+        transitions.take_note(study, timed_metrics.note(study.spec))
+        policy, is_new = policy_for(study.spec), entry.search != self.search
+        if is_new or type(policy) is not type(study.policy):
+            transitions.set_policy(study, policy)
+        if is_new:
+            self.search, self.first, self.unheard = entry.search, record.created, {}
+            if not entry.continues:
+                record.front, record.footprint = [], Footprint()
+        self._set_limit(study, entry.limit)
+
+    def _set_limit(self, study: Study, limit: int | None) -> None:
+        created = study.record.created
+        wanted = None if limit is None else max(self.first + limit, created)
+        study.record.planned = created if self.fault else wanted
 
 
-def give_up(study: Study, why: str) -> list[Action]:
-    """The script hears of it as an exception from its call."""
-    assert study.progress.driver is not None
-    study.progress.driver.fault, study.progress.budget = why, study.progress.made
-    return [SaveStudy(study), *_cancel_trials(study)]
+def _end_search(study: Study) -> None:
+    study.record.planned = study.record.created
+    commands.cancel_trials(study, [x for x in study.live.values() if x.number != JOB])
+    transitions.save(study)
 
 
-def _begin(state: State, study: Study, job: Trial, entry: Searching, now: float) -> list[Action]:
-    progress, attempt = study.progress, job.attempts[-1]
-    if progress.driver is None:
-        progress.driver = Driver(study.spec, attempt.lease)
-        progress.made, progress.counts = 0, {}
-    elif progress.driver.stage != "outside":
-        return []
-    driver = progress.driver
-    actions: list[Action] = [SaveSpec(study), SaveStudy(study)]
-    if entry.search != driver.search:
-        driver.search, driver.first, driver.unheard = entry.search, progress.made, {}
-        study.rungs, progress.round, progress.vacant = {}, 0, []
-        actions.append(DropRungs(study.id))
-        if not entry.continues:
-            progress.front, progress.footprint, study.estimators = [], Footprint(), {}
-    driver.stage, driver.attempt, driver.serial, driver.fault = "searching", attempt.number, 0, None
-    driver.lease, driver.held, driver.method = attempt.lease, entry.held, entry.method
-    progress.failures = Failures()
-    try:
-        policy = msgspec.json.decode(entry.policy, type=Policy)
-    except msgspec.DecodeError as error:
-        policy, driver.fault = Policy(), f"its scheduler cannot be carried over: {error}"
-    study.spec = _trials_spec(driver, entry, policy)
-    _set_limit(study, driver, entry.limit)
-
-    # What it keeps on its cards is known only once they have been read again.
-    state.clearing += [
-        Clearing(attempt.lease.node, job.attempt_id, study.label(job), share, now)
-        for share in (replace(share, unexplained=2**62) for share in attempt.lease.cards)
-    ]
-    attempt.lease = Lease(attempt.lease.node, (), 0.0, 0)
-    attempt.use.gpu = None
-    state.hold(study, job)
-    if why := objection(state, study.spec.resources):
-        actions += give_up(study, f"its resources_per_trial can never be met: {why}")
-    return actions
+def _why_hopeless(study: Study) -> str | None:
+    is_idle = not study.waiting and study.running.keys() <= {JOB}
+    is_stuck = is_idle and study.has_trials_left and results.is_hopeless(study)
+    return results.why_hopeless(study) if is_stuck else None
 
 
-def _trials_spec(driver: Driver, entry: Searching, policy: Policy) -> StudySpec:
-    """The job's options now apply to each trial."""
-    spec, ask = driver.spec, driver.spec.resources
+def _trials_spec(script: Controller, entry: Searching) -> StudySpec:
+    """The script's options now apply to each trial."""
+    spec, ask = script.spec, script.spec.resources
     if not is_python(spec.command) or launcher_of(spec.command) or not entry.is_command:
         # Only the process that searches runs again, and not whatever started it.
         spec = replace(spec, command=_without_secrets(entry, spec))
-        driver.program, ask = Program(entry.cwd, entry.env), replace(ask, ranks=entry.ranks)
+        script.program, ask = Program(entry.cwd, entry.env), replace(ask, ranks=entry.ranks)
     if entry.gpus is not None:
         ask = replace(ask, gpus=entry.gpus, ranks=entry.gpus or ask.ranks)
     at_once = min(filter(None, [spec.max_concurrent, entry.at_once]), default=None)
     ask = replace(ask, cpus=entry.cpus or ask.cpus)
-    spec = replace(spec, **asdict(policy))
     return replace(spec, objectives=entry.objectives, resources=ask, max_concurrent=at_once)
 
 
@@ -172,25 +217,3 @@ def _without_secrets(entry: Searching, job: StudySpec) -> list[str]:
         if is_secret and name.isidentifier() and len(value) >= _SHORTEST_SECRET:
             words[1:] = [x.replace(escape(value), f"${{{ENVVAR}{name}}}") for x in words[1:]]
     return words
-
-
-def _set_limit(study: Study, driver: Driver, limit: int | None) -> None:
-    made = study.progress.made
-    wanted = None if limit is None else max(driver.first + limit, made)
-    study.progress.budget = made if driver.fault else wanted
-
-
-def _hopelessness(study: Study) -> str | None:
-    if study.has_budget and results.is_hopeless(study) and not study.running.keys() - {JOB}:
-        return None if study.waiting else results.why_hopeless(study)
-    return None
-
-
-def _cancel_trials(study: Study) -> list[Action]:
-    live = list(study.live.values())
-    return [
-        action
-        for trial in live
-        if trial.number != JOB and not isinstance(trial.phase, Cancelled)
-        for action in commands.cancel_trial(study, trial)
-    ]

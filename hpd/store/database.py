@@ -6,72 +6,37 @@ import os
 import sqlite3
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
-import msgspec
 from msgspec import Struct, msgpack
 
-from hpd.model.actions import (
-    DropReports,
-    DropRungs,
-    OweNotice,
-    RenameReports,
-    ReplaceReports,
-    SaveReport,
-    SaveRung,
-    SaveSpec,
-    SaveStudy,
-    SaveTrial,
-    Write,
-)
-from hpd.model.records import Progress, Trial
+from hpd.model.attempt import Attempt
+from hpd.model.checkpoint import OutputIndex, Outputs
+from hpd.model.study import Study
+from hpd.model.study_record import StudyRecord
+from hpd.model.trial import Trial
+from hpd.policies.registry import AnyPolicy
 from hpd.protocol.home import Home
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.scheduler.state import Study
+from hpd.sources.registry import AnySource
 from hpd.store import schema
 from hpd.store.folders import Folders
 from hpd.store.relocation import Relocation
+from hpd.store.writes import Receipt, Record, write_all
 
 _PAGE = 200
-_MOST_RECEIPTS = 10_000
-_STUDIES = "SELECT id, spec, record FROM studies JOIN progress ON id = study"
-_SAVE_STUDY = (
-    "INSERT INTO progress VALUES (?1, ?2, ?3) "
-    "ON CONFLICT (study) DO UPDATE SET live = ?2, record = ?3"
-)
-_SAVE_TRIAL = (
-    "INSERT INTO trials VALUES (?1, ?2, ?3, ?4) "
-    "ON CONFLICT (study, number) DO UPDATE SET state = ?3, record = ?4"
-)
-_SAVE_RUNG = (
-    "INSERT INTO rungs VALUES (?1, ?2, ?3) ON CONFLICT (study, name) DO UPDATE SET costs = ?3"
-)
+_STUDIES = "SELECT id, spec, record, source, policy FROM studies JOIN progress ON id = study"
 _PURGES = (
     "DELETE FROM reports WHERE (study, trial, attempt, name, number) IN "
     "(SELECT study, trial, attempt, name, number FROM reports WHERE study = ? LIMIT 5000)",
-    "DELETE FROM trials WHERE rowid IN (SELECT rowid FROM trials WHERE study = ? LIMIT 200)",
-    *(f"DELETE FROM {table} WHERE study = ?" for table in ("rungs", "code", "progress")),
+    *(
+        f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE study = ? LIMIT 200)"
+        for table in ("trials", "attempts", "outputs", "policy_tables", "code", "progress")
+    ),
 )
 _trial = msgpack.Decoder(Trial).decode
-_costs = msgpack.Decoder(dict[int, float]).decode
-
-
-class NewStudy(Struct, frozen=True):
-    id: int
-    spec: StudySpec
-    submitter: Submitter
-    runtime: str
-
-
-class NewCode(Struct, frozen=True):
-    study: int
-    archive: bytes
-
-
-class Receipt(Struct, frozen=True):
-    """Committed with a request's changes, so that a request sent twice is carried out once."""
-
-    key: bytes
-    study: int
-    answer: bytes = b""  # stored for a removal, which leaves no study to show
+_attempt = msgpack.Decoder(Attempt).decode
+_outputs = msgpack.Decoder(Outputs).decode
+_table = msgpack.Decoder(dict[int, float]).decode
+_STUDY_PARTS = [msgpack.Decoder(x).decode for x in (StudySpec, StudyRecord, AnySource, AnyPolicy)]
 
 
 class _Directory(Struct):
@@ -80,14 +45,11 @@ class _Directory(Struct):
     cwd: str
 
 
-Record = Write | NewStudy | NewCode | Receipt
-
-
 class Database:
     def __init__(self, home: Home) -> None:
         """Raises Refusal, having written nothing, if the file is damaged or not this hpd's."""
         version = self.inspect(home, in_full=schema.needs_full_check(home.database))
-        self._db = schema.open_database(home.database, version)
+        self._db = schema.open_database(home.database, version, lambda db: self._verify(home, db))
         self.relocation = Relocation(home)
         self._path = home.database
         self._damage: str | None = None
@@ -96,18 +58,20 @@ class Database:
     @classmethod
     def inspect(cls, home: Home, in_full: bool = True) -> int:
         """Its version, or 0 if there is none yet. Raises Refusal."""
-        path, reader = home.database, cls.__new__(cls)
-        version = schema.inspect(path, Folders(home).has_studies(), in_full)
-        reader.relocation = Relocation(home)
-        if version:
-            with schema.reading(path) as reader._db:
-                try:
-                    for study in reader.live_studies():
-                        reader.submitter(study.id)
-                except (msgspec.DecodeError, ValueError, TypeError) as error:
-                    is_newer = "unknown field" in str(error)
-                    raise schema.newer(path) if is_newer else schema.damaged(path, error) from None
+        version = schema.inspect(home.database, Folders(home).has_studies(), in_full)
+        if version == schema.VERSION:
+            with schema.reading(home.database) as db:
+                cls._verify(home, db)
         return version
+
+    @classmethod
+    def _verify(cls, home: Home, db: sqlite3.Connection) -> None:
+        """Raises Refusal unless all that a start needs can be read."""
+        reader = cls.__new__(cls)
+        reader._db, reader.relocation = db, Relocation(home)
+        with schema.decoding(home.database):
+            for study in reader.live_studies():
+                reader.submitter(study.id)
 
     def close(self) -> None:
         self._db.close()
@@ -134,79 +98,8 @@ class Database:
 
     def commit(self, writes: Iterable[Record]) -> None:
         """All of them or none, synced to disk."""
-        studies, trials, rungs = {}, {}, {}  # each is written once, as it is now
         with self.stopping_on_damage(), self._writing() as db:
-            for write in writes:
-                match write:
-                    case SaveTrial(trial):
-                        trials[trial.study, trial.number] = trial
-                    case SaveStudy(study):
-                        studies[study.id] = study
-                    case SaveRung(study, name):
-                        rungs[study.id, name] = study
-                    case DropRungs(id):
-                        db.execute("DELETE FROM rungs WHERE study = ?", (id,))
-                    case NewStudy(id, spec, submitter, runtime):
-                        row = (
-                            id,
-                            spec.name,
-                            msgpack.encode(spec),
-                            runtime,
-                            msgpack.encode(submitter),
-                        )
-                        db.execute("INSERT INTO studies VALUES (?, ?, ?, ?, ?)", row)
-                    case NewCode(id, archive):
-                        db.execute("REPLACE INTO code VALUES (?, ?)", (id, archive))
-                    case Receipt():
-                        self._keep(write)
-                    case OweNotice(id, True):
-                        db.execute("REPLACE INTO notices VALUES (?)", (id,))
-                    case OweNotice(id, False):
-                        db.execute("DELETE FROM notices WHERE study = ?", (id,))
-                    case SaveSpec(study):
-                        changed = msgpack.encode(study.spec), study.id
-                        db.execute("UPDATE studies SET spec = ? WHERE id = ?", changed)
-                    case SaveReport(at, number, report):
-                        db.executemany(
-                            "INSERT INTO reports VALUES (?, ?, ?, ?, ?, ?, ?)",
-                            [
-                                (at.study, at.trial, at.number, name, number, report.step, value)
-                                for name, value in report.values.items()
-                            ],
-                        )
-                    case ReplaceReports(at, step):
-                        db.execute(
-                            "DELETE FROM reports WHERE (study, trial) = (?1, ?2) AND attempt < ?3 "
-                            "AND (?4 IS NULL OR step > ?4)",
-                            (at.study, at.trial, at.number, step),
-                        )
-                    case RenameReports(at, old, new, is_resumed):
-                        attempts = range(0 if is_resumed else at.number, at.number + 1)
-                        db.executemany(
-                            "UPDATE OR REPLACE reports SET name = ? "
-                            "WHERE (study, trial, attempt, name) = (?, ?, ?, ?)",
-                            [(new, at.study, at.trial, attempt, old) for attempt in attempts],
-                        )
-                    case DropReports(at, name):
-                        db.execute(
-                            "DELETE FROM reports WHERE (study, trial, attempt, name) = (?,?,?,?)",
-                            (at.study, at.trial, at.number, name),
-                        )
-            for study in studies.values():
-                record = msgpack.encode(study.progress)
-                db.execute(_SAVE_STUDY, (study.id, not study.progress.end, record))
-            for trial in trials.values():
-                self._save(trial)
-            for (id, name), study in rungs.items():
-                if name in study.rungs:
-                    db.execute(_SAVE_RUNG, (id, name, msgpack.encode(study.rungs[name])))
-
-    def _save(self, trial: Trial) -> None:
-        """Most changes leave its state as it is, and so needn't write the index's page too."""
-        row = trial.study, trial.number, trial.state, msgpack.encode(trial)
-        update = "UPDATE trials SET record = ?4 WHERE study = ?1 AND number = ?2 AND state = ?3"
-        if not self._db.execute(update, row).rowcount:
-            self._db.execute(_SAVE_TRIAL, row)
+            write_all(db, writes)
 
     def _writing(self) -> sqlite3.Connection:
         if self._damage:
@@ -220,7 +113,7 @@ class Database:
             with self._db as db:
                 db.execute("DELETE FROM studies WHERE id = ?", (receipt.study,))
                 db.execute("DELETE FROM notices WHERE study = ?", (receipt.study,))
-                self._keep(receipt)
+                write_all(db, [receipt])
         finally:
             self._db.execute("PRAGMA foreign_keys = ON")
 
@@ -272,14 +165,9 @@ class Database:
             return False
         return True
 
-    def _keep(self, receipt: Receipt) -> None:
-        if receipt.key:
-            row = receipt.key, msgpack.encode(receipt)
-            number = self._db.execute("REPLACE INTO receipts VALUES (NULL, ?, ?)", row).lastrowid
-            self._db.execute(f"DELETE FROM receipts WHERE number < ? - {_MOST_RECEIPTS}", (number,))
-
     def study(self, id: int) -> Study | None:
-        return next(map(self._with_rungs, self._studies("WHERE id = ?", id)), None)
+        """To be shown. The scheduler also needs what `load_details` adds."""
+        return next(self._studies("WHERE id = ?", id), None)
 
     def named(self, name: str) -> Iterator[tuple[int, str]]:
         """The ids of those with that name, newest first, and where each was submitted from."""
@@ -289,30 +177,35 @@ class Database:
                 yield id, msgpack.decode(submitter, type=_Directory).cwd
 
     def studies_after(self, id: int) -> list[Study]:
-        """One page of them, to be shown: without their rungs."""
+        """One page of them, to be shown."""
         return list(self._studies("WHERE id > ? ORDER BY id LIMIT ?", id, _PAGE))
 
-    def _with_rungs(self, study: Study) -> Study:
-        if study.spec.early_terminate:
-            rows = self._db.execute("SELECT name, costs FROM rungs WHERE study = ?", (study.id,))
-            study.rungs = {name: _costs(costs) for name, costs in rows}
-        return study
+    def load_details(self, study: Study) -> None:
+        query = "SELECT name, costs FROM policy_tables WHERE study = ?"
+        rows = self._db.execute(query, (study.id,))
+        study.policy.tables.update({name: _table(blob) for name, blob in rows})
+        study.outputs = OutputIndex(self.outputs(study.id))
+        for trial in self.trials_in(study.id, ("waiting", "running", "paused")):
+            study.admit(trial)
 
     def live_studies(self) -> list[Study]:
-        studies = list(map(self._with_rungs, self._studies("WHERE live ORDER BY study")))
+        studies = list(self._studies("WHERE live ORDER BY study"))
         for study in studies:
-            for trial in self.trials_in(study.id, ("waiting", "running", "paused")):
-                study.admit(trial)
+            self.load_details(study)
         return studies
+
+    def outputs(self, study: int, trial: int | None = None) -> dict[int, Outputs]:
+        """Of that trial, or else of all."""
+        query = "SELECT trial, record FROM outputs WHERE study = ?1 AND trial = ifnull(?2, trial)"
+        rows = self._db.execute(query, (study, trial))
+        return {number: self.relocation.outputs(study, _outputs(blob)) for number, blob in rows}
 
     def names(self) -> list[str]:
         return [name for (name,) in self._db.execute("SELECT DISTINCT name FROM studies")]
 
-    def submitter(self, study: int) -> tuple[Submitter, str]:
-        """Also returns the name of the study's runtime."""
-        query = "SELECT submitter, runtime FROM studies WHERE id = ?"
-        blob, runtime = self._db.execute(query, (study,)).fetchone()
-        return msgpack.decode(blob, type=Submitter), runtime
+    def submitter(self, study: int) -> Submitter:
+        query = "SELECT submitter FROM studies WHERE id = ?"
+        return msgpack.decode(self._db.execute(query, (study,)).fetchone()[0], type=Submitter)
 
     def code(self, study: int) -> bytes:
         (archive,) = self._db.execute(
@@ -326,6 +219,15 @@ class Database:
     def trials_from(self, study: int, number: int) -> list[Trial]:
         """One page of them."""
         return self._trials("number >= ? ORDER BY number LIMIT ?", study, number, _PAGE)
+
+    def completed_with(self, study: int, values: list[float], after: int) -> list[Trial]:
+        """One page of the later trials that may have these values: all that do, and a few more."""
+        # SQLite looks for the encoded values, which spares decoding the rest. Zero has two forms.
+        encoded = b"" if 0 in values else msgpack.encode(values)
+        condition = (
+            "state = 'completed' AND number > ? AND instr(record, ?) ORDER BY number LIMIT ?"
+        )
+        return self._trials(condition, study, after, encoded, _PAGE)
 
     def latest_trials(self, study: int, state: str) -> list[Trial]:
         """One page of them, newest first."""
@@ -357,10 +259,17 @@ class Database:
     def _trials(self, condition: str, *arguments: object) -> list[Trial]:
         query = f"SELECT record FROM trials WHERE study = ? AND {condition}"
         rows = self._db.execute(query, arguments)
-        return [self.relocation.trial(_trial(record)) for (record,) in rows]
+        trials = [self.relocation.trial(_trial(record)) for (record,) in rows]
+        earlier = "SELECT record FROM attempts WHERE study = ? AND trial = ? ORDER BY number"
+        for trial in trials:
+            if trial.attempts and trial.attempt.number:
+                rows = self._db.execute(earlier, (trial.study, trial.number))
+                trial.attempts[:0] = [_attempt(record) for (record,) in rows]
+        return trials
 
     def _studies(self, clause: str, *arguments: object) -> Iterator[Study]:
-        rows = self._db.execute(f"{_STUDIES} {clause}", arguments).fetchall()
-        for id, spec, record in rows:
-            progress = self.relocation.progress(id, msgpack.decode(record, type=Progress))
-            yield Study(id, msgpack.decode(spec, type=StudySpec), progress)
+        for id, *blobs in self._db.execute(f"{_STUDIES} {clause}", arguments).fetchall():
+            study = Study(id, *(decode(x) for decode, x in zip(_STUDY_PARTS, blobs, strict=True)))
+            disk = study.record.disk
+            disk.to_delete = [self.relocation.path(id, path) for path in disk.to_delete]
+            yield study

@@ -8,7 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpd.model.records import Borrowed, Progress, Trial
+from hpd.model.checkpoint import Outputs
+from hpd.model.study_record import Borrowed
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Checkpoint
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
@@ -31,19 +33,19 @@ class Relocation:
 
     def trial(self, trial: Trial) -> Trial:
         trial.checkpoint = trial.checkpoint and self.path(trial.study, trial.checkpoint)
-        trial.needed = trial.needed and self.path(trial.study, trial.needed)
+        if trial.needed_checkpoint:
+            trial.needed_checkpoint = self.path(trial.study, trial.needed_checkpoint)
         if trial.resume:
             trial.resume = replace(trial.resume, path=self.path(trial.study, trial.resume.path))
-        if trial.saved:
-            trial.saved.path = self.path(trial.study, trial.saved.path)
+        if trial.latest:
+            trial.latest.path = self.path(trial.study, trial.latest.path)
         return trial
 
-    def progress(self, study: int, progress: Progress) -> Progress:
-        progress.kept = {self.path(study, path): x for path, x in progress.kept.items()}
-        progress.doomed = [self.path(study, path) for path in progress.doomed]
-        for kept in progress.kept.values():
-            kept.twin = kept.twin and self.path(study, kept.twin)
-        return progress
+    def outputs(self, study: int, outputs: Outputs) -> Outputs:
+        outputs.checkpoints = {self.path(study, path): x for path, x in outputs.checkpoints.items()}
+        for stored in outputs.checkpoints.values():
+            stored.twin = stored.twin and self.path(study, stored.twin)
+        return outputs
 
     def checkpoint(self, study: int, entry: Checkpoint) -> Checkpoint:
         twin, needed = (x and self.path(study, x) for x in (entry.twin, entry.needed))

@@ -3,30 +3,50 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
+import msgspec
+
 from hpd.protocol.errors import Refusal
+from hpd.store import migration
 
 _APPLICATION_ID = 0x68706400  # "hpd"
 
-VERSION = 3
-#: Blobs are MessagePack, of the Structs named beside them.
+VERSION = 4
+_FIRST_RELEASED = 3
+# Blobs are MessagePack, of the Structs named beside them.
+_TABLES_SINCE_4 = """
+    CREATE TABLE attempts (  -- all but the latest of each trial, which is in its record
+        study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
+        trial INTEGER NOT NULL,
+        number INTEGER NOT NULL,
+        record BLOB NOT NULL,  -- Attempt
+        PRIMARY KEY (study, trial, number)
+    );
+    CREATE TABLE outputs (
+        study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
+        trial INTEGER NOT NULL,
+        record BLOB NOT NULL,  -- Outputs
+        PRIMARY KEY (study, trial)
+    );
+"""
 _TABLES = f"""
-    PRAGMA user_version = {VERSION};
     PRAGMA application_id = {_APPLICATION_ID};
     CREATE TABLE studies (
         id INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused
         name TEXT NOT NULL,
         spec BLOB NOT NULL,  -- StudySpec
-        runtime TEXT NOT NULL,  -- the copy of hpd.trial that its trials get
+        runtime TEXT NOT NULL,  -- unused. Dropping a column takes SQLite 3.35
         submitter BLOB NOT NULL  -- Submitter
     );
     CREATE INDEX studies_by_name ON studies (name);
     CREATE TABLE progress (  -- one without a study marks a removal that is under way
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE,
         live INTEGER NOT NULL,
-        record BLOB NOT NULL  -- Progress
+        record BLOB NOT NULL,  -- StudyRecord
+        source BLOB NOT NULL,  -- AnySource
+        policy BLOB NOT NULL  -- AnyPolicy
     );
     CREATE TABLE trials (
         study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
@@ -58,7 +78,7 @@ _TABLES = f"""
     CREATE TABLE notices (  -- studies that have ended, and whose on_end has yet to be started
         study INTEGER PRIMARY KEY REFERENCES studies ON DELETE CASCADE
     );
-    CREATE TABLE rungs (
+    CREATE TABLE policy_tables (
         study INTEGER NOT NULL REFERENCES studies ON DELETE CASCADE,
         name TEXT NOT NULL,
         costs BLOB NOT NULL,  -- by trial
@@ -136,7 +156,7 @@ def inspect(path: str, has_studies: bool, in_full: bool) -> int:
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise newer(path)
-        if version < VERSION:
+        if version < _FIRST_RELEASED:
             raise Refusal(
                 f"{path} is in format {version}, which this hpd cannot read, and has been left as "
                 "it is. Set another HPD_HOME."
@@ -153,7 +173,10 @@ def newer(path: str) -> Refusal:
     )
 
 
-def open_database(path: str, version: int) -> sqlite3.Connection:
+def open_database(
+    path: str, version: int, verify: Callable[[sqlite3.Connection], None]
+) -> sqlite3.Connection:
+    """One of an earlier format is migrated, unless `verify` then raises."""
     with _explaining(path):
         db = sqlite3.connect(path, timeout=1)  # whoever else has it open must not stop the loop
         db.execute("PRAGMA journal_mode = WAL")
@@ -161,12 +184,27 @@ def open_database(path: str, version: int) -> sqlite3.Connection:
         db.execute("PRAGMA foreign_keys = ON")
         db.execute("PRAGMA secure_delete = ON")  # a removed study's environment may hold tokens
         db.execute(f"PRAGMA journal_size_limit = {LOG_SIZE}")
-        if not version:
-            db.executescript(f"BEGIN; {_TABLES} COMMIT;")
+        if version < VERSION:
+            with db:  # a failure or a crash leaves it in the format that it had
+                db.executescript(f"BEGIN; {'' if version else _TABLES} {_TABLES_SINCE_4}")
+                if version:
+                    with decoding(path):
+                        migration.from_format_3(db)
+                    verify(db)
+                db.execute(f"PRAGMA user_version = {VERSION}")
         db.execute("SELECT 1 FROM studies").fetchone()  # which opens the log
     with contextlib.suppress(OSError):
         os.unlink(path + _SUSPECT)
     return db
+
+
+@contextlib.contextmanager
+def decoding(path: str) -> Iterator[None]:
+    """Raises Refusal for a record that cannot be read."""
+    try:
+        yield
+    except (msgspec.DecodeError, ValueError, TypeError, LookupError) as error:
+        raise newer(path) if "unknown field" in str(error) else damaged(path, error) from None
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ import pytest
 from anyio.abc import UNIXSocketStream
 from msgspec.structs import replace
 
-from hpd.agent.gpus.selection import open_source
+from hpd.agent.gpus.selection import open_reader
 from hpd.agent.job import FrozenCode, Job
 from hpd.agent.local import LocalAgent
 from hpd.agent.runtime_copy import Runtimes
@@ -25,7 +25,8 @@ from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
 from hpd.model.actions import AskToPause, Judge, Release, Stop, Vouch
 from hpd.model.events import Journaled, Lost, Seen
-from hpd.model.records import Lease, Running
+from hpd.model.lease import Lease
+from hpd.model.phase import Running
 from hpd.protocol.attempts import Asking, Exit, Pausing, Report, Start
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
@@ -79,7 +80,7 @@ class Daemon:
             tasks.cancel_scope.cancel()
 
     async def _start(self, tasks):
-        source = await open_source(None, OPTIONS.simulate_gpus, {})
+        source = await open_reader(None, OPTIONS.simulate_gpus, {})
         agent = LocalAgent(LOCAL, self.home, self.runtimes, source, self.disk, OPTIONS, tasks, self)
         await agent.join(lambda: self.attach(LOCAL, agent))
 

@@ -6,7 +6,9 @@ import anyio
 import psutil
 import pytest
 
-from hpd.model.records import Completed, Progress, Trial
+from hpd.model.actions import Suggest
+from hpd.model.phase import Completed
+from hpd.model.trial import Trial
 from hpd.protocol.spec import (
     Choice,
     Constant,
@@ -20,7 +22,6 @@ from hpd.protocol.spec import (
 from hpd.samplers import draws, service, tpe_window
 from hpd.samplers.messages import Past
 from hpd.samplers.optuna_sampler import Search
-from hpd.scheduler.state import Study
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 METHODS = ["bayes", "gp", "cmaes", "qmc", "nsga2"]
@@ -149,7 +150,7 @@ def test_tpe_forgets_all_but_the_latest_and_the_best_and_is_still_rebuilt_alike(
 
 def test_a_long_study_leaves_the_shared_process_to_others_and_goes_on_alike(monkeypatch):
     spec = StudySpec("s", [], "bayes", [Objective("y")], SPACE[:2], seed=0)
-    studies, history = [Study(id, spec, Progress(0, None)) for id in (0, 1)], [[], []]
+    history = [[], []]
 
     def workers():
         return sum("hpd.samplers.worker" in x.cmdline() for x in psutil.Process().children())
@@ -160,7 +161,7 @@ def test_a_long_study_leaves_the_shared_process_to_others_and_goes_on_alike(monk
             for id, longest in (0, 100), (1, 12):
                 monkeypatch.setattr(service, "_LONG", longest)
                 for number in range(15):
-                    drawn = await samplers.suggest(studies[id], number)
+                    drawn = await samplers.suggest(Suggest(id, spec, number, b""))
                     done = Completed([drawn.params["x"]])
                     history[id].append(Trial(id, number, drawn.params, drawn.trial_memo, done))
                     samplers.tell(history[id][-1])

@@ -1,18 +1,15 @@
-"""The core with several nodes, driven by hand."""
+"""The scheduler with several nodes, driven by hand."""
 
 import pytest
 from msgspec.structs import replace
 
-from hpd.model import actions, events
+from hpd.model import events
 from hpd.protocol.attempts import Checkpoint, Exit, Start
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards, Machine
 from hpd.protocol.spec import FloatRange, Parameter, Resources, StudySpec
-from hpd.scheduler import admission
-from hpd.scheduler.invariants import violations
-from hpd.scheduler.state import State
-from hpd.scheduler.step import step
 from tests.simulation.fleet import Fleet
+from tests.support.scheduling import Scheduler
 
 GIB = 2**30
 GPU_OOM = b"torch.OutOfMemoryError: CUDA out of memory."
@@ -27,38 +24,18 @@ def gone(was):
     return Machine(was.node, 0, 0, Cards(), 0, away="has left", expected=was.hardware)
 
 
-class Pool:
-    def __init__(self, *machines):
-        self.state, self.launches = State(), []
-        for each in machines:
-            self.see(each)
-
-    def post(self, event):
-        queue = [event]
-        for event in queue:
-            for action in step(self.state, event, 0):
-                if isinstance(action, actions.Suggest):
-                    queue.append(events.Suggested(action.study.id, {"x": action.number}))
-                elif isinstance(action, actions.Launch):
-                    self.launches.append(action)
-            assert violations(self.state) == []
-
-    def see(self, machine):
-        self.post(events.Seen(machine, 0))
-
+class Pool(Scheduler):
     def submit(self, trials=1, **resources):
         space = [Parameter(("x",), FloatRange(0, 1))]
         spec = StudySpec(
             "s", [], parameters=space, run_cap=trials, resources=Resources(**resources)
         )
-        self.post(events.Submitted(1, admission.accept(self.state, spec, 0)))
-        return self.state.studies[1]
+        return super().submit(spec)
 
     def write(self, *entries):
         """For the latest attempt. Its node is read afterwards."""
         launch = self.launches[-1]
-        for number, entry in enumerate([Start(0, 1, None), *entries]):
-            self.post(events.Journaled(launch.attempt, number, entry))
+        super().write(launch.attempt, Start(0, 1, None), *entries)
         self.see(self.state.machines[launch.lease.node])
 
     @property
@@ -87,7 +64,7 @@ def test_a_node_that_is_away_or_lacks_a_file_is_passed_over_until_it_is_mended()
     study = pool.submit(2)
     pool.see(replace(b, unfit={study.id: "lacks /data"}))
     assert str(study.blocked) == "node a does not answer. node b lacks /data"
-    assert list(study.progress.notes.values()) == ["Node b was passed over, as it lacks /data."]
+    assert list(study.record.notes.values()) == ["Node b was passed over, as it lacks /data."]
     pool.see(b)
     assert pool.nodes == ["b"]
     assert "node b: needs 1 GPU" in str(study.blocked)
@@ -192,7 +169,7 @@ def test_no_trial_waits_for_a_node_that_is_larger_in_one_way_and_smaller_in_anot
     endings = [Exit(0, -9, None, b"", oom_killed=True)] * host_ooms
     while study.running:
         pool.write(endings.pop() if endings else Exit(0, 1, None, GPU_OOM))
-    assert study.progress.counts["failed"] == 1
+    assert study.record.counts["failed"] == 1
 
 
 def test_a_simulated_fleet_keeps_its_cards_leased():

@@ -4,8 +4,9 @@ from unittest import mock
 
 from msgspec.structs import replace
 
+from hpd.model import node_account
 from hpd.profiling import profiler, resource_request
-from hpd.scheduler import accounting, allocation, reservation
+from hpd.scheduler import allocation, reservation
 from tests.simulation import rivals, workloads
 from tests.simulation.world import World
 
@@ -15,16 +16,19 @@ def with_foreknowledge(workload):
 
     def need_of(study, trial):
         plan = workload.plans[study.id]
-        truth = plan.truth(trial.number if trial else study.progress.made)
-        study.progress.footprint.busy = plan.busy
+        truth = plan.truth(trial.number if trial else study.record.created)
+        study.record.footprint.load = plan.busy
         return replace(
-            resource_request.need_of(study, None), mode="share", memory=truth.peak, busy=plan.busy
+            resource_request.need_of(study, None),
+            mode="share",
+            gpu_memory=truth.peak,
+            load=plan.busy,
         )
 
     with (
         mock.patch.object(allocation, "need_of", need_of),
-        mock.patch.object(profiler, "take_in", return_value=[]),
-        mock.patch.object(accounting, "HEADROOM", 0),
+        mock.patch.object(profiler, "take_reading"),
+        mock.patch.object(node_account, "HEADROOM", 0),
         mock.patch.object(reservation, "HEADROOM", 0),
     ):
         world = World(workload).run()

@@ -17,6 +17,7 @@ from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
 from hpd.scheduler import admission, invariants
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
+from hpd.sources.registry import new_study
 
 GIB = 2**30
 #: Seconds: a message's way, the daemon's work around the core, a suggestion, a trial's start.
@@ -38,8 +39,8 @@ class Fleet:
         for id in range(4):
             space = [Parameter(("batch_size",), Choice([8, 16, 32, 64]))]
             ask = Resources(gpu_memory=gpu_memory)
-            spec = StudySpec(f"s{id}", [], "random", [Objective("y")], space, resources=ask)
-            self.post(events.Submitted(id, admission.accept(self.state, spec, id)))
+            spec = StudySpec(f"s{id}", [], "qmc", [Objective("y")], space, resources=ask)
+            self.post(events.Submitted(new_study(id, admission.accept(self.state, spec, id))))
 
     def later(self, delay, action, *arguments):
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), action, arguments))
@@ -65,7 +66,7 @@ class Fleet:
         for action in decided:
             if isinstance(action, actions.Suggest):
                 params = {"batch_size": self.chance.choice([8, 16, 32, 64])}
-                self.later(SAMPLING, self.post, events.Suggested(action.study.id, params))
+                self.later(SAMPLING, self.post, events.Suggested(action.study, params))
             elif isinstance(action, actions.Launch):
                 self.later(DELAY + STARTING, self.launch, action)
             elif isinstance(action, actions.Release):

@@ -5,18 +5,20 @@ import statistics
 
 import pytest
 
-from hpd.model.records import Cancelled, Waiting
-from hpd.policies import pbt
+from hpd.model.node_account import Account, CardAccount
+from hpd.model.phase import Cancelled, Waiting
+from hpd.policies.pbt import PopulationBasedTraining
 from hpd.profiling import resource_request
 from hpd.scheduler import (
-    accounting,
     checkpoint_retention,
+    out_of_memory,
     placement,
-    placement_cache,
     retry,
     run_queue,
+    script_deadlock,
+    transitions,
 )
-from hpd.sources import script_deadlock
+from hpd.scheduler.placement_cache import PlacementCache
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
 
@@ -43,42 +45,43 @@ def _always(outcome, phase):
 
 
 BREAKS = {
-    "GPU . is over-leased": [(accounting.CardAccount, "leased", 0)],
-    "cores are over-leased": [(accounting.Account, "free_cpus", 99)],
-    "RAM is over-leased": [(accounting.Account, "free_ram", 2**60)],
+    "GPU . is over-leased": [(CardAccount, "leased", 0)],
+    "cores are over-leased": [(Account, "free_cpus", 99)],
+    "RAM is over-leased": [(Account, "free_ram", 2**60)],
     "a timed trial has company": [(resource_request, "timed_metric", lambda spec: None)],
     "a trial is lost": [(retry, "after_loss", _always("cancelled", Cancelled()))],
     "a trial runs twice": [(retry, "after_exit", _always("interrupted", Waiting()))],
     "waits needlessly": [
         (placement, "obstacle", _refuse_to_share),
-        (placement_cache.Refusals, "reserve", lambda *_: None),
+        (PlacementCache, "reserve", lambda *_: None),
     ],
     "waits without a reason": [(run_queue, "AtLimit", lambda held: None)],
-    "never ends": [(placement_cache.Refusals, "reserve", lambda *_: None)],
+    "never ends": [(PlacementCache, "reserve", lambda *_: None)],
     "a reservation waits for someone else": [
-        (accounting.Account, "emptied", lambda self: _without_other_people(self))
+        (Account, "emptied", lambda self: _without_other_people(self))
     ],
-    "that was accepted never": [(script_deadlock, "relieve", lambda state: [])],
-    "a driver that fits has failed": [
+    "that was accepted never": [(script_deadlock, "resolve", lambda state: False)],
+    "a script that fits has failed": [
         (
             script_deadlock,
             "_fits",
-            lambda books, need: (
-                not any(x.parked for account in books for x in account.cards.values())
+            lambda accounts, need: (
+                not any(x.controllers for account in accounts for x in account.cards.values())
             ),
         )
     ],
-    "a needed checkpoint is gone": [(checkpoint_retention, "_protected", lambda study: set())],
-    "checkpoints pile up": [(checkpoint_retention, "tidy", lambda study: [])],
-    "a round that nobody decides": [(pbt, "call", lambda state: [])],
-    "packing changed a result": [(retry, "on_out_of_memory", lambda *_: [])],
-    "a trial that fits has failed": [(retry, "_had_the_largest", lambda *_: True)],
+    "a needed checkpoint is gone": [(checkpoint_retention, "_is_protected", lambda *_: False)],
+    "checkpoints pile up": [(checkpoint_retention, "enforce_budget", lambda study: None)],
+    "paused trials that nothing resumes": [(PopulationBasedTraining, "advance", lambda *_: False)],
+    "a change is not saved": [(transitions, "save_outputs", lambda *_: None)],
+    "packing changed a result": [(out_of_memory, "while_running", lambda *_: None)],
+    "a trial that fits has failed": [(out_of_memory, "_had_the_largest", lambda *_: True)],
 }
 
 
 def _without_other_people(account):
-    cards = {uuid: accounting.CardAccount(x.card) for uuid, x in account.cards.items()}
-    return accounting.Account(account.machine, cards)
+    cards = {uuid: CardAccount(x.card) for uuid, x in account.cards.items()}
+    return Account(account.machine, cards)
 
 
 @pytest.mark.parametrize("complaint", BREAKS)

@@ -9,7 +9,6 @@ import msgspec
 from hpd.model import actions, events
 from hpd.protocol.attempts import Checkpoint, Exit, Pausing, Report, Resumed, Stage
 from hpd.protocol.spec import Checkpoints, Pbt
-from hpd.samplers import pbt
 from tests.simulation import workloads
 from tests.simulation.world import World
 
@@ -44,13 +43,6 @@ class TrainingWorld(World):
 
     def perform(self, action):
         match action:
-            case actions.Decide(study, standings, vacant):
-                clones = pbt.decide(study.spec, study.progress.round, standings, vacant)
-                steps = {x.trial: x.step for x in standings}
-                for clone in clones:
-                    is_level = steps.get(clone.replaces, steps[clone.donor]) == steps[clone.donor]
-                    assert is_level, "members are compared at unequal steps"
-                self.queued.append(events.Decided(study.id, clones))
             case actions.Discard(study, paths):
                 self.disk -= set(paths)
                 self.queued.append(events.Discarded(study, paths))
@@ -97,7 +89,7 @@ class TrainingWorld(World):
 
     def advance(self):
         for id, study in list(self.state.studies.items()):
-            if study.progress.paused and self.resume_at[id] <= self.ticks:
+            if study.record.paused and self.resume_at[id] <= self.ticks:
                 self.post(events.ResumeAsked(study, None))
             elif self.ticks < 100 and self.chance.random() < 0.03:
                 self.resume_at[id] = self.ticks + self.chance.randint(0, 10)
@@ -105,16 +97,22 @@ class TrainingWorld(World):
         super().advance()
 
 
-def check_training(world, id, progress):
+def check_training(world, id, record):
     spec = world.plans[id].spec
-    trials = [world.trial(id, number) for number in range(progress.made)]
-    members = spec.pbt.population if spec.pbt else progress.made
+    trials = [world.trial(id, number) for number in range(record.created)]
+    members = spec.pbt.population if spec.pbt else record.created
     assert world.trained[id] <= members * STEPS, "a step is trained twice"
-    clones = Counter((x.member, x.parent.step) for x in trials if x.parent)
+    clones = Counter((x.member.slot, x.parent.step) for x in trials if x.parent)
     assert set(clones.values()) <= {1}, "a member is perturbed twice without training"
+    for clone in (x for x in trials if x.parent):
+        replaced = (x for x in trials if x.state == "pruned" and x.member.slot == clone.member.slot)
+        steps = {x.member.round_step for x in replaced}
+        assert clone.parent.step in steps or any(x.state == "failed" for x in trials), (
+            "members are compared at unequal steps"
+        )
     assert all(x.state not in ("waiting", "running", "paused") for x in trials), "a trial is lost"
     on_disk = {path for path in world.disk if path.startswith(f"{id}/")}
     unfinished = sum(x.state in ("failed", "cancelled") for x in trials)
     assert len(on_disk) <= spec.checkpoints.keep_best + unfinished, "checkpoints pile up"
-    for leader in progress.front:
+    for leader in record.front:
         assert trials[leader.trial].checkpoint in on_disk, "a needed checkpoint is gone"

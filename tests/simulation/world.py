@@ -4,16 +4,17 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from msgspec import msgpack
-
 from hpd.model import actions, events
-from hpd.model.records import Progress, Trial
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
-from hpd.scheduler import admission, placement, step
-from hpd.scheduler.state import State, Study
+from hpd.scheduler import admission, placement, step, transitions
+from hpd.scheduler.state import State
+from hpd.sources.registry import new_study
+from hpd.sources.sampler import Sampler
 from tests.simulation.workloads import GIB, MIB, Truth
+from tests.support.memory_store import MemoryStore
 
 TICK = 5.0  # seconds
 RESERVED, CONTEXT = 300 * MIB, 400 * MIB
@@ -33,6 +34,18 @@ class Process:
     exit: Exit | None = None
 
 
+class Planned(Sampler, tag="planned"):
+    """Gives the trials of the study's plan: at once, or slowly, as a sampler's process does."""
+
+    is_slow: bool = False
+
+    def next_trial(self, study):
+        number = study.record.created
+        if self.is_slow:
+            return transitions.emit(study, actions.Suggest(study.id, study.spec, number, b""))
+        return Trial(study.id, number, self.plans[study.id].truth(number).params)
+
+
 def rate(busy):
     """Processes on a card take turns."""
     return 100 / max(sum(busy), 100)
@@ -46,7 +59,8 @@ class World:
         self.state = State()
         self.processes, self.asked, self.placed = {}, [], []
         self.foreign, self.lost, self.lingering = {}, {}, {}
-        self.plans, self.stored, self.progress = {}, {}, {}
+        self.plans, self.store = {}, MemoryStore()
+        Planned.plans = self.plans
         self.launched, self.finished, self.cancelled = set(), Counter(), set()
         self.crowded = set()  # attempts that caught an OOM which packing may have caused
         self.gpu_ticks = Counter()  # by the attempt's outcome
@@ -60,7 +74,7 @@ class World:
                 self.submit(arrivals.pop(0))
             if self.ticks < 150 and self.chance.random() < self.workload.fault_rate:
                 self.make_trouble()
-            endless = [x.id for x in self.state.studies.values() if x.progress.budget is None]
+            endless = [x.id for x in self.state.studies.values() if x.record.planned is None]
             if not arrivals and endless and len(self.state.studies) == 1:
                 self.cancel(endless[0], None)
             self.answer_samplers()
@@ -81,13 +95,10 @@ class World:
             self.post(events.FilesPlaced(self.placed.pop()))
 
     def perform(self, action):
+        self.store.take(action)
         match action:
-            case actions.SaveStudy(study):
-                self.progress[study.id] = study.spec, msgpack.encode(study.progress)
-            case actions.SaveTrial(trial):
-                self.stored[trial.study, trial.number] = msgpack.encode(trial)
-            case actions.Suggest(study, number):
-                self.asked.append((study.id, number))
+            case actions.Suggest(study, number=number):
+                self.asked.append((study, number))
             case actions.PlaceFiles(study):
                 self.placed.append(study)
             case actions.Launch():
@@ -96,31 +107,36 @@ class World:
                 self.processes[attempt].stopping = True
             case actions.Release(attempt):
                 process = self.processes.pop(attempt)
-                outcome = self.trial(attempt.study, attempt.trial).attempts[-1].outcome
+                outcome = self.trial(attempt.study, attempt.trial).attempt.outcome
                 self.gpu_ticks[outcome] += process.ticks * len(process.cards)
 
     def trial(self, study, number):
-        return msgpack.decode(self.stored[study, number], type=Trial)
+        return self.store.trial(study, number)
 
     def submit(self, plan):
         try:
-            spec = admission.accept(self.state, plan.spec, 0)
+            study = self.new_study(len(self.plans), plan)
         except Refusal:
             return
-        self.plans[len(self.plans)] = plan
-        self.post(events.Submitted(len(self.plans) - 1, spec))
+        self.plans[study.id], self.store.specs[study.id] = plan, study.spec
+        self.post(events.Submitted(study))
+
+    def new_study(self, id, plan):
+        study = new_study(id, admission.accept(self.state, plan.spec, 0))
+        study.source = Planned(is_slow=self.has_slow_sampler(id))
+        return study
+
+    def has_slow_sampler(self, study):
+        return (self.workload.seed + study) % 3 > 0
 
     def cancel(self, study, trial):
         self.cancelled.add((study, trial))
-        self.post(events.CancelAsked(study, trial))
+        self.post(events.CancelAsked(self.state.studies[study], trial))
 
     def answer_samplers(self):
         while self.asked and not (self.workload.fault_rate and self.chance.random() < 0.2):
             study, number = self.asked.pop(0)
-            self.post(events.Suggested(study, self.params_of(study, number)))
-
-    def params_of(self, study, number):
-        return self.plans[study].truth(number).params
+            self.post(events.Suggested(study, self.plans[study].truth(number).params))
 
     def launch(self, launch):
         attempt = launch.attempt
@@ -288,14 +304,7 @@ class World:
 
     def restart(self):
         """Only what was saved survives, and the journals are read again from their start."""
-        studies = {}
-        for id, (spec, saved) in self.progress.items():
-            study = Study(id, spec, msgpack.decode(saved, type=Progress))
-            if not study.progress.end:
-                studies[id] = study
-                for number in sorted(number for of, number in self.stored if of == id):
-                    study.admit(self.trial(id, number))
-        self.state, self.asked = State(studies), []
+        self.state, self.asked = State(self.store.live_studies()), []
         self.look()
         for attempt, process in list(self.processes.items()):
             for number, entry in enumerate(process.journal):

@@ -114,7 +114,6 @@ def test_pruning_goes_on_by_the_stored_rungs(stored):
     check_running_pruner(stored[0])
 
 
-@pytest.mark.xfail(strict=True, reason="its reports are taken for a baseline before a resume")
 def test_a_trial_that_starts_over_is_pruned_like_any_other(stored):
     assert check_running_pruner(stored[0]) == "pruned"
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from msgspec import msgpack
 
+from hpd.protocol.home import Home
+from hpd.store.database import Database
 from hpd.store.schema import VERSION
 from tests.store.make_fixture import GATES, HOMES, SCRIPT, shown
 from tests.support.bench import is_alive, until
@@ -65,6 +67,18 @@ def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
     assert sum(bench.json("wait", 1)["counts"].values()) == 14
 
 
+def test_a_migrated_database_has_the_tables_of_a_new_one(bench, tmp_path):
+    def tables(home):
+        Database(Home(str(home))).close()
+        db = sqlite3.connect(home / "hpd.db")
+        query = "SELECT m.name, c.name FROM sqlite_master m, pragma_table_info(m.name) c ORDER BY 1"
+        return db.execute(query).fetchall()
+
+    restore(bench, HOMES / "v3.tar.xz")
+    (tmp_path / "new").mkdir()
+    assert tables(bench.home) == tables(tmp_path / "new")
+
+
 def run(path, *statement):
     db = sqlite3.connect(path)
     with db:
@@ -98,15 +112,17 @@ def add_a_field(path):
         (lambda path: run(path, "DROP TABLE trials"), "damaged"),
     ],
 )
-def test_a_database_that_cannot_be_trusted_is_refused_untouched(bench, harm, complaint):
-    restore(bench)
+@pytest.mark.parametrize("version", [3, VERSION])
+def test_a_database_that_cannot_be_trusted_is_refused_untouched(bench, version, harm, complaint):
+    restore(bench, HOMES / f"v{version}.tar.xz")
     database = bench.home / "hpd.db"
     harm(database)
     before = database.read_bytes()
     said = bench.run("hpd", "start", status=2).stderr
     assert complaint in said
     assert "HPD_HOME" in said
-    assert complaint in bench.run("hpd", "doctor", status=1).stdout
+    if version == VERSION:  # the records of an earlier format are read only as they are migrated
+        assert complaint in bench.run("hpd", "doctor", status=1).stdout
     assert database.read_bytes() == before
 
 

@@ -3,18 +3,14 @@
 import os
 import tempfile
 
-from hpd.model import actions, events
 from hpd.protocol import framing
 from hpd.protocol.attempts import Entry, Exit
-from hpd.protocol.machine import Cards, Machine
 from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
-from hpd.scheduler import admission
-from hpd.scheduler.state import State
-from hpd.scheduler.step import step
 from hpd.trial import codec
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from tests.support.scheduling import Scheduler, cpu_machine
 
 
 def entries_of(chunks, metric):
@@ -34,21 +30,8 @@ def entries_of(chunks, metric):
 
 
 def run_study(outputs, metric, goal="minimize", summary="last", **keys):
-    """A trial for each output, one after another. Returns the study and the trials that ran."""
-    state, launched, trials = State(), [], []
-
-    def post(event):
-        queue = [event]
-        for event in queue:
-            for action in step(state, event, 0):
-                if isinstance(action, actions.Suggest):
-                    queue.append(events.Suggested(action.study.id, {"x": action.number}))
-                elif isinstance(action, actions.Launch):
-                    launched.append(action.attempt)
-                elif isinstance(action, actions.PlaceFiles):
-                    queue.append(events.FilesPlaced(action.study))
-
-    post(events.Seen(Machine("n", 1, 2**40, Cards(absent="none"), 2**40), 0))
+    """A trial for each output, one after another. Gives the study and the trials that ran."""
+    scheduler, trials = Scheduler(cpu_machine(1)), []
     spec = StudySpec(
         "s",
         [],
@@ -57,12 +40,10 @@ def run_study(outputs, metric, goal="minimize", summary="last", **keys):
         run_cap=len(outputs),
         **keys,
     )
-    post(events.Submitted(0, admission.accept(state, spec, 0)))
-    study = state.studies[0]
-    for attempt, output in zip(launched, outputs, strict=False):  # the first list grows
-        trials.append(study.running[attempt.trial])
-        for number, entry in enumerate(entries_of([output.encode()], metric)):
-            post(events.Journaled(attempt, number, entry))
+    study = scheduler.submit(spec)
+    for launch, output in zip(scheduler.launches, outputs, strict=False):  # the first list grows
+        trials.append(study.running[launch.attempt.trial])
+        scheduler.write(launch.attempt, *entries_of([output.encode()], metric))
     return study, trials
 
 

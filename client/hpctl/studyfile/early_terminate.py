@@ -10,6 +10,7 @@ from hpctl.studyfile.key_values import build, read_value
 from hpctl.studyfile.keys import fields_of, read_keys
 from hpctl.studyfile.node import Node
 from hpctl.studyfile.spelling import one_of
+from hpd.policies.pruners import PRUNERS
 from hpd.protocol.spec import EarlyTerminate, Objective
 
 _RUNG_KEYS = {"max_iter", "s", "eta", "strict"}
@@ -20,7 +21,7 @@ _MAX_RUNGS = 100
 
 def stopping_rules() -> dict[str, bool]:
     """Each rule's name, and whether it judges trials at rungs rather than at every report."""
-    return {"hyperband": True, "asha": True, "median": False}
+    return {name: rule.uses_rungs for name, rule in PRUNERS.items()}
 
 
 def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTerminate | None:

@@ -18,7 +18,7 @@ from hpd.protocol.machine import Card, Cards
 _FIRST_TIMEOUT, _TIMEOUT = 20.0, 5.0
 
 
-class Source(Protocol):
+class GpuReader(Protocol):
     changes: bool  # whether it is worth reading again and again
 
     async def read(self) -> Cards:

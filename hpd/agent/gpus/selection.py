@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 
-from hpd.agent.gpus.readers import FixedCards, Nvml, Source
+from hpd.agent.gpus.readers import FixedCards, Nvml, GpuReader
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards
 
 
-async def open_source(
+async def open_reader(
     gpus: str | None, simulate: str | None, env: Mapping[str, str], strict: bool = True
-) -> Source:
+) -> GpuReader:
     """Takes the options of `hpd start`. If `strict`, raises Refusal for a card that is missing."""
-    source: Source = FixedCards(simulated_cards(simulate)) if simulate else Nvml()
+    source: GpuReader = FixedCards(simulated_cards(simulate)) if simulate else Nvml()
     visible = None if simulate else env.get("CUDA_VISIBLE_DEVICES")
     if gpus is None and visible is None:
         return source
@@ -35,7 +35,7 @@ async def open_source(
 
 
 class _Selected:
-    def __init__(self, source: Source, words: list[str], by_option: bool) -> None:
+    def __init__(self, source: GpuReader, words: list[str], by_option: bool) -> None:
         self._source, self._words, self._by_option = source, words, by_option
         self.changes = source.changes
 

@@ -6,36 +6,28 @@ from hpd.model import actions, events
 from hpd.protocol.attempts import Exit, Start, Usage
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Resources, StudySpec
-from hpd.scheduler import admission
-from hpd.scheduler.invariants import violations
-from hpd.scheduler.state import State
-from hpd.scheduler.step import step
+from tests.support.scheduling import Scheduler
 
 GIB = 2**30
 
 
-class Lab:
+class Lab(Scheduler):
     """One job on cards of the given sizes in GiB, which a colleague uses too."""
 
     def __init__(self, *sizes, colleague=0, **ask):
-        self.state, self.sizes, self.now, self.launch = State(), sizes, 1.0, None
+        super().__init__()
+        self.sizes = sizes
         self.look(colleague)
-        spec = StudySpec("s", ["x"], resources=Resources(**ask), run_cap=1)
-        self.post(events.Submitted(1, admission.accept(self.state, spec, 0)))
-        self.study = self.state.studies[1]
-        self.post(events.Suggested(1, {}))
-        self.trial = self.study.live[0]
+        self.trial = self.submit(StudySpec("s", ["x"], resources=Resources(**ask))).live[0]
 
-    def post(self, event):
-        for action in step(self.state, event, self.now):
-            if isinstance(action, actions.Launch):
-                self.launch, self.entries = action, 0
-                self.write(Start(self.now, 1, None))
-        assert violations(self.state) == []
+    def perform(self, action):
+        if not isinstance(action, actions.Launch):
+            return super().perform(action)
+        self.launch, self.entries[action.attempt] = action, 1
+        return [events.Journaled(action.attempt, 0, Start(self.now, 1, None))]
 
     def write(self, entry):
-        self.entries += 1
-        self.post(events.Journaled(self.launch.attempt, self.entries, entry))
+        super().write(self.launch.attempt, entry)
 
     def look(self, colleague=0, on=None, unowned=0, available=64):
         """The colleague is on the first card. `on` is where the trial is."""

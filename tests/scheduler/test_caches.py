@@ -1,4 +1,4 @@
-"""Many studies on several nodes: what the core keeps to spare work changes no decision."""
+"""Many studies on several nodes: what the scheduler keeps to spare work changes no decision."""
 
 import random
 
@@ -7,9 +7,8 @@ import pytest
 from benchmarks.growth_pool import GIB, Pool, spec_of
 from hpd.model import events
 from hpd.protocol.spec import Resources
-from hpd.scheduler import accounting, placement_cache, run_queue, step
+from hpd.scheduler import accounting, placement_cache, run_queue, transitions
 from hpd.scheduler.invariants import stale_caches, violations
-from hpd.scheduler.state import State
 
 
 class CheckedPool(Pool):
@@ -32,7 +31,7 @@ def run(seed, kind=CheckedPool):
         elif roll < 0.5:
             pool.post(events.PriorityAsked(study, chance.randint(0, 2)))
         elif roll < 0.55 and not study.running:
-            pool.post(events.CancelAsked(study.id, None))
+            pool.post(events.CancelAsked(study, None))
         else:
             pool.end_one()
         told = {id: (x.blocked is None, list(x.reasons)) for id, x in pool.state.studies.items()}
@@ -44,7 +43,7 @@ def run(seed, kind=CheckedPool):
 def test_queues_and_remembered_refusals_change_no_decision(monkeypatch, seed):
     story = run(seed)
     monkeypatch.setattr(run_queue, "is_special", lambda study: True)
-    monkeypatch.setattr(accounting, "account_of", accounting.draw_up)
+    monkeypatch.setattr(accounting, "account_of", accounting.new_account)
     assert run(seed, Pool) == story
 
 
@@ -55,7 +54,7 @@ def test_an_event_costs_the_same_work_however_many_studies_and_nodes_there_are(m
         pool.end_one()
         with monkeypatch.context() as patch:
             for owner, name in (
-                (accounting, "draw_up"),
+                (accounting, "new_account"),
                 (placement_cache, "place_on"),
                 (run_queue, "line_of"),
             ):
@@ -86,27 +85,23 @@ def _lose_one(pool):
     pool.post(events.Lost(next(iter(pool.running)), "", blameless=True))
 
 
-def _keeping_the_books(change):
-    def broken(state, *arguments):
-        books = dict(state.books)
-        change(state, *arguments)
-        state.books = books
-
-    return broken
+def _forget_a_lease(pool):
+    pool.state.holders["node-0"].popitem()
 
 
 @pytest.mark.parametrize(
-    ("patch", "act", "complaint"),
+    ("left_out", "act", "complaint"),
     [
-        ((State, "release", _keeping_the_books(State.release)), _lose_one, "books of"),
-        ((State, "release", lambda *_: None), Pool.end_one, "list of leases is stale"),
-        ((step, "_concerned", lambda *_: []), _lower_one_that_waits, "filed wrongly"),
+        (["forget_account"], _lose_one, "account of"),
+        ([], _forget_a_lease, "list of leases is stale"),
+        (["save"], _lower_one_that_waits, "queued wrongly"),
     ],
 )
-def test_a_stale_cache_is_noticed(monkeypatch, patch, act, complaint):
+def test_a_stale_cache_is_noticed(monkeypatch, left_out, act, complaint):
     pool = Pool(2, 1)
     pool.retry(9)
     pool.queue_jobs(3, 1)
-    monkeypatch.setattr(*patch)
+    for name in left_out:
+        monkeypatch.setattr(transitions, name, lambda *_: None)
     act(pool)
     assert complaint in "\n".join(stale_caches(pool.state))

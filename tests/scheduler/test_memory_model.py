@@ -2,15 +2,15 @@ import random
 
 import pytest
 
-from hpd.model.records import Observation
-from hpd.profiling.memory_model import Estimator
+from hpd.model.footprint import Observation
+from hpd.profiling.memory_model import MemoryModel
 
 
 def trained(need, draw, count=30):
     chance = random.Random(0)
     points = [draw(chance) | {"lr": 10 ** chance.uniform(-5, -2)} for _ in range(count + 50)]
-    estimator = Estimator(Observation(x, round(need(x) * 2**20)) for x in points[:count])
-    return [estimator.predict(x) / 2**20 / need(x) for x in points[count:]]
+    model = MemoryModel(Observation(x, round(need(x) * 2**20)) for x in points[:count])
+    return [model.predict(x) / 2**20 / need(x) for x in points[count:]]
 
 
 @pytest.mark.parametrize(
@@ -37,20 +37,20 @@ def test_predictions_follow_the_drivers_closely_and_from_above(need, draw):
 
 @pytest.mark.parametrize("name", ["step_size", "warmup_length", "buffer_size", "lookahead"])
 def test_not_every_size_is_a_tensors(name):
-    assert Estimator([Observation({name: 1}, 1000)]).predict({name: 30}) == 1000
+    assert MemoryModel([Observation({name: 1}, 1000)]).predict({name: 30}) == 1000
 
 
 def test_a_size_that_has_doubled_to_no_effect_is_no_longer_taken_to_have_one():
     def predict(*seen):
-        estimator = Estimator(Observation({"rank": r, "batch_size": b}, x) for r, b, x in seen)
-        return estimator.predict({"rank": 64, "batch_size": 16})
+        model = MemoryModel(Observation({"rank": r, "batch_size": b}, x) for r, b, x in seen)
+        return model.predict({"rank": 64, "batch_size": 16})
 
     assert predict((4, 8, 1000), (8, 8, 1000)) == 2000
     assert predict((4, 16, 1000), (8, 8, 1000)) == 16000  # the smaller batch may have hidden it
 
 
 def test_one_observation_scales_up_with_a_size_but_not_down_or_with_a_rate():
-    estimator = Estimator([Observation({"batch_size": 16, "lr": 0.1, "model": "a"}, 1000)])
-    sizes = [estimator.predict({"batch_size": x, "lr": 0.9, "model": "a"}) for x in (8, 16, 64)]
+    model = MemoryModel([Observation({"batch_size": 16, "lr": 0.1, "model": "a"}, 1000)])
+    sizes = [model.predict({"batch_size": x, "lr": 0.9, "model": "a"}) for x in (8, 16, 64)]
     assert sizes == [1000, 1000, 4000]
-    assert estimator.predict({"batch_size": 16, "lr": 0.1, "model": "b"}) is None
+    assert model.predict({"batch_size": 16, "lr": 0.1, "model": "b"}) is None

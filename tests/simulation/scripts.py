@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import msgspec
 
-from hpd.model import actions, events
-from hpd.model.records import JOB
-from hpd.protocol.attempts import Concluded, Exit, Returning, Searching, Wanted
-from hpd.protocol.errors import Refusal
+from hpd.model import actions
+from hpd.model.trial import JOB
+from hpd.protocol.attempts import Chosen, Concluded, Exit, Returning, Searching, Wanted
 from hpd.scheduler import admission
+from hpd.sources.registry import new_study
 from tests.simulation import workloads
 from tests.simulation.workloads import GIB
 from tests.simulation.world import World
 
 
-def with_drivers(seed):
-    """As `rough`, with more studies, most of them drivers that hold up to 10 GiB as they wait."""
+def with_scripts(seed):
+    """As `rough`, with more studies, most of them scripts that hold up to 10 GiB as they wait."""
     workload, chance = workloads.rough(seed), random.Random(f"drivers {seed}")
     workload.plans += [x for x in workloads.rough(-seed - 1).plans if x.spec.run_cap]
-    # Where one process takes a whole card and none can be seen, a driver passes for a stranger.
+    # Where one process takes a whole card and none can be seen, a script passes for a stranger.
     workload.single_process &= not workload.blind
     for plan in workload.plans:
         if plan.spec.run_cap and chance.random() < 0.7:
@@ -30,7 +30,7 @@ def with_drivers(seed):
     return workload
 
 
-class DrivenWorld(World):
+class ScriptWorld(World):
     def __init__(self, *arguments):
         self.news, self.serials, self.heard, self.faults = {}, {}, {}, {}
         super().__init__(*arguments)
@@ -38,28 +38,19 @@ class DrivenWorld(World):
     def is_driven(self, study):
         return JOB in self.plans[study].trials
 
-    def submit(self, plan):
+    def new_study(self, id, plan):
         if JOB not in plan.trials:
-            return super().submit(plan)
+            return super().new_study(id, plan)
         job = msgspec.structs.replace(plan.spec, objectives=[], parameters=[], run_cap=None)
-        try:
-            spec = admission.accept(self.state, job, 0)
-        except Refusal:
-            return None
-        self.plans[len(self.plans)] = plan
-        return self.post(events.Submitted(len(self.plans) - 1, spec, intercepts=True))
+        return new_study(id, admission.accept(self.state, job, 0), may_search=True)
 
     def perform(self, action):
         if isinstance(action, actions.Inform):
             self.news[action.attempt] = action.news
         super().perform(action)
 
-    def params_of(self, study, number):
-        is_job = self.is_driven(study) and not self.state.studies[study].progress.driver
-        return {} if is_job else super().params_of(study, number)
-
     def crowd(self, attempt, index):
-        """Its own driver is always there."""
+        """Its own script is always there."""
         others = super().crowd(attempt, index)
         return {key for key in others if key.study != attempt.study or key.trial != JOB}
 
@@ -68,6 +59,7 @@ class DrivenWorld(World):
             self.drive(attempt, process)
             return
         if self.is_driven(attempt.study):
+            self.write(attempt, Chosen(process.truth.params))
             self.write(attempt, Concluded("completed", [process.truth.value]))
         super().finish(attempt, process)
 
@@ -80,9 +72,9 @@ class DrivenWorld(World):
         elif news is None or news.serial != self.serials[attempt]:
             return
         elif news.may_return:
-            lease = self.state.studies[attempt.study].running[JOB].attempts[-1].lease
+            lease = self.state.studies[attempt.study].running[JOB].attempt.lease
             has_lease = [x.index for x in lease.cards] == process.cards and lease.cpus
-            assert has_lease, "a driver goes on without a lease"
+            assert has_lease, "a script goes on without a lease"
             process.exit = Exit(self.now, int(attempt.study in self.faults), None, b"")
         elif Returning() in process.journal:
             return

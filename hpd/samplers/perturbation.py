@@ -1,0 +1,46 @@
+"""Changes a donor's parameters for its clone, in population-based training."""
+
+import copy
+import random
+from typing import Any
+
+from hpd.protocol import space
+from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Normal, Pbt
+
+
+def perturb(domain: Domain, value: Any, factor: float, generator: random.Random) -> Any:
+    """A whole number or a multiple moves by at least one place, so that small ones move at all."""
+    up = 1 if factor > 1 else -1
+    is_number = type(value) in (int, float)
+    match domain:
+        case Choice(values=values) if value in values and all(
+            type(x) in (int, float) for x in values
+        ):
+            ordered = sorted(values)
+            return ordered[min(max(ordered.index(value) + up, 0), len(ordered) - 1)]
+        case IntRange() if is_number:
+            new = round(value * factor)
+            return min(max(new + up * (new == value), domain.low), domain.high)
+        case FloatRange() if is_number:
+            new = space.snap(domain, value * factor)
+            return space.snap(domain, value + up * domain.q) if domain.q and new == value else new
+        case Normal() | Beta() if is_number:
+            top = 1.0 if isinstance(domain, Beta) else 1e300
+            return perturb(
+                FloatRange(-1e300 * (top > 1), top, q=domain.q), value, factor, generator
+            )
+    return space.value_at(domain, generator.random())
+
+
+def explore(pbt: Pbt, donors: dict[str, Any], generator: random.Random) -> dict[str, Any]:
+    params = copy.deepcopy(donors)
+    for parameter in pbt.mutations:
+        group = params
+        for part in parameter.path[:-1]:
+            group = group.setdefault(part, {})
+        name, domain = parameter.path[-1], parameter.domain
+        if generator.random() < pbt.resample:
+            group[name] = space.value_at(domain, generator.random())
+        else:
+            group[name] = perturb(domain, group.get(name), generator.choice(pbt.factors), generator)
+    return params
