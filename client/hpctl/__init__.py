@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from hpctl.api.study import Study, StudyFailed
     from hpctl.pbt_ancestry import Stage
     from hpctl.submission.options import Options
-    from hpctl.submission.request import DryRun
+    from hpctl.submission.submit_request import DryRun
     from hpctl.terminal.progress import WaitTimeout
     from hpd.protocol.errors import HpdError, NoDaemon, Refusal
 else:
@@ -47,7 +47,7 @@ else:
         "hpctl.pbt_ancestry": "Stage",
         "hpctl.submission.options": "Options",
         "hpctl.api.results": "Attempt Best Card Status Trial Why",
-        "hpctl.submission.request": "DryRun",
+        "hpctl.submission.submit_request": "DryRun",
         "hpctl.terminal.progress": "WaitTimeout",
         "hpd.protocol.errors": "HpdError NoDaemon Refusal",
     }

@@ -70,7 +70,7 @@ class RemoteAgent(Agent):
         #: Actions that wait for their attempt's `StartAttempt` to be sent.
         self._starting: dict[AttemptId, list[AgentAction]] = {}
         self._machine = self._empty_machine("has not joined yet")
-        self._engine.post(NodeExpected(self._machine))
+        self._engine.post(events.NodeExpected(self._machine))
         self.wait_for_ray()
         self._give_up = anyio.CancelScope(deadline=self._grace_ends)
         tasks.start_soon(self._give_up_in_time)

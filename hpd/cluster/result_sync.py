@@ -19,8 +19,8 @@ from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.link import Link
 from hpd.cluster.messages import CheckFiles, NewOutput, ReadLog
 from hpd.model.events import Journaled, Lost, Noted
-from hpd.model.trial import JOB
 from hpd.model.phase import Running
+from hpd.model.trial import JOB
 from hpd.protocol.attempts import Checkpoint, Concluded, Exit, Note, OfDriver
 from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.scheduler import exit_classification

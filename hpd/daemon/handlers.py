@@ -18,7 +18,7 @@ from hpd.daemon import curves, live_view, study_references, views
 from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.lookup import find_study, find_trial, other_project_note, refresh
 from hpd.daemon.trial_logs import serve_log
-from hpd.model import actions, events
+from hpd.model import events
 from hpd.model.phase import Running
 from hpd.model.study import Study
 from hpd.model.study_record import DiskUsage

@@ -43,7 +43,7 @@ def other_project_note(engine: Engine, request: AboutStudy) -> list[str]:
     is_ours, ids = _nearest(engine, name, request.cwd, most=1)
     if is_ours or not ids:
         return []
-    folder = engine.db.submitter(ids[0])[0].cwd
+    folder = engine.db.submitter(ids[0]).cwd
     return [f"This project has no study {name!r}. Study {ids[0]} was submitted from {folder}."]
 
 

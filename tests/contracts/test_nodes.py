@@ -23,7 +23,7 @@ from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
-from hpd.model.actions import AskToPause, Judge, Release, Stop, Vouch
+from hpd.model.actions import AskToPause, Judge, Release, Stop, Supervision, Vouch
 from hpd.model.events import Journaled, Lost, Seen
 from hpd.model.lease import Lease
 from hpd.model.phase import Running
@@ -31,7 +31,7 @@ from hpd.protocol.attempts import Asking, Exit, Pausing, Report, Start
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId
-from hpd.protocol.spec import EarlyTerminate, Objective, StudySpec, Submitter
+from hpd.protocol.spec import Objective, StudySpec, Submitter
 from hpd.scheduler.state import State
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
@@ -110,16 +110,16 @@ class Daemon:
         return None
 
     def _running_trial(self, attempt):
-        record = SimpleNamespace(entries=0, started=True)
-        return None, SimpleNamespace(attempts=[record], phase=Running(), resume=None)
+        record = SimpleNamespace(entries_applied=0, started=True)
+        return None, SimpleNamespace(attempt=record, phase=Running(), resume=None)
 
-    def job(self, script, trial=0, **spec):
+    def job(self, script, trial=0, **more):
         self.bench.write(f"train{trial}.py", script)
         attempt, command = AttemptId(1, trial, 0), [sys.executable, f"train{trial}.py"]
         env = {os.fsencode(name): os.fsencode(x) for name, x in self.bench.env.items()}
         return Job(
             attempt=attempt,
-            spec=StudySpec("study", command, objectives=[Objective("loss")], **spec),
+            spec=StudySpec("study", command, objectives=[Objective("loss")]),
             submitter=Submitter(
                 str(self.bench.work), env | {b"HPD_HOME": os.fsencode(self.home.path)}, 0o022
             ),
@@ -133,6 +133,7 @@ class Daemon:
             trial_dir=self.folders.trial(1, trial),
             params_file=self.folders.params_file(1, trial),
             log=self.folders.log(attempt),
+            **more,
         )
 
     def told(self, kind):
@@ -183,7 +184,7 @@ async def test_an_attempt_is_stopped_paused_and_pruned_when_it_is_told_to_be(dae
         hpd.report(step=step, loss=1)
     """
     stopped, paused, unborn = daemon.job(HELD), daemon.job(saving, 1), daemon.job(HELD, 3)
-    pruned = daemon.job(HELD, 2, early_terminate=EarlyTerminate("median", 1))
+    pruned = daemon.job(HELD, 2, supervision=Supervision(is_judged=True))
     async with daemon.running() as agent:
         for job in (stopped, paused, pruned, unborn):
             agent.start(job, None)

@@ -6,7 +6,8 @@ import re
 import signal
 from itertools import pairwise
 
-from hpctl import lineage
+from hpctl.export.csv_file import write_schedule
+from hpctl.pbt_ancestry import Stage
 from tests.support.bench import until
 
 #: Its score is the sum of the rates that it was trained with. Step 2 waits for the file `go`.
@@ -108,7 +109,7 @@ def test_ancestry_asks_for_a_trial_where_none_leads(hpd):
 def test_no_cell_of_a_schedule_is_a_formula():
     params = {"=a": "+b", "trial": -1.5, "g": {"x": " @c", "y": "\tq", "z": ["-d"]}, "e": "a;=b"}
     file = io.StringIO()
-    lineage.write_csv([lineage.Stage(0, 0, 0, None, params)], file)
+    write_schedule([Stage(0, 0, 0, None, params)], file)
     header, row = csv.reader(io.StringIO(file.getvalue()))
     assert header[4:] == ["'=a", "params.trial", "g.x", "g.y", "g.z", "e"]
     assert row[3:] == ["", "'+b", "-1.5", "' @c", "'\tq", '["-d"]', "a;=b"]

@@ -11,7 +11,7 @@ import yaml
 from hpctl.init import draft
 from hpctl.studyfile import load
 from hpctl.studyfile.schema import study_schema
-from hpctl.submission import request
+from hpctl.submission import submit_request
 from hpd.protocol.errors import Refusal
 from tests.support.bench import ROOT
 
@@ -132,7 +132,7 @@ def drafted(bench, monkeypatch):
         made = draft("train.py", list(given))
         jsonschema.validate(yaml.safe_load(made.text), study_schema())
         bench.write("study.yaml", made.text)
-        return made, request.of_file("study.yaml", {}).spec
+        return made, submit_request.of_file("study.yaml", {}).spec
 
     return drafted
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hpd.protocol import space
 from hpd.protocol.spec import Beta, Choice, FloatRange, IntRange
-from hpd.samplers.pbt import perturb
+from hpd.samplers.perturbation import perturb
 from tests.support.bench import until
 
 TOY = """

@@ -70,7 +70,8 @@ def leave_journals(bench):
 def is_wanted(member):
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     name = member.name.rpartition("/")[2]
-    return None if name in ("ballast", "hpd.log", "__pycache__") or ".pyc" in name else member
+    unwanted = ("ballast", "hpd.log", "__pycache__", "runtimes")
+    return None if name in unwanted or ".pyc" in name else member
 
 
 def main():

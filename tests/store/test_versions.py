@@ -36,6 +36,14 @@ def holds(now, then):
     return now == then
 
 
+def accept_this_interpreter(bench, study):
+    """It is not the one that the study was submitted with, which pauses it from format 4 on."""
+    until(lambda: bench.json("status", study)["state"] in ("paused", "completed"))
+    if (shown := bench.json("status", study))["state"] == "paused":
+        assert shown["reason"].startswith("the interpreter")
+        bench.ctl("resume", study)
+
+
 @pytest.mark.parametrize("archive", sorted(HOMES.glob("v*.tar.xz")), ids=lambda x: x.name)
 def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
     then = json.loads((HOMES / archive.name.replace("tar.xz", "json")).read_text())
@@ -45,6 +53,7 @@ def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
     for gate in GATES:
         bench.touch(gate)
     bench.start("--simulate-gpus=2x8GiB")
+    accept_this_interpreter(bench, 4)
     assert bench.json("wait", "unfinished")["counts"].keys() <= {"completed", "pruned"}
     now = shown(bench)
     assert holds(now[:3], then[:3])
@@ -58,12 +67,14 @@ def test_a_stored_home_opens_whole_and_its_search_goes_on(bench, archive):
     assert [x["value"] for x in trials[:2]] == [x["value"] for x in then[3]["trials"][:2]]
     assert len({trial["params"]["x"] for trial in trials}) == 6
     # One had finished, and one had saved, by their journals alone.
-    assert [len(trial["attempts"]) for trial in trials] == [1, 1, 1, 2, 1, 1]
+    started = [[x for x in trial["attempts"] if x["started"]] for trial in trials]
+    assert list(map(len, started)) == [1, 1, 1, 2, 1, 1]
     assert [x["metrics"]["loss"] for x in trials] == [x["params"]["x"] / 3 for x in trials]
     assert bench.ctl("logs", 4, 3).stdout == f"from {trials[3]['params']['x']} 1\n"
     assert len(list(bench.home.glob("studies/4/**/weights"))) == 3
 
     bench.ctl("extend", 1, "--trials=2")
+    accept_this_interpreter(bench, 1)
     assert sum(bench.json("wait", 1)["counts"].values()) == 14
 
 

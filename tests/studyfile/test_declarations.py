@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from hpctl.submission import request
+from hpctl.submission import submit_request
 from hpctl.submission.options import OPTIONS, read_options
 from hpd.protocol.errors import Refusal
 from tests.studyfile.generated import outdated
@@ -72,16 +72,16 @@ def test_an_option_gives_the_same_study_as_its_key(name):
     samples = {"size": "3GiB", "duration": "2h", "boolean": False, "command": "echo done"}
     value = samples.get(OPTIONS[name].syntax, 3)
     plain = {"command": "echo"}
-    given = request.of_mapping(plain, read_options({name: value})).spec
-    assert given != request.of_mapping(plain, {}).spec
+    given = submit_request.of_mapping(plain, read_options({name: value})).spec
+    assert given != submit_request.of_mapping(plain, {}).spec
     is_resource = name in given.resources.__struct_fields__
     key = {"resources": {name: value}} if is_resource else {name: value}
-    assert given == request.of_mapping(plain | key, {}).spec
+    assert given == submit_request.of_mapping(plain | key, {}).spec
 
 
 def test_an_option_can_turn_off_what_the_file_sets():
     study = {"command": "echo", "stall_timeout": 5, "on_end": "echo"}
-    spec = request.of_mapping(study, read_options({"stall_timeout": "off", "on_end": ""})).spec
+    spec = submit_request.of_mapping(study, read_options({"stall_timeout": "off", "on_end": ""})).spec
     assert (spec.stall_timeout, spec.on_end) == (None, [])
 
 

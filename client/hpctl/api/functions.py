@@ -7,9 +7,9 @@ from typing import Any, TypeAlias, Unpack
 from hpctl import queries
 from hpctl.api.results import Card, recast
 from hpctl.api.study import Study
-from hpctl.submission import request
+from hpctl.submission import submit_request
 from hpctl.submission.options import Options, read_options
-from hpctl.submission.request import DryRun
+from hpctl.submission.submit_request import DryRun
 from hpctl.terminal.output import print_notes
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import Submit
@@ -34,7 +34,7 @@ def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
 
 def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
     """Checks what `submit` would queue, and gives sample commands. It needs no daemon."""
-    return request.rehearse(_request(work, options))
+    return submit_request.rehearse(_request(work, options))
 
 
 def study(id_or_name: int | str, /) -> Study:
@@ -56,17 +56,17 @@ def gpus() -> list[Card]:
 def _request(work: _Work, options: Options) -> Submit:
     settings = read_options(options)
     if isinstance(work, Mapping):
-        return request.of_mapping(work, settings)
+        return submit_request.of_mapping(work, settings)
     if isinstance(work, str | os.PathLike):
         path = os.fsdecode(work)
-        if request.is_script(path) or _looks_like_a_command_line(path):
+        if submit_request.is_script(path) or _looks_like_a_command_line(path):
             raise Refusal(
                 f"{path!r} is not a study file. Give a command as a list of words: "
                 'hpctl.submit(["python", "train.py"])'
             )
-        return request.of_file(path, settings)
+        return submit_request.of_file(path, settings)
     if isinstance(work, Sequence) and work and not isinstance(work, bytes | bytearray):
-        return request.of_command([_word(item) for item in work], settings)
+        return submit_request.of_command([_word(item) for item in work], settings)
     raise Refusal(
         f"Cannot submit {work!r:.80}. Give a study file's path, a dict with its keys, "
         "or a command as a list of words."

@@ -3,7 +3,6 @@
 import click
 
 from hpctl import queries
-from hpctl.submission.options import TYPES
 from hpctl.terminal import phrases
 from hpctl.terminal.output import json_option, print_result
 from hpd.protocol.messages import Prioritize
@@ -12,7 +11,7 @@ from hpd.protocol.messages import Prioritize
 # Otherwise -1 would be taken for an option.
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("study")
-@click.argument("number", type=TYPES["priority"], metavar="N")
+@click.argument("number", type=click.IntRange(-(2**31), 2**31), metavar="N")
 @json_option
 def priority(study: str, number: int, as_json: bool) -> None:
     """Move a study up or down the queue.

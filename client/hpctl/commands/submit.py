@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hpctl.studyfile.keys import plain_text
-from hpctl.submission import request as submission
+from hpctl.submission import submit_request
 from hpctl.submission.options import OPTIONS, read_options
 from hpctl.terminal import phrases, progress
 from hpctl.terminal.log_output import relay
@@ -86,7 +86,7 @@ def submit(
     command = ctx.meta.get("command")
     request = _request(files, command, settings)
     if dry_run:
-        _show(submission.rehearse(request), as_json)
+        _show(submit_request.rehearse(request), as_json)
         return
     (study,) = ask(request, Studies).studies
     with progress.detachable(study, as_json):
@@ -96,7 +96,7 @@ def submit(
             print_json(study)
         elif not wait:
             say(f"Submitted {phrases.title(study)}. Follow it with: hpctl wait {study.id}")
-        elif command or submission.is_notebook(files[0]):
+        elif command or submit_request.is_notebook(files[0]):
             if study.reason:
                 remark(f"{phrases.title(study)} waits: {study.reason}")
             progress.announce_pauses(study)
@@ -109,17 +109,17 @@ def submit(
 
 def _request(files: tuple[str, ...], command: list[str] | None, settings: dict[str, Any]) -> Submit:
     if command and not files:
-        return submission.of_command(command, settings)
-    if len(files) != 1 or command or submission.is_script(files[0]):
+        return submit_request.of_command(command, settings)
+    if len(files) != 1 or command or submit_request.is_script(files[0]):
         raise Refusal(
             "Give one study file, or a command after two dashes:\n"
             "  hpctl submit study.yaml\n"
             "  hpctl submit -- python train.py"
         )
-    return submission.of_file(files[0], settings)
+    return submit_request.of_file(files[0], settings)
 
 
-def _show(dry_run: submission.DryRun, as_json: bool) -> None:
+def _show(dry_run: submit_request.DryRun, as_json: bool) -> None:
     for note in dry_run.notes:
         remark(f"note: {note}")
     if as_json:

@@ -6,7 +6,7 @@ import resource
 import shutil
 from difflib import get_close_matches
 
-from hpctl.api import jupyter
+from hpctl.submission import jupyter
 from hpd.protocol.command import ENVVAR, MACRO, macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of

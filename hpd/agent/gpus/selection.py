@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hpd.agent.gpus.readers import FixedCards, Nvml, GpuReader
+from hpd.agent.gpus.readers import FixedCards, GpuReader, Nvml
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, Cards

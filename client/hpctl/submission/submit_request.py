@@ -10,10 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpctl import studyfile
-from hpctl.api import jupyter
 from hpctl.studyfile.node import MAX_NAME
 from hpctl.studyfile.python_script import interpreter
-from hpctl.submission import submitter
+from hpctl.submission import jupyter, submitter
 from hpctl.submission.options import with_options
 from hpd.protocol import space
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
