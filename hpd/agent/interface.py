@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from hpd.agent.job import FrozenCode, Job
-from hpd.model.actions import AskToPause, Inform, Judge, Release, Stop, Vouch
+from hpd.model.actions import AskToPause, Inform, Judge, MarkBusy, Release, Stop
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
 from hpd.protocol.machine import AttemptId
 
 AgentEvent = Seen | Journaled | Lost | Noted | InputsChanged
-AgentAction = Stop | AskToPause | Judge | Vouch | Inform | Release
+AgentAction = Stop | AskToPause | Judge | MarkBusy | Inform | Release
 
 
 class Listener(Protocol):

@@ -109,7 +109,7 @@ class LocalAgent(Agent):
                 shim.ask_to_pause(action.is_asked)
             case actions.Judge():
                 shim.send(Verdict(action.is_pruned))
-            case actions.Vouch():
+            case actions.MarkBusy():
                 shim.send(Busy())
             case actions.Inform(news=news):
                 shim.send(news)

@@ -3,6 +3,7 @@
 The first trial to write a path writes it in place, where the daemon's machine would never see it.
 """
 
+import contextlib
 import os
 
 from hpd.trial.files import attempt_end, disk, paths
@@ -13,24 +14,20 @@ def collect(study: str, trial: int) -> None:
     """Copies the outputs that the trial wrote in place into its folder. Blocks."""
     if not os.path.exists(f"{study}/files.ledger"):
         return
-    ledger = Ledger(study)
-    try:
-        with attempt_end.alone(ledger):
-            made = {x: ledger.entries[x] for x in ledger.member(trial).paths}
-            files = [
-                path
-                for path, entry in made.items()
-                if entry.maker == trial and trial not in entry.private and os.path.isfile(path)
-                if not (entry.is_shared or entry.is_cache)
-            ]
-            # A model's folder comes whole.
-            folders = {os.path.dirname(x) for x in files if paths.is_model(x)} - {ledger.root}
-            for path in sorted(files):
-                if made[path].is_output or paths.is_model(path) or os.path.dirname(path) in folders:
-                    disk.copy(path, ledger.place(trial, path))
-                    ledger.add("handed", trial, path)
-    finally:
-        os.close(ledger.fd)
+    with contextlib.closing(Ledger(study)) as ledger, attempt_end.copy_lock(ledger):
+        made = {x: ledger.entries[x] for x in ledger.member(trial).paths}
+        files = [
+            path
+            for path, entry in made.items()
+            if entry.maker == trial and trial not in entry.private and os.path.isfile(path)
+            if not (entry.is_shared or entry.is_cache)
+        ]
+        # A model's folder comes whole.
+        folders = {os.path.dirname(x) for x in files if paths.is_model(x)} - {ledger.root}
+        for path in sorted(files):
+            if made[path].is_output or paths.is_model(path) or os.path.dirname(path) in folders:
+                disk.copy(path, ledger.place(trial, path))
+                ledger.add("handed", trial, path)
 
 
 def restore(study: str, trial: int, cwd: str) -> None:
@@ -38,13 +35,10 @@ def restore(study: str, trial: int, cwd: str) -> None:
     names = [x.removeprefix("/") for x in disk.files_in(f"{study}/trials/{trial}/files") if x]
     if not names:
         return
-    ledger = Ledger(study)
-    try:
+    with contextlib.closing(Ledger(study)) as ledger:
         ledger.begin(lambda: os.path.realpath(cwd))
         for name in names:
             outside = "/" + name.partition("/")[2]
             path = outside if ledger.short(outside) == name else f"{ledger.root}/{name}"
             if not any(trial in entry.private for _, entry in ledger.above(path)):
                 ledger.add("handed", trial, path)
-    finally:
-        os.close(ledger.fd)

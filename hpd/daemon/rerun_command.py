@@ -10,7 +10,7 @@ from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.spec import StudySpec
-from hpd.trial.integrations.receipts import ADAPTED
+from hpd.trial.parameter_receipts import ADAPTED
 
 _NEWLINE = '"${HPD_NEWLINE%.}"'  # a command's output loses the newlines at its end
 

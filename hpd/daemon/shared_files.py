@@ -40,11 +40,8 @@ class OutsideFiles(NamedTuple):
 def find(study: str, trial: int, tied: list[int]) -> OutsideFiles:
     if not os.path.exists(f"{study}/files.ledger"):
         return OutsideFiles([], {})
-    ledger = Ledger(study)
-    try:
+    with contextlib.closing(Ledger(study)) as ledger:
         ledger.read()
-    finally:
-        os.close(ledger.fd)
     own = ((path, ledger.entries[path]) for path in sorted(ledger.member(trial).paths))
     equals = {trial, *tied}
     return OutsideFiles(

@@ -154,7 +154,7 @@ class Judge(Struct, frozen=True, tag=True):
     is_pruned: bool
 
 
-class Vouch(Struct, frozen=True, tag=True):
+class MarkBusy(Struct, frozen=True, tag=True):
     """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
 
     attempt: AttemptId
@@ -217,7 +217,7 @@ Effect = (
     | Stop
     | AskToPause
     | Judge
-    | Vouch
+    | MarkBusy
     | Inform
     | Release
     | Discard

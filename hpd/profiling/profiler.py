@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hpd.model.actions import Vouch
+from hpd.model.actions import MarkBusy
 from hpd.model.attempt import ObservedUsage
 from hpd.model.events import Seen
 from hpd.model.footprint import Observation
@@ -176,7 +176,7 @@ def _tell_shim_if_busy(study: Study, trial: Trial, card: Card, now: float) -> No
     may_be_its_work = card.fault or (card.utilization and not someone_known)
     if any(own) or may_be_its_work:
         attempt.usage.seen_busy_at = now
-        transitions.emit(study, Vouch(trial.attempt_id, attempt.lease.node))
+        transitions.emit(study, MarkBusy(trial.attempt_id, attempt.lease.node))
 
 
 def _has_shown_need(trial: Trial, now: float) -> bool:

@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from hpd.trial import channel, checkpoints, early_exit, fsync, wire
-from hpd.trial.integrations import receipts
+from hpd.trial import channel, checkpoints, early_exit, fsync, parameter_receipts, wire
 from hpd.trial.randomness import resume
 
 _began_at: int | None = None  # the step, once the script has asked what to resume from
@@ -22,7 +21,7 @@ _latest: Path | None = None
 
 def params() -> dict[str, Any]:
     """This trial's parameters. Empty outside hpd."""
-    receipts.arrive(receipts.parameters())
+    parameter_receipts.arrive(parameter_receipts.parameters())
     found: dict[str, Any] = json.loads(os.environ.get("HPD_PARAMS", "{}"))
     return found
 

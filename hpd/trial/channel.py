@@ -66,11 +66,6 @@ def ask(message: Message) -> bool:
     return tell(wire.Question(message))
 
 
-def send(kind: str, waits: bool = False, **fields: Any) -> bool:
-    """Tells or asks a message that is given by its `type`."""
-    return (ask if waits else tell)(wire.KINDS[kind.replace(" ", "")](**fields))
-
-
 def note(topic: str, text: str) -> None:
     tell(wire.Note(topic, text))
 

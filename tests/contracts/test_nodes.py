@@ -23,7 +23,7 @@ from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
-from hpd.model.actions import AskToPause, Judge, Release, Stop, Supervision, Vouch
+from hpd.model.actions import AskToPause, Judge, MarkBusy, Release, Stop, Supervision
 from hpd.model.events import Journaled, Lost, Seen
 from hpd.model.lease import Lease
 from hpd.model.phase import Running
@@ -242,7 +242,7 @@ async def test_orders_that_come_as_it_joins_or_for_an_attempt_that_never_began_d
         (lost,) = await until(lambda: daemon.told(Lost))
         assert "could not be started" in lost.why
         agent.perform(Stop(bad.attempt, ""))
-        agent.perform(Vouch(bad.attempt, ""))
+        agent.perform(MarkBusy(bad.attempt, ""))
         agent.perform(Release(bad.attempt, LEASE))
         agent.start(good, None)
         assert (await daemon.first(good, Exit)).status == 0

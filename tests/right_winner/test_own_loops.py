@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from hpd.model.records import Trial
+from hpd.model.trial import Trial
 from hpd.trial.shim.best_weights import KeptModel
 from hpd.trial.wire import Origin
 
@@ -245,6 +245,7 @@ def test_two_lines_may_save_through_one_temporary_file():
 
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=20, unique=True), st.integers(0, 20))
+@example([0.0, 0.5, 1.0], 2)
 def test_one_best_file_has_the_best_value_however_many_lines_write_it(scores, second_stage):
     model, series = KeptModel(), ("accuracy", Origin(40, ""))
     for at, score in enumerate(scores):

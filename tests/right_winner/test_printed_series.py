@@ -180,8 +180,8 @@ def test_the_value_is_the_one_that_was_meant(metric, output, value):
 )
 def test_what_cannot_be_told_stops_the_study_at_its_first_trial(metric, output, words):
     study, trials = run_study([output] * 3, metric)
-    assert (len(trials), study.progress.end.state, study.progress.front) == (1, "failed", [])
-    assert words in study.progress.end.reason
+    assert (len(trials), study.record.end.state, study.record.front) == (1, "failed", [])
+    assert words in study.record.end.reason
 
 
 @pytest.mark.parametrize(
@@ -221,10 +221,10 @@ def test_a_trial_is_never_ranked_by_a_lesser_series_than_the_others():
     whole, cut_short = "train loss 0.3\nval loss 0.5", "train loss 0.1"
     study, trials = run_study([whole, cut_short], "loss")
     assert trials[1].phase.reason == "never reported loss [val], only loss [train]"
-    assert [leader.trial for leader in study.progress.front] == [0]
+    assert [leader.trial for leader in study.record.front] == [0]
 
     study, _ = run_study([cut_short, whole], "loss")
-    assert (study.progress.end.state, study.progress.front) == ("failed", [])
+    assert (study.record.end.state, study.record.front) == ("failed", [])
 
 
 def test_only_the_series_that_ranks_trials_prunes_them():

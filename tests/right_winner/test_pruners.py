@@ -12,16 +12,12 @@ import msgspec
 import pytest
 
 from hpctl.studyfile import load
-from hpd.model import actions, events
-from hpd.policies import pruners
+from hpd.policies import pruning
 from hpd.protocol.attempts import Exit, Policy, Report
-from hpd.protocol.machine import Cards, Machine
 from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, Resources, StudySpec
 from hpd.samplers import service
-from hpd.scheduler import admission
-from hpd.scheduler.state import State
-from hpd.scheduler.step import step
 from hpd.trial.intercept.ray_schedulers import Schedule
+from tests.support.scheduling import Scheduler, cpu_machine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ASHA = EarlyTerminate("asha", 1, (1, 2, 4, 8, 16, 32), 2.0)
@@ -35,40 +31,33 @@ RULES = [
 each_rule = pytest.mark.parametrize("rule", RULES, ids=["asha", "ray", "strict", "lax", "median"])
 
 
-class Race:
+class Race(Scheduler):
     """The real scheduler, with all trials running. After each report it has only the rungs that
     it has saved, as after a restart."""
 
+    is_checked = False
+
     def __init__(self, rule, size, goal="minimize"):
-        self.state, self.attempts, self.entries, self.disk = State(), {}, Counter(), {}
-        self.post(events.Seen(Machine("n", size, 2**50, Cards(absent="none"), 2**50), 0))
+        super().__init__(cpu_machine(size))
         space, metric = [Parameter(("x",), FloatRange(0, 1))], [Objective("y", goal)]
         spec = StudySpec("s", [], "random", metric, space, size, early_terminate=rule)
-        spec = msgspec.structs.replace(spec, resources=Resources(memory=1))
-        self.post(events.Submitted(0, admission.accept(self.state, spec, 0)))
-        self.study = self.state.studies[0]
-        self.trials = dict(self.study.running)
+        self.study = self.submit(msgspec.structs.replace(spec, resources=Resources(memory=1)))
+        self.trials, self.disk = dict(self.study.running), self.store.tables[self.study.id]
         assert len(self.trials) == size
 
-    def post(self, event):
-        queue = [event]
-        for event in queue:
-            for action in step(self.state, event, 0):
-                match action:
-                    case actions.Suggest(study=study, number=number):
-                        queue.append(events.Suggested(study.id, {"x": number}))
-                    case actions.SaveRung(study, name):
-                        self.disk[name] = dict(study.rungs[name])
-
     def write(self, trial, entry):
-        self.post(events.Journaled(self.trials[trial].attempt_id, self.entries[trial], entry))
-        self.entries[trial] += 1
+        super().write(self.trials[trial].attempt_id, entry)
+
+    def reload_rungs(self):
+        self.study.policy.tables.clear()
+        self.study.policy.tables.update({name: dict(x) for name, x in self.disk.items() if x})
 
     def report(self, trial, value, progress=None):
         """Why the trial is stopped there, if it is."""
         self.write(trial, Report(None, {"y": value}, progress=progress))
-        self.study.rungs = {name: dict(table) for name, table in self.disk.items()}
-        return self.trials[trial].attempts[-1].pruned_for
+        self.reload_rungs()
+        pruned = self.trials[trial].attempt.pruned
+        return pruned and pruned.reason
 
     def run(self, trial, curve, progresses):
         """The progress at which the trial is stopped, if it is."""
@@ -172,7 +161,7 @@ def test_a_ray_schedulers_rule_decides_as_ray_does(kind, mode, options):
 
         def stops(number, count, value):
             if kind == "ASHAScheduler":  # Ray would draw the bracket
-                bracket = pruners.bracket_of(policy.early_terminate, number)
+                bracket = pruning.bracket_of(policy.early_terminate.brackets, number)
                 scheduler._trial_info[number] = scheduler._brackets[bracket]
             result = {"training_iteration": count, "y": value}
             return scheduler.on_trial_result(controller, RayTrial(number), result) == "STOP"
@@ -193,7 +182,7 @@ def test_brackets_are_dealt_in_the_shares_in_which_ray_draws_them():
     for number in range(4000):
         scheduler.on_trial_add(None, RayTrial(number))
     rule = msgspec.structs.replace(ASHA, brackets=3)
-    ours = Counter(pruners.bracket_of(rule, number) for number in range(100))
+    ours = Counter(pruning.bracket_of(rule.brackets, number) for number in range(100))
     theirs = Counter(map(scheduler._brackets.index, scheduler._trial_info.values()))
     assert all(abs(ours[x] / 100 - theirs[x] / 4000) < 0.06 for x in range(3))
 
@@ -268,7 +257,7 @@ def test_the_sampler_is_told_how_far_a_pruned_trial_had_trained():
     for trial, gap in (1, 1 / 8), (2, 2):
         race.run(trial, lambda _: 3, every(gap))
         race.write(trial, Exit(0, 0, None, b""))
-    told = [service.past_of(race.study, race.trials[trial]).reached for trial in (1, 2)]
+    told = [service.past_of(race.study.spec, race.trials[trial]).reached for trial in (1, 2)]
     assert told == [(0.5, 3), (2, 3)]
 
 
@@ -323,5 +312,5 @@ def test_the_reports_of_a_void_attempt_stop_no_other_trial(rule):
         for _ in range(4):
             race.report(trial, 0)
         race.write(trial, Exit(0, 0, None, b"", void="it read last.pt"))
-    race.study.rungs = {name: dict(table) for name, table in race.disk.items()}
+    race.reload_rungs()
     assert not any(race.report(3, 1) for _ in range(4))

@@ -5,12 +5,12 @@ import statistics
 
 import pytest
 
-from hpd.model.records import Cancelled, Completed, Failed, Progress, Trial, Waiting
+from hpd.model.phase import Cancelled, Completed, Failed, Waiting
+from hpd.model.trial import Trial
 from hpd.protocol.spec import Beta, Choice, FloatRange, Normal, Objective, Parameter, StudySpec
-from hpd.samplers import service
 from hpd.samplers.messages import Past
 from hpd.samplers.optuna_sampler import Search
-from hpd.scheduler.state import Study
+from hpd.samplers.service import past_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 UNIT = FloatRange(0.0, 1.0)
@@ -19,10 +19,6 @@ UNIT = FloatRange(0.0, 1.0)
 def spec_of(method, seed=0, metrics=("loss",), run_cap=None, **domains):
     space = [Parameter((name,), domain) for name, domain in domains.items()]
     return StudySpec("s", [], method, [*map(Objective, metrics)], space, run_cap, seed)
-
-
-def past_of(spec, trial):
-    return service.past_of(Study(0, spec, Progress(0, None)), trial)
 
 
 def search_with(spec, trials, outcome):

@@ -4,9 +4,7 @@ import pytest
 
 from hpd.model import events
 from hpd.protocol.machine import Cards, Machine
-from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
-from hpd.scheduler import admission
-from tests.scheduler.test_scheduler import Desk
+from tests.scheduler.test_turns_and_endings import Desk
 from tests.support.bench import until
 
 TIMED = """
@@ -35,31 +33,23 @@ def test_a_timed_trial_shares_neither_card_nor_cores_and_why_says_so(bench):
     assert moments == sorted(moments)
 
 
-def submit_timed(desk, **options):
-    space, id = [Parameter(("x",), FloatRange(0, 1))], len(desk.studies)
-    spec = StudySpec("t", [], objectives=[Objective("fps")], parameters=space, **options)
-    desk.post(events.Submitted(id, admission.accept(desk.state, spec, 0)))
-    desk.studies.append(desk.state.studies[id])
-    return desk.studies[id]
-
-
 def test_timed_and_other_studies_take_turns():
     desk = Desk(cpus=4)
     desk.submit()
-    submit_timed(desk)
+    desk.submit("fps")
     ended = [desk.finish().study for _ in range(8)]
-    assert ended == [0, 0, 0, 0, 1, 0, 1, 0]
+    assert ended == [1, 1, 1, 1, 2, 1, 2, 1]
 
 
 @pytest.mark.parametrize(("max_concurrent", "running"), [(None, 1), (3, 3)])
 def test_max_concurrent_lets_timed_trials_share(max_concurrent, running):
     desk = Desk(cpus=4)
-    study = submit_timed(desk, max_concurrent=max_concurrent)
-    assert (len(study.running), bool(study.progress.notes)) == (running, running == 1)
+    study = desk.submit("fps", max_concurrent=max_concurrent)
+    assert (len(study.running), bool(study.record.notes)) == (running, running == 1)
 
 
 def test_each_node_times_a_trial_of_its_own():
     desk = Desk(cpus=4)
     desk.post(events.Seen(Machine("m", 2, 2**40, Cards(absent="none"), 2**40), 0))
-    leases = [trial.attempts[-1].lease for trial in submit_timed(desk).running.values()]
+    leases = [trial.attempt.lease for trial in desk.submit("fps").running.values()]
     assert {lease.node: lease.cpus for lease in leases} == {"n": 4, "m": 2}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.test_sweeps import bench  # noqa: F401
+from tests.integrations.test_wandb_sweeps import bench  # noqa: F401
 from tests.support.reports import stored
 
 HABITS = """

@@ -128,7 +128,6 @@ def test_links_to_trials_go_with_a_cancelled_script_and_are_back_for_its_retry(h
     assert [x.is_symlink() for x in hpd.work.glob("out/run-*")] == [False]
 
 
-@pytest.mark.long
 def test_suggested_values_are_in_force_for_their_own_trial(hpd, job):
     job.run(
         script("""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.test_pbt_commands import PAIR
+from tests.client.test_pbt_commands import PAIR
 from tests.support.bench import until
 
 HABITS = """

@@ -81,7 +81,9 @@ def test_an_option_gives_the_same_study_as_its_key(name):
 
 def test_an_option_can_turn_off_what_the_file_sets():
     study = {"command": "echo", "stall_timeout": 5, "on_end": "echo"}
-    spec = submit_request.of_mapping(study, read_options({"stall_timeout": "off", "on_end": ""})).spec
+    spec = submit_request.of_mapping(
+        study, read_options({"stall_timeout": "off", "on_end": ""})
+    ).spec
     assert (spec.stall_timeout, spec.on_end) == (None, [])
 
 

@@ -23,7 +23,7 @@ _LARGEST_JOINED = 2**26
 
 
 @contextlib.contextmanager
-def alone(ledger: Ledger) -> Iterator[None]:
+def copy_lock(ledger: Ledger) -> Iterator[None]:
     """Keeps other shims from moving files. Copying takes long, so this is not the ledger's own
     lock, for which running trials would wait."""
     with open(f"{ledger.study}/files.ledger", "rb", buffering=0) as file:

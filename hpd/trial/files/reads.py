@@ -10,7 +10,7 @@ from hpd.trial.files.entries import Entry
 from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.unwrapped import exists, link_at, read_table, spelt_as, write
 from hpd.trial.files.visibility import Visibility, has_been_replaced, is_rebuilt_cache
-from hpd.trial.integrations import own_checkpoints
+from hpd.trial.randomness import own_checkpoints
 from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False

@@ -17,7 +17,7 @@ from hpd.trial.files.unwrapped import read_table, write
 
 def give_to_script(ledger: Ledger, trials: list[int]) -> None:
     """After its search, a script finds what its objective wrote. The last of `trials` prevails."""
-    with attempt_end.alone(ledger):
+    with attempt_end.copy_lock(ledger):
         versions = {
             path + rest: ledger.place(trial, path) + rest
             for trial in trials
@@ -41,7 +41,7 @@ def _made_results(ledger: Ledger, trial: int) -> set[str]:
 
 def end_study(study: str, winner: int | None) -> None:
     """Each path then holds the user's earlier file, or else the winner's."""
-    with contextlib.closing(Ledger(study)) as ledger, attempt_end.alone(ledger):
+    with contextlib.closing(Ledger(study)) as ledger, attempt_end.copy_lock(ledger):
         for trial in [x for x in ledger.members if ledger.is_own(x) and ledger.is_live(x)]:
             attempt_end.end_attempt(ledger, trial)  # its shim was killed
             attempt_end.claim_for_lost_attempt(ledger)

@@ -18,10 +18,15 @@ from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
 from hpd.trial.files.scandir import Scan
-from hpd.trial.files.unwrapped import bypassed as bypassed
-from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
+from hpd.trial.files.unwrapped import (
+    bypassing,
+    link_at,
+    make_parents,
+    spelt_as,
+    tell_shim,
+)
 from hpd.trial.files.writes import Writer, name_for_change
-from hpd.trial.integrations import own_checkpoints
+from hpd.trial.randomness import own_checkpoints
 from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False

@@ -89,13 +89,13 @@ def enter_trial() -> None:
     elif "HPD_CHANNEL" in os.environ:
         faulthandler.register(ALL_STACKS, 2)
     if os.environ.get("HPD_GPUS"):
-        from hpd.trial.integrations import visible_devices
+        from hpd.trial import visible_devices
 
         visible_devices.confine()
     if "[[], true]" in os.environ.get("HPD_ROUTES", ""):  # a searched parameter has no place
-        from hpd.trial.integrations import receipts
+        from hpd.trial import parameter_receipts
 
-        atexit.register(receipts.check_unplaced)
+        atexit.register(parameter_receipts.check_unplaced)
     if "HPD_RANDOM_STATE" in os.environ:
         from hpd.trial.randomness import seeding
 

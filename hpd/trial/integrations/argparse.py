@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from _thread import _local
 
-from hpd.trial.integrations import receipts
-from hpd.trial.integrations.receipts import Leftovers, Parameter, spelling
+from hpd.trial import parameter_receipts
+from hpd.trial.parameter_receipts import Leftovers, Parameter, spelling
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def watch(argparse: ModuleType) -> None:
     parse, convert, complete = kind.parse_known_args, kind._get_values, kind._get_option_tuples
 
     def parse_known_args(self: Any, args: Any = None, namespace: Any = None) -> Any:
-        if not receipts.parameters():
+        if not parameter_receipts.parameters():
             return parse(self, args, namespace)
         # Another parser's leftovers are not used by coming here, but only by being taken.
         given = list.copy(args) if isinstance(args, Leftovers) else args
@@ -51,7 +51,9 @@ def watch(argparse: ModuleType) -> None:
     def _get_option_tuples(self: Any, word: str) -> Any:
         """A searched parameter is no abbreviation: `lr` is not `--lr_decay`."""
         option = word.partition("=")[0]
-        is_ours = any(x.is_searched and option in x.options for x in receipts.parameters())
+        is_ours = any(
+            x.is_searched and option in x.options for x in parameter_receipts.parameters()
+        )
         return [] if is_ours else complete(self, word)
 
     kind.parse_known_args = parse_known_args
@@ -80,7 +82,7 @@ class _Parse:
         self._declared += [x.option_strings[-1] for x in declared.values()]
         self._declared += [x for x in declared if x.startswith("--")]
         self._passes_on |= any(x.nargs == "..." for x in parser._actions)
-        for parameter in receipts.parameters():
+        for parameter in parameter_receipts.parameters():
             found = parameter.find(words)
             option = found[0] if found else [*parameter.options, f"--{parameter.name}"][0]
             action = declared.get(option) or _by_another_spelling(declared, option)
@@ -90,7 +92,7 @@ class _Parse:
             self._meant[action] = parameter
             if found and option not in declared:
                 aliases[option] = action
-                receipts.tell_adapted()
+                parameter_receipts.tell_adapted()
             if found and action.nargs != 0:
                 words[found[1]] = self._words_for(parameter, option, action) or words[found[1]]
         return aliases
@@ -102,7 +104,7 @@ class _Parse:
             is_repeated &= action.type in (None, str, int, float)
             if is_repeated or isinstance(action.nargs, int):
                 self._spread.add(parameter)
-                receipts.tell_adapted()
+                parameter_receipts.tell_adapted()
                 return [f"{option}={x}" for x in items] if is_repeated else [option, *items]
         # As one word, -1e-05 is no option, and a list doesn't run on into what follows it.
         is_whole = isinstance(parameter.value, list) or action.nargs in (None, "?")
@@ -121,18 +123,22 @@ class _Parse:
     def judge(self, namespace: Any, rest: list[str]) -> bool:
         """Says whether the script gets a searched parameter among the leftovers."""
         caller, is_strict = self._caller, self._is_strict
-        receipts.arrive([*self._spread, *(x for x, taken in self._taken.items() if taken[-1])])
-        left = [x for x in receipts.awaited() if x.find(rest)]
+        parameter_receipts.arrive(
+            [*self._spread, *(x for x, taken in self._taken.items() if taken[-1])]
+        )
+        left = [x for x in parameter_receipts.awaited() if x.find(rest)]
         for parameter in left:
-            receipts.dropped(parameter, self._declared, caller, is_strict)
+            parameter_receipts.dropped(parameter, self._declared, caller, is_strict)
         for action, parameter in self._meant.items():
             is_overruled = any(self._taken.get(parameter, ()))
             is_left_out = parameter.is_placed and parameter not in self._taken
             is_off = action.const is False or not getattr(namespace, action.dest, None)
             if parameter.value is False and is_left_out and is_off:  # as a flag says false
-                receipts.arrive([parameter])
+                parameter_receipts.arrive([parameter])
             if is_overruled or not (parameter.find(self._words) or self._passes_on):
-                receipts.not_given(parameter, action.option_strings[-1], caller, is_overruled)
+                parameter_receipts.not_given(
+                    parameter, action.option_strings[-1], caller, is_overruled
+                )
         return bool(left) and not is_strict
 
 
@@ -146,7 +152,9 @@ def _by_another_spelling(declared: dict[str, Any], option: str) -> Any:
 def _refuses_leftovers(frame: FrameType) -> bool:
     if frame.f_code.co_name == "parse_args_into_dataclasses":
         return not frame.f_locals.get("return_remaining_strings")
-    return frame.f_code.co_name == "parse_args" and receipts.module_of(frame) == "argparse"
+    return (
+        frame.f_code.co_name == "parse_args" and parameter_receipts.module_of(frame) == "argparse"
+    )
 
 
 def _value(parameter: Parameter, action: Any, convert: Any) -> Any:
@@ -164,5 +172,5 @@ def _value(parameter: Parameter, action: Any, convert: Any) -> Any:
                 pass
     elif not (value is False and action.type is bool):
         return convert([parameter.text])
-    receipts.tell_adapted()
+    parameter_receipts.tell_adapted()
     return value

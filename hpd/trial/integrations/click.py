@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 
-from hpd.trial.integrations import receipts
-from hpd.trial.integrations.receipts import Leftovers, Parameter, spelling
+from hpd.trial import parameter_receipts
+from hpd.trial.parameter_receipts import Leftovers, Parameter, spelling
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def watch(core: ModuleType) -> None:
 
     @functools.wraps(parse)
     def parse_args(self: Any, ctx: Any, args: list[str]) -> Any:
-        if not receipts.parameters():
+        if not parameter_receipts.parameters():
             return parse(self, ctx, args)
         options = [x for x in self.get_params(ctx) if x.param_type_name == "option"]
         commands = getattr(self, "commands", None)
@@ -29,24 +29,30 @@ def watch(core: ModuleType) -> None:
         for parameter in given:
             _fit(parameter, meant[parameter], words)
         caller: Any = sys._getframe(1)
-        while caller.f_back and receipts.module_of(caller).startswith(("click.", "typer.")):
+        while caller.f_back and parameter_receipts.module_of(caller).startswith(
+            ("click.", "typer.")
+        ):
             caller = caller.f_back
-        left = [x for x in receipts.awaited() if x not in meant and x.find(words)]
+        left = [x for x in parameter_receipts.awaited() if x not in meant and x.find(words)]
         for parameter in left if commands is None else ():
             names = [name for option in options for name in option.opts]
-            receipts.dropped(parameter, names, caller, is_strict=not ctx.ignore_unknown_options)
+            parameter_receipts.dropped(
+                parameter, names, caller, is_strict=not ctx.ignore_unknown_options
+            )
 
         rest = parse(self, ctx, words + args[end:])
 
         ctx.params.update({meant[x].name: None for x in given if x.value is None})
         is_off = [x for x in meant if x.value is False and not ctx.params.get(meant[x].name)]
-        receipts.arrive(given + [x for x in is_off if x.is_placed])
+        parameter_receipts.arrive(given + [x for x in is_off if x.is_placed])
         for parameter, option in meant.items():
             if not parameter.find(args):
-                receipts.not_given(parameter, option.opts[0], caller, is_overruled=False)
+                parameter_receipts.not_given(parameter, option.opts[0], caller, is_overruled=False)
         if left and commands is None:
             ctx.args = Leftovers(ctx.args)
-            receipts.arrive(x for x in left if not x.find(rest))  # an argument has gathered it
+            parameter_receipts.arrive(
+                x for x in left if not x.find(rest)
+            )  # an argument has gathered it
         return rest
 
     core.Command.parse_args = parse_args
@@ -57,7 +63,7 @@ def _meant(options: list[Any]) -> dict[Parameter, Any]:
     alike = {option.name: option for option in options if not option.is_flag}
     alike.update({spelling(name): option for name, option in exact.items() if name[2:]})
     found = {}
-    for parameter in receipts.parameters():
+    for parameter in parameter_receipts.parameters():
         for name in parameter.options or [f"--{parameter.name}"]:
             if option := exact.get(name) or alike.get(spelling(name)):
                 found[parameter] = option
@@ -85,4 +91,4 @@ def _fit(parameter: Parameter, option: Any, words: list[str]) -> None:
         return
     if fitted != words[found[1]]:
         words[found[1]] = fitted
-        receipts.tell_adapted()
+        parameter_receipts.tell_adapted()

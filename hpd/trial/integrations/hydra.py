@@ -7,8 +7,8 @@ import os
 from types import ModuleType
 from typing import Any
 
+from hpd.trial import parameter_receipts
 from hpd.trial.files import wrappers
-from hpd.trial.integrations import receipts
 
 
 def watch_overrides(module: ModuleType) -> None:
@@ -34,14 +34,14 @@ def _with_words_respelt(method: Any, keyword: str) -> Any:
 
 def _respelt(word: Any) -> Any:
     """They take `null` for None, and no leading hyphens."""
-    for parameter in receipts.parameters():
+    for parameter in parameter_receipts.parameters():
         for prefix in ("", "+", "++", "--"):
             if word == f"{prefix}{parameter.name}={parameter.text}":
-                receipts.arrive([parameter])
+                parameter_receipts.arrive([parameter])
                 text = "null" if parameter.value is None else parameter.text
                 fitted = f"{prefix.strip('-')}{parameter.name}={text}"
                 if fitted != word:
-                    receipts.tell_adapted()
+                    parameter_receipts.tell_adapted()
                 return fitted
     return word
 

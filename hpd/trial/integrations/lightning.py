@@ -14,10 +14,9 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, early_exit, fingerprints
+from hpd.trial import channel, early_exit, fingerprints, parameter_receipts
 from hpd.trial.constants import CLAIMS
 from hpd.trial.files import wrappers
-from hpd.trial.integrations import receipts
 from hpd.trial.wire import Origin
 
 _EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
@@ -90,7 +89,7 @@ def _is_real_run(trainer: Any) -> bool:
     """The tuner's search for a rate or a batch size also fits."""
     if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
         return False
-    callers = (receipts.module_of(frame) for frame, _ in walk_stack(sys._getframe()))
+    callers = (parameter_receipts.module_of(frame) for frame, _ in walk_stack(sys._getframe()))
     return not any(name.endswith(_TUNERS) for name in callers)
 
 

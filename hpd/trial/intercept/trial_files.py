@@ -9,6 +9,7 @@ from typing import Any
 from hpd.trial import intercept
 from hpd.trial.files import winner_files, wrappers
 from hpd.trial.files.ledger import Ledger, open_for
+from hpd.trial.files.unwrapped import bypassed
 
 
 class TrialFiles:
@@ -32,7 +33,7 @@ class TrialFiles:
         trials = [x for x, member in ledger.members.items() if member.paths and ledger.is_own(x)]
         trials.sort(key=lambda x: (self._costs.get(x, math.inf), x), reverse=True)
         if trials:
-            with wrappers.bypassed():
+            with bypassed():
                 winner_files.give_to_script(ledger, trials)
 
     def _ledger(self) -> Ledger:

@@ -24,6 +24,7 @@ class _Site:
         self.newest: Scores = {}
         self.file = file  # if it has always written the same one
         self.first = self.last = now  # its copies' times, counted in the objectives' values
+        self.rewritten: Scores | None = None  # if another site wrote its file after the last value
 
 
 class KeptModel:
@@ -89,17 +90,21 @@ class KeptModel:
             return
         doubtful = []
         for site in self._savers():
-            for series, at in site.copied.items():
+            for series, copied in site.copied.items():
                 values, is_loss = self._values[series], "loss" in series[0].lower()
                 for sign in (-1,) if is_loss else (-1, 1):
                     signed = [sign * x for x in values]
+                    at, newest = copied, site.newest
+                    # A rewrite counts only for a new record, as in a last stage of one epoch.
+                    if site.rewritten and _is_on_merit(signed, [*at, len(values) - 1]):
+                        at, newest = [*at, len(values) - 1], site.rewritten
                     if not (_is_on_merit(signed, at) or (site.file and _is_in_stages(signed, at))):
                         continue
                     has_direction = is_loss or values[at[0]] != values[at[-1]]
                     if has_direction and len(at) < len(values):
-                        yield site.newest, False
+                        yield newest, False
                     if series in self._objectives:
-                        doubtful.append(site.newest)
+                        doubtful.append(newest)
         yield from ((scores, True) for scores in doubtful)
 
     def _savers(self) -> list[_Site]:
@@ -118,6 +123,7 @@ class KeptModel:
             if joined is None:
                 savers.append(joined := _Site(site.file, site.first))
             elif site.first == self._now:
+                joined.rewritten = site.newest
                 continue
             joined.newest, joined.last = site.newest, site.last
             for series, at in site.copied.items():

@@ -7,7 +7,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from hpd.trial import codec, wire
 from hpd.trial.constants import base_name
@@ -83,9 +82,6 @@ class Journal:
     def note(self, topic: str, text: str) -> None:
         if len(self._added) < MOST_NOTES:
             self.add_once(wire.Note(topic[:200], text[:2000]))
-
-    def take(self, note: dict[str, Any]) -> None:
-        self.note(note["topic"], note["text"])
 
     def report(self, report: Report) -> None:
         for watcher in self.report_watchers:

@@ -86,7 +86,7 @@ class Shim:
         group = Group(order.group) if order.group else None
         pipes = [group.output, group.others] if group else list(os.pipe())
         limits = self._other_limits(order.limits)
-        files = shared_files.begin(vars(order), journal)
+        files = shared_files.begin(order, journal)
         order.overlay[b"HPD_GPUS"] = order.overlay.get(b"CUDA_VISIBLE_DEVICES", b"")
         gc.freeze()
         ranks: list[int] = []

@@ -34,7 +34,7 @@ class SavedModels:
                     return path
             elif entry.stamp and entry.is_by_another(NOBODY) and not ledger.is_live(entry.maker):
                 # The path's maker gets its copy at once, as this trial may run for hours yet.
-                with attempt_end.alone(ledger):
+                with attempt_end.copy_lock(ledger):
                     if not ledger.is_live(entry.maker):
                         attempt_end.give_maker_a_copy(ledger, path)
         return None

@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+from hpd.trial import wire
 from hpd.trial.files import attempt_end, entries, paths, programs
 from hpd.trial.files.ledger import open_for
 from hpd.trial.files.unwrapped import is_open_for_writing
@@ -42,37 +43,37 @@ class Sharing:
         return {}
 
 
-def begin(order: dict[str, Any], journal: Journal) -> Sharing:
-    is_one_of_several = order["overlay"].get(b"HPD_REDIRECT_OUTPUT") == b"1"
+def begin(order: wire.Order, journal: Journal) -> Sharing:
+    is_one_of_several = order.overlay.get(b"HPD_REDIRECT_OUTPUT") == b"1"
     return TrialSharing(order, journal) if is_one_of_several else Sharing()
 
 
 class TrialSharing(Sharing):
-    def __init__(self, order: dict[str, Any], journal: Journal) -> None:
-        study, _, number = order["folder"].rpartition("/trials/")
+    def __init__(self, order: wire.Order, journal: Journal) -> None:
+        study, _, number = order.folder.rpartition("/trials/")
         ledger, trial = self._ledger, self._trial = open_for(study), int(number)
-        ledger.begin(lambda: paths.real_folder(order["cwd"]))
+        ledger.begin(lambda: paths.real_folder(order.cwd))
         self._journal, self._me, self._was_stopped = journal, ledger.member(trial), False
-        resume = os.fsdecode(order["overlay"].get(b"HPD_RESUME", b""))
+        resume = os.fsdecode(order.overlay.get(b"HPD_RESUME", b""))
         if self._me.paths or self._me.is_live or self._me.is_training:
-            with attempt_end.alone(ledger):
+            with attempt_end.copy_lock(ledger):
                 if self._me.is_live:
                     attempt_end.claim_for_lost_attempt(ledger)
                 ledger.add("ended", trial)
-                if order.get("is_fresh"):
+                if order.is_fresh:
                     attempt_end.undo(ledger, trial)
                 attempt_end.reopen_moved_folders(ledger, trial)
                 ledger.add("began", trial, detail=os.getpid())
         elif resume.startswith(f"{study}/trials/"):
-            with attempt_end.alone(ledger):
+            with attempt_end.copy_lock(ledger):
                 attempt_end.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
         self._models = SavedModels(ledger, trial)
-        self._turns = Turns(ledger, trial, {**order["env"], **order["overlay"]})
-        if not programs.runs_python(command := order.get("command") or order["argv"]):
-            self._turns.on_program(command, order["cwd"], [])
+        self._turns = Turns(ledger, trial, {**order.env, **order.overlay})
+        if not programs.runs_python(command := order.command or order.argv):
+            self._turns.on_program(command, order.cwd, [])
         #: While the attempt is held, its ranks wait on this pipe.
         self._gate = None if self._turns.may_start() else os.pipe()
-        self._ranks, self._looked = order["ranks"], time.monotonic()
+        self._ranks, self._looked = order.ranks, time.monotonic()
 
     def wait_to_start(self) -> None:
         if self._gate:
@@ -140,7 +141,7 @@ class TrialSharing(Sharing):
             else:
                 self.look(is_last=True)
             if self._me.is_live or self._me.is_training:
-                with attempt_end.alone(ledger):
+                with attempt_end.copy_lock(ledger):
                     self._settle(has_completed)
         except OSError as error:
             self._journal.note(

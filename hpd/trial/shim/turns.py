@@ -50,7 +50,7 @@ class Turns:
         made = [x for x in missing if names.fetches or any(_is_near(x, y) for y in used)]
         if not (used.keys() - self._named or made):
             return None
-        with attempt_end.alone(ledger):
+        with attempt_end.copy_lock(ledger):
             ledger.add("began", self._trial, detail=os.getpid())
             for path in made if not self._me.is_training else ():
                 is_anothers = ledger.entry(path).preparer not in (None, self._trial)
@@ -116,7 +116,7 @@ class Turns:
         ledger = self._ledger
         if not (ledger.turns or self._made_if_missing):
             return True
-        with attempt_end.alone(ledger):
+        with attempt_end.copy_lock(ledger):
             known = self._made_if_missing.keys() & ledger.entries.keys()
             self._begin_turns([x for x in known if self._is_left_by_another(x, None)])
             is_held = any(is_being_prepared(ledger, x) for x in known) or self._is_anothers_turn()

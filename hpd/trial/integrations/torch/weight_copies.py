@@ -14,8 +14,7 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, fingerprints, training_loop, wire
-from hpd.trial.integrations import receipts
+from hpd.trial import channel, fingerprints, parameter_receipts, training_loop, wire
 
 _MOST_SITES = 16
 _PLUMBING = ("torch.", "hpd.", "copy", "pickle", "shutil")
@@ -88,7 +87,7 @@ def _site() -> int:
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in walk_stack(sys._getframe())
-        if not receipts.module_of(frame).startswith(_PLUMBING)
+        if not parameter_receipts.module_of(frame).startswith(_PLUMBING)
     ]
     return hash(tuple(places))
 

@@ -22,8 +22,7 @@ from traceback import walk_stack
 from types import CodeType, ModuleType
 from typing import Any
 
-from hpd.trial import channel, early_exit, oom, wire
-from hpd.trial.integrations import receipts
+from hpd.trial import channel, early_exit, oom, parameter_receipts, wire
 
 #: What a script's own search has drawn for this trial. It takes the place of the study's.
 drawn: dict[str, Any] | None = None
@@ -222,7 +221,7 @@ def _is_literal(number: float) -> bool:
     codes = [
         frame.f_code
         for frame, _ in walk_stack(sys._getframe())
-        if not receipts.module_of(frame).startswith(("hpd.", "transformers."))
+        if not parameter_receipts.module_of(frame).startswith(("hpd.", "transformers."))
     ]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]

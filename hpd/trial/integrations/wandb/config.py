@@ -9,8 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel
-from hpd.trial.integrations import receipts
+from hpd.trial import channel, parameter_receipts
 
 #: Functions of the package that read a config for whoever calls them.
 _ON_BEHALF = ("as_dict", "__getattr__", "config_static")
@@ -34,7 +33,7 @@ def watch(sdk: ModuleType) -> None:
 
 def expect_reads() -> None:
     """Called once a run has started. The check comes at the first report or step, or at exit."""
-    if receipts.awaited() and _check not in channel.watchers:
+    if parameter_receipts.awaited() and _check not in channel.watchers:
         channel.watchers.append(_check)
         atexit.register(_check)
 
@@ -47,14 +46,14 @@ def merged(default: Any, value: Any) -> Any:
 
 def _with_dotted(key: Any, group: Any) -> Any:
     if hasattr(group, "keys") and "WANDB_SWEEP_PARAM_PATH" in os.environ:
-        for parameter in receipts.parameters():
+        for parameter in parameter_receipts.parameters():
             head, *path = parameter.name.split(".")
             if head == key and path:
                 value = parameter.value
                 for part in reversed(path):
                     value = {part: value}
                 group = merged(_plain(group), value)
-                receipts.tell_adapted()
+                parameter_receipts.tell_adapted()
     return group
 
 
@@ -67,10 +66,10 @@ def _as_a_receipt(method: Any) -> Any:
     @functools.wraps(method)
     def read(self: Any, *key: Any) -> Any:
         value = method(self, *key)
-        if (awaited := receipts.awaited()) and _is_for_the_script(sys._getframe(1)):
+        if (awaited := parameter_receipts.awaited()) and _is_for_the_script(sys._getframe(1)):
             _keys_read.update(map(str, key[:1]))
             is_group = isinstance(value, dict)
-            receipts.arrive(
+            parameter_receipts.arrive(
                 x
                 for x in awaited
                 if not key or key[0] == x.name or (is_group and x.name.startswith(f"{key[0]}."))
@@ -81,9 +80,9 @@ def _as_a_receipt(method: Any) -> Any:
 
 
 def _is_for_the_script(frame: Any) -> bool:
-    while frame.f_code.co_name in _ON_BEHALF or receipts.module_of(frame) == __name__:
+    while frame.f_code.co_name in _ON_BEHALF or parameter_receipts.module_of(frame) == __name__:
         frame = frame.f_back
-    return not receipts.module_of(frame).startswith(("wandb.sdk", "hpd.trial"))
+    return not parameter_receipts.module_of(frame).startswith(("wandb.sdk", "hpd.trial"))
 
 
 def _check() -> None:
@@ -91,10 +90,10 @@ def _check() -> None:
     if _is_checked:
         return
     _is_checked = True
-    for parameter in receipts.awaited():
+    for parameter in parameter_receipts.awaited():
         text = "the script never reads it from wandb.config"
         if _keys_read:
             text += f", only {', '.join(sorted(_keys_read)[:12])}. Name it as the script does"
         else:
             text += f". Read it there, as in wandb.config[{parameter.name!r}]"
-        receipts.unread(parameter, text, reads_others=bool(_keys_read))
+        parameter_receipts.unread(parameter, text, reads_others=bool(_keys_read))

@@ -7,11 +7,14 @@ import pytest
 
 import hpctl
 from hpd.daemon import saved_model
-from hpd.model.records import Completed, Saved, Series, Trial
+from hpd.model.checkpoint import LatestCheckpoint
+from hpd.model.phase import Completed
+from hpd.model.series import Series
+from hpd.model.trial import Trial
 from hpd.protocol.attempts import Origin
 from hpd.protocol.spec import Objective
-from tests.e2e.test_pbt_commands import CLIMB, PAIR
-from tests.e2e.test_python_client import at_the_bench  # noqa: F401
+from tests.client.test_pbt_commands import CLIMB, PAIR
+from tests.client.test_python_client import at_the_bench  # noqa: F401
 
 #: Only the depth matters. The deepest breaks, with the lowest loss of all.
 SCRIPT = """
@@ -95,5 +98,5 @@ def test_the_model_is_the_newest_weights_outside_checkpoints(tmp_path, oldest_fi
 )
 def test_a_model_from_another_step_than_the_value_is_doubted(name, value, restored, may_differ):
     trial = Trial(1, 0, {}, phase=Completed([value]), metrics={"loss": Series(2, 1, 3)})
-    trial.saved = restored and Saved("checkpoint-1", 1, Origin(), restored)
+    trial.latest = restored and LatestCheckpoint("checkpoint-1", 1, Origin(), restored)
     assert saved_model.may_differ(name, Objective("loss"), trial) == may_differ

@@ -126,7 +126,7 @@ def test_what_cannot_run_is_refused_at_submit(bench):
     bench.ctl("submit", "s.yaml", "--dry-run", "--on-end=")
 
 
-@pytest.mark.parametrize("point", ["decided RunOnEnd", "recorded Notify", "performed Notify"])
+@pytest.mark.parametrize("point", ["decided RunOnEnd", "recorded RunOnEnd", "performed RunOnEnd"])
 def test_a_death_of_the_daemon_does_not_leave_it_out(bench, point):
     bench.write("tell.py", TELL)
     bench.start(env={"HPD_FAIL_AT": point})

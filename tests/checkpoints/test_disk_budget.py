@@ -55,14 +55,13 @@ def test_with_only_protected_ones_left_the_study_pauses_until_it_has_more(hpd):
 def test_nothing_is_deleted_that_hpd_does_not_own(hpd):
     script = """
     import hpd, os
-    from hpd.trial import channel
+    from hpd.trial import channel, wire
     x, folder = hpd.params()["x"], os.environ["HPD_TRIAL_DIR"]
     os.makedirs(f"mine{x}/inner")
     os.symlink(os.path.abspath(f"mine{x}"), f"{folder}/link")
     open(f"{folder}/result", "w")
-    claim = {"size": 9, "is_ours": True, "resumable": True, "twin": None, "needed": None}
     for path in (os.path.abspath(f"mine{x}"), f"{folder}/link", f"{folder}/link/inner"):
-        channel.send("checkpoint", path=path, step=1, siblings=[], origin=(90, ""), **claim)
+        channel.tell(wire.Checkpoint(path, 1, 9, resumable=True, is_ours=True))
     hpd.report(loss=x)
     """
     hpd.study(script, **GRID, parameters={"x": [1, 2]}, checkpoints={"keep_best": 1})

@@ -11,7 +11,7 @@ import sysconfig
 import pytest
 
 from hpd.trial.snapshot import ledger
-from tests.e2e.test_frozen_code import flags, queue, release
+from tests.snapshot.test_frozen_code import flags, queue, release
 from tests.support.bench import until
 
 #: Follows a script's own lines. The first trial holds still until the test has made its change.

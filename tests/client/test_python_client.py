@@ -15,7 +15,7 @@ from jupyter_client import KernelManager
 import hpctl
 from hpd.protocol import framing
 from hpd.protocol.messages import Envelope, Refused, Request
-from tests.e2e.test_pbt_commands import CLIMB, PAIR
+from tests.client.test_pbt_commands import CLIMB, PAIR
 from tests.support.bench import ROOT, until
 
 ECHO = {"command": ["echo", "loss=${x}"], "metric": "loss", "method": "grid"}

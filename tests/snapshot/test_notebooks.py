@@ -6,8 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.e2e.test_frozen_code import queue, release
-from tests.e2e.test_warm_start import other_pythons
+from tests.snapshot.test_frozen_code import queue, release
+from tests.warm_start.test_warm_start import other_pythons
 
 COMMAND = "python nb.ipynb"
 

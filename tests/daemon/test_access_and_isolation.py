@@ -125,7 +125,7 @@ def test_a_trial_that_garbles_or_floods_its_line_costs_nothing_but_that(hpd):
             kept.append(sockets.connect(os.environ["HPD_CHANNEL"]))
             kept[-1].sendall(junk)
         for step in range(1500):
-            channel.send("note", topic=str(step), text="again")
+            channel.note(str(step), "again")
             hpd.report({f"m{x}": step for x in range(300)}, step=step, loss=-step)
         """,
         metric="loss",

@@ -9,8 +9,8 @@ import sysconfig
 import pytest
 
 from hpd.agent.snapshot import source_files
-from tests.e2e.test_warm_start import PROBES, other_pythons
 from tests.support.bench import until
+from tests.warm_start.test_warm_start import PROBES, other_pythons
 
 TRAIN = """
     import beside

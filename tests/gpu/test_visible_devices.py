@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpd.trial.integrations.visible_devices import within
+from hpd.trial.visible_devices import within
 
 SCRIPT = """
     import os

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import textwrap
+from pathlib import Path
 
 import click
 import pytest
@@ -52,7 +53,7 @@ def check(words, is_complete):
 def source():
     folders = ("hpd", "client", "benchmarks", "examples", "tests")
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
-    return "\n".join(path.read_text() for path in paths if path.name != "test_manual.py")
+    return "\n".join(path.read_text() for path in paths if path.name != Path(__file__).name)
 
 
 def anchors(page):
