@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from msgspec import Struct
 
@@ -23,12 +24,9 @@ def program_name(word: str) -> str:
 
 def without_env(argv: Sequence[str]) -> list[str]:
     """The command that follows `env NAME=value`."""
-    words = list(argv)
-    if words and program_name(words[0]) == "env":
-        words.pop(0)
-        while words and re.match(r"\w+=", words[0]):
-            words.pop(0)
-    return words
+    if not argv or program_name(argv[0]) != "env":
+        return list(argv)
+    return list(dropwhile(lambda word: re.match(r"\w+=", word), argv[1:]))
 
 
 def is_python(argv: Sequence[str]) -> bool:

@@ -24,6 +24,7 @@ _EDGE = 1e-9  # keeps the inverse of the normal distribution finite
 
 def value_at(domain: Domain, position: float) -> Any:
     """The value below which the share `position` of the distribution lies."""
+    inside = min(max(position, _EDGE), 1 - _EDGE)
     match domain:
         case Constant():
             return domain.value
@@ -38,13 +39,11 @@ def value_at(domain: Domain, position: float) -> Any:
         case Normal():
             from statistics import NormalDist
 
-            point = NormalDist(domain.mu, domain.sigma).inv_cdf(
-                min(max(position, _EDGE), 1 - _EDGE)
-            )
+            point = NormalDist(domain.mu, domain.sigma).inv_cdf(inside)
             point = math.exp(min(point, 700)) if domain.log else point
             return point if domain.q is None else _times(domain.q, round(point / domain.q))
         case Beta():
-            return snap(FloatRange(0.0, 1.0, q=domain.q), _beta_quantile(domain, position))
+            return snap(FloatRange(0.0, 1.0, q=domain.q), _beta_quantile(domain, inside))
 
 
 def snap(domain: FloatRange, point: float) -> int | float:
@@ -101,7 +100,6 @@ def _between(low: float, high: float, log: bool, position: float) -> float:
 
 def _beta_quantile(domain: Beta, share: float) -> float:
     """Found by bisection, because SciPy is not a dependency of the client or the daemon."""
-    share = min(max(share, _EDGE), 1 - _EDGE)
     low, high = 0.0, 1.0
     while low < (middle := (low + high) / 2) < high:
         if _beta_share_below(domain.a, domain.b, middle) < share:

@@ -10,7 +10,6 @@ from msgspec import Struct
 
 Method = Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "nsga2", "pbt"]
 Goal = Literal["minimize", "maximize"]
-STALL_TIMEOUT = 600.0
 
 
 class Key(Struct, frozen=True, eq=False):
@@ -288,7 +287,7 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         "Idle for this long, a trial has [stalled](trials.md#stalls); or `off`.",
         default="`10m`", syntax="duration",
         words=dict.fromkeys(("off", "no", "none", "never", "false")), is_option=True,
-    )] = STALL_TIMEOUT
+    )] = 600.0
     warm_start: Annotated[bool, Key(
         "Fork trials from a template, instead of starting Python afresh.", is_option=True,
     )] = True

@@ -1,5 +1,6 @@
 """Parses and formats sizes and durations."""
 
+import math
 import re
 
 _AMOUNT = r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*"
@@ -35,14 +36,10 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> float:
     """Seconds in `90`, `90m`, `1.5 hours` or `1h30m`."""
-    rest = text.strip().lower()
-    if re.fullmatch(r"[\d.]+", rest):
-        rest += "s"
-    seconds = 0.0
-    while (found := re.match(rf"{_AMOUNT}([a-z]+)", rest)) and found[2] in _SECONDS:
-        seconds += float(found[1]) * _SECONDS[found[2]]
-        rest = rest[found.end() :].lstrip()
-    if rest or seconds <= 0:
+    typed = text.strip().lower()
+    parts = re.findall(rf"{_AMOUNT}([a-z]*)", typed) if re.match(DURATION_PATTERN, typed) else []
+    seconds = sum(float(amount) * _SECONDS.get(unit or "s", math.nan) for amount, unit in parts)
+    if not seconds > 0:  # an unknown unit fails this too
         raise ValueError(f"{text!r} is not a duration. Write it like 45s, 90m or 1h30m.")
     return seconds
 

@@ -23,7 +23,7 @@ USES_OF_IT = """
 import json, hpctl
 from click.testing import CliRunner
 from hpctl.cli import cli
-from hpctl.submission import request
+from hpctl.submission import submit_request
 from hpctl.submission.options import read_options
 from tests.studyfile.generated import outdated
 
@@ -31,8 +31,8 @@ def run(*words):
     return CliRunner().invoke(cli, words).output
 
 print(json.dumps({
-    "file": request.of_file("good.yaml", {}).spec.stamina,
-    "keyword": request.of_file("good.yaml", read_options({"stamina": 7})).spec.stamina,
+    "file": submit_request.of_file("good.yaml", {}).spec.stamina,
+    "keyword": submit_request.of_file("good.yaml", read_options({"stamina": 7})).spec.stamina,
     "synonym": run("submit", "bad.yaml"),
     "flag": run("submit", "good.yaml", "--stamina=0"),
     "help": " ".join(run("submit", "--help").split()),

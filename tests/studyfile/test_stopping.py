@@ -1,9 +1,13 @@
 """The `early_terminate` key."""
 
+import jsonschema
 import msgspec
 import pytest
+import yaml
 
-from hpctl.studyfile import early_terminate
+from hpctl.studyfile.schema import study_schema
+from hpd.policies.pruners import PRUNERS
+from hpd.policies.pruners.base import Pruner
 from hpd.protocol.spec import EarlyTerminate, StudySpec
 
 HEAD = "command: x\nmetric: loss\nearly_terminate: "
@@ -70,9 +74,30 @@ def test_a_bad_rule_is_refused_at_its_line(refused, text, message):
     assert message in refusal
 
 
-def test_a_newly_registered_rule_is_accepted(read, refused, monkeypatch):
-    rules = early_terminate.stopping_rules() | {"plateau": False, "ladder": True}
-    monkeypatch.setattr(early_terminate, "stopping_rules", lambda: rules)
+@pytest.fixture
+def add_rules(monkeypatch):
+    class Plateau(Pruner):
+        uses_rungs = False
+
+    def add_rules():
+        monkeypatch.setitem(PRUNERS, "plateau", Plateau)
+        monkeypatch.setitem(PRUNERS, "ladder", Pruner)
+
+    return add_rules
+
+
+@pytest.mark.parametrize("rule", ["plateau", "{type: ladder, max_iter: 9}"])
+def test_adding_a_rule_to_the_pruners_adds_it_to_files_and_schema(read, refused, add_rules, rule):
+    study = yaml.safe_load(HEAD + rule)
+    assert "is not known" in refused(HEAD + rule)
+    assert not jsonschema.Draft7Validator(study_schema()).is_valid(study)
+    add_rules()
+    assert read(HEAD + rule).spec.early_terminate.type in rule
+    jsonschema.validate(study, study_schema())
+
+
+def test_a_new_rule_takes_the_keys_of_rungs_only_if_it_uses_rungs(read, refused, add_rules):
+    add_rules()
     assert read(HEAD + "plateau").spec.early_terminate == EarlyTerminate("plateau", 1)
     assert read(HEAD + "{type: ladder, max_iter: 9}").spec.early_terminate.rungs == (1, 3)
     assert "does not go with `type: plateau`" in refused(HEAD + "{type: plateau, eta: 2}")

@@ -3,7 +3,7 @@
 import ast
 
 from hpctl.init.options import Option, kind_of
-from hpctl.init.script import Script, dotted, keywords, last_name
+from hpctl.init.script import Script, dotted, keywords
 
 _METHODS = ("get", "update", "items", "keys", "values", "setdefault", "setdefaults", "as_dict")
 
@@ -13,12 +13,11 @@ def find_reads(script: Script) -> list[Option]:
     imported = {(x.module, alias.name) for x in script.all(ast.ImportFrom) for alias in x.names}
     holders |= {"params()"} if ("hpd", "params") in imported else set()
     defaults: dict[str, ast.expr] = {}
-    for call in script.calls("init"):
+    inits = [call for call in script.calls("init") if "config" in keywords(call)]
+    for call in inits:
         if dotted(call.func) == "wandb.init":
-            defaults |= script.entries(keywords(call).get("config"))
-    for target, value in script.assignments():
-        if dotted(value) == "wandb.init()":
-            holders.add(f"{target}.config")
+            defaults |= script.entries(keywords(call)["config"])
+    holders |= {f"{run}.config" for run, x in script.assignments() if dotted(x) == "wandb.init()"}
     for target, value in script.assignments():
         parts = _merged(value)
         if target and any(dotted(part) in holders for part in parts):
@@ -35,16 +34,12 @@ def find_reads(script: Script) -> list[Option]:
                 read[name] = True
             case ast.Subscript(holder, ast.Constant(str(name))) if dotted(holder) in holders:
                 read[name] = True
-            case ast.Call(ast.Attribute(holder) as method, [ast.Constant(str(name)), *rest]) if (
-                dotted(holder) in holders and last_name(method) == "get"
-            ):
-                read.setdefault(name, False)
-                defaults |= {name: rest[0]} if rest else {}
+            case ast.Call(ast.Attribute(holder, "get"), [ast.Constant(str(name)), *rest]):
+                if dotted(holder) in holders:
+                    read.setdefault(name, False)
+                    defaults |= {name: rest[0]} if rest else {}
     # With `config=args`, the defaults are wherever those come from.
-    is_opaque = any(
-        "config" in keywords(x) and not script.entries(keywords(x)["config"])
-        for x in script.calls("init")
-    )
+    is_opaque = not all(script.entries(keywords(call)["config"]) for call in inits)
     options = []
     for name, is_needed in read.items():
         default = script.literal(defaults.get(name))

@@ -4,8 +4,6 @@ import ast
 import re
 from collections.abc import Iterator
 
-from msgspec import Struct
-
 from hpctl.init.options import takes_training_arguments
 from hpctl.init.ranges import has_word
 from hpctl.init.script import Script, dotted, keywords, last_name
@@ -20,24 +18,15 @@ _PRINTED = re.compile(
 )
 
 
-class Metric(Struct):
-    name: str
-    others: list[str]  # the runners-up
-
-
-def guess_metric(script: Script) -> Metric | None:
+def guess_metrics(script: Script) -> list[str]:
+    """The likeliest first, and then the runners-up."""
     lines = dict.fromkeys([*_of_trainer(script), *_logged(script)], "")
     for name, line in _printed(script):
         lines[name] = f"{lines.get(name, '')} {line}"
     usable = [x for x in lines if x.isprintable() and 0 < len(x.strip()) <= 200]
-    ranked = sorted(
-        (x for x in usable if _is_score(x) or not has_word(x, _COUNTERS)),
-        key=lambda x: _rank(x, lines[x]),
-    )
-    if not ranked:
-        return None
-    others = [name for name in ranked[1:] if _is_score(name)]
-    return Metric(ranked[0], others[:5])
+    plausible = [x for x in usable if _is_score(x) or not has_word(x, _COUNTERS)]
+    ranked = sorted(plausible, key=lambda x: _rank(x, lines[x]))
+    return [*ranked[:1], *filter(_is_score, ranked[1:6])]
 
 
 def trainer_arguments(script: Script) -> list[str]:
@@ -85,11 +74,9 @@ def _of_trainer(script: Script) -> Iterator[str]:
 def _computed(script: Script, given: ast.expr) -> Iterator[str]:
     named = {last_name(node) for node in ast.walk(given)}
     results = [node.body for node in ast.walk(given) if isinstance(node, ast.Lambda)]
-    for function in script.all(ast.FunctionDef):
-        if function.name in named:
-            results += [
-                x.value for x in ast.walk(function) if isinstance(x, ast.Return) and x.value
-            ]
+    functions = [x for x in script.all(ast.FunctionDef) if x.name in named]
+    inner = [x for function in functions for x in ast.walk(function)]
+    results += [node.value for node in inner if isinstance(node, ast.Return) and node.value]
     for result in results:
         yield from script.entries(result)
     for call in script.calls("load"):

@@ -1,10 +1,11 @@
 """Finds the command-line options that a script declares, library by library."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpctl.init.script import Script, dotted, keywords, last_name
 
@@ -14,6 +15,7 @@ _KINDS = {
     **dict.fromkeys(("bool", "BOOL", "boolean"), "switch"),
     **dict.fromkeys(("list", "List", "tuple", "Tuple"), "list"),
 }
+_RUNNERS = ("typer.run", "fire.Fire", "Fire")
 _TRAINING_ARGUMENTS = {
     "learning_rate": 5e-5,
     "weight_decay": 0.0,
@@ -44,23 +46,23 @@ def find_options(script: Script) -> list[Option]:
 
 
 def takes_training_arguments(script: Script) -> bool:
-    return any(map(_is_training_arguments, _parsed_classes(script)))
+    subclasses = ("SFTConfig", "DPOConfig", "GRPOConfig")
+    return any(x.endswith("TrainingArguments") or x in subclasses for x in _parsed_classes(script))
 
 
 def kind_of(value: object) -> str:
     return _KINDS.get(type(value).__name__, "text")
 
 
-def _option(spellings: list[str], kind: str, default: Any, **more: Any) -> Option:
+def _option(spellings: list[str], kind: str, *fields: Any) -> Option:
+    """`fields` are those of an Option that follow its kind."""
     word = next((x for x in spellings if x.startswith("--")), spellings[0]).partition("/")[0]
     flag = word if word.startswith("-") else None
-    return Option(word.lstrip("-"), flag, kind, default, spellings=spellings, **more)
+    return replace(Option(word.lstrip("-"), flag, kind, *fields), spellings=spellings)
 
 
-def _words(script: Script, nodes: list[ast.expr]) -> list[str]:
-    return [
-        word for word in map(script.literal, nodes) if isinstance(word, str) and word.strip("-")
-    ]
+def _words(script: Script, nodes: Iterable[ast.expr | None]) -> list[str]:
+    return [x for x in map(script.literal, nodes) if isinstance(x, str) and x.strip("-")]
 
 
 def _choices(script: Script, node: ast.expr | None) -> list[Any]:
@@ -88,16 +90,12 @@ def _argparse(script: Script) -> Iterator[Option]:
             kind = "list"
         elif "action" in given and action != "store":
             kind = "switch"
-        is_positional = not spellings[0].startswith("-") and count not in ("?", "*", "...")
-        yield _option(
-            spellings,
-            kind,
-            default,
-            choices=_choices(script, given.get("choices")),
-            is_required=script.literal(given.get("required")) is True
-            or (is_positional and last_name(given.get("nargs")) != "REMAINDER"),
-            subcommand=subparsers.get(dotted(call.func).rpartition(".")[0]),
-        )
+        is_optional = count in ("?", "*", "...") or last_name(given.get("nargs")) == "REMAINDER"
+        is_needed_positional = not spellings[0].startswith("-") and not is_optional
+        is_required = is_needed_positional or script.literal(given.get("required")) is True
+        choices = _choices(script, given.get("choices"))
+        subcommand = subparsers.get(dotted(call.func).rpartition(".")[0])
+        yield _option(spellings, kind, default, choices, is_required, subcommand)
 
 
 def _command_name(script: Script, function: ast.FunctionDef) -> str | None:
@@ -105,9 +103,7 @@ def _command_name(script: Script, function: ast.FunctionDef) -> str | None:
     for each in function.decorator_list:
         call = each if isinstance(each, ast.Call) else ast.Call(each, [], [])
         if last_name(call.func) == "command":
-            names = _words(
-                script, [*call.args[:1], *(x.value for x in call.keywords if x.arg == "name")]
-            )
+            names = _words(script, [*call.args[:1], keywords(call).get("name")])
             return names[0] if names else function.name.lower().replace("_", "-")
     return None
 
@@ -132,41 +128,27 @@ def _click(script: Script) -> Iterator[Option]:
             is_argument = last_name(call.func) == "argument" and kind != "list"
             if last_name(maker.func).endswith("Range") and kind in ("int", "float"):
                 kind = "bounded"  # a guessed range might leave the script's
-            yield _option(
-                spellings,
-                kind,
-                default,
-                choices=_choices(script, next(iter(maker.args), None)),
-                is_required="default" not in given
-                and (is_argument if required is None else required),
-                subcommand=_command_name(script, function) if has_group else None,
-            )
+            is_required = "default" not in given and (is_argument if required is None else required)
+            choices = _choices(script, next(iter(maker.args), None))
+            subcommand = _command_name(script, function) if has_group else None
+            yield _option(spellings, kind, default, choices, is_required, subcommand)
 
 
 def _functions(script: Script) -> Iterator[Option]:
     """Typer and Fire make options of a function's parameters."""
     is_typer = script.imports("typer")
-    runners = [
-        x
-        for x in script.calls("run", "Fire")
-        if dotted(x.func) in ("typer.run", "fire.Fire", "Fire")
-    ]
+    runners = [x for x in script.all(ast.Call) if dotted(x.func) in _RUNNERS]
     run = {last_name(argument) for call in runners for argument in call.args}
-    functions = [
-        x
-        for x in script.all(ast.FunctionDef)
-        if x.name in run or (is_typer and _command_name(script, x))
-    ]
+    defined = script.all(ast.FunctionDef)
+    functions = [x for x in defined if x.name in run or (is_typer and _command_name(script, x))]
     has_several = len(functions) > 1 or (is_typer and script.mentions("callback"))
     for function in functions:
         signature = function.args
-        unset: list[ast.expr | None] = [None] * (len(signature.args) - len(signature.defaults))
-        defaults = [*unset, *signature.defaults, *signature.kw_defaults]
-        for parameter, default in zip(
-            [*signature.args, *signature.kwonlyargs], defaults, strict=True
-        ):
+        defaults = dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
+        defaults.update(zip(signature.args[::-1], signature.defaults[::-1], strict=False))
+        for parameter in [*signature.args, *signature.kwonlyargs]:
             if last_name(parameter.annotation) != "Context":
-                option = _parameter(script, parameter, default, is_typer)
+                option = _parameter(script, parameter, defaults.get(parameter), is_typer)
                 option.subcommand = _command_name(script, function) if has_several else None
                 yield option
 
@@ -187,12 +169,8 @@ def _parameter(
     kind = _kind_of_annotation(parameter.annotation) or kind_of(value)
     if declared and {"min", "max"} & keywords(declared).keys():
         kind = "bounded"
-    return _option(
-        [name] if is_positional else _words(script, words) or [f"--{name}"],
-        kind,
-        None if is_required else value,
-        is_required=is_required,
-    )
+    spellings = [name] if is_positional else _words(script, words) or [f"--{name}"]
+    return _option(spellings, kind, None if is_required else value, [], is_required)
 
 
 def _kind_of_annotation(annotation: ast.expr | None) -> str | None:
@@ -207,7 +185,7 @@ def _absl(script: Script) -> Iterator[Option]:
         if library == "DEFINE" and call.args[1:] and (names := _words(script, call.args[:1])):
             choices = _choices(script, call.args[2]) if kind == "enum" and call.args[2:] else []
             default = script.literal(call.args[1])
-            yield _option([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices=choices)
+            yield _option([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices)
 
 
 def _parsed_classes(script: Script) -> list[str]:
@@ -225,10 +203,6 @@ def _parsed_classes(script: Script) -> list[str]:
     return names
 
 
-def _is_training_arguments(name: str) -> bool:
-    return name.endswith("TrainingArguments") or name in ("SFTConfig", "DPOConfig", "GRPOConfig")
-
-
 def _dataclasses(script: Script) -> Iterator[Option]:
     classes = {each.name: each for each in script.all(ast.ClassDef)}
     for name in _parsed_classes(script):
@@ -236,20 +210,15 @@ def _dataclasses(script: Script) -> Iterator[Option]:
             if not isinstance(field, ast.AnnAssign):
                 continue
             default, is_required = field.value, field.value is None
-            choices = None
+            choices = []
             if isinstance(default, ast.Call) and last_name(default.func) == "field":
                 given = keywords(default)
                 is_required = not {"default", "default_factory", "init"} & given.keys()
-                choices = script.entries(given.get("metadata")).get("choices")
+                choices = _choices(script, script.entries(given.get("metadata")).get("choices"))
                 default = given.get("default")
-            word = last_name(field.target)
-            yield _option(
-                [f"--{word}", f"--{word.replace('_', '-')}"],
-                _kind_of_annotation(field.annotation) or "text",
-                script.literal(default),
-                choices=_choices(script, choices),
-                is_required=is_required,
-            )
+            word, kind = last_name(field.target), _kind_of_annotation(field.annotation) or "text"
+            spellings = [f"--{word}", f"--{word.replace('_', '-')}"]
+            yield _option(spellings, kind, script.literal(default), choices, is_required)
     if takes_training_arguments(script):
         for word, value in _TRAINING_ARGUMENTS.items():
             yield _option([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpctl.init.options import Option
+from hpctl.studyfile.node import parse_number
 from hpd.protocol.parameter_names import usual_size
 
 _NOT_ABOUT_TRAINING = (
@@ -35,7 +36,7 @@ def suggest(option: Option) -> Range | None:
         return Range(option.choices, has_word(name, _COMPONENTS)) if is_plain else None
     default = option.default
     if isinstance(default, str) and option.kind != "text":
-        default = _parsed(default)
+        default = parse_number(default.strip())
     if not isinstance(default, int | float) or not abs(default) < 1e15:
         default = None
     is_identifier = _ends_with(name, _IDENTIFIERS) and "lora" not in name
@@ -65,13 +66,6 @@ def has_word(name: str, pattern: str) -> bool:
 
 def _ends_with(name: str, pattern: str) -> bool:
     return bool(re.search(rf"(^|_)({pattern})$", name))
-
-
-def _parsed(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
 
 
 def _usual_float(name: str, default: float | None) -> dict[str, Any] | None:

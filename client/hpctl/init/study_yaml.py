@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from hpctl.init.command import Command
 from hpctl.init.config_reads import find_reads
-from hpctl.init.metric import Metric, guess_metric
+from hpctl.init.metric import guess_metrics
 from hpctl.init.options import Option, find_options
 from hpctl.init.ranges import Range, is_training_length, suggest, words_of
 from hpctl.init.script import Script, keywords, last_name
@@ -21,6 +21,7 @@ from hpd.protocol.terminal_text import one_line
 _TRIALS = 20
 _MAX_SEARCHED = 6  # so few trials could not tell the effects of more apart
 _MAX_OFFERED = 12
+_USABLE_NAME = re.compile(r"\w[\w./-]{0,99}")
 _NOT_TEXT = re.compile(r"(?i)true|false|yes|no|on|off|null|none|nan|inf")
 
 
@@ -45,10 +46,11 @@ def draft(path: str, given: list[str]) -> Draft:
     if declared:  # what has no default of its own is then an option under another name
         reads = [x for x in reads if x.is_required or x.default is not None]
     options = command.free + reads
-    ranges = {x.name: found for x in options if _is_usable(x) and (found := suggest(x))}
+    usable = [x for x in options if _USABLE_NAME.fullmatch(x.name)]
+    ranges = {x.name: found for x in usable if (found := suggest(x))}
     searched = _choose([x for x in options if x.name in ranges], ranges)
     command.check(searched)
-    metric = guess_metric(script)
+    metrics = guess_metrics(script)
 
     unknown = [x for x in options if x.is_in_dict and x.is_required and x not in searched]
     if takes_any := command.takes_any_option(searched) and not unknown:
@@ -56,11 +58,11 @@ def draft(path: str, given: list[str]) -> Draft:
     else:
         line = _flow(command.words(searched))  # a list gets only what it places
     lines = [f"name: {_scalar(one_line(Path(path).stem)[:200])}", f"command: {line}"]
-    lines += [*_metric(metric), "parameters:"]
+    lines += [*_metric(metrics), "parameters:"]
     lines += [f"  {_entry(x, ranges[x.name].value)}" for x in searched]
-    lines += [
-        f"  {_scalar(x.name)}: {_flow(_placeholder(x))}  # a guess: set this" for x in unknown
-    ]
+    for option in unknown:
+        placeholder = 3 if is_training_length(option) else 1
+        lines.append(f"  {_scalar(option.name)}: {placeholder}  # a guess: set this")
     offered = [x for x in options if x.name in ranges and x not in searched + unknown]
     # Offer only those that would reach the script with the command left as it is.
     if takes_any:
@@ -73,7 +75,7 @@ def draft(path: str, given: list[str]) -> Draft:
     if not searched:
         lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
     lines.append(f"{'' if searched else '# '}run_cap: {_TRIALS}  # trials")
-    if metric:
+    if metrics:
         lines.append(
             "# early_terminate: asha  # stops trials that trail, if they report as they go"
         )
@@ -84,18 +86,14 @@ def draft(path: str, given: list[str]) -> Draft:
         notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
     if not searched:
         notes.append(_nothing_to_search(script))
-    if metric and goal_of(metric.name) is None:
-        notes.append(f"The name {metric.name} does not say which way is better. Check its `goal`.")
-    if not metric:
+    if metrics and goal_of(metrics[0]) is None:
+        notes.append(f"The name {metrics[0]} does not say which way is better. Check its `goal`.")
+    if not metrics:
         notes.append(
             f"{path} seems to report no metric. Have it print a line such as `loss=0.31`, "
             "and name that under `metric`."
         )
     return Draft("\n".join(lines) + "\n", notes)
-
-
-def _is_usable(option: Option) -> bool:
-    return bool(re.fullmatch(r"\w[\w./-]{0,99}", option.name))
 
 
 def _choose(options: list[Option], ranges: dict[str, Range]) -> list[Option]:
@@ -108,41 +106,31 @@ def _choose(options: list[Option], ranges: dict[str, Range]) -> list[Option]:
     return [x for x in options if x in chosen or (x in usual and x.is_required)]
 
 
-def _placeholder(option: Option) -> object:
-    return 3 if is_training_length(option) else 1
-
-
-def _metric(metric: Metric | None) -> list[str]:
-    if metric is None:
+def _metric(names: list[str]) -> list[str]:
+    if not names:
         return ["# metric: {name: loss, goal: minimize}  # none was found in the script"]
-    others = f" The script also reports {', '.join(metric.others)}." if metric.others else ""
-    goal = goal_of(metric.name) or ("maximize" if "score" in metric.name.lower() else "minimize")
-    return [
-        f"# The metric is a guess.{others}",
-        f"metric: {_flow({'name': metric.name, 'goal': goal})}",
-    ]
+    name, *others = names
+    also = f" The script also reports {', '.join(others)}." if others else ""
+    goal = goal_of(name) or ("maximize" if "score" in name.lower() else "minimize")
+    return [f"# The metric is a guess.{also}", f"metric: {_flow({'name': name, 'goal': goal})}"]
 
 
 def _notes_on_untyped(options: list[Option]) -> list[str]:
+    as_text = [x for x in options if x.flag and x.kind == "text"]
     return [
         f"{x.flag} is left out, as the script would get its value as text. "
         f"Give it `type={type(x.default).__name__}`."
-        for x in options
-        if x.flag
-        and x.kind == "text"
-        and type(x.default) in (int, float)
-        and not is_training_length(x)
+        for x in as_text
+        if type(x.default) in (int, float) and not is_training_length(x)
     ]
 
 
 def _nothing_to_search(script: Script) -> str:
     name, value = "learning_rate", "1e-3"
-    for call in script.calls("TrainingArguments", "Seq2SeqTrainingArguments"):
-        value = _flow(script.literal(keywords(call).get(name)) or 5e-5)
-        where = f"In the {last_name(call.func)} of line {call.lineno}, write"
-        break
-    else:
-        where = "Give it an option such as --learning_rate, or write"
+    where = "Give it an option such as --learning_rate, or write"
+    if calls := script.calls("TrainingArguments", "Seq2SeqTrainingArguments"):
+        value = _flow(script.literal(keywords(calls[0]).get(name)) or 5e-5)
+        where = f"In the {last_name(calls[0].func)} of line {calls[0].lineno}, write"
     return (
         f"{script.path} takes nothing that could be searched, so the draft runs it once. {where} "
         f'`{name}=hpd.params().get("{name}", {value})`, with `import hpd`, and draft again.'

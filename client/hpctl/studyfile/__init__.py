@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpctl.studyfile.node import Place, Source
+from hpctl.studyfile.python_values import read_python_value
 from hpd.protocol.spec import StudySpec
 
 
@@ -30,7 +31,6 @@ def load(path: Path) -> Loaded:
 
 def load_mapping(keys: Mapping[str, Any]) -> Loaded:
     """The study in a dict. Its name is empty unless the dict gives one."""
-    from hpctl.studyfile.python_values import read_python_value
     from hpctl.studyfile.study import read_study
 
     source = Source("study")
@@ -40,7 +40,6 @@ def load_mapping(keys: Mapping[str, Any]) -> Loaded:
 def load_on_end(command: object) -> tuple[list[str], list[str]]:
     """The words of an `on_end` that is given as an option, and the notes on them."""
     from hpctl.studyfile.command import read_on_end
-    from hpctl.studyfile.python_values import read_python_value
 
     source = Source("on_end")
     return read_on_end(read_python_value(command, Place(source))), list(source.notes)

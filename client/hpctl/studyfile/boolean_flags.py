@@ -33,8 +33,10 @@ def check_boolean_flags(node: Node, command: list[str], parameters: Sequence[Par
         tree = parse_script(Path(python.target))
     except Refusal:
         return  # the script's own interpreter will say what is wrong with it
+    calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call)]
+    declared = [call for call in calls if getattr(call.func, "attr", None) == "add_argument"]
     for name, values in booleans.items():
-        options = _options(tree, f"--{name}")
+        options = [call for call in declared if repr(f"--{name}") in map(ast.unparse, call.args)]
         if not options:
             continue
         entry, where = node.entries("")[name], f"{python.target}:{options[0].lineno}"
@@ -52,16 +54,6 @@ def check_boolean_flags(node: Node, command: list[str], parameters: Sequence[Par
             if not _may_read_wandb_config(tree):
                 raise entry.refusal(text)
             entry.note(f"{text} wandb.config has the right value.")
-
-
-def _options(tree: ast.Module, flag: str) -> list[ast.Call]:
-    return [
-        call
-        for call in ast.walk(tree)
-        if isinstance(call, ast.Call)
-        and getattr(call.func, "attr", None) == "add_argument"
-        and any(isinstance(word, ast.Constant) and word.value == flag for word in call.args)
-    ]
 
 
 def _keyword(call: ast.Call, name: str) -> str | None:

@@ -1,14 +1,16 @@
-"""Reads `command` and `on_end`, fills the macros that are known at submit, and checks the rest."""
+"""Reads `command` and `on_end` into words, and fills the macros that are known at submit."""
 
+import os
 import re
+import shlex
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import PurePath
 from typing import Any
 
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
 from hpctl.studyfile.parameters import possible_values
 from hpctl.studyfile.python_script import interpreter
-from hpctl.studyfile.shell_words import SHELL_REMEDY, home, split
 from hpctl.studyfile.spelling import nearest
 from hpd.protocol.command import (
     ARGS_MACROS,
@@ -25,7 +27,20 @@ _DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _SHELL_ONLY = ("cd", "source", ".", "export", "set")
 _OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>&1")
+_SHELL_REMEDY = """Put it in a script, or run a shell yourself: bash -c '... "$@"' bash"""
 _ON_END_REMEDY = """Run a shell yourself: sh -c 'echo "$HPD_STUDY_NAME ended" >> ended.log'"""
+
+_QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|\\."""
+_CONTINUATION = re.compile(
+    r"(?P<comment>^[ \t]*+#[^\n]*)"
+    r"|(?P<joined>\\[ \t]*+(?:\n|\Z))"
+    # YAML folds the line break after a backslash into a space, except under `|`.
+    r"|(?P<folded>(?<=\s)\\ |\\ (?=--))"
+    rf"|{_QUOTED}|(?P<unclosed>['\"])",
+    re.DOTALL | re.MULTILINE,
+)
+_WORD = re.compile(rf"""(?:[^ \t\n'"\\]|{_QUOTED})++""", re.DOTALL)
+_OPERATOR = re.compile(r"[|&;<>]+|`|\$\(|^#")
 
 
 def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Parameter]) -> list[str]:
@@ -36,9 +51,8 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
             "or `program: train.py`."
         )
     typed = _typed_words(node) if "command" in keys else [(node, word) for word in _DEFAULT]
-    _check_first_word(node, typed[0][1] if typed else "")
 
-    names = _parameter_macros(parameters)
+    names = {name for parameter in parameters for name in _macros_of(parameter)}
     fixed = {"env": "/usr/bin/env", "interpreter": interpreter()}
     if "program" in keys:
         fixed["program"] = _program(keys["program"])
@@ -63,15 +77,17 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
                 """Write it as: bash -c '... "$@"' bash"""
             )
         return [*words, "${args}"]
-    _note_unplaced(node, parameters, placed)
+    if missing := [each.name for each in parameters if placed.isdisjoint(_macros_of(each))]:
+        node.note(
+            f"trials get {shorten(', '.join(missing))} only through wandb.config, hpd.params() "
+            "and HPD_PARAMS. To pass parameters as arguments, add ${args} or ${NAME}."
+        )
     return words
 
 
 def read_on_end(node: Node) -> list[str]:
     """The command that runs when a study ends. It takes no macros."""
-    words = [word for _, word in _typed_words(node, no_macros_remedy=_ON_END_REMEDY)]
-    _check_first_word(node, words[0] if words else "", _ON_END_REMEDY)
-    _check_size(node, sum(map(len, words)))
+    words = [word for _, word in _typed_words(node, takes_macros=False)]
     if all(PurePath(word).name not in _SHELLS for word in words):
         for word in words:
             if variable := re.search(r"\$\{[^{}]{1,60}\}|\$[A-Za-z_]\w{0,60}", word):
@@ -80,16 +96,20 @@ def read_on_end(node: Node) -> list[str]:
     return words
 
 
-def _typed_words(node: Node, no_macros_remedy: str | None = None) -> list[tuple[Node, str]]:
+def _typed_words(node: Node, takes_macros: bool = True) -> list[tuple[Node, str]]:
     """Each word of a command, with the node that an error about it should point at."""
-    if not isinstance(node.value, list):
+    if isinstance(node.value, list):
+        words = [(item, item.text("one word, in quotes if it holds `: `")) for item in node.value]
+        _check_size(node, sum(len(word) for _, word in words))
+        for item, word in words:
+            if word in _OPERATORS:
+                item.note(f"no shell is involved, so `{word}` is passed as an argument.")
+    else:
         text = node.text("a command, as one string or a list of words")
         _check_size(node, len(text))
-        return [(node, word) for word in split(node, text, no_macros_remedy)]
-    words = [(item, item.text("one word, in quotes if it holds `: `")) for item in node.value]
-    for item, word in words:
-        if word in _OPERATORS:
-            item.note(f"no shell is involved, so `{word}` is passed as an argument.")
+        words = [(node, word) for word in _split(node, text, takes_macros)]
+    remedy = _SHELL_REMEDY if takes_macros else _ON_END_REMEDY
+    _check_first_word(node, words[0][1] if words else "", remedy)
     return words
 
 
@@ -98,7 +118,7 @@ def _check_size(node: Node, size: int) -> None:
         raise node.refusal(f"this is longer than {MAX_ARGUMENT:,} bytes. Put it in a script.")
 
 
-def _check_first_word(node: Node, word: str, remedy: str = SHELL_REMEDY) -> None:
+def _check_first_word(node: Node, word: str, remedy: str) -> None:
     if not word.strip():
         raise node.refusal("this names no program. Write one, such as `python train.py`.")
     if re.match(r"[A-Za-z_]\w*=", word):
@@ -115,7 +135,7 @@ def _program(node: Node) -> str:
     path = node.text(what).strip()
     if not path or len(path) > 4096:
         raise node.expected(what)
-    return home() + escape(path[1:]) if path.startswith("~/") else escape(path)
+    return escape(os.path.expanduser(path) if path.startswith("~/") else path)
 
 
 def _fill_fixed_macros(node: Node, word: str, fixed: dict[str, str], names: set[str]) -> str:
@@ -141,7 +161,6 @@ def _fill_fixed_macros(node: Node, word: str, fixed: dict[str, str], names: set[
             f"${{envvar:{variable}}} for an environment variable, or $${{ for a literal ${{."
         )
 
-    _check_size(node, len(word))
     if "${" in MACRO.sub(" ", word):
         raise node.refusal(
             f"a macro in {shorten(repr(word))} is not closed. "
@@ -150,17 +169,10 @@ def _fill_fixed_macros(node: Node, word: str, fixed: dict[str, str], names: set[
     return MACRO.sub(fill, word)
 
 
-def _parameter_macros(parameters: Sequence[Parameter]) -> set[str]:
-    """Each parameter, each group, and each key that every value of a parameter has."""
-    names: set[str] = set()
-    for parameter in parameters:
-        names |= _with_groups(parameter)
-        names |= _shared_keys(parameter.name, possible_values(parameter.domain))
-    return names
-
-
-def _with_groups(parameter: Parameter) -> set[str]:
-    return {".".join(parameter.path[: end + 1]) for end in range(len(parameter.path))}
+def _macros_of(parameter: Parameter) -> set[str]:
+    """Its name, its groups' names, and each key that all of its values have."""
+    groups = accumulate(parameter.path, lambda group, name: f"{group}.{name}")
+    return {*groups, *_shared_keys(parameter.name, possible_values(parameter.domain))}
 
 
 def _shared_keys(name: str, values: list[Any]) -> set[str]:
@@ -181,15 +193,51 @@ def _shell_drops_arguments(words: list[str]) -> bool:
     )
 
 
-def _note_unplaced(node: Node, parameters: Sequence[Parameter], placed: set[str]) -> None:
-    missing = [
-        parameter.name
-        for parameter in parameters
-        if placed.isdisjoint(_parameter_macros([parameter]))
-    ]
-    if missing:
-        node.note(
-            f"trials get {shorten(', '.join(missing))} only through wandb.config, hpd.params() "
-            "and HPD_PARAMS. "
-            "To pass parameters as arguments, add ${args} or ${NAME}."
-        )
+def _split(node: Node, text: str, takes_macros: bool) -> list[str]:
+    """Splits as a shell would, and refuses what only a shell could run."""
+    home = os.path.expanduser("~").rstrip("/")
+    tilde = escape(home) if takes_macros else home
+    text = _join_lines(node, text)
+    words: list[str] = []
+    end = 0
+    for found in _WORD.finditer(text):
+        raw = found[0]
+        unquoted = re.sub(_QUOTED, "_", raw, flags=re.DOTALL)
+        if operator := _OPERATOR.search(unquoted):
+            raise node.refusal(
+                f"`{operator[0]}` needs a shell, and the command runs without one. "
+                "If it is plain text, put it in quotes. "
+                f"Otherwise: {_SHELL_REMEDY if takes_macros else _ON_END_REMEDY}"
+            )
+        if takes_macros and (variable := re.search(r"\$([A-Za-z_]\w*)", unquoted)):
+            node.note(
+                f"no shell expands {variable[0]}, so it is passed as it is. "
+                f"For the variable, write ${{envvar:{variable[1]}}}."
+            )
+        starts_a_line = bool(words) and "\n" in text[end : found.start()]
+        if starts_a_line and not raw.startswith(("-", "$")):
+            node.note("all these lines form one command. To run several, put them in a script.")
+        end = found.end()
+        word = "".join(shlex.split(raw))
+        words.append(tilde + word[1:] if raw.startswith("~/") else word)
+    return words
+
+
+def _join_lines(node: Node, text: str) -> str:
+    def replace(found: re.Match[str]) -> str:
+        match found.lastgroup:
+            case "unclosed":
+                raise node.refusal(
+                    f"a {found[0]} quote is never closed. Close it, or put a backslash before it."
+                )
+            case "comment" | "joined":
+                return ""
+            case "folded":
+                return " "
+        if found[0].startswith('"'):
+            # Inside double quotes a shell also drops these backslashes, and shlex does not.
+            dropped = {"\\\n": "", "\\$": "$", "\\`": "`"}
+            return re.sub(r"(?s)\\.", lambda pair: dropped.get(pair[0], pair[0]), found[0])
+        return found[0]
+
+    return _CONTINUATION.sub(replace, text)

@@ -1,21 +1,30 @@
-"""Parses a YAML, TOML or JSON file into a tree of nodes."""
+"""Parses a YAML, TOML or JSON file into a tree of nodes, each with its line."""
 
 import json
 import re
 import stat
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpctl.studyfile.node import MAX_DEPTH, Node, Place, Source, parse_number, too_deep
+from hpctl.studyfile.node import MAX_DEPTH, KeyPath, Node, Place, Source, parse_number
 from hpctl.studyfile.python_values import Pairs, read_python_value
-from hpctl.studyfile.toml_lines import key_lines, masked
 from hpctl.studyfile.yaml_document import read_yaml
 
 MAX_BYTES = 2**20
 
 _JSON_MARK = re.compile(r'"(?:[^"\\]|\\.)*+"(?P<key>(?=\s*:))?|\n')
 _TOML_LONG_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_DEPTH}}}")
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.)*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*",
+    re.DOTALL,
+)
+_TOML_STATEMENT = re.compile(r"[ \t]*+(?:(?P<opening>\[\[?)(?P<table>[^\]]++)|(?P<key>[^=#]++)=)")
 
 
 def read_document(path: Path, source: Source) -> Node:
@@ -27,7 +36,7 @@ def read_document(path: Path, source: Source) -> Node:
     try:
         return reader(text, place)
     except RecursionError:
-        raise too_deep(place) from None
+        raise place.too_deep() from None
 
 
 def _read_bytes(path: Path, place: Place) -> bytes:
@@ -94,8 +103,8 @@ def _json_key_lines(text: str) -> Iterator[int]:
 
 def _read_toml(text: str, place: Place) -> Node:
     # tomllib's time and memory grow with the square of a dotted key's length.
-    if _TOML_LONG_KEY.search(masked(text)):
-        raise too_deep(place)
+    if _TOML_LONG_KEY.search(_masked_toml(text)):
+        raise place.too_deep()
     try:
         data = tomllib.loads(text)
     except ValueError as error:
@@ -107,4 +116,45 @@ def _read_toml(text: str, place: Place) -> Node:
             remedy = "Write `key = value`, with text in quotes and numbers like 0.5 or 1e-5."
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         raise place.at(line).refusal(f"this is not valid TOML: {cause}. {remedy}") from None
-    return read_python_value(data, place, key_lines(text).get)
+    return read_python_value(data, place, _toml_key_lines(text).get)
+
+
+def _masked_toml(text: str) -> str:
+    """The text with its strings and comments blanked out, and all else at the same offsets."""
+    return _TOML_TEXT.sub(lambda found: ("#" if found[0][0] == "#" else "s") * len(found[0]), text)
+
+
+def _toml_key_lines(text: str) -> dict[KeyPath, int]:
+    """tomllib keeps no lines. Keys inside `{...}` are left out, and take their parent's line."""
+    lines: dict[KeyPath, int] = {}
+    lengths: Counter[KeyPath] = Counter()  # of the arrays of tables
+    table: KeyPath = ()
+    start, number, depth = 0, 1, 0
+    for syntax in _masked_toml(text).split("\n"):
+        original = text[start : start + len(syntax)]
+        if depth == 0 and (found := _TOML_STATEMENT.match(syntax)):
+            path = table if found["key"] else ()
+            for name in _toml_names(
+                original[slice(*found.span("key" if found["key"] else "table"))]
+            ):
+                if path in lengths:
+                    path += (lengths[path] - 1,)
+                path += (name,)
+                lines.setdefault(path, number)
+            if found["opening"] == "[[":
+                lines[(*path, lengths[path])] = number
+                lengths[path] += 1
+            if found["opening"]:
+                table = path
+        depth += sum(map(syntax.count, "[{")) - sum(map(syntax.count, "]}"))
+        start += len(syntax) + 1
+        number += original.count("\n") + 1
+    return lines
+
+
+def _toml_names(key: str) -> list[str]:
+    names, inner = [], tomllib.loads(f"{key} = 0")
+    while inner:
+        ((name, inner),) = inner.items()
+        names.append(name)
+    return names

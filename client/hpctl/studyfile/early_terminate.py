@@ -6,8 +6,7 @@ from operator import mul, truediv
 
 from msgspec.structs import replace
 
-from hpctl.studyfile.key_values import build, read_value
-from hpctl.studyfile.keys import fields_of, read_keys
+from hpctl.studyfile.keys import build, fields_of, read_keys, read_value
 from hpctl.studyfile.node import Node
 from hpctl.studyfile.spelling import one_of
 from hpd.policies.pruners import PRUNERS
@@ -19,11 +18,6 @@ _MAX_REPORTS = 10**9
 _MAX_RUNGS = 100
 
 
-def stopping_rules() -> dict[str, bool]:
-    """Each rule's name, and whether it judges trials at rungs rather than at every report."""
-    return {name: rule.uses_rungs for name, rule in PRUNERS.items()}
-
-
 def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTerminate | None:
     if node.value is False:
         return None
@@ -32,14 +26,14 @@ def read_early_terminate(node: Node, objectives: Sequence[Objective]) -> EarlyTe
     keys = {"type": node} if is_bare_name else read_keys(EarlyTerminate, node, what)
     if "type" not in keys:
         raise node.refusal(f"this has no `type`. Write one, as in {_EXAMPLE}.")
-    name = one_of(keys["type"], stopping_rules(), fields_of(EarlyTerminate)["type"].key.words)
+    name = one_of(keys["type"], PRUNERS, fields_of(EarlyTerminate)["type"].key.words)
     if len(objectives) != 1:
         raise node.refusal(
             "trials are stopped by comparing them on one metric. Name exactly one, "
             "such as `metric: {name: loss, goal: minimize}`, or remove `early_terminate`."
         )
     rule = build(EarlyTerminate, keys, type=name, min_iter=_count(keys, "min_iter") or 1)
-    if not stopping_rules()[name]:
+    if not PRUNERS[name].uses_rungs:
         if unsuited := sorted(keys.keys() & _RUNG_KEYS):
             raise keys[unsuited[0]].refusal(f"this does not go with `type: {name}`. Remove it.")
         return rule

@@ -2,16 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from msgspec import Struct
 
 from hpd.protocol.errors import Refusal
 
-Scalar: TypeAlias = bool | int | float | str | None
 KeyPath: TypeAlias = tuple[str | int, ...]
-_T = TypeVar("_T")
 
 MAX_DEPTH = 32
 MAX_ITEMS = 100_000
@@ -44,14 +41,13 @@ def shorten(text: str) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-class Source:
+class Source(Struct):
     """The file being read, and what has been found in it so far."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.notes: dict[str, int] = {}  # each note's line
-        self.items = 0
-        self.ignored: list[tuple[str, Node]] = []  # unknown keys, with their values
+    name: str
+    notes: dict[str, int] = {}  # each note's line
+    items: int = 0
+    ignored: "list[tuple[str, Node]]" = []  # unknown keys, with their values
 
 
 class Place(Struct, frozen=True):
@@ -68,6 +64,9 @@ class Place(Struct, frozen=True):
     def note(self, text: str) -> None:
         self.source.notes[self._message(text)] = self.line or 0
 
+    def too_deep(self) -> Refusal:
+        return self.refusal(f"this is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
     def at(self, line: int | None) -> "Place":
         return Place(self.source, line, self.path, self.depth)
 
@@ -80,7 +79,7 @@ class Place(Struct, frozen=True):
                 "Give a range with `min` and `max` instead of listing its values."
             )
         if self.depth >= MAX_DEPTH:
-            raise too_deep(Place(self.source, line))
+            raise Place(self.source, line).too_deep()
         if isinstance(key, int):
             path = f"{self.path}[{key}]"
         else:
@@ -100,13 +99,9 @@ class Place(Struct, frozen=True):
         return f"{file}: {self.path}: {text}" if self.path else f"{file}: {text}"
 
 
-def too_deep(place: Place) -> Refusal:
-    return place.refusal(f"this is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-
-
 class Node(Struct, frozen=True):
     place: Place
-    value: "Scalar | list[Node] | dict[str, Node]"
+    value: "bool | int | float | str | list[Node] | dict[str, Node] | None"
     spelling: str | None = None  # of an unquoted YAML scalar: `1.10` and `no` may be meant as text
     is_tagged: bool = False  # as `!!str`, which leaves no doubt that text is meant
 
@@ -164,16 +159,6 @@ class Node(Struct, frozen=True):
             bound = f"at least {low}" if value < low else f"at most {high}"
             raise self.expected(what or f"a whole number of {bound}")
         return int(value)
-
-    def quantity(self, parse: Callable[[str], _T], what: str) -> _T:
-        """A number with its unit."""
-        text = self.text(what)
-        if len(text) > 100:
-            raise self.expected(what)
-        try:
-            return parse(text)
-        except ValueError:
-            raise self.expected(what) from None
 
     def boolean(self) -> bool:
         words = BOOLEAN_WORDS | {"true": True, "false": False, "1": True, "0": False}

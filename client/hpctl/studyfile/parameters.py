@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from hpctl.studyfile.distributions import read_domain
 from hpctl.studyfile.keys import read_keys
-from hpctl.studyfile.node import MAX_ARGUMENT, MAX_INTEGER, Node, shorten
+from hpctl.studyfile.node import MAX_ARGUMENT, MAX_INTEGER, Node
 from hpctl.studyfile.parameter_values import read_choice, read_shorthand
-from hpctl.studyfile.spelling import nearest
 from hpd.protocol.errors import Refusal
 from hpd.protocol.space import grid_size, value_at
 from hpd.protocol.spec import Choice, Constant, Domain, Key, Parameter
@@ -73,7 +72,11 @@ def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
                 "to pass to a program. Keep large values in a file and pass its path."
             )
         if grid:
-            _check_fits_a_grid(child, parameter)
+            try:
+                grid_size([parameter])
+            except Refusal as error:
+                cause = str(error).removeprefix(f"parameters.{parameter.name}: ")
+                raise child.refusal(cause) from None
     parameters = list(found.values())
     if grid and grid_size(parameters) > MAX_INTEGER:
         raise node.refusal(
@@ -89,14 +92,6 @@ def varying(parameters: Sequence[Parameter]) -> list[Parameter]:
 def possible_values(domain: Domain) -> list[Any]:
     """Every value of a list, or one that stands for a range."""
     return domain.values if isinstance(domain, Choice) else [value_at(domain, 0.5)]
-
-
-def no_such_parameter(node: Node, name: str, parameters: Sequence[Parameter]) -> Refusal:
-    names = [each.name for each in parameters]
-    in_a_group = (each for each in names if each.endswith(f".{name}"))
-    guess = next(in_a_group, None) or nearest(name, names)
-    hint = f"Did you mean `{shorten(guess)}`?" if guess else "Add it under `parameters`."
-    return node.refusal(f"there is no parameter {shorten(repr(name))}. {hint}")
 
 
 def _walk(group: Node, prefix: tuple[str, ...]) -> Iterator[tuple[Node, Parameter]]:
@@ -130,11 +125,3 @@ def _inner_group(keys: dict[str, Node]) -> Node:
     if not group.value:
         raise group.refusal("this group is empty. Add a parameter, or remove the group.")
     return group
-
-
-def _check_fits_a_grid(node: Node, parameter: Parameter) -> None:
-    try:
-        grid_size([parameter])
-    except Refusal as error:
-        cause = str(error).removeprefix(f"parameters.{parameter.name}: ")
-        raise node.refusal(cause) from None

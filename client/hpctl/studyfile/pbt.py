@@ -1,18 +1,24 @@
-"""Reads `pbt`, and works out which parameters its rounds may change."""
+"""Reads `pbt`: which parameters its rounds may change, and the values of its first members."""
 
-from collections.abc import Mapping, Sequence
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from hpctl.studyfile.key_values import build, read_value
-from hpctl.studyfile.keys import fields_of, read_keys
-from hpctl.studyfile.node import Node, shorten
-from hpctl.studyfile.parameters import no_such_parameter, possible_values, varying
-from hpctl.studyfile.pbt_initial import read_initial
+from hpctl.studyfile.keys import build, fields_of, read_keys, read_value
+from hpctl.studyfile.node import MAX_INTEGER, Node, add_entry, shorten
+from hpctl.studyfile.parameter_values import read_constant
+from hpctl.studyfile.parameters import possible_values, varying
+from hpctl.studyfile.spelling import nearest
+from hpd.protocol.errors import Refusal
 from hpd.protocol.parameter_names import looks_fixed
-from hpd.protocol.spec import Parameter, Pbt
+from hpd.protocol.space import snap
+from hpd.protocol.spec import Beta, Domain, FloatRange, IntRange, Normal, Parameter, Pbt
 from hpd.trial.constants import POSITIONING
 
 _EXAMPLE = "{population: 8, interval: 100}"
 _DEFAULT_POPULATION = 8
+_REMEDY = "or change the parameter under `parameters`"
 
 
 def read_pbt(study: Mapping[str, Node], parameters: Sequence[Parameter]) -> Pbt:
@@ -24,23 +30,19 @@ def read_pbt(study: Mapping[str, Node], parameters: Sequence[Parameter]) -> Pbt:
             "PBT needs an `interval`: the steps from one round to the next, in the numbers that "
             f"trials report, such as a Trainer's global_step. Write `pbt: {_EXAMPLE}`."
         )
-    population = _population(keys.get("population"), study.get("run_cap"))
+    if "population" in keys and "run_cap" in study:
+        study["run_cap"].note("this has no effect: `pbt.population` says how many members train.")
+    size = keys.get("population") or study.get("run_cap")
+    population = read_value(fields_of(Pbt)["population"], size) if size else _DEFAULT_POPULATION
     if "mutate" in keys:
         mutations = _listed_mutations(keys["mutate"], parameters)
     else:
         mutations = _guessed_mutations(node, parameters)
-    initial = read_initial(keys["initial"], parameters, population) if "initial" in keys else []
+    initial = _initial(keys["initial"], parameters, population) if "initial" in keys else []
     pbt = build(Pbt, keys, population=population, mutations=mutations, initial=initial)
     if pbt.quantile == 0:
         keys["quantile"].note("with 0, no member ever copies another, and no parameter changes.")
     return pbt
-
-
-def _population(node: Node | None, run_cap: Node | None) -> int:
-    if node and run_cap:
-        run_cap.note("this has no effect: `pbt.population` says how many members train.")
-    given = node or run_cap
-    return read_value(fields_of(Pbt)["population"], given) if given else _DEFAULT_POPULATION
 
 
 def _is_never_mutable(parameter: Parameter) -> bool:
@@ -78,7 +80,7 @@ def _listed_mutations(node: Node, parameters: Sequence[Parameter]) -> list[Param
         name = item.text("a parameter's name")
         named = [each for each in parameters if f"{each.name}.".startswith(f"{name}.")]
         if not named:
-            raise no_such_parameter(item, name, parameters)
+            raise _no_such_parameter(item, name, parameters)
         if not varying(named):
             raise item.refusal(
                 f"{shorten(name)} is a constant. Give it a range or a list under `parameters`, "
@@ -92,3 +94,83 @@ def _listed_mutations(node: Node, parameters: Sequence[Parameter]) -> list[Param
                 )
             chosen.add(parameter.name)
     return [each for each in parameters if each.name in chosen]
+
+
+def _no_such_parameter(node: Node, name: str, parameters: Sequence[Parameter]) -> Refusal:
+    names = [each.name for each in parameters]
+    in_a_group = (each for each in names if each.endswith(f".{name}"))
+    guess = next(in_a_group, None) or nearest(name, names)
+    hint = f"Did you mean `{shorten(guess)}`?" if guess else "Add it under `parameters`."
+    return node.refusal(f"there is no parameter {shorten(repr(name))}. {hint}")
+
+
+def _initial(node: Node, parameters: Sequence[Parameter], population: int) -> list[dict[str, Any]]:
+    items = node.items("a list with a mapping for each member, such as [{lr: 0.1}, {lr: 0.01}]")
+    if len(items) > population:
+        raise node.refusal(
+            f"this lists {len(items)} members, and the population is {population}. "
+            "Raise `population`, or list fewer."
+        )
+    by_name = {each.name: each for each in parameters}
+    members = []
+    for item in items:
+        given: dict[str, Node] = {}
+        for name, child in _walk(item, "", by_name):
+            add_entry(given, name, child)
+        members.append({name: _checked(x, by_name[name].domain) for name, x in given.items()})
+    return members
+
+
+def _walk(group: Node, prefix: str, by_name: Mapping[str, Parameter]) -> Iterator[tuple[str, Node]]:
+    for key, node in group.entries("parameters with their values, such as {lr: 0.1}").items():
+        name = prefix + key
+        if name in by_name:
+            yield name, node
+        elif any(other.startswith(f"{name}.") for other in by_name):
+            yield from _walk(node, f"{name}.", by_name)
+        else:
+            raise _no_such_parameter(node, name, list(by_name.values()))
+
+
+def _checked(node: Node, domain: Domain) -> Any:
+    """The value, with the type that the domain's own values have."""
+    match domain:
+        case IntRange(low=low, high=high):
+            return node.integer(low, high, f"a whole number from {low} to {high}, {_REMEDY}")
+        case FloatRange(low=low, high=high):
+            return _in_range(node, domain, f"from {low:g} to {high:g}")
+        case Beta():
+            return _in_range(node, FloatRange(0.0, 1.0, q=domain.q), "from 0 to 1")
+        case Normal():
+            largest = float(MAX_INTEGER * domain.q) if domain.q else 1e300
+            largest = min(largest, 2.0**62 if isinstance(domain.q, int) else 1e300)
+            low = math.ulp(0) if domain.log else -largest
+            bounds = "above 0" if domain.log else "of a usual size"
+            return _in_range(node, FloatRange(low, largest, q=domain.q), bounds)
+    return _choice(node, possible_values(domain))
+
+
+def _in_range(node: Node, domain: FloatRange, bounds: str) -> int | float:
+    value = float(node.number())
+    # Bounds that were written as exponents are a rounding away from the values that they mean.
+    is_inside = domain.low <= value <= domain.high or any(
+        math.isclose(value, bound) for bound in (domain.low, domain.high)
+    )
+    if is_inside and math.isclose(snapped := snap(domain, value), value):
+        return snapped
+    what = f"a multiple of {domain.q:g}" if domain.q else "a number"
+    raise node.expected(f"{what} {bounds}, {_REMEDY}")
+
+
+def _choice(node: Node, values: list[Any]) -> Any:
+    # As JSON, because Python holds True and 1 equal and programs do not.
+    by_json = {json.dumps(value, sort_keys=True): value for value in values}
+    if isinstance(node.value, bool) and node.spelling and node.spelling in values:
+        return node.spelling  # the word `no`, in a list of words
+    value = read_constant(node).value
+    if (key := json.dumps(value, sort_keys=True)) in by_json:
+        return by_json[key]
+    for each in values:
+        if {type(each), type(value)} == {int, float} and each == value:
+            return each
+    raise node.expected(f"one of {shorten(', '.join(by_json))}, {_REMEDY}")

@@ -7,10 +7,10 @@ keys make sense together. It does not ask for a command, which a sweep file may 
 from typing import Any, TypeAlias
 
 from hpctl.studyfile.distributions import DISTRIBUTIONS
-from hpctl.studyfile.early_terminate import stopping_rules
 from hpctl.studyfile.keys import IGNORED, Field, default_text, fields_of, plain_text
 from hpctl.studyfile.node import BOOLEAN_WORDS
 from hpctl.studyfile.parameters import ParameterKeys
+from hpd.policies.pruners import PRUNERS
 from hpd.protocol.spec import EarlyTerminate, StudySpec
 from hpd.protocol.units import DURATION_PATTERN, SIZE_PATTERN
 
@@ -60,7 +60,7 @@ def _value(field: Field) -> Schema:
     limits["maximum"] = field.key.most
     bounds = {name: limit for name, limit in limits.items() if limit is not None}
     block = _mapping(field.block) if field.block else {}
-    rules = [*stopping_rules(), *fields_of(EarlyTerminate)["type"].key.words]
+    rules = [*PRUNERS, *fields_of(EarlyTerminate)["type"].key.words]
     schemas: dict[str, Schema] = {
         "word": {"enum": []},
         "text": _TEXT,
@@ -83,7 +83,7 @@ def _value(field: Field) -> Schema:
             "additionalProperties": {"$ref": "#/definitions/parameter"},
         },
         "distribution": {"enum": list(DISTRIBUTIONS)},
-        "rule": {"enum": list(stopping_rules())},
+        "rule": {"enum": list(PRUNERS)},
         "stopping": _either(block, {"enum": [*rules, False]}),
     }
     return schemas[field.syntax]

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from hpctl.studyfile.boolean_flags import check_boolean_flags
 from hpctl.studyfile.command import read_command, read_on_end
 from hpctl.studyfile.early_terminate import read_early_terminate
-from hpctl.studyfile.key_values import build, read_value
-from hpctl.studyfile.keys import fields_of, read_keys
+from hpctl.studyfile.keys import build, fields_of, read_keys, read_value
 from hpctl.studyfile.node import MAX_NAME, Node
 from hpctl.studyfile.other_tuners import check_no_search_is_ignored
 from hpctl.studyfile.parameters import read_parameters, varying
@@ -55,15 +54,11 @@ def read_study(root: Node, default_name: str) -> StudySpec:
         raise keys["resources"].refusal("`gpu_memory` does not go with `gpus: 0`. Remove one.")
     if parameters:
         check_boolean_flags(keys["parameters"], spec.command, parameters)
-    if _is_endless(spec):
+    has_target = any(objective.target is not None for objective in objectives)
+    has_end = method in ("grid", "pbt") or spec.run_cap is not None or has_target
+    if varying(parameters) and not has_end:
         root.note("this study runs until it is cancelled. To end it sooner, set `run_cap`.")
     return replace(spec, run_cap=None) if method == "pbt" else spec
-
-
-def _is_endless(spec: StudySpec) -> bool:
-    has_target = any(objective.target is not None for objective in spec.objectives)
-    has_end = spec.method in ("grid", "pbt") or spec.run_cap is not None or has_target
-    return not has_end and bool(varying(spec.parameters))
 
 
 def _name(node: Node) -> str:

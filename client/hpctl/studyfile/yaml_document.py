@@ -10,21 +10,12 @@ from collections.abc import Iterator
 
 import yaml
 
-from hpctl.studyfile.node import (
-    BOOLEAN_WORDS,
-    Node,
-    Place,
-    Scalar,
-    add_entry,
-    parse_number,
-    shorten,
-    too_deep,
-)
+from hpctl.studyfile.node import BOOLEAN_WORDS, Node, Place, add_entry, parse_number, shorten
 from hpd.protocol.errors import Refusal
 
 MAX_EXPANDED = 4 * 2**20
 
-_WORDS: dict[str, Scalar] = {
+_WORDS: dict[str, bool | float | None] = {
     **BOOLEAN_WORDS,
     **dict.fromkeys(("", "~", "null")),
     "true": True,
@@ -152,12 +143,11 @@ def _syntax_refusal(error: Exception, text: str, place: Place) -> Refusal:
         return place.at(text.count("\n", 0, found.start()) + 1).refusal(
             f"YAML does not allow the character {found[0]!r}. Remove it."
         )
-    lines = text.split("\n")
     number = min(error.problem_mark.line + 1, text.rstrip().count("\n") + 1)
-    line = lines[number - 1]
+    line = text.split("\n")[number - 1]
     cause = error.problem or ""
     if "nesting depth" in cause:  # the scanner reads ahead, so it can meet its own limit first
-        return too_deep(place.at(number))
+        return place.at(number).too_deep()
     if error.context and error.context_mark and error.context_mark.line + 1 < number:
         cause = f"{cause}, {error.context} that starts on line {error.context_mark.line + 1}"
     if re.match(r" *\t", line):

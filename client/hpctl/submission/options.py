@@ -1,15 +1,14 @@
 """Reads the options of a submission, from the command line or from Python, as study-file keys."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypedDict, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpctl.studyfile.key_values import read_value
-from hpctl.studyfile.keys import Field, fields_of, nested_fields
+from hpctl.studyfile.keys import Field, blocks, fields_of, read_value
 from hpctl.studyfile.node import Node, Place, Source
 from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Key, StudySpec
@@ -38,27 +37,23 @@ class Options(TypedDict, total=False):
 
 #: The keys that are also options.
 OPTIONS = {
-    field.name: field
-    for field in [*fields_of(StudySpec).values(), *(inner for _, inner in nested_fields())]
+    name: field
+    for block in [StudySpec, *blocks().values()]
+    for name, field in fields_of(block).items()
     if field.key.is_option
 }
-
-
-def _parser(field: Field) -> Callable[[object], Any]:
-    """Values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
-    if field.syntax == "command":
-        return lambda value: value  # read with the request, since it may give notes
-    return lambda value: read_value(field, Node(Place(Source(field.name)), str(value)))
-
-
-TYPES = {name: _parser(field) for name, field in OPTIONS.items()}
-TYPES["intercept"] = _parser(Field("intercept", Key(""), "boolean"))
+_FIELDS = OPTIONS | {"intercept": Field(Key(""), "boolean")}
 
 
 def read_options(given: Mapping[str, object]) -> dict[str, Any]:
-    if unknown := next((name for name in given if name not in TYPES), None):
+    """Values are read as if they had been typed, so 1.5 GPUs are refused, not rounded."""
+    if unknown := next((name for name in given if name not in _FIELDS), None):
         raise Refusal(f"There is no option {unknown!r}. {_instead_of(unknown)}")
-    return {name: TYPES[name](value) for name, value in given.items() if value is not None}
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        if _FIELDS[name].syntax != "command":  # that is read with the request, as it may give notes
+            options[name] = read_value(_FIELDS[name], Node(Place(Source(name)), str(value)))
+    return options
 
 
 def with_options(block: _S, options: Mapping[str, Any]) -> _S:
@@ -77,6 +72,6 @@ def _instead_of(name: str) -> str:
         return "Call .wait() on the study that submit() returns."
     if name == "dry_run":
         return "Call hpctl.dry_run() instead."
-    if close := get_close_matches(name, TYPES, 1, 0.75):
+    if close := get_close_matches(name, _FIELDS, 1, 0.75):
         return f"Did you mean {close[0]}?"
-    return f"A study's other keys go in its file or dict. The options are {', '.join(TYPES)}."
+    return f"A study's other keys go in its file or dict. The options are {', '.join(_FIELDS)}."

@@ -1,5 +1,6 @@
 """Captures where and how the user works, and checks that the command exists there."""
 
+import glob
 import os
 import re
 import resource
@@ -52,7 +53,8 @@ def check_command(command: list[str], here: Submitter) -> None:
         )
     script = _script(command)
     if script and not MACRO.search(script) and not os.path.exists(script):
-        close = get_close_matches(script, _files_beside(script), 1, 0.75)
+        pattern = os.path.join(glob.escape(os.path.dirname(script)), "*")
+        close = get_close_matches(script, glob.glob(pattern, include_hidden=True), 1, 0.75)
         raise Refusal(
             f"There is no {script} in {os.getcwd()}. "
             + (f"Did you mean {close[0]}? " if close else "")
@@ -76,11 +78,3 @@ def _script(command: list[str]) -> str | None:
         if re.fullmatch(r"[^-+].*\.\w+", words[1]) and not is_on_path:
             return words[1]
     return None
-
-
-def _files_beside(script: str) -> list[str]:
-    folder = os.path.dirname(script)
-    try:
-        return [os.path.join(folder, name) for name in os.listdir(folder or ".")]
-    except OSError:
-        return []
