@@ -70,7 +70,7 @@ class Why(WhyView):
     def __repr__(self) -> str:
         waiting = [f"trial {x.trial} waits: {x.reason}" for x in self.waiting]
         failures = [f"{x.count} failed like trial {x.trial}: {x.reason}" for x in self.failures]
-        head = f"Why study {self.id} ({one_line(self.name)}) is {self.state}"
+        head = f"Why {phrases.title(self)} is {self.state}"
         return _repr(head, None if waiting else self.reason, *waiting[:3], *failures[:3])
 
 

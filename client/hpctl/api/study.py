@@ -117,7 +117,7 @@ class Study:
 
         The default is the best trial, or the leader so far while none has completed.
         """
-        return pbt_ancestry.trace(self._reference(), _optional_integer(trial))[1]
+        return pbt_ancestry.trace(self._reference(), _optional_int(trial))[1]
 
     def dataframe(self) -> "pandas.DataFrame":
         """A row for each trial, with a column for each objective and parameter. Needs pandas."""
@@ -155,14 +155,12 @@ class Study:
 
     def logs(self, trial: int | None = None, *, attempt: int | None = None) -> str:
         """A trial's output so far. The default is that of `hpctl logs`."""
-        request = messages.GetLog(
-            self._reference(), _optional_integer(trial), _optional_integer(attempt)
-        )
+        request = messages.GetLog(self._reference(), _optional_int(trial), _optional_int(attempt))
         return b"".join(log_output.read(request)).decode(errors="replace")
 
     def follow_logs(self, trial: int | None = None) -> Iterator[str]:
         """The same output in pieces, as it is written, until the trial ends."""
-        request = messages.GetLog(self._reference(), _optional_integer(trial), follow=True)
+        request = messages.GetLog(self._reference(), _optional_int(trial), follow=True)
         return codecs.iterdecode(log_output.read(request), "utf-8", "replace")
 
     def why(self) -> Why:
@@ -184,11 +182,11 @@ class Study:
 
     def cancel(self, trial: int | None = None) -> Status:
         """Ends the study or one trial, and returns once the processes are gone."""
-        return self._change(messages.Cancel(self._reference(), _optional_integer(trial)))
+        return self._change(messages.Cancel(self._reference(), _optional_int(trial)))
 
     def retry(self, trial: int | None = None) -> Status:
         """Runs failed and cancelled trials again, or this one, with the same parameters."""
-        return self._change(messages.Retry(self._reference(), _optional_integer(trial)))
+        return self._change(messages.Retry(self._reference(), _optional_int(trial)))
 
     def extend(self, trials: int) -> Status:
         """Adds this many trials, also to a finished study."""
@@ -226,7 +224,7 @@ def _integer(number: int) -> int:
     return operator.index(number)
 
 
-def _optional_integer(number: int | None) -> int | None:
+def _optional_int(number: int | None) -> int | None:
     return None if number is None else _integer(number)
 
 

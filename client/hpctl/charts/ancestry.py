@@ -2,18 +2,9 @@
 
 from optuna.distributions import CategoricalDistribution
 
+from hpctl.charts import figures
 from hpctl.charts.colours import BLUE, GREY, ORANGE
-from hpctl.charts.figures import (
-    Chart,
-    Polyline,
-    Section,
-    axis,
-    counting_axis,
-    dots,
-    label,
-    lines,
-    sample,
-)
+from hpctl.charts.figures import Chart, Polyline, Section, axis, dots, lines
 from hpctl.charts.parallel_coordinates import scale_of
 from hpctl.charts.ranking import Ranking
 from hpctl.export.distributions import Dimension
@@ -28,17 +19,16 @@ def draw_family_tree(ranking: Ranking) -> Section | None:
     if not ranking.is_pbt:
         return None
     trials = _shown(ranking)
-    segments: list[tuple[int, Polyline]] = [(x.number, _segment(x, x.member or 0)) for x in trials]
-    clones = [(x, x.parent) for x in trials if x.parent]
+    segments = [(x.number, _segment(x, x.member or 0)) for x in trials]
     last_step = max(_span(x)[1] for x in trials)
     # The links are slanted, or those of one round would hide each other.
     pbt = ranking.data.spec.pbt
     slant = min(last_step / 40, pbt.interval / 3 if pbt else 0)
     links: list[tuple[int, Polyline]] = []
-    for clone, parent in clones:
-        donor = ranking.trials[parent.trial]
-        link: Polyline = [(parent.step - slant, donor.member), (parent.step, clone.member)]
-        links.append((clone.number, link))
+    for trial in trials:
+        if trial.parent:
+            step, donor = trial.parent.step, ranking.trials[trial.parent.trial]
+            links.append((trial.number, [(step - slant, donor.member), (step, trial.member)]))
     starts = [(_span(x)[0], x.member or 0, x.number) for x in trials]
     data = [
         lines("a member trains", segments, line={"color": BLUE, "width": 2}, opacity=0.6),
@@ -59,7 +49,7 @@ def draw_family_tree(ranking: Ranking) -> Section | None:
         data[-1]["cliponaxis"] = False
     members = 1 + max(x.member or 0 for x in trials)
     layout = {
-        "xaxis": counting_axis("step", last_step),
+        "xaxis": figures.counting_axis("step", last_step),
         "yaxis": axis("member")
         | {"range": [members - 0.5, -0.8], "dtick": 1 + members // 30, "showgrid": False},
     }
@@ -90,21 +80,19 @@ def _schedule(ranking: Ranking, dimension: Dimension) -> Chart:
         scale = scale_of(dimension)
         values = scale.positions
         y_axis["tickvals"] = [position for position, _ in scale.ticks]
-        y_axis["ticktext"] = [label(text) for _, text in scale.ticks]
+        y_axis["ticktext"] = [figures.label(text) for _, text in scale.ticks]
     elif dimension.distribution.log:
         y_axis["type"] = "log"
     trials = [x for x in _shown(ranking) if x.number in values]
     segments = [(x.number, _segment(x, values[x.number])) for x in trials]
     data = [lines("other trials", segments, line={"color": BLUE, "width": 1.5}, opacity=0.5)]
     if ranking.best_ancestry:
-        stages = [
-            (x.trial, step) for x in ranking.best_ancestry for step in (x.from_step, x.to_step)
-        ]
-        rows = [(step, values[n], n) for n, step in stages if step is not None and n in values]
+        ends = [(x.trial, step) for x in ranking.best_ancestry for step in (x.from_step, x.to_step)]
+        rows = [(step, values[n], n) for n, step in ends if step is not None and n in values]
         best = {"mode": "lines+markers", "line": {"color": ORANGE, "width": 3}}
         data.append(dots(ranking.ancestry_label, rows, size=5) | best)
     last_step = max((_span(x)[1] for x in trials), default=0)
-    layout = {"xaxis": counting_axis("step", last_step), "yaxis": y_axis}
+    layout = {"xaxis": figures.counting_axis("step", last_step), "yaxis": y_axis}
     return Chart(dimension.name, data, layout, 360)
 
 
@@ -118,4 +106,4 @@ def _segment(trial: TrialView, height: float) -> Polyline:
 
 
 def _shown(ranking: Ranking) -> list[TrialView]:
-    return sample([x for x in ranking.trials.values() if x.member is not None], _MAX_TRIALS)
+    return figures.sample([x for x in ranking.trials.values() if x.member is not None], _MAX_TRIALS)

@@ -5,18 +5,9 @@ from collections.abc import Iterable
 from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 
+from hpctl.charts import figures
 from hpctl.charts.colours import ORANGE, STATE_COLOURS
-from hpctl.charts.figures import (
-    Chart,
-    Json,
-    Polyline,
-    Section,
-    axis,
-    counting_axis,
-    evenly_spaced,
-    lines,
-    sample,
-)
+from hpctl.charts.figures import Chart, Json, Polyline, Section, axis, lines
 from hpctl.charts.ranking import Ranking
 from hpctl.export import study_data
 from hpctl.export.distributions import is_number
@@ -71,7 +62,7 @@ def _metrics(ranking: Ranking) -> list[str]:
 def _trials_to_draw(ranking: Ranking, reporting: list[int]) -> list[int]:
     best = {*ranking.ranked[:_ALWAYS_SHOWN], *(stage.trial for stage in ranking.best_ancestry)}
     rest = [n for n in reporting if n not in best]
-    return [*best, *sample(rest, max(_MAX_TRIALS - len(best), _ALWAYS_SHOWN))]
+    return [*best, *figures.sample(rest, max(_MAX_TRIALS - len(best), _ALWAYS_SHOWN))]
 
 
 def _chart(ranking: Ranking, name: str, curves: dict[int, list[Point]]) -> Chart:
@@ -100,7 +91,7 @@ def _chart(ranking: Ranking, name: str, curves: dict[int, list[Point]]) -> Chart
     has_steps = any(ranking.trials[number].step is not None for number in curves)
     steps = [x for points in paths.values() for x, _ in points]
     layout = {
-        "xaxis": counting_axis("step" if has_steps else "report", max(steps) - min(steps)),
+        "xaxis": figures.counting_axis("step" if has_steps else "report", max(steps) - min(steps)),
         "yaxis": axis(name, (y for points in paths.values() for _, y in points)),
         "meta": {"point": ["step" if has_steps else "report", name]},
     }
@@ -136,7 +127,7 @@ def thin(points: Iterable[Point], limit: int) -> list[Point]:
 
 
 def _merged(stretches: list[list[Point]], count: int) -> list[list[Point]]:
-    edges = evenly_spaced(range(len(stretches) + 1), count + 1)
+    edges = figures.evenly_spaced(range(len(stretches) + 1), count + 1)
     return [_extremes(list(chain(*stretches[start:stop]))) for start, stop in pairwise(edges)]
 
 

@@ -12,7 +12,7 @@ from hpctl.charts.ranking import Ranking
 from hpctl.export.optuna_database import silenced
 
 _MIN_TRIALS = 6
-_RELIABLE_TRIALS = 50  # trials, below which the ranking is largely noise
+_RELIABLE_TRIALS = 50  # With fewer, the ranking is largely noise.
 #: Optuna's default of a tenth leaves too few trials in a small study, and often ranks noise first.
 _BEST_SHARE = 0.4
 _MAX_TRIALS = 2000

@@ -30,9 +30,8 @@ def write(ranking: Ranking, sections: list[Section], file: TextIO) -> None:
     _add(head, "meta", charset="utf-8")
     _add(head, "meta", name="generator", content=signature(study))
     _add(head, "meta", name="viewport", content="width=device-width, initial-scale=1")
-    _add(head, "meta", content=_security_policy(scripts)).set(
-        "http-equiv", "Content-Security-Policy"
-    )
+    policy = _add(head, "meta", content=_security_policy(scripts))
+    policy.set("http-equiv", "Content-Security-Policy")
     _add(head, "title", f"{one_line(study.name)} · hpd report")
     _add(head, "link", rel="icon", href="data:,")
     _add(head, "style", _asset("page.css"))
@@ -42,11 +41,8 @@ def write(ranking: Ranking, sections: list[Section], file: TextIO) -> None:
         _section(body, section)
     if ranking.trials:
         _table(body)
-    _add(
-        body,
-        "footer",
-        f"Written by hpd {hpd.__version__} at {summary.local_time(ranking.data.read_at)}.",
-    )
+    read_at = summary.local_time(ranking.data.read_at)
+    _add(body, "footer", f"Written by hpd {hpd.__version__} at {read_at}.")
     _add(body, "div", id="tip", hidden="")
 
     charts = {section.id: section.charts for section in sections if section.charts}

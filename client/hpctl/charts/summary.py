@@ -89,9 +89,8 @@ def failures(ranking: Ranking) -> Fields:
     groups: dict[str | None, list[int]] = {}
     for trial in ranking.trials.values():
         if trial.state == "failed":
-            groups.setdefault(phrases.first_line(trial.reason, _MAX_TEXT_LENGTH), []).append(
-                trial.number
-            )
+            reason = phrases.first_line(trial.reason, _MAX_TEXT_LENGTH)
+            groups.setdefault(reason, []).append(trial.number)
     ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
     fields: Fields = [
         (f"trial {first}" + f" and {len(more):,} more" * bool(more), reason)

@@ -105,9 +105,8 @@ def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float
         middles[device] = top + height / 2
         top += height + 0.5
         rules.append(top - 0.25)
-    traces = [
-        _trace(outcome, rows, origin, seconds, end - start) for outcome, rows in by_outcome.items()
-    ]
+    span = end - start
+    traces = [_trace(outcome, rows, origin, seconds, span) for outcome, rows in by_outcome.items()]
     since = time.strftime("%b %d %H:%M:%S", time.localtime(origin))
     line = {"color": GREY, "width": 0.6}
     rule = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "line": line}

@@ -6,16 +6,14 @@ from hpctl import pbt_ancestry
 from hpctl.export import csv_file
 from hpctl.export.output_file import OutputFile
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_json, print_table, say
+from hpctl.terminal.output import print_json, print_table, say, study_command
 from hpd.protocol.units import counted
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.argument("trial", type=int, required=False)
 @click.option("-o", "--output", metavar="FILE.csv", help="Write the schedule to this file.")
 @click.option("-f", "--force", is_flag=True, help="Replace the file even if it is no schedule.")
-@json_option
 def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_json: bool) -> None:
     """Show the trials that a PBT trial descends from.
 

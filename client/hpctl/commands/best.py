@@ -1,16 +1,12 @@
 """`hpctl best` shows a study's best trial."""
 
-import click
-
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_fields, print_json, print_table, say
+from hpctl.terminal.output import print_fields, print_json, print_table, say, study_command
 from hpd.protocol.terminal_text import one_line
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def best(study: str, as_json: bool) -> None:
     """Show the best trial, its model, and how to rerun it.
 

@@ -5,19 +5,17 @@ import shlex
 import click
 
 from hpctl.export.formats import write
-from hpctl.terminal.output import json_option, print_result
+from hpctl.terminal.output import print_result, study_command
 from hpctl.terminal.phrases import title
 from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import counted
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.option(
     "-o", "--output", metavar="FILE", type=click.Path(), required=True, help="A .csv or a .db."
 )
 @click.option("-f", "--force", is_flag=True, help="Replace FILE, whatever it holds.")
-@json_option
 def export(study: str, output: str, force: bool, as_json: bool) -> None:
     """Write a study's trials as CSV, or as an Optuna database.
 

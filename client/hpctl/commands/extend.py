@@ -4,14 +4,12 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_result
+from hpctl.terminal.output import print_result, study_command
 from hpd.protocol.messages import Extend
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.option("--trials", type=int, required=True, metavar="N", help="How many more.")
-@json_option
 def extend(study: str, trials: int, as_json: bool) -> None:
     """Add trials to a study, also a finished one.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.output import json_option, print_json, print_notes, say
 from hpd.protocol.errors import Refusal
 
 SCHEMA_FILE = ".hpd-schema.json"
@@ -39,8 +39,7 @@ def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) ->
     drafted = draft(script, list(arguments))
     if output != "-":
         _write(Path(output), drafted.text)
-    for note in drafted.notes:
-        remark(f"note: {note}")
+    print_notes(drafted.notes)
     if as_json:
         print_json({"file": None if output == "-" else output, "text": drafted.text})
     elif output == "-":

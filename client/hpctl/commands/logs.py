@@ -6,16 +6,14 @@ import click
 
 from hpctl import queries
 from hpctl.terminal.log_output import read, relay
-from hpctl.terminal.output import json_option, print_json
+from hpctl.terminal.output import print_json, study_command
 from hpd.protocol.messages import GetLog
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.argument("trial", type=int, required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the trial ends.")
 @click.option("--attempt", type=int, metavar="N", help="An earlier attempt, counted from 0.")
-@json_option
 def logs(study: str, trial: int | None, follow: bool, attempt: int | None, as_json: bool) -> None:
     """Show a trial's output.
 
@@ -27,10 +25,8 @@ def logs(study: str, trial: int | None, follow: bool, attempt: int | None, as_js
       hpctl logs spam 7
       hpctl logs spam 7 --attempt 0    # before it was retried
     """
-    view = queries.study(study)
-    request = GetLog(str(view.id), trial, attempt, follow)
+    request = GetLog(str(queries.study(study).id), trial, attempt, follow)
     if as_json:
-        data = b"".join(read(request))
-        print_json({"output": data.decode(errors="replace")})
+        print_json({"output": b"".join(read(request)).decode(errors="replace")})
     else:
         relay(request, sys.stdout)

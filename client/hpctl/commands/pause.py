@@ -4,14 +4,12 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases, progress
-from hpctl.terminal.output import json_option, print_json, remark, say
+from hpctl.terminal.output import print_json, remark, say, study_command
 from hpd.protocol.messages import Pause
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.option("--wait", is_flag=True, help="Return once none of its trials runs.")
-@json_option
 def pause(study: str, wait: bool, as_json: bool) -> None:
     """Pause a study, and free what it holds.
 

@@ -7,17 +7,15 @@ from collections.abc import Iterator
 
 import click
 
-from hpctl.terminal.output import json_option, print_result
+from hpctl.terminal.output import print_result, study_command
 from hpctl.terminal.phrases import title
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.option(
     "-o", "--output", metavar="FILE.html", type=click.Path(), required=True, help="Where to write."
 )
 @click.option("-f", "--force", is_flag=True, help="Replace the file, whatever it holds.")
-@json_option
 def report(study: str, output: str, force: bool, as_json: bool) -> None:
     """Draw a study's charts in one HTML file that opens offline.
 

@@ -4,15 +4,13 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_result
+from hpctl.terminal.output import print_result, study_command
 from hpd.protocol.messages import Resume
 from hpd.protocol.units import parse_size
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.option("--max-size", type=parse_size, metavar="SIZE", help="A new budget for checkpoints.")
-@json_option
 def resume(study: str, max_size: int | None, as_json: bool) -> None:
     """Let a paused study go on from its checkpoints.
 

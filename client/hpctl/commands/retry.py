@@ -4,14 +4,12 @@ import click
 
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_result
+from hpctl.terminal.output import print_result, study_command
 from hpd.protocol.messages import Retry
 
 
-@click.command()
-@click.argument("study")
+@study_command
 @click.argument("trial", type=int, required=False)
-@json_option
 def retry(study: str, trial: int | None, as_json: bool) -> None:
     """Run failed and cancelled trials again.
 

@@ -2,17 +2,13 @@
 
 import os
 
-import click
-
 from hpctl import queries
 from hpctl.terminal import phrases
-from hpctl.terminal.output import json_option, print_result, remark
+from hpctl.terminal.output import print_result, remark, study_command
 from hpd.protocol.messages import Remove
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def rm(study: str, as_json: bool) -> None:
     """Delete a finished study and its files.
 

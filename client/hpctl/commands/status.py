@@ -2,18 +2,14 @@
 
 import time
 
-import click
-
 from hpctl import queries
 from hpctl.terminal import phrases, progress
-from hpctl.terminal.output import json_option, print_fields, print_json
+from hpctl.terminal.output import print_fields, print_json, study_command
 from hpd.protocol.terminal_text import one_line
 from hpd.protocol.units import format_duration
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def status(study: str, as_json: bool) -> None:
     """Sum up a study.
 

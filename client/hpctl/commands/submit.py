@@ -7,15 +7,15 @@ from typing import Any
 
 import click
 
+from hpctl import queries
 from hpctl.studyfile.keys import plain_text
 from hpctl.submission import submit_request
 from hpctl.submission.options import OPTIONS, read_options
 from hpctl.terminal import phrases, progress
 from hpctl.terminal.log_output import relay
-from hpctl.terminal.output import json_option, print_json, remark, say
-from hpd.protocol.connection import ask
+from hpctl.terminal.output import json_option, print_json, print_notes, remark, say
 from hpd.protocol.errors import Refusal
-from hpd.protocol.messages import GetLog, Studies, Submit
+from hpd.protocol.messages import GetLog, Submit
 
 _METAVARS = {
     "integer": "N",
@@ -47,7 +47,7 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@click.command(cls=_SplitAtDashes, options_metavar="[OPTIONS]")
+@click.command(cls=_SplitAtDashes)
 @click.argument("files", nargs=-1, metavar="FILE | -- COMMAND...")
 @click.option("--wait", is_flag=True, help="Follow it to its end.")
 @click.option("--dry-run", is_flag=True, help="Check it and show sample commands.")
@@ -88,10 +88,9 @@ def submit(
     if dry_run:
         _show(submit_request.rehearse(request), as_json)
         return
-    (study,) = ask(request, Studies).studies
+    study = queries.change(request)
     with progress.detachable(study, as_json):
-        for note in study.notes:
-            remark(f"note: {note}")
+        print_notes(study.notes)
         if not wait and as_json:
             print_json(study)
         elif not wait:
@@ -120,8 +119,7 @@ def _request(files: tuple[str, ...], command: list[str] | None, settings: dict[s
 
 
 def _show(dry_run: submit_request.DryRun, as_json: bool) -> None:
-    for note in dry_run.notes:
-        remark(f"note: {note}")
+    print_notes(dry_run.notes)
     if as_json:
         print_json(dry_run)
         return

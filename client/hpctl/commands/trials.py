@@ -3,11 +3,9 @@
 import os
 import time
 
-import click
-
 from hpctl import queries
 from hpctl.terminal import metric_columns, phrases
-from hpctl.terminal.output import json_option, print_json, print_table, remark, say
+from hpctl.terminal.output import print_json, print_table, remark, say, study_command
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
@@ -15,9 +13,7 @@ from hpd.protocol.views import StudyView, TrialView
 _MAX_SERIES, _MAX_NAME_LENGTH = 4, 40
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def trials(study: str, as_json: bool) -> None:
     """List a study's trials.
 
@@ -44,9 +40,8 @@ def trials(study: str, as_json: bool) -> None:
         has_nodes = any(x.node != LOCAL for trial in found for x in trial.attempts)
         print_table(header, (_row(view, trial, shown, has_nodes) for trial in found))
         if left_out := len(others) - len(shown):
-            remark(
-                f"The table leaves out {left_out} more series. See: hpctl trials {view.id} --json"
-            )
+            remedy = f"See: hpctl trials {view.id} --json"
+            remark(f"The table leaves out {left_out} more series. {remedy}")
 
 
 def _row(study: StudyView, trial: TrialView, series: list[str], has_nodes: bool) -> list[object]:

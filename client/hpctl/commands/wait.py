@@ -1,15 +1,11 @@
 """`hpctl wait` follows a study to its end."""
 
-import click
-
 from hpctl import queries
 from hpctl.terminal import progress
-from hpctl.terminal.output import json_option
+from hpctl.terminal.output import study_command
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def wait(study: str, as_json: bool) -> None:
     """Follow a study to its end. Ctrl-C detaches.
 

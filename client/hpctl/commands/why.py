@@ -1,17 +1,13 @@
 """`hpctl why` explains what a study waits for, or why it failed."""
 
-import click
-
 from hpctl import queries
-from hpctl.terminal.output import json_option, print_json, say
+from hpctl.terminal.output import print_json, say, study_command
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetWhy, Why
 from hpd.protocol.terminal_text import one_line
 
 
-@click.command()
-@click.argument("study")
-@json_option
+@study_command
 def why(study: str, as_json: bool) -> None:
     """Say what a study waits for, or why it failed.
 
@@ -19,8 +15,7 @@ def why(study: str, as_json: bool) -> None:
     Examples:
       hpctl why spam
     """
-    named = queries.study(study)
-    view = ask(GetWhy(str(named.id)), Why).why
+    view = ask(GetWhy(str(queries.study(study).id)), Why).why
     if as_json:
         print_json(view)
         return

@@ -42,14 +42,13 @@ def _studies(typed: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for study in reversed(studies):
         name = study.name
-        about = f"{phrases.title(study)}, {study.state}"
         is_usable = name.isprintable() and not name.startswith("-") and name not in ids
         if is_usable and name.startswith(typed) and name not in found:
             # Of several studies with one name, only the daemon knows which the name means.
             meant = queries.study(name) if counts[name] > 1 else study
             found[name] = f"{phrases.title(meant)}, {meant.state}"
         if typed.isdigit() or not is_usable:
-            found[str(study.id)] = about
+            found[str(study.id)] = f"{phrases.title(study)}, {study.state}"
     return found
 
 

@@ -2,14 +2,13 @@
 
 import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from hpctl.export import trial_columns
 from hpctl.export.output_file import OutputFile
 from hpctl.export.study_data import StudyData
 from hpctl.pbt_ancestry import Stage
-from hpd.protocol.params import leaves
 
 _STAGE_COLUMNS = ("trial", "member", "from_step", "to_step")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # the last four are the full-width forms
@@ -28,7 +27,7 @@ def write_trials(data: StudyData, target: OutputFile) -> None:
         return has_our_header and is_this_study
 
     with target.replacing(is_earlier_export) as path, create(path) as file:
-        _write_rows(file, list(columns), zip(*columns.values(), strict=True))
+        _write_columns(file, columns)
 
 
 def is_schedule(start: bytes) -> bool:
@@ -36,27 +35,21 @@ def is_schedule(start: bytes) -> bool:
 
 
 def write_schedule(stages: Sequence[Stage], file: TextIO) -> None:
-    rows = [dict(leaves(stage.params)) for stage in stages]
-    paths = list(dict.fromkeys(path for row in rows for path in row))
-    header = list(_STAGE_COLUMNS)
-    for path in paths:
-        header.append(trial_columns.unused_name(".".join(path), "params", header))
-    cells = (
-        [*(getattr(stage, column) for column in _STAGE_COLUMNS), *map(row.get, paths)]
-        for stage, row in zip(stages, rows, strict=True)
-    )
-    _write_rows(file, header, cells)
+    columns = {name: [getattr(stage, name) for stage in stages] for name in _STAGE_COLUMNS}
+    for name, cells in trial_columns.of_params([stage.params for stage in stages]):
+        columns[trial_columns.unused_name(name, "params", columns)] = cells
+    _write_columns(file, columns)
 
 
 def create(path: str) -> TextIO:
     return open(path, "w", encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def _write_rows(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _write_columns(file: TextIO, columns: Mapping[str, Sequence[object]]) -> None:
     # Text is always quoted, or a spreadsheet that splits at `;` would find new cells inside it.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, header))
-    writer.writerows(map(_cell, row) for row in rows)
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
 
 
 def _cell(value: object) -> object:

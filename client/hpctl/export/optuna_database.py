@@ -48,9 +48,8 @@ def write(data: StudyData, target: OutputFile) -> list[str]:
         raise target.refusal("it is the daemon's own database")
     for beside in (f"{target.path}-journal", f"{target.path}-wal"):
         if os.path.exists(beside):  # SQLite would replay it into the new file.
-            raise target.refusal(
-                f"{os.path.basename(beside)} shows that it is in use, or was not closed"
-            )
+            name = os.path.basename(beside)
+            raise target.refusal(f"{name} shows that it is in use, or was not closed")
     key = zlib.crc32(repr((data.study.id, data.study.submitted)).encode()) >> 1
 
     def is_untouched(start: bytes) -> bool:

@@ -51,15 +51,12 @@ class OutputFile:
         temporary = os.path.join(folder, f".hpctl-{os.urandom(6).hex()}.part")
         try:
             self._check_replaceable(is_earlier_output)
-            with open(temporary, "x"):
-                pass
+            open(temporary, "x").close()
             if os.path.exists(self.path):
                 os.chmod(temporary, os.stat(self.path).st_mode & 0o777 | 0o600)
             yield temporary
             sync(temporary)
-            self._check_replaceable(
-                is_earlier_output
-            )  # The file may have changed during the writing.
+            self._check_replaceable(is_earlier_output)  # It may have changed during the writing.
             os.replace(temporary, self.path)
         except FileNotFoundError as error:
             raise self.refusal(str(error.strerror), f"Make the folder {folder} first.") from None

@@ -31,14 +31,18 @@ def columns(objectives: Sequence[Objective], trials: Sequence[TrialView]) -> dic
     for i, objective in enumerate(objectives):
         values = [x.values[i] if x.values and i < len(x.values) else None for x in trials]
         add("values", objective.name, values, "float64")
-    params = [dict(leaves(trial.params)) for trial in trials]
-    for path in dict.fromkeys(path for row in params for path in row):
-        cells = [row.get(path) for row in params]
-        add("params", ".".join(path), cells, _dtype(cells))
+    for name, cells in of_params([trial.params for trial in trials]):
+        add("params", name, cells, _dtype(cells))
     # Metrics always have a prefix, as a Trainer reports `learning_rate`, the commonest parameter.
     for name in dict.fromkeys(name for trial in trials for name in trial.metrics):
         add("metrics", f"metrics.{name}", [x.metrics.get(name) for x in trials], "float64")
     return found | last
+
+
+def of_params(params: Sequence[dict[str, Any]]) -> list[tuple[str, list[Any]]]:
+    rows = [dict(leaves(x)) for x in params]
+    paths = dict.fromkeys(path for row in rows for path in row)
+    return [(".".join(path), [row.get(path) for row in rows]) for path in paths]
 
 
 def unused_name(name: str, prefix: str, used: Container[str]) -> str:

@@ -1,9 +1,7 @@
-"""Prints JSON and tables. Control characters in users' text are escaped on the way."""
+"""Gives commands `--json`, and prints JSON and tables with control characters escaped."""
 
-import math
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import click
 import msgspec
@@ -11,6 +9,11 @@ import msgspec
 from hpd.protocol.terminal_text import lines, one_line
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+
+def study_command(function: Callable[..., None]) -> click.Command:
+    """Makes a subcommand that takes STUDY before its own arguments, and `--json` after them."""
+    return json_option(click.command()(click.argument("study")(function)))
 
 
 def in_jupyter_kernel() -> bool:
@@ -24,8 +27,8 @@ def print_json(value: object) -> None:
     plain = msgspec.to_builtins(value)
     try:  # The standard library escapes all but ASCII, so no control character reaches a terminal.
         text = json.dumps(plain, allow_nan=False)
-    except ValueError:
-        text = json.dumps(_finite(plain))
+    except ValueError:  # JSON has no NaN or infinity, so they become strings that `float` reads.
+        text = json.dumps(json.loads(json.dumps(plain), parse_constant=str))
     click.echo(msgspec.json.format(text, indent=2))  # This indents several times faster than json.
 
 
@@ -78,12 +81,3 @@ def _width(text: str) -> int:
 
     spacing = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that `float` reads."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    return [_finite(item) for item in value] if isinstance(value, list | tuple) else value

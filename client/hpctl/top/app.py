@@ -1,12 +1,9 @@
 """The Textual application that runs the live view in a terminal."""
 
-from typing import ClassVar
-
 from textual.app import App
-from textual.binding import BindingType
 from textual.screen import Screen
 
-from hpctl.top.canvas import key
+from hpctl.top.canvas import bindings
 from hpctl.top.main_screen import MainScreen
 from hpctl.top.ui_state import UiState
 from hpd.protocol.errors import HpdError
@@ -17,10 +14,7 @@ class Top(App[HpdError]):
     """It returns the error that ended it, if one did."""
 
     ENABLE_COMMAND_PALETTE = False
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("ctrl+c", "quit"),
-        key("ctrl+z", "suspend_process"),
-    ]
+    BINDINGS = bindings(("ctrl+c", "quit"), ("ctrl+z", "suspend_process"))
 
     def __init__(self, first: Update, follows_work: bool) -> None:
         super().__init__(ansi_color=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from textual.binding import Binding
+from textual.binding import Binding, BindingType
 from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
@@ -39,10 +39,10 @@ class Canvas(Widget):
         return Strip(fit(line, self.size.width), self.size.width).simplify()
 
 
-def key(names: str, action: str) -> Binding:
+def bindings(*actions: tuple[str, str]) -> list[BindingType]:
     """With priority, an action ends before the next key is routed. Otherwise a filter that is
     typed quickly after its `/` would be taken for commands."""
-    return Binding(names, action, priority=True)
+    return [Binding(keys, action, priority=True) for keys, action in actions]
 
 
 def key_hints(keys: list[tuple[str, str]], width: int) -> Line:

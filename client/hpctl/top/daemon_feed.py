@@ -11,7 +11,7 @@ from hpd.protocol.errors import HpdError, NoDaemon
 from hpd.protocol.live_view import Focus, Update
 from hpd.protocol.messages import GetLog, Output, Watch, Watched
 
-_LOG_POLL_SECONDS = 0.5  # seconds
+_LOG_POLL_SECONDS = 0.5
 _MAX_OUTPUT = 2**20
 
 #: A string says that the daemon is away.

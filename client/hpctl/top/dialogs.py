@@ -1,13 +1,10 @@
 """The dialogs over the main screen: a confirmation, the help, and all the cards."""
 
-from typing import ClassVar
-
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from hpctl.top import layout
-from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.canvas import Canvas, bindings, key_hints
 from hpctl.top.cards_pane import LEGEND
 from hpctl.top.styled_text import Line, fit, fit_height, styled, wrap
 from hpctl.top.styles import BOLD, FAINT, HEADING
@@ -36,10 +33,7 @@ _BOX = """
 
 class Confirm(ModalScreen[bool]):
     DEFAULT_CSS = _BOX.format("Confirm") + "Confirm Canvas { height: 7; }"
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("y,Y", "dismiss(True)"),
-        key("n,N,escape,q,enter", "dismiss(False)"),
-    ]
+    BINDINGS = bindings(("y,Y", "dismiss(True)"), ("n,N,escape,q,enter", "dismiss(False)"))
 
     def __init__(self, question: str, consequence: str) -> None:
         super().__init__()
@@ -56,7 +50,7 @@ class Confirm(ModalScreen[bool]):
 
 class Help(ModalScreen[None]):
     DEFAULT_CSS = _BOX.format("Help") + f"Help Canvas {{ height: {len(_KEYS) + 7}; }}"
-    BINDINGS: ClassVar[list[BindingType]] = [key("escape,q,enter,question_mark,h", "dismiss")]
+    BINDINGS = bindings(("escape,q,enter,question_mark,h", "dismiss"))
 
     def compose(self) -> ComposeResult:
         yield Canvas(self._draw)
@@ -70,11 +64,7 @@ class Help(ModalScreen[None]):
 
 
 class AllCards(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("escape,q,g", "dismiss"),
-        key("up,k", "move(-1)"),
-        key("down,j", "move(1)"),
-    ]
+    BINDINGS = bindings(("escape,q,g", "dismiss"), ("up,k", "move(-1)"), ("down,j", "move(1)"))
 
     def __init__(self, ui: UiState) -> None:
         super().__init__()

@@ -3,18 +3,8 @@
 from dataclasses import dataclass, field
 
 from hpctl.top import cards_pane, details_pane, studies_pane, trials_pane
-from hpctl.top.styled_text import (
-    Line,
-    fit,
-    fit_height,
-    highlight,
-    join,
-    rule,
-    styled,
-    width_of,
-    wrap,
-)
-from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, HEADING, PLAIN, WARN
+from hpctl.top.styled_text import Line, fit, fit_height, join, rule, styled, text, width_of, wrap
+from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, HEADING, PLAIN, REVERSE, SELECTED, WARN
 from hpctl.top.table import first_visible_row
 from hpctl.top.text_charts import size
 from hpctl.top.ui_state import UiState
@@ -141,8 +131,9 @@ def _add_table(
         page.rows[len(page.lines)] = pane, i
         is_selected = i == cursor and ui.pane is not None
         line = styled("▸" if is_selected else " ", ACCENT) + line
-        is_highlighted = is_selected and ui.pane == pane
-        page.lines.append(highlight(fit(line, width), ui.has_colour) if is_highlighted else line)
+        if is_selected and ui.pane == pane:
+            line = styled(text(fit(line, width)), SELECTED if ui.has_colour else REVERSE)
+        page.lines.append(line)
 
 
 def _details(ui: UiState, width: int, height: int) -> list[Line]:

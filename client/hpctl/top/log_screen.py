@@ -3,15 +3,13 @@
 import codecs
 import time
 from functools import partial
-from typing import ClassVar
 
 from rich.cells import chop_cells
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.screen import ModalScreen
 
 from hpctl.top import daemon_feed, details_pane, trials_pane
-from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.canvas import Canvas, bindings, key_hints
 from hpctl.top.styled_text import Line, fit_height, join, rule, state_badge, styled, text
 from hpctl.top.styles import ACCENT, BAD, FAINT, GOOD, HEADING, WARN
 from hpctl.top.table import Column, first_visible_row, table
@@ -55,17 +53,17 @@ class Transcript:
 
 
 class LogScreen(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("escape,q,enter", "dismiss"),
-        key("up,k", "back(1)"),
-        key("down,j", "back(-1)"),
-        key("pageup", "page(1)"),
-        key("pagedown,space", "page(-1)"),
-        key("home", f"back({_MAX_LINES})"),
-        key("end", f"back(-{_MAX_LINES})"),
-        key("left", "attempt(-1)"),
-        key("right", "attempt(1)"),
-    ]
+    BINDINGS = bindings(
+        ("escape,q,enter", "dismiss"),
+        ("up,k", "back(1)"),
+        ("down,j", "back(-1)"),
+        ("pageup", "page(1)"),
+        ("pagedown,space", "page(-1)"),
+        ("home", f"back({_MAX_LINES})"),
+        ("end", f"back(-{_MAX_LINES})"),
+        ("left", "attempt(-1)"),
+        ("right", "attempt(1)"),
+    )
 
     def __init__(self, ui: UiState, study: StudyView, row: TrialRow) -> None:
         super().__init__()
@@ -156,19 +154,15 @@ class LogScreen(ModalScreen[None]):
         first = first_visible_row(len(every), current, _MAX_ATTEMPTS, len(every))
         shown = every[first : first + _MAX_ATTEMPTS]
         has_nodes = self._ui.has_nodes
-
-        def cells(values: list[object]) -> list[Line]:
-            return [[] if value in (None, "") else styled(value) for value in values]
-
         columns = [
-            Column("#", cells([x.number for x in shown]), right=True),
+            Column("#", [styled(x.number) for x in shown], right=True),
             Column("OUTCOME", [_outcome(x) for x in shown]),
-            Column("GPU", cells([trials_pane.place(x, has_nodes) for x in shown]), 1),
-            Column("PEAK/LEASE", cells([_share(x.gpu_peak, x.gpu_memory) for x in shown]), 2),
-            Column("RAM", cells([_share(x.memory_peak, x.memory) for x in shown]), 3),
-            Column("TIME", cells([_time(x) for x in shown]), 1, right=True),
-            Column("EXIT", cells([x.exit_status for x in shown]), 2, right=True),
-            Column("START", cells([x.start for x in shown]), 4),
+            Column("GPU", [styled(trials_pane.place(x, has_nodes)) for x in shown], 1),
+            Column("PEAK/LEASE", [_share(x.gpu_peak, x.gpu_memory) for x in shown], 2),
+            Column("RAM", [_share(x.memory_peak, x.memory) for x in shown], 3),
+            Column("TIME", [_time(x) for x in shown], 1, right=True),
+            Column("EXIT", [styled(x.exit_status) for x in shown], 2, right=True),
+            Column("START", [styled(x.start) for x in shown], 4),
         ]
         notes = [styled(x.cold_reason, FAINT) if x.cold_reason else [] for x in shown]
         heading, *rows = table(columns, notes, width - 2, 0)
@@ -181,12 +175,11 @@ def _outcome(attempt: AttemptView) -> Line:
     return styled(attempt.outcome or "running", styles.get(attempt.outcome, BAD))
 
 
-def _share(peak: int | None, lease: int | None) -> str:
+def _share(peak: int | None, lease: int | None) -> Line:
     used = "?" if peak is None else size(peak)
-    return f"{used}/{size(lease)}" if lease else ""
+    return styled(f"{used}/{size(lease)}") if lease else []
 
 
-def _time(attempt: AttemptView) -> str:
-    if not attempt.started:
-        return ""
-    return duration((attempt.ended or time.time()) - attempt.started)
+def _time(attempt: AttemptView) -> Line:
+    end = attempt.ended or time.time()
+    return styled(duration(end - attempt.started)) if attempt.started else []

@@ -2,11 +2,9 @@
 
 import threading
 from functools import partial
-from typing import ClassVar
 
 from textual import events
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.screen import Screen
 from textual.timer import Timer
 from textual.widgets import Input
@@ -14,7 +12,7 @@ from textual.widgets import Input
 from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.top import daemon_feed, layout, trials_pane
-from hpctl.top.canvas import Canvas, key, key_hints
+from hpctl.top.canvas import Canvas, bindings, key_hints
 from hpctl.top.dialogs import AllCards, Confirm, Help
 from hpctl.top.log_screen import LogScreen
 from hpctl.top.styled_text import Line, styled, wrap
@@ -25,7 +23,7 @@ from hpd.protocol.errors import HpdError
 from hpd.protocol.live_view import Focus, Update
 
 _TO_THE_END = 10**9
-_NOTICE_SECONDS = 6.0  # seconds
+_NOTICE_SECONDS = 6.0
 
 
 class MainScreen(Screen[None]):
@@ -38,31 +36,31 @@ class MainScreen(Screen[None]):
         &>.input--placeholder { color: ansi_default; text-style: dim; }
     }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [
-        key("up,k", "move(-1)"),
-        key("down,j", "move(1)"),
-        key("pageup", "page(-1)"),
-        key("pagedown,space", "page(1)"),
-        key("home", f"move(-{_TO_THE_END})"),
-        key("end,G", f"move({_TO_THE_END})"),
-        key("left", "study(-1)"),
-        key("right", "study(1)"),
-        key("tab,shift+tab", "switch"),
-        key("enter", "enter"),
-        key("l", "open"),
-        key("s", "sort"),
-        key("S", "reverse"),
-        key("slash", "filter"),
-        key("escape", "clear"),
-        key("p", "pause"),
-        key("r", "retry"),
-        key("plus,equals_sign", "prioritize(1)"),
-        key("minus", "prioritize(-1)"),
-        key("c", "cancel"),
-        key("g", "cards"),
-        key("question_mark,h,f1", "help"),
-        key("q", "quit"),
-    ]
+    BINDINGS = bindings(
+        ("up,k", "move(-1)"),
+        ("down,j", "move(1)"),
+        ("pageup", "page(-1)"),
+        ("pagedown,space", "page(1)"),
+        ("home", f"move(-{_TO_THE_END})"),
+        ("end,G", f"move({_TO_THE_END})"),
+        ("left", "study(-1)"),
+        ("right", "study(1)"),
+        ("tab,shift+tab", "switch"),
+        ("enter", "enter"),
+        ("l", "open"),
+        ("s", "sort"),
+        ("S", "reverse"),
+        ("slash", "filter"),
+        ("escape", "clear"),
+        ("p", "pause"),
+        ("r", "retry"),
+        ("plus,equals_sign", "prioritize(1)"),
+        ("minus", "prioritize(-1)"),
+        ("c", "cancel"),
+        ("g", "cards"),
+        ("question_mark,h,f1", "help"),
+        ("q", "quit"),
+    )
 
     def __init__(self, ui: UiState) -> None:
         super().__init__()

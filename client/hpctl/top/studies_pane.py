@@ -2,8 +2,6 @@
 
 import time
 
-from rich.style import Style
-
 from hpctl.terminal import phrases
 from hpctl.top.styled_text import Line, join, state_badge, styled
 from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, state_style
@@ -22,8 +20,8 @@ def draw(ui: UiState, rows: list[StudyRow], width: int) -> list[Line]:
         Column("STATE", [_state(row) for row in rows]),
         Column("TRIALS", [styled(phrases.progress(x)) for x in views], right=True),
         Column("", [_progress(x, width // 9) for x in views], drop_order=3),
-        Column("RUN", [_count(x, "running", ACCENT) for x in views], drop_order=7, right=True),
-        Column("FAIL", [_count(x, "failed", BAD) for x in views], drop_order=6, right=True),
+        Column("RUN", [styled(x.counts.get("running"), ACCENT) for x in views], 7, right=True),
+        Column("FAIL", [styled(x.counts.get("failed"), BAD) for x in views], 6, right=True),
         Column("BEST", [_best(x, is_wide) for x in views], drop_order=1, max_width=44),
         Column("LEFT", [_left(ui, row) for row in rows], drop_order=2, right=True),
         Column("DISK", [_disk(x, is_wide) for x in views], drop_order=5, right=True),
@@ -62,10 +60,6 @@ def _progress(study: StudyView, width: int) -> Line:
         return []
     styles = {"completed": GOOD, "pruned": FAINT, "cancelled": FAINT, "failed": BAD}
     return meter([(study.counts.get(x, 0) / whole, y) for x, y in styles.items()], width)
-
-
-def _count(study: StudyView, state: str, style: Style) -> Line:
-    return styled(study.counts[state], style) if state in study.counts else []
 
 
 def _best(study: StudyView, is_wide: bool) -> Line:

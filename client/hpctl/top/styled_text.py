@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
-from hpctl.top.styles import FAINT, PLAIN, REVERSE, STATES, state_style
+from hpctl.top.styles import FAINT, PLAIN, STATES, state_style
 from hpd.protocol.terminal_text import one_line
 
 Line = list[Segment]
@@ -18,7 +18,7 @@ _MAX_LINE_LENGTH = 4000  # characters, which is more than any screen has room fo
 
 
 def styled(text: object, style: Style = PLAIN) -> Line:
-    return [Segment(one_line(str(text)[:_MAX_LINE_LENGTH]), style)]
+    return [] if text is None else [Segment(one_line(str(text)[:_MAX_LINE_LENGTH]), style)]
 
 
 def state_badge(state: str) -> Line:
@@ -50,9 +50,8 @@ def justify(left: Line, right: Line, width: int, fill: str = " ") -> Line:
     """Puts the parts at either end of a line. The right one is dropped if both don't fit."""
     if width_of(left) + width_of(right) >= width:
         right = []
-    return fit(
-        left + styled(fill * (width - width_of(left) - width_of(right)), FAINT) + right, width
-    )
+    gap = styled(fill * (width - width_of(left) - width_of(right)), FAINT)
+    return fit(left + gap + right, width)
 
 
 def rule(title: Line, note: Line, width: int) -> Line:
@@ -85,11 +84,6 @@ def beside(left: list[Line], width: int, right: list[Line]) -> list[Line]:
     height = max(len(left), len(right))
     pairs = zip(fit_height(left, height), fit_height(right, height), strict=True)
     return [fit(a, width) + b for a, b in pairs]
-
-
-def highlight(line: Line, has_colour: bool) -> Line:
-    style = Style(color="color(231)", bgcolor="color(25)") if has_colour else REVERSE
-    return [Segment(text(line), style)]
 
 
 def text(line: Line) -> str:

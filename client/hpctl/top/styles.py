@@ -11,6 +11,7 @@ def _colour(number: int) -> Style:
 PLAIN, BOLD, REVERSE = Style(), Style(bold=True), Style(reverse=True)
 FAINT, ACCENT, GOOD, WARN, BAD = map(_colour, (244, 32, 35, 172, 167))
 HEADING = ACCENT + BOLD
+SELECTED = Style(color="color(231)", bgcolor="color(25)")
 _TRIAL_STYLES = [_colour(x) for x in (32, 133, 36, 166, 98, 64, 168, 31, 136)]
 STATES = {
     "running": ("●", ACCENT),

@@ -24,13 +24,13 @@ def draw(ui: UiState, study: StudyView, rows: list[TrialRow], width: int) -> lis
         Column("#", [_number(study, row) for row in rows], right=True),
         Column("STATE", [state_badge(row.trial.state) for row in rows]),
         Column("GPU", [_place(row, has_nodes) for row in rows], drop_order=2, max_width=24),
-        Column("STEP", [_optional(row.trial.step) for row in rows], drop_order=2, right=True),
+        Column("STEP", [styled(row.trial.step) for row in rows], drop_order=2, right=True),
         *scores,
         Column("", [_curve(study, row, max(width // 10, 4)) for row in rows], drop_order=2),
         Column("MEMORY" if on_cards else "RAM", memories, 3, True, is_sorted=order == "memory"),
         Column("TIME", [_time(x) for x in rows], 5, True, is_sorted=order == "time"),
         Column("TRY", [_tries(row) for row in rows], drop_order=7, right=True),
-        Column("PARENT", [_optional(phrases.parent(row.trial)) for row in rows], drop_order=8),
+        Column("PARENT", [styled(phrases.parent(row.trial)) for row in rows], drop_order=8),
     ]
     for name in metric_columns.other_series(study.metrics, (row.trial for row in rows))[:4]:
         values = [metric_columns.last_report(row.trial, name) for row in rows]
@@ -57,17 +57,13 @@ def name(row: TrialRow) -> str:
     return "script" if row.is_script else f"trial {row.trial.number}"
 
 
-def place(attempt: AttemptView, has_nodes: bool) -> str:
+def place(attempt: AttemptView, has_nodes: bool) -> str | None:
     cards = ",".join(map(str, attempt.gpus))
-    return ":".join(filter(None, [attempt.node if has_nodes else "", cards]))
+    return ":".join(filter(None, [attempt.node if has_nodes else "", cards])) or None
 
 
 def _brief(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def _optional(value: object) -> Line:
-    return [] if value is None else styled(value)
 
 
 def _number(study: StudyView, row: TrialRow) -> Line:
@@ -128,6 +124,5 @@ def _tries(row: TrialRow) -> Line:
 
 def _note(row: TrialRow, is_wide: bool) -> Line:
     reason, state = phrases.first_line(row.trial.reason, 400), row.trial.state
-    if reason and (is_wide or state in ("waiting", "failed")):
-        return styled(reason, state_style(state))
-    return []
+    is_shown = is_wide or state in ("waiting", "failed")
+    return styled(reason, state_style(state)) if reason and is_shown else []
