@@ -14,58 +14,67 @@ from hpd.protocol.attempts import News, Report
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import StudySpec
 
-# The records in these writes are the live ones, so that a commit writes each once, as it is then.
+
+class Write(Struct, frozen=True):
+    """The records in it are the live ones, so that a commit writes each once, as it is then."""
 
 
-class SaveStudy(Struct, frozen=True):
+class Effect(Struct, frozen=True):
+    pass
+
+
+Action = Write | Effect
+
+
+class SaveStudy(Write, frozen=True):
     study: int
     record: StudyRecord
     source: Struct
     policy: Struct
 
 
-class SaveSpec(Struct, frozen=True):
+class SaveSpec(Write, frozen=True):
     study: int
     spec: StudySpec
 
 
-class SaveTrial(Struct, frozen=True):
+class SaveTrial(Write, frozen=True):
     """With its latest attempt alone."""
 
     trial: Trial
 
 
-class SaveAttempt(Struct, frozen=True):
+class SaveAttempt(Write, frozen=True):
     """One that a later attempt has followed, and that will not change again."""
 
     id: AttemptId
     attempt: Attempt
 
 
-class SaveOutputs(Struct, frozen=True):
+class SaveOutputs(Write, frozen=True):
     study: int
     trial: int
     outputs: Outputs | None  # None deletes them
 
 
-class SavePolicyTable(Struct, frozen=True):
+class SavePolicyTable(Write, frozen=True):
     study: int
     name: str
     table: dict[int, float] | None  # None deletes it
 
 
-class SaveReport(Struct, frozen=True):
+class SaveReport(Write, frozen=True):
     attempt: AttemptId
     number: int
     report: Report
 
 
-class DropReports(Struct, frozen=True):
+class DropReports(Write, frozen=True):
     attempt: AttemptId
     name: str
 
 
-class RenameReports(Struct, frozen=True):
+class RenameReports(Write, frozen=True):
     """Those of this attempt, and of earlier ones if it has resumed from them."""
 
     attempt: AttemptId
@@ -74,7 +83,7 @@ class RenameReports(Struct, frozen=True):
     is_resumed: bool
 
 
-class TruncateReports(Struct, frozen=True):
+class TruncateReports(Write, frozen=True):
     """Drops the reports of these attempts that came after this step, or else all of them."""
 
     study: int
@@ -83,14 +92,14 @@ class TruncateReports(Struct, frozen=True):
     step: int | None
 
 
-class SetOnEndOwed(Struct, frozen=True):
+class SetOnEndOwed(Write, frozen=True):
     """Whether the study's `on_end` has yet to be started."""
 
     study: int
     is_owed: bool
 
 
-class Suggest(Struct, frozen=True):
+class Suggest(Effect, frozen=True):
     """Asks a sampler's process for a trial's parameters."""
 
     study: int
@@ -99,14 +108,14 @@ class Suggest(Struct, frozen=True):
     memo: bytes
 
 
-class StartSampler(Struct, frozen=True):
+class StartSampler(Effect, frozen=True):
     """The study will soon need a sampler's process, which takes a while to import Optuna."""
 
     study: int
     spec: StudySpec
 
 
-class TellSampler(Struct, frozen=True):
+class TellSampler(Effect, frozen=True):
     """The trial has ended, or is being retried."""
 
     trial: Trial
@@ -119,7 +128,7 @@ class Supervision(Struct, frozen=True):
     interval: int | None = None  # it saves and ends after so many steps
 
 
-class Launch(Struct, frozen=True):
+class Launch(Effect, frozen=True):
     attempt: AttemptId
     lease: Lease
     spec: StudySpec
@@ -137,92 +146,64 @@ class Launch(Struct, frozen=True):
     borrowed: Borrowed | None
 
 
-class Stop(Struct, frozen=True, tag=True):
+class Stop(Effect, frozen=True, tag=True):
     attempt: AttemptId
     node: str
 
 
-class AskToPause(Struct, frozen=True, tag=True):
+class AskToPause(Effect, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     is_asked: bool  # else that is taken back
 
 
-class Judge(Struct, frozen=True, tag=True):
+class Judge(Effect, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     is_pruned: bool
 
 
-class MarkBusy(Struct, frozen=True, tag=True):
+class MarkBusy(Effect, frozen=True, tag=True):
     """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
 
     attempt: AttemptId
     node: str
 
 
-class Inform(Struct, frozen=True, tag=True):
+class Inform(Effect, frozen=True, tag=True):
     attempt: AttemptId
     node: str
     news: News
 
 
-class Release(Struct, frozen=True, tag=True):
+class Release(Effect, frozen=True, tag=True):
     """The attempt's end is on record, so its journal can go, and its cards should be read again."""
 
     attempt: AttemptId
     lease: Lease
 
+    @property
+    def node(self) -> str:
+        return self.lease.node
 
-class Discard(Struct, frozen=True):
+
+class Discard(Effect, frozen=True):
     study: int
     paths: list[str]
 
 
-class PlaceFiles(Struct, frozen=True):
+class PlaceFiles(Effect, frozen=True):
     """Puts the winner's versions at the paths that several trials have written."""
 
     study: int
     winner: int | None
 
 
-class RunOnEnd(Struct, frozen=True):
+class RunOnEnd(Effect, frozen=True):
     study: int
 
 
-class Retire(Struct, frozen=True):
+class Retire(Effect, frozen=True):
     """Whatever is kept in memory for this study can go."""
 
     study: int
-
-
-Write = (
-    SaveStudy
-    | SaveSpec
-    | SaveTrial
-    | SaveAttempt
-    | SaveOutputs
-    | SavePolicyTable
-    | SaveReport
-    | DropReports
-    | RenameReports
-    | TruncateReports
-    | SetOnEndOwed
-)
-Effect = (
-    Suggest
-    | StartSampler
-    | TellSampler
-    | Launch
-    | Stop
-    | AskToPause
-    | Judge
-    | MarkBusy
-    | Inform
-    | Release
-    | Discard
-    | PlaceFiles
-    | RunOnEnd
-    | Retire
-)
-Action = Write | Effect

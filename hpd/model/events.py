@@ -10,6 +10,19 @@ from hpd.protocol.attempts import Entry, Note
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.snapshot import Change, Origin
 
+
+class AboutAttempt(Struct, frozen=True):
+    attempt: AttemptId
+
+
+class AboutStudy(Struct, frozen=True):
+    study: int
+
+
+class Command(Struct, frozen=True):
+    study: Study  # from the store, if it is over
+
+
 # From nodes.
 
 
@@ -18,28 +31,24 @@ class Seen(Struct, frozen=True, tag=True):
     asked_at: float  # the cards were read no earlier than this
 
 
-class Journaled(Struct, frozen=True, tag=True):
-    attempt: AttemptId
+class Journaled(AboutAttempt, frozen=True, tag=True):
     number: int  # the entry's place in the journal
     entry: Entry
 
 
-class Noted(Struct, frozen=True, tag=True):
-    study: int
+class Noted(AboutStudy, frozen=True, tag=True):
     note: Note
 
 
-class InputsChanged(Struct, frozen=True, tag=True):
+class InputsChanged(AboutAttempt, frozen=True, tag=True):
     """So the attempt was not started."""
 
-    attempt: AttemptId
     changes: list[Change]
 
 
-class Lost(Struct, frozen=True, tag=True):
+class Lost(AboutAttempt, frozen=True, tag=True):
     """The attempt is gone, and left no exit record."""
 
-    attempt: AttemptId
     why: str
     blameless: bool  # it went while no daemon was there, or before it began
 
@@ -59,31 +68,27 @@ class NodeAttached(Struct, frozen=True):
     node: str
 
 
-class Suggested(Struct, frozen=True):
-    study: int
+class Suggested(AboutStudy, frozen=True):
     params: dict[str, Any]
     trial_memo: bytes = b""
     study_memo: bytes = b""
 
 
-class SamplerFailed(Struct, frozen=True):
-    study: int
+class SamplerFailed(AboutStudy, frozen=True):
     error: str
 
 
-class FilesPlaced(Struct, frozen=True):
-    study: int
+class FilesPlaced(AboutStudy, frozen=True):
+    pass
 
 
-class Discarded(Struct, frozen=True):
-    study: int
+class Discarded(AboutStudy, frozen=True):
     paths: list[str]
 
 
-class Allotted(Struct, frozen=True):
+class Allotted(AboutStudy, frozen=True):
     """What other studies mean for its disk budget."""
 
-    study: int
     allowance: int | None
     lent: list[str]
 
@@ -92,47 +97,41 @@ class ClockSet(Struct, frozen=True):
     step: float  # seconds by which the wall clock has jumped forward
 
 
-# From people. A study that is over comes from the store.
+# From people.
 
 
-class Submitted(Struct, frozen=True):
-    study: Study  # as `hpd.sources.registry.new_study` made it
+class Submitted(Command, frozen=True):
+    """Its study is as `hpd.sources.registry.new_study` made it."""
 
 
-class CancelAsked(Struct, frozen=True):
-    study: Study
+class CancelAsked(Command, frozen=True):
     trial: int | None
 
 
-class RetryAsked(Struct, frozen=True):
-    study: Study
+class RetryAsked(Command, frozen=True):
     trials: list[Trial]
     whole: bool  # also go on with the search
     code: Origin | None = None  # to replace the study's snapshot
     is_mended: bool = True  # that differs in what trials have used
 
 
-class ExtendAsked(Struct, frozen=True):
-    study: Study
+class ExtendAsked(Command, frozen=True):
     trials: int
 
 
-class PauseAsked(Struct, frozen=True):
-    study: Study
+class PauseAsked(Command, frozen=True):
+    pass
 
 
-class ResumeAsked(Struct, frozen=True):
-    study: Study
+class ResumeAsked(Command, frozen=True):
     max_size: int | None
 
 
-class PriorityAsked(Struct, frozen=True):
-    study: Study
+class PriorityAsked(Command, frozen=True):
     priority: int
 
 
-class OnEndRan(Struct, frozen=True):
-    study: Study
+class OnEndRan(Command, frozen=True):
     fault: str | None
 
 
@@ -140,17 +139,5 @@ class DrainAsked(Struct, frozen=True):
     begins: bool  # else it is called off
 
 
-Command = (
-    Submitted
-    | CancelAsked
-    | RetryAsked
-    | ExtendAsked
-    | PauseAsked
-    | ResumeAsked
-    | PriorityAsked
-    | OnEndRan
-)
-AboutAttempt = Journaled | InputsChanged | Lost
-AboutStudy = Noted | Suggested | SamplerFailed | FilesPlaced | Discarded | Allotted
 AboutNode = Seen | NodeExpected | NodeAttached
 Event = Command | AboutAttempt | AboutStudy | AboutNode | ClockSet | DrainAsked

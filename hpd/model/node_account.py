@@ -4,6 +4,7 @@ A card's free memory is its capacity, less other people's use, headroom, and for
 attempts the larger of its lease and its use.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 from msgspec import Struct
@@ -144,9 +145,17 @@ class Account(Struct):
         return round(self.machine.cpus - self.cpus, 6)
 
     @property
+    def controllers_ram(self) -> int:
+        return sum(holder.ram for holder in self.controllers.values())
+
+    @property
     def free_ram(self) -> int:
-        held = self.ram + sum(holder.ram for holder in self.controllers.values())
+        held = self.ram + self.controllers_ram
         return min(self.machine.memory - held, self.machine.available - self.promised)
+
+    def cards_for(self, need: Need) -> list[CardAccount]:
+        cards = self.cards.values()
+        return [x for x in cards if not need.card_indices or x.card.index in need.card_indices]
 
     def charge(self, holder: Holder, shares: tuple[Share, ...], gpu_in_use: int) -> None:
         self.holders.append(holder)
@@ -160,13 +169,13 @@ class Account(Struct):
                 if account.card.unified and not share.whole:
                     self.promised += memory - gpu_in_use
 
-    def without(self, gone: set[AttemptId]) -> "Account":
-        """As it will be once these attempts have ended."""
-        staying = [holder for holder in self.holders if holder.attempt not in gone]
-        returned = sum(x.ram_in_use for x in self.holders if x.attempt in gone)
+    def without(self, is_gone: Callable[[Holder], bool]) -> "Account":
+        """As it will be once those holders have gone."""
+        staying = [holder for holder in self.holders if not is_gone(holder)]
+        returned = sum(holder.ram_in_use for holder in self.holders if is_gone(holder))
         cards = {
             uuid: replace(
-                x, tenants=[t for t in x.tenants if t.holder.attempt not in gone], is_freeing=False
+                x, tenants=[t for t in x.tenants if not is_gone(t.holder)], is_freeing=False
             )
             for uuid, x in self.cards.items()
         }
@@ -182,11 +191,4 @@ class Account(Struct):
 
     def emptied(self) -> "Account":
         """As it will be once all our attempts have ended."""
-        returned = sum(holder.ram_in_use for holder in self.holders)
-        return Account(
-            replace(self.machine, available=self.machine.available + returned),
-            {uuid: replace(x, tenants=[], is_freeing=False) for uuid, x in self.cards.items()},
-            is_draining=self.is_draining,
-            controllers=self.controllers,
-            capacities=self.capacities,
-        )
+        return replace(self.without(lambda _: True), reservation=None)

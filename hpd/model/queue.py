@@ -1,7 +1,5 @@
 """Where a study stands in the run queue, and why it waits. None of this is stored."""
 
-from collections.abc import Iterable, Mapping
-
 from msgspec import Struct
 
 from hpd.model.need import Need
@@ -39,6 +37,3 @@ class Position(Struct):
     passes: int = 0  # how often its first in line has been passed by its later trials
     pool_share: float | None = None  # that it holds. None if that has changed
     set_aside: set[int] = set()  # trials that wait for a card which no trial of ours holds
-
-    def reasons_for(self, waiting: Iterable[int]) -> Mapping[int, Reason]:
-        return dict(zip(waiting, self.queue.reasons, strict=False)) if self.queue else self.reasons

@@ -15,14 +15,18 @@ ObstacleKind = Literal[
 ]
 
 
-class AtLimit(Struct, frozen=True):
+class Reason(Struct, frozen=True):
+    """Its `str` is what people are told."""
+
+
+class AtLimit(Reason, frozen=True):
     running: int
 
     def __str__(self) -> str:
         return f"max_concurrent allows {counted(self.running, 'trial')} at a time"
 
 
-class TakesTurns(Struct, frozen=True):
+class TakesTurns(Reason, frozen=True):
     path: str
 
     def __str__(self) -> str:
@@ -33,14 +37,14 @@ class TakesTurns(Struct, frozen=True):
         )
 
 
-class OnHold(Struct, frozen=True):
+class OnHold(Reason, frozen=True):
     failures: int
 
     def __str__(self) -> str:
         return f"{self.failures} trials in a row have failed, so no more start unless one completes"
 
 
-class InLine(Struct, frozen=True):
+class InLine(Reason, frozen=True):
     first: int
 
     def __str__(self) -> str:
@@ -79,7 +83,7 @@ class Obstacle(Struct, frozen=True):
         return f"GPU {self.index} {text[self.kind]}"
 
 
-class NeedsCards(Struct, frozen=True):
+class NeedsCards(Reason, frozen=True):
     count: int
     memory: int
     mode: str
@@ -96,7 +100,7 @@ class NeedsCards(Struct, frozen=True):
         return "; ".join([f"needs {need[self.mode]}", *map(str, self.obstacles)])
 
 
-class NeedsCores(Struct, frozen=True):
+class NeedsCores(Reason, frozen=True):
     need: float
     free: float
     holders: tuple[tuple[str, float], ...]
@@ -107,27 +111,24 @@ class NeedsCores(Struct, frozen=True):
         return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.reserved_for)
 
 
-class NeedsMachine(Struct, frozen=True):
+class NeedsMachine(Reason, frozen=True):
     holders: tuple[str, ...]
     reserved_for: str | None
 
     def __str__(self) -> str:
-        held = (
-            f"reserved for {self.reserved_for}"
-            if self.reserved_for
-            else f"in use by {_some(self.holders)}"
-        )
+        in_use = f"in use by {_some(self.holders)}"
+        held = f"reserved for {self.reserved_for}" if self.reserved_for else in_use
         return f"needs the machine to itself, as its metric is a time or a speed; it is {held}"
 
 
-class BeingTimed(Struct, frozen=True):
+class BeingTimed(Reason, frozen=True):
     holder: str
 
     def __str__(self) -> str:
         return f"{self.holder} has the machine to itself, as its metric is a time or a speed"
 
 
-class NeedsRam(Struct, frozen=True):
+class NeedsRam(Reason, frozen=True):
     need: int
     free: int
     holders: tuple[tuple[str, int], ...]
@@ -140,15 +141,8 @@ class NeedsRam(Struct, frozen=True):
         return _short_of(need, format_size(self.free), held, self.reserved_for)
 
 
-class CardsUnreadable(Struct, frozen=True):
-    fault: str
-
-    def __str__(self) -> str:
-        return self.fault
-
-
-class Closed(Struct, frozen=True):
-    """The machine takes no trial of any size for now."""
+class Closed(Reason, frozen=True):
+    """No such trial can start for now, however small it is."""
 
     why: str
 
@@ -156,7 +150,7 @@ class Closed(Struct, frozen=True):
         return self.why
 
 
-class NeverFits(Struct, frozen=True):
+class NeverFits(Reason, frozen=True):
     """The pool has shrunk, or was unknown, since the study was accepted."""
 
     objection: str
@@ -165,7 +159,7 @@ class NeverFits(Struct, frozen=True):
         return f"cannot run in the pool as it is now: {self.objection}"
 
 
-class PassedOver(Struct, frozen=True):
+class PassedOver(Reason, frozen=True):
     node: str
     why: str
 
@@ -173,8 +167,8 @@ class PassedOver(Struct, frozen=True):
         return f"{'this machine' if self.node == LOCAL else f'node {self.node}'} {self.why}"
 
 
-class OnNodes(Struct, frozen=True):
-    reasons: "dict[str, Reason]"
+class OnNodes(Reason, frozen=True):
+    reasons: dict[str, Reason]
 
     def __str__(self) -> str:
         if len(set(map(str, self.reasons.values()))) == 1:
@@ -185,27 +179,9 @@ class OnNodes(Struct, frozen=True):
         return ". ".join(parts[:_MOST_NODES] + [f"And so on {counted(rest, 'node')}"] * (rest > 0))
 
 
-Reason = (
-    PassedOver
-    | OnNodes
-    | NeverFits
-    | Closed
-    | AtLimit
-    | TakesTurns
-    | OnHold
-    | InLine
-    | NeedsCards
-    | NeedsCores
-    | NeedsMachine
-    | BeingTimed
-    | NeedsRam
-    | CardsUnreadable
-)
-
-
 def _interest_order(reason: Reason) -> int:
     """What a person can mend comes first, and a node that has too few cards last."""
-    if isinstance(reason, PassedOver | Closed | CardsUnreadable):
+    if isinstance(reason, PassedOver | Closed):
         return 0
     return 2 if isinstance(reason, NeedsCards) and not reason.obstacles else 1
 

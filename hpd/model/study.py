@@ -172,7 +172,9 @@ class Study(Struct):
     @property
     def reasons(self) -> Mapping[int, Reason]:
         """For each waiting trial that has been considered."""
-        return self.position.reasons_for(self.waiting)
+        if queue := self.position.queue:
+            return dict(zip(self.waiting, queue.reasons, strict=False))
+        return self.position.reasons
 
     @property
     def controller(self) -> Controller | None:

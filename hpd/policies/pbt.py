@@ -10,7 +10,7 @@ import random
 from itertools import chain, groupby
 from typing import Any, ClassVar
 
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import replace
 
 from hpd.model.actions import Supervision
@@ -18,10 +18,10 @@ from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Waiting
 from hpd.model.study import Policy, Study
 from hpd.model.trial import Member, Parent, Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.spec import Objective, Pbt, StudySpec
+from hpd.protocol.spec import Objective, Pbt
 from hpd.protocol.units import format_size
 from hpd.samplers.perturbation import explore
-from hpd.scheduler import checkpoint_retention, fresh_start, objectives, results, transitions
+from hpd.scheduler import checkpoint_retention, objectives, results, transitions
 from hpd.scheduler.series import cost
 
 _NO_ROUNDS = (
@@ -29,21 +29,6 @@ _NO_ROUNDS = (
     "`pbt.interval`, or see that the script uses a Trainer, or hpd.last_checkpoint and "
     "hpd.checkpoint."
 )
-
-
-class Standing(Struct, frozen=True):
-    """A member at a round."""
-
-    trial: int
-    step: int
-    cost: float | None  # None if it has not reported since its last round
-    params: dict[str, Any]
-
-
-class Clone(Struct, frozen=True):
-    donor: int
-    replaces: int | None  # None for the slot of a member that failed
-    params: dict[str, Any]
 
 
 class PopulationBasedTraining(Policy, tag="pbt"):
@@ -54,14 +39,14 @@ class PopulationBasedTraining(Policy, tag="pbt"):
     vacant: list[int] = field(default_factory=list)  # left by members that have failed
 
     def supervision(self, study: Study) -> Supervision:
-        return Supervision(interval=_settings(study.spec).interval)
+        return Supervision(interval=_settings(study).interval)
 
     def on_created(self, study: Study, trial: Trial) -> None:
         trial.member = Member(self.slots)
         self.slots += 1
 
     def on_checkpoint(self, study: Study, size: int) -> None:
-        population, budget = _settings(study.spec).population, checkpoint_retention.budget_of(study)
+        population, budget = _settings(study).population, checkpoint_retention.budget_of(study)
         if budget is not None and (needed := size * (population + 1)) > budget:
             text = (
                 f"A checkpoint takes {format_size(size)}, so a population of {population} needs "
@@ -72,7 +57,7 @@ class PopulationBasedTraining(Policy, tag="pbt"):
             transitions.add_note(study, "budget", text)
 
     def on_interval(self, study: Study, trial: Trial, step: int) -> Phase:
-        settings, objective, member = _settings(study.spec), _objective(study), _member(trial)
+        settings, objective, member = _settings(study), _objective(study), _member(trial)
         if trial.resume is None or step <= member.round_step:
             return Failed(
                 f"made no progress since its last round, at step {member.round_step}. "
@@ -94,7 +79,7 @@ class PopulationBasedTraining(Policy, tag="pbt"):
             trial.params = trial.parent.params  # the round came at the last step
         if trial.attempt.paused:
             text = (
-                f"Members ended after {_settings(study.spec).rounds} rounds, before their script "
+                f"Members ended after {_settings(study).rounds} rounds, before their script "
                 "did. For more, raise `pbt.rounds`."
             )
             transitions.add_note(study, "rounds", text)
@@ -104,15 +89,16 @@ class PopulationBasedTraining(Policy, tag="pbt"):
     def advance(self, study: Study) -> bool:
         if not study.paused or _is_anyone_on_the_way(study):
             return False
-        members = _at_the_round(study)
-        standings = [_standing(study, trial) for trial in members]
-        for trial, standing in zip(members, standings, strict=True):
-            _member(trial).round_step = standing.step
-            _member(trial).round_reports = trial.metrics[_objective(study).name].count
-        vacancies = len(self.vacant) if len(members) == len(study.paused) else 0
-        clones = [] if study.record.halt else decide(study.spec, self.round, standings, vacancies)
-        for clone in clones:
-            self._add_clone(study, clone)
+        members, objective = _at_the_round(study), _objective(study)
+        costs = {}  # of those that have reported since their last round
+        for trial in members:
+            member, series = _member(trial), trial.metrics[objective.name]
+            if series.count > member.round_reports:
+                value = math.nan if trial.attempt.diverged else series.last
+                costs[trial.number] = cost(objective, value)
+            member.round_step, member.round_reports = _step(trial), series.count
+        if not study.record.halt:
+            self._replace_the_worst(study, costs, is_everyone=len(members) == len(study.paused))
         for trial in members:
             if trial.number in study.paused:
                 transitions.move(study, trial, Waiting())
@@ -120,13 +106,30 @@ class PopulationBasedTraining(Policy, tag="pbt"):
         checkpoint_retention.enforce_budget(study)
         return True
 
-    def _add_clone(self, study: Study, clone: Clone) -> None:
-        donor, record = study.paused[clone.donor], study.record
-        if clone.replaces is None:
+    def _replace_the_worst(self, study: Study, costs: dict[int, float], is_everyone: bool) -> None:
+        """Members are compared only with those at the same step. Vacant slots are filled too, if
+        everyone is at this round."""
+        settings = _settings(study)
+        generator = random.Random(f"{study.spec.seed} round {self.round}")
+        members = [study.paused[number] for number in costs]
+        members.sort(key=lambda x: (-_step(x), costs[x.number], x.number))
+        for _, alike in groupby(members, key=_step):
+            group = list(alike)
+            share = min(math.ceil(len(group) * settings.quantile), len(group) // 2)
+            donors = [x for x in group[: max(share, 1)] if costs[x.number] != math.inf]
+            vacancies = len(self.vacant) if is_everyone else 0
+            for loser in [*group[len(group) - share :], *[None] * vacancies] if donors else ():
+                donor = generator.choice(donors)
+                self._add_clone(study, donor, loser, explore(settings, donor.params, generator))
+
+    def _add_clone(
+        self, study: Study, donor: Trial, loser: Trial | None, params: dict[str, Any]
+    ) -> None:
+        record = study.record
+        if loser is None:
             slot = self.vacant.pop(0)
         else:
-            loser = study.paused[clone.replaces]
-            slot, step = _member(loser).slot, _member(loser).round_step
+            slot, step = _member(loser).slot, _step(loser)
             why = f"replaced at step {step} by a clone of trial {donor.number}"
             transitions.move(study, loser, Pruned(why))
             checkpoint_retention.conclude(study, loser)
@@ -137,7 +140,7 @@ class PopulationBasedTraining(Policy, tag="pbt"):
         trial = Trial(
             study.id,
             record.created,
-            clone.params,
+            params,
             member=replace(_member(donor), slot=slot, parent=parent),
             resume=replace(donor.resume, metrics=metrics),
             retries=replace(donor.retries, losses=0, stalls=0),  # it will need as much memory
@@ -155,33 +158,12 @@ class PopulationBasedTraining(Policy, tag="pbt"):
         own = study.outputs.checkpoints_of(trial.number)
         for clone in study.waiting.values():
             if clone is not trial and clone.resume and clone.resume.path in own:
-                fresh_start.drop_progress(study, clone)
+                checkpoint_retention.drop_progress(study, clone)
 
     def check_extension(self, study: Study) -> None:
         raise Refusal(
             f"{study.spec.name} has a fixed population. Submit it again with a larger one."
         )
-
-
-def decide(spec: StudySpec, round: int, standings: list[Standing], vacancies: int) -> list[Clone]:
-    """Members are compared only with those at the same step."""
-    settings, clones = _settings(spec), []
-    generator = random.Random(f"{spec.seed} round {round}")
-    ranked = sorted(
-        (x for x in standings if x.cost is not None), key=lambda x: (-x.step, x.cost, x.trial)
-    )
-    for _, alike in groupby(ranked, key=lambda x: x.step):
-        group = list(alike)
-        share = min(math.ceil(len(group) * settings.quantile), len(group) // 2)
-        donors = [x for x in group[: max(share, 1)] if x.cost != math.inf]
-        if not donors:
-            continue
-        worst = group[len(group) - share :]
-        for replaces in [*(x.trial for x in worst), *[None] * vacancies]:
-            donor = generator.choice(donors)
-            clones.append(Clone(donor.trial, replaces, explore(settings, donor.params, generator)))
-        vacancies = 0
-    return clones
 
 
 def _is_anyone_on_the_way(study: Study) -> bool:
@@ -193,18 +175,10 @@ def _is_anyone_on_the_way(study: Study) -> bool:
 
 def _at_the_round(study: Study) -> list[Trial]:
     """A member that has got a round ahead of the others, through a retry, waits for them."""
-    interval = _settings(study.spec).interval
+    interval = _settings(study).interval
     rounds = {number: _step(trial) // interval for number, trial in sorted(study.paused.items())}
     first = min(rounds.values())
     return [study.paused[number] for number, round in rounds.items() if round == first]
-
-
-def _standing(study: Study, trial: Trial) -> Standing:
-    objective = _objective(study)
-    series = trial.metrics[objective.name]
-    has_reported = series.count > _member(trial).round_reports
-    value = cost(objective, math.nan if trial.attempt.diverged else series.last)
-    return Standing(trial.number, _step(trial), value if has_reported else None, trial.params)
 
 
 def _has_not_trained(study: Study, clone: Trial, parent: Parent) -> bool:
@@ -213,9 +187,9 @@ def _has_not_trained(study: Study, clone: Trial, parent: Parent) -> bool:
     return is_silent and member.round_step == parent.step and study.source.chooses_params
 
 
-def _settings(spec: StudySpec) -> Pbt:
-    assert spec.pbt is not None
-    return spec.pbt
+def _settings(study: Study) -> Pbt:
+    assert study.spec.pbt is not None
+    return study.spec.pbt
 
 
 def _objective(study: Study) -> Objective:

@@ -10,11 +10,11 @@ and the lower one is taken:
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from hpd.model.footprint import Features, Observation, features_of
-from hpd.profiling.regression import Fit
+from hpd.profiling.regression import Fit, Term
 from hpd.protocol.parameter_names import is_size
 from hpd.protocol.params import leaves
 
@@ -27,7 +27,6 @@ _FLAT = 1.08
 _NO_EFFECT = 1.02
 _MOST_REMEMBERED = 64
 
-Term = Callable[[Features], float]
 #: A point's kinds, and its sizes, which are NaN where they are not numbers.
 _Shape = tuple[list[float | str | None], list[float]]
 
@@ -39,10 +38,11 @@ class MemoryModel:
         self._points = [observation.features for observation in observations]
         self._peaks = [math.log(observation.peak) for observation in observations]
         first = {".".join(path): x for path, x in leaves(observations[0].params)}
-        self._sizes = [name for name, x in first.items() if _is_size(name, x)]
-        self._kinds = [name for name, x in first.items() if _is_kind(name, x)]
+        self._sizes = [name for name, x in first.items() if type(x) is int and is_size(name, x)]
+        choices = (name for name, x in first.items() if isinstance(x, str | bool))
+        self._kinds = [name for name in choices if _KINDS.search(name)]
         self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
-        self._shapes: dict[int, _Shape] = {}
+        self._shapes = [self._shape(point) for point in self._points]
         self._causes: set[str] = set()
         self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
         if spread > math.log(_FLAT):
@@ -52,9 +52,9 @@ class MemoryModel:
             for at, name in enumerate(self._sizes)
             if name in self._causes or not self._is_refuted(at)
         ]
-        self._shapes.clear()
+        self._shapes = [self._shape(point) for point in self._points]
         if spread > math.log(_FLAT):
-            misses = (x - self._scaled(self._shape_at(at), at) for at, x in enumerate(self._peaks))
+            misses = (x - self._scaled(self._shapes[at], at) for at, x in enumerate(self._peaks))
             self._scaling_margin = max(0.0, *misses)
 
     def predict_once(self, trial: int, params: dict[str, Any]) -> int | None:
@@ -74,7 +74,7 @@ class MemoryModel:
         shape = self._shape(point)
         if not self._causes:
             # Whatever made peaks differ is unexplained, but a margin must not exceed all of them.
-            ceiling = max(self._peaks) + self._least_excess(shape)
+            ceiling = max(self._peaks) + min(_excess(shape, other) for other in self._shapes)
             return _bytes(min(self._scaled(shape) + self._scaling_margin, ceiling))
         inside, beyond = dict(point), 0.0
         for name in self._ranges.keys() & {*self._causes, *self._sizes}:
@@ -89,7 +89,7 @@ class MemoryModel:
 
     def _is_refuted(self, size: int) -> bool:
         """By two trials of a kind, if no other size could have hidden its effect."""
-        shapes = [(self._shape_at(at), self._peaks[at]) for at in self._ascending]
+        shapes = [(self._shapes[at], self._peaks[at]) for at in self._ascending]
         for shape, peak in shapes:
             for other, its_peak in reversed(shapes):
                 if peak > its_peak + math.log(_NO_EFFECT):
@@ -106,11 +106,6 @@ class MemoryModel:
         sizes = [x if isinstance(x := point.get(name), float) else math.nan for name in self._sizes]
         return [point.get(name) for name in self._kinds], sizes
 
-    def _shape_at(self, at: int) -> _Shape:
-        if at not in self._shapes:
-            self._shapes[at] = self._shape(self._points[at])
-        return self._shapes[at]
-
     def _scaled(self, shape: _Shape, leave_out: int | None = None) -> float:
         """The least bound that a trial of its kind gives, or else the highest of any."""
         alike, unlike = math.inf, -math.inf
@@ -118,20 +113,13 @@ class MemoryModel:
             if self._peaks[at] >= alike:
                 break
             if at != leave_out:
-                other = self._shape_at(at)
+                other = self._shapes[at]
                 bound = self._peaks[at] + _excess(shape, other)
                 if shape[0] != other[0]:
                     unlike = max(unlike, bound)
                 elif bound < alike:
                     alike = bound
         return alike if alike < math.inf else unlike
-
-    def _least_excess(self, shape: _Shape) -> float:
-        least = math.inf
-        for at in reversed(self._ascending):
-            if not (least := min(least, _excess(shape, self._shape_at(at)))):
-                break
-        return least
 
     def _find_causes(self) -> None:
         self._fit = Fit(self._points, self._peaks)
@@ -162,14 +150,6 @@ def _excess(shape: _Shape, other: _Shape) -> float:
         if size > theirs:
             total += size - theirs
     return total
-
-
-def _is_size(name: str, value: object) -> bool:
-    return type(value) is int and is_size(name, value)
-
-
-def _is_kind(name: str, value: object) -> bool:
-    return isinstance(value, str | bool) and bool(_KINDS.search(name))
 
 
 def _number(name: str, low: float) -> Term:

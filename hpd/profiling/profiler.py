@@ -57,9 +57,9 @@ def take_reading(state: State, seen: Seen) -> None:
         here = [x for x in tenants[card.uuid] if _has_begun(x[1], now)]
         if not card.fault:
             has_one_user = len(tenants[card.uuid]) == 1 and card.uuid not in freeing
-            _read_memory(card, here, by_total=has_one_user and not is_traceable, now=now)
+            for _, trial, share in here:
+                _read_memory(card, trial, share, has_one_user and not is_traceable, now)
             _read_load(card, [trial.attempt.usage for _, trial, _ in here])
-            _read_neighbours(card, [trial for _, trial, _ in here])
             _flag_strays(state, machine, card)
         for study, trial, _ in here:
             _tell_shim_if_busy(study, trial, card, now)
@@ -90,23 +90,21 @@ def conclude(study: Study, trial: Trial, completed: bool, watched_since: float) 
         footprint.models.pop("gpu", None)
 
 
+def _read_memory(card: Card, trial: Trial, share: Share, by_total: bool, now: float) -> None:
+    usage, own = trial.attempt.usage, memory_by_attempt(card).get(trial.attempt_id)
+    if own is not None:
+        _raise_peak(usage, own, now)
+    elif by_total and not card.unified:
+        _raise_peak(usage, max(unexplained(card) - share.unexplained, 0), now)
+    elif not card.processes:
+        _raise_peak(usage, 0, now)
+    # Whoever makes a trial run out may have gone by the time that it has ended.
+    usage.foreign_peak = max(usage.foreign_peak, held_by_others(card, trial.attempt_id))
+
+
 def _has_begun(trial: Trial, now: float) -> bool:
     started = trial.attempt.started
     return started is not None and started <= now
-
-
-def _read_memory(
-    card: Card, here: list[tuple[Study, Trial, Share]], by_total: bool, now: float
-) -> None:
-    usages = memory_by_attempt(card)
-    for _, trial, share in here:
-        usage = trial.attempt.usage
-        if trial.attempt_id in usages:
-            _raise_peak(usage, usages[trial.attempt_id], now)
-        elif by_total and not card.unified:
-            _raise_peak(usage, max(unexplained(card) - share.unexplained, 0), now)
-        elif not card.processes:
-            _raise_peak(usage, 0, now)
 
 
 def _raise_peak(usage: ObservedUsage, memory: int, now: float) -> None:
@@ -134,13 +132,6 @@ def _read_load(card: Card, usages: list[ObservedUsage]) -> None:
         usage.load_samples += 1
 
 
-def _read_neighbours(card: Card, trials: list[Trial]) -> None:
-    """Whoever made a trial run out may have gone by the time that it has ended."""
-    for trial in trials:
-        usage = trial.attempt.usage
-        usage.foreign_peak = max(usage.foreign_peak, held_by_others(card, trial.attempt_id))
-
-
 def _flag_strays(state: State, machine: Machine, card: Card) -> None:
     for process in card.processes:
         found = state.running_trial(process.attempt) if process.attempt else None
@@ -155,15 +146,12 @@ def _flag_strays(state: State, machine: Machine, card: Card) -> None:
                 "Its memory is counted there, and later trials wait for the cards that it took. "
                 "To use all cards, remove what sets CUDA_VISIBLE_DEVICES, and submit again."
             )
-            taken = [x.index for x in machine.gpus.cards if _is_on(x, trial)]
+            users = {x.index: [p.attempt for p in x.processes] for x in machine.gpus.cards}
+            taken = [index for index in users if trial.attempt_id in users[index]]
             if len(taken) == len(attempt.lease.cards):
                 study.record.footprint.cards = taken
             transitions.save(study, trial)
             transitions.add_note(study, "stray", text)
-
-
-def _is_on(card: Card, trial: Trial) -> bool:
-    return any(process.attempt == trial.attempt_id for process in card.processes)
 
 
 def _tell_shim_if_busy(study: Study, trial: Trial, card: Card, now: float) -> None:
@@ -197,9 +185,8 @@ def _shrunk_lease(study: Study, trial: Trial, single_process: set[str]) -> Lease
     # A retry keeps its room unless what it has now shown explains why it ran out before.
     is_explained = padded(usage.gpu or 0) > retries.ran_out_with and retries.ooms < 2
     if ask.gpu_memory == "auto" and is_explained and not usage.ran_out:
-        memory = max(
-            padded(_expected_peak(study, usage), len(study.record.footprint.gpu)), MIN_GPU_MEMORY
-        )
+        evidence = len(study.record.footprint.gpu)
+        memory = max(padded(_expected_peak(study, usage), evidence), MIN_GPU_MEMORY)
         shares = (
             replace(share, memory=memory, whole=False)
             if memory < share.memory and share.uuid not in single_process

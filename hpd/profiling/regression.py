@@ -3,11 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-X = TypeVar("X")
+from hpd.model.footprint import Features
+
+Term = Callable[[Features], float]
 
 #: A feature must cut the leave-one-out error to this share of what it was.
 _GAIN = 0.75
@@ -22,12 +23,12 @@ class _Column(Struct):
     overlaps: list[float]
 
 
-class Fit(Generic[X]):
+class Fit:
     """Gram-Schmidt, one feature at a time, which gives each point's leverage for nothing."""
 
-    def __init__(self, points: Sequence[X], targets: Sequence[float]) -> None:
+    def __init__(self, points: Sequence[Features], targets: Sequence[float]) -> None:
         self._points = points
-        self._terms: list[tuple[Callable[[X], float], list[float], float, float]] = []
+        self._terms: list[tuple[Term, list[float], float, float]] = []
         self._basis: list[list[float]] = []
         self._residuals = list(targets)
         self._leverages = [0.0] * len(points)
@@ -36,7 +37,7 @@ class Fit(Generic[X]):
         self._columns: dict[Hashable, _Column] = {}  # of the candidates
         self._take(lambda _: 1.0, _Column([1.0] * len(points), []))
 
-    def improve(self, candidates: Mapping[Hashable, Callable[[X], float]]) -> Hashable | None:
+    def improve(self, candidates: Mapping[Hashable, Term]) -> Hashable | None:
         """Takes in the best candidate and names it, if one is good enough."""
         error = _size(self.misses)
         has_data = len(self._points) >= len(self._terms) + 3
@@ -51,7 +52,7 @@ class Fit(Generic[X]):
         self._take(candidates[best], self._columns[best])
         return best
 
-    def __call__(self, point: X) -> float:
+    def __call__(self, point: Features) -> float:
         coordinates: list[float] = []
         total = 0.0
         for feature, overlaps, length, weight in self._terms:
@@ -77,7 +78,7 @@ class Fit(Generic[X]):
             for x, r, h, old in rows
         ]
 
-    def _take(self, feature: Callable[[X], float], column: _Column) -> None:
+    def _take(self, feature: Term, column: _Column) -> None:
         length = math.hypot(*column.rest)
         self.misses = self._misses_with(column, length)
         unit = [x / length for x in column.rest]

@@ -18,13 +18,11 @@ from hpd.scheduler.state import State
 def held_by_others(card: Card, attempt: AttemptId) -> int:
     """By living processes that surely are not the attempt's, its controller's or a desktop's."""
 
-    def is_own(owner: AttemptId | None) -> bool:
-        return owner == attempt or bool(
-            owner and (owner.study, owner.trial) == (attempt.study, JOB)
-        )
+    def is_own(owner: AttemptId) -> bool:
+        return owner == attempt or (owner.study, owner.trial) == (attempt.study, JOB)
 
-    others = (p for p in card.processes if p.alive and not p.graphics and not is_own(p.attempt))
-    return sum(process.memory or 0 for process in others)
+    living = (p for p in card.processes if p.alive and not p.graphics)
+    return sum(p.memory or 0 for p in living if not (p.attempt and is_own(p.attempt)))
 
 
 def memory_by_attempt(card: Card) -> dict[AttemptId, int]:
@@ -47,26 +45,16 @@ def accounts(state: State) -> dict[str, Account]:
 
 
 def account_of(state: State, node: str) -> Account:
-    account = state.accounts.get(node)
-    if account is None or not is_current(state, account):
-        account = state.accounts[node] = new_account(state, node)
-    return account
+    if node not in state.accounts:
+        state.accounts[node] = new_account(state, node)
+    return state.accounts[node]
 
 
-def is_current(state: State, account: Account) -> bool:
-    """Any other change drops it from `state.accounts`."""
-    is_as_seen = account.machine is state.machines.get(account.machine.node)
-    return is_as_seen and account.is_draining == bool(state.drains)
-
-
-def charge(
-    account: Account,
-    lease: Lease,
-    study: Study,
-    trial: Trial | None,
-    attempt: AttemptId | None,
-    usage: ObservedUsage,
-) -> None:
+def charge(account: Account, lease: Lease, study: Study, trial: Trial | None) -> None:
+    """One that has yet to start is expected to have its study's load."""
+    attempt, usage = None, ObservedUsage(load=study.record.footprint.load)
+    if trial and trial.number in study.running:
+        attempt, usage = trial.attempt_id, trial.attempt.usage
     ram_in_use, is_timed = usage.ram or 0, timed_metric(study.spec_of(trial)) is not None
     ram = max(lease.memory, ram_in_use)
     holder = Holder(study.label(trial), attempt, lease.cpus, ram, ram_in_use, usage.load, is_timed)
@@ -77,19 +65,15 @@ def new_account(state: State, node: str) -> Account:
     machine, is_traceable = state.machines[node], node in state.traceable_nodes
     cards = {card.uuid: CardAccount(card) for card in machine.gpus.cards}
     account = Account(machine, cards, is_draining=bool(state.drains), capacities=state.capacities)
-    labels, idle = {}, []
+    idle = []
     for study, trial, lease in state.leases(node):
-        if trial is None:
-            usage = ObservedUsage(load=study.record.footprint.load)
-            charge(account, lease, study, None, None, usage)
-            continue
-        attempt, label, usage = trial.attempt_id, study.label(trial), trial.attempt.usage
-        if trial is study.idle_controller:
+        if trial and trial is study.idle_controller:
             idle.append(study)
-            account.controllers[study.id] = Holder(label, attempt, ram=usage.ram or 0)
+            ram = trial.attempt.usage.ram or 0
+            account.controllers[study.id] = Holder(study.label(trial), trial.attempt_id, ram=ram)
         else:
-            labels[attempt] = label
-            charge(account, lease, study, trial, attempt, usage)
+            charge(account, lease, study, trial)
+    labels = {holder.attempt: holder.label for holder in account.holders if holder.attempt}
     for ended in state.unfreed:
         if ended.node == node and (card := cards.get(ended.share.uuid)):
             card.is_freeing = True

@@ -14,7 +14,7 @@ from hpd.model.events import SamplerFailed, Suggested
 from hpd.model.lease import Lease
 from hpd.model.need import Need
 from hpd.model.queue import TurnOrder
-from hpd.model.reasons import InLine, NeverFits, Reason
+from hpd.model.reasons import InLine, NeverFits
 from hpd.model.study import Study
 from hpd.model.study_record import Halt
 from hpd.model.trial import JOB, Trial
@@ -78,7 +78,7 @@ class _Round:
     def __init__(self, state: State) -> None:
         self._state = state
         self._accounts = accounting.accounts(state)
-        self._cache = PlacementCache(state)
+        self._cache = PlacementCache(state, self._accounts)
         self._last_reserver = state.reservation.study if state.reservation else None
 
     def run(self) -> None:
@@ -107,17 +107,14 @@ class _Round:
     def _turn_of(self, study: Study) -> TurnOrder:
         return run_queue.turn_of(self._state, study, study.id == self._last_reserver)
 
-    def _place(self, need: Need) -> Lease | Reason:
-        return self._cache.place(self._accounts.values(), need)
-
     def _could_reserve(self, study: Study, need: Need) -> bool:
-        return self._cache.reserve(self._accounts.values(), study.id, "", need) is not None
+        return self._cache.reserve(study.id, "", need) is not None
 
     def _set_aside_those_without_a_card(self, study: Study) -> None:
         """Trials that wait for a lost or occupied largest card must not hold up the rest."""
         if trials := run_queue.in_need_of_largest(study):
             need = need_of(study, trials[0])
-            found = self._place(need)
+            found = self._cache.place(need)
             if not isinstance(found, Lease) and not self._could_reserve(study, need):
                 study.position.set_aside = {trial.number for trial in trials}
                 study.position.reasons = dict.fromkeys(study.position.set_aside, found)
@@ -145,7 +142,7 @@ class _Round:
             position.reasons |= {trial.number: InLine(first.number) for trial in later if trial}
             return False
         for trial in later:
-            found = self._place(need_of(study, trial))
+            found = self._cache.place(need_of(study, trial))
             if isinstance(found, Lease):
                 self._grant(study, trial, found)
                 return True
@@ -155,7 +152,7 @@ class _Round:
 
     def _grant_to_first(self, study: Study, first: Trial | None) -> bool:
         need = need_of(study, first)
-        found = self._place(need)
+        found = self._cache.place(need)
         if isinstance(found, Lease):
             self._grant(study, first, found)
             return True
@@ -185,18 +182,18 @@ class _Round:
             kept = account.cards[share.uuid].controllers.pop(study.id, None)
             shares.append(replace(share, memory=share.memory + (kept.memory if kept else 0)))
         lease, controller.stage = replace(lease, cards=tuple(shares)), "outside"
-        accounting.charge(account, lease, study, job, job.attempt_id, job.attempt.usage)
+        accounting.charge(account, lease, study, job)
         self._accounts[lease.node] = replace(account)
         transitions.set_lease(self._state, study, job, lease)
         _tell_neighbours(self._state, job, lease)
         job.attempt.usage.is_alone &= all(share.whole for share in shares)
 
     def _reserve(self, study: Study, trial: Trial | None, need: Need) -> None:
-        if self._state.reservation is None:
-            accounts = self._accounts
-            if made := self._cache.reserve(accounts.values(), study.id, study.label(trial), need):
-                self._state.reservation = made
-                accounts[made.node] = replace(accounts[made.node], reservation=made)
+        if self._state.reservation:
+            return
+        if made := self._cache.reserve(study.id, study.label(trial), need):
+            self._state.reservation = made
+            self._accounts[made.node] = replace(self._accounts[made.node], reservation=made)
 
     def _must_keep_order(self, study: Study, first: Trial) -> bool:
         reservation = self._state.reservation
@@ -212,8 +209,7 @@ class _Round:
             return
         # A changed account must be a new object, by which `PlacementCache` knows of the change.
         account = self._accounts[lease.node] = replace(self._accounts[lease.node])
-        usage = ObservedUsage(load=study.record.footprint.load)
-        accounting.charge(account, lease, study, trial, None, usage)
+        accounting.charge(account, lease, study, trial)
         if trial is None:
             transitions.hold_for_sampler(self._state, study, lease)
         else:

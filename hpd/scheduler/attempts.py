@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from hpd.model.actions import Judge, SaveReport, TruncateReports
 from hpd.model.attempt import Outcome
-from hpd.model.events import AboutAttempt, InputsChanged, Journaled, Lost
+from hpd.model.events import InputsChanged, Journaled, Lost
 from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Running
 from hpd.model.study import Study
 from hpd.model.trial import Trial
@@ -16,7 +16,6 @@ from hpd.scheduler import (
     checkpoint_scores,
     controllers,
     divergence,
-    fresh_start,
     objectives,
     out_of_memory,
     results,
@@ -28,7 +27,7 @@ from hpd.scheduler import (
 from hpd.scheduler.state import State
 
 
-def apply(state: State, event: AboutAttempt, now: float) -> None:
+def apply(state: State, event: Journaled | InputsChanged | Lost, now: float) -> None:
     found = state.running_trial(event.attempt)
     if found is None:
         return
@@ -53,6 +52,8 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
     match entry := event.entry:
         case entries.Report() | entries.Summary() | entries.Retract() if is_pruned:
             pass  # what it says after that point does not count
+        case entries.Checkpoint() if is_pruned or trial.phase == Running("oom"):
+            pass  # nor does what it saves
         case entries.Report():
             _take_report(study, trial, entry, event.number)
         case entries.Start(at=at, cold=cold):
@@ -75,7 +76,8 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
         case entries.Asking():
             transitions.emit(study, Judge(event.attempt, attempt.lease.node, is_pruned))
         case entries.Checkpoint():
-            _take_checkpoint(study, trial, entry)
+            checkpoint_scores.take_checkpoint(study, trial, entry)
+            checkpoint_retention.take_checkpoint(study, trial, entry)
         case entries.Resumed(step=step):
             _take_resume(study, trial, step)
         case entries.Pausing():
@@ -112,12 +114,6 @@ def _take_report(study: Study, trial: Trial, report: entries.Report, number: int
             study.policy.on_report(study, trial, report)
 
 
-def _take_checkpoint(study: Study, trial: Trial, entry: entries.Checkpoint) -> None:
-    if trial.phase not in (Running("oom"), Running("prune")):  # from which on it does not count
-        checkpoint_scores.take_checkpoint(study, trial, entry)
-        checkpoint_retention.take_checkpoint(study, trial, entry)
-
-
 def _take_resume(study: Study, trial: Trial, step: int) -> None:
     attempt = trial.attempt
     attempt.resumed = True
@@ -125,8 +121,8 @@ def _take_resume(study: Study, trial: Trial, step: int) -> None:
         trial.metrics |= {name: replace(x) for name, x in trial.resume.metrics.items()}
         trial.step, trial.checkpoint = step, trial.resume.path
         checkpoint_scores.take_resume(study, trial, trial.resume)
-    # An attempt that paused has already replaced whatever earlier ones reported beyond its end.
-    pause = trial.attempts[-2].paused if attempt.number else None
+    # An attempt that resumed has already dropped whatever earlier ones reported beyond its pause.
+    pause = trial.attempts[-2].paused if attempt.number and trial.attempts[-2].resumed else None
     first = attempt.number - 1 if pause and pause.step <= step else 0
     earlier = range(first, attempt.number)
     transitions.emit(study, TruncateReports(study.id, trial.number, earlier, step))
@@ -143,7 +139,7 @@ def _take_exit(state: State, study: Study, trial: Trial, exit: entries.Exit, now
     void = shared_files.after_void(trial, exit)
     outcome, phase = void or retry.after_exit(state, study, trial, exit)
     if outcome == "interrupted" and not void and retry.has_run_twice(study, trial, exit):
-        fresh_start.drop_progress(study, trial)
+        checkpoint_retention.drop_progress(study, trial)
         one_rank = replace(study.spec.resources, ranks=1)
         transitions.set_spec(study, replace(study.spec, resources=one_rank))
         text = f"Trials now run as one process, as {retry.RAN_TWICE}. Those runs do not count."

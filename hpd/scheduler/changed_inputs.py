@@ -8,7 +8,7 @@ from hpd.model.study import Study
 from hpd.model.study_record import Pause
 from hpd.model.trial import Trial
 from hpd.protocol.snapshot import Change
-from hpd.scheduler import fresh_start, transitions
+from hpd.scheduler import checkpoint_retention, transitions
 from hpd.scheduler.state import State
 
 #: One that changes this often is probably written by trials, in a way that hpd does not see.
@@ -57,7 +57,7 @@ def resume_if_undone(state: State) -> None:
 def retry_afresh(study: Study, trial: Trial) -> None:
     trial.resume = trial.checkpoint = None
     if not study.is_controller(trial) and any(x.started for x in trial.attempts):
-        fresh_start.drop_progress(study, trial)
+        checkpoint_retention.drop_progress(study, trial)
         text = (
             "Retried trials start afresh after divergence, or a change of code or data. Their "
             "progress is dropped, with the checkpoints that hpd keeps. What else they could have "

@@ -10,6 +10,7 @@ import re
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
+from posixpath import basename, dirname
 
 from hpd.model.actions import Discard
 from hpd.model.checkpoint import Outputs, StoredCheckpoint
@@ -53,9 +54,9 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
 
 
 def _deleted_by_the_script(own: dict[str, StoredCheckpoint], new: Checkpoint) -> list[str]:
-    folder = _parent(new.twin or new.path)
-    beside = [path for path, x in own.items() if _parent(path) == folder and not x.is_ours]
-    return [x for x in beside if new.siblings and x.rpartition("/")[2] not in new.siblings]
+    folder = dirname(new.twin or new.path)
+    beside = [path for path, x in own.items() if dirname(path) == folder and not x.is_ours]
+    return [x for x in beside if new.siblings and basename(x) not in new.siblings]
 
 
 def take_files(study: Study, trial: Trial, size: int) -> None:
@@ -75,8 +76,13 @@ def take_discarded(study: Study, paths: list[str]) -> None:
     study.outputs.being_deleted -= gone
 
 
-def start_afresh(study: Study, trial: Trial) -> None:
-    """Its folder is set aside, where nothing is deleted, so what stays there counts for good."""
+def drop_progress(study: Study, trial: Trial) -> None:
+    """For a trial that must not go on from its earlier attempts. Its folder is set aside, where
+    nothing is deleted, so what stays there counts for good."""
+    study.policy.forget(study, trial)
+    trial.is_fresh = True
+    trial.resume = trial.checkpoint = trial.latest = trial.needed_checkpoint = None
+    transitions.save(study, trial)
     with _changing(study, trial.number) as outputs:
         for path in list(outputs.checkpoints):
             if not _is_lent(study, path):
@@ -130,7 +136,11 @@ def enforce_budget(study: Study) -> None:
     _delete_unwanted(study)
     if (budget := budget_of(study)) is None:
         return
-    # Room is left for the next checkpoint of each running trial.
+    # Room is left for the next checkpoint of each running trial. The largest may have gone, which
+    # is worth finding out only when room seems short.
+    if _is_ranked(study) and disk.used > budget - disk.largest_checkpoint * len(study.running):
+        stored = (x for each in study.outputs.by_trial.values() for x in each.checkpoints.values())
+        disk.largest_checkpoint = max((x.size for x in stored), default=0)
     most = budget - disk.largest_checkpoint * len(study.running)
     for trial, path, size in _expendable(study) if disk.used > most else ():
         with _changing(study, trial) as outputs:
@@ -266,7 +276,7 @@ def _of_other_trainings(study: Study, trial: Trial) -> set[str | None]:
     """The last and the best checkpoint of each fold or stage, but for that of the trial's own."""
     trainings = defaultdict[tuple[str, str], dict[str, StoredCheckpoint]](dict)
     for path, x in study.outputs.checkpoints_of(trial.number).items() if trial.checkpoint else ():
-        trainings[_parent(x.twin or path), x.label][path] = x
+        trainings[dirname(x.twin or path), x.label][path] = x
     return {
         path
         for saved in trainings.values()
@@ -299,7 +309,3 @@ def _below_study(study: Study, path: str) -> str:
 
 def _files_of(trial: int) -> str:
     return f"trials/{trial}/files"
-
-
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]

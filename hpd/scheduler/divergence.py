@@ -34,7 +34,8 @@ def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
             is_always_nan = known is not None and math.isnan(known.low)  # an unused term, say
             if not math.isfinite(value) and not is_always_nan:
                 earlier = [end for x in trial.metrics.values() for end in (x.low, x.high)]
-                attempt.diverged = Divergence(f"{name} became {_spelt(value)}", earlier)
+                sign = f"{name} became {'NaN' if math.isnan(value) else 'infinite'}"
+                attempt.diverged = Divergence(sign, earlier)
     elif not losses and _repeats_an_earlier_score(spec, report, attempt.diverged):
         attempt.diverged = None  # the script has gone back to the model that it had kept
 
@@ -55,7 +56,3 @@ def _is_validated(spec: StudySpec, trial: Trial) -> bool:
 def _repeats_an_earlier_score(spec: StudySpec, report: Report, diverged: Divergence) -> bool:
     values = [report.values[x.name] for x in spec.objectives if x.name in report.values]
     return any(math.isclose(x, y, rel_tol=1e-3) for x in values for y in diverged.earlier)
-
-
-def _spelt(value: float) -> str:
-    return "NaN" if math.isnan(value) else "infinite"

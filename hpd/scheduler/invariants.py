@@ -84,14 +84,14 @@ def _of_accounts(state: State) -> list[str]:
     if set(listed) != held:
         found.append("the list of leases is stale")
     for node, account in state.accounts.items():
-        if accounting.is_current(state, account) and not _is_fresh(state, account):
+        if not _is_fresh(state, account):
             found.append(f"the account of {node} is stale")
     for need, refusals in state.refusals.items():
         for node, (account, reason) in refusals.now.items():
             if account is state.accounts.get(node) and place_on(account, need) != reason:
                 found.append(f"a refusal by {node} is stale")
         for node, account in refusals.even_if_empty.items():
-            if account is state.accounts.get(node) and reserve([account], 0, "", need):
+            if account is state.accounts.get(node) and reserve(account, 0, "", need):
                 found.append(f"a refusal to reserve on {node} is stale")
     return found
 

@@ -11,18 +11,13 @@ ALIKE = 0.98
 NEGLIGIBLE = 1536 * MIB
 
 
-def eligible_cards(account: Account, need: Need) -> list[CardAccount]:
-    cards = account.cards.values()
-    return [x for x in cards if not need.card_indices or x.card.index in need.card_indices]
-
-
 def most_ram(account: Account, need: Need) -> int:
     return max([account.machine.memory, *(x.memory for x in _other_nodes(account, need))])
 
 
 def is_largest(account: Account, card: CardAccount, need: Need, had: int | None = None) -> bool:
     """Whether alone on this card, such a trial has all that it could ever have."""
-    sizes = sorted(x.card.capacity for x in eligible_cards(account, need) if not x.card.disabled)
+    sizes = sorted(x.card.capacity for x in account.cards_for(need) if not x.card.disabled)
     if has_larger_elsewhere(account, card, need):
         return False
     if len(sizes) < need.gpus:

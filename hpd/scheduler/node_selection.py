@@ -1,6 +1,6 @@
 """Chooses among the nodes of a pool. A trial's ranks all stay on one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from hpd.model.lease import Lease
 from hpd.model.need import Need
@@ -10,33 +10,31 @@ from hpd.protocol.machine import LOCAL
 from hpd.scheduler.placement import place_on
 
 
-def place(accounts: Iterable[Account], need: Need) -> Lease | Reason:
-    return choose(list(accounts), need, lambda account: place_on(account, need), {})
+def fits(accounts: Iterable[Account], need: Need) -> bool:
+    return any(isinstance(place_on(account, need), Lease) for account in accounts)
 
 
-def choose(
-    accounts: list[Account],
-    need: Need,
-    ask: Callable[[Account], Lease | Reason],
-    refusals: dict[str, Reason],
+def place(
+    accounts: dict[str, Account], need: Need, known: dict[str, tuple[Account, Reason]]
 ) -> Lease | Reason:
-    """On the node that has the trial's checkpoint, or else on the emptiest. Those whose `refusals`
-    are known are not asked."""
-    candidates = [account for account in accounts if account.machine.node not in refusals]
+    """On the node that has the trial's checkpoint, or else on the emptiest. An account that is
+    `known` to have no room is not asked, and one that refuses is added there."""
+    refusals = {node: why for node, (account, why) in known.items() if account is accounts[node]}
+    candidates = [account for node, account in accounts.items() if node not in refusals]
     if len(candidates) > 1:
         candidates.sort(key=lambda account: _score(account, need))
     tight = None
     for account in candidates:
-        found = ask(account)
+        found, node = place_on(account, need), account.machine.node
         if not isinstance(found, Lease):
-            refusals[account.machine.node] = found
+            refusals[node] = found
+            if account.reservation is None:
+                known[node] = account, found
         elif all(share.memory >= need.gpu_memory for share in found.cards):
             return found
         else:  # all that this node has, which is less than the estimate
             tight = tight or found
-    if tight or len(accounts) == 1:
-        return tight or refusals[accounts[0].machine.node]
-    return OnNodes(refusals)
+    return tight or (OnNodes(refusals) if len(accounts) != 1 else refusals.popitem()[1])
 
 
 def _score(account: Account, need: Need) -> tuple[bool, float, float, bool]:

@@ -45,9 +45,8 @@ def ranks_trials(study: Study, report: Report) -> bool:
         return False
     if claim <= CLAIMS["best"] and not study.record.front:
         return False  # a validation score may yet come
-    return series.tier(report.origin) == series.tier(
-        study.record.origins.get(objective.name, report.origin)
-    )
+    best = study.record.origins.get(objective.name, report.origin)
+    return series.tier(report.origin) == series.tier(best)
 
 
 def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | Failed:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hpd.model.node_account import unexplained
+from hpd.model.node_account import CardAccount, unexplained
 from hpd.model.phase import Failed, Phase, Waiting
 from hpd.model.study import Study
 from hpd.model.trial import Trial
@@ -29,10 +29,9 @@ def while_running(state: State, study: Study, trial: Trial) -> None:
     attempt.usage.ran_out = bool(attempt.lease.cards)
     if not attempt.lease.cards or not trial.runs_on:
         return
-    was_crowded = not attempt.usage.is_alone or (
-        _is_beside_another_controller(state, trial) and not _had_the_largest(state, study, trial)
-    )
-    if was_crowded:
+    is_beside_a_script = any(x.controllers.keys() - {study.id} for x in _cards_of(state, trial))
+    had_company = not attempt.usage.is_alone
+    if had_company or (is_beside_a_script and not _had_the_largest(state, study, trial)):
         transitions.stop(study, trial, "oom")
 
 
@@ -75,11 +74,10 @@ def after_host_oom(state: State, study: Study, trial: Trial, failure: Failed) ->
     return Waiting()
 
 
-def _is_beside_another_controller(state: State, trial: Trial) -> bool:
+def _cards_of(state: State, trial: Trial) -> list[CardAccount]:
     lease = trial.attempt.lease
     cards = accounting.account_of(state, lease.node).cards
-    own = (cards[share.uuid] for share in lease.cards if share.uuid in cards)
-    return any(card.controllers.keys() - {trial.study} for card in own)
+    return [cards[share.uuid] for share in lease.cards if share.uuid in cards]
 
 
 def _had_the_largest(state: State, study: Study, trial: Trial) -> bool:
@@ -117,8 +115,7 @@ def _why_retries_are_futile(state: State, study: Study, trial: Trial) -> str | N
         return None
     if attempt.strayed_to:
         return f"last on GPU {attempt.strayed_to[0]}, which it was not leased"
-    account = accounting.account_of(state, attempt.lease.node)
-    cards = [account.cards[x.uuid] for x in attempt.lease.cards if x.uuid in account.cards]
+    account, cards = accounting.account_of(state, attempt.lease.node), _cards_of(state, trial)
     need = replace(need_of(study, trial), ran_out_with=2**62)
     if not usage.is_alone or any(has_larger_elsewhere(account, card, need) for card in cards):
         return None

@@ -11,13 +11,7 @@ from hpd.model.need import ALL_RAM, MIB, MIN_GPU_MEMORY, Need
 from hpd.model.node_account import Account, CardAccount, unexplained
 from hpd.model.reasons import Obstacle, ObstacleKind, Reason
 from hpd.protocol.machine import Card
-from hpd.scheduler.largest_card import (
-    ALIKE,
-    eligible_cards,
-    has_larger_elsewhere,
-    is_largest,
-    most_ram,
-)
+from hpd.scheduler.largest_card import ALIKE, has_larger_elsewhere, is_largest, most_ram
 
 #: Processes on a card take turns, so from this utilisation on, another gains nothing.
 BUSY = 90
@@ -65,10 +59,8 @@ def _why_node_is_closed(account: Account, need: Need) -> Reason | None:
         return reasons.Closed("`hpd stop --drain` is waiting for running trials, so no more start")
     if why := machine.away or _why_node_is_unfit(account, need):
         return reasons.PassedOver(machine.node, why)
-    if machine.disk_fault:
-        return reasons.Closed(machine.disk_fault)
-    if need.gpus and machine.gpus.fault:
-        return reasons.CardsUnreadable(machine.gpus.fault)
+    if fault := machine.disk_fault or (machine.gpus.fault if need.gpus else None):
+        return reasons.Closed(fault)
     timed = next((holder.label for holder in account.holders if holder.is_timed), None)
     return reasons.BeingTimed(timed) if timed else None
 
@@ -107,7 +99,7 @@ def _lack_of_ram(account: Account, need: Need, ram: int) -> Reason | None:
 def _choose_cards(account: Account, need: Need, score: CardScore) -> list[CardAccount] | Reason:
     if not need.gpus:
         return []
-    cards = eligible_cards(account, need)
+    cards = account.cards_for(need)
     if need.pinned_cards is not None:
         cards = [x for x in cards if x.card.uuid in need.pinned_cards]
     judged = [(card, obstacle(account, card, need)) for card in cards]
@@ -175,7 +167,7 @@ def _is_roomiest(account: Account, card: CardAccount, need: Need) -> bool:
     # On a card that we use, memory that no process owns is likely an attempt's that is just ending.
     rooms = [
         x.usable + (0 if x.is_idle or x.card.unified else unexplained(x.card) - x.baseline)
-        for x in eligible_cards(account, need)
+        for x in account.cards_for(need)
         if not x.card.fault and not x.is_others_busy
     ]
     return card.usable >= max(min(sorted(rooms)[-need.gpus :]) * ALIKE, MIN_GPU_MEMORY)

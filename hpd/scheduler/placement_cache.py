@@ -4,16 +4,14 @@ A node's account is a new object after every change, so a refusal holds for as l
 very same account.
 """
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from hpd.model.lease import Lease
 from hpd.model.need import Need
 from hpd.model.node_account import Account, Reservation
 from hpd.model.reasons import Reason
-from hpd.scheduler.node_selection import choose
-from hpd.scheduler.placement import BUSY, place_on
+from hpd.scheduler.node_selection import place
+from hpd.scheduler.placement import BUSY
 from hpd.scheduler.reservation import reserve
 from hpd.scheduler.state import Refusals, State
 
@@ -21,37 +19,21 @@ from hpd.scheduler.state import Refusals, State
 class PlacementCache:
     """For one round. What it is not asked is forgotten."""
 
-    def __init__(self, state: State) -> None:
-        self._earlier = state.refusals
+    def __init__(self, state: State, accounts: dict[str, Account]) -> None:
+        self._accounts, self._earlier = accounts, state.refusals
         self._known = state.refusals = {}
 
-    def place(self, accounts: Iterable[Account], need: Need) -> Lease | Reason:
-        """As `node_selection.place`."""
-        known, accounts = self._of(need).now, list(accounts)
+    def place(self, need: Need) -> Lease | Reason:
+        return place(self._accounts, need, self._of(need).now)
 
-        def ask(account: Account) -> Lease | Reason:
-            found = place_on(account, need)
-            if not isinstance(found, Lease) and account.reservation is None:
-                known[account.machine.node] = account, found
-            return found
-
-        holding = {
-            node: refusal[1]
-            for account in accounts
-            if (refusal := known.get(node := account.machine.node)) and refusal[0] is account
-        }
-        return choose(accounts, need, ask, holding)
-
-    def reserve(
-        self, accounts: Iterable[Account], study: int, label: str, need: Need
-    ) -> Reservation | None:
-        """As `reservation.reserve`."""
+    def reserve(self, study: int, label: str, need: Need) -> Reservation | None:
+        """On the first node where that is possible."""
         known = self._of(need).even_if_empty
-        for account in accounts:
-            if known.get(account.machine.node) is not account:
-                if made := reserve([account], study, label, need):
+        for node, account in self._accounts.items():
+            if known.get(node) is not account:
+                if made := reserve(account, study, label, need):
                     return made
-                known[account.machine.node] = account
+                known[node] = account
         return None
 
     def _of(self, need: Need) -> Refusals:

@@ -1,13 +1,12 @@
 """Asks trials to end at their next checkpoint: for a person, or for a study of higher priority."""
 
 from hpd.model.actions import AskToPause
-from hpd.model.lease import Lease
 from hpd.model.study import Study
 from hpd.model.study_record import Pause
 from hpd.model.trial import Trial
 from hpd.protocol.machine import AttemptId
 from hpd.scheduler import accounting, transitions
-from hpd.scheduler.node_selection import place
+from hpd.scheduler.node_selection import fits
 from hpd.scheduler.state import State
 
 
@@ -41,8 +40,9 @@ def preempt(state: State) -> None:
     leaving |= {ended.attempt for ended in state.unfreed}
 
     def is_enough(paused: set[AttemptId]) -> bool:
-        later = (account.without(leaving | paused) for account in accounts)
-        return isinstance(place(later, reservation.need), Lease)
+        gone = leaving | paused
+        later = (account.without(lambda holder: holder.attempt in gone) for account in accounts)
+        return fits(later, reservation.need)
 
     if not is_enough(set(chosen)):
         return

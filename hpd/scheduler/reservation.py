@@ -1,7 +1,5 @@
 """Sets room aside for a blocked trial, so that a stream of smaller ones cannot starve it."""
 
-from collections.abc import Iterable
-
 from hpd.model.lease import Lease
 from hpd.model.need import Need
 from hpd.model.node_account import HEADROOM, Account, CardAccount, CardLimit, Holder, Reservation
@@ -11,25 +9,9 @@ from hpd.scheduler.placement import BUSY, obstacle, place_on
 _MOST_WEIGHED = 10
 
 
-def reserve(accounts: Iterable[Account], study: int, label: str, need: Need) -> Reservation | None:
+def reserve(account: Account, study: int, label: str, need: Need) -> Reservation | None:
     """None unless the end of our own trials would make room: no card idles for someone else's."""
-    for account in accounts:
-        lease = _after_ours_end(account, need)
-        if lease is not None:
-            leaving = _sure_to_leave(account, lease, need)
-            return Reservation(
-                study,
-                label,
-                lease.node,
-                {share.uuid: _limit(account.cards[share.uuid], need) for share in lease.cards},
-                max(lease.cpus - sum(holder.cpus for holder in leaving), 0),
-                max(lease.memory - sum(holder.ram for holder in leaving), 0),
-                need,
-            )
-    return None
 
-
-def _after_ours_end(account: Account, need: Need) -> Lease | None:
     def nearness(emptied: CardAccount) -> tuple[float, ...]:
         """Never grows for a card that is reserved, so a reservation moves only to a nearer one."""
         card = account.cards[emptied.card.uuid]
@@ -38,7 +20,13 @@ def _after_ours_end(account: Account, need: Need) -> Lease | None:
         return obstacle(account, card, need) is not None, distance, card.load, card.card.index
 
     lease = place_on(account.emptied(), need, nearness)
-    return lease if isinstance(lease, Lease) else None
+    if not isinstance(lease, Lease):
+        return None
+    limits = {share.uuid: _limit(account.cards[share.uuid], need) for share in lease.cards}
+    leaving = _sure_to_leave(account, lease, need)
+    cpus = max(lease.cpus - sum(holder.cpus for holder in leaving), 0)
+    ram = max(lease.memory - sum(holder.ram for holder in leaving), 0)
+    return Reservation(study, label, lease.node, limits, cpus, ram, need)
 
 
 def _limit(card: CardAccount, need: Need) -> CardLimit:

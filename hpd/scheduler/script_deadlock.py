@@ -7,7 +7,6 @@ is in its own way, and then it fails.
 
 from msgspec.structs import replace
 
-from hpd.model.lease import Lease
 from hpd.model.need import Need
 from hpd.model.node_account import Account
 from hpd.model.study import Study
@@ -15,7 +14,7 @@ from hpd.model.trial import JOB
 from hpd.profiling.resource_request import need_of, need_to_return
 from hpd.protocol.units import format_size
 from hpd.scheduler import accounting, results, transitions
-from hpd.scheduler.node_selection import place
+from hpd.scheduler.node_selection import fits
 from hpd.scheduler.state import State
 
 
@@ -29,10 +28,10 @@ def resolve(state: State) -> bool:
         return bool(stranded)
     accounts = [account.emptied() for account in accounting.accounts(state).values()]
     needs = [_next_need(accounts, study) for study in idle]
-    if any(need is None or _fits(accounts, need) for need in needs):
+    if any(need is None or fits(accounts, need) for need in needs):
         return False
     without = [_without_controllers(account) for account in accounts]
-    if not any(need and _fits(without, need) for need in needs):
+    if not any(need and fits(without, need) for need in needs):
         return False
     oldest, *others = sorted(idle, key=lambda study: (-study.spec.priority, study.id))
     if others:
@@ -40,7 +39,7 @@ def resolve(state: State) -> bool:
         return True
     (need,) = needs
     assert need is not None
-    if need.pinned_cards is not None or _fits([_without_other_people(x) for x in accounts], need):
+    if need.pinned_cards is not None or fits([_without_other_people(x) for x in accounts], need):
         return False
     oldest.source.abort(oldest, _in_its_own_way(oldest, accounts, need))
     return True
@@ -64,23 +63,15 @@ def _next_need(accounts: list[Account], study: Study) -> Need | None:
     return need_of(study, trial) if trial or results.wants_new_trial(study) else None
 
 
-def _fits(accounts: list[Account], need: Need) -> bool:
-    return isinstance(place(accounts, need), Lease)
-
-
-def _controllers_ram(account: Account) -> int:
-    return sum(holder.ram for holder in account.controllers.values())
-
-
 def _without_controllers(account: Account) -> Account:
-    available = account.machine.available + _controllers_ram(account)
+    available = account.machine.available + account.controllers_ram
     cards = {uuid: replace(card, controllers={}) for uuid, card in account.cards.items()}
     machine = replace(account.machine, available=available)
     return replace(account, machine=machine, cards=cards, controllers={})
 
 
 def _without_other_people(account: Account) -> Account:
-    machine = replace(account.machine, available=account.machine.memory - _controllers_ram(account))
+    machine = replace(account.machine, available=account.machine.memory - account.controllers_ram)
     cards = {
         uuid: replace(
             x, card=replace(x.card, fault=None), foreign=0, others=[], is_others_busy=False
@@ -110,7 +101,7 @@ def _in_its_own_way(study: Study, accounts: list[Account], need: Need) -> str:
     cards = [card for account in accounts for card in account.cards.values() if card.controllers]
     card = max(cards, key=lambda card: card.controllers[study.id].memory, default=None)
     remedy = "Load the model inside the objective, ask for less, or submit with --no-intercept"
-    if card is None or _fits(accounts, replace(need, ram=0)):
+    if card is None or fits(accounts, replace(need, ram=0)):
         ram = format_size(study.running[JOB].attempt.usage.ram or 0)
         more = format_size(need.ram or 0)
         return f"the script holds {ram} of RAM, and a trial needs {more} more. {remedy}"

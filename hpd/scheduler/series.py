@@ -47,11 +47,9 @@ def record(study: Study, trial: Trial, report: Report) -> Report:
         series.step, values[key] = report.step, value
         if isinstance(series.pick, float):
             series.pick = "last"
-        if attempt.diverged is None:
-            if value < series.low or math.isnan(series.low):
-                series.low = value
-            if value > series.high or math.isnan(series.high):
-                series.high = value
+        if attempt.diverged is None and not math.isnan(value):
+            # With the value first, it takes the place of a NaN.
+            series.low, series.high = min(value, series.low), max(value, series.high)
     return replace(report, values=values)
 
 

@@ -7,7 +7,7 @@ from hpd.model.reasons import TakesTurns
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.attempts import Exit
-from hpd.scheduler import fresh_start, transitions
+from hpd.scheduler import checkpoint_retention, transitions
 
 #: An attempt is void if it had another trial's file. Each comes of another path, and a script has
 #: few.
@@ -21,7 +21,7 @@ def take_exit(study: Study, trial: Trial, exit: Exit) -> None:
     if exit.turns:
         transitions.add_note(study, "turns", f"The {TakesTurns(exit.turns[0])}.")
     if exit.void:
-        fresh_start.drop_progress(study, trial)
+        checkpoint_retention.drop_progress(study, trial)
         attempts = range(len(trial.attempts))
         transitions.emit(study, TruncateReports(study.id, trial.number, attempts, None))
 
@@ -42,7 +42,3 @@ def place(study: Study) -> None:
     if not study.is_placing_files:
         study.is_placing_files, front = True, study.record.front
         transitions.emit(study, PlaceFiles(study.id, front[0].trial if front else None))
-
-
-def take_placement(study: Study) -> None:
-    study.is_placing_files = study.record.has_files_to_place = False

@@ -105,7 +105,7 @@ def _apply_to_study(state: State, study: Study, event: events.Event, now: float)
         case events.Discarded(paths=paths):
             checkpoint_retention.take_discarded(study, paths)
         case events.FilesPlaced():
-            shared_files.take_placement(study)
+            study.is_placing_files = study.record.has_files_to_place = False
         case events.Submitted():
             commands.submit(state, study, now)
         case events.CancelAsked(trial=trial):
@@ -150,3 +150,5 @@ def _apply_to_pool(state: State, event: events.Event) -> None:
             clock_changes.shift_dates(state, seconds)
         case events.DrainAsked(begins=begins):
             state.drains += 1 if begins else -1
+            for node in state.machines:
+                transitions.forget_account(state, node)

@@ -64,6 +64,9 @@ def set_policy(study: Study, policy: Policy) -> None:
     clear_tables(study)
     study.policy = policy
     save(study)
+    for trial in study.waiting.values():  # which are being retried, and are new to this policy
+        policy.on_created(study, trial)
+        save(study, trial)
 
 
 def save_table(study: Study, name: str) -> None:

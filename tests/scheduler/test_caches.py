@@ -7,7 +7,7 @@ import pytest
 from benchmarks.growth_pool import GIB, Pool, spec_of
 from hpd.model import events
 from hpd.protocol.spec import Resources
-from hpd.scheduler import accounting, placement_cache, run_queue, transitions
+from hpd.scheduler import accounting, node_selection, run_queue, transitions
 from hpd.scheduler.invariants import stale_caches, violations
 
 
@@ -55,7 +55,7 @@ def test_an_event_costs_the_same_work_however_many_studies_and_nodes_there_are(m
         with monkeypatch.context() as patch:
             for owner, name in (
                 (accounting, "new_account"),
-                (placement_cache, "place_on"),
+                (node_selection, "place_on"),
                 (run_queue, "line_of"),
             ):
                 real = getattr(owner, name)

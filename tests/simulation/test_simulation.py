@@ -64,7 +64,7 @@ BREAKS = {
     "a script that fits has failed": [
         (
             script_deadlock,
-            "_fits",
+            "fits",
             lambda accounts, need: (
                 not any(x.controllers for account in accounts for x in account.cards.values())
             ),

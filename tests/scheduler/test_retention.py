@@ -1,0 +1,20 @@
+"""Which checkpoints stay when the disk budget is tight."""
+
+from hpd.model import actions
+from hpd.protocol.attempts import Checkpoint, Exit, Report
+from hpd.protocol.spec import Checkpoints, FloatRange, Objective, Parameter, StudySpec
+from tests.support.scheduling import Scheduler, cpu_machine
+
+
+def test_no_room_is_left_for_a_size_of_checkpoint_that_has_gone():
+    pool, space = Scheduler(cpu_machine(2)), [Parameter(("x",), FloatRange(0, 1))]
+    study = pool.submit(
+        StudySpec("s", [], "random", [Objective("y")], space, 6, checkpoints=Checkpoints(3))
+    )
+    study.record.disk.budget = 1000
+    for size, value in [(600, 9), (10, 1), (10, 2), (10, 3), (10, 4), (10, 5)]:
+        attempt = pool.launches.pop(0).attempt
+        saved = Checkpoint(f"/1/trials/{attempt.trial}/step-1", 1, size, is_ours=True)
+        pool.write(attempt, Report(1, {"y": value}), saved, Exit(1, 0, None, b""))
+    gone = [path for action in pool.emitted(actions.Discard) for path in action.paths]
+    assert gone == [f"/1/trials/{trial}/step-1" for trial in (0, 4, 5)]
