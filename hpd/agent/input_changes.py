@@ -17,10 +17,10 @@ from pathlib import Path
 from hpd.agent.job import Job
 from hpd.agent.snapshot import shell_scripts
 from hpd.agent.snapshot.command_files import which
-from hpd.agent.snapshot.source_files import read_small
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
-from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, real_path
+from hpd.trial.files.paths import is_within
+from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, read_small, real_path
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.ledger import Ledger, Reader, look_at, printable, stamp
 
@@ -231,9 +231,7 @@ class WatchedInputs:
 
     def _data_in(self, folder: str) -> list[str]:
         entries = (self._sampled.entries | self._ledger.entries).items()
-        return [
-            x for x, (kind, *_) in entries if kind == "data" and f"{x}/".startswith(f"{folder}/")
-        ]
+        return [x for x, (kind, *_) in entries if kind == "data" and is_within(x, folder)]
 
     def _is_repointed(self, link: str, target: str) -> bool:
         # Its old target may have moved with the project, and left a link.

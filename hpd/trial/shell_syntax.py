@@ -142,10 +142,8 @@ def _commands(text: str) -> Iterator[Command]:
     text, at, operator = text + "\n\n", 0, ""
     while (at := _BLANKS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if found := _REDIRECTION.match(text, at):
-            at, operator = (
-                found.end(),
-                found[0] if found[0][:2] == "2>" else found[1] or found[0][1:],
-            )
+            at = found.end()
+            operator = found[0] if found[0][:2] == "2>" else found[1] or found[0][1:]
         elif found := _SEPARATOR.match(text, at):
             at = found.end()
             is_in_test = any(x.text == "[[" for x in words) and words[-1].text != "]]"

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from hpd.agent.snapshot.shell_scripts import keep_hook
-from hpd.agent.snapshot.source_files import CONFIG, located, read_small
+from hpd.agent.snapshot.source_files import CONFIG, located
 from hpd.protocol.command import render
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 from hpd.trial import shell_syntax
+from hpd.trial.files.unwrapped import read_small
 from hpd.trial.snapshot.reader import is_installed
 
 _MOST_WORDS, _LARGEST_WRAPPER = 2000, 2**18
@@ -42,6 +43,7 @@ _FILTER = re.compile(
     r"cat|cut|[ef]?grep|[gm]?awk|sed|head|tail|sort|uniq|shuf|paste|join|wc|[jy]q|(z|bz|xz)cat"
 )
 _IN_PLACE = re.compile(r"-[a-zA-Z]?i.*|--in-?place.*|-o|--output.*")
+_HARMLESS = ("echo", "printf", "for", *shell_syntax.TESTS)
 
 
 def which(program: str, cwd: str, search: str) -> str | None:
@@ -193,19 +195,16 @@ class Mentions:
             for operator, target in call.redirections:
                 (read if operator == "<" else touched).append(target)
             program, *given = call.argv or ["echo"]
+            is_in_place = any(map(_IN_PLACE.fullmatch, given))
             if at := shell_syntax.code_at([x.unquoted for x in words]):
                 self._shell_calls(words[at].unquoted, bases)
             if program in (".", "source") or shell_syntax.is_shell(program):
                 code += shell.expand(words[1]) if words[1:] else []
-            elif _FILTER.fullmatch(program_name(program)) and not any(
-                map(_IN_PLACE.fullmatch, given)
-            ):
+            elif _FILTER.fullmatch(program_name(program)) and not is_in_place:
                 is_saved = any(how in (">", ">>", ">|") for how, _ in call.redirections)
                 # Otherwise it only shows the file in the log.
                 read += given if call.is_captured or call.is_piped or is_saved else []
-            elif not (
-                program in ("echo", "printf", "for", *shell_syntax.TESTS) or is_python([program])
-            ):
+            elif program not in _HARMLESS and not is_python([program]):
                 code += _makefiles(call.argv)
                 touched += [x.rpartition("=")[2] for x in given]
         self._read |= dict.fromkeys(self._existing(read, bases), "data")

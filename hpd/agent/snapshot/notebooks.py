@@ -20,8 +20,8 @@ from {STORED_SHELL} import get_ipython, shell as _shell
 _os.environ["MPLBACKEND"] = "agg"
 """
 _MAGIC = re.compile(r"(\s*)(?:([\w.,()\[\]'\" *]+?)\s*=\s*)?(!!?|%(?=\w)|%%)(.*)")
-_HELP = re.compile(r"(\s*)(?:\?\??[\w.*%]+|[\w.*%]+\?\??)\s*")
-_BARE_INSTALL = re.compile(r"(\s*)((?:pip|conda) install .*)")
+_HELP = re.compile(r"^(\s*)(?:\?\??[\w.*%]+|[\w.*%]+\?\??)\s*$")
+_BARE_INSTALL = re.compile(r"^(\s*)(?=(?:pip|conda) install )")
 _IPYTHON = re.compile(r"^(\s*from )IPython(?:\.core)?\.display(?= import )")
 _GET_IPYTHON = re.compile(r"^(\s*from )IPython(?= import get_ipython\s*$)")
 _ONLY_SHOWN = {"html", "HTML", "javascript", "js", "latex", "markdown", "svg", "timeit"}
@@ -118,9 +118,7 @@ class Notebook:
             return self._lines(lines, at)
         name, _, rest = lines[at].strip()[2:].partition(" ")
         rest, before, body = rest.strip(), lines[:at], lines[at + 1 :]
-        if name == "script" and rest in ("bash", "sh"):
-            name, rest = rest, ""
-        if name in _ONLY_SHOWN or (name == "script" and rest.startswith(("false", "true"))):
+        if name in _ONLY_SHOWN:
             return before
         if name == "time":
             timed = self._cell([*before, "_shell.start_clock()", *body], at + 1)
@@ -131,11 +129,15 @@ class Notebook:
                     at + 1, f"hpd cannot capture output into `{variable}`, which a later cell uses"
                 )
             return self._cell([*before, "", *body], at + 1)
+        text = "\n".join(body) + "\n"
         if name in ("bash", "sh") and not rest:
-            body = [self._command(x, n, ":") for n, x in _continued(body, at + 2)]
-        elif name not in ("writefile", "file") or not rest or rest.startswith("-"):
+            commands = []
+            for command in re.split(r"(?<!\\)\n", text):  # a backslash continues a line
+                commands.append(self._command(command, at + 2, ":"))
+                at += 1 + command.count("\n")
+            text = "\n".join(commands)
+        elif name != "writefile" or not rest or rest.startswith("-"):
             raise self._refusal(at + 1, f"hpd cannot run `{lines[at].strip()}` without IPython")
-        name, text = "writefile" if name == "file" else name, "\n".join(body) + "\n"
         return [*before, f"_shell.run_cell_magic({name!r}, {rest!r}, {text!r})"]
 
     def _lines(self, lines: list[str], at: int) -> list[str]:
@@ -145,23 +147,19 @@ class Notebook:
             rest = [line.removeprefix(margin) for line in rest]
         while rest:
             line = rest.pop(0)
-            magic, is_help = _MAGIC.fullmatch(line), _HELP.fullmatch(line)
-            install = _BARE_INSTALL.fullmatch(line)
-            if not ((magic or is_help or install) and _is_between_statements(done)):
-                if not self._has_ipython:
-                    line = _IPYTHON.sub(rf"\1{STORED_DISPLAY}", line)
-                done.append(_GET_IPYTHON.sub(rf"\1{STORED_SHELL}", line))
-            elif is_help:
-                done.append(f"{is_help[1]}pass")
-            elif install:
-                done.append(install[1] + self._magic("", "!", install[2], len(done) + 1))
-            elif magic:
+            # `name?` and `pip install` are short forms of magics.
+            spelt_out = _HELP.sub(r"\1%pinfo", _BARE_INSTALL.sub(r"\1!", line))
+            if (magic := _MAGIC.fullmatch(spelt_out)) and _is_between_statements(done):
                 indent, target, sign, text = magic.groups("")
                 joined = 0
                 while text.endswith("\\") and rest:
                     text, joined = f"{text[:-1]} {rest.pop(0).strip()}", joined + 1
                 code = self._magic(target and f"{target} = ", sign, text.strip(), len(done) + 1)
                 done += [indent + code, *[""] * joined]
+            else:
+                if not self._has_ipython:
+                    line = _IPYTHON.sub(rf"\1{STORED_DISPLAY}", line)
+                done.append(_GET_IPYTHON.sub(rf"\1{STORED_SHELL}", line))
         return done
 
     def _magic(self, target: str, sign: str, text: str, line: int) -> str:
@@ -219,17 +217,6 @@ class Notebook:
             f"{self._name}, cell {self._number}, line {line}: {cause}. "
             f"{remedy}, or tag the cell `skip-execution`."
         )
-
-
-def _continued(lines: list[str], first: int) -> list[tuple[int, str]]:
-    """Numbers a shell's lines, joining those that end in a backslash with the next."""
-    found: list[tuple[int, str]] = []
-    for number, line in enumerate(lines, first):
-        if found and found[-1][1].endswith("\\"):
-            found[-1] = (found[-1][0], f"{found[-1][1]}\n{line}")
-        else:
-            found.append((number, line))
-    return found
 
 
 def _tokens(code: str) -> list[tokenize.TokenInfo] | None:

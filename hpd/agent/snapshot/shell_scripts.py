@@ -11,9 +11,9 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from hpd.agent.snapshot.source_files import read_small
 from hpd.protocol.python_command import is_python, program_name
 from hpd.trial import shell_syntax
+from hpd.trial.files.unwrapped import read_small
 from hpd.trial.shell_syntax import Word
 
 _LARGEST = 2**18

@@ -5,11 +5,11 @@ import contextlib
 import heapq
 import os
 import re
-import stat
 import time
 from collections.abc import Iterable
 from itertools import islice
 
+from hpd.trial.files.unwrapped import read_small
 from hpd.trial.snapshot.ledger import is_scratch, may_hold_data
 from hpd.trial.snapshot.reader import is_installed
 
@@ -40,16 +40,6 @@ def located(path: str) -> str:
     """Resolves links to folders. A link to a file is a file of its own."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
-
-
-def read_small(path: str, limit: int) -> bytes | None:
-    """Returns None if it is larger than that, unreadable, or no regular file."""
-    with contextlib.suppress(OSError, ValueError):
-        status = os.stat(path)
-        if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
-            with open(path, "rb") as file:
-                return file.read(limit)
-    return None
 
 
 class SourceFiles:

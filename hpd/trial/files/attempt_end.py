@@ -91,7 +91,7 @@ def end_attempt(ledger: Ledger, trial: int) -> list[str]:
     remove(ledger.base(trial, f"{ledger.root}/.read"))
     ledger.add("ended", trial)
     unmerged = []
-    for other in sorted(ledger.unsettled):
+    for other in sorted(x for x, member in ledger.members.items() if member.unsettled):
         if not ledger.is_live(other):
             unsettled = list(ledger.member(other).unsettled)
             unmerged += [path for path in unsettled if not _settle(ledger, other, path)]

@@ -40,7 +40,6 @@ class Ledger:
         self._other_studies: set[int] = set()  # that have yet to end
         self.entries: dict[str, Entry] = {}
         self.members: dict[int, Member] = {}
-        self.unsettled: set[int] = set()  # the trials that have unsettled versions
         self.children: dict[str, set[str]] = {}
         self.turns: set[str] = set()  # the paths at which trials take turns
         self.layout = 0  # rises whenever what holds for a whole folder may have changed
@@ -280,11 +279,8 @@ class Ledger:
                 member.unsettled.setdefault(path, set()).update(filter(None, detail.split(",")))
                 member.results.update([path] if member.is_in_objective else [])
                 member.is_live = True
-                self.unsettled.add(trial)
         elif kind in ("settled", "duplicate", "dropped"):
             member.unsettled.pop(path, None)
-            if not member.unsettled:
-                self.unsettled.discard(trial)
             entry.is_cache |= kind == "duplicate"
             if kind != "settled":
                 entry.private.discard(trial)

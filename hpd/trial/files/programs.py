@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 
 from hpd.trial import shell_syntax
 from hpd.trial.files.paths import words
+from hpd.trial.files.unwrapped import read_small
 from hpd.trial.shell_syntax import TESTS, Command, Word
 
 _MOST_NAMES, _LARGEST_PROGRAM, _DEEPEST, _LONGEST_LINE = 200, 2**22, 3, 1000
@@ -38,23 +39,10 @@ _BEFORE_WRITTEN_NAME = re.compile(
 _AFTER_WRITTEN_NAME = re.compile(r"""["']\s*,\s*["']w""")
 
 
-class Names:
-    def __init__(self) -> None:
-        #: Each path, with whether the program writes it: yes, no, or None if that is not known.
-        self.used: dict[str, bool | None] = {}
-        self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
-        self.read_back: set[str] = set()  # it reads these after a program may have written them
-        self.tested: set[str] = set()  # it looks for these before it does anything with them
-        #: Each such path, with the Python scripts that it runs only afterwards.
-        self.made_if_missing: dict[str, set[str]] = {}
-        self.fetches = False  # it downloads or unpacks something
-
-
 def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> Names:
     shell = shell_syntax.Shell(environ)
-    reader = _Reader(cwd, shell)
-    reader.command(shell.without_prefix(argv), 0)
-    names = reader.names
+    names = Names(cwd, shell)
+    names.command(shell.without_prefix(argv), 0)
     names.tested.update(names.made_if_missing)
     names.shared.update(filter(names.used.get, names.tested))
     names.used = dict([x for x in names.used.items() if x[0] not in names.shared][:_MOST_NAMES])
@@ -101,22 +89,32 @@ def _is_written(argv: list[str], at: int) -> bool | None:
     return False if program in _READERS and "-f" not in argv[at - 1] else None
 
 
-class _Reader:
+class Names:
+    """Collects the paths that commands name, by what is done with them."""
+
     def __init__(self, cwd: str, shell: shell_syntax.Shell) -> None:
-        self._cwd, self._shell, self.names = cwd, shell, Names()
+        self._cwd, self._shell = cwd, shell
+        #: Each path, with whether the program writes it: yes, no, or None if that is not known.
+        self.used: dict[str, bool | None] = {}
+        self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
+        self.read_back: set[str] = set()  # it reads these after a program may have written them
+        self.tested: set[str] = set()  # it looks for these before it does anything with them
+        #: Each such path, with the Python scripts that it runs only afterwards.
+        self.made_if_missing: dict[str, set[str]] = {}
+        self.fetches = False  # it downloads or unpacks something
 
     def command(self, argv: list[str], depth: int, is_captured: bool = False) -> None:
-        program, names = os.path.basename(argv[0]) if argv else "echo", self.names
+        program = os.path.basename(argv[0]) if argv else "echo"
         if program == "cd" and argv[1:] and "$" not in argv[1]:
             self._cwd = os.path.join(self._cwd, argv[1])
         for option, word in zip(argv, argv[1:]) if program in TESTS else ():
             if option in ("-e", "-f", "-s"):
                 self._test(word)
         if program in ("rm", "mv"):  # it was looked for in order to be rid of it
-            names.tested.difference_update(map(self._path, argv))
+            self.tested.difference_update(map(self._path, argv))
         if "-nc" in argv or (program == "tee" and "-a" in argv):
-            names.shared.update(map(self._path, argv))
-        names.fetches |= program in _FETCHERS or "clone" in argv[1:2]
+            self.shared.update(map(self._path, argv))
+        self.fetches |= program in _FETCHERS or "clone" in argv[1:2]
         if program not in _HARMLESS or (program == "ls" and is_captured):
             self._arguments(argv, depth)
 
@@ -148,7 +146,7 @@ class _Reader:
                 is_log = any("&" in operator for operator, _ in call.redirections)  # as in 2>&1
                 for operator, target in call.redirections:
                     if operator.endswith(">>"):
-                        self.names.shared.add(self._path(target))
+                        self.shared.add(self._path(target))
                     elif operator == "<":
                         self._name(target, False)
                     elif ">" in operator and not (is_log or _LOG.fullmatch(target)):
@@ -157,11 +155,11 @@ class _Reader:
             for word, start, end in _guards(shell_syntax.parse(text, is_partial=True)):
                 if "$" not in (path := self._shell.expand(word)[0]):
                     after, before = (_PYTHON_SCRIPT.findall(x) for x in (text[end:], text[:end]))
-                    self.names.made_if_missing[self._path(path)] = set(after) - set(before)
-                    block, variables = _Reader(self._cwd, self._shell), dict(self._shell.variables)
+                    self.made_if_missing[self._path(path)] = set(after) - set(before)
+                    block, variables = Names(self._cwd, self._shell), dict(self._shell.variables)
                     block._script(text[start:end], [], depth)
                     self._shell.variables = variables
-                    self.names.shared |= {x for x, y in block.names.used.items() if y is not False}
+                    self.shared |= {x for x, y in block.used.items() if y is not False}
 
     def _other_language(self, text: str) -> None:
         for line in re.split("[\n\0]", text):
@@ -173,26 +171,21 @@ class _Reader:
                 self._name(name[0], True if is_saved or is_opened_to_write else None)
 
     def _text(self, word: str) -> str:
-        path = self._path(word)
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_PROGRAM:
-                with open(path, errors="replace") as file:
-                    return file.read()
-        return ""
+        return (read_small(self._path(word), _LARGEST_PROGRAM) or b"").decode(errors="replace")
 
     def _test(self, word: str) -> None:
-        if self._path(word) not in self.names.used:
-            self.names.tested.add(self._path(word))
+        if self._path(word) not in self.used:
+            self.tested.add(self._path(word))
         self._name(word, False)
 
     def _name(self, word: str, is_written: bool | None) -> None:
         """A pattern stands for its folder."""
         word = os.path.dirname(word.partition("*")[0]) if "*" in word else word
         if word and len(word) < _LONGEST_LINE and not re.search(r"[$`\n\0]|://", word):
-            known = self.names.used.get(path := self._path(word), False)
+            known = self.used.get(path := self._path(word), False)
             if known is None and is_written is False:
-                self.names.read_back.add(path)
-            self.names.used[path] = known or (known if is_written is False else is_written)
+                self.read_back.add(path)
+            self.used[path] = known or (known if is_written is False else is_written)
 
     def _path(self, word: str) -> str:
         return os.path.normpath(os.path.join(self._cwd, os.path.expanduser(word)))

@@ -262,12 +262,8 @@ class View(Visibility):
             # Beside its own models, those of others would pass for its latest or its best.
             is_rival = has_own_model and paths.is_model(name) and not entry.is_folder
             is_rival = is_rival and not self._sees_anyway(f"{path}/{name}")
-            # Its maker may remove it while this trial waits to see it.
-            if (
-                is_rival
-                or not self._sees_in_listing(f"{path}/{name}", entry)
-                or entry.maker is None
-            ):
+            is_seen = not is_rival and self._sees_in_listing(f"{path}/{name}", entry)
+            if not is_seen or entry.maker is None:  # it may have been removed during the wait
                 del names[name]
         self._found_empty.update([] if names else [path])
         return names

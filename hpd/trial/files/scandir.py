@@ -4,43 +4,33 @@ from __future__ import annotations
 
 import os
 import posix
+from itertools import chain  # is built in, so none of the script's modules can hide it
 
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import spelt_as
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from typing import Any
 
 
-class Scan:
+def scan(view: View, folder: Any, names: dict[str, str]) -> _Scan:
     """`names` is from `View.listing`. Files that lie in the folder itself keep real entries."""
+    real, entries = view.resolve(folder or ".")[1], []
+    if real in names.values() and view.spelt(folder, real, None) is folder:
+        entries = [x for x in posix.scandir(folder) if names.get(os.fsdecode(x.name)) == real]
+        names = {name: at for name, at in names.items() if at != real}
+    return _Scan(entries, [_PrivateEntry(os.fspath(folder or "."), name) for name in names])
 
-    def __init__(self, view: View, folder: Any, names: dict[str, str]) -> None:
-        real, elsewhere = view.resolve(folder or ".")[1], dict(names)
-        entries: list[Any] = []
-        if real in names.values() and view.spelt(folder, real, None) is folder:
-            found = posix.scandir(folder)
-            entries = [x for x in found if names.get(os.fsdecode(x.name)) == real]
-            elsewhere = {name: at for name, at in names.items() if at != real}
-        entries += [_PrivateEntry(os.fspath(folder or "."), name) for name in elsewhere]
-        self._entries = iter(entries)
 
-    def __iter__(self) -> Iterator[Any]:
+class _Scan(chain[object]):
+    def __enter__(self) -> _Scan:
         return self
 
-    def __next__(self) -> Any:
-        return next(self._entries)
+    def close(self, *_: object) -> None:
+        list(self)  # a closed one has no entries left
 
-    def __enter__(self) -> Scan:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
+    __exit__ = close
 
 
 class _PrivateEntry:

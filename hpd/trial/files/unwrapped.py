@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import io
 import os
 import posix
 import stat
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 #: Seconds by which the clock that sets files' times may lag.
 CLOCK_LAG = 0.02
 _LARGEST_TABLE = 2**26
+_open = io.open  # before it is wrapped
 #: The threads that are inside a `bypassed` block.
 bypassing: set[int] = set()
 
@@ -79,18 +81,20 @@ def is_open_for_writing(pid: int, path: str) -> bool:
     return any(x and x.st_mode & stat.S_IWUSR for x in statuses)
 
 
+def read_small(path: str, limit: int) -> bytes | None:
+    """Returns None if it is larger than that, unreadable, or no regular file."""
+    try:
+        status = posix.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+            return None
+        with _open(path, "rb") as file:
+            return file.read(posix.fstat(file.fileno()).st_size)  # it may have just been replaced
+    except (OSError, ValueError):
+        return None
+
+
 def read_table(path: str) -> bytes:
-    """Returns nothing if the file is missing, or too large to be a table."""
-    try:
-        fd = posix.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return b""
-    try:
-        status = posix.fstat(fd)
-        may_be_table = stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_TABLE
-        return posix.read(fd, status.st_size) if may_be_table else b""
-    finally:
-        posix.close(fd)
+    return read_small(path, _LARGEST_TABLE) or b""
 
 
 def make_parents(path: str) -> None:

@@ -17,14 +17,8 @@ import sys
 from hpd.trial.files import locks, paths
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
-from hpd.trial.files.scandir import Scan
-from hpd.trial.files.unwrapped import (
-    bypassing,
-    link_at,
-    make_parents,
-    spelt_as,
-    tell_shim,
-)
+from hpd.trial.files.scandir import scan
+from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
 from hpd.trial.files.writes import Writer, name_for_change
 from hpd.trial.randomness import own_checkpoints
 from hpd.trial.snapshot import inputs
@@ -132,8 +126,8 @@ def move_folder(given: str, is_made: bool = True) -> str:
     # All the parts are kept, so that two such folders stay apart.
     place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
     make_parents(f"{own}/{place}" + "/x" * is_made)
-    if view and writer and (path := view.resolve(asked)[1]):
-        writer.move_folder(path, place)
+    if view and writer and (path := view.resolve(asked)[1]) and path not in view.me.moved:
+        view.ledger.add("moved", view.trial, path + place, len(path))
     return f"{own}/{place}".rstrip("/")
 
 
@@ -309,7 +303,7 @@ def _listdir(path: Any = None) -> Any:
 
 
 def _scandir(path: Any = None) -> Any:
-    return _list(path, posix.scandir, lambda names: view and Scan(view, path, names))
+    return _list(path, posix.scandir, lambda names: view and scan(view, path, names))
 
 
 def _truncate(path: Any, length: int) -> None:

@@ -230,10 +230,9 @@ class Writer:
                     posix.unlink(each)
                     ledger.add("removed", self._trial, each)
             place = self._make_private(path)
-        moved = [x for at, x in self._me.moved.items() if paths.is_within(at, path)]
-        for each in filter(
-            exists, [place, *(f"{ledger.folder_of(self._trial)}/{x}" for x in moved)]
-        ):
+        own = ledger.folder_of(self._trial)
+        moved = [f"{own}/{x}" for at, x in self._me.moved.items() if paths.is_within(at, path)]
+        for each in filter(exists, [place, *moved]):
             remove(each)
         return None
 
@@ -278,10 +277,6 @@ class Writer:
             if exists(there := view.find(path) or path) and posix.listdir(there):
                 raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
             return self._make_private(path)
-
-    def move_folder(self, path: str, place: str) -> None:
-        if path not in self._me.moved:
-            self._ledger.add("moved", self._trial, path + place, len(path))
 
     def _owns(self, path: str) -> bool:
         """Whether the trial may do away with what lies at the path, and all that is in it."""

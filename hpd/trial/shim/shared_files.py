@@ -128,10 +128,9 @@ class TrialSharing(Sharing):
                 if not path.endswith(".log") and is_open_for_writing(own[path].pid, path):
                     # The other files in a folder of its own making are part of the same cache.
                     top = folder if (folder := os.path.dirname(path)) in own else path
-                    for file in [
-                        x for x in own if paths.is_within(x, top) and not own[x].is_folder
-                    ]:
-                        ledger.add("half-written", self._trial, file)
+                    for file in own:
+                        if paths.is_within(file, top) and not own[file].is_folder:
+                            ledger.add("half-written", self._trial, file)
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
         ledger = self._ledger

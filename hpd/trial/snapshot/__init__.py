@@ -9,49 +9,44 @@ from __future__ import annotations
 import os
 import sys
 
-from hpd.trial.snapshot.reader import Snapshot
-
-#: None if the study has no frozen code.
-current: Snapshot | None = None
+from hpd.trial.snapshot import reader
 
 
 def install() -> None:
-    global current
     place = os.environ.get("HPD_CODE")
     if not place:
         return
     try:
-        current = Snapshot(place)
+        reader.current = reader.Snapshot(place)
     except (OSError, EOFError, ValueError) as error:
         print(f"hpd: the frozen code is lost, so files run as they are: {error}", file=sys.stderr)
         return
     from hpd.trial.snapshot import importing, inputs, main_script, source_lines
 
-    if current.uses_numba:  # its cache goes by the time of the file on disk, which may be edited
+    if reader.current.uses_numba:  # its cache goes by the time of the file, which may be edited
         os.environ["NUMBA_CACHE_DIR"] = f"{place}/numba"
     if ledger := os.environ.get("HPD_INPUTS"):
-        inputs.install(current, ledger)
-    importing.install(current)
-    if current.folders:
-        source_lines.install(current)
-        main_script.install(current)
+        inputs.install(ledger)
+    importing.install()
+    if reader.current.folders:
+        source_lines.install()
+        main_script.install()
 
 
 def enter_trial() -> None:
     """Is called once the process has the attempt's variables, which a template must not read."""
-    if current:
-        current.attempt = ".".join(os.environ.get(x, "") for x in ("HPD_TRIAL", "HPD_ATTEMPT"))
+    reader.current.attempt = ".".join(os.environ.get(x, "") for x in ("HPD_TRIAL", "HPD_ATTEMPT"))
 
 
 def source(path: str) -> bytes | None:
     """Returns None if the file is not frozen. A notebook's source is its cells, joined."""
-    file = current.find(path) if current else None
+    file = reader.current.find(path)
     return file.read() if file else None
 
 
 def locate(path: str, line: int) -> str:
     """Names a line of `source` as the user knows it."""
-    file = current.find(path) if current else None
+    file = reader.current.find(path)
     for suffix, length in file.cells if file else ():
         if line <= length:
             return f"{path}{suffix}:{line}"

@@ -14,8 +14,7 @@ import time
 
 from hpd.trial.files.paths import is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
-from hpd.trial.snapshot import ledger
-from hpd.trial.snapshot.reader import File, Snapshot, is_installed
+from hpd.trial.snapshot import ledger, reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,8 +23,7 @@ if TYPE_CHECKING:
 
 _BATCH = 64
 _STANDARD = os.path.dirname(os.__file__)
-_snapshot: Snapshot | None = None
-_ledger = ledger.Ledger("")
+_ledger = ledger.Ledger("")  # has no file in a process that records nothing
 _home, _started = "", 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
 _folders: dict[str, tuple[Collection[str], bool]] = {}
@@ -41,9 +39,9 @@ _commands: list[tuple[float, str]] = []  # that this process has run, with their
 _used, _used_reader = set[str](), ledger.Reader("")
 
 
-def install(snapshot: Snapshot, file: str) -> None:
-    global _snapshot, _ledger, _home, _started, _more_reader, _used_reader
-    _snapshot, _ledger, _started = snapshot, ledger.Ledger(file), time.time_ns()
+def install(file: str) -> None:
+    global _ledger, _home, _started, _more_reader, _used_reader
+    _ledger, _started = ledger.Ledger(file), time.time_ns()
     _more_reader = ledger.Reader(f"{file}.more")
     _used_reader = ledger.Reader(f"{_ledger.folder}/used")
     _home = file.rsplit("/", 5)[0] + "/"
@@ -77,7 +75,7 @@ def has_read(path: str) -> bool:
 def reading_in_home(given: str) -> None:
     """A file of another study's is data, and hpd must keep it while this one needs it."""
     folder = given.rpartition("/")[0]
-    if _snapshot is None or folder in _own_folders or not ledger.look_at(given):
+    if not _ledger.file or folder in _own_folders or not ledger.look_at(given):
         return
     path = os.path.abspath(given)
     if not _in_another_study(path):
@@ -104,22 +102,22 @@ def in_place_of(path: str) -> str:
     folder, _, name = path.rpartition("/")
     if name in _classify(folder)[0]:
         return _serve(path)
-    if _snapshot is None or path not in _snapshot.folders:
+    if not _ledger.file or path not in reader.current.folders:
         return path
     # Another frozen folder may be one of old outputs, which the script is about to make again.
     holds_inputs = any(x.startswith(f"{path}/") for x in _known_inputs())
     _ledger.catch_up()
-    return _snapshot.place if holds_inputs and _ledger.unwritten([path]) else path
+    return reader.current.place if holds_inputs and _ledger.unwritten([path]) else path
 
 
 def writing(path: str) -> None:
     """A file that a trial writes is neither frozen nor watched."""
-    if _snapshot is None or path in _written or path.startswith(("/dev/", "/proc/")):
+    if not _ledger.file or path in _written or path.startswith(("/dev/", "/proc/")):
         return
     if file_type(path) == stat.S_IFDIR:
         return  # `makedirs` of the data's own folder writes none of the data
     _written.add(path)
-    if path.endswith(".py") and (file := _snapshot.find(path)):  # left by an earlier run
+    if path.endswith(".py") and (file := reader.current.find(path)):  # left by an earlier run
         ledger.append(file.mark)
     ledger.note_written(_ledger.folder, path)
 
@@ -137,7 +135,7 @@ def without_writing(path: str, connect: Callable[[], Any]) -> Any:
 def copying(folder: str, copy: Callable[[], Any]) -> Any:
     """A copy of a folder with the script in it is a backup, and makes no input of what it holds."""
     inside = real_path(folder).rstrip("/") + "/"
-    if not (_snapshot and any(x.startswith(inside) for x in _snapshot.reached)):
+    if not any(x.startswith(inside) for x in reader.current.reached):
         return copy()
     _backups.append(folder)
     try:
@@ -148,7 +146,7 @@ def copying(folder: str, copy: Callable[[], Any]) -> Any:
 
 def missing(module: str) -> None:
     """Records a module that the user's code could not import, as installing it is a change."""
-    if _snapshot is None:
+    if not _ledger.file:
         return
     _ledger.catch_up()
     sites = [x for x in sys.path if str(x).endswith(("/site-packages", "/dist-packages"))]
@@ -183,15 +181,15 @@ def running(command: str) -> None:
     del _commands[:-100]
 
 
-def importing(path: str, file: File | None) -> None:
+def importing(path: str, file: reader.File | None) -> None:
     """`file` is the module's frozen copy, if it has one."""
-    if _snapshot is None:
+    if not _ledger.file:
         return
     if file:
         _use(file)
     elif path.startswith("/") and not path.startswith(_home):
         folder = os.path.dirname(path)
-        if is_installed(path) or _classify(folder)[1]:
+        if reader.is_installed(path) or _classify(folder)[1]:
             _check("module", path)
 
 
@@ -206,24 +204,24 @@ def _libpython() -> str:
 
 
 def _classify(folder: str) -> tuple[Collection[str], bool]:
-    if _snapshot is None or folder in _folders:
+    if not _ledger.file or folder in _folders:
         return _folders.get(folder, ((), False))
     if len(_folders) > ledger.MOST_MORE:
         _folders.clear()
-    above, _, name = folder.rpartition("/")
-    if not _checks_left and above in _folders and folder not in _snapshot.folders:
+    snapshot, (above, _, name) = reader.current, folder.rpartition("/")
+    if not _checks_left and above in _folders and folder not in snapshot.folders:
         # A data set may have a folder for each sample, and resolving links takes long.
         _folders[folder] = (), _folders[above][1] and not ledger.is_scratch(name)
     else:
         if not _checks_left and above:
             _classify(above)
-        is_data = ledger.may_hold_data(folder, _snapshot.cwd) and not is_within(folder, _STANDARD)
-        _folders[folder] = _snapshot.folder(folder or "/") or (), is_data
+        is_data = ledger.may_hold_data(folder, snapshot.cwd) and not is_within(folder, _STANDARD)
+        _folders[folder] = snapshot.folder(folder or "/") or (), is_data
     return _folders[folder]
 
 
 def _serve(path: str, is_intact: bool = False) -> str:
-    file = _snapshot.find(path) if _snapshot else None
+    file = reader.current.find(path)
     if file is None or file.cells:
         return path
     if path.endswith(".json") and not ledger.look_at(path) and file.path not in _known_inputs():
@@ -248,21 +246,21 @@ def _serve(path: str, is_intact: bool = False) -> str:
 def _is_from_own_command(path: str) -> bool:
     """Whether it has changed since a program of this attempt that is not Python was given it."""
     status, name = ledger.look_at(path), os.path.basename(path)
-    if status is None or _snapshot is None:
+    if status is None:
         return False
     if any(name in command and at <= status.st_ctime for at, command in _commands):
         return True
     socket = lstat(os.environ.get("HPD_CHANNEL", ""))  # which was made as the attempt began
     is_by_shell = socket and socket.st_mtime_ns <= status.st_ctime_ns <= _started
-    return bool(is_by_shell) and name in _snapshot.handled
+    return bool(is_by_shell) and name in reader.current.handled
 
 
 def _known_inputs() -> set[str]:
     _used.update(_used_reader.news())
-    return _used.union(_snapshot.reached if _snapshot else ())
+    return _used.union(reader.current.reached)
 
 
-def _use(file: File) -> None:
+def _use(file: reader.File) -> None:
     if file.path not in _used:
         _used.update(_used_reader.news())
         if file.path not in _used:

@@ -18,7 +18,7 @@ IGNORED = {
 INSTALLERS = {"conda", "mamba", "micromamba", "pip", "uv"}
 COMMANDS = {"cat", "cp", "ls", "mkdir", "mv", "rm", "rmdir"}
 SUPPORTED = {"cd", "env", "pwd", "run", "set_env"}
-#: A shell command that changes the environment, which every trial is_interactive.
+#: A shell command that changes the environment, which all trials share.
 INSTALLS = re.compile(
     r"(?:^|[\s;&|/(])(?:pip[\d.]*|conda|mamba|micromamba|apt|apt-get|yum|dnf|brew|uv|poetry|npm)"
     r"\s+(?:-\S+\s+)*(?:env\s+)?(?:install|uninstall|remove|update|upgrade|add|sync)\b"
@@ -30,10 +30,6 @@ class Shell:
     def __init__(self) -> None:
         self.config: dict[str, Any] = {}
         self._clocks: list[float] = []
-
-    @property
-    def user_ns(self) -> dict[str, Any]:
-        return vars(sys.modules["__main__"])
 
     def system(self, command: str) -> None:
         """As in Jupyter, a command that fails does not stop the notebook."""
@@ -65,17 +61,11 @@ class Shell:
             raise RuntimeError(f"%{name} needs IPython. Write it as plain Python.")
         return None
 
-    def magic(self, line: str) -> Any:
-        name, _, rest = line.lstrip("%").partition(" ")
-        return self.run_line_magic(name, rest)
-
     def run_cell_magic(self, name: str, line: str, body: str) -> None:
         if name in ("bash", "sh"):
             _run(body, name).check_returncode()
         elif name == "writefile":
             _write(_expand(line), body)
-        elif name in ("time", "capture"):
-            exec(body, sys._getframe(1).f_globals)
         else:
             raise RuntimeError(f"%%{name} needs IPython. Write it as plain Python.")
 

@@ -10,56 +10,45 @@ from __future__ import annotations
 import os
 import sys
 
-from hpd.trial.snapshot.reader import File, Snapshot
+from hpd.trial.snapshot import reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
 
-_snapshot: Snapshot | None = None
+
+def install() -> None:
+    sys.path_hooks.insert(0, _claim)
 
 
-def install(snapshot: Snapshot) -> None:
-    global _snapshot
-    _snapshot = snapshot
-
-    def claim(path: str) -> Any:
-        is_script = sys._getframe().f_back is None  # no import is asking, but the interpreter
-        if is_script and (file := snapshot.find(path)):
-            is_relinked = file.home and file.home != os.path.dirname(os.path.realpath(path))
-            if file.cells or is_relinked or not file.is_at(path):
-                return _Runpy(path, file)
-            if b"\0" not in file.read():
-                return None  # it is no archive, so the other hooks need not open it
-        raise ImportError("not a frozen script", path=path)
-
-    sys.path_hooks.insert(0, claim)
+def _claim(path: str) -> Any:
+    is_script = sys._getframe().f_back is None  # no import is asking, but the interpreter
+    if is_script and (file := reader.current.find(path)):
+        is_relinked = file.home and file.home != os.path.dirname(os.path.realpath(path))
+        if file.cells or is_relinked or not file.is_at(path):
+            return _Runpy(path)
+        if b"\0" not in file.read():
+            return None  # it is no archive, so the other hooks need not open it
+    raise ImportError("not a frozen script", path=path)
 
 
 def folder_of(path: str) -> str:
     """The script's `sys.path[0]`, though it may be a link that has since been changed."""
-    file = _find(path)
+    file = reader.current.find(path)
     return (file and file.home) or os.path.dirname(os.path.realpath(path))
 
 
 def run_cells(namespace: dict[str, Any]) -> None:
     """Runs a notebook that `runpy.run_path` has been asked for."""
-    path = namespace["__file__"]
-    file = _find(path)
-    assert file is not None
-    for code in _compile(path, file):
+    for code in _compile(namespace["__file__"]):
         exec(code, namespace)
 
 
-def _find(path: str) -> File | None:
-    return _snapshot.find(path) if _snapshot else None
-
-
-def _compile(path: str, file: File) -> list[CodeType]:
-    codes, flags = [], 0
-    for name in [path + suffix for suffix, _ in file.cells] or [path]:
-        source = part.read() if (part := _find(name)) else b""
+def _compile(path: str) -> list[CodeType]:
+    file, codes, flags = reader.current.find(path), [], 0
+    for name in [path + suffix for suffix, _ in file.cells] if file and file.cells else [path]:
+        source = part.read() if (part := reader.current.find(name)) else b""
         try:
             codes.append(compile(source, name, "exec", flags, dont_inherit=True))
         except SyntaxError as error:
@@ -73,9 +62,8 @@ def _compile(path: str, file: File) -> list[CodeType]:
 class _Runpy:
     __spec__ = None
 
-    def __init__(self, path: str, file: File) -> None:
-        self._path, self._file = path, file
-        self._real = sys.modules.get("runpy")
+    def __init__(self, path: str) -> None:
+        self._path, self._real = path, sys.modules.get("runpy")
         sys.modules["runpy"] = self  # type: ignore[assignment]
 
     @property
@@ -92,7 +80,7 @@ class _Runpy:
         main = vars(sys.modules["__main__"])
         main.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         try:
-            return _without_a_frame(_compile(path, self._file), main)
+            return _without_a_frame(_compile(path), main)
         except (SyntaxError, ValueError) as error:
             sys.last_value = error.with_traceback(None)
             sys.excepthook(type(error), error, None)

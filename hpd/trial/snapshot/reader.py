@@ -28,7 +28,7 @@ import marshal
 import os
 import posix  # hpd wraps the functions of `os` in trials
 
-from hpd.trial.files.unwrapped import exists, real_path
+from hpd.trial.files.unwrapped import exists, real_path, write
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 #: Stored cells import these. They are part of the format, and name no module until they are read.
@@ -71,11 +71,8 @@ class File:
         folder = f"{self._place}/copies/{self._offset}"
         copy = f"{folder}/{os.path.basename(self.path)}"
         if not self.is_at(copy):
-            os.makedirs(folder, exist_ok=True)
-            scratch = f"{folder}/.{os.urandom(8).hex()}"
-            with open(scratch, "wb") as file:
-                file.write(self.read())
-            os.replace(scratch, copy)
+            write(scratch := f"{folder}/.{os.urandom(8).hex()}", self.read())
+            posix.rename(scratch, copy)
         return copy
 
 
@@ -89,14 +86,17 @@ def _read(path: str, size: int, offset: int) -> bytes:
 
 class Snapshot:
     def __init__(self, place: str) -> None:
-        with open(f"{place}/index", "rb") as file:
-            index = marshal.loads(file.read())
+        """Without a place, it has no files."""
+        index = {}
+        if place:
+            with open(f"{place}/index", "rb") as file:
+                index = marshal.loads(file.read())
         self.place = place
-        self.folders: dict[str, dict[str, tuple[int, int]]] = index["folders"]
-        self.homes: dict[int, str] = index["homes"]
-        self.cells: dict[int, list[tuple[str, int]]] = index["cells"]
-        self.editable: dict[str, str] = index["editable"]
-        self.listed: list[str] = index["listed"]
+        self.folders: dict[str, dict[str, tuple[int, int]]] = index.get("folders", {})
+        self.homes: dict[int, str] = index.get("homes", {})
+        self.cells: dict[int, list[tuple[str, int]]] = index.get("cells", {})
+        self.editable: dict[str, str] = index.get("editable", {})
+        self.listed: list[str] = index.get("listed", [])
         self.cwd: str = index.get("cwd", "/")
         self.reached: list[str] = index.get("reached", [])
         self.notebooks: dict[str, str] = index.get("notebooks", {})
@@ -142,3 +142,7 @@ class Snapshot:
         span = self.folders.get(folder, {}).get(name)
         file = File(self, os.path.join(folder, name), *span) if span else None
         return None if file is None or exists(file.mark) else file
+
+
+#: That of the study for which this process runs.
+current = Snapshot("")

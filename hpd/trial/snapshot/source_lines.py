@@ -6,35 +6,34 @@ import _thread
 import io
 import os
 import sys
-from _frozen_importlib_external import decode_source
+from _frozen_importlib_external import PathFinder, decode_source
 
-from hpd.trial.snapshot.reader import Snapshot
+from hpd.trial.snapshot import reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
     from typing import Any
 
 _OPEN = io.open
 
 
-def install(snapshot: Snapshot) -> None:
+def install() -> None:
     if "linecache" in sys.modules:
-        _serve_lines(snapshot, sys.modules["linecache"])
+        _serve_lines(sys.modules["linecache"])
     else:
-        sys.meta_path.insert(0, _LinecacheFinder(snapshot))
+        sys.meta_path.insert(0, _LinecacheFinder())
     if sys.version_info < (3, 13):  # from then on, these use linecache too
-        _wrap(snapshot, sys, "excepthook", "__excepthook__")
-        _wrap(snapshot, _thread, "_excepthook")
+        _wrap(sys, "excepthook", "__excepthook__")
+        _wrap(_thread, "_excepthook")
         if "threading" in sys.modules:
-            _wrap(snapshot, sys.modules["threading"], "excepthook", "__excepthook__")
+            _wrap(sys.modules["threading"], "excepthook", "__excepthook__")
 
 
-def _serve_lines(snapshot: Snapshot, linecache: Any) -> None:
+def _serve_lines(linecache: Any) -> None:
     original = linecache.updatecache
 
     def updatecache(filename: str, module_globals: Any = None) -> Any:
-        file = snapshot.find(filename)
+        file = reader.current.find(filename)
         if file is None:
             return original(filename, module_globals)
         try:
@@ -49,32 +48,25 @@ def _serve_lines(snapshot: Snapshot, linecache: Any) -> None:
 
 
 class _LinecacheFinder:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :] if name == "linecache" else []
-        for finder in later:
-            if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path):
-                self._serve_once_loaded(spec.loader)
-                return spec
-        return None
-
-    def _serve_once_loaded(self, loader: Any) -> None:
-        load = loader.exec_module
+    def find_spec(self, name: str, path: Any, target: object = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == "linecache" else None
+        if spec is None:
+            return None
+        load = spec.loader.exec_module
 
         def exec_module(module: Any) -> None:
             load(module)
             if module.__name__ == "linecache" and hasattr(module, "updatecache"):
-                _serve_lines(self._snapshot, module)
+                _serve_lines(module)
 
-        loader.exec_module = exec_module
+        spec.loader.exec_module = exec_module
+        return spec
 
 
-def _wrap(snapshot: Snapshot, module: Any, *names: str) -> None:
+def _wrap(module: Any, *names: str) -> None:
     """Libraries compare a hook with its default, so one that was the default stays so."""
     original = getattr(module, names[0])
-    printer = _Printer(snapshot, original)
+    printer = _Printer(original)
     for name in names:
         if getattr(module, name, None) is original:
             setattr(module, name, printer)
@@ -83,8 +75,8 @@ def _wrap(snapshot: Snapshot, module: Any, *names: str) -> None:
 class _Printer:
     """Stands in for a built-in printer of tracebacks, which gets its lines through `io.open`."""
 
-    def __init__(self, snapshot: Snapshot, original: Any) -> None:
-        self._snapshot, self._original = snapshot, original
+    def __init__(self, original: Any) -> None:
+        self._original = original
 
     def __call__(self, *arguments: Any) -> None:
         io.open = self._open
@@ -94,7 +86,7 @@ class _Printer:
             io.open = _OPEN
 
     def _open(self, file: Any, *arguments: Any, **options: Any) -> Any:
-        frozen = self._snapshot.find(file) if arguments == ("rb",) else None
+        frozen = reader.current.find(file) if arguments == ("rb",) else None
         if frozen is None:
             return _OPEN(file, *arguments, **options)
         fd = os.memfd_create("source")  # the printer wants a descriptor
