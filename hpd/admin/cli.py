@@ -14,7 +14,6 @@ import msgspec
 
 import hpd
 from hpd.admin import control, running_attempts
-from hpd.admin.home_setup import make_home
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
 from hpd.protocol.daemon_options import Options
@@ -120,15 +119,14 @@ def stop(drain: bool, kill: bool) -> None:
     home = Home.current()
 
     def show_count(running: int) -> None:
-        click.echo(
-            f"Waiting for {counted(running, 'trial')} to end. Ctrl-C calls it off.", err=True
-        )
+        trials = counted(running, "trial")
+        click.echo(f"Waiting for {trials} to end. Ctrl-C calls it off.", err=True)
 
     try:
         with contextlib.ExitStack() as held:
             if drain:
-                held.enter_context(control.drained(home, show_count))
-            remote = held.enter_context(control.cluster_trials_stopped()) if kill else None
+                control.drain(home, held, show_count)
+            remote = control.end_cluster_trials(held) if kill else None
             was_running = control.stop(home)
     except KeyboardInterrupt:
         click.echo("Called off. If the daemon is still running, trials start again.", err=True)
@@ -239,7 +237,7 @@ def main() -> None:
 
 def _prepare(home: Home, given: Options) -> Options:
     config.check(given)
-    if note := make_home(home):
+    if note := control.make_home(home):
         _note(note)
     options = given.over(config.load(home))
     if options.ray and find_spec("ray") is None:

@@ -4,21 +4,22 @@ import contextlib
 import fcntl
 import os
 import signal
+import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
-from itertools import takewhile
+from collections.abc import Callable, Generator
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from hpd.admin import running_attempts
-from hpd.admin.service import Service, manager_fault
+from hpd.admin.service import Service, manager_fault, systemctl
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home, is_locked
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
 from hpd.protocol.views import PoolView
-from hpd.trial import sockets
+from hpd.trial import fsync, sockets
 
 #: The exit status of a daemon that finds its home taken.
 TAKEN = 75
@@ -28,6 +29,31 @@ _KILL_AFTER, _TIMEOUT = 15.0, 60.0  # seconds
 class StoppedTrials(NamedTuple):
     trials: int
     unreached: list[str]  # nodes
+
+
+def make_home(home: Home) -> str | None:
+    """Creates the folder, private to its owner. Returns a note if others could open it before."""
+    if os.pathsep in home.path or not home.path.isprintable():
+        raise Refusal(f"The home {home.path!a} cannot go on PYTHONPATH. Set a plainer HPD_HOME.")
+    try:
+        if not os.path.isdir(home.path):
+            os.makedirs(home.path, 0o700, exist_ok=True)
+            fsync.sync_way(home.path)
+        status = os.stat(home.path)
+        is_for_a_group = status.st_mode & stat.S_ISGID and status.st_mode & stat.S_IWGRP
+        is_shared = is_for_a_group or status.st_mode & stat.S_ISVTX
+        if is_shared or status.st_uid != os.geteuid():
+            raise Refusal(
+                f"{home.path} is shared, or another user's. Set HPD_HOME to a folder of your own."
+            )
+        if status.st_mode & 0o077:
+            os.chmod(home.path, 0o700)
+        os.close(os.open(home.log, os.O_WRONLY | os.O_CREAT, 0o600))
+    except OSError as error:
+        raise Refusal(f"Cannot use {home.path}: {error.strerror}. Set another HPD_HOME.") from None
+    if status.st_mode & 0o077:
+        return f"{home.path} is now closed to other users, as it will hold your environment."
+    return None
 
 
 def running_pool() -> PoolView | None:
@@ -72,52 +98,40 @@ def start_service(service: Service) -> PoolView:
     return ask(GetPool(), Pool).pool
 
 
-@contextlib.contextmanager
-def drained(home: Home, on_count: Callable[[int], None]) -> Iterator[None]:
-    """Inside the block, no trial is running and the daemon starts none."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # for a daemon that starts meanwhile
-            lock = os.open(home.drain, os.O_WRONLY | os.O_CREAT, 0o600)
-            held.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield from _wait_for_trials(home, on_count)
+def drain(home: Home, held: contextlib.ExitStack, on_count: Callable[[int], None]) -> None:
+    """Returns once no trial is running. The daemon starts none until `held` is closed."""
+    with contextlib.suppress(OSError):  # for a daemon that starts meanwhile
+        lock = os.open(home.drain, os.O_WRONLY | os.O_CREAT, 0o600)
+        held.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    counts = held.enter_context(contextlib.closing(_count_while_draining(home)))
+    for running, _ in groupby(takewhile(bool, counts)):
+        on_count(running)
 
 
-@contextlib.contextmanager
-def cluster_trials_stopped() -> Iterator[StoppedTrials | None]:
-    """Only a daemon on Ray can end the trials on other machines. Gives None if there is none."""
-    with contextlib.ExitStack() as held:
-        stopped = None
-        with contextlib.suppress(NoDaemon, Refusal):
-            if (pool := running_pool()) and pool.options.get("ray"):
-                progress = answers(Drain(ends_them=True), Draining)
-                held.enter_context(contextlib.closing(progress))
-                ended = max(takewhile(bool, (x.running for x in progress)), default=0)
-                nodes = (running_pool() or pool).nodes
-                stopped = StoppedTrials(ended, [x.name for x in nodes if not x.memory])
-        yield stopped
+def end_cluster_trials(held: contextlib.ExitStack) -> StoppedTrials | None:
+    """Only a daemon on Ray can end the trials on other machines. Returns None if there is none."""
+    with contextlib.suppress(NoDaemon, Refusal):
+        if (pool := running_pool()) and pool.options.get("ray"):
+            progress = answers(Drain(ends_them=True), Draining)
+            held.enter_context(contextlib.closing(progress))
+            ended = max(takewhile(bool, (x.running for x in progress)), default=0)
+            nodes = (running_pool() or pool).nodes
+            return StoppedTrials(ended, [x.name for x in nodes if not x.memory])
+    return None
 
 
-def _wait_for_trials(home: Home, on_count: Callable[[int], None]) -> Iterator[None]:
-    reported = 0
+def _count_while_draining(home: Home) -> Generator[int, None, None]:
+    running = 0
     while True:
-        with contextlib.ExitStack() as held:
-            try:
-                for answer in held.enter_context(contextlib.closing(answers(Drain(), Draining))):
-                    if not (running := answer.running):
-                        break
-                    if running != reported:
-                        on_count(reported := running)
-            except Unanswered:
-                raise
-            except NoDaemon:
-                # A daemon that is just starting has yet to take in their results.
-                running = running_attempts.count(home) or reported * _is_locked(home)
-            if not running:
-                yield
-                return
-        if running != reported:
-            on_count(reported := running)
+        try:
+            for answer in answers(Drain(), Draining):
+                yield (running := answer.running)
+        except Unanswered:
+            raise
+        except NoDaemon:
+            # A daemon that is just starting has yet to take in their results.
+            yield (running := running_attempts.count(home) or running * _is_locked(home))
         time.sleep(0.2)
 
 
@@ -128,7 +142,7 @@ def stop(home: Home) -> bool:
     """
     was_running, service = _is_locked(home), Service(home)
     if service.is_installed and not manager_fault():
-        service.stop()  # even if no daemon is running, since a restart may be due
+        systemctl("stop", service.name)  # even if no daemon is running, since a restart may be due
     began, pid = time.monotonic(), None
     while _is_locked(home):
         waited = time.monotonic() - began

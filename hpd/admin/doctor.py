@@ -52,11 +52,8 @@ def examine(home: Home) -> Iterator[Finding]:
     except (Refusal, Unanswered) as error:
         yield Finding("daemon", "fault", str(error))
     except NoDaemon:
-        left = (
-            f", while {counted(n, 'trial')} still run"
-            if (n := running_attempts.count(home))
-            else ""
-        )
+        running = running_attempts.count(home)
+        left = f", while {counted(running, 'trial')} still run" if running else ""
         yield Finding("daemon", "note", f"not running{left}. Start it: hpd start")
     yield from _nodes(pool) if pool and options.ray else _cards(options)
     yield _disk(home, options, pool)
@@ -77,10 +74,8 @@ def _home(home: Home) -> Finding:
     if os.stat(home.path).st_mode & 0o077:
         return Finding("home", "fault", f"others can open it. Close it: chmod 700 {home.path}")
     real = os.path.realpath(home.path) + "/"
-    mounts = [
-        x for x in psutil.disk_partitions(True) if real.startswith(x.mountpoint.rstrip("/") + "/")
-    ]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    mounts = {x.mountpoint.rstrip("/") + "/": x.fstype for x in psutil.disk_partitions(True)}
+    kind = mounts.get(max(filter(real.startswith, mounts), key=len, default=""), "")
     if kind.startswith(_NETWORK_FS):
         return Finding("home", "fault", f"it is on {kind}, where SQLite is not safe. {remedy}")
     if kind in ("tmpfs", "ramfs"):
@@ -100,20 +95,17 @@ def _nodes(pool: PoolView) -> Iterator[Finding]:
     yield Finding("Ray", "fault" if pool.cluster_fault else "ok", text)
     for node in pool.nodes:
         cards = [card for card in pool.cards if card.node == node.name]
-        faults = (
-            [node.fault] if node.fault else [f"GPU {x.index}: {x.fault}" for x in cards if x.fault]
-        )
+        card_faults = [f"GPU {x.index}: {x.fault}" for x in cards if x.fault]
+        faults = [node.fault] if node.fault else card_faults
         text = "; ".join(faults) or f"{counted(node.cpus, 'core')}, {counted(len(cards), 'GPU')}"
         yield Finding("node", "fault" if faults else "ok", f"{node.name}: {text}")
 
 
 def _cards(options: Options) -> Iterator[Finding]:
     async def read() -> Cards:
-        source = await open_reader(options.gpus, options.simulate_gpus, os.environ)
-        try:
-            return await source.read()
-        finally:
-            await source.aclose()
+        reader = await open_reader(options.gpus, options.simulate_gpus, os.environ)
+        async with contextlib.aclosing(reader):
+            return await reader.read()
 
     try:
         found = anyio.run(read)

@@ -40,9 +40,8 @@ class Service:
         own = [f"ExecStart={_quoted(sys.executable)} -P -m hpd start --foreground"]
         own += [f"Environment={_quoted(f'{name}={x}')}" for name, x in variables.items()]
         lines = Path(__file__).with_name("hpd.service").read_text().splitlines()
-        lines[0] = (
-            f"# Written by `hpd service install`. To change it: systemctl --user edit {self.name}"
-        )
+        advice = f"To change it: systemctl --user edit {self.name}"
+        lines[0] = f"# Written by `hpd service install`. {advice}"
         at = next(at for at, line in enumerate(lines) if line.startswith("ExecStart="))
         return "\n".join([*lines[:at], *own, *lines[at + 1 :], ""])
 
@@ -77,9 +76,6 @@ class Service:
                 "If hpd has been moved or reinstalled, run: hpd service install"
             ) from None
 
-    def stop(self) -> None:
-        systemctl("stop", self.name)
-
     def show(self, name: str) -> str:
         return systemctl("show", "--value", f"--property={name}", self.name)
 
@@ -87,9 +83,8 @@ class Service:
         """A unit that names no home has the default one."""
         with contextlib.suppress(OSError, ValueError):
             named = [x for x in unit.read_text().splitlines() if "HPD_HOME=" in x and x[0] != "#"]
-            path = (
-                named[-1].partition("HPD_HOME=")[2].rstrip('"') if named else "~/.local/state/hpd"
-            )
+            line = named[-1] if named else "HPD_HOME=~/.local/state/hpd"
+            path = line.partition("HPD_HOME=")[2].rstrip('"')
             path = path.replace("%%", "%").replace('\\"', '"').replace("\\\\", "\\")
             path = os.path.expanduser(path.replace("%h/", "~/"))
             return os.path.realpath(path) == os.path.realpath(self._home.path)

@@ -12,7 +12,6 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
 
 import anyio
 from anyio.abc import TaskGroup, UNIXSocketStream
@@ -120,10 +119,9 @@ class AgentServer:
         self.link.send(messages.NewOutput(attempt))
 
     def _on_message(self, message: Message) -> None:
-        if self._before_adoption is not None:
-            self._before_adoption.append(message)
-            return
         match message:
+            case _ if self._before_adoption is not None:
+                self._before_adoption.append(message)
             case StartAttempt(job, code_folder):
                 relay = None if message.script_folder_id is None else self._relay.path(job.attempt)
                 job = replace(job, opened=job.opened - self.link.clock_offset, relay=relay)
@@ -207,13 +205,13 @@ def _code_has_vanished() -> bytes:
 
 
 class _LogForwarder(logging.Handler):
-    def __init__(self, send: Callable[[messages.LogLine], None]) -> None:
+    def __init__(self, link: Link) -> None:
         super().__init__()
-        self._send = send
+        self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record).encode(errors="replace").decode()
-        self._send(messages.LogLine(record.levelno, text))
+        self._link.send(messages.LogLine(record.levelno, text))
 
 
 async def _serve(connection: socket.socket) -> str | None:
@@ -236,7 +234,7 @@ async def _serve(connection: socket.socket) -> str | None:
                 return str(refusal)
             except OSError as error:
                 return f"it cannot write {setup.home} ({error.strerror}). Make that folder there"
-            forwarder = _LogForwarder(server.link.send)
+            forwarder = _LogForwarder(server.link)
             logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[forwarder])
             tasks.start_soon(server.join)
             await server.link.run(incoming, stream)

@@ -13,9 +13,10 @@ import os
 import shutil
 import stat
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Container, Iterator
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import anyio
 from msgspec import DecodeError, Struct, msgpack
@@ -46,17 +47,15 @@ class FolderSync:
 
     def __init__(self, studies: str, node: str, is_home: bool = False) -> None:
         self._root, self._node, self._is_home = os.fsencode(studies), node, is_home
-        self._locks: dict[bytes, anyio.Lock] = {}
-        self._pulls: Counter[bytes] = Counter()
+        self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def answer(self, question: ListFiles | ReadFiles) -> object:
         if isinstance(question, ReadFiles):
             return await anyio.to_thread.run_sync(lambda: list(map(self._read, question.chunks)))
-        found = await anyio.to_thread.run_sync(_list, self._checked(question.folder))
+        found = await anyio.to_thread.run_sync(_list, _below(self._root, question.folder))
         if self._is_home and found is not None and not question.after:
-            await anyio.to_thread.run_sync(
-                _record, self._hidden_path(question.folder, b"synced/"), found
-            )
+            record = self._hidden_path(question.folder, b"synced/")
+            await anyio.to_thread.run_sync(_record, record, found)
         return found and [x for x in found if x.name > question.after][:_PAGE]
 
     async def pull(self, link: Link, path: str, spare: str | None = None) -> set[str]:
@@ -65,19 +64,13 @@ class FolderSync:
         If the other side lacks it, it is left as it is. No name here is removed until all that is
         new has arrived and been synced, and the folder `spare` not even then.
         """
-        folder = self._checked(os.fsencode(path))
-        self._pulls[folder] += 1
-        try:
-            async with self._locks.setdefault(folder, anyio.Lock()):
-                for _ in range(3):  # its script may be deleting files just now
-                    copy = await self._pull(link, folder, os.fsencode(spare or ""))
-                    if copy is None or not copy.missed:
-                        break
-                return copy.whole_folders() if copy else set()
-        finally:
-            self._pulls[folder] -= 1
-            if not self._pulls[folder]:
-                del self._pulls[folder], self._locks[folder]
+        folder = _below(self._root, os.fsencode(path))
+        async with self._locks.setdefault(folder, asyncio.Lock()):
+            for _ in range(3):  # its script may be deleting files just now
+                copy = await self._pull(link, folder, os.fsencode(spare or ""))
+                if copy is None or not copy.missed:
+                    break
+        return copy.whole_folders() if copy else set()
 
     async def _pull(self, link: Link, folder: bytes, spare: bytes) -> "_Copy | None":
         items = await link.ask(ListFiles(folder, b""), list[FileInfo] | None)
@@ -112,13 +105,8 @@ class FolderSync:
         tag = hashlib.sha256(self._node.encode() + below).hexdigest()[:16].encode()
         return b"%b/%b/.%b%b" % (self._root, below.partition(b"/")[0], kind, tag)
 
-    def _checked(self, path: bytes) -> bytes:
-        if not path.startswith(self._root + b"/") or os.path.normpath(path) != path:
-            raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
-        return path
-
     def _read(self, chunk: Chunk) -> bytes | None:
-        path = self._checked(chunk.path)
+        path = _below(self._root, chunk.path)
         with contextlib.suppress(*_VANISHED), open(path, "rb") as file:
             if os.fstat(file.fileno()).st_ino == chunk.inode:  # else it has been replaced
                 return os.pread(file.fileno(), chunk.size, chunk.offset)
@@ -225,9 +213,8 @@ class _Copy:
     def _find_user_files(self, record: bytes) -> set[bytes]:
         had = {self._path(item): _version(item) for item in _recorded(record)}
         there = {path: _version(item) for path, item in self._items.items()}
-        return {
-            x for x, old in self._old.items() if _version(old) not in (had.get(x), there.get(x))
-        }
+        here = {path: _version(item) for path, item in self._old.items()}
+        return {path for path in here if here[path] not in (had.get(path), there.get(path))}
 
     def whole_folders(self) -> set[str]:
         folders = (path for path, item in self._items.items() if item.kind == "folder")
@@ -245,10 +232,7 @@ class _Copy:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _path(self, item: FileInfo) -> bytes:
-        path = self._folder + b"/" + item.name
-        if os.path.normpath(path) != path:
-            raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
-        return path
+        return _below(self._folder, self._folder + b"/" + item.name)
 
     def _put(self, path: bytes) -> None:
         try:
@@ -256,6 +240,13 @@ class _Copy:
         except FileNotFoundError:  # its checkpoint has just been discarded
             self.missed.add(path)
             self.close()
+
+
+def _below(folder: bytes, path: bytes) -> bytes:
+    """Returns the path, which the other side may have sent, if it stays within the folder."""
+    if not path.startswith(folder + b"/") or os.path.normpath(path) != path:
+        raise OSError(f"{os.fsdecode(path)} is not in a study's folder")
+    return path
 
 
 def _version(item: FileInfo) -> tuple[object, ...]:

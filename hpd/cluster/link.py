@@ -3,6 +3,7 @@
 A link never resumes. Once it breaks, a new one begins as after a restart of the daemon.
 """
 
+import asyncio
 import contextlib
 import itertools
 import logging
@@ -13,7 +14,7 @@ from typing import Any
 
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, TaskGroup
-from msgspec import DecodeError, Raw, Struct, field, msgpack
+from msgspec import DecodeError, Raw, Struct, msgpack
 
 from hpd.cluster.messages import Ask, Heartbeat, Message, Question, Reply
 from hpd.protocol import framing, streams
@@ -24,11 +25,6 @@ log = logging.getLogger(__name__)
 _MISMATCH = "the other side runs another hpd ({}). Install the same on every node"
 _decode = msgpack.Decoder(Message | Heartbeat | Ask | Reply).decode
 _NOTHING = Raw(msgpack.encode(None))
-
-
-class _PendingReply(Struct):
-    done: anyio.Event = field(default_factory=anyio.Event)
-    reply: Reply | None = None
 
 
 class Link:
@@ -42,7 +38,7 @@ class Link:
         self._unsent: list[bytes] = []
         self._has_unsent = anyio.Event()
         self._numbers = itertools.count()
-        self._waits: dict[int, _PendingReply] = {}
+        self._waits: dict[int, asyncio.Future[Reply | None]] = {}  # None if the link breaks
         self._is_broken = False
         self.heard_at = anyio.current_time()
         #: The other side's clock is at least this many seconds ahead of ours.
@@ -58,20 +54,17 @@ class Link:
 
     async def ask(self, question: Question, kind: Any) -> Any:
         """Raises OSError, which is a ConnectionError if the link is broken."""
-        number, wait = next(self._numbers), _PendingReply()
+        number, reply = next(self._numbers), None
         if not self._is_broken:
-            self._waits[number] = wait
-            try:
-                self.send(Ask(number, question))
-                await wait.done.wait()
-            finally:
-                del self._waits[number]
-        if wait.reply is None:
+            self._waits[number] = asyncio.Future()
+            self.send(Ask(number, question))
+            reply = await self._waits[number]
+        if reply is None:
             raise ConnectionResetError("the link to the other machine is broken")
-        if wait.reply.error:
-            raise OSError(wait.reply.error)
+        if reply.error:
+            raise OSError(reply.error)
         try:
-            return msgpack.decode(wait.reply.value, type=kind)
+            return msgpack.decode(reply.value, type=kind)
         except DecodeError as error:
             raise OSError(_MISMATCH.format(error)) from error
 
@@ -85,8 +78,12 @@ class Link:
                 tasks.cancel_scope.cancel()
         finally:
             self._is_broken = True
-            for wait in self._waits.values():
-                wait.done.set()
+            for number in list(self._waits):
+                self._wake(number, None)
+
+    def _wake(self, number: int, reply: Reply | None) -> None:
+        if (wait := self._waits.pop(number, None)) and not wait.cancelled():
+            wait.set_result(reply)
 
     async def _read(self, stream: ByteReceiveStream, tasks: TaskGroup) -> None:
         unframer = Unframer()
@@ -108,9 +105,7 @@ class Link:
                     case Ask():
                         tasks.start_soon(self._reply, message)
                     case Reply(number):
-                        if wait := self._waits.get(number):
-                            wait.reply = message
-                            wait.done.set()
+                        self._wake(number, message)
                     case _:
                         self._on_message(message)
 

@@ -7,8 +7,9 @@ import time
 from typing import NamedTuple
 
 from hpd.agent.job import Job
-from hpd.agent.snapshot import create, interpreter_probe
+from hpd.agent.snapshot import create
 from hpd.agent.snapshot.command_files import Mentions
+from hpd.agent.snapshot.interpreter_probe import library_path, module_path
 from hpd.protocol.attempts import Exit
 from hpd.trial.forkserver import stamp
 
@@ -67,15 +68,12 @@ def named_by_error(job: Job, exit: Exit) -> list[bytes]:
         paths += [x for x in map(os.path.dirname, paths) if not (x in bases or _holds_code(x))]
     else:  # frozen code keeps its path, but need not be there
         paths = [x for x in paths if not (x.endswith((".py", ".ipynb")) or _holds_code(x))]
-    found = [
-        interpreter_probe.module_path(named.interpreter, x, cwd, named.env) for x in modules[:3]
-    ]
-    found += [interpreter_probe.library_path(x, cwd, named.env) for x in libraries[:3]]
+    found = [module_path(named.interpreter, x, cwd, named.env) for x in modules[:3]]
+    found += [library_path(x, cwd, named.env) for x in libraries[:3]]
     paths += filter(None, [*found, *map(named.which, programs)])
     studies = os.path.dirname(os.path.dirname(os.path.dirname(job.log)))
-    return _existing(
-        [x for x in paths if not f"{x}/".startswith((f"{studies}/", "/proc/", "/dev/"))]
-    )
+    ignored = f"{studies}/", "/proc/", "/dev/"
+    return _existing([x for x in paths if not f"{x}/".startswith(ignored)])
 
 
 def _file_names(text: str) -> list[str]:

@@ -24,6 +24,7 @@ from hpd.trial import prctl
 _LARGEST_READ = 2**22
 _POLL = 1.0  # seconds between listings of Ray's nodes
 _LONGEST_PAUSE = 15.0
+_LACKS_HPD = "the Python that runs Ray there lacks hpd. Install it there, with its `ray` extra"
 #: Ray lowers its workers' priority, and trials would inherit that.
 _ACTOR_VARIABLES = {"RAY_worker_niceness": "0"}
 
@@ -102,44 +103,41 @@ class _Bridge:
     async def _serve(self, node: dict[str, Any]) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        id, actor, pause = node["NodeID"], None, 0.0
+        id, host, address = node["NodeID"], node["NodeManagerHostname"], node["NodeManagerAddress"]
         cpus = int(node["Resources"].get("CPU", 0))
 
         def offer(fault: str | None, *sockets: socket.socket) -> None:
-            host, address = node["NodeManagerHostname"], node["NodeManagerAddress"]
             made = Offer(id, host, address, cpus, id == self._own, fault, self._alive)
             _offer(self._control, made, *sockets)
 
-        if fault := _encryption_fault(node["NodeManagerAddress"]):
+        if fault := _encryption_fault(address):
             offer(fault)
             return
+        actor_class = self._actor_class.options(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False),
+            runtime_env={"env_vars": _ACTOR_VARIABLES},
+        )
+        actor, pause = None, 0.0
         for session in itertools.count():
-            actor = (
-                actor
-                or self._actor_class.options(
-                    num_cpus=0,
-                    scheduling_strategy=NodeAffinitySchedulingStrategy(id, soft=False),
-                    runtime_env={"env_vars": _ACTOR_VARIABLES},
-                ).remote()
-            )
-            has_opened = False
+            actor, has_opened = actor or actor_class.remote(), False
             try:
                 await actor.open.remote(session)
                 has_opened = True
                 ours, theirs = socket.socketpair()
                 with theirs:
                     offer(None, theirs)
-                stderr = await _carry(actor, session, ours)
+                stderr = (await _carry(actor, session, ours)).strip()
             except self._ray.exceptions.RayError as error:
-                logging.info("the actor on %s has gone: %s", node["NodeManagerAddress"], error)
+                logging.info("the actor on %s has gone: %s", address, error)
                 with contextlib.suppress(self._ray.exceptions.RayError):
                     self._ray.kill(actor)
                 actor, stderr = None, ""
-            if "\n" in stderr.strip():
-                logging.warning("the agent on %s failed: %s", node["NodeManagerAddress"], stderr)
-            if stderr.strip():
-                offer(_fault_from(stderr))
-            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if stderr.strip() or not has_opened else 0
+            if "\n" in stderr:
+                logging.warning("the agent on %s failed: %s", address, stderr)
+            if stderr:
+                offer(_LACKS_HPD if "No module named" in stderr else stderr.splitlines()[-1])
+            pause = min(pause * 2 + 1, _LONGEST_PAUSE) if stderr or not has_opened else 0
             await asyncio.sleep(pause + 0.2)
 
 
@@ -181,12 +179,6 @@ def _encryption_fault(host: str) -> str | None:
         "the network in the clear. Turn on Ray's TLS, for `ray start` and for `hpd start`, as "
         "docs/cluster.md shows. If you trust the network, add --trust-network"
     )
-
-
-def _fault_from(stderr: str) -> str:
-    if "No module named" in stderr:
-        return "the Python that runs Ray there lacks hpd. Install it there, with its `ray` extra"
-    return stderr.strip().splitlines()[-1]
 
 
 def _offer(control: socket.socket, offer: Offer, *sockets: socket.socket) -> None:

@@ -1,11 +1,10 @@
-"""The daemon's stand-in for the agent on a cluster's node. It outlasts any one link to there."""
+"""The daemon's stand-ins for the agents on a cluster's nodes. Each outlasts any one link."""
 
 import contextlib
 import logging
 import math
 import time
 from collections.abc import Iterable
-from typing import Protocol
 
 import anyio
 from anyio.abc import ByteStream, TaskGroup
@@ -17,7 +16,7 @@ from hpd.agent.interface import Agent, AgentAction
 from hpd.agent.job import FrozenCode, Job, prepare_folders, set_progress_aside
 from hpd.agent.launcher import could_not_start
 from hpd.agent.snapshot import create
-from hpd.cluster import messages, missing_inputs
+from hpd.cluster import messages, missing_inputs, shared_fs
 from hpd.cluster.engine_interface import Engine
 from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.known_nodes import KnownNodes
@@ -26,34 +25,84 @@ from hpd.cluster.messages import Message, Question, RelayData, RelayOpen, Setup
 from hpd.cluster.result_sync import ResultSync
 from hpd.model import events
 from hpd.model.actions import Release
+from hpd.model.trial import JOB
+from hpd.protocol.daemon_options import Options
+from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId, Cards, Hardware, Machine
+from hpd.protocol.units import parse_duration
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_TIMEOUT = "60s"
 #: Seconds that a node has, beyond its timeout, while Ray connects.
 _RAY_GRACE = 60.0
 
 
-class Membership(Protocol):
-    """What an agent's stand-in needs of the cluster as a whole."""
+class Nodes:
+    """Holds the stand-ins, what they share, and the connections from one node to another."""
 
-    engine: Engine
-    sync: FolderSync
-    folder_id: str
-    timeout: float
-    known_nodes: KnownNodes
+    def __init__(self, engine: Engine, home: Home, options: Options, tasks: TaskGroup) -> None:
+        self.engine, self._options, self._tasks = engine, options, tasks
+        self.known_nodes = KnownNodes(home)
+        self.sync = FolderSync(home.studies, LOCAL, is_home=True)
+        self.folder_id = shared_fs.daemon_folder_id(home)
+        self.timeout = parse_duration(options.node_timeout or _DEFAULT_TIMEOUT)
+        self._agents: dict[str, RemoteAgent] = {}
+        #: By relayed connection, the agents of the trial and of its script.
+        self._relayed: dict[int, tuple[RemoteAgent, RemoteAgent]] = {}
 
-    def expected(self) -> dict[str, Hardware]: ...
+    def node(self, name: str) -> "RemoteAgent":
+        if name not in self._agents:
+            self._agents[name] = RemoteAgent(name, self, self._tasks)
+            self.engine.attach(name, self._agents[name])
+        return self._agents[name]
 
-    def script_agent(self, study: int) -> "RemoteAgent | None": ...
+    def expected(self) -> dict[str, Hardware]:
+        return self.known_nodes.expected() if self._options.ray else {}
 
-    def relay(self, origin: "RemoteAgent", message: RelayOpen | RelayData) -> None: ...
+    def script_agent(self, study: int) -> "RemoteAgent | None":
+        """The agent that runs the study's script, if that has a search of its own."""
+        found = self.engine.state.studies.get(study)
+        job = found.running.get(JOB) if found and found.controller else None
+        return self._agents.get(job.attempt.lease.node) if job else None
 
-    def on_link_broken(self, agent: "RemoteAgent") -> None: ...
+    async def pull_search(self, study: int) -> None:
+        """Copies the record of a script's search from the node that runs the script."""
+        script = self.script_agent(study)
+        if script and script.has_joined and script.link and script.folder_id != self.folder_id:
+            with contextlib.suppress(OSError):
+                await self.sync.pull(script.link, self.engine.folders.search(study))
+
+    def relay(self, origin: "RemoteAgent", message: RelayOpen | RelayData) -> None:
+        """Passes on what a trial and its script say to each other."""
+        if isinstance(message, RelayOpen) and self.engine.state.running_trial(message.attempt):
+            script = self.script_agent(message.attempt.study)
+            if script and script.has_joined:
+                self._relayed[message.connection] = origin, script
+        ends = self._relayed.get(message.connection)
+        if ends is None:
+            if origin.link and isinstance(message, RelayOpen):
+                origin.link.send(RelayData(message.connection, b""))
+            return
+        other = ends[1] if ends[0] is origin else ends[0]
+        if other.link:
+            other.link.send(message)
+        if isinstance(message, RelayData) and not message.data:
+            del self._relayed[message.connection]
+
+    def on_link_broken(self, agent: "RemoteAgent") -> None:
+        for connection in [x for x, ends in self._relayed.items() if agent in ends]:
+            self.relay(agent, RelayData(connection, b""))
+        if [x for x in self._agents.values() if x.has_joined] == [agent]:
+            self._wait_for_ray()  # it was the last, and the bridge may take a minute to see why
+
+    def _wait_for_ray(self) -> None:
+        for agent in self._agents.values():
+            agent.wait_for_ray()
 
 
 class RemoteAgent(Agent):
-    def __init__(self, name: str, cluster: Membership, tasks: TaskGroup) -> None:
+    def __init__(self, name: str, cluster: Nodes, tasks: TaskGroup) -> None:
         self.name, self._cluster, self._engine, self._tasks = name, cluster, cluster.engine, tasks
         self.link: Link | None = None
         self.folder_id: str | None = None
@@ -82,9 +131,8 @@ class RemoteAgent(Agent):
         with anyio.CancelScope() as self._session:
             async with stream, self._one_session_at_a_time, anyio.create_task_group() as tasks:
                 link = Link(self._on_message, self._answer, setup.timeout)
-                self._results = ResultSync(
-                    self.name, link, self._engine, self._cluster.sync, self._pull_search, tasks
-                )
+                sync, pull_search = self._cluster.sync, self._cluster.pull_search
+                self._results = ResultSync(self.name, link, self._engine, sync, pull_search, tasks)
                 self._ungreeted = link, setup  # `Hello` must go first, so nothing else may use it
                 try:
                     self._engine.attach(self.name, self)
@@ -193,13 +241,6 @@ class RemoteAgent(Agent):
         if resume.startswith(f"{study}/") and is_of_another_trial:
             folders.append(resume)
         return folders
-
-    async def _pull_search(self, study: int) -> None:
-        """Copies the record of a script's search from the node that runs the script."""
-        cluster, script = self._cluster, self._cluster.script_agent(study)
-        if script and script.has_joined and script.link and script.folder_id != cluster.folder_id:
-            with contextlib.suppress(OSError):
-                await cluster.sync.pull(script.link, self._engine.folders.search(study))
 
     def _on_message(self, message: Message) -> None:
         assert self._results is not None

@@ -75,6 +75,8 @@ class ResultSync:
         with contextlib.suppress(ConnectionError):  # the next agent will send it all again
             while backlog.events:
                 if event := await self._prepare(backlog.events[0], backlog):
+                    if isinstance(event, Lost) or isinstance(event.entry, Exit):
+                        self._backlogs.pop(event.attempt, None)
                     self._engine.post(event)
                 backlog.events.popleft()
 
@@ -88,16 +90,11 @@ class ResultSync:
         has_begun = bool(found and found[1].attempt.started)
         # What a trial has made of other data is neither ranked nor resumed from.
         if isinstance(entry, Exit | Checkpoint) and (why := await self._check_data(attempt)):
-            if not is_end:
-                return None
-            self._backlogs.pop(attempt, None)
-            return Lost(attempt, why, blameless=True)
+            return Lost(attempt, why, blameless=True) if is_end else None
         has_files = not has_begun or self.shares_disk or await self._fetch(event, backlog)
         if isinstance(entry, Concluded):  # the script has noted a result that a restart would need
             await self._pull_search(attempt.study)
         why = await self._check_missing(attempt, entry) if isinstance(entry, Exit) else None
-        if is_end:
-            self._backlogs.pop(attempt, None)
         if isinstance(entry, Exit) and (why or not has_files):
             return Lost(attempt, why or "its files could not be copied", blameless=True)
         return event if has_files or is_end else None
@@ -129,12 +126,10 @@ class ResultSync:
                     await self._link.ask(messages.CollectOutputs(attempt), None)
                 if not isinstance(entry, OfDriver):
                     # The checkpoint on record stays until a newer one is.
-                    spare = trial.resume.path if trial.resume else None
-                    backlog.arrived = await sync.pull(
-                        self._link,
-                        folders.trial(attempt.study, attempt.trial),
-                        None if isinstance(entry, Exit) else spare,
-                    )
+                    resume = None if isinstance(entry, Exit) else trial.resume
+                    spare = resume.path if resume else None
+                    folder = folders.trial(attempt.study, attempt.trial)
+                    backlog.arrived = await sync.pull(self._link, folder, spare)
                     backlog.copied_to = last.number + 1 if isinstance(last, Journaled) else 0
                 if entry is None or isinstance(entry, Exit):
                     await self._copy_log(attempt, backlog)
@@ -167,9 +162,7 @@ class ResultSync:
         except OSError:  # its record can't be read
             return None
         record = f"{self._engine.folders.study(attempt.study)}/inputs/{LOCAL}/{job.inputs}"
-        paths = (
-            await anyio.to_thread.run_sync(data_check.differing, record, theirs) if theirs else []
-        )
+        paths = theirs and await anyio.to_thread.run_sync(data_check.differing, record, theirs)
         if not paths:
             return None
         why: str = await self._link.ask(messages.RejectData(attempt.study, paths[0]), str)
@@ -177,9 +170,8 @@ class ResultSync:
 
     async def _check_missing(self, attempt: AttemptId, exit: Exit) -> str | None:
         """Says why the node is unfit, if the attempt failed for a file that is only here."""
-        if not exit.status or exit.stopped_for or self._node == LOCAL:
-            return None
-        job = self._engine.job_of(attempt)
+        has_failed = exit.status and not exit.stopped_for
+        job = self._engine.job_of(attempt) if has_failed and self._node != LOCAL else None
         if job is None:
             return None
         paths = await anyio.to_thread.run_sync(missing_inputs.named_by_error, job, exit)

@@ -1,12 +1,12 @@
 """Connects a trial to the script that runs its search on another node, by way of the daemon."""
 
+import asyncio
 import contextlib
-import math
 import secrets
+import socket
 
 import anyio
-from anyio.abc import SocketListener, SocketStream, TaskGroup, UNIXSocketStream
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from anyio.abc import TaskGroup, UNIXSocketStream
 
 from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
@@ -21,7 +21,7 @@ class Relay:
     def __init__(self, link: Link, running: str, folders: Folders, tasks: TaskGroup) -> None:
         self._link, self._running, self._folders, self._tasks = link, running, folders, tasks
         self._listening: dict[AttemptId, anyio.CancelScope] = {}
-        self._inboxes: dict[int, MemoryObjectSendStream[bytes]] = {}
+        self._inboxes: dict[int, asyncio.Queue[bytes]] = {}  # by connection
 
     def path(self, attempt: AttemptId) -> str:
         return f"{self._running}/{attempt}.driver"
@@ -33,13 +33,11 @@ class Relay:
 
         async def serve() -> None:
             with scope, sock:
-                async with await SocketListener.from_socket(sock) as listener:
-                    while True:
-                        stream, connection = await listener.accept(), secrets.randbits(63)
-                        self._link.send(RelayOpen(connection, attempt))
-                        self._tasks.start_soon(
-                            self._carry, connection, self._open(connection), stream
-                        )
+                while True:
+                    await anyio.wait_readable(sock)
+                    connection = secrets.randbits(63)
+                    self._open(connection, sock.accept()[0])
+                    self._link.send(RelayOpen(connection, attempt))
 
         self._tasks.start_soon(serve)
 
@@ -50,43 +48,31 @@ class Relay:
 
     def on_message(self, message: RelayOpen | RelayData) -> None:
         if isinstance(message, RelayOpen):
-            self._tasks.start_soon(self._connect_to_script, message, self._open(message.connection))
+            script = f"{self._folders.search(message.attempt.study)}/driver.sock"
+            try:
+                self._open(message.connection, sockets.connect(script, 0))
+            except OSError:
+                self._link.send(RelayData(message.connection, b""))
         elif inbox := self._inboxes.get(message.connection):
-            inbox.send_nowait(message.data)
+            inbox.put_nowait(message.data)
 
-    def _open(self, connection: int) -> MemoryObjectReceiveStream[bytes]:
-        self._inboxes[connection], inbox = anyio.create_memory_object_stream[bytes](math.inf)
-        return inbox
+    def _open(self, connection: int, sock: socket.socket) -> None:
+        self._inboxes[connection] = asyncio.Queue()
+        self._tasks.start_soon(self._carry, connection, sock)
 
-    def _hang_up(self, connection: int) -> None:
-        self._inboxes.pop(connection).close()
-        self._link.send(RelayData(connection, b""))
-
-    async def _connect_to_script(
-        self, request: RelayOpen, inbox: MemoryObjectReceiveStream[bytes]
-    ) -> None:
-        try:
-            sock = sockets.connect(f"{self._folders.search(request.attempt.study)}/driver.sock", 0)
-        except OSError:
-            self._hang_up(request.connection)
-            inbox.close()
-        else:
-            await self._carry(request.connection, inbox, await UNIXSocketStream.from_socket(sock))
-
-    async def _carry(
-        self, connection: int, inbox: MemoryObjectReceiveStream[bytes], stream: SocketStream
-    ) -> None:
+    async def _carry(self, connection: int, sock: socket.socket) -> None:
         async def deliver() -> None:
             with contextlib.suppress(*streams.GONE):
-                while data := await inbox.receive():
+                while data := await self._inboxes[connection].get():
                     await stream.send(data)
             tasks.cancel_scope.cancel()
 
+        stream = await UNIXSocketStream.from_socket(sock)
         async with stream, anyio.create_task_group() as tasks:
             tasks.start_soon(deliver)
             with contextlib.suppress(*streams.GONE):
                 async for data in stream:
                     self._link.send(RelayData(connection, data))
             tasks.cancel_scope.cancel()
-        self._hang_up(connection)
-        inbox.close()
+        del self._inboxes[connection]
+        self._link.send(RelayData(connection, b""))

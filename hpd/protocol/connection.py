@@ -10,22 +10,10 @@ from typing import TypeVar
 import msgspec
 
 import hpd
-from hpd.protocol import framing
+from hpd.protocol import framing, messages
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home
-from hpd.protocol.messages import (
-    VERSION,
-    AboutStudy,
-    Answer,
-    Change,
-    Done,
-    Envelope,
-    Message,
-    Refused,
-    Remove,
-    Request,
-    Studies,
-)
+from hpd.protocol.messages import AboutStudy, Envelope, Message, Remove, Request, Studies
 from hpd.protocol.terminal_text import one_line
 from hpd.trial import sockets
 
@@ -52,7 +40,8 @@ def collect(request: Request, kind: type[A], patience: float = PATIENCE) -> list
     The key that is sent with the request keeps the successor from carrying it out a second time.
     """
     key, deadline = os.urandom(16), None
-    caveat = " The request may have taken effect: see `hpctl ls`." * isinstance(request, Change)
+    is_change = isinstance(request, messages.Change)
+    caveat = " The request may have taken effect: see `hpctl ls`." if is_change else ""
     while True:
         try:
             return list(answers(request, kind, key))
@@ -99,7 +88,7 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
     home = Home.current()
     try:
         body = msgspec.Raw(msgspec.msgpack.encode(_with_client_context(request)))
-        data = framing.encode(Envelope(VERSION, body, key))
+        data = framing.encode(Envelope(messages.VERSION, body, key))
     except UnicodeEncodeError as error:
         raise Refusal(f"{error.object!a} is not valid UTF-8. Rename it.") from None
     except (OverflowError, ValueError) as error:
@@ -117,9 +106,8 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
     except OSError:
         raise NoDaemon(f"No daemon is running for {home.path}. Start it: hpd start") from None
     with sock, sock.makefile("rb") as stream:
-        if (
-            sockets.peer(sock)[1] != os.geteuid()
-        ):  # A request may hold secrets from our environment.
+        # A request may hold secrets from our environment.
+        if sockets.peer(sock)[1] != os.geteuid():
             raise not_ours
         with contextlib.suppress(OSError):  # The daemon may have refused, and then hung up.
             sock.sendall(data)
@@ -127,7 +115,7 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
             sock.settimeout(None)
         while True:
             try:
-                answer = framing.read(stream, Answer)
+                answer = framing.read(stream, messages.Answer)
             except TimeoutError:
                 raise no_answer from None
             except (EOFError, OSError):
@@ -139,9 +127,9 @@ def answers(request: Request, kind: type[A], key: bytes = b"") -> Generator[A, N
                     f"The daemon's answer makes no sense to hpd {hpd.__version__} ({error}). "
                     "After an upgrade, restart it: hpd stop && hpd start"
                 ) from None
-            if isinstance(answer, Done):
+            if isinstance(answer, messages.Done):
                 return
-            if isinstance(answer, Refused):
+            if isinstance(answer, messages.Refused):
                 raise Refusal(answer.text)
             assert isinstance(answer, kind)
             if isinstance(answer, Studies) and isinstance(request, AboutStudy) and answer.notes:

@@ -15,7 +15,6 @@ _MODULES = {
 }
 _PROGRAMS = {
     "torchrun": "torchrun",
-    "accelerate": "accelerate",
     "accelerate-launch": "accelerate",
     "deepspeed": "deepspeed",
     "ds": "deepspeed",

@@ -24,7 +24,6 @@ from hpd.trial import prctl
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 #: Seconds for which a card may keep the others' figures waiting.
 _CARD_TIMEOUT = 2.0
-_PROHIBITED, _EXCLUSIVE = 2, 3
 _HEAVY_LOAD = 60  # per cent
 _NVLINK = -10  # closer than any of NVML's own levels, which go from 0 to 50
 
@@ -144,7 +143,7 @@ class _Reader:
         if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
             return replace(card, fault="it is in MIG mode, which hpd does not use", disabled=True)
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        if mode == _PROHIBITED:
+        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
             return replace(card, fault="its compute mode is Prohibited", disabled=True)
         rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         return replace(
@@ -152,7 +151,7 @@ class _Reader:
             utilization=rates.gpu if rates else None,
             temperature=_temperature(handle),
             processes=_processes(handle),
-            single_process=mode == _EXCLUSIVE,
+            single_process=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         )
 
     def _distances(self, handle: Any, old: Card) -> dict[str, int]:

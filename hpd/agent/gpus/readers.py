@@ -4,7 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
-from typing import Protocol
+from collections.abc import Callable
 
 import anyio
 from anyio.abc import UNIXSocketStream
@@ -18,37 +18,22 @@ from hpd.protocol.machine import Card, Cards
 _FIRST_TIMEOUT, _TIMEOUT = 20.0, 5.0
 
 
-class GpuReader(Protocol):
-    changes: bool  # whether it is worth reading again and again
-
-    async def read(self) -> Cards:
-        """Returns in bounded time, and reports trouble in the result."""
-
-    async def aclose(self) -> None: ...
-
-
-class FixedCards:
-    changes = False
-
-    def __init__(self, cards: Cards) -> None:
-        self._cards = cards
-
-    async def read(self) -> Cards:
-        return self._cards
-
-    async def aclose(self) -> None:
-        pass
-
-
-class Nvml:
-    changes = True
-
-    def __init__(self) -> None:
+class GpuReader:
+    def __init__(self, fixed: Cards | None, select: Callable[[Cards], Cards] = lambda x: x) -> None:
+        """With `fixed` cards, NVML is never asked. `select` narrows each reading."""
+        self._select, self._fixed = select, fixed
+        self.changes = fixed is None  # whether it is worth reading again and again
         self._reader: tuple[subprocess.Popen[bytes], UNIXSocketStream] | None = None
         self._killed: subprocess.Popen[bytes] | None = None
         self._last: tuple[Card, ...] = ()
 
     async def read(self) -> Cards:
+        """Returns in bounded time, and reports trouble in the result."""
+        return self._select(await self.read_all())
+
+    async def read_all(self) -> Cards:
+        if self._fixed is not None:
+            return self._fixed
         cards = Cards(fault="NVML does not answer. See whether nvidia-smi hangs too")
         # A process that is stuck in the driver outlasts SIGKILL, and another would only join it.
         if self._killed is None or self._killed.poll() is not None:

@@ -8,20 +8,15 @@ from hpd.protocol.units import parse_size
 
 def simulated_cards(description: str) -> Cards:
     """Parses `4x24GiB` or `2x24GiB,1x12GiB`. Raises ValueError."""
-    sizes: list[int] = []
+    cards: list[Card] = []
     for part in description.split(","):
-        found = re.fullmatch(r"\s*(?:([1-9]\d{0,2})\s*[x*]\s*)?(.*)", part, re.I | re.S)
-        assert found is not None
+        counted = re.match(r"\s*([1-9]\d{0,2})\s*[x*]", part, re.I)
         try:
-            sizes += [parse_size(found[2])] * int(found[1] or 1)
+            size = parse_size(part.removeprefix(counted[0]) if counted else part)
         except ValueError:
-            raise ValueError(
-                f"{part!r} is not a count and a size. Write it like 4x24GiB."
-            ) from None
-    # No real card has such a UUID, so a trial that is given one sees none.
-    names = [f"{SIMULATED}{index}" for index in range(len(sizes))]
-    cards = (
-        Card(name, index, "Simulated GPU", name, size, simulated=True)
-        for index, (name, size) in enumerate(zip(names, sizes, strict=True))
-    )
+            advice = "Write it like 4x24GiB."
+            raise ValueError(f"{part!r} is not a count and a size. {advice}") from None
+        for _ in range(int(counted[1]) if counted else 1):
+            uuid = f"{SIMULATED}{len(cards)}"  # no real card has it, so a trial sees none
+            cards.append(Card(uuid, len(cards), "Simulated GPU", uuid, size, simulated=True))
     return Cards(tuple(cards))
