@@ -1,9 +1,10 @@
 """Serves a study's reports, in pages that are small enough not to hold up anything else."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from hpd.daemon.engine import Engine
+from hpd.daemon.lookup import trial_pages
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.protocol.views import Curve
@@ -26,15 +27,12 @@ def pages(
 
 
 def _trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator[Trial]:
-    first = 0 if study.controller else JOB  # a job is shown as trial 0
     if numbers is None:
-        while trials := engine.db.trials_from(study.id, first):
-            first = trials[-1].number + 1
-            yield from trials
-    else:
-        wanted = {x for x in numbers if 0 <= x < study.record.created}
-        wanted |= {first} if 0 in wanted else set()
-        yield from filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
+        return chain.from_iterable(trial_pages(engine, study))
+    wanted = {x for x in numbers if 0 <= x < study.record.created}
+    if 0 in wanted and not study.controller:
+        wanted.add(JOB)  # which is shown as trial 0
+    return filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
 
 
 def _curves(engine: Engine, trial: Trial, names: list[str] | None) -> Iterator[Curve]:

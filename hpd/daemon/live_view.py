@@ -9,10 +9,11 @@ import anyio
 
 from hpd.daemon import views
 from hpd.daemon.dispatcher import Dispatcher
-from hpd.daemon.live_view_trials import WatchedTrials
-from hpd.model.phase import Completed, Pruned
+from hpd.daemon.lookup import by_id
+from hpd.model.phase import Completed, Live, Pruned
 from hpd.model.study import Study
-from hpd.protocol.live_view import CardUse, Focus, Slice, StudyRow, TrialRow, Update
+from hpd.model.trial import JOB, Trial
+from hpd.protocol.live_view import NEWEST, CardUse, Focus, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.views import PoolView
 from hpd.scheduler import accounting
@@ -20,7 +21,9 @@ from hpd.scheduler import accounting
 _INTERVAL = 1.0  # seconds
 #: The part of the daemon's time that a watcher may take: as a rule, and to load a whole study.
 _SHARE, _SHARE_TO_LOAD = 0.02, 0.25
-_MOST_AT_ONCE = 2000  # trials
+_PAGE, _MOST_AT_ONCE = 200, 2000  # trials
+_MOST_WAITING = 40  # a retry can put thousands in line
+_CURVE_POINTS = 48
 _MOST_ENDED, _FURTHEST_BACK = 30, 1000  # studies
 _CACHE_LIFETIME = 5.0  # seconds, since nothing tells of a study's removal
 _TRIALS_PER_ESTIMATE = 20
@@ -30,17 +33,17 @@ async def updates(
     engine: Dispatcher, focus: Focus, pool: Callable[[], PoolView]
 ) -> AsyncIterator[Update]:
     studies = _Studies(engine, focus.study)
-    watched: WatchedTrials | None = None
+    watched: _Trials | None = None
     rows: list[TrialRow] = []
     is_first = True
     while True:
         engine.settle()
         began = time.thread_time()
         listed = studies.rows()
-        if watched is None or all(row.study.id != watched.id for row in listed):
-            ids = [row.study.id for row in listed]
+        ids = [row.study.id for row in listed]
+        if watched is None or watched.id not in ids:
             id = focus.study if focus.study in ids else next(iter(ids), None)
-            watched = None if id is None else WatchedTrials(engine, id, focus.everything)
+            watched = None if id is None else _Trials(engine, id, focus.everything)
             rows = []
         uses, in_use = _card_uses(engine)
         if watched:
@@ -92,13 +95,11 @@ def _by_end(study: Study) -> float:
 
 
 def _study_row(engine: Dispatcher, study: Study) -> StudyRow:
-    is_paused = bool(study.record.paused)
-    return StudyRow(
-        views.study_view(engine, study),
-        is_paused,
-        None if is_paused else _seconds_left(engine, study),
-        str(study.blocked) if study.blocked and not is_paused else None,
-    )
+    view = views.study_view(engine, study)
+    if study.record.paused:
+        return StudyRow(view, True)
+    blocked = str(study.blocked) if study.blocked else None
+    return StudyRow(view, False, _seconds_left(engine, study), blocked)
 
 
 def _seconds_left(engine: Dispatcher, study: Study) -> float | None:
@@ -107,12 +108,10 @@ def _seconds_left(engine: Dispatcher, study: Study) -> float | None:
     running = [trial for trial in study.running.values() if not study.is_controller(trial)]
     if record.planned is None or record.halt or study.policy.makes_clones or not running:
         return None
-    latest = engine.db.trials_from(
-        study.id, max(record.created - len(running) - _TRIALS_PER_ESTIMATE, 0)
-    )
+    first = max(record.created - len(running) - _TRIALS_PER_ESTIMATE, 0)
     durations = [
         sum(x.ended - x.started for x in trial.attempts if x.started and x.ended)
-        for trial in latest
+        for trial in engine.db.trials_from(study.id, first)
         if isinstance(trial.phase, Completed | Pruned)
     ]
     if not durations:
@@ -121,6 +120,78 @@ def _seconds_left(engine: Dispatcher, study: Study) -> float | None:
     remaining = [max(mean - (now - (x.attempt.started or now)), 0) for x in running]
     unstarted = max(record.planned - record.created, 0) + len(study.waiting)
     return max((sum(remaining) + unstarted * mean) / len(running), *remaining) or None
+
+
+class _Trials:
+    """Tracks which trials a watcher has yet to be sent. One that has ended is sent once."""
+
+    def __init__(self, engine: Dispatcher, id: int, everything: bool) -> None:
+        self._engine, self.id, self._everything = engine, id, everything
+        self._study: Study | None = None
+        self._epoch: object = None
+        self._queued_up_to = JOB
+        self._queue: list[range] = []  # trial numbers, sent from the end
+        self._unfinished: set[int] = set()  # sent before they had ended
+
+    @property
+    def to_come(self) -> int:
+        return sum(map(len, self._queue))
+
+    def changed(self, in_use: dict[AttemptId, int]) -> list[TrialRow]:
+        study = self._study = by_id(self._engine, self.id)
+        if study is None:
+            self._queue = []
+            return []
+        record = study.record
+        # A retry can change a trial that has ended, and end it again before the next update.
+        if (epoch := (record.opened, record.paused)) != self._epoch:
+            self._epoch, self._queued_up_to, self._queue = epoch, JOB, []
+        oldest_wanted = JOB if self._everything else record.created - NEWEST
+        first = max(self._queued_up_to, oldest_wanted)
+        ended = self._unfinished.difference(study.waiting, study.running, study.paused)
+        self._unfinished -= ended
+        if self._queued_up_to == JOB < first:
+            ended.add(JOB)
+        self._queue += [range(x, x + 1) for x in sorted(ended) if not first <= x < record.created]
+        self._queue.append(range(first, record.created))
+        self._queued_up_to = record.created
+        rows = {row.key: row for row in self.page()}
+        waiting = islice(study.waiting.values(), _MOST_WAITING)
+        for trial in (*study.running.values(), *study.paused.values(), *waiting):
+            rows[trial.number] = self._row(study, trial, in_use.get(trial.attempt_id))
+        return list(rows.values())
+
+    def page(self) -> list[TrialRow]:
+        """Takes the next trials off the queue."""
+        self._engine.settle()
+        numbers: list[int] = []
+        while self._queue and (room := _PAGE - len(numbers)):
+            span = self._queue.pop()
+            numbers += span[-room:]
+            self._queue += filter(None, [span[:-room]])
+        study = self._study
+        assert study is not None
+        trials = (self._engine.db.trial(self.id, x) for x in numbers if x not in study.running)
+        self._unfinished.update(x for x in numbers if x in study.running)
+        return [self._row(study, trial, None) for trial in trials if trial]
+
+    def _row(self, study: Study, trial: Trial, gpu_used: int | None) -> TrialRow:
+        if isinstance(trial.phase, Live):
+            self._unfinished.add(trial.number)
+        metric, curve = _metric(study, trial), []
+        if metric and (series := trial.metrics.get(metric)):
+            curve = [series.last]
+            if series.count > 1 or len(trial.attempts) > 1:
+                points = self._engine.db.reports(self.id, trial.number, metric, _CURVE_POINTS)
+                curve = [value for _, value in points]
+        view = views.trial_view(self._engine, study, trial)
+        return TrialRow(trial.number, view, study.is_controller(trial), metric, curve, gpu_used)
+
+
+def _metric(study: Study, trial: Trial) -> str | None:
+    """The objective, unless the trial has so far reported only other things."""
+    wanted = [x.name for x in (*study.spec.objectives[:1], study.spec.judged_by) if x]
+    return next((x for x in (*wanted, "loss", *trial.metrics) if x in trial.metrics), None)
 
 
 def _card_uses(engine: Dispatcher) -> tuple[list[CardUse], dict[AttemptId, int]]:

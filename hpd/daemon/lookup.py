@@ -19,13 +19,13 @@ def find_study(engine: Engine, request: AboutStudy) -> Study:
     engine.settle()
     reference = request.study
     is_id = reference.isdecimal() and len(reference) < 19
-    study = _by_id(engine, int(reference)) if is_id else None
+    study = by_id(engine, int(reference)) if is_id else None
     if isinstance(request, Remove) and (name := request.found_by if study else reference):
         _check_unambiguous(engine, name, request.cwd, study)
     if study is None and (ids := _nearest(engine, reference, request.cwd, most=1)[1]):
         if isinstance(request, Cancel) and (note := other_project_note(engine, request)):
             raise Refusal(f"{note[0]} Nothing was cancelled. If you mean it, give its id.")
-        study = _by_id(engine, ids[0])
+        study = by_id(engine, ids[0])
     if study is None:
         from difflib import get_close_matches  # which would slow the daemon's start
 
@@ -93,17 +93,23 @@ def _check_unambiguous(engine: Engine, name: str, cwd: str | None, meant: Study 
     )
 
 
-def _by_id(engine: Engine, id: int) -> Study | None:
+def by_id(engine: Engine, id: int) -> Study | None:
     return engine.state.studies.get(id) or engine.db.study(id)
 
 
 def refresh(engine: Engine, study: Study) -> Study:
     """Looks a study up again after an await, in which it may have ended or been removed."""
     engine.settle()
-    found = _by_id(engine, study.id)
-    if found is None:
+    if (found := by_id(engine, study.id)) is None:
         raise Refusal(f"Study {study.id} has been removed.")
     return found
+
+
+def trial_pages(engine: Engine, study: Study) -> Iterator[list[Trial]]:
+    first = 0 if study.controller else JOB  # a job is shown as trial 0
+    while trials := engine.db.trials_from(study.id, first):
+        first = trials[-1].number + 1
+        yield trials
 
 
 def find_trial(engine: Engine, study: Study, number: int) -> Trial:

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -67,12 +68,9 @@ def run(
         disk.drop_ballast()
     with contextlib.closing(Database(home)) as db:
         watch = relocation.HomeWatch(home, had_moved)
+        daemon = _Daemon(watch, options, db, disk, Runtimes(home.runtimes), notifier, on_ready)
         try:
-            anyio.run(
-                _Daemon(watch, options, db, disk, notifier).run,
-                on_ready,
-                backend_options=LOOP_OPTIONS,
-            )
+            anyio.run(daemon.run, backend_options=LOOP_OPTIONS)
         except* NoCluster as group:
             cause: BaseException = group
             while isinstance(cause, BaseExceptionGroup):
@@ -99,24 +97,20 @@ def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> 
         loop.default_exception_handler(context)
 
 
+@dataclass
 class _Daemon:
-    def __init__(
-        self,
-        watch: relocation.HomeWatch,
-        options: Options,
-        db: Database,
-        disk: Disk,
-        notifier: Notifier,
-    ) -> None:
-        self._home, self._options, self._db, self._disk = watch.home, options, db, disk
-        self._watch = watch
-        self._notifier = notifier
-        self._runtimes = Runtimes(watch.home.runtimes)
-        self._has_served = False
+    watch: relocation.HomeWatch
+    options: Options
+    db: Database
+    disk: Disk
+    runtimes: Runtimes
+    notifier: Notifier
+    on_ready: Callable[[PoolView], None]
+    has_served: bool = False
 
-    async def run(self, on_ready: Callable[[PoolView], None]) -> None:
+    async def run(self) -> None:
         asyncio.get_running_loop().set_exception_handler(_on_loop_error)
-        options, path = self._options, self._home.socket
+        options, path = self.options, self.watch.home.socket
         source = await open_reader(options.gpus, options.simulate_gpus, os.environ, strict=False)
         try:
             with contextlib.suppress(FileNotFoundError):
@@ -124,10 +118,10 @@ class _Daemon:
             with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops:
                 listener = await SocketListener.from_socket(sockets.listen(path))
                 async with listener, anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._notifier.keep_alive)
-                    tasks.start_soon(self._serve_for_ever, listener, source, on_ready)
+                    tasks.start_soon(self.notifier.keep_alive)
+                    tasks.start_soon(self._serve_for_ever, listener, source)
                     await anext(stops)
-                    self._notifier.stopping()
+                    self.notifier.send("STOPPING=1")
                     tasks.cancel_scope.cancel()
         finally:
             await source.aclose()
@@ -135,38 +129,31 @@ class _Daemon:
                 os.unlink(path)
         log.info("stopped")
 
-    async def _serve_for_ever(
-        self, listener: SocketListener, source: GpuReader, on_ready: Callable[[PoolView], None]
-    ) -> None:
-        def announce(pool: PoolView) -> None:
-            log.info("hpd %s started for %s", hpd.__version__, self._home.path)
-            self._notifier.ready()
-            on_ready(pool)
-
-        await self._serve(listener, source, announce)
+    async def _serve_for_ever(self, listener: SocketListener, source: GpuReader) -> None:
         while True:
+            await self._serve(listener, source)
             await source.aclose()  # it may have been cut off in the middle of a reading
-            await self._serve(listener, source, lambda _: None)
 
-    async def _serve(
-        self, listener: SocketListener, source: GpuReader, on_ready: Callable[[PoolView], None]
-    ) -> None:
+    async def _serve(self, listener: SocketListener, source: GpuReader) -> None:
         """Returns once a write has failed and writing works again. Whatever was lost with it is
         then recovered as after a restart: from the store and the attempts' journals."""
         async with anyio.create_task_group() as tasks:
-            is_draining = is_locked(self._home.drain)
-            engine = Dispatcher(self._db, self._watch, self._disk, int(is_draining), tasks)
-            handlers = Handlers(engine, self._home, self._options, self._runtimes)
+            is_draining = is_locked(self.watch.home.drain)
+            engine = Dispatcher(self.db, self.watch, self.disk, int(is_draining), tasks)
+            handlers = Handlers(engine, self.options, self.runtimes)
             try:
                 if is_draining:
                     tasks.start_soon(self._end_drain_when_unlocked, engine)
                 await self._attach_nodes(engine, handlers, source, tasks)
-                relocation.record_place(self._home)
-                self._watch.had_moved = False
+                relocation.record_place(self.watch.home)
+                self.watch.had_moved = False
                 tasks.start_soon(serve, listener, handlers)
-                on_ready(handlers.pool())
-                self._has_served = True
-                tasks.start_soon(handlers.prepare)
+                if not self.has_served:
+                    log.info("hpd %s started for %s", hpd.__version__, engine.home.path)
+                    self.notifier.send("READY=1")
+                    self.on_ready(handlers.pool())
+                    self.has_served = True
+                tasks.start_soon(handlers.changes.prepare)
                 await engine.run()
             finally:
                 tasks.cancel_scope.cancel()
@@ -175,7 +162,7 @@ class _Daemon:
     async def _attach_nodes(
         self, engine: Dispatcher, handlers: Handlers, source: GpuReader, tasks: TaskGroup
     ) -> None:
-        home, options, runtimes = self._home, self._options, self._runtimes
+        home, options, runtimes = self.watch.home, self.options, self.runtimes
         names = {lease.node for _, _, lease in engine.state.leases()}
         # Even without Ray, the nodes that hold leases are waited for, and then given up on.
         if options.ray or names - {LOCAL}:
@@ -185,7 +172,7 @@ class _Daemon:
             for name in {*names, *cluster.expected()} if options.ray else names - {LOCAL}:
                 cluster.node(name)
         if not options.ray:
-            agent = LocalAgent(LOCAL, home, runtimes, source, self._disk, options, tasks, engine)
+            agent = LocalAgent(LOCAL, home, runtimes, source, self.disk, options, tasks, engine)
             await agent.join(lambda: engine.attach(LOCAL, agent))
             return
         handlers.cluster_fault = lambda: cluster.fault
@@ -195,11 +182,11 @@ class _Daemon:
                 engine.settle()
                 await anyio.sleep(0.05)
         is_unusable = cluster.fault or not (names or cluster.has_met_a_node)
-        if is_unusable and not self._has_served:
+        if is_unusable and not self.has_served:
             no_answer = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
             raise NoCluster(f"{cluster.fault or no_answer}.")
 
     async def _end_drain_when_unlocked(self, engine: Dispatcher) -> None:
-        while is_locked(self._home.drain):
+        while is_locked(self.watch.home.drain):
             await anyio.sleep(0.2)
         engine.post(DrainAsked(begins=False))

@@ -10,6 +10,7 @@ import anyio
 
 from hpd.daemon.disk_shares import DiskShares
 from hpd.daemon.engine import Engine
+from hpd.daemon.lookup import by_id
 from hpd.model.actions import SetOnEndOwed
 from hpd.model.events import OnEndRan
 from hpd.model.phase import Completed
@@ -101,6 +102,6 @@ class OnEnd:
         """Sets the study's note on its `on_end`. None removes that of an earlier run."""
         engine = self._engine
         engine.settle()
-        if study := engine.state.studies.get(id) or engine.db.study(id):
+        if study := by_id(engine, id):
             engine.post(OnEndRan(study, text))
             engine.settle()

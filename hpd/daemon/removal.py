@@ -43,6 +43,10 @@ class Removals:
             self.pending.add(study)
             self._tasks.start_soon(self._purge, study, anyio.Event())
 
+    def check_not_pending(self, study: int) -> None:
+        if study in self.pending:
+            raise Refusal(f"Study {study} is being removed.")
+
     async def remove(self, receipt: Receipt) -> None:
         """On return the study is hidden for good, even after a crash. Raises Refusal."""
         engine, study, done = self._engine, receipt.study, anyio.Event()

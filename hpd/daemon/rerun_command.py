@@ -53,17 +53,12 @@ def _quoted(word: str) -> str:
 
 def _printable(text: str) -> str:
     """Quoted for any POSIX shell, in characters that a terminal shows as they are."""
-    lines = []
-    for part in text.split("\n"):
-        runs = (
-            ("".join(run), is_printable) for is_printable, run in groupby(part, str.isprintable)
-        )
-        lines.append(
-            "".join(shlex.quote(x) if is_printable else _printf(x) for x, is_printable in runs)
-        )
-    return _NEWLINE.join(lines)
+    lines = (groupby(line, str.isprintable) for line in text.split("\n"))
+    return _NEWLINE.join("".join(_quoted_run("".join(run)) for _, run in runs) for runs in lines)
 
 
-def _printf(text: str) -> str:
+def _quoted_run(text: str) -> str:
+    if text.isprintable():
+        return shlex.quote(text)
     escapes = "".join(f"\\{byte:03o}" for byte in os.fsencode(text))
     return f"\"$(printf '{escapes}')\""

@@ -12,32 +12,24 @@ from hpd.protocol.terminal_text import one_line
 class Notifier:
     def __init__(self) -> None:
         # Taken out of the environment, so that no child takes itself for the service.
-        self._address = os.environ.pop("NOTIFY_SOCKET", "")
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
         period = os.environ.pop("WATCHDOG_USEC", "")
         is_ours = os.environ.pop("WATCHDOG_PID", None) in (None, str(os.getpid()))
         self._period = int(period) / 1e6 if period.isdecimal() and is_ours else 0.0
 
-    def ready(self) -> None:
-        self._send("READY=1")
-
-    def stopping(self) -> None:
-        self._send("STOPPING=1")
-
     def status(self, text: str) -> None:
-        self._send(f"STATUS={one_line(text)[:1000]}")
+        self.send(f"STATUS={one_line(text)[:1000]}")
 
     async def keep_alive(self) -> None:
         """It runs on the scheduler's loop, so a loop that is stuck is noticed."""
         while self._period:
-            self._send("WATCHDOG=1")
+            self.send("WATCHDOG=1")
             await anyio.sleep(self._period / 4)
 
-    def _send(self, message: str) -> None:
-        if self._address:
-            address = "\0" + self._address[1:] if self._address[0] == "@" else self._address
-            with (
-                contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as s,
-            ):
-                s.settimeout(1)
-                s.sendto(message.encode(), address)
+    def send(self, message: str) -> None:
+        if not self._address:
+            return
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.settimeout(1)
+            sock.sendto(message.encode(), self._address)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from typing import NamedTuple
 
 from hpd.store.folders import Folders
 from hpd.trial.files.ledger import Ledger, stamp
@@ -30,32 +29,25 @@ class SharedLedgers:
         self._directories.pop(study, None)
 
 
-class OutsideFiles(NamedTuple):
-    """The files outside its own folder that bear on the best trial."""
-
-    written: list[str]  # by that trial alone, and still as it left them
-    borrowed: dict[str, int]  # what the tied trials read, with the trial that wrote it
-
-
-def find(study: str, trial: int, tied: list[int]) -> OutsideFiles:
+def find(study: str, trial: int, tied: list[int]) -> tuple[set[str], dict[str, int]]:
+    """Of the files outside its folder: those that the trial alone wrote, and that are still as it
+    left them; and those that the tied trials read, each with the trial that wrote it."""
     if not os.path.exists(f"{study}/files.ledger"):
-        return OutsideFiles([], {})
+        return set(), {}
     with contextlib.closing(Ledger(study)) as ledger:
         ledger.read()
-    own = ((path, ledger.entries[path]) for path in sorted(ledger.member(trial).paths))
+    own = ((path, ledger.entries[path]) for path in ledger.member(trial).paths)
+    written = {
+        path
+        for path, entry in own
+        if entry.maker == trial and entry.stamp and entry.stamp == stamp(path)
+        if not (entry.borrowers or entry.is_cache or entry.is_shared)
+    }
     equals = {trial, *tied}
-    return OutsideFiles(
-        [
-            path
-            for path, entry in own
-            if entry.maker == trial and entry.stamp and entry.stamp == stamp(path)
-            if not (entry.borrowers or entry.is_cache or entry.is_shared)
-        ],
-        {
-            ledger.shown(path): entry.lender
-            for path, entry in ledger.entries.items()
-            if tied and entry.lender is not None and ledger.is_own(entry.lender)
-            if not entry.is_shared
-            if equals <= entry.borrowers | entry.private | {entry.lender}
-        },
-    )
+    return written, {
+        ledger.shown(path): entry.lender
+        for path, entry in ledger.entries.items()
+        if tied and entry.lender is not None and ledger.is_own(entry.lender)
+        if not entry.is_shared
+        if equals <= entry.borrowers | entry.private | {entry.lender}
+    }

@@ -15,7 +15,13 @@ TPE_STARTUP = 10
 
 
 def varies(spec: StudySpec) -> bool:
-    return not all(isinstance(parameter.domain, Constant) for parameter in spec.parameters)
+    return bool(searched(spec))
+
+
+def searched(spec: StudySpec) -> dict[str, Domain]:
+    """The domains of all but the constants. A sampler knows parameters by their positions."""
+    domains = enumerate(parameter.domain for parameter in spec.parameters)
+    return {str(at): domain for at, domain in domains if not isinstance(domain, Constant)}
 
 
 def draw(spec: StudySpec, number: int) -> Suggestion | None:
@@ -48,16 +54,11 @@ def at_random(spec: StudySpec, number: int) -> dict[str, Any]:
 def for_startup(spec: StudySpec, number: int) -> Suggestion:
     """A random draw, with the memo from which a sampler learns of it."""
     generator = _generator(spec, number)
-    drawn = {
-        str(position): _draw(parameter.domain, generator.random())
-        for position, parameter in enumerate(spec.parameters)
-        if not isinstance(parameter.domain, Constant)
-    }
+    drawn = {at: _draw(domain, generator.random()) for at, domain in searched(spec).items()}
     return Suggestion(params_of(spec, drawn), memo_of(drawn, {}))
 
 
 def params_of(spec: StudySpec, drawn: dict[str, Any]) -> dict[str, Any]:
-    """A sampler knows parameters by their positions."""
     values = [_value(x.domain, drawn.get(str(at))) for at, x in enumerate(spec.parameters)]
     return space.nest(spec.parameters, values)
 

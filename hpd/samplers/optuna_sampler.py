@@ -11,26 +11,11 @@ from typing import cast
 import numpy as np
 import optuna
 from msgspec.structs import replace
-from optuna import samplers
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna import distributions, samplers
+from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from hpd.protocol.spec import (
-    Beta,
-    Choice,
-    Constant,
-    Domain,
-    FloatRange,
-    IntRange,
-    Method,
-    Normal,
-    StudySpec,
-)
+from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Method, Normal, StudySpec
 from hpd.samplers import draws, tpe_window
 from hpd.samplers.messages import Past, Suggestion
 
@@ -42,16 +27,12 @@ _TAIL = 0.005
 class Search:
     def __init__(self, spec: StudySpec, memo: bytes) -> None:
         self._spec = spec
-        self._space = {
-            str(position): _distribution(parameter.domain, spec.method)
-            for position, parameter in enumerate(spec.parameters)
-            if not isinstance(parameter.domain, Constant)
-        }
+        self._space = {at: _distribution(x, spec.method) for at, x in draws.searched(spec).items()}
         self._goals = [objective.goal for objective in spec.objectives] or ["minimize"]
         self._worst = [math.inf if goal == "minimize" else -math.inf for goal in self._goals]
         self._notes = json.loads(memo or b"{}")
         self._known = 0
-        self._trials: dict[int, Past] = {}  # all, or those that `recall` leaves
+        self._trials: dict[int, Past] = {}  # all, or those that `tpe_window` leaves
         self._places: dict[int, int] = {}  # Optuna's numbers for them
         self._study: optuna.Study | None = None  # until it is needed
 
@@ -59,11 +40,10 @@ class Search:
         is_new = past.number == self._known
         if not is_new:
             past = replace(past, memo=self._trials[past.number].memo)
-        if self._study is not None:
-            if is_new:
-                self._add(self._study, past)
-            elif past.over:
-                self._finish(past)
+        if self._study is not None and is_new:
+            self._add(self._study, past)
+        elif self._study is not None and past.over:
+            self._finish(past)
         self._remember(past)
 
     def suggest(self) -> Suggestion:
@@ -196,9 +176,9 @@ def _distribution(domain: Domain, method: Method) -> BaseDistribution:
     match domain:
         case Choice(weights=None):
             # By position, since Optuna takes only scalars, and can't tell 1 from True.
-            return CategoricalDistribution(range(len(domain.values)))
+            return distributions.CategoricalDistribution(range(len(domain.values)))
         case IntRange():
-            return IntDistribution(domain.low, domain.high, log=domain.log)
+            return distributions.IntDistribution(domain.low, domain.high, log=domain.log)
         case FloatRange():
             return FloatDistribution(domain.low, domain.high, log=domain.log)
         case Normal() | Beta() if method in ("gp", "cmaes"):

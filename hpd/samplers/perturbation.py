@@ -11,25 +11,24 @@ from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Normal
 def perturb(domain: Domain, value: Any, factor: float, generator: random.Random) -> Any:
     """A whole number or a multiple moves by at least one place, so that small ones move at all."""
     up = 1 if factor > 1 else -1
-    is_number = type(value) in (int, float)
     match domain:
-        case Choice(values=values) if value in values and all(
-            type(x) in (int, float) for x in values
-        ):
+        case Choice(values=values) if value in values and all(map(_is_number, values)):
             ordered = sorted(values)
             return ordered[min(max(ordered.index(value) + up, 0), len(ordered) - 1)]
-        case IntRange() if is_number:
+        case IntRange() if _is_number(value):
             new = round(value * factor)
             return min(max(new + up * (new == value), domain.low), domain.high)
-        case FloatRange() if is_number:
+        case FloatRange() if _is_number(value):
             new = space.snap(domain, value * factor)
             return space.snap(domain, value + up * domain.q) if domain.q and new == value else new
-        case Normal() | Beta() if is_number:
-            top = 1.0 if isinstance(domain, Beta) else 1e300
-            return perturb(
-                FloatRange(-1e300 * (top > 1), top, q=domain.q), value, factor, generator
-            )
+        case Normal() | Beta() if _is_number(value):
+            low, high = (0.0, 1.0) if isinstance(domain, Beta) else (-1e300, 1e300)
+            return perturb(FloatRange(low, high, q=domain.q), value, factor, generator)
     return space.value_at(domain, generator.random())
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
 def explore(pbt: Pbt, donors: dict[str, Any], generator: random.Random) -> dict[str, Any]:

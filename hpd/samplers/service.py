@@ -3,19 +3,24 @@
 import contextlib
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable
+from importlib import invalidate_caches
+from importlib.util import find_spec
 
 import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
+from msgspec import Struct
 
 from hpd.model.actions import StartSampler, Suggest
 from hpd.model.events import SamplerFailed, Suggested
 from hpd.model.phase import Completed, Failed, Live, Pruned
 from hpd.model.trial import Trial
 from hpd.protocol import framing, streams
-from hpd.protocol.spec import StudySpec
+from hpd.protocol.errors import Refusal
+from hpd.protocol.spec import Method, StudySpec
 from hpd.samplers.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
 
 log = logging.getLogger(__name__)
@@ -27,6 +32,17 @@ History = Callable[[int, int], list[Trial]]
 _LONG = 500
 #: So many such studies, and those of `gp`, get a process each. More of them take turns in these.
 _MOST_SLOW_WORKERS = 4
+_PACKAGES = {"gp": ["scipy", "torch"], "qmc": ["scipy"], "cmaes": ["cmaes"]}
+
+
+def check_installed(method: Method) -> None:
+    invalidate_caches()  # it may have been installed since the last refusal
+    missing = [name for name in _PACKAGES.get(method, []) if find_spec(name) is None]
+    if missing:
+        raise Refusal(
+            f"method: {method} needs {' and '.join(missing)} in the daemon's environment. "
+            f"Install with: {shlex.join([sys.executable, '-m', 'pip', 'install', *missing])}"
+        )
 
 
 class Samplers:
@@ -70,14 +86,13 @@ class Samplers:
         return self._workers[study]
 
 
-class _Copy:
+class _Copy(Struct):
     """How far a worker's copy of a study lags behind."""
 
-    def __init__(self) -> None:
-        self.known = 0
-        self.running: set[int] = set()
-        self.news: list[Trial] = []
-        self.stale = False
+    known: int = 0
+    running: set[int] = set()
+    news: list[Trial] = []
+    stale: bool = False
 
 
 class _Worker:
@@ -167,9 +182,8 @@ class _Worker:
         await self._send(Learn(study, news), Ask(study))
         assert self._process is not None
         assert self._process.stdout is not None
-        answer: Suggestion | Failure = await streams.receive(
-            BufferedByteReceiveStream(self._process.stdout), Suggestion | Failure
-        )
+        output = BufferedByteReceiveStream(self._process.stdout)
+        answer: Suggestion | Failure = await streams.receive(output, Suggestion | Failure)
         copy.running.add(copy.known)
         copy.known += 1
         return answer

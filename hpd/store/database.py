@@ -208,10 +208,8 @@ class Database:
         return msgpack.decode(self._db.execute(query, (study,)).fetchone()[0], type=Submitter)
 
     def code(self, study: int) -> bytes:
-        (archive,) = self._db.execute(
-            "SELECT archive FROM code WHERE study = ?", (study,)
-        ).fetchone()
-        return bytes(archive)
+        query = "SELECT archive FROM code WHERE study = ?"
+        return bytes(self._db.execute(query, (study,)).fetchone()[0])
 
     def trial(self, study: int, number: int) -> Trial | None:
         return next(iter(self._trials("number = ?", study, number)), None)
@@ -224,10 +222,8 @@ class Database:
         """One page of the later trials that may have these values: all that do, and a few more."""
         # SQLite looks for the encoded values, which spares decoding the rest. Zero has two forms.
         encoded = b"" if 0 in values else msgpack.encode(values)
-        condition = (
-            "state = 'completed' AND number > ? AND instr(record, ?) ORDER BY number LIMIT ?"
-        )
-        return self._trials(condition, study, after, encoded, _PAGE)
+        clause = "state = 'completed' AND number > ? AND instr(record, ?) ORDER BY number LIMIT ?"
+        return self._trials(clause, study, after, encoded, _PAGE)
 
     def latest_trials(self, study: int, state: str) -> list[Trial]:
         """One page of them, newest first."""

@@ -129,17 +129,6 @@ def needs_full_check(path: str) -> bool:
     return not is_large or os.path.exists(path + _SUSPECT)
 
 
-def _find_damage(db: sqlite3.Connection) -> str | None:
-    """Reads every page."""
-    try:
-        finding: str = db.execute("PRAGMA quick_check(1)").fetchone()[0]
-    except sqlite3.DatabaseError as error:
-        if not is_damage(error):
-            raise
-        return str(error)
-    return None if finding == "ok" else finding.splitlines()[-1]
-
-
 def inspect(path: str, has_studies: bool, in_full: bool) -> int:
     """Its version, which is 0 for a new one. Raises Refusal."""
     if not os.path.exists(path) or not os.path.getsize(path):
@@ -161,8 +150,8 @@ def inspect(path: str, has_studies: bool, in_full: bool) -> int:
                 f"{path} is in format {version}, which this hpd cannot read, and has been left as "
                 "it is. Set another HPD_HOME."
             )
-        if in_full and (finding := _find_damage(db)):
-            raise damaged(path, finding)
+        if in_full and (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise damaged(path, finding.splitlines()[-1])
     return version
 
 

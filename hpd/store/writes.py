@@ -73,12 +73,10 @@ def _write(db: sqlite3.Connection, record: Record) -> None:
         case actions.SaveAttempt(at, attempt):
             row = at.study, at.trial, at.number, encode(attempt)
             db.execute("REPLACE INTO attempts VALUES (?, ?, ?, ?)", row)
-        case actions.SaveOutputs(study, trial_number, None):
-            db.execute("DELETE FROM outputs WHERE (study, trial) = (?, ?)", (study, trial_number))
-        case actions.SaveOutputs(study, trial_number, outputs):
-            db.execute(
-                "REPLACE INTO outputs VALUES (?, ?, ?)", (study, trial_number, encode(outputs))
-            )
+        case actions.SaveOutputs(study, number, None):
+            db.execute("DELETE FROM outputs WHERE (study, trial) = (?, ?)", (study, number))
+        case actions.SaveOutputs(study, number, outputs):
+            db.execute("REPLACE INTO outputs VALUES (?, ?, ?)", (study, number, encode(outputs)))
         case actions.SavePolicyTable(study, name, None):
             db.execute("DELETE FROM policy_tables WHERE (study, name) = (?, ?)", (study, name))
         case actions.SavePolicyTable(study, name, table):

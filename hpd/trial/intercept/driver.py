@@ -162,9 +162,8 @@ class _Loop:
             self._ask_for([])
         if self._news and self._news["fault"]:
             # In other words, or the script would be taken to have run out of memory itself.
-            fault = oom.HOST.sub(
-                b"no RAM", oom.GPU.sub(b"no GPU memory", self._news["fault"].encode())
-            )
+            fault = oom.GPU.sub(b"no GPU memory", self._news["fault"].encode())
+            fault = oom.HOST.sub(b"no RAM", fault)
             raise RuntimeError(f"hpd ended this search: {fault.decode()}")
 
     def come_back(self) -> None:

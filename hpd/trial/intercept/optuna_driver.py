@@ -153,10 +153,8 @@ class OptunaConductor:
                 counted = self._study.get_trials(deepcopy=False, states=callback._states)
                 ours = {trial._trial_id for trial in self._trials.values()}
                 done = sum(trial.state.is_finished() for trial in counted)
-                over = sum(
-                    x._trial_id in ours and x.state.is_finished()
-                    for x in self._study.get_trials(deepcopy=False)
-                )
+                trials = self._study.get_trials(deepcopy=False)
+                over = sum(x._trial_id in ours and x.state.is_finished() for x in trials)
                 return over + max(int(callback._n_trials) - done, 1)
         return None
 

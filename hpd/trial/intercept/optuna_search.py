@@ -33,7 +33,9 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
     study, objective = given.pop("self"), given.pop("func")
     if adopt is not None:
         taker, adopt = adopt, None
-        _drive(original, study, None, given, taker)
+        conductor = _conductor(original, study, None, given)
+        taker(conductor)
+        driver.drive(conductor, given.get("timeout"))
         return
     obstacle = unfit(study)
     # SetFit has a Trainer of its own, which forms a group but whose ranks all come here.
@@ -53,25 +55,19 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
         run.complete(lambda: objective(trial), (pruned,), classes(given.get("catch", ())))
     else:
         with calls.driving(objective, lambda: studies.snapshot(study)()):
-            _drive(original, study, objective, given, lambda _: None)
+            driver.drive(_conductor(original, study, objective, given), given.get("timeout"))
 
 
 def classes(catch: Any) -> tuple[Any, ...]:
     return tuple(catch) if isinstance(catch, Iterable) else (catch,)
 
 
-def _drive(
-    original: Callable[..., None],
-    study: Any,
-    objective: object,
-    given: dict[str, Any],
-    taker: Callable[[OptunaConductor], None],
-) -> None:
+def _conductor(
+    original: Any, study: Any, objective: object, given: dict[str, Any]
+) -> OptunaConductor:
     callbacks = list(given.get("callbacks") or ())
     shown = names if objective is None and names else objective_names(study)
-    conductor = OptunaConductor(study, objective, given.get("n_trials"), original, shown, callbacks)
-    taker(conductor)
-    driver.drive(conductor, given.get("timeout"))
+    return OptunaConductor(study, objective, given.get("n_trials"), original, shown, callbacks)
 
 
 def _take_result(study: Any, saved: dict[str, Any]) -> None:

@@ -125,14 +125,9 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     if role == "trial" or (intercept.rank() and not has_process_group()):
         given = {key: options[key] for key in ("direction", "directions") if key in options}
         return _create(study_name=options.get("study_name"), **given, **policies)
-    if record.has(name) and (
-        inside or intercept.is_the_command()
-    ):  # an earlier run made it, and ended before its search
-        options = {
-            **options,
-            "study_name": record.read(name)[0].get("name"),
-            "load_if_exists": True,
-        }
+    # An earlier run may have made it, and ended before its search.
+    if record.has(name) and (inside or intercept.is_the_command()):
+        options.update(study_name=record.read(name)[0].get("name"), load_if_exists=True)
         original = _create
     try:
         study = original(**options)
@@ -153,12 +148,8 @@ def has_process_group() -> bool:
 
 def _go_live(study: Any, storage: Any) -> None:
     replayed = snapshot(study)
-    real = _create(
-        study_name=study.study_name,
-        storage=storage,
-        directions=study.directions,
-        load_if_exists=True,
-    )
+    name, directions = study.study_name, study.directions
+    real = _create(study_name=name, storage=storage, directions=directions, load_if_exists=True)
     if not real.get_trials(deepcopy=False):  # it lived in memory, or has been deleted
         fill(real._storage, real._study_id, replayed())
     move(study, real)

@@ -84,9 +84,8 @@ def _connect(run: Run, study: Any) -> None:
 
     def write_through(method: str) -> Any:
         def write(place: int, *given: Any, **named: Any) -> None:
-            if method == "create_new_trial" and (
-                template := (*given, named.get("template_trial"))[0]
-            ):
+            template = given[0] if given else named.get("template_trial")
+            if method == "create_new_trial" and template:
                 _write(run, "add", (save_trial(template),), {})
             elif method.endswith(("_user_attr", "_system_attr")):
                 _write(run, f"storage.{method}", (place, *given), named)

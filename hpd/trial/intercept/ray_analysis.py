@@ -21,18 +21,11 @@ def _lacking(name: str, of: str, instead: str) -> AttributeError:
 
 
 class Trial:
-    def __init__(
-        self,
-        trial_id: str,
-        config: Any,
-        is_complete: bool,
-        path: str | None,
-        results: list[dict[str, Any]],
-        has_failed: bool,
-    ) -> None:
+    def __init__(self, trial_id: str, config: Any, is_complete: bool, run: dict[str, Any]) -> None:
+        results, has_failed = run["results"], run["has_failed"]
         self.trial_id, self.config, self.is_complete = trial_id, config, is_complete
         self.evaluated_params = config
-        self.path = self.local_path = self.logdir = path
+        self.path = self.local_path = self.logdir = run["path"]
         self.status = "ERROR" if has_failed else "TERMINATED"
         own = {"trial_id": trial_id, "config": config}
         self.results = [{**x, "done": x is results[-1] and not has_failed, **own} for x in results]

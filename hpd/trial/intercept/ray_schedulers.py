@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from hpd.trial import channel
 from hpd.trial.constants import POSITIONING
 
 KNOWN = ("AsyncHyperBandScheduler", "MedianStoppingRule", "PopulationBasedTraining")
@@ -44,10 +43,6 @@ class Schedule:
         except AttributeError as error:
             refuse(f"this version's {kind} ({error})", "Leave it out")
         self.policy["judged_by"] = {"name": metric, "goal": f"{mode}imize"}
-
-    def tell(self) -> None:
-        for text in self.notes:
-            channel.note(text[:40], text)
 
     def _read(self, kind: str, scheduler: Any, total: int | None) -> None:
         clock = scheduler._time_attr
@@ -144,30 +139,19 @@ def _domain(name: str, source: Any) -> dict[str, Any]:
     values = source if isinstance(source, (list, tuple)) else getattr(source, "categories", None)
     sampler = getattr(source, "sampler", None)
     if values is None and getattr(source, "lower", float("-inf")) > float("-inf"):
-        is_whole, q = type(source).__name__ == "Integer", getattr(sampler, "q", None)
+        q = getattr(sampler, "q", None)
         is_log = "LogUniform" in type(getattr(sampler, "sampler", sampler)).__name__
-        bounds = {
-            "low": source.lower,
-            "high": source.upper - (is_whole and q is None),
-            "log": is_log,
-        }
-        return (
-            {"type": "int", **bounds}
-            if is_whole and q is None
-            else {"type": "float", **bounds, "q": q}
-        )
+        if type(source).__name__ == "Integer" and q is None:
+            return {"type": "int", "low": source.lower, "high": source.upper - 1, "log": is_log}
+        return {"type": "float", "low": source.lower, "high": source.upper, "log": is_log, "q": q}
     if values is None:
         drawn = _sample(source.sample if hasattr(source, "sample") else source)
         if all(type(x) in (int, float) for x in drawn) and len(set(drawn)) > 10:
             drawn.sort()
             low, middle, high = drawn[0], drawn[_DRAWS // 2], drawn[-1]
             kind = "int" if all(type(x) is int for x in drawn) else "float"
-            return {
-                "type": kind,
-                "low": low,
-                "high": high,
-                "log": low > 0 and middle < (low + high) / 4,
-            }
+            is_log = low > 0 and middle < (low + high) / 4
+            return {"type": kind, "low": low, "high": high, "log": is_log}
         values = [x for at, x in enumerate(drawn) if x not in drawn[:at]]
     values = [x.item() if hasattr(x, "item") else x for x in values]
     if not values or not all(x is None or isinstance(x, (int, float, str)) for x in values):

@@ -14,6 +14,7 @@ from hpd.trial.intercept.driver import TrialStopped
 from hpd.trial.intercept.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.intercept.ray_schedulers import draw as draw_first
 from hpd.trial.intercept.ray_scopes import SCOPES, summary
+from hpd.trial.intercept.serialization import from_numpy
 
 _USED = {"resources_per_trial", "max_concurrent_trials", "time_budget_s", "metric", "mode"}
 #: These only concern how Ray itself logs, stores and restarts.
@@ -38,7 +39,7 @@ class RaySearch:
             raise ValueError(f"RAY_SCOPE is {scope!r}. Give all, {', '.join(SCOPES)}.")
         self._space, self._direction, self._scope = space, direction, scope
         self._options = {name: x for name, x in options.items() if x is not None and x != []}
-        _refuse_what_cannot_be_carried_over(space, direction, self._options)
+        _refuse_unsupported(space, direction, self._options)
         self._grid = math.prod(len(x) for x in map(_grid_of, _leaves(space)) if x is not None)
         self._total = None if n_trials < 0 else n_trials * self._grid
         self._seed = int(sys.modules["numpy"].random.randint(2**31))
@@ -55,7 +56,7 @@ class RaySearch:
         return budget.total_seconds() if hasattr(budget, "total_seconds") else budget  # type: ignore[union-attr]
 
     def config(self, index: int) -> Any:
-        founder, changes = self._changes.get(index, (index, {}))
+        founder, changes = self.origin(index)
         config = self._first_config(founder)
         for mutation in self.schedule.policy.get("pbt", {}).get("mutations", ()) if changes else ():
             *groups, name = mutation["path"]
@@ -82,7 +83,7 @@ class RaySearch:
                 return {name: draw(inner) for name, inner in part.items()}
             if isinstance(part, (list, tuple)):
                 return type(part)(map(draw, part))
-            return draw(part.sample(random_state=chance)) if _is_domain(part) else _python(part)
+            return draw(part.sample(random_state=chance)) if _is_domain(part) else from_numpy(part)
 
         config = draw(self._space)
         for mutation in self.schedule.mutations:
@@ -112,7 +113,7 @@ class RaySearch:
         from hpd.trial.intercept.ray_analysis import Analysis, Trial
 
         trials = [
-            Trial(str(at), self.config(at), at in self._values, **run)
+            Trial(str(at), self.config(at), at in self._values, run)
             for at, run in sorted(self._runs.items())
         ]
         metric, mode = self._options.get("metric"), self._options.get("mode")
@@ -125,15 +126,13 @@ class RaySearch:
         if ignored := sorted(self._options.keys() & _NEEDLESS):
             text = f"Ray is not started, so these have no effect: {', '.join(ignored)}."
             channel.note("ray", text)
-        self.schedule.tell()
+        for text in self.schedule.notes:
+            channel.note(text[:40], text)
+        without_pbt = "grid" if self._grid > 1 else "random"
         return {
             "policy": json.dumps(self.schedule.policy),
             "objectives": [{"name": "objective", "goal": self._direction}],
-            "method": "pbt"
-            if "pbt" in self.schedule.policy
-            else "grid"
-            if self._grid > 1
-            else "random",
+            "method": "pbt" if "pbt" in self.schedule.policy else without_pbt,
             "continues": False,
             # A fraction of a card is a guess at memory, which hpd measures instead.
             "gpus": math.ceil(asked["gpu"]) if "gpu" in asked else None,
@@ -147,9 +146,8 @@ class RaySearch:
     def save(self, index: int | None) -> Any:
         if index is None:
             return None
-        return serialization.encode(
-            (self._values.get(index), self.origin(index), self._runs[index])
-        )
+        saved = self._values.get(index), self.origin(index), self._runs[index]
+        return serialization.encode(saved)
 
     def save_all(self) -> list[Any]:
         return [[index, self.save(index)] for index in self._runs]
@@ -184,9 +182,7 @@ class RaySearch:
         print(f"Trial {index} ended: {outcome}. {self.config(index)}", file=sys.stderr)
 
 
-def _refuse_what_cannot_be_carried_over(
-    space: Any, direction: Any, options: dict[str, Any]
-) -> None:
+def _refuse_unsupported(space: Any, direction: Any, options: dict[str, Any]) -> None:
     for name in sorted(options.keys() - _USED - _NEEDLESS):
         kind = type(options[name]).__name__
         if kind not in ("FIFOScheduler", "BasicVariantGenerator", *KNOWN):
@@ -224,7 +220,3 @@ def _grid_of(part: Any) -> list[Any] | None:
 
 def _is_domain(part: Any) -> bool:
     return type(part).__module__.startswith("ray.tune") and hasattr(part, "sample")
-
-
-def _python(value: Any) -> Any:
-    return value.item() if type(value).__module__ == "numpy" and value.size == 1 else value

@@ -96,6 +96,10 @@ def is_whole(data: Any) -> bool:
     return data[0] != "other" and all(map(is_whole, data[1:]))
 
 
+def from_numpy(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and value.size == 1 else value
+
+
 def text_of(value: object) -> str:
     """Without addresses, which differ from one run to the next."""
     with contextlib.suppress(Exception):
@@ -106,11 +110,9 @@ def text_of(value: object) -> str:
 def encode_error(error: BaseException) -> list[Any]:
     names = [_name(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)]
     arguments = encode(error.args)
-    return [
-        type(error).__name__,
-        names,
-        arguments if is_whole(arguments) else encode((str(error),)),
-    ]
+    if not is_whole(arguments):
+        arguments = encode((str(error),))
+    return [type(error).__name__, names, arguments]
 
 
 def decode_error(data: list[Any]) -> Exception:

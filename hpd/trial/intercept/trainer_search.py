@@ -144,9 +144,7 @@ def _run_trial(
         _watch_arguments(trainer, params, ray.searched() if ray else _drawn(params, trial))
         trainer.hp_space = lambda _: params
         id = str(run.index if ray else trial.number)
-        name = f"run-{id}"
-        if trainer.hp_name is not None:
-            name = trainer.hp_name(trial)
+        name = f"run-{id}" if trainer.hp_name is None else trainer.hp_name(trial)
         folder = os.path.join(os.path.abspath(trainer.args.output_dir), name)
         os.makedirs(folder, exist_ok=True)
         trainer._get_output_dir = lambda trial=None: folder
@@ -261,11 +259,9 @@ def _best_run(*fields: Any) -> Any:
 def _save_best(best: Any, ray: RaySearch | None) -> Any:
     if ray:
         return {"trials": ray.save_all()}
-    runs = best if isinstance(best, list) else [best]
-    return {
-        "is_list": isinstance(best, list),
-        "runs": [serialization.encode(run[:3]) for run in runs],
-    }
+    is_list = isinstance(best, list)
+    runs = best if is_list else [best]
+    return {"is_list": is_list, "runs": [serialization.encode(run[:3]) for run in runs]}
 
 
 def _load_best(saved: Any, ray: RaySearch | None) -> Any:

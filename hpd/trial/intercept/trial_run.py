@@ -90,9 +90,8 @@ class Run:
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
         channel.run_watchers()
-        if changed := [
-            x for x, old in before.items() if variables.get(x) is not old and x[0] != "_"
-        ]:
+        changed = [x for x, old in before.items() if variables.get(x) is not old and x[0] != "_"]
+        if changed:
             text = (
                 f"The objective sets the global `{changed[0]}`, which no other trial will see, nor "
                 "the script. To keep a best model, save each under $HPD_TRIAL_DIR, or submit with "
@@ -101,13 +100,10 @@ class Run:
             channel.note("globals", text)
         if self.is_spokesman:
             self._send("print", text=self._unsent)
-            states = (
-                serialization.encode(rng_state.states(self._objective)) if self._goes_on else None
-            )
+            states = rng_state.states(self._objective) if self._goes_on else None
             failure = serialization.encode_error(error) if error else None
-            self._converse(
-                "result", values=serialization.encode(values), error=failure, states=states
-            )
+            encode = serialization.encode
+            self._converse("result", values=encode(values), error=failure, states=encode(states))
             numbers = _listed(values) if state == "completed" else []
             if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
                 channel.report(None, dict(zip(self._names, numbers)))
@@ -132,12 +128,12 @@ class Run:
             written = write(text)
             if os.getpid() == intercept.start[0]:
                 with self._lock:
-                    lines, end, self._unsent = (self._unsent + text).rpartition("\n")
-                    if len(self._unsent) > 2**16:
-                        lines, self._unsent = lines + end + self._unsent, ""
-                        end = ""
-                    for at in range(0, len(lines + end), 2**20):
-                        self._send("print", text=(lines + end)[at : at + 2**20])
+                    lines, end, rest = (self._unsent + text).rpartition("\n")
+                    due, self._unsent = lines + end, rest
+                    if len(rest) > 2**16:
+                        due, self._unsent = due + rest, ""
+                    for at in range(0, len(due), 2**20):
+                        self._send("print", text=due[at : at + 2**20])
             return written
 
         if self.is_spokesman:
@@ -182,7 +178,7 @@ def _listed(values: Any) -> list[Any]:
 def _shown(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(name): _shown(inner) for name, inner in value.items()}
-    value = value.item() if type(value).__module__ == "numpy" and value.size == 1 else value
+    value = serialization.from_numpy(value)
     if value is None or isinstance(value, (bool, float, str)):
         return value
     return value if isinstance(value, int) and abs(value) < 2**63 else serialization.text_of(value)
