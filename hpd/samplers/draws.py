@@ -84,6 +84,8 @@ def _draw(domain: Domain, position: float) -> float:
 
 def _value(domain: Domain, drawn: Any) -> Any:
     match domain:
+        case Constant():  # for which nothing is drawn
+            return domain.value
         case Choice(weights=None):
             return domain.values[drawn]
         case IntRange():
