@@ -64,22 +64,17 @@ def next_place(step: int) -> str:
 
 def size_of_files(trial_dir: str) -> int:
     """Leaves out a Trainer's checkpoints, which are counted by themselves."""
+    return _size(os.path.join(trial_dir, "files"), with_checkpoints=False)
+
+
+def _size(folder: str, with_checkpoints: bool = True) -> int:
     total = 0
-    for parent, folders, names in os.walk(os.path.join(trial_dir, "files")):
-        if "trainer_state.json" in names and os.path.basename(parent).startswith("checkpoint-"):
+    for parent, folders, names in os.walk(folder):
+        is_named_so = os.path.basename(parent).startswith("checkpoint-")
+        if is_named_so and "trainer_state.json" in names and not with_checkpoints:
             folders.clear()
-        else:
-            total += _size_of_each(parent, names)
-    return total
-
-
-def _size(folder: str) -> int:
-    return sum(_size_of_each(parent, names) for parent, _, names in os.walk(folder))
-
-
-def _size_of_each(folder: str, names: list[str]) -> int:
-    total = 0
-    for name in names:
-        with contextlib.suppress(OSError):
-            total += os.lstat(os.path.join(folder, name)).st_size
+            continue
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_size
     return total

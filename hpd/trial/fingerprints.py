@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 _ROWS, _NUMBERS = 16, 8
@@ -37,17 +36,11 @@ def weights(model: Any, is_trainable: bool = False, most: int = 32) -> list[tupl
 
 
 def _rows(data: Any) -> list[Any]:
-    with _generators_kept():
-        return [_plain(data[at]) for at in range(0, len(data), len(data) // _ROWS + 1)]
-
-
-@contextlib.contextmanager
-def _generators_kept() -> Iterator[None]:
     """Reading a row may draw random numbers, which must not change the script's result."""
     torch, numpy = sys.modules["torch"], sys.modules["numpy"]
     states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
     try:
-        yield
+        return [_plain(data[at]) for at in range(0, len(data), len(data) // _ROWS + 1)]
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])

@@ -231,31 +231,23 @@ class Leftovers(list):  # type: ignore[type-arg]
         arrive(x for x in parameters() if x.find(words))
         return words
 
-    def __iter__(self) -> Any:
-        self._use()
-        return super().__iter__()
-
     def __radd__(self, other: Any) -> Any:
         return other + self._use()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return list, (self._use(),)
 
-    def __getitem__(self, at: Any) -> Any:
-        return self._use()[at]
-
     def __add__(self, other: Any) -> Any:
         return self._use() + other
 
-    def __contains__(self, word: object) -> bool:
-        return word in self._use()
 
-    def __reversed__(self) -> Any:
-        return reversed(self._use())
-
-    def copy(self) -> Any:
-        return self._use()
-
-    def pop(self, at: Any = -1) -> Any:
+def _as_a_use(method: Any) -> Any:
+    def use(self: Leftovers, *arguments: Any) -> Any:
         self._use()
-        return super().pop(at)
+        return method(self, *arguments)
+
+    return use
+
+
+for _name in ("__iter__", "__reversed__", "__getitem__", "__contains__", "copy", "pop"):
+    setattr(Leftovers, _name, _as_a_use(getattr(list, _name)))

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from hpd.trial.forkserver import module_origins
-from hpd.trial.forkserver.import_advice import parse
+from hpd.trial.forkserver.import_advice import imported_by, parse
 
 #: Names that stand for reading the command line without argparse or click.
 _OTHER_PARSERS = {
@@ -45,10 +45,10 @@ class OwnCode:
         """`stems` name the user's modules, and `texts` are shell scripts that those name."""
         nodes = [node for tree in trees for node in ast.walk(tree)]
         attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
-        imported = {name for node in nodes for name in _imported(node)}
+        imported = {name for node in nodes for name in imported_by(node)}
         names = {x.attr for x in attributes} | {y for x in imported for y in x.split(".")}
         strings = {x.value for x in nodes if isinstance(x, ast.Constant) and type(x.value) is str}
-        fields = {_name(x.target) for x in nodes if isinstance(x, ast.AnnAssign)}
+        self._fields = {_name(x.target) for x in nodes if isinstance(x, ast.AnnAssign)}
         libraries = {x.partition(".")[0] for x in imported} - stems - {""}
         updated = {x.value for x in attributes if x.attr in ("update", "setdefaults")}
         updated |= {x.value for x in attributes if isinstance(x.ctx, ast.Store)}
@@ -73,9 +73,8 @@ class OwnCode:
         owners = [_name(x.value) for x in attributes if x.attr == "config" and x not in updated]
         of_a_run = "^(?!.*(args|model))" if "wandb" in libraries else "wandb|run|experiment|tracker"
         self.has_config = "wandb.config" in imported or any(re.search(of_a_run, x) for x in owners)
-        self._keys = {*names, *strings, *fields}
+        self._keys = {*names, *strings, *self._fields}
         self._options = {x.lstrip("-") for x in strings if x.startswith("-")}
-        self._fields = fields
         self._patterns = [y for x in nodes if (y := _pattern(x))]
 
     def may_look_up(self, name: str, reads_config: bool) -> bool:
@@ -113,7 +112,7 @@ def _read(paths: frozenset[str]) -> OwnCode:
         for node in ast.walk(trees[path]):
             named = [node.value] if isinstance(node, ast.Constant) else []
             files = [y for x in named if type(x) is str for y in re.findall(r"\S+\.(?:py|sh)\b", x)]
-            modules = [x.strip(".").replace(".", "/") for x in _imported(node)]
+            modules = [x.strip(".").replace(".", "/") for x in imported_by(node)]
             for name in [*files, *(x + y for x in modules for y in (".py", "/__init__.py"))]:
                 places = (os.path.dirname(path), sys.path[0], "")
                 for file in {os.path.abspath(os.path.join(x, name)) for x in places}:
@@ -178,13 +177,6 @@ def _name(node: object) -> str:
     if isinstance(node, ast.Call):
         return _name(node.func)
     return str(getattr(node, "id", None) or getattr(node, "attr", ""))
-
-
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.ImportFrom):
-        module = "." * node.level + (node.module or "")
-        return [module, *(f"{module}.{x.name}" for x in node.names)]
-    return [x.name for x in node.names] if isinstance(node, ast.Import) else []
 
 
 def _pattern(node: ast.AST) -> str | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import operator
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpd.trial.snapshot.reader import STORED_SHELL
@@ -38,21 +39,29 @@ _HARMLESS = (
 
 
 class Unknown(Exception):
-    """The value is known only by running the script."""
+    """A value, or what a line does, is known only by running the script."""
+
+
+@contextlib.contextmanager
+def unknown_on_error() -> Iterator[None]:
+    """The script will meet the error too, and show it."""
+    try:
+        yield
+    except Exception as error:
+        raise Unknown from error
 
 
 class Scope:
     """What the top-level names of one file stand for, as far as it has been read."""
 
-    def __init__(self, name: str, file: str) -> None:
+    def __init__(self, name: str, package: str, path: str) -> None:
+        self.name, self.package, self.path = name, package, path
         self._origins: dict[str, str | None] = {}
-        self._values: dict[str, Any] = {"__name__": name, "__file__": file}
+        self._values: dict[str, Any] = {"__name__": name, "__file__": path}
 
     def bind_import(self, name: str, origin: str) -> None:
         if name == "*":  # it may replace any of them
-            self._values = {
-                x: self._values[x] for x in ("__name__", "__file__") if x in self._values
-            }
+            self._values = {x: y for x, y in self._values.items() if x in ("__name__", "__file__")}
         self._values.pop(name, None)
         self._origins[name] = origin
 
@@ -71,12 +80,6 @@ class Scope:
             return f"{base}.{node.attr}"
         return None
 
-    def value(self, node: ast.expr | None) -> Any:
-        try:
-            return self._evaluate(node)
-        except Exception as error:  # the script will meet it too, and show it
-            raise Unknown from error
-
     def is_harmless(self, node: ast.AST) -> bool:
         parts = list(ast.walk(node))
         assigns = any(isinstance(x, ast.NamedExpr) for x in parts)
@@ -89,16 +92,14 @@ class Scope:
         )
 
     def _is_harmless_call(self, call: ast.Call) -> bool:
-        if self.is_harmless_function(call.func):
-            return True
-        try:
+        with contextlib.suppress(Unknown):
             self.value(call)
-        except Unknown:
-            return False
-        return True
+            return True
+        return self.is_harmless_function(call.func)
 
-    def _evaluate(self, node: ast.expr | None) -> Any:
-        value = self._evaluate
+    @unknown_on_error()
+    def value(self, node: ast.expr | None) -> Any:
+        value = self.value
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.Name) and node.id in self._values:
@@ -122,10 +123,8 @@ class Scope:
         if isinstance(node, ast.Subscript):
             return value(node.value)[value(node.slice)]
         if isinstance(node, ast.Call) and not node.keywords:
-            function = _PURE.get(self.dotted(node.func) or "")
-            if function is None and getattr(node.func, "attr", None) in _PURE_PATH_METHODS:
-                assert isinstance(node.func, ast.Attribute)
-                function = getattr(value(node.func.value), node.func.attr)
-            if function is not None:
+            if function := _PURE.get(self.dotted(node.func) or ""):
                 return function(*map(value, node.args))
+            if isinstance(node.func, ast.Attribute) and node.func.attr in _PURE_PATH_METHODS:
+                return getattr(value(node.func.value), node.func.attr)(*map(value, node.args))
         raise Unknown

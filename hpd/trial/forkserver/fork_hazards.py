@@ -14,7 +14,6 @@ import time
 from typing import Any
 
 from hpd.trial.forkserver import Unsafe
-from hpd.trial.prctl import libc
 
 _CUDA_NOT_INITIALIZED = 3
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}  # the allocator sets itself right in a child
@@ -63,19 +62,14 @@ def is_held(word: str) -> bool:
     while level:
         parts, level = gc.get_referents(*level), []
         for part in parts:
-            if (kind := type(part)) is str or kind is bytes:
+            kind = type(part)
+            if kind is str or kind is bytes:
                 if wanted[kind] in part:
                     return True
-            elif (
-                (kind is dict or kind is tuple) and not gc.is_tracked(part) and id(part) not in seen
-            ):
+            elif (kind is dict or kind is tuple) and not (gc.is_tracked(part) or id(part) in seen):
                 seen.add(id(part))
                 level.append(part)
     return False
-
-
-def flush_c_streams() -> None:
-    libc.fflush(None)
 
 
 def _cuda_is_initialised() -> bool:

@@ -37,6 +37,14 @@ def parse(path: str) -> ast.Module:
         return ast.parse(source)
 
 
+def imported_by(node: ast.AST) -> list[str]:
+    """The names that may be modules. Those of a relative import begin with a dot."""
+    if isinstance(node, ast.ImportFrom):
+        module = "." * node.level + (node.module or "")
+        return [module, *(f"{module}.{x.name}" for x in node.names)]
+    return [x.name for x in node.names] if isinstance(node, ast.Import) else []
+
+
 def _missed_libraries(entry: str) -> list[str]:
     missed: dict[str, None] = {}
     files = [entry]
@@ -44,9 +52,9 @@ def _missed_libraries(entry: str) -> list[str]:
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, KeyError):
             tree = parse(path)
             for node in ast.walk(tree):
-                for name in _imported(node):
+                for name in imported_by(node):
                     top = name.partition(".")[0]
-                    spec = None if top in sys.modules else module_origins.find(top)
+                    spec = module_origins.find(top) if top and top not in sys.modules else None
                     if spec is None or module_origins.is_standard(spec):
                         continue
                     if not module_origins.is_library(spec):
@@ -55,14 +63,6 @@ def _missed_libraries(entry: str) -> list[str]:
                     elif top in _SLOW or node in tree.body:
                         missed[top] = None
     return list(missed)
-
-
-def _imported(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-        return [f"{node.module}.{alias.name}" for alias in node.names]
-    return []
 
 
 def _own_files(name: str) -> list[str]:

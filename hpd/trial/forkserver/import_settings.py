@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import Any
 
 from hpd.trial.forkserver import Unsafe, module_origins
-from hpd.trial.forkserver.expressions import Scope, Unknown
+from hpd.trial.forkserver.expressions import Scope, Unknown, unknown_on_error
 
 
 class Settings:
@@ -88,21 +88,17 @@ class Settings:
         for keyword in call.keywords:
             self._set(keyword.arg, scope.value(keyword.value))
 
+    @unknown_on_error()
     def _set(self, name: Any, value: Any) -> None:
-        try:
-            before = self._variables.get(name, (os.environ.get(name),))[0]
-            os.environ[name] = value
-        except (TypeError, ValueError, OSError) as error:
-            raise Unknown from error
+        before = self._variables.get(name, (os.environ.get(name),))[0]
+        os.environ[name] = value
         self._variables[name] = (before, value)
 
+    @unknown_on_error()
     def _filter(self, function: str, call: ast.Call, scope: Scope) -> None:
         arguments = [scope.value(argument) for argument in call.args]
         keywords = {str(keyword.arg): scope.value(keyword.value) for keyword in call.keywords}
-        try:
-            getattr(warnings, function)(*arguments, **keywords)
-        except Exception as error:  # the script will meet it too, and show it
-            raise Unknown from error
+        getattr(warnings, function)(*arguments, **keywords)
         self._filter_calls[function] += 1
 
 

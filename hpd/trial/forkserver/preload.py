@@ -15,6 +15,7 @@ from hpd.trial.forkserver.import_settings import Settings
 from hpd.trial.forkserver.reseeding import Reseeder
 from hpd.trial.forkserver.script_imports import ScriptImports
 from hpd.trial.forkserver.temp_files import TempFiles
+from hpd.trial.prctl import libc
 from hpd.trial.snapshot.main_script import folder_of
 
 #: Set while the imports run. Its value shows where a library keeps a copy of all variables.
@@ -106,7 +107,7 @@ class Preload:
                 yield
                 sys.stdout.flush()
                 sys.stderr.flush()
-                fork_hazards.flush_c_streams()
+                libc.fflush(None)
             finally:
                 for fd, original in zip((1, 2), saved):
                     os.dup2(original, fd)

@@ -56,10 +56,8 @@ class Reseeder:
 
         before = random.getstate()
         kind.seed, random.seed, seeding.entropy_sites = seed, seed_shared, self._sites
-        try:
-            yield
-        finally:
-            kind.seed, random.seed, seeding.entropy_sites = seed_method, seed_function, None
+        yield  # after an error, the template exits
+        kind.seed, random.seed, seeding.entropy_sites = seed_method, seed_function, None
         if was_seeded:
             self._seeded_state = random.getstate()
             seeding.seeded_by_imports.add("random")

@@ -15,7 +15,7 @@ from importlib.util import resolve_name
 
 from hpd.trial import snapshot
 from hpd.trial.forkserver import Unsafe, module_origins, stamp
-from hpd.trial.forkserver.expressions import Scope, Unknown
+from hpd.trial.forkserver.expressions import Scope, Unknown, unknown_on_error
 from hpd.trial.forkserver.import_advice import advise, parse
 from hpd.trial.forkserver.import_settings import Settings
 
@@ -23,17 +23,8 @@ from hpd.trial.forkserver.import_settings import Settings
 _WORTH_KEEPING = 0.5
 
 
-class _Stop(Exception):
-    """What follows may depend on running the script."""
-
-
-class _Missing(_Stop):
+class _Missing(Unknown):
     """An import will raise ImportError. The text names it, if some of it has been run."""
-
-
-class _File:
-    def __init__(self, name: str, package: str, path: str) -> None:
-        self.name, self.package, self.path, self.scope = name, package, path, Scope(name, path)
 
 
 class ScriptImports:
@@ -55,10 +46,10 @@ class ScriptImports:
     def run(self, script: str) -> None:
         try:
             if self._module is None:
-                self._read(_File("__main__", "", script))
+                self._read(Scope("__main__", "", script))
             elif self._own_module(self._module, main=True).submodule_search_locations is not None:
                 self._own_module(f"{self._module}.__main__", main=True)
-        except _Stop as stop:
+        except Unknown as stop:
             if stop.args:
                 raise Unsafe(f"importing {stop} raises ImportError") from stop
         self.safe_imports = 0
@@ -66,63 +57,59 @@ class ScriptImports:
     def advice(self) -> str | None:
         return advise(self._entry, self._obstacle) if self._entry else None
 
-    def _read(self, file: _File) -> None:
-        if snapshot.source(file.path) is None:
-            self.files[file.path] = stamp(file.path)
-        if file.name == "__main__" or self._entry is None:
-            self._entry = file.path
-        try:
-            body = parse(file.path).body
-        except (OSError, SyntaxError, ValueError, RecursionError) as error:
-            raise _Stop from error
-        self._block(body, file)
+    def _read(self, scope: Scope) -> None:
+        if snapshot.source(scope.path) is None:
+            self.files[scope.path] = stamp(scope.path)
+        if scope.name == "__main__" or self._entry is None:
+            self._entry = scope.path
+        with unknown_on_error():
+            body = parse(scope.path).body
+        self._block(body, scope)
 
-    def _block(self, body: list[ast.stmt], file: _File) -> None:
+    def _block(self, body: list[ast.stmt], scope: Scope) -> None:
         for node in body:
             try:
-                self._statement(node, file)
-            except (_Stop, Unknown) as stop:
-                place = snapshot.locate(file.path, node.lineno)
+                self._statement(node, scope)
+            except Unknown:
+                place = snapshot.locate(scope.path, node.lineno)
                 self._obstacle = self._obstacle or f"the line at {place} runs first"
-                raise stop if isinstance(stop, _Stop) else _Stop from None
+                raise
 
-    def _statement(self, node: ast.stmt, file: _File) -> None:
+    def _statement(self, node: ast.stmt, scope: Scope) -> None:
         if isinstance(node, ast.Import):
             for alias in node.names:
-                self._import(alias.name, [], file, node.lineno)
+                self._import(alias.name, [], scope, node.lineno)
                 top = alias.name.partition(".")[0]
-                file.scope.bind_import(alias.asname or top, alias.name if alias.asname else top)
+                scope.bind_import(alias.asname or top, alias.name if alias.asname else top)
         elif isinstance(node, ast.ImportFrom):
-            try:
-                module = resolve_name("." * node.level + (node.module or ""), file.package)
-            except ImportError as error:
-                raise _Stop from error
-            self._import(module, [alias.name for alias in node.names], file, node.lineno)
+            with unknown_on_error():
+                module = resolve_name("." * node.level + (node.module or ""), scope.package)
+            self._import(module, [alias.name for alias in node.names], scope, node.lineno)
             for alias in node.names:
-                file.scope.bind_import(alias.asname or alias.name, f"{module}.{alias.name}")
+                scope.bind_import(alias.asname or alias.name, f"{module}.{alias.name}")
         elif isinstance(node, ast.Try):
-            self._try(node, file)
-        elif isinstance(node, ast.If) and not _is_inert(node, file.scope):
-            self._block(node.body if file.scope.value(node.test) else node.orelse, file)
-        elif not self._settings.apply(node, file.scope):
-            if not _is_inert(node, file.scope):
-                raise _Stop
-            _bind_names(node, file.scope)
+            self._try(node, scope)
+        elif isinstance(node, ast.If) and not _is_inert(node, scope):
+            self._block(node.body if scope.value(node.test) else node.orelse, scope)
+        elif not self._settings.apply(node, scope):
+            if not _is_inert(node, scope):
+                raise Unknown
+            _bind_names(node, scope)
 
-    def _try(self, node: ast.Try, file: _File) -> None:
+    def _try(self, node: ast.Try, scope: Scope) -> None:
         try:
-            self._block(node.body, file)
+            self._block(node.body, scope)
         except _Missing:
             caught = ("ImportError", "ModuleNotFoundError", "Exception", "BaseException")
             for handler in node.handlers:
                 if handler.type is None or any(x in ast.unparse(handler.type) for x in caught):
                     self._obstacle = None
-                    self._block(handler.body + node.finalbody, file)
+                    self._block(handler.body + node.finalbody, scope)
                     return
             raise
-        self._block(node.orelse + node.finalbody, file)
+        self._block(node.orelse + node.finalbody, scope)
 
-    def _import(self, module: str, names: list[str], file: _File, line: int) -> None:
+    def _import(self, module: str, names: list[str], scope: Scope, line: int) -> None:
         top = module.partition(".")[0]
         is_entry_package = self._module is not None and top == self._module.partition(".")[0]
         if top in self._settings.loaded and top not in sys.builtin_module_names:
@@ -138,15 +125,15 @@ class ScriptImports:
                         self._own_module(f"{module}.{name}")
                 return
         if self._imports == self._limit:
-            raise _Stop
+            raise Unknown
         # The real statement, since lazy packages import only once a name is asked for, and as if
         # from the real line, which decides whether a DeprecationWarning is shown.
         text = f"from {module} import {', '.join(names)}" if names else f"import {module}"
-        code = compile("\n" * (line - 1) + text, file.path, "exec", dont_inherit=True)
+        code = compile("\n" * (line - 1) + text, scope.path, "exec", dont_inherit=True)
         began = time.monotonic()
         try:
             with module_origins.libraries_only():
-                exec(code, {"__name__": file.name, "__file__": file.path})
+                exec(code, {"__name__": scope.name, "__file__": scope.path})
         except ImportError as error:
             raise _Missing(module) from error
         except (Exception, SystemExit) as error:
@@ -164,17 +151,15 @@ class ScriptImports:
             return self._own[name]
         parent = name.rpartition(".")[0]
         inside = list(self._own_module(parent).submodule_search_locations or []) if parent else None
-        try:
+        with unknown_on_error():  # a nested namespace package wants its parent imported
             spec = module_origins.find(name, inside)
-        except KeyError as error:  # a nested namespace package wants its parent imported
-            raise _Stop from error
         if spec is None:
-            raise _Stop
+            raise Unknown
         self._own[name] = spec
         is_package = spec.submodule_search_locations is not None
         if spec.has_location:
             runs_as = "__main__" if main and not is_package else name
-            self._read(_File(runs_as, name if is_package else parent, str(spec.origin)))
+            self._read(Scope(runs_as, name if is_package else parent, str(spec.origin)))
         return spec
 
 

@@ -22,16 +22,15 @@ class Reporters:
 
     def look(self, reports: int, pipes: Iterable[int]) -> None:
         """`reports` counts the objective's values so far."""
-        written = {pid: _bytes_written(pid) for pid in process_tree.descendants()}
+        written = {pid: process_tree.bytes_written(pid) for pid in process_tree.descendants()}
         unread = select.poll()
         for pipe in pipes:
             unread.register(pipe, select.POLLIN)
         if unread.poll(0):  # its writer would be missed at the next look
             return
         if reports > self._reports:
-            self._suspects.append(
-                {x for x, count in written.items() if count != self._written.get(x, 0)}
-            )
+            writers = {x for x, count in written.items() if count != self._written.get(x, 0)}
+            self._suspects.append(writers)
         self._written, self._reports = written, reports
 
     def on_report(self, pid: int, reports: int) -> None:
@@ -41,11 +40,3 @@ class Reporters:
 
     def is_among(self, pids: list[int]) -> bool:
         return any(x and x.issubset(pids) for x in self._suspects)
-
-
-def _bytes_written(pid: int) -> int | None:
-    try:
-        with open(f"/proc/{pid}/io", "rb") as file:
-            return int(file.read().split()[3])
-    except (OSError, IndexError):
-        return None

@@ -9,7 +9,6 @@ from hpd.trial import wire
 from hpd.trial.shim.connections import Peer
 from hpd.trial.shim.event_loop import EventLoop
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.pause_point import PausePoint
 
 LEAVING_TIME = 30.0  # for a pruned or paused script's own clean-up
 _VERDICT_TIME = 10.0  # a daemon that is stuck must not hold the trial up
@@ -58,23 +57,66 @@ class EarlyExit:
 
     def go_on(self) -> None:
         """The trial is not pruned, or no verdict is coming."""
-        for peer in self._release():
-            peer.answer(False)
+        self._answer_held(False)
 
     def prune(self) -> None:
         """A trial that is waiting for the verdict leaves by itself. Any other is signalled."""
-        for peer in self._release():
-            peer.answer(True)
+        if self._held:
+            self._answer_held(True)
             self.expect_exit()
-        if not self.is_leaving:
+        elif not self.is_leaving:
             self._stop()
 
     def expect_exit(self) -> None:
         self.is_leaving = True
         self._loop.call_later(LEAVING_TIME, self._stop)
 
-    def _release(self) -> list[Peer]:
-        held, self._held = self._held, []
-        if held:
+    def _answer_held(self, is_pruned: bool) -> None:
+        if self._held:
             self._waited += time.monotonic() - self._held_at
-        return held
+        while self._held:
+            self._held.pop(0).answer(is_pruned)
+
+
+class PausePoint:
+    """Decides whether a script that has just saved may pause, or has yet to report on that. Scripts
+    report before they save or after, with steps or without, by the API or by printing."""
+
+    def __init__(self, metric: str | None) -> None:
+        self._metric = metric
+        self._step: int | None = None  # of the metric's last report
+        self._since = self._before = 0  # its reports since the last checkpoint, and just before it
+        self._reports_first: bool | None = None
+        #: The pause that is to happen at the metric's next report.
+        self._awaited: wire.Pausing | None = None
+        #: The pause that is to happen now.
+        self.due: wire.Pausing | None = None
+
+    def on_resumable(self) -> None:
+        self._since = 0  # anything earlier was a baseline
+
+    def on_report(self, report: wire.Report) -> None:
+        if self._metric in report.values:
+            self._step, self._since = report.step, self._since + 1
+            self.due, self._awaited = self.due or self._awaited, None
+
+    def on_checkpoint(self) -> None:
+        if self._reports_first is None:
+            self._reports_first = self._since > 0
+        self._before, self._since, self._awaited = self._since, 0, None
+
+    def offer(self, offer: wire.MayPause) -> None:
+        pause = wire.Pausing(offer.step, offer.is_round)
+        if self._step is not None:
+            is_reported = self._step >= offer.step and self._before > 0
+        else:
+            is_reported = bool(self._reports_first) and self._before == 1
+        if is_reported or offer.is_reported or not self._metric:
+            self.due = pause
+        else:
+            self._awaited = pause
+
+    def before_next_checkpoint(self) -> None:
+        """A round goes on waiting for the metric, but a plain pause does without it."""
+        if self._awaited and not self._awaited.is_round:
+            self.due = self._awaited

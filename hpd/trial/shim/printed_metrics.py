@@ -55,24 +55,16 @@ _TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|on
 _HINT = re.compile(
     rb""":[ \t]*(?:\x1b|["']?(?:[-+.]{0,2}\d|[-+]?(?i:nan|inf))|tensor|[Aa]rray|np\.|tf\.).*"""
 )
-#: Lines that hold no pair, but may head some or tell of trouble: a word, and what must follow it.
+_ENDS_A_HEADING = r"\b(?: \w+){0,2}[^\w\n]*\n"
+#: Lines that hold no pair, but may head some or tell of trouble: words, and what must follow each.
 #: A search for each word is many times quicker than one for any of them.
 _CUES = [
-    *(
-        (x, r"[^\n]{0,8}\d")
-        for x in ("fold", "seed", "run", "split", "repe", "experiment", "trial")
-    ),
-    *(
-        (word, ending + r"\b(?: \w+){0,2}[^\w\n]*\n")
-        for word, ending in [
-            ("test", "(?:ing)?"),
-            ("train", "(?:ing)?"),
-            ("val", r"(?:id(?:at\w+)?)?"),
-            ("dev", ""),
-        ]
-    ),
-    ("nan", r"\b"),
-    *((x, "") for x in ("finite", "diverg", "explod", "of memory", "exhausted")),
+    (["fold", "seed", "run", "split", "repe", "experiment", "trial"], r"[^\n]{0,8}\d"),
+    (["test", "train"], "(?:ing)?" + _ENDS_A_HEADING),
+    (["val"], r"(?:id(?:at\w+)?)?" + _ENDS_A_HEADING),
+    (["dev"], _ENDS_A_HEADING),
+    (["nan"], r"\b"),
+    (["finite", "diverg", "explod", "of memory", "exhausted"], ""),
 ]
 _ZEROED = bytes.maketrans(b"123456789", b"0" * 9)
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
@@ -107,8 +99,8 @@ class _Patterns:
             rf"(?<![\w./@-])(?P<name>{'|'.join(map(re.escape, self.loose)) or '$^'})"
             rf"(?P<own>[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?)?(?P<rest>(?:{_NAMELESS.pattern})+)"
         )
-        cues = [*_CUES, *((name, r".{0,80}(?:\d|nan|inf)") for name in {*self.loose, "loss"})]
-        words = [(word.encode().lower(), rest.encode()) for word, rest in cues if wanted]
+        cues = [*_CUES, ([*{*self.loose, "loss"}], r".{0,80}(?:\d|nan|inf)")] if wanted else []
+        words = [(word.encode().lower(), rest.encode()) for some, rest in cues for word in some]
         self.cues = [
             (word.translate(_ZEROED), re.compile(re.escape(word) + rest)) for word, rest in words
         ]

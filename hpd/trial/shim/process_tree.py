@@ -1,4 +1,4 @@
-"""Finds, measures and signals the descendants of a process."""
+"""Finds, measures and signals the descendants of a process. One that has gone reads as empty."""
 
 from __future__ import annotations
 
@@ -24,22 +24,20 @@ def descendants(root: int | None = None) -> list[int]:
 
 
 def children() -> list[int]:
-    return [pid for pid in descendants() if _field(pid, 4) == b"%d" % os.getpid()]
+    return [pid for pid in descendants() if int(_stat(pid)[4]) == os.getpid()]
 
 
 def stopped(pids: list[int]) -> list[int]:
     """Those that a signal or a debugger has stopped."""
-    return [pid for pid in pids if _field(pid, 3) in (b"T", b"t")]
+    return [pid for pid in pids if _stat(pid)[3] in (b"T", b"t")]
 
 
 def age(pid: int) -> float:
-    return uptime() - int(_field(pid, 22) or 0) / _TICKS
+    return uptime() - int(_stat(pid)[22]) / _TICKS
 
 
 def name(pid: int) -> str:
-    with contextlib.suppress(OSError):
-        return _read(pid, "comm").strip()
-    return ""
+    return _read(pid, "comm").strip()
 
 
 def signal_all(number: int, only_if_handled: bool = False) -> None:
@@ -51,38 +49,28 @@ def signal_all(number: int, only_if_handled: bool = False) -> None:
 
 def cpu_seconds(pids: list[int]) -> float:
     """Their CPU time, with that of the children that they have waited for."""
-    ticks = 0
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            ticks += sum(map(int, stat_fields(pid)[14:18]))
-    return ticks / _TICKS
+    return sum(int(ticks) for pid in pids for ticks in _stat(pid)[14:18]) / _TICKS
 
 
 def words(pid: int) -> list[str]:
     """The words of its command."""
-    with contextlib.suppress(OSError):
-        return _read(pid, "cmdline").split("\0")
-    return []
+    return _read(pid, "cmdline").split("\0")
 
 
 def sleeps(pid: int) -> int:
     """How often its main thread has gone to sleep."""
-    with contextlib.suppress(OSError):
-        return sum(
-            map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", _read(pid, "status"), re.M))
-        )
-    return 0
+    return _total("voluntary_ctxt_switches", _read(pid, "status"))
+
+
+def bytes_written(pid: int) -> int | None:
+    text = _read(pid, "io")
+    return _total("wchar", text) if text else None
 
 
 def ram(pids: list[int]) -> int:
     """Their fair share of the pages that only swap could free. Mapped files don't count."""
-    kib = 0
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            text = _read(pid, "smaps_rollup")
-            parts = re.findall(r"^Pss_(?:Anon|Shmem): *(\d+)", text, re.M)
-            kib += sum(map(int, parts or re.findall(r"^Pss: *(\d+)", text, re.M)))
-    return kib * 1024
+    texts = [_read(pid, "smaps_rollup") for pid in pids]
+    return 1024 * sum(_total("Pss_Anon|Pss_Shmem" if "Pss_Anon" in x else "Pss", x) for x in texts)
 
 
 def oom_kills(max_age: float = 0) -> int:
@@ -100,30 +88,34 @@ def _handles(pid: int, number: int) -> bool:
     return bool(handled and int(handled[1], 16) >> (number - 1) & 1)
 
 
-def _field(pid: int, number: int) -> bytes:
-    with contextlib.suppress(OSError, IndexError):
-        return stat_fields(pid)[number]
-    return b""
+def _total(keys: str, text: str) -> int:
+    """Adds up the lines of a file in /proc that have one of these keys."""
+    return sum(map(int, re.findall(rf"^(?:{keys}):\s*(\d+)", text, re.M)))
+
+
+def _stat(pid: int) -> list[bytes]:
+    with contextlib.suppress(OSError):
+        if (fields := stat_fields(pid))[3:]:
+            return fields
+    return [b"0"] * 52
 
 
 def _children(pid: int) -> list[int]:
-    found: list[int] = []
-    with contextlib.suppress(OSError):  # it ended meanwhile
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError):
-                found += map(int, _read(pid, f"task/{thread}/children").split())
-    return found
+    with contextlib.suppress(OSError):
+        threads = os.listdir(f"/proc/{pid}/task")
+        return [int(x) for thread in threads for x in _read(pid, f"task/{thread}/children").split()]
+    return []
 
 
 def _by_parent() -> dict[int, list[int]]:
     """This serves on kernels that don't list a process's children."""
     found: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, IndexError):
-            found.setdefault(int(stat_fields(pid)[4]), []).append(pid)
+        found.setdefault(int(_stat(pid)[4]), []).append(pid)
     return found
 
 
 def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
         return file.read().decode("latin-1")
+    return ""

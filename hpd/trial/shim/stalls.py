@@ -49,20 +49,28 @@ class Meter:
 class _Rank:
     def __init__(self, pid: int, stacks: str, span: float, now: Callable[[], float]) -> None:
         self.pid, self.stacks, self.number = pid, stacks, stacks.rpartition(".")[2]
-        self._meters = [Meter(span, now) for _ in range(3)]
+        self._cpu, self._childrens_cpu, self.sleeps = (Meter(span, now) for _ in range(3))
         self.is_idle = self.has_busy_children = self.polls = False
+        self.samples: dict[str, re.Match[str]] = {}  # of its stack, each with its innermost frame
 
     def look(self) -> None:
-        own, children, sleeps = self._meters
         childrens_cpu = process_tree.cpu_seconds(process_tree.descendants(self.pid))
-        self.has_busy_children = children.rate(childrens_cpu) > _BUSY
-        is_busy = own.rate(process_tree.cpu_seconds([self.pid])) > _BUSY
+        self.has_busy_children = self._childrens_cpu.rate(childrens_cpu) > _BUSY
+        is_busy = self._cpu.rate(process_tree.cpu_seconds([self.pid])) > _BUSY
         self.is_idle = not (is_busy or self.has_busy_children)
-        self.polls = sleeps.rate(process_tree.sleeps(self.pid)) > 0
+        self.polls = self.sleeps.rate(process_tree.sleeps(self.pid)) > 0
 
-    def overlook_our_signals(self) -> None:
-        """Sampling its stack has woken it, which is no sign that it polls."""
-        self._meters[2].skip_to(process_tree.sleeps(self.pid))
+    def is_in_a_collective(self) -> bool:
+        """Wrappers such as DistributedDataParallel are further down any stack, and don't count."""
+        return any(_COLLECTIVE.search(frame[0]) for frame in self.samples.values())
+
+    def is_waiting(self, if_still: bool) -> bool:
+        if if_still and len({re.sub(r", line \d+", "", stack) for stack in self.samples}) <= 2:
+            return True
+        return bool(self.samples) and all(
+            _COLLECTIVE.search(x[0]) or _SYNC.search(linecache.getline(x[1], int(x[2])))
+            for x in self.samples.values()
+        )
 
 
 class Stalls:
@@ -107,9 +115,8 @@ class Stalls:
             _take(rank.stacks)
         process_tree.signal_all(ALL_STACKS, only_if_handled=True)
         time.sleep(0.3)
-        return "".join(
-            f"rank {x.number}:\n{_take(x.stacks)}" for x in self._ranks.values()
-        ).encode()
+        stacks = [f"rank {x.number}:\n{_take(x.stacks)}" for x in self._ranks.values()]
+        return "".join(stacks).encode()
 
     def _rank_that_holds_up_the_rest(self) -> _Rank | None:
         """Ranks that wait for a collective on a GPU spin, and so look busy."""
@@ -117,46 +124,30 @@ class Stalls:
         busy = [rank for rank in self._ranks.values() if not rank.is_idle]
         if not idle or not busy or any(rank.has_busy_children for rank in busy):
             return None
-        seen = _sample_stacks(list(self._ranks.values()))
-        stuck = [x for x in idle if not any(_COLLECTIVE.search(_top(s)) for s in seen[x.pid])]
+        _sample_stacks(list(self._ranks.values()))
+        stuck = [rank for rank in idle if not rank.is_in_a_collective()]
         # A rank that polls may be waiting for a file that a busy one is making. Only if the idle
         # one is blocked outright is it enough that the others stand still.
         is_blocked = any(not rank.polls for rank in stuck)
-        if stuck and all(_is_waiting(seen[rank.pid], is_blocked) for rank in busy):
+        if stuck and all(rank.is_waiting(is_blocked) for rank in busy):
             return stuck[0]
         self.on_activity()  # there is real work going on, so look again later
         return None
 
 
-def _is_waiting(stacks: set[str], if_still: bool) -> bool:
-    if if_still and len({re.sub(r", line \d+", "", stack) for stack in stacks}) <= 2:
-        return True
-    frames = [_FRAME.search(stack) for stack in stacks]
-    return bool(frames) and all(
-        x and (_COLLECTIVE.search(x[0]) or _SYNC.search(linecache.getline(x[1], int(x[2]))))
-        for x in frames
-    )
-
-
-def _top(stack: str) -> str:
-    """Wrappers such as DistributedDataParallel are further down any stack, whatever it is doing."""
-    found = _FRAME.search(stack)
-    return found[0] if found else ""
-
-
-def _sample_stacks(ranks: list[_Rank]) -> dict[int, set[str]]:
-    found: dict[int, set[str]] = {rank.pid: set() for rank in ranks}
+def _sample_stacks(ranks: list[_Rank]) -> None:
+    for rank in ranks:
+        rank.samples.clear()
     for _ in range(12):
         for rank in ranks:
             with contextlib.suppress(OSError):
                 os.kill(rank.pid, OWN_STACK)
         time.sleep(0.05)
         for rank in ranks:
-            if _FRAME.search(stack := _take(rank.stacks)):
-                found[rank.pid].add(stack)
-    for rank in ranks:
-        rank.overlook_our_signals()
-    return found
+            if frame := _FRAME.search(stack := _take(rank.stacks)):
+                rank.samples[stack] = frame
+    for rank in ranks:  # the signals have woken it, which is no sign that it polls
+        rank.sleeps.skip_to(process_tree.sleeps(rank.pid))
 
 
 def _take(path: str) -> str:
