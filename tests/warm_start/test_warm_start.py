@@ -300,6 +300,24 @@ def test_long_arguments_get_past_an_import_that_sets_a_socket_timeout(lab):
     assert_alike(lab, "python", "probe.py", *["x" * 100_000] * 4)
 
 
+def test_imports_are_spared_full_collections_and_keep_their_collector_settings(lab):
+    heavy = """
+        import gc
+        SEEN = gc.isenabled(), gc.get_threshold()
+        before = gc.get_stats()[2]["collections"]
+        kept = [[] for _ in range(500_000)]
+        print(gc.get_stats()[2]["collections"] - before, file=open("full", "a"))
+        gc.set_threshold(5000)
+        gc.disable()
+    """
+    lab.write("site-packages/heavy.py", heavy)
+    shown = "heavy.SEEN, gc.isenabled(), gc.get_threshold(), gc.callbacks"
+    lab.write("probe.py", f"import gc, heavy; print({shown})")
+    assert_alike(lab, "python", "probe.py")
+    plain, warm = map(int, lab.read("full").split())
+    assert plain > warm == 0
+
+
 def test_imports_are_done_once_and_own_code_only_in_trials(lab):
     lab.write("site-packages/noisy.py", "print('printed on import')")
     lab.write("helpers.py", "import noisy\nprint('own code', file=open('own', 'a'))")

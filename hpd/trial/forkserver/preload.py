@@ -44,7 +44,7 @@ class Preload:
         files = {path: stamp(path) for path in module_origins.library_folders()}
         advice = reason = None
         try:
-            with self._captured_output(), self._as_the_script_starts():
+            with self._captured_output(), self._as_the_script_starts(), _no_full_collections():
                 self._open_before = fork_hazards.open_files()
                 with self._watched_variables(), self._reseeder.watch(), self._temp_files.watch():
                     self._script_imports.run(self._script)
@@ -147,6 +147,22 @@ class Preload:
             kind.__getitem__, kind.__setitem__, kind.__iter__ = get, put, walk
             self._variables = sorted(names)
             os.environ.pop(_TRACER, None)
+
+
+@contextlib.contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """They would take a second of importing Trainer, and free almost nothing. The collector's
+    settings are left alone, since imports may read or change them."""
+
+    def put_off(phase: str, info: dict[str, int]) -> None:
+        if phase == "stop" and info["generation"] == 1:
+            gc.freeze()  # this resets the count that leads to a full collection
+            gc.unfreeze()
+
+    gc.callbacks.append(put_off)
+    yield
+    with contextlib.suppress(ValueError):  # an import may have emptied the list
+        gc.callbacks.remove(put_off)
 
 
 class _WatchedArgv(list):  # type: ignore[type-arg]
