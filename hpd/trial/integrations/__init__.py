@@ -1,6 +1,6 @@
 """Attaches hpd to libraries as the script imports them, and never imports one itself.
 
-Each library has a module or a package here, and `_HOOKS` registers its functions.
+Each module here serves one library, or does one job for several. `_HOOKS` registers its functions.
 """
 
 from __future__ import annotations
@@ -40,7 +40,6 @@ _HOOKS = {
     "transformers.resume.watch": ["transformers.trainer"],
     "transformers.series.watch": ["transformers.trainer"],
     "transformers.arguments.watch": ["transformers.trainer"],
-    "transformers.search.watch": ["transformers.hyperparameter_search"],
     "huggingface_hub.watch_trainer": ["transformers.trainer"],
     "huggingface_hub.watch_hub": ["huggingface_hub.hf_api"],
     "lightning.watch": [f"{x}.trainer.call" for x in _LIGHTNING],
@@ -48,12 +47,13 @@ _HOOKS = {
     "keras.watch_steps": ["keras.src.optimizers.base_optimizer"],
     "keras.watch_early_stopping": ["keras.src.callbacks.early_stopping"],
     "sklearn.watch": ["sklearn.model_selection._split"],
-    "optuna.watch": ["optuna.study.study"],
-    "ray.watch": ["ray._private.worker"],
+    "searches.watch_optuna": ["optuna.study.study"],
+    "searches.watch_trainer": ["transformers.hyperparameter_search"],
+    "searches.watch_ray": ["ray._private.worker"],
     "wandb.sweeps.watch_runs": ["wandb.sdk"],
     "wandb.sweeps.replace_agent": ["wandb.wandb_agent"],
-    "subprocesses.watch_subprocess": ["subprocess"],
-    "rmtree.watch": ["shutil"],
+    "stdlib.watch_subprocess": ["subprocess"],
+    "stdlib.watch_rmtree": ["shutil"],
     "data_reads.watch_copies": ["shutil"],
     "data_reads.watch_datasets": ["datasets.data_files"],
     "c_files.watch_sentencepiece": ["sentencepiece"],

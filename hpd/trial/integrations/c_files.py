@@ -15,6 +15,7 @@ from typing import Any
 from hpd.trial.files import wrappers
 from hpd.trial.files.libraries import FUNCTIONS
 from hpd.trial.files.writes import Writer
+from hpd.trial.patching import around
 
 
 def watch(module: ModuleType) -> None:
@@ -69,19 +70,15 @@ def _as_a_class(original: type, call: Any) -> type:
 
 def watch_tokenizers(module: ModuleType) -> None:
     """A tokenizer's model chooses its files' names, so it saves elsewhere, and they are copied."""
-    save = module.BaseTokenizer.save_model
 
-    @functools.wraps(save)
-    def save_model(self: Any, directory: str, prefix: str | None = None) -> list[str]:
+    @around(module.BaseTokenizer, "save_model")
+    def save_model(original: Any, self: Any, directory: str, prefix: str | None = None) -> Any:
         with tempfile.TemporaryDirectory() as scratch:
-            return [shutil.copy(file, directory) for file in save(self, scratch, prefix)]
-
-    module.BaseTokenizer.save_model = save_model
+            return [shutil.copy(file, directory) for file in original(self, scratch, prefix)]
 
 
 def watch_sentencepiece(module: ModuleType) -> None:
     """Its trainer is given the prefix of two files' names, perhaps in a line of options."""
-    train = module.SentencePieceTrainer._Train
 
     def follow(prefix: Any) -> str:
         view = wrappers.view if wrappers.writer else None
@@ -89,11 +86,10 @@ def watch_sentencepiece(module: ModuleType) -> None:
             wrappers.for_replacing(f"{prefix}.vocab")
             return str(wrappers.for_replacing(f"{prefix}.model")).removesuffix(".model")
 
-    def train_apart(arg: Any = None, **options: Any) -> Any:
+    @around(module.SentencePieceTrainer, "_Train")
+    def train(original: Any, arg: Any = None, **options: Any) -> Any:
         if isinstance(arg, str):
             arg = re.sub(r"(?<=--model_prefix=)\S+", lambda found: follow(found[0]), arg)
         elif "model_prefix" in options:
             options["model_prefix"] = follow(options["model_prefix"])
-        return train(arg, **options)
-
-    module.SentencePieceTrainer._Train = staticmethod(train_apart)
+        return original(arg, **options)

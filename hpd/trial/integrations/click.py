@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-
 from hpd.trial import parameter_receipts
-from hpd.trial.parameter_receipts import Leftovers, Parameter, spelling
+from hpd.trial.parameter_receipts import Leftovers, Parameter, module_of, spelling
+from hpd.trial.patching import around, stack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,12 +13,10 @@ if TYPE_CHECKING:
 
 
 def watch(core: ModuleType) -> None:
-    parse = core.Command.parse_args
-
-    @functools.wraps(parse)
-    def parse_args(self: Any, ctx: Any, args: list[str]) -> Any:
+    @around(core.Command, "parse_args")
+    def parse_args(original: Any, self: Any, ctx: Any, args: list[str]) -> Any:
         if not parameter_receipts.parameters():
-            return parse(self, ctx, args)
+            return original(self, ctx, args)
         options = [x for x in self.get_params(ctx) if x.param_type_name == "option"]
         commands = getattr(self, "commands", None)
         end = next((at for at, x in enumerate(args) if x in (commands or ())), len(args))
@@ -28,11 +24,9 @@ def watch(core: ModuleType) -> None:
         given = [x for x in meant if x.find(words)]
         for parameter in given:
             _fit(parameter, meant[parameter], words)
-        caller: Any = sys._getframe(1)
-        while caller.f_back and parameter_receipts.module_of(caller).startswith(
-            ("click.", "typer.")
-        ):
-            caller = caller.f_back
+        frames = stack()[1:]
+        outside = (x for x in frames if not module_of(x).startswith(("click.", "typer.")))
+        caller = next(outside, frames[-1])
         left = [x for x in parameter_receipts.awaited() if x not in meant and x.find(words)]
         for parameter in left if commands is None else ():
             names = [name for option in options for name in option.opts]
@@ -40,7 +34,7 @@ def watch(core: ModuleType) -> None:
                 parameter, names, caller, is_strict=not ctx.ignore_unknown_options
             )
 
-        rest = parse(self, ctx, words + args[end:])
+        rest = original(self, ctx, words + args[end:])
 
         ctx.params.update({meant[x].name: None for x in given if x.value is None})
         is_off = [x for x in meant if x.value is False and not ctx.params.get(meant[x].name)]
@@ -50,12 +44,9 @@ def watch(core: ModuleType) -> None:
                 parameter_receipts.not_given(parameter, option.opts[0], caller, is_overruled=False)
         if left and commands is None:
             ctx.args = Leftovers(ctx.args)
-            parameter_receipts.arrive(
-                x for x in left if not x.find(rest)
-            )  # an argument has gathered it
+            gathered_by_an_argument = [x for x in left if not x.find(rest)]
+            parameter_receipts.arrive(gathered_by_an_argument)
         return rest
-
-    core.Command.parse_args = parse_args
 
 
 def _meant(options: list[Any]) -> dict[Parameter, Any]:

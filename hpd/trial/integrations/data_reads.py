@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
+from hpd.trial.patching import around
 from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False
@@ -17,36 +17,28 @@ _READ_ACTIONS, _PRAGMA = (20, 21, 22, 31, 33), 19
 
 def watch_datasets(data_files: Any) -> None:
     """With a warm cache, `load_dataset` opens none of its files."""
-    original = data_files.resolve_pattern
 
-    @functools.wraps(original)
-    def resolve_pattern(*arguments: Any, **named: Any) -> Any:
+    @around(data_files, "resolve_pattern")
+    def resolve_pattern(original: Any, *arguments: Any, **named: Any) -> Any:
         found = original(*arguments, **named)
         for path in found:
             if path.startswith("/"):
                 inputs.reading(os.path.normpath(path))
         return found
 
-    data_files.resolve_pattern = resolve_pattern
-
 
 def watch_copies(shutil: Any) -> None:
-    original = shutil.copytree
-
-    @functools.wraps(original)
-    def copytree(src: Any, *rest: Any, **named: Any) -> Any:
+    @around(shutil, "copytree")
+    def copytree(original: Any, src: Any, *rest: Any, **named: Any) -> Any:
         folder = os.path.abspath(os.fsdecode(src))
         return inputs.copying(folder, lambda: original(src, *rest, **named))
-
-    shutil.copytree = copytree
 
 
 def watch_sqlite(sqlite3: Any) -> None:
     """A database is opened for writing, but only its statements show whether it is written."""
-    original = sqlite3.connect
 
-    @functools.wraps(original)
-    def connect(database: Any, *rest: Any, **named: Any) -> Any:
+    @around(sqlite3, "connect")
+    def connect(original: Any, database: Any, *rest: Any, **named: Any) -> Any:
         name = os.fsdecode(database)
         if name.startswith("file:"):
             name = name[len("file:") :].partition("?")[0]
@@ -70,4 +62,4 @@ def watch_sqlite(sqlite3: Any) -> None:
         connection.set_authorizer(authorize)
         return connection
 
-    sqlite3.connect = sqlite3.dbapi2.connect = connect
+    sqlite3.dbapi2.connect = connect

@@ -57,11 +57,9 @@ def _fix_torch(torch: Any) -> None:
     def seed() -> int:
         if not seeding.is_fixed:
             return original()
-        return int(
-            torch.manual_seed(
-                seeding.for_site(seeding.site_of(sys._getframe(1))) % 2**64
-            ).initial_seed()
-        )
+        number = seeding.for_site(seeding.site_of(sys._getframe(1))) % 2**64
+        torch.manual_seed(number)
+        return number
 
     seed.__module__, seed.__qualname__, seed.__doc__ = "torch.random", "seed", original.__doc__
     torch.seed = torch.random.seed = seed

@@ -6,7 +6,6 @@ A script that reads back what it has pushed gets the trial's own files.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -20,6 +19,8 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel
+from hpd.trial.files import disk
+from hpd.trial.patching import around, wrap
 
 #: These change a repository, and leave nothing to keep.
 _SKIPPED = (
@@ -35,20 +36,16 @@ def is_held_back() -> bool:
 
 
 def watch_trainer(module: ModuleType) -> None:
-    push = module.Trainer._push_from_checkpoint
-
-    @functools.wraps(push)
-    def push_from_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
+    @around(module.Trainer, "_push_from_checkpoint")
+    def push_from_checkpoint(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
         strategy = self.args.hub_strategy
         if is_held_back() and strategy != "end":
             # Copies of checkpoints would outlast the budget for them.
             self.args.hub_strategy = type(strategy)("every_save")
         try:
-            return push(self, *arguments, **options)
+            return original(self, *arguments, **options)
         finally:
             self.args.hub_strategy = strategy
-
-    module.Trainer._push_from_checkpoint = push_from_checkpoint
 
 
 def watch_hub(module: ModuleType) -> None:
@@ -60,34 +57,29 @@ def watch_hub(module: ModuleType) -> None:
         "upload_folder": _upload,
         "upload_large_folder": _upload,
     }
-    wrappers = {name: functools.partial(_stand_in, x) for name, x in writes.items()}
     reads: dict[str, Callable[[dict[str, Any]], Any]] = {
         "repo_info": lambda call: module.ModelInfo(id=call["repo_id"], sha=_COMMIT, siblings=[]),
         "get_paths_info": lambda _: [],
         "list_repo_tree": _list_nothing,
     }
-    wrappers.update({name: functools.partial(_as_if_empty, x) for name, x in reads.items()})
-    for name, wrap in wrappers.items():
+    for name, action in {**writes, **reads}.items():
         if hasattr(module.HfApi, name):
-            setattr(module.HfApi, name, wrap(getattr(module.HfApi, name)))
+            handler = _stand_in if name in writes else _as_if_empty
+            wrap(module.HfApi, name, functools.partial(handler, action))
             if name in vars(module):  # a method of its default client, already bound
                 setattr(module, name, getattr(module.api, name))
 
 
-def _stand_in(action: Callable[..., Any], method: Any) -> Any:
-    @functools.wraps(method)
-    def held_back(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not is_held_back():
-            return method(self, *arguments, **options)
-        call = _named(method, (self, *arguments), options)
-        result = action(self, call)
-        if not call.get("run_as_future"):
-            return result
-        future: Future[Any] = Future()
-        future.set_result(result)
-        return future
-
-    return held_back
+def _stand_in(action: Any, method: Any, /, self: Any, *arguments: Any, **options: Any) -> Any:
+    if not is_held_back():
+        return method(self, *arguments, **options)
+    call = _named(method, (self, *arguments), options)
+    result = action(self, call)
+    if not call.get("run_as_future"):
+        return result
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 def _create(api: Any, call: dict[str, Any]) -> Any:
@@ -158,26 +150,22 @@ def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
 def _link_or_copy(source: Path, target: Path) -> None:
     """Another trial may write over a file that is outside this one's folder."""
     if Path(os.environ["HPD_TRIAL_DIR"]).resolve() in source.parents:
-        with contextlib.suppress(OSError):
-            return os.link(source, target)
-    shutil.copyfile(source, target)
-    return None
+        disk.link_or_copy(str(source), str(target))
+    else:
+        shutil.copyfile(source, target)
 
 
-def _as_if_empty(answer: Callable[[dict[str, Any]], Any], method: Any) -> Any:
+def _as_if_empty(
+    answer: Any, method: Any, /, self: Any, repo_id: str, *rest: Any, **named: Any
+) -> Any:
     """A repository that the script has made is not on the Hub."""
-
-    @functools.wraps(method)
-    def read(self: Any, repo_id: str, *arguments: Any, **options: Any) -> Any:
-        if not _is_kept(repo_id, options.get("repo_type")):
-            return method(self, repo_id, *arguments, **options)
-        try:
-            found = method(self, repo_id, *arguments, **options)
-            return list(found) if inspect.isgenerator(found) else found
-        except _hub().RepositoryNotFoundError:
-            return answer(_named(method, (self, repo_id, *arguments), options))
-
-    return read
+    if not _is_kept(repo_id, named.get("repo_type")):
+        return method(self, repo_id, *rest, **named)
+    try:
+        found = method(self, repo_id, *rest, **named)
+        return list(found) if inspect.isgenerator(found) else found
+    except _hub().RepositoryNotFoundError:
+        return answer(_named(method, (self, repo_id, *rest), named))
 
 
 def _list_nothing(call: dict[str, Any]) -> list[Any]:
@@ -186,11 +174,9 @@ def _list_nothing(call: dict[str, Any]) -> list[Any]:
     return []
 
 
-def _missing(path: object) -> Exception:
-    error: Exception = sys.modules["huggingface_hub.errors"].LocalEntryNotFoundError(
-        f"{path} has not been uploaded"
-    )
-    return error
+def _missing(path: object) -> Any:
+    errors = sys.modules["huggingface_hub.errors"]
+    return errors.LocalEntryNotFoundError(f"{path} has not been uploaded")
 
 
 def _named(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -198,38 +184,28 @@ def _named(method: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 
 
 @functools.cache
-def _read_back(module: str, function: str, wrap: Callable[[Any], Any]) -> None:
-    names = vars(importlib.import_module(module))
-    if function in names:
-        names[function] = wrap(names[function])
+def _read_back(module: str, function: str, handler: Callable[..., Any]) -> None:
+    if hasattr(owner := importlib.import_module(module), function):
+        wrap(owner, function, handler)
 
 
-def _own_first(download: Any) -> Any:
-    @functools.wraps(download)
-    def download_or_find(**call: Any) -> Any:
-        if not _is_kept(call["repo_id"], call["repo_type"]):
-            return download(**call)
-        own = _folder(call["repo_id"], call["repo_type"]) / call["filename"]
-        try:
-            return str(own) if own.is_file() else download(**call)
-        except _hub().RepositoryNotFoundError:
-            raise _missing(call["filename"]) from None
-
-    return download_or_find
+def _own_first(download: Any, **call: Any) -> Any:
+    if not _is_kept(call["repo_id"], call["repo_type"]):
+        return download(**call)
+    own = _folder(call["repo_id"], call["repo_type"]) / call["filename"]
+    try:
+        return str(own) if own.is_file() else download(**call)
+    except _hub().RepositoryNotFoundError:
+        raise _missing(call["filename"]) from None
 
 
-def _own_model(find: Any) -> Any:
+def _own_model(find: Any, path_or_repo_id: Any, *rest: Any, **named: Any) -> Any:
     """`from_pretrained` looks in the Hub's cache, where it might find an older model."""
-
-    @functools.wraps(find)
-    def cached_files(path_or_repo_id: Any, filenames: list[str], *rest: Any, **named: Any) -> Any:
-        repo, kind = str(path_or_repo_id), named.get("repo_type")
-        is_own = not os.path.isdir(repo) and _is_kept(repo, kind)
-        if is_own and (_folder(repo, kind) / "config.json").exists():
-            path_or_repo_id = str(_folder(repo, kind))
-        return find(path_or_repo_id, filenames, *rest, **named)
-
-    return cached_files
+    repo, kind = str(path_or_repo_id), named.get("repo_type")
+    is_own = not os.path.isdir(repo) and _is_kept(repo, kind)
+    if is_own and (_folder(repo, kind) / "config.json").exists():
+        path_or_repo_id = str(_folder(repo, kind))
+    return find(path_or_repo_id, *rest, **named)
 
 
 def _is_kept(repo: str, kind: str | None) -> bool:

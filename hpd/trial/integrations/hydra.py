@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import parameter_receipts
 from hpd.trial.files import wrappers
+from hpd.trial.patching import around
 
 
 def watch_overrides(module: ModuleType) -> None:
-    kind = module.OverridesParser
-    kind.parse_overrides = _with_words_respelt(kind.parse_overrides, "overrides")
+    @around(module.OverridesParser, "parse_overrides")
+    def parse_overrides(original: Any, self: Any, overrides: Any) -> Any:
+        return original(self, [_respelt(word) for word in overrides])
 
 
 def watch_omegaconf(module: ModuleType) -> None:
-    kind = module.BaseContainer
-    kind.merge_with_dotlist = _with_words_respelt(kind.merge_with_dotlist, "dotlist")
-
-
-def _with_words_respelt(method: Any, keyword: str) -> Any:
-    @functools.wraps(method)
-    def respelt(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        words = arguments[0] if arguments else keywords.pop(keyword)
-        if isinstance(words, (list, tuple)):
-            words = [_respelt(word) for word in words]
-        return method(self, words, *arguments[1:], **keywords)
-
-    return respelt
+    @around(module.BaseContainer, "merge_with_dotlist")
+    def merge_with_dotlist(original: Any, self: Any, dotlist: Any) -> Any:
+        is_valid = isinstance(dotlist, (list, tuple))
+        return original(self, [_respelt(word) for word in dotlist] if is_valid else dotlist)
 
 
 def _respelt(word: Any) -> Any:
@@ -48,10 +40,11 @@ def _respelt(word: Any) -> Any:
 
 def redirect_output(module: ModuleType) -> None:
     """Gives a run's folder a place in the trial's own."""
-    run = module.run_job
 
-    @functools.wraps(run)
-    def run_job(task_function: Any, config: Any, job_dir_key: str, *rest: Any, **named: Any) -> Any:
+    @around(module, "run_job")
+    def run_job(
+        original: Any, task_function: Any, config: Any, job_dir_key: str, *rest: Any, **named: Any
+    ) -> Any:
         # A script that is taken there may reach its data by `../../..`, so then the folder stays.
         is_entered = module.OmegaConf.select(config, "hydra.job.chdir")
         if is_entered is None:
@@ -63,6 +56,4 @@ def redirect_output(module: ModuleType) -> None:
                 owner, _, key = job_dir_key.rpartition(".")
                 with module.read_write(node := module.OmegaConf.select(config, owner)):
                     node[key] = wrappers.move_folder(asked).replace("${", "\\${")
-        return run(task_function, config, job_dir_key, *rest, **named)
-
-    module.run_job = run_job  # type: ignore[attr-defined]
+        return original(task_function, config, job_dir_key, *rest, **named)

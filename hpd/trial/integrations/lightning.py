@@ -6,17 +6,15 @@ that this one produced, and has the same validation set. Any other is a new trai
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-import sys
-from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, early_exit, fingerprints, parameter_receipts
 from hpd.trial.constants import CLAIMS
 from hpd.trial.files import wrappers
+from hpd.trial.patching import around, stack
 from hpd.trial.wire import Origin
 
 _EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
@@ -53,11 +51,18 @@ _other_sets: list[_Data] = []
 
 def watch(module: ModuleType) -> None:
     """Listens on the dispatcher, which leaves the script's callbacks alone."""
-    dispatch, on_save = module._call_callback_hooks, module._call_callbacks_on_save_checkpoint
 
-    @functools.wraps(dispatch)
-    def call_callback_hooks(trainer: Any, hook_name: str, *rest: Any, **named: Any) -> None:
-        dispatch(trainer, hook_name, *rest, **named)
+    @around(module, "_call_callbacks_on_save_checkpoint")
+    def on_save_checkpoint(original: Any, trainer: Any, *rest: Any, **named: Any) -> None:
+        original(trainer, *rest, **named)
+        if _training.number and trainer.training and _is_real_run(trainer):
+            _training.remember(trainer.lightning_module)
+
+    @around(module, "_call_callback_hooks")
+    def call_callback_hooks(
+        original: Any, trainer: Any, hook_name: str, *rest: Any, **named: Any
+    ) -> None:
+        original(trainer, hook_name, *rest, **named)
         # At an epoch's end callbacks are called twice, and all has been logged by the second time.
         is_early = named.get("monitoring_callbacks") is False
         if hook_name not in _EVENTS or is_early or not _is_real_run(trainer):
@@ -73,24 +78,12 @@ def watch(module: ModuleType) -> None:
         else:
             early_exit.report(_training.step, values, origin=_origin_outside_a_fit(trainer))
 
-    @functools.wraps(on_save)
-    def on_save_checkpoint(trainer: Any, *rest: Any, **named: Any) -> None:
-        on_save(trainer, *rest, **named)
-        if _training.number and trainer.training and _is_real_run(trainer):
-            _training.remember(trainer.lightning_module)
-
-    vars(module).update(
-        _call_callback_hooks=call_callback_hooks,
-        _call_callbacks_on_save_checkpoint=on_save_checkpoint,
-    )
-
 
 def _is_real_run(trainer: Any) -> bool:
     """The tuner's search for a rate or a batch size also fits."""
     if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
         return False
-    callers = (parameter_receipts.module_of(frame) for frame, _ in walk_stack(sys._getframe()))
-    return not any(name.endswith(_TUNERS) for name in callers)
+    return not any(parameter_receipts.module_of(frame).endswith(_TUNERS) for frame in stack())
 
 
 def _logged(trainer: Any) -> dict[str, float]:
@@ -173,10 +166,9 @@ def _is_same(one: _Data, other: _Data) -> bool:
 
 def redirect_output(module: ModuleType) -> None:
     """Gives a run's folder a place in the trial's own."""
-    make = module.Trainer.__init__
 
-    @functools.wraps(make)
-    def init(self: Any, *arguments: Any, **options: Any) -> None:
+    @around(module.Trainer, "__init__")
+    def init(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
         asked = os.fspath(options.get("default_root_dir") or ".")
         if wrappers.writer and os.path.abspath(asked) == os.getcwd():
             for name in ("lightning_logs", "checkpoints"):  # and not all of the project
@@ -184,6 +176,4 @@ def redirect_output(module: ModuleType) -> None:
             options["default_root_dir"] = os.environ["HPD_TRIAL_DIR"]
         elif wrappers.writer and "://" not in asked:
             options["default_root_dir"] = wrappers.move_folder(asked)
-        make(self, *arguments, **options)
-
-    module.Trainer.__init__ = init
+        original(self, *arguments, **options)

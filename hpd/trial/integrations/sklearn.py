@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import training_loop, wire
+from hpd.trial.patching import caller, wrap
 
 
 def watch(module: ModuleType) -> None:
     for kind in list(vars(module).values()):
         if isinstance(kind, type) and "split" in vars(kind):
-            kind.split = _telling_folds(vars(kind)["split"])  # type: ignore[attr-defined]
+            wrap(kind, "split", _split)
 
 
-def _telling_folds(split: Any) -> Any:
-    @functools.wraps(split)
-    def told_split(*arguments: Any, **options: Any) -> Any:
-        folds = split(*arguments, **options)
-        is_the_scripts = not sys._getframe(1).f_globals.get("__name__", "").startswith("sklearn")
-        return _counted(folds) if is_the_scripts and os.environ.get("HPD_METRIC") else folds
-
-    return told_split
+def _split(original: Any, *arguments: Any, **options: Any) -> Any:
+    folds = original(*arguments, **options)
+    is_the_scripts = not caller().f_globals.get("__name__", "").startswith("sklearn")
+    return _counted(folds) if is_the_scripts and os.environ.get("HPD_METRIC") else folds
 
 
 def _counted(folds: Any) -> Iterator[Any]:

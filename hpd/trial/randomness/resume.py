@@ -13,13 +13,13 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from hpd.trial import codec, training_loop
 from hpd.trial.files.paths import RANDOM_STATE
 from hpd.trial.intercept import rng_state
+from hpd.trial.patching import stack
 from hpd.trial.randomness import seeding
 
 #: The file's and function's names, then the loop's first line, its body's first, and its last.
@@ -31,10 +31,8 @@ _is_settled = False
 
 def save(folder: str, data: object = None) -> str:
     """Returns the file that it writes. `data` is given by a Trainer, whose loop is known."""
-    from hpd.trial.intercept import serialization
-
-    states = serialization.encode(rng_state.states(_variables(data, release=True)))
-    found = [] if data else _training_loops(list(_stack()))
+    states = _encoded_states(data)
+    found = [] if data else _training_loops(stack())
     with open(os.path.join(folder, RANDOM_STATE), "wb") as file:
         file.write(codec.pack({"states": states, "loops": found}))
     return file.name
@@ -44,7 +42,7 @@ def restore_at_loop(folder: str, step: int) -> None:
     """A script may ask for its checkpoint long before it trains, and split its data in between."""
     global _awaited
     _awaited = checkpoint = _Checkpoint(_read(folder), step)
-    for frame in _stack():
+    for frame in stack():
         for loop in _loops_at(frame, checkpoint.loops):
             if frame.f_lineno < loop[3]:  # it has asked in the loop's own first line
                 stop_waiting()
@@ -55,15 +53,13 @@ def restore_at_loop(folder: str, step: int) -> None:
 
 def in_own_loop() -> dict[str, Any] | None:
     """What to keep as the script writes a file, unless it is in no loop."""
-    frames = [x for x in _stack() if seeding.is_users(x.f_code.co_filename)]
+    frames = _users_frames()
     if not (found := _training_loops(frames)):
         return None
-    from hpd.trial.intercept import serialization
-
     return {
         "site": str([frame.f_lineno for frame in frames]),
         "loops": found,
-        "states": serialization.encode(rng_state.states(_variables(release=True))),
+        "states": _encoded_states(),
         "calls": [[*site, count] for site, count in seeding.calls.items()],
     }
 
@@ -71,7 +67,7 @@ def in_own_loop() -> dict[str, Any] | None:
 def restore_own_at_loop(saved: dict[str, Any]) -> None:
     global _awaited
     checkpoint = _OwnFile(saved, int(os.environ["HPD_ATTEMPT"]))
-    for frame in _stack():  # a loop that has begun, such as one over folds, is not waited for
+    for frame in stack():  # a loop that has begun, such as one over folds, is not waited for
         place = os.path.basename(frame.f_code.co_filename), frame.f_code.co_name
         checkpoint.loops = [x for x in checkpoint.loops if x[:2] != place or frame.f_lineno < x[3]]
     if checkpoint.loops and not _awaited:
@@ -84,7 +80,7 @@ def stop_waiting() -> None:
     global _awaited
     if checkpoint := _awaited:
         _awaited = None
-        checkpoint.untrace()
+        sys.settrace(checkpoint.tracer)
         checkpoint.restore(rng_state.generators(_variables()))
 
 
@@ -114,6 +110,12 @@ def move_on(is_seeded_anew: bool) -> None:
             rng_state.branch_one(source, attempt)
 
 
+def _encoded_states(data: object = None) -> Any:
+    from hpd.trial.intercept import serialization
+
+    return serialization.encode(rng_state.states(_variables(data, release=True)))
+
+
 def _read(folder: str) -> dict[str, Any]:
     with contextlib.suppress(OSError), open(os.path.join(folder, RANDOM_STATE), "rb") as file:
         return dict(codec.unpack(file.read()))
@@ -124,7 +126,7 @@ class _Checkpoint:
     def __init__(self, saved: dict[str, Any], step: int) -> None:
         from hpd.trial.intercept import serialization
 
-        self._saved, self._step, self._tracer = saved, step, sys.gettrace()
+        self._saved, self._step, self.tracer = saved, step, sys.gettrace()
         self._states: dict[str, Any] = serialization.decode(saved["states"]) if saved else {}
         self.loops: list[_Loop] = [*map(tuple, saved.get("loops", ()))]
 
@@ -158,13 +160,10 @@ class _Checkpoint:
         def on_call(frame: FrameType, *_: object) -> Any:
             return on_line if frame.f_code.co_name in functions else None
 
-        for frame in _stack():
+        for frame in stack():
             frame.f_trace = on_call(frame) or frame.f_trace
         if functions:
             sys.settrace(on_call)
-
-    def untrace(self) -> None:
-        sys.settrace(self._tracer)
 
 
 class _OwnFile(_Checkpoint):
@@ -176,24 +175,20 @@ class _OwnFile(_Checkpoint):
         self._put_back({name: x for name, x in sources.items() if name in self._states})
 
 
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def _users_frames() -> list[FrameType]:
+    return [x for x in stack() if seeding.is_users(x.f_code.co_filename)]
 
 
 def _variables(data: object = None, release: bool = False) -> rng_state.Variables:
     """The variables of the script's running functions, outermost first."""
     found = rng_state.Variables(data=data)
-    for frame in reversed(list(_stack())):
-        if seeding.is_users(frame.f_code.co_filename):
-            names = frame.f_locals
-            found.update({f"{frame.f_code.co_name} {name}": x for name, x in names.items()})
-            # Before Python 3.13 this is a copy that the frame keeps, and with it a step's tensors.
-            is_copy = type(names) is dict and frame.f_code.co_flags & 1  # CO_OPTIMIZED
-            if release and is_copy and sys.getrefcount(names) <= 3:
-                names.clear()
+    for frame in reversed(_users_frames()):
+        names = frame.f_locals
+        found.update({f"{frame.f_code.co_name} {name}": x for name, x in names.items()})
+        # Before Python 3.13 this is a copy that the frame keeps, and with it a step's tensors.
+        is_copy = type(names) is dict and frame.f_code.co_flags & 1  # CO_OPTIMIZED
+        if release and is_copy and sys.getrefcount(names) <= 3:
+            names.clear()
     return found
 
 

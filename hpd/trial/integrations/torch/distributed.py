@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import time
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, wire
+from hpd.trial.patching import around
 
 
 def watch(module: ModuleType) -> None:
-    form = module.init_process_group
-
-    @functools.wraps(form)
-    def init_process_group(*arguments: Any, **keywords: Any) -> Any:
+    @around(module, "init_process_group")
+    def init_process_group(original: Any, *arguments: Any, **keywords: Any) -> Any:
         channel.tell(wire.Grouped())
         if "HPD_CHANNEL" in os.environ:
             atexit.register(_let_threads_settle)
-        return form(*arguments, **keywords)
-
-    module.init_process_group = init_process_group  # type: ignore[attr-defined]
+        return original(*arguments, **keywords)
 
 
 def _let_threads_settle() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -11,17 +10,11 @@ from typing import Any
 from hpd.trial import intercept, training_loop, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.torch import weight_copies
+from hpd.trial.patching import around
 
 
 def watch(module: ModuleType) -> None:
     """What is reported between the making of an optimizer and its first step is a baseline."""
-    make = module.Optimizer.__init__
-
-    @functools.wraps(make)
-    def init(self: Any, *arguments: Any, **options: Any) -> None:
-        make(self, *arguments, **options)
-        if not training_loop.has_stepped and not os.environ.get("HPD_RESUME"):
-            training_loop.tell(wire.Untrained(holds=True))
 
     def on_step(*_: object) -> None:
         weight_copies.tell_copies()
@@ -32,4 +25,9 @@ def watch(module: ModuleType) -> None:
             training_loop.tell(wire.Untrained(holds=False))
 
     module.register_optimizer_step_pre_hook(on_step)
-    module.Optimizer.__init__ = init
+
+    @around(module.Optimizer, "__init__")
+    def init(original: Any, *arguments: Any, **options: Any) -> None:
+        original(*arguments, **options)
+        if not training_loop.has_stepped and not os.environ.get("HPD_RESUME"):
+            training_loop.tell(wire.Untrained(holds=True))

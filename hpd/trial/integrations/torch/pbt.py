@@ -8,7 +8,6 @@ since the rest may be state. This serves a Trainer and a script's own loop alike
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import json
 import os
@@ -18,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import early_exit
+from hpd.trial.patching import around
 
 #: The key, in a saved parameter group or scheduler, of the text that `_stamp` makes.
 _STAMP = "hpd_given"
@@ -48,25 +48,20 @@ _tunings: weakref.WeakKeyDictionary[Any, _Tuning] = weakref.WeakKeyDictionary()
 
 
 def watch_optimizers(module: ModuleType) -> None:
-    add, save = module.Optimizer.add_param_group, module.Optimizer.state_dict
-
-    @functools.wraps(add)
-    def add_param_group(self: Any, *arguments: Any, **options: Any) -> None:
-        add(self, *arguments, **options)
+    @around(module.Optimizer, "add_param_group")
+    def add_param_group(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
+        original(self, *arguments, **options)
         if early_exit.interval():
             _tunings.setdefault(self, _Tuning()).given.append(_settings(self.param_groups[-1]))
             _wrap(type(self), "load_state_dict", _load_optimizer)  # it may not call its parent's
 
-    @functools.wraps(save)
-    def state_dict(self: Any) -> Any:
-        state = save(self)
+    @around(module.Optimizer, "state_dict")
+    def state_dict(original: Any, self: Any) -> Any:
+        state = original(self)
         if early_exit.interval() and self in _tunings:
             for group, given in zip(state.get("param_groups", ()), _tunings[self].given):
                 group[_STAMP] = _stamp(given)
         return state
-
-    module.Optimizer.add_param_group = add_param_group
-    module.Optimizer.state_dict = state_dict
 
 
 def watch_schedulers(module: ModuleType) -> None:
@@ -89,18 +84,16 @@ def watch_schedulers(module: ModuleType) -> None:
 
 def _wrap(kind: type, name: str, action: Callable[..., Any]) -> None:
     """In a member of a population, `action` is called instead, and is handed the method."""
-    method = getattr(kind, name)
-    if getattr(method, "hpd_wraps", None) is kind:
+    if getattr(getattr(kind, name), "hpd_wraps", None) is kind:
         return
 
-    @functools.wraps(method)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
+    @around(kind, name)
+    def wrapper(original: Any, *arguments: Any, **options: Any) -> Any:
         if early_exit.interval():
-            return action(method, *arguments, **options)
-        return method(*arguments, **options)
+            return action(original, *arguments, **options)
+        return original(*arguments, **options)
 
-    vars(wrapper)["hpd_wraps"] = kind
-    setattr(kind, name, wrapper)
+    wrapper.hpd_wraps = kind
 
 
 def _load_optimizer(load: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -110,9 +103,8 @@ def _load_optimizer(load: Any, optimizer: Any, *arguments: Any, **options: Any) 
     tuning = _tunings.get(optimizer)
     if tuning and any(donors):
         tuning.own = tuning.own if len(tuning.own) == len(before) else before
-        for group, donor, given, own in zip(
-            optimizer.param_groups, donors, tuning.given, tuning.own
-        ):
+        groups = zip(optimizer.param_groups, donors, tuning.given, tuning.own)
+        for group, donor, given, own in groups:
             _retune_group(group, donor, given, own)
         _follow_schedule(optimizer, tuning)
     return result

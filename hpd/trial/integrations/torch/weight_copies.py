@@ -6,15 +6,14 @@ a copy, or that saves its best, then has the value of that model.
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import sys
-from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, fingerprints, parameter_receipts, training_loop, wire
+from hpd.trial.patching import around, stack, wrap
 
 _MOST_SITES = 16
 _PLUMBING = ("torch.", "hpd.", "copy", "pickle", "shutil")
@@ -26,27 +25,21 @@ _written: dict[int, str] = {}
 
 def watch(torch: ModuleType) -> None:
     kind = torch.nn.Module
-    load = kind.load_state_dict
 
-    @functools.wraps(load)
-    def load_state_dict(self: Any, *arguments: Any, **options: Any) -> Any:
+    @around(kind, "load_state_dict")
+    def load_state_dict(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
         before = _is_watched() and _fingerprint(self)
-        result = load(self, *arguments, **options)
+        result = original(self, *arguments, **options)
         if before and (after := _fingerprint(self)):
             training_loop.tell(wire.Loaded(after, after == before, _fingerprints()))
             _copied.update(dict.fromkeys(_copied))
         return result
 
-    kind.load_state_dict = load_state_dict
-    for owner, name in [
-        (kind, "state_dict"),
-        (kind, "__reduce_ex__"),  # for `deepcopy(model)` and `pickle`
-        (torch.jit.RecursiveScriptModule, "save"),
-        (torch.serialization, "save"),
-        (shutil, "_samefile"),  # `copyfile` calls it, however that was imported
-    ]:
-        setattr(owner, name, _noting(getattr(owner, name)))
-    vars(torch)["save"] = torch.serialization.save
+    wrap(kind, "state_dict", _note_copy)
+    wrap(kind, "__reduce_ex__", _note_copy)  # for `deepcopy(model)` and `pickle`
+    wrap(torch.jit.RecursiveScriptModule, "save", _note_copy)
+    wrap(shutil, "_samefile", _note_copy)  # `copyfile` calls it, however that was imported
+    vars(torch)["save"] = wrap(torch.serialization, "save", _note_copy)
 
 
 def tell_copies() -> None:
@@ -66,30 +59,22 @@ def _is_watched() -> bool:
     return training_loop.has_stepped and channel.trainer_origin is None and training_loop.is_heard()
 
 
-def _noting(copy: Any) -> Any:
-    @functools.wraps(copy)
-    def noted(*arguments: Any, **options: Any) -> Any:
-        is_part = bool(options.get("prefix"))  # of a `state_dict`
-        if not is_part and len(_copied) < _MOST_SITES and _is_watched():
-            site = _site()
-            if not _copied.get(site):
-                is_model = arguments and isinstance(arguments[0], sys.modules["torch"].nn.Module)
-                _copied[site] = _fingerprint(arguments[0]) if is_model else None
-            if arguments[1:] and isinstance(arguments[1], (str, os.PathLike)):
-                _written[site] = os.fsdecode(os.path.abspath(arguments[1]))
-        return copy(*arguments, **options)
-
-    return noted
+def _note_copy(original: Any, *arguments: Any, **options: Any) -> Any:
+    is_part = bool(options.get("prefix"))  # of a `state_dict`
+    if not is_part and len(_copied) < _MOST_SITES and _is_watched():
+        site = _site()
+        if not _copied.get(site):
+            is_model = arguments and isinstance(arguments[0], sys.modules["torch"].nn.Module)
+            _copied[site] = _fingerprint(arguments[0]) if is_model else None
+        if arguments[1:] and isinstance(arguments[1], (str, os.PathLike)):
+            _written[site] = os.fsdecode(os.path.abspath(arguments[1]))
+    return original(*arguments, **options)
 
 
 def _site() -> int:
     """The whole stack counts, as one function may save both the best model and the last."""
-    places = [
-        (frame.f_code.co_filename, line)
-        for frame, line in walk_stack(sys._getframe())
-        if not parameter_receipts.module_of(frame).startswith(_PLUMBING)
-    ]
-    return hash(tuple(places))
+    frames = [x for x in stack() if not parameter_receipts.module_of(x).startswith(_PLUMBING)]
+    return hash(tuple((x.f_code.co_filename, x.f_lineno) for x in frames))
 
 
 def _fingerprint(model: Any) -> int | None:

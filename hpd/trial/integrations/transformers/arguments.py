@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import dis
-import functools
 import inspect
 import json
 import linecache
@@ -18,11 +17,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from traceback import walk_stack
 from types import CodeType, ModuleType
 from typing import Any
 
 from hpd.trial import channel, early_exit, oom, parameter_receipts, wire
+from hpd.trial.patching import around, stack
 
 #: What a script's own search has drawn for this trial. It takes the place of the study's.
 drawn: dict[str, Any] | None = None
@@ -41,17 +40,17 @@ _trainers: list[Any] = []  # those that are training, and have yet to take a ste
 
 
 def watch(module: ModuleType) -> None:
-    loop, dispatch = module.Trainer._inner_training_loop, module.CallbackHandler.call_event
-
-    @functools.wraps(loop)
-    def training_loop(self: Any, batch_size: Any = None, *rest: Any, **named: Any) -> Any:
+    @around(module.Trainer, "_inner_training_loop")
+    def training_loop(
+        original: Any, self: Any, batch_size: Any = None, *rest: Any, **named: Any
+    ) -> Any:
         if "HPD_CHANNEL" not in os.environ:
-            return loop(self, batch_size, *rest, **named)
+            return original(self, batch_size, *rest, **named)
         if self.args.auto_find_batch_size:
             _check_batch_size(self.args, batch_size)
         _trainers.append(self)
         try:
-            return loop(self, batch_size, *rest, **named)
+            return original(self, batch_size, *rest, **named)
         except BaseException as error:
             _findings.clear()  # the stages that were to follow may never come
             if self.args.auto_find_batch_size and oom.GPU.search(ascii(error).encode()):
@@ -60,24 +59,17 @@ def watch(module: ModuleType) -> None:
         finally:
             _trainers[:] = [x for x in _trainers if x is not self]
 
-    @functools.wraps(dispatch)
-    def call_event(self: Any, event: str, *rest: Any, **given: Any) -> Any:
-        control = dispatch(self, event, *rest, **given)
+    @around(module.CallbackHandler, "call_event")
+    def call_event(original: Any, self: Any, event: str, *rest: Any, **given: Any) -> Any:
+        control = original(self, event, *rest, **given)
         if _trainers and _trainers[-1].callback_handler is self and event in _LOOKS:
             _look(_trainers.pop(), has_stepped=event == "on_optimizer_step")
         return control
 
-    module.Trainer._inner_training_loop = training_loop
-    module.CallbackHandler.call_event = call_event
-    optimizer = sys.modules["torch"].optim.Optimizer
-    add = optimizer.add_param_group
-
-    @functools.wraps(add)
-    def add_param_group(self: Any, *arguments: Any, **options: Any) -> None:
-        add(self, *arguments, **options)
+    @around(sys.modules["torch"].optim.Optimizer, "add_param_group")
+    def add_param_group(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
+        original(self, *arguments, **options)
         _given.update(x for x in self.param_groups[-1].items() if type(x[1]) is float)
-
-    optimizer.add_param_group = add_param_group
 
 
 def conclude() -> None:
@@ -218,11 +210,8 @@ def _defaults(trainer: Any, field: str, key: str) -> Iterator[object]:
 def _is_literal(number: float) -> bool:
     """Whether this very object is written in the code that has led here. A result of arithmetic
     never is, whatever its value."""
-    codes = [
-        frame.f_code
-        for frame, _ in walk_stack(sys._getframe())
-        if not parameter_receipts.module_of(frame).startswith(("hpd.", "transformers."))
-    ]
+    plumbing = ("hpd.", "transformers.")
+    codes = [x.f_code for x in stack() if not parameter_receipts.module_of(x).startswith(plumbing)]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
     lines = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 from types import ModuleType
@@ -12,6 +11,7 @@ from typing import Any
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import resume, series
+from hpd.trial.patching import around
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
 _saved_in: str | None = None
@@ -19,17 +19,18 @@ _saved_in: str | None = None
 
 def watch(module: ModuleType) -> None:
     """Listens on the dispatcher, which serves every subclass and leaves its callbacks alone."""
-    dispatch = module.CallbackHandler.call_event
 
-    @functools.wraps(dispatch)
-    def call_event(self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any) -> Any:
+    @around(module.CallbackHandler, "call_event")
+    def call_event(
+        original: Any, self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any
+    ) -> Any:
         run = series.current
         run = run if run and run.trainer.callback_handler is self else None
         if run:
             run.on_event(event, args, state)
         was_evaluating, series.is_evaluating = series.is_evaluating, False
         try:
-            control = dispatch(self, event, args, state, *rest, **given)
+            control = original(self, event, args, state, *rest, **given)
         finally:
             series.is_evaluating = was_evaluating
         # The rest comes afterwards, because callbacks may add to the logs.
@@ -50,31 +51,22 @@ def watch(module: ModuleType) -> None:
             training.on_event(event, args, state, control)
         return control
 
-    module.CallbackHandler.call_event = call_event
-    save_state = module.TrainerState.save_to_json
-
-    @functools.wraps(save_state)
-    def save_to_json(self: Any, json_path: str) -> None:
+    @around(module.TrainerState, "save_to_json")
+    def save_to_json(original: Any, self: Any, json_path: str) -> None:
         global _saved_in
-        save_state(self, json_path)
+        original(self, json_path)
         # The state is a checkpoint's last file, and next `save_total_limit` deletes older ones.
         folder = os.path.dirname(json_path)
         if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
             _is_synced(folder)
             _saved_in = os.path.dirname(folder)
 
-    module.TrainerState.save_to_json = save_to_json
-
 
 def redirect_output(module: ModuleType) -> None:
-    finish = module.TrainingArguments.__post_init__
-
-    @functools.wraps(finish)
-    def post_init(self: Any) -> None:
+    @around(module.TrainingArguments, "__post_init__")
+    def post_init(original: Any, self: Any) -> None:
         _redirect(self)  # first, as other folders are derived from it
-        finish(self)
-
-    module.TrainingArguments.__post_init__ = post_init
+        original(self)
 
 
 def _observe(
@@ -86,19 +78,19 @@ def _observe(
         if run:
             run.unmask(values)
         early_exit.report(int(state.global_step), values)
-    elif event == "on_train_end" and state.best_model_checkpoint:
+    elif event == "on_train_end" and (best := state.best_model_checkpoint):
         # Trainer may just have deleted the latest one in favour of this.
         latest = os.path.join(_saved_in or args.output_dir, f"checkpoint-{state.global_step}")
-        if args.load_best_model_at_end or not os.path.isdir(latest):
-            _name_as_result(state.best_model_checkpoint)
+        is_result = args.load_best_model_at_end or not os.path.isdir(latest)
+        if is_result and os.path.isdir(best):
+            channel.tell(wire.Checkpoint(os.path.abspath(best)))
         if args.load_best_model_at_end and run:
             run.on_restored(state)
 
 
 def _on_save(args: Any, state: Any, training: resume.Training | None) -> None:
     distributed = sys.modules["torch"].distributed
-    is_group = args.world_size > 1 and distributed.is_initialized()
-    if is_group:
+    if args.world_size > 1 and distributed.is_initialized():
         distributed.barrier()  # each rank saves files of its own
     name = f"checkpoint-{state.global_step}"
     folder = os.path.abspath(os.path.join(_saved_in or args.output_dir, name))
@@ -110,11 +102,6 @@ def _on_save(args: Any, state: Any, training: resume.Training | None) -> None:
             checkpoints.announce(folder, int(state.global_step), resumable=False, needed=needed)
     if training:
         training.leave_if_due(args, state)
-
-
-def _name_as_result(folder: str) -> None:
-    if os.path.isdir(folder):
-        channel.tell(wire.Checkpoint(os.path.abspath(folder)))
 
 
 def _is_synced(folder: str) -> bool:

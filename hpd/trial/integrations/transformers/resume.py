@@ -6,7 +6,6 @@ Only a script's first `train` call is followed: what led up to a later one is no
 from __future__ import annotations
 
 import contextlib
-import functools
 import glob
 import json
 import os
@@ -17,7 +16,9 @@ from typing import Any
 
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
+from hpd.trial.files import disk
 from hpd.trial.integrations.transformers.totals import Totals
+from hpd.trial.patching import around
 from hpd.trial.randomness import resume as random_state
 
 #: Written last, once the rest of a checkpoint is synced.
@@ -34,12 +35,20 @@ _calls = 0
 
 
 def watch(module: ModuleType) -> None:
-    train, save = module.Trainer.train, module.Trainer._save_checkpoint
-    speeds = module.speed_metrics
+    @around(module.Trainer, "_save_checkpoint")
+    def save_checkpoint(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+        if current and current.trainer is self:
+            current.totals.gather()
+        return original(self, *arguments, **options)
 
-    @functools.wraps(train)
+    @around(module, "speed_metrics")
+    def speeds(original: Any, split: str, start_time: float, *rest: Any, **named: Any) -> Any:
+        earlier = current.totals.earlier if current and split == "train" else 0
+        return original(split, start_time - earlier, *rest, **named)
+
+    @around(module.Trainer, "train")
     def resumed_train(
-        self: Any, resume_from_checkpoint: Any = None, *rest: Any, **named: Any
+        original: Any, self: Any, resume_from_checkpoint: Any = None, *rest: Any, **named: Any
     ) -> Any:
         global current, _calls
         _calls += 1
@@ -49,38 +58,21 @@ def watch(module: ModuleType) -> None:
         is_in_place_search = has_trial and not is_own_process
         if "HPD_CHANNEL" not in os.environ or _calls > 1 or is_in_place_search:
             _unmark(self.args.output_dir)
-            return train(self, resume_from_checkpoint, *rest, **named)
+            return original(self, resume_from_checkpoint, *rest, **named)
         current, eval_on_start = Training(self), getattr(self.args, "eval_on_start", False)
         try:
-            return train(self, current.resume() or resume_from_checkpoint, *rest, **named)
+            return original(self, current.resume() or resume_from_checkpoint, *rest, **named)
         finally:
             current, self.args.eval_on_start = None, eval_on_start
             channel.tell(wire.Stage("past resuming"))
 
-    @functools.wraps(save)
-    def save_checkpoint(self: Any, *arguments: Any, **options: Any) -> Any:
-        if current and current.trainer is self:
-            current.totals.gather()
-        return save(self, *arguments, **options)
-
-    @functools.wraps(speeds)
-    def speed_metrics(split: str, start_time: float, *rest: Any, **named: Any) -> Any:
-        earlier = current.totals.earlier if current and split == "train" else 0
-        return speeds(split, start_time - earlier, *rest, **named)
-
-    module.Trainer.train, module.Trainer._save_checkpoint = resumed_train, save_checkpoint
-    vars(module)["speed_metrics"] = speed_metrics
-    plan = module.Trainer.set_initial_training_values
-
-    @functools.wraps(plan)
-    def plan_what_is_left(self: Any, *arguments: Any, **options: Any) -> Any:
+    @around(module.Trainer, "set_initial_training_values")
+    def plan_what_is_left(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
         """Resumed at its last step, a Trainer would take one more, or go on past an early stop."""
-        epochs, *rest = plan(self, *arguments, **options)
+        epochs, *rest = original(self, *arguments, **options)
         mark = current.mark if current and current.trainer is self else None
         is_over = mark and (mark["step"] >= rest[-1] or mark.get("has_stopped"))
         return (0 if is_over else epochs, *rest)
-
-    module.Trainer.set_initial_training_values = plan_what_is_left
 
 
 class Training:
@@ -288,23 +280,15 @@ def _complete(path: str) -> str | None:
     if os.path.isdir(path):
         return None
     # Trainer deleted it for a newer one, of which the news was lost with the machine.
-    marks = _marks_in(os.path.dirname(path))
-    folders = map(os.path.dirname, marks)
+    folders = map(os.path.dirname, _marks_in(os.path.dirname(path)))
     return max(folders, key=lambda x: (len(x), x), default=None)  # the highest step
 
 
 def _link(folder: str, place: str) -> None:
     """No file of a finished checkpoint is written again, so the two can share them."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
-
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(place)
-    shutil.copytree(folder, place, symlinks=True, copy_function=link)
+    shutil.copytree(folder, place, symlinks=True, copy_function=disk.link_or_copy)
     fsync.sync_tree(place)
 
 

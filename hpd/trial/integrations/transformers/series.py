@@ -6,7 +6,6 @@ and has the same validation set. Any other is a new training, as a fold or anoth
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
@@ -16,6 +15,7 @@ from typing import Any
 
 from hpd.trial import channel, fingerprints, training_loop
 from hpd.trial.constants import CLAIMS
+from hpd.trial.patching import around, wrap
 from hpd.trial.wire import Origin
 
 #: So many batches in a row without a finite loss are no longer the odd bad batch.
@@ -23,8 +23,9 @@ _BAD_RUN = 5
 
 
 class Training:
-    def __init__(self, label: str, validation: Any) -> None:
-        self.label, self.validation = label, validation
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.validation: Any = None
         self.produced: set[tuple[float, ...]] = set()
         self.final: list[tuple[float, ...]] = []  # the weights with which `train` returned
         self.progress = 0.0
@@ -49,8 +50,8 @@ class Run:
     def source(self) -> tuple[Origin, float | None]:
         training = self.training
         if training is None or not training.has_stepped:
-            return Origin(CLAIMS["baseline"], _joined(training, "before training")), None
-        return Origin(CLAIMS["reported"], training.label), training.progress
+            return _origin("baseline", training, "before training"), None
+        return _origin("reported", training), training.progress
 
     def on_event(self, event: str, args: Any, state: Any) -> None:
         if event == "on_train_begin":
@@ -102,8 +103,7 @@ class Run:
         if earlier and earlier.may_validate_on(trainer.eval_dataset):
             self.training, self._offset = earlier, earlier.progress - _progress(args, state)
         else:
-            label = f"training {len(_trainings) + 1}" if _trainings else ""
-            self.training = Training(label, None)
+            self.training = Training(f"training {len(_trainings) + 1}" if _trainings else "")
             _trainings.append(self.training)
         if trainer.eval_dataset is not None:
             self.training.validation = trainer.eval_dataset
@@ -128,66 +128,48 @@ _other_sets: list[Any] = []
 
 def watch(module: ModuleType) -> None:
     """Subclasses replace these methods, so each class is attached to as it is first used."""
-    make = module.Trainer.__init__
-    wrappers = {
-        "train": _training,
-        "training_step": _stepping,
-        "evaluate": _evaluating,
-        "predict": _evaluating,
-    }
 
-    @functools.wraps(make)
-    def init(self: Any, *arguments: Any, **options: Any) -> None:
-        for name, wrap in wrappers.items() if "HPD_CHANNEL" in os.environ else ():
-            method = getattr(type(self), name)
-            if not hasattr(method, "has_origin"):
-                wrapped = functools.wraps(method)(wrap(method))
-                vars(wrapped)["has_origin"] = True
-                setattr(type(self), name, wrapped)
-        make(self, *arguments, **options)
-
-    module.Trainer.__init__ = init
+    @around(module.Trainer, "__init__")
+    def init(original: Any, self: Any, *arguments: Any, **options: Any) -> None:
+        for name, handler in _HANDLERS.items() if "HPD_CHANNEL" in os.environ else ():
+            if not hasattr(getattr(type(self), name), "has_origin"):
+                wrap(type(self), name, handler).has_origin = True
+        original(self, *arguments, **options)
 
 
-def _training(train: Any) -> Any:
-    def train_with_origin(self: Any, *arguments: Any, **options: Any) -> Any:
-        global current
-        before = current, channel.trainer_origin
-        current = Run(self)
-        channel.trainer_origin = current.source
-        try:
-            return train(self, *arguments, **options)
-        finally:
-            current, channel.trainer_origin = before
-
-    return train_with_origin
+def _train(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+    global current
+    before = current, channel.trainer_origin
+    current = Run(self)
+    channel.trainer_origin = current.source
+    try:
+        return original(self, *arguments, **options)
+    finally:
+        current, channel.trainer_origin = before
 
 
-def _stepping(step: Any) -> Any:
-    def watched_step(self: Any, *arguments: Any, **options: Any) -> Any:
-        loss = step(self, *arguments, **options)
-        if current and self.args.logging_nan_inf_filter:  # which has waited for the card already
-            current.on_loss(loss)
-        return loss
-
-    return watched_step
+def _step(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+    loss = original(self, *arguments, **options)
+    if current and self.args.logging_nan_inf_filter:  # which has waited for the card already
+        current.on_loss(loss)
+    return loss
 
 
-def _evaluating(evaluate: Any) -> Any:
-    def evaluate_with_origin(self: Any, *arguments: Any, **options: Any) -> Any:
-        global is_evaluating
-        if is_evaluating:
-            return evaluate(self, *arguments, **options)
-        given = [*arguments[:1], options.get("eval_dataset"), options.get("test_dataset")]
-        data = next((x for x in given if x is not None and not isinstance(x, str)), None)
-        source = _source(self, self.eval_dataset if data is None else data, data is None)
-        before, channel.trainer_origin, is_evaluating = channel.trainer_origin, lambda: source, True
-        try:
-            return evaluate(self, *arguments, **options)
-        finally:
-            channel.trainer_origin, is_evaluating = before, False
+def _evaluate(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+    global is_evaluating
+    if is_evaluating:
+        return original(self, *arguments, **options)
+    given = [*arguments[:1], options.get("eval_dataset"), options.get("test_dataset")]
+    data = next((x for x in given if x is not None and not isinstance(x, str)), None)
+    source = _source(self, self.eval_dataset if data is None else data, data is None)
+    before, channel.trainer_origin, is_evaluating = channel.trainer_origin, lambda: source, True
+    try:
+        return original(self, *arguments, **options)
+    finally:
+        channel.trainer_origin, is_evaluating = before, False
 
-    return evaluate_with_origin
+
+_HANDLERS = {"train": _train, "training_step": _step, "evaluate": _evaluate, "predict": _evaluate}
 
 
 def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None]:
@@ -199,20 +181,16 @@ def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None
     if training and training.has_stepped and is_own:
         if not is_under_way and training.final != fingerprints.weights(trainer.model, True):
             channel.summarize({}, weights="changed")  # pruned, say, or quantized
-        return Origin(CLAIMS["reported"], training.label), training.progress
+        return _origin("reported", training), training.progress
     is_trained = training.has_stepped if training else training_loop.has_stepped or _trainings
     if not is_trained:
         if is_own:
-            return Origin(CLAIMS["baseline"], _joined(training, "before training")), None
-        return Origin(
-            CLAIMS["other baseline"], _joined(training, f"{_name(data)}, before training")
-        ), None
+            return _origin("baseline", training, "before training"), None
+        return _origin("other baseline", training, f"{_name(data)}, before training"), None
     if data is trainer.train_dataset:
-        return Origin(CLAIMS["train"], _joined(training, "training set")), None
+        return _origin("train", training, "training set"), None
     kind = "reported" if is_own and not _trainings else "other"  # a loop of its own has trained
-    return Origin(
-        CLAIMS[kind], _joined(training, _name(data))
-    ), training.progress if training else None
+    return _origin(kind, training, _name(data)), training.progress if training else None
 
 
 def _training_of(model: Any) -> Training | None:
@@ -227,8 +205,9 @@ def _name(data: Any) -> str:
     return f"data set {number or len(_other_sets)}"
 
 
-def _joined(training: Training | None, label: str) -> str:
-    return f"{training.label}, {label}" if training and training.label else label
+def _origin(kind: str, training: Training | None, what: str = "") -> Origin:
+    label = training.label if training else ""
+    return Origin(CLAIMS[kind], ", ".join(filter(None, [label, what])))
 
 
 def _progress(args: Any, state: Any) -> float:

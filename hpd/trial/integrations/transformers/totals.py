@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
-from traceback import walk_stack
 from typing import Any
+
+from hpd.trial.patching import stack
 
 #: Attributes of a Trainer. Transformers 4 lacks some, as it counts from step 0 anyway.
 _COUNTERS = (
@@ -55,7 +56,7 @@ class Totals:
     def _running_loss(self) -> Any:
         """Transformers 4 keeps it in a variable of its loop."""
         running = getattr(self._trainer, "_tr_loss", None)
-        for frame, _ in walk_stack(sys._getframe()):
+        for frame in stack():
             if running is None and frame.f_code.co_name == "_inner_training_loop":
                 running = frame.f_locals.get("tr_loss")
         return running

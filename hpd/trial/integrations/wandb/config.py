@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import os
-import sys
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, parameter_receipts
+from hpd.trial.parameter_receipts import module_of
+from hpd.trial.patching import around, stack, wrap
 
 #: Functions of the package that read a config for whoever calls them.
 _ON_BEHALF = ("as_dict", "__getattr__", "config_static")
@@ -20,15 +20,12 @@ _is_checked = False
 def watch(sdk: ModuleType) -> None:
     config = sdk.wandb_config.Config
     for name in ("__getitem__", "get", "items", "_as_dict"):
-        setattr(config, name, _as_a_receipt(getattr(config, name)))
-    sanitize = config._sanitize
+        wrap(config, name, _read)
 
-    @functools.wraps(sanitize)
-    def _sanitize(self: Any, key: Any, val: Any, *arguments: Any, **keywords: Any) -> Any:
+    @around(config, "_sanitize")
+    def sanitize(original: Any, self: Any, key: Any, val: Any, *rest: Any, **named: Any) -> Any:
         """Every way of setting a key comes through here."""
-        return sanitize(self, key, _with_dotted(key, val), *arguments, **keywords)
-
-    config._sanitize = _sanitize
+        return original(self, key, _with_dotted(key, val), *rest, **named)
 
 
 def expect_reads() -> None:
@@ -62,27 +59,23 @@ def _plain(group: Any) -> Any:
     return {name: _plain(group[name]) for name in group} if hasattr(group, "keys") else group
 
 
-def _as_a_receipt(method: Any) -> Any:
-    @functools.wraps(method)
-    def read(self: Any, *key: Any) -> Any:
-        value = method(self, *key)
-        if (awaited := parameter_receipts.awaited()) and _is_for_the_script(sys._getframe(1)):
-            _keys_read.update(map(str, key[:1]))
-            is_group = isinstance(value, dict)
-            parameter_receipts.arrive(
-                x
-                for x in awaited
-                if not key or key[0] == x.name or (is_group and x.name.startswith(f"{key[0]}."))
-            )
-        return value
-
-    return read
+def _read(original: Any, self: Any, *key: Any) -> Any:
+    value = original(self, *key)
+    if (awaited := parameter_receipts.awaited()) and _is_for_the_script():
+        _keys_read.update(map(str, key[:1]))
+        is_group = isinstance(value, dict)
+        parameter_receipts.arrive(
+            x
+            for x in awaited
+            if not key or key[0] == x.name or (is_group and x.name.startswith(f"{key[0]}."))
+        )
+    return value
 
 
-def _is_for_the_script(frame: Any) -> bool:
-    while frame.f_code.co_name in _ON_BEHALF or parameter_receipts.module_of(frame) == __name__:
-        frame = frame.f_back
-    return not parameter_receipts.module_of(frame).startswith(("wandb.sdk", "hpd.trial"))
+def _is_for_the_script() -> bool:
+    modules = [module_of(x) for x in stack() if x.f_code.co_name not in _ON_BEHALF]
+    reader = next(x for x in modules if x != __name__)
+    return not reader.startswith(("wandb.sdk", "hpd.trial"))
 
 
 def _check() -> None:

@@ -9,11 +9,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from traceback import walk_stack
 from typing import Any
 
 from hpd.trial import channel, wire
 from hpd.trial.constants import CLAIMS
+from hpd.trial.patching import stack
 
 #: Where Trainer, Lightning and scripts put their own step, as the package's only counts calls.
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
@@ -198,7 +198,7 @@ def _new_numbers(data: Mapping[Any, Any]) -> dict[str, float]:
     values = dict(_numbers(data, ""))
     if "transformers.trainer_callback" not in sys.modules:
         return values
-    for frame, _ in walk_stack(sys._getframe()):
+    for frame in stack():
         if frame.f_code.co_name == "call_event":
             given = frame.f_locals.get("kwargs") or {}
             for name in given.get("logs") or given.get("metrics") or ():

@@ -69,9 +69,8 @@ def _list_of_runs() -> str | None:
     path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
     if not (path and "HPD_RUN_ID" in os.environ and channel.is_first_rank()):
         return None
-    return (
-        f"{os.path.splitext(path)[0]}-{os.environ['HPD_RUN_ID']}-{os.environ['HPD_ATTEMPT']}.runs"
-    )
+    stem = os.path.splitext(path)[0]
+    return f"{stem}-{os.environ['HPD_RUN_ID']}-{os.environ['HPD_ATTEMPT']}.runs"
 
 
 def _started() -> list[str]:

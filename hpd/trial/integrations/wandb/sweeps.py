@@ -19,6 +19,7 @@ from hpd.trial import channel
 from hpd.trial.integrations.wandb import account, config, runs
 from hpd.trial.integrations.wandb.config import merged
 from hpd.trial.integrations.wandb.history import Summary
+from hpd.trial.patching import around
 
 _INCOMPATIBLE = (AttributeError, KeyError, TypeError, ValueError)
 #: Found during the import, and told once a run starts.
@@ -34,34 +35,30 @@ def watch_runs(sdk: ModuleType) -> None:
             attach(sdk)
         except _INCOMPATIBLE as error:
             _faults.append(error)
-    with _noting_incompatibility():
-        vars(sdk)["init"] = _as_a_sweeps_run(sdk, sdk.init)
+    _watch_init(sdk)
 
 
 def replace_agent(module: ModuleType) -> None:
     """In a study that has parameters, hpd is the agent, and a trial is one call of the function."""
-    serve = module.agent
 
-    @functools.wraps(serve)
-    def agent(sweep_id: str, function: Any = None, *arguments: Any, **keywords: Any) -> Any:
+    @around(module, "agent")
+    def agent(original: Any, sweep_id: str, function: Any = None, *rest: Any, **named: Any) -> Any:
         if function is None or not _swept():
-            return serve(sweep_id, function, *arguments, **keywords)
-        _note(
-            "agent",
+            return original(sweep_id, function, *rest, **named)
+        channel.note(
+            "wandb agent",
             "wandb.agent calls its function once in each trial. The study file sets the search: "
             "the script's own sweep and `count` are not used.",
         )
         function()
         return sys.modules["wandb"].finish()
 
-    vars(module)["agent"] = agent
 
-
-def _as_a_sweeps_run(sdk: ModuleType, start: Any) -> Any:
-    @functools.wraps(start)
-    def init(*arguments: Any, **keywords: Any) -> Any:
+def _watch_init(sdk: ModuleType) -> None:
+    @around(sdk, "init")
+    def init(original: Any, *arguments: Any, **keywords: Any) -> Any:
         if not _in_trial():
-            return start(*arguments, **keywords)
+            return original(*arguments, **keywords)
         for fault in _faults:
             _note_incompatibility(fault)
         swept = _swept()
@@ -74,7 +71,7 @@ def _as_a_sweeps_run(sdk: ModuleType, start: Any) -> Any:
                 defaults = sdk.helper.parse_config(keywords["config"] or {})
                 keywords["config"] = {name: x for name, x in defaults.items() if name not in swept}
                 swept = {name: merged(defaults.get(name), x) for name, x in swept.items()}
-        run = start(*arguments, **keywords)
+        run = original(*arguments, **keywords)
         with _noting_incompatibility():
             if swept and (is_disabled or run.disabled):  # as in any other mode
                 run.config.update_locked(swept, user="sweep", _allow_val_change=True)
@@ -84,8 +81,6 @@ def _as_a_sweeps_run(sdk: ModuleType, start: Any) -> Any:
                 _watch_disabled(run)
             _check(sdk, run, swept)
         return run
-
-    return init
 
 
 def _choose_mode(keywords: dict[str, Any]) -> str | None:
@@ -100,8 +95,8 @@ def _choose_mode(keywords: dict[str, Any]) -> str | None:
         return settings.get("mode")
     keywords["mode"] = "offline"
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    _note(
-        "offline",
+    channel.note(
+        "wandb offline",
         "Nobody is logged in to Weights & Biases, so wandb runs offline, and `wandb sync` can "
         "upload its runs later. With WANDB_MODE=disabled it keeps none, and trials start sooner.",
     )
@@ -109,32 +104,28 @@ def _choose_mode(keywords: dict[str, Any]) -> str | None:
 
 
 def _watch_session(sdk: ModuleType) -> None:
-    log_in, set_up, create = sdk.login, sdk.setup, sdk.sweep
-
     def would_ask_for_key() -> bool:
         return _in_trial() and account.would_ask_for_key({**account.users_settings(), **_session})
 
-    @functools.wraps(log_in)
-    def login(*arguments: Any, **keywords: Any) -> Any:
+    @around(sdk, "login")
+    def login(original: Any, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("host"):
             _session["base_url"] = keywords["host"]
         if keywords.get("key") or any(arguments[:2]):  # older versions take the key second
             _session["api_key"] = "given"
         # It would ask for a key, and nobody is there to type one.
-        return False if would_ask_for_key() else log_in(*arguments, **keywords)
+        return False if would_ask_for_key() else original(*arguments, **keywords)
 
-    @functools.wraps(set_up)
-    def setup(settings: Any = None, *arguments: Any, **keywords: Any) -> Any:
+    @around(sdk, "setup")
+    def setup(original: Any, settings: Any = None, *arguments: Any, **keywords: Any) -> Any:
         _session.update(account.chosen_in(settings))
         if would_ask_for_key():  # the service that starts now would keep the setting
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        return set_up(settings, *arguments, **keywords)
+        return original(settings, *arguments, **keywords)
 
-    @functools.wraps(create)
-    def sweep(*arguments: Any, **keywords: Any) -> Any:
-        return "hpd" if _swept() else create(*arguments, **keywords)
-
-    vars(sdk).update(login=login, setup=setup, sweep=sweep)
+    @around(sdk, "sweep")
+    def sweep(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        return "hpd" if _swept() else original(*arguments, **keywords)
 
 
 def _watch_methods(sdk: ModuleType) -> None:
@@ -228,12 +219,8 @@ def _noting_incompatibility() -> Iterator[None]:
 
 def _note_incompatibility(error: Exception) -> None:
     version = getattr(sys.modules.get("wandb"), "__version__", "unknown")
-    _note(
-        "misfit",
+    channel.note(
+        "wandb misfit",
         f"hpd's hook does not fit wandb {version} ({error}), so parameters or metrics may be "
         "missed. Install a version that docs/wandb.md lists, or pass ${args} and print the metric.",
     )
-
-
-def _note(topic: str, text: str) -> None:
-    channel.note(f"wandb {topic}", text)
