@@ -58,7 +58,6 @@ def source():
 
 def anchors(page):
     titles = re.findall(r"(?m)^#+ (.*)", prose(page))
-    titles += re.findall(r'<a id="(.*?)">', prose(page))
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 

@@ -170,7 +170,7 @@ def multiply(bench, count):
             row = number, msgpack.encode(trial)
             db.execute("REPLACE INTO trials VALUES (1, ?, 'completed', ?)", row)
         progress = msgpack.decode(db.execute("SELECT record FROM progress").fetchone()[0])
-        progress |= {"made": count, "budget": count, "counts": {"completed": count}}
+        progress |= {"created": count, "planned": count, "counts": {"completed": count}}
         db.execute("UPDATE progress SET record = ?", [msgpack.encode(progress)])
 
 
