@@ -98,8 +98,6 @@ class Dispatcher(Engine):
         match effect:
             case actions.Launch():
                 self._launch(effect)
-            case actions.Release():
-                self.agents[effect.lease.node].perform(effect)
             case _ if isinstance(effect, AgentAction):
                 self.agents[effect.node].perform(effect)
             case actions.Suggest():

@@ -42,7 +42,11 @@ def from_format_3(db: sqlite3.Connection) -> None:
     for id, spec, blob in db.execute(studies).fetchall():
         old = decode(blob)
         slots = _convert_trials(db, id, first=(old["driver"] or {}).get("first", 0))
+        live = "SELECT number FROM trials WHERE study = ? AND state IN (?, ?, ?)"
+        numbers = {x for (x,) in db.execute(live, (id, "waiting", "running", "paused"))}
         for trial, outputs in _outputs(old).items():
+            if trial in numbers:  # a retried trial's checkpoints still told of its earlier end
+                outputs["ending"] = None
             db.execute("INSERT INTO outputs VALUES (?, ?, ?)", (id, trial, encode(outputs)))
         parts = _record(old), _source(old), _policy(decode(spec), old, slots)
         update = "UPDATE progress SET record = ?, source = ?, policy = ? WHERE study = ?"

@@ -90,6 +90,21 @@ def test_a_migrated_database_has_the_tables_of_a_new_one(bench, tmp_path):
     assert tables(bench.home) == tables(tmp_path / "new")
 
 
+def test_a_trial_that_was_retried_before_the_upgrade_is_not_taken_for_ended(bench):
+    restore(bench, HOMES / "v3.tar.xz")
+    ((blob,),) = bench.query("SELECT record FROM progress WHERE study = 4")
+    record = msgpack.decode(blob)
+    for kept in record["kept"].values():
+        kept["ending"] = "failed" if kept["trial"] == 3 else kept["ending"]
+    run(
+        bench.home / "hpd.db",
+        "UPDATE progress SET record = ? WHERE study = 4",
+        (msgpack.encode(record),),
+    )
+    endings = {n: x.ending for n, x in Database(Home(str(bench.home))).outputs(4).items()}
+    assert (endings[0], endings[3]) == ("completed", None)
+
+
 def run(path, *statement):
     db = sqlite3.connect(path)
     with db:

@@ -11,7 +11,6 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpd.trial.snapshot.reader import STORED_SHELL
 
 #: Functions whose result is the same in every trial.
 _PURE: dict[str, Callable[..., Any]] = {
@@ -34,7 +33,7 @@ _HARMLESS = (
     *("collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path.", "typing."),
     *("logging.getLogger", "os.environ.get", "os.getenv", "re.compile"),
     *("time.time", "time.monotonic", "time.perf_counter", "torch.no_grad", "torch.inference_mode"),
-    *(f"{STORED_SHELL}.shell.{name}" for name in ("start_clock", "stop_clock")),  # for `%time`
+    *(f"hpd.trial.snapshot.ipython_shell.shell.{x}_clock" for x in ("start", "stop")),  # `%time`
 )
 
 
