@@ -71,8 +71,10 @@ def run(
         daemon = _Daemon(watch, options, db, disk, Runtimes(home.runtimes), notifier, on_ready)
         try:
             anyio.run(daemon.run, backend_options=LOOP_OPTIONS)
-        except* NoCluster as group:
-            cause: BaseException = group
+        except BaseExceptionGroup as group:  # `except*` would wrap the cause again before 3.11.4
+            cause: BaseException | None = group.subgroup(NoCluster)
+            if cause is None:
+                raise
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
             raise cause from None

@@ -230,7 +230,7 @@ def test_where_trials_evaluate_alike_their_progress_changes_nothing(rule, stages
             trial, count, value = stream.send(why)
             why = plain.report(trial, value)
             assert known.report(trial, value, ((count - 1) % (12 // stages) + 1) / 3) == why
-    assert sum(bool(x.attempts[-1].pruned_for) for x in known.trials.values()) >= 3
+    assert sum(bool(x.attempt.pruned) for x in known.trials.values()) >= 3
 
 
 def test_another_trials_second_stage_is_not_taken_for_its_first():

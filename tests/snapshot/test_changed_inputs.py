@@ -162,7 +162,8 @@ def test_a_change_of_the_same_size_is_seen_in(hpd, name):
     script = f"loss = sum(len(open(f'data/{{x}}', 'rb').read(1)) for x in range({count}))"
     study = begin(hpd, script, run_cap=1)
     assert values(hpd, study) == [count]
-    until(lambda: count == 1 or list(hpd.home.glob("studies/*/inputs/*/0.sampled")))
+    sampled, last = hpd.home / "studies/1/inputs/local/0.sampled", f"data/{count - 1}\0"
+    until(lambda: count == 1 or (sampled.exists() and last in sampled.read_text()))
     (hpd.work / f"data/{count - 1}").touch()
     hpd.ctl("extend", study["id"], "--trials=1")
     assert values(hpd, study) == [count] * 2
