@@ -24,9 +24,9 @@ from benchmarks.long_studies import KINDS, LongStudy
 from hpd.model.actions import SaveReport, SaveStudy, SaveTrial
 from hpd.model.trial import Trial
 from hpd.protocol import connection, messages
-from hpd.protocol.attempts import Report
 from hpd.protocol.home import Home
 from hpd.protocol.spec import Resources, StudySpec, Submitter
+from hpd.protocol.wire_structs import Report
 from hpd.samplers import draws
 from hpd.samplers.messages import Past
 from hpd.store.database import Database

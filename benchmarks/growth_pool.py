@@ -9,7 +9,6 @@ from hpd.model import actions, events
 from hpd.model.phase import Cancelled
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Entry, Exit, Report, Start, Usage
 from hpd.protocol.machine import AttemptId, Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import (
     Choice,
@@ -21,6 +20,7 @@ from hpd.protocol.spec import (
     StudySpec,
     Submitter,
 )
+from hpd.protocol.wire_structs import Entry, Exit, Report, Start, Usage
 from hpd.samplers import draws
 from hpd.scheduler import admission
 from hpd.scheduler.state import State

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from benchmarks.growth_pool import SPACE, Pool, spec_of
 from hpd.model import events
-from hpd.protocol.attempts import Checkpoint, Entry, Exit, Pausing, Report, Resumed
 from hpd.protocol.spec import Checkpoints, Pbt
+from hpd.protocol.wire_structs import Checkpoint, Entry, Exit, Pausing, Report, Resumed
 from hpd.store.database import Database
 
 KINDS: dict[str, dict[str, Any]] = {

@@ -5,9 +5,9 @@ import os
 import socket
 
 from hpd.protocol import framing
-from hpd.protocol.attempts import Stop
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.wire_structs import Stop
 from hpd.trial import sockets
 
 _TIMEOUT = 60.0

@@ -4,7 +4,7 @@ import asyncio
 import selectors
 import time
 
-from hpd.trial.clock import RunningClock, uptime
+from hpd.trial.timeout_clock import RunningClock, uptime
 
 _TICK = 0.5
 #: A smaller difference between the two clocks may be no more than a delay between their readings.

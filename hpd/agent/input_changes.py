@@ -14,12 +14,12 @@ from collections import deque
 from itertools import islice
 from pathlib import Path
 
-from hpd.agent.job import Job
+from hpd.agent.attempt_spec import Job
 from hpd.agent.snapshot import shell_scripts
 from hpd.agent.snapshot.command_files import which
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
-from hpd.trial.files.paths import is_within
+from hpd.trial.files.path_classification import is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, read_small, real_path
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.ledger import Ledger, Reader, look_at, printable, stamp

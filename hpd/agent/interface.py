@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from hpd.agent.job import FrozenCode, Job
+from hpd.agent.attempt_spec import FrozenCode, Job
 from hpd.model.actions import AskToPause, Inform, Judge, MarkBusy, Release, Stop
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
 from hpd.protocol.machine import AttemptId

@@ -9,11 +9,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
-from hpd.agent import job as jobs
-from hpd.agent import runtime_copy, stale_checkpoints
+from hpd.agent import attempt_spec as jobs
+from hpd.agent import checkpoint_hiding, runtime_copy
+from hpd.agent.attempt_spec import Env, FrozenCode, Job
 from hpd.agent.input_changes import WatchedInputs
 from hpd.agent.interface import AgentEvent
-from hpd.agent.job import Env, FrozenCode, Job
 from hpd.agent.preflight import Preflight, Unfit
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import NEVER_STARTED, Observer, Shim
@@ -21,11 +21,11 @@ from hpd.agent.snapshot import create, shell_scripts
 from hpd.agent.template_pool import TemplatePool
 from hpd.agent.template_process import Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
-from hpd.protocol.attempts import Exit, Note, Order, Ready, Unsafe
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
+from hpd.protocol.wire_structs import Exit, Note, Order, Ready, Unsafe
 
 #: Errors for which the machine is to blame, and not the trial.
 _SHORTAGES = {
@@ -154,7 +154,7 @@ class Launcher:
         jobs.prepare_folders(job)
         if inputs and job.is_fresh and not job.one_of_several:
             written = f"{os.path.dirname(inputs.file)}/written"
-            stale_checkpoints.set_aside(written, job.submitter.cwd, job.attempt.number)
+            checkpoint_hiding.set_aside(written, job.submitter.cwd, job.attempt.number)
 
         template: Template | None = None
         answer: Ready | Unsafe

@@ -11,19 +11,19 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd.agent import host_resources, runtime_copy
+from hpd.agent.attempt_spec import FrozenCode, Job
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener
-from hpd.agent.job import FrozenCode, Job
 from hpd.agent.launcher import Launcher
 from hpd.agent.preflight import Preflight
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import Shim, end_strays
 from hpd.model import actions
 from hpd.model.events import Journaled, Seen
-from hpd.protocol.attempts import Busy, Searching, Verdict
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
+from hpd.protocol.wire_structs import Busy, Searching, Verdict
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 

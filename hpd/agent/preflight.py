@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Iterator
 import anyio
 from anyio.abc import TaskGroup
 
+from hpd.agent.attempt_spec import Job
 from hpd.agent.input_changes import WatchedInputs
-from hpd.agent.job import Job
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.snapshot import Change

@@ -23,8 +23,10 @@ from msgspec.structs import replace
 
 from hpd.agent.interface import Listener
 from hpd.model.events import Journaled, Lost
-from hpd.protocol import framing, streams
-from hpd.protocol.attempts import (
+from hpd.protocol import async_framing, framing
+from hpd.protocol.home import Home
+from hpd.protocol.machine import AttemptId
+from hpd.protocol.wire_structs import (
     Attach,
     Busy,
     Disclose,
@@ -37,8 +39,6 @@ from hpd.protocol.attempts import (
     Verdict,
     Withheld,
 )
-from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId
 from hpd.trial import sockets
 from hpd.trial.codec import Unframer
 
@@ -248,9 +248,11 @@ class Shim:
         except (FileNotFoundError, ConnectionRefusedError):
             return None
         async with await UNIXSocketStream.from_socket(connection) as stream:
-            with contextlib.suppress(*streams.GONE):
+            with contextlib.suppress(*async_framing.GONE):
                 await stream.send(framing.encode(Disclose()))
-                found: Withheld = await streams.receive(BufferedByteReceiveStream(stream), Withheld)
+                found: Withheld = await async_framing.receive(
+                    BufferedByteReceiveStream(stream), Withheld
+                )
                 return found
         return None
 

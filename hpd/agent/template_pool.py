@@ -11,10 +11,10 @@ from anyio.abc import TaskGroup
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from hpd.agent.job import RANK_VARIABLES, Env, Job, is_group
+from hpd.agent.attempt_spec import RANK_VARIABLES, Env, Job, is_group
 from hpd.agent.template_process import Template
-from hpd.protocol.attempts import Ready, Unsafe
 from hpd.protocol.python_command import PythonCommand
+from hpd.protocol.wire_structs import Ready, Unsafe
 
 IDLE_TIME = 30.0
 MOST_IDLE = 4
@@ -23,7 +23,7 @@ _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 30.0, 300.0
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _COLD = """import sys
 sys.path.insert(0, sys.argv[1])
-from hpd.trial.shim.server import serve_cold
+from hpd.trial.shim.pool import serve_cold
 serve_cold(int(sys.argv[2]))"""
 
 

@@ -14,10 +14,10 @@ from anyio.abc import SocketAttribute, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from hpd import failpoints
-from hpd.agent.job import Env
-from hpd.protocol import framing, streams
-from hpd.protocol.attempts import Order, Ready, Unsafe
+from hpd.agent.attempt_spec import Env
+from hpd.protocol import async_framing, framing
 from hpd.protocol.units import format_duration
+from hpd.protocol.wire_structs import Order, Ready, Unsafe
 from hpd.trial.forkserver import stamp
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Template:
         """If the process has died, the attempt's socket closes, which is how that is noticed."""
         data = framing.encode(order)
         async with self._sending:
-            with contextlib.suppress(*streams.GONE, anyio.ClosedResourceError):
+            with contextlib.suppress(*async_framing.GONE, anyio.ClosedResourceError):
                 if stream := self._stream:
                     first = 4 if failpoints.is_chosen("half sent", order) else len(data)
                     await _send(stream, data[:first], listener)
@@ -100,13 +100,13 @@ class Template:
         with anyio.move_on_after(self._timeout):
             try:
                 buffered = BufferedByteReceiveStream(stream)
-                self._answer = await streams.receive(buffered, Ready | Unsafe)
-            except (*streams.GONE, ValueError):
+                self._answer = await async_framing.receive(buffered, Ready | Unsafe)
+            except (*async_framing.GONE, ValueError):
                 self._answer = Unsafe("its interpreter exited instead of becoming a template")
         if isinstance(self._answer, Ready):
             self._stream = stream
             self._answered.set()
-            with contextlib.suppress(*streams.GONE):
+            with contextlib.suppress(*async_framing.GONE):
                 await stream.receive()
 
     async def _log_output(self, process: subprocess.Popen[bytes]) -> None:

@@ -19,14 +19,14 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 import hpd
+from hpd.agent.attempt_spec import FrozenCode
 from hpd.agent.clocks import LOOP_OPTIONS
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.selection import open_reader
 from hpd.agent.interface import AgentAction, AgentEvent
-from hpd.agent.job import FrozenCode
 from hpd.agent.local import LocalAgent
 from hpd.agent.preflight import Unfit
-from hpd.agent.process_setup import reset_process_state
+from hpd.agent.process_reset import reset_process_state
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster import data_check, messages, output_sync, shared_fs
@@ -37,11 +37,11 @@ from hpd.cluster.missing_inputs import MissingInputs
 from hpd.cluster.script_relay import Relay
 from hpd.model.actions import Release
 from hpd.model.events import Journaled, Seen
-from hpd.protocol import framing, streams
-from hpd.protocol.attempts import Exit, Start
+from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId
+from hpd.protocol.wire_structs import Exit, Start
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 from hpd.trial.logfile import read_log
@@ -219,8 +219,8 @@ async def _serve(connection: socket.socket) -> str | None:
     async with await UNIXSocketStream.from_socket(connection) as stream:
         incoming = BufferedByteReceiveStream(stream)
         try:
-            hello = await streams.receive(incoming, Hello)
-        except streams.GONE:
+            hello = await async_framing.receive(incoming, Hello)
+        except async_framing.GONE:
             return None
         if hello.version != hpd.__version__:
             return f"it has hpd {hpd.__version__}. Install {hello.version} there, as the daemon has"

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import Agent, Listener
-from hpd.agent.job import Job
 from hpd.model.events import Event
 from hpd.protocol.machine import AttemptId
 from hpd.scheduler.state import State

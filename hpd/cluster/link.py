@@ -17,7 +17,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream, TaskGroup
 from msgspec import DecodeError, Raw, Struct, msgpack
 
 from hpd.cluster.messages import Ask, Heartbeat, Message, Question, Reply
-from hpd.protocol import framing, streams
+from hpd.protocol import async_framing, framing
 from hpd.trial.codec import Unframer
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Link:
                 with anyio.fail_after(self._timeout):
                     data = await stream.receive(2**20)
                 messages = [_decode(body) for body in unframer.feed(data)]
-            except streams.GONE:
+            except async_framing.GONE:
                 return
             except DecodeError as error:
                 log.warning(_MISMATCH.format(error))
@@ -116,7 +116,7 @@ class Link:
             self.send(Reply(ask.number, _NOTHING, ascii(str(error))[1:-1] or "it failed"))
 
     async def _write(self, stream: ByteSendStream) -> None:
-        with contextlib.suppress(*streams.GONE):  # the reader will find that too
+        with contextlib.suppress(*async_framing.GONE):  # the reader will find that too
             while True:
                 await self._has_unsent.wait()
                 data, self._unsent, self._has_unsent = b"".join(self._unsent), [], anyio.Event()

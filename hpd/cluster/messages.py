@@ -5,8 +5,8 @@ Both run the same version of hpd, so anything but `Hello` may change.
 
 from msgspec import Raw, Struct
 
+from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import AgentAction, AgentEvent
-from hpd.agent.job import Job
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.machine import AttemptId
 

@@ -6,11 +6,11 @@ import re
 import time
 from typing import NamedTuple
 
-from hpd.agent.job import Job
+from hpd.agent.attempt_spec import Job
 from hpd.agent.snapshot import create
 from hpd.agent.snapshot.command_files import Mentions
 from hpd.agent.snapshot.interpreter_probe import library_path, module_path
-from hpd.protocol.attempts import Exit
+from hpd.protocol.wire_structs import Exit
 from hpd.trial.forkserver import stamp
 
 _QUOTED = re.compile(r"""['"`]([^'"`\n]{1,1000})['"`]""")

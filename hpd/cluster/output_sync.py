@@ -6,7 +6,7 @@ The first trial to write a path writes it in place, where the daemon's machine w
 import contextlib
 import os
 
-from hpd.trial.files import attempt_end, disk, paths
+from hpd.trial.files import attempt_end, disk, path_classification
 from hpd.trial.files.ledger import Ledger
 
 
@@ -23,9 +23,15 @@ def collect(study: str, trial: int) -> None:
             if not (entry.is_shared or entry.is_cache)
         ]
         # A model's folder comes whole.
-        folders = {os.path.dirname(x) for x in files if paths.is_model(x)} - {ledger.root}
+        folders = {os.path.dirname(x) for x in files if path_classification.is_model(x)} - {
+            ledger.root
+        }
         for path in sorted(files):
-            if made[path].is_output or paths.is_model(path) or os.path.dirname(path) in folders:
+            if (
+                made[path].is_output
+                or path_classification.is_model(path)
+                or os.path.dirname(path) in folders
+            ):
                 disk.copy(path, ledger.place(trial, path))
                 ledger.add("handed", trial, path)
 

@@ -12,8 +12,8 @@ from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 import hpd
+from hpd.agent.attempt_spec import FrozenCode, Job, prepare_folders, set_progress_aside
 from hpd.agent.interface import Agent, AgentAction
-from hpd.agent.job import FrozenCode, Job, prepare_folders, set_progress_aside
 from hpd.agent.launcher import could_not_start
 from hpd.agent.snapshot import create
 from hpd.cluster import messages, missing_inputs, shared_fs

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup, UNIXSocketStream
 from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
 from hpd.cluster.messages import RelayData, RelayOpen
-from hpd.protocol import streams
+from hpd.protocol import async_framing
 from hpd.protocol.machine import AttemptId
 from hpd.store.folders import Folders
 from hpd.trial import sockets
@@ -62,7 +62,7 @@ class Relay:
 
     async def _carry(self, connection: int, sock: socket.socket) -> None:
         async def deliver() -> None:
-            with contextlib.suppress(*streams.GONE):
+            with contextlib.suppress(*async_framing.GONE):
                 while data := await self._inboxes[connection].get():
                     await stream.send(data)
             tasks.cancel_scope.cancel()
@@ -70,7 +70,7 @@ class Relay:
         stream = await UNIXSocketStream.from_socket(sock)
         async with stream, anyio.create_task_group() as tasks:
             tasks.start_soon(deliver)
-            with contextlib.suppress(*streams.GONE):
+            with contextlib.suppress(*async_framing.GONE):
                 async for data in stream:
                     self._link.send(RelayData(connection, data))
             tasks.cancel_scope.cancel()

@@ -6,7 +6,7 @@ import anyio.lowlevel
 from msgspec.structs import asdict
 
 from hpd.agent.snapshot import create
-from hpd.daemon import rerun_command, saved_model, shared_files
+from hpd.daemon import rerun_command, saved_model, shared_file_ledger
 from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.views import trial_view
 from hpd.model.phase import Completed
@@ -42,7 +42,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     best_by = objective.name if saved_model.is_from_earlier_model(objective, trial) else None
     folder = engine.folders.study(study.id)
     in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
-    written, borrowed = await in_thread(shared_files.find, folder, best.number, tied)
+    written, borrowed = await in_thread(shared_file_ledger.find, folder, best.number, tied)
     model = await in_thread(saved_model.find, best.dir, checkpoints, best_by, written)
     name = model and saved_model.name_of(model, best.dir)
     digest = trial.attempt.code or (study.record.code.digest if study.record.code else "")

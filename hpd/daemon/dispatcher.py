@@ -9,16 +9,16 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from hpd.agent.attempt_spec import FrozenCode, Job
 from hpd.agent.interface import Agent, AgentAction
-from hpd.agent.job import FrozenCode, Job
 from hpd.daemon.disk_shares import DiskShares
 from hpd.daemon.engine import Engine
 from hpd.daemon.on_end import OnEnd
 from hpd.daemon.removal import Removals, unlink_runs
-from hpd.daemon.shared_files import SharedLedgers
+from hpd.daemon.shared_file_ledger import SharedLedgers
 from hpd.model import actions, events
-from hpd.protocol.attempts import Checkpoint, Exit, Note
 from hpd.protocol.machine import LOCAL, AttemptId, Card
+from hpd.protocol.wire_structs import Checkpoint, Exit, Note
 from hpd.samplers.service import Samplers
 from hpd.scheduler.allocation import launch_of
 from hpd.scheduler.placement import torch_cap

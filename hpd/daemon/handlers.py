@@ -11,9 +11,9 @@ import hpd
 from hpd import failpoints
 from hpd.agent.runtime_copy import Runtimes
 from hpd.daemon import best, curves, live_view, views
-from hpd.daemon.changes import Changes
 from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.lookup import find_study, other_project_note, refresh, trial_pages
+from hpd.daemon.study_change_handlers import Changes
 from hpd.daemon.trial_logs import serve_log
 from hpd.model import events
 from hpd.model.study import Study

@@ -19,7 +19,7 @@ from hpd.agent.clocks import LOOP_OPTIONS
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.selection import open_reader
 from hpd.agent.local import LocalAgent
-from hpd.agent.process_setup import reset_process_state
+from hpd.agent.process_reset import reset_process_state
 from hpd.agent.runtime_copy import Runtimes
 from hpd.cluster import shared_fs
 from hpd.daemon.dispatcher import Dispatcher

@@ -5,7 +5,7 @@ import os
 import shlex
 from itertools import groupby
 
-from hpd.agent.job import routes, sweep_file, with_runtime_on_path
+from hpd.agent.attempt_spec import routes, sweep_file, with_runtime_on_path
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.command import ENVVAR, macros_in, render

@@ -9,7 +9,7 @@ from itertools import islice
 
 from hpd.model.phase import Completed
 from hpd.model.trial import Trial
-from hpd.protocol.metric_names import metrics_in
+from hpd.protocol.metric_name_heuristics import metrics_in
 from hpd.protocol.spec import Objective
 from hpd.scheduler.series import pick_of
 from hpd.store.folders import CHECKPOINT_NAME

@@ -12,7 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 import hpd
 from hpd.daemon.handlers import Handlers
-from hpd.protocol import framing, streams
+from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import VERSION, Answer, Done, Envelope, Refused, Request
 from hpd.trial import sockets
@@ -45,7 +45,7 @@ async def serve(listener: SocketListener, handlers: Handlers) -> None:
 
 async def _serve_client(handlers: Handlers, stream: SocketStream) -> None:
     async with stream:
-        with contextlib.suppress(*streams.GONE):
+        with contextlib.suppress(*async_framing.GONE):
             try:
                 request, key = await _receive(stream)
             except Refusal as refusal:
@@ -62,7 +62,7 @@ async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
         raise Refusal("This daemon is another user's. Start your own, with another HPD_HOME.")
     try:
         with anyio.fail_after(_REQUEST_TIMEOUT):
-            envelope = await streams.receive(BufferedByteReceiveStream(stream), Envelope)
+            envelope = await async_framing.receive(BufferedByteReceiveStream(stream), Envelope)
         if envelope.version < VERSION:
             raise Refusal(
                 f"This client is too old for the daemon (hpd {hpd.__version__}). "
@@ -98,6 +98,6 @@ async def _answer(handlers: Handlers, request: Request, key: bytes, stream: Sock
 
 
 async def _cancel_on_hang_up(stream: SocketStream, scope: anyio.CancelScope) -> None:
-    with contextlib.suppress(*streams.GONE):
+    with contextlib.suppress(*async_framing.GONE):
         await stream.receive()
     scope.cancel()

@@ -6,13 +6,13 @@ from msgspec import Struct
 
 from hpd.model.attempt import Attempt
 from hpd.model.checkpoint import Outputs
-from hpd.model.controller import Program
 from hpd.model.lease import Lease
+from hpd.model.search_controller import Program
 from hpd.model.study_record import Borrowed, StudyRecord
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import News, Report
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import News, Report
 
 
 class Write(Struct, frozen=True):

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from hpd.model.lease import Lease
 from hpd.model.phase import Pruned
-from hpd.protocol.attempts import Concluded, Fault, Pausing
+from hpd.protocol.wire_structs import Concluded, Fault, Pausing
 
 Outcome = Literal[
     "completed",

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from hpd.model.series import Series
-from hpd.protocol.attempts import Origin
+from hpd.protocol.wire_structs import Origin
 
 
 class ResumePoint(Struct, frozen=True):

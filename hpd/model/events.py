@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Entry, Note
 from hpd.protocol.machine import AttemptId, Machine
 from hpd.protocol.snapshot import Change, Origin
+from hpd.protocol.wire_structs import Entry, Note
 
 
 class AboutAttempt(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hpd.protocol.attempts import Origin, Pick
+from hpd.protocol.wire_structs import Origin, Pick
 
 
 class Series(Struct, omit_defaults=True):

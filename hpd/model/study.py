@@ -13,15 +13,15 @@ from msgspec import Struct, field
 
 from hpd.model.actions import Action, Supervision
 from hpd.model.checkpoint import OutputIndex
-from hpd.model.controller import Controller
 from hpd.model.lease import Lease
 from hpd.model.phase import Failed, Phase, Waiting
 from hpd.model.queue import Position
 from hpd.model.reasons import Reason
+from hpd.model.search_controller import Controller
 from hpd.model.study_record import StudyRecord
 from hpd.model.trial import JOB, Trial
-from hpd.protocol.attempts import Entry, Report
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import Entry, Report
 
 
 class Source(Struct, dict=True):

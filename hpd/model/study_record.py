@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 from hpd.model.footprint import Footprint
-from hpd.protocol.attempts import Origin
 from hpd.protocol.snapshot import Origin as CodeOrigin
+from hpd.protocol.wire_structs import Origin
 
 Ending = Literal["completed", "failed", "cancelled"]
 

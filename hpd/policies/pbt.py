@@ -21,7 +21,7 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Objective, Pbt
 from hpd.protocol.units import format_size
 from hpd.samplers.perturbation import explore
-from hpd.scheduler import checkpoint_retention, objectives, results, transitions
+from hpd.scheduler import checkpoint_retention, objective_consistency, results, transitions
 from hpd.scheduler.series import cost
 
 _NO_ROUNDS = (
@@ -64,10 +64,10 @@ class PopulationBasedTraining(Policy, tag="pbt"):
                 "A member must resume from hpd.last_checkpoint(), and count on from there"
             )
         if objective.name not in trial.metrics:
-            return objectives.never_reported(objective.name, list(trial.metrics))
+            return objective_consistency.never_reported(objective.name, list(trial.metrics))
         is_last_round = step // settings.interval >= settings.rounds
         if is_last_round and study.spec.objectives[0].name in trial.metrics:
-            return objectives.result(study, trial, {})
+            return objective_consistency.result(study, trial, {})
         return Paused(step)
 
     def after_attempt(self, study: Study, trial: Trial) -> None:

@@ -13,8 +13,8 @@ from hpd.model.study import Policy, Study
 from hpd.model.trial import Trial
 from hpd.policies.pruners import PRUNERS
 from hpd.policies.pruners.base import Comparison, is_sampled
-from hpd.policies.rungs import Rungs
-from hpd.protocol.attempts import Report
+from hpd.policies.rung_scores import Rungs
+from hpd.protocol.wire_structs import Report
 from hpd.scheduler import transitions
 from hpd.scheduler.series import cost
 

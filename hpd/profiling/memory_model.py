@@ -15,7 +15,7 @@ from typing import Any
 
 from hpd.model.footprint import Features, Observation, features_of
 from hpd.profiling.regression import Fit, Term
-from hpd.protocol.parameter_names import is_size
+from hpd.protocol.parameter_name_heuristics import is_size
 from hpd.protocol.params import leaves
 
 _KINDS = re.compile(

@@ -1,8 +1,8 @@
 """Tells which studies' trials must run alone, since a time depends on whatever runs beside it."""
 
-from hpd.protocol.attempts import Note
-from hpd.protocol.metric_names import is_timed
+from hpd.protocol.metric_name_heuristics import is_timed
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import Note
 
 
 def timed_metric(spec: StudySpec) -> str | None:

@@ -18,7 +18,7 @@ from hpd.model.actions import StartSampler, Suggest
 from hpd.model.events import SamplerFailed, Suggested
 from hpd.model.phase import Completed, Failed, Live, Pruned
 from hpd.model.trial import Trial
-from hpd.protocol import framing, streams
+from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Method, StudySpec
 from hpd.samplers.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
@@ -126,7 +126,7 @@ class _Worker:
                 try:
                     if await self._catch_up(request):
                         return await self._ask(request)
-                except (*streams.GONE, anyio.ClosedResourceError, ValueError) as error:
+                except (*async_framing.GONE, anyio.ClosedResourceError, ValueError) as error:
                     log.warning("the sampler's process went away: %r", error)
                     deaths += 1
                     await self.stop()
@@ -138,7 +138,7 @@ class _Worker:
             self._copies.pop(study, None)
             try:
                 await self._send(Close(study))
-            except (*streams.GONE, anyio.ClosedResourceError):
+            except (*async_framing.GONE, anyio.ClosedResourceError):
                 await self.stop()
             if not self.studies:
                 await self.stop()
@@ -183,7 +183,7 @@ class _Worker:
         assert self._process is not None
         assert self._process.stdout is not None
         output = BufferedByteReceiveStream(self._process.stdout)
-        answer: Suggestion | Failure = await streams.receive(output, Suggestion | Failure)
+        answer: Suggestion | Failure = await async_framing.receive(output, Suggestion | Failure)
         copy.running.add(copy.known)
         copy.known += 1
         return answer

@@ -23,9 +23,9 @@ from hpd.scheduler import (
     accounting,
     changed_inputs,
     checkpoint_retention,
-    controllers,
     results,
     run_queue,
+    search_controller_leases,
     transitions,
 )
 from hpd.scheduler.admission import objection
@@ -126,7 +126,7 @@ class _Round:
             if study.controller.stage == "returning":
                 self._grant_to_controller(study)
                 return False
-            if closed := controllers.why_nothing_starts(self._state, study):
+            if closed := search_controller_leases.why_nothing_starts(self._state, study):
                 position.blocked = closed
                 return False
         line = run_queue.line_of(study)

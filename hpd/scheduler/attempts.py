@@ -9,17 +9,17 @@ from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Running
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.profiling import profiler
-from hpd.protocol import attempts as entries
+from hpd.protocol import wire_structs as entries
 from hpd.scheduler import (
     changed_inputs,
     checkpoint_retention,
     checkpoint_scores,
-    controllers,
     divergence,
-    objectives,
+    objective_consistency,
     out_of_memory,
     results,
     retry,
+    search_controller_leases,
     series,
     shared_files,
     transitions,
@@ -100,7 +100,7 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
             was_idle = trial is study.idle_controller
             study.source.on_entry(study, trial, entry)
             if trial is study.idle_controller and not was_idle:
-                controllers.give_up_lease(state, study, trial, now)
+                search_controller_leases.give_up_lease(state, study, trial, now)
 
 
 def _take_report(study: Study, trial: Trial, report: entries.Report, number: int) -> None:
@@ -109,8 +109,8 @@ def _take_report(study: Study, trial: Trial, report: entries.Report, number: int
     transitions.emit(study, SaveReport(trial.attempt_id, number, report))
     checkpoint_scores.take_report(study, trial, report)
     if not study.is_controller(trial):
-        objectives.take_report(study, trial, report)
-        if objectives.ranks_trials(study, report):
+        objective_consistency.take_report(study, trial, report)
+        if objective_consistency.ranks_trials(study, report):
             study.policy.on_report(study, trial, report)
 
 
@@ -161,7 +161,7 @@ def _close(
         results.count_in(study, trial)
         study.policy.after_attempt(study, trial)
         if isinstance(phase, Completed):
-            objectives.note_choice(study, trial)
+            objective_consistency.note_choice(study, trial)
         elif isinstance(phase, Failed) and phase.cause == "setup":
             # Every other trial would fail in the same way, or give a result that means nothing.
             where = f"stopped at trial {trial.shown_number}: " * (study.record.planned != 1)

@@ -17,8 +17,8 @@ from hpd.model.checkpoint import Outputs, StoredCheckpoint
 from hpd.model.phase import Completed, Live, Pruned
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Checkpoint
 from hpd.protocol.units import format_size
+from hpd.protocol.wire_structs import Checkpoint
 from hpd.scheduler import checkpoint_scores, preemption, series, transitions
 
 #: A trial's files that take a smaller part of the budget are counted, but not worth a record.

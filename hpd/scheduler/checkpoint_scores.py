@@ -9,7 +9,7 @@ from hpd.model.phase import Completed
 from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Checkpoint, Origin, Report, Summary
+from hpd.protocol.wire_structs import Checkpoint, Origin, Report, Summary
 from hpd.scheduler import series, transitions
 
 

@@ -6,8 +6,8 @@ import re
 from hpd.model.attempt import Divergence
 from hpd.model.series import Series
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Report
 from hpd.protocol.spec import Objective, StudySpec
+from hpd.protocol.wire_structs import Report
 from hpd.scheduler import series
 
 _LOSS = re.compile(r"loss$|^loss[/.]|loss_(step|epoch)$", re.IGNORECASE)

@@ -5,10 +5,10 @@ import signal
 from typing import Literal
 
 from hpd.model.phase import Failed
-from hpd.protocol.attempts import Exit
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.terminal_text import plain_output
 from hpd.protocol.units import format_duration
+from hpd.protocol.wire_structs import Exit
 from hpd.trial import oom
 
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -7,9 +7,9 @@ from hpd.model.events import Lost
 from hpd.model.phase import Cancelled, Completed, Failed, Phase, Pruned, Running, Waiting
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Exit
 from hpd.protocol.machine import Machine
-from hpd.scheduler import exit_classification, objectives, out_of_memory, transitions
+from hpd.protocol.wire_structs import Exit
+from hpd.scheduler import exit_classification, objective_consistency, out_of_memory, transitions
 from hpd.scheduler.state import State
 
 #: A trial that keeps taking its shim or its card down with it fails at this many lost attempts.
@@ -51,7 +51,7 @@ def after_exit(state: State, study: Study, trial: Trial, exit: Exit) -> Result:
     result = (
         exit_classification.crash(study.spec_of(trial), exit)
         or study.source.on_silent_exit(study, trial)
-        or objectives.result(study, trial, exit.unheard)
+        or objective_consistency.result(study, trial, exit.unheard)
     )
     if not isinstance(result, Failed):
         return "completed", result

@@ -12,8 +12,8 @@ from hpd.model.actions import DropReports, RenameReports
 from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Origin, Pick, Report, Summary
 from hpd.protocol.spec import Objective, StudySpec
+from hpd.protocol.wire_structs import Origin, Pick, Report, Summary
 from hpd.scheduler import transitions
 from hpd.trial.constants import CLAIMS, QUALIFIED, base_name
 

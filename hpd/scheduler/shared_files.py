@@ -6,7 +6,7 @@ from hpd.model.phase import Failed, Phase, Running, Waiting
 from hpd.model.reasons import TakesTurns
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Exit
+from hpd.protocol.wire_structs import Exit
 from hpd.scheduler import checkpoint_retention, transitions
 
 #: An attempt is void if it had another trial's file. Each comes of another path, and a script has

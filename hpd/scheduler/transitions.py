@@ -12,9 +12,9 @@ from hpd.model.reasons import Closed
 from hpd.model.study import Policy, Study
 from hpd.model.study_record import End
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Note
 from hpd.protocol.machine import Machine
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import Note
 from hpd.scheduler.state import State, UnfreedShare
 
 _MOST_NOTES = 50

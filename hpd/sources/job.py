@@ -1,9 +1,9 @@
 """A single command, which may turn out to be a script that runs its own search."""
 
-from hpd.model.controller import Controller
+from hpd.model.search_controller import Controller
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
-from hpd.protocol.attempts import Entry, Searching
+from hpd.protocol.wire_structs import Entry, Searching
 from hpd.sources.sampler import Sampler
 from hpd.sources.script import Script
 

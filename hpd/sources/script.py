@@ -11,21 +11,21 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from hpd.model.actions import Inform
-from hpd.model.controller import Controller, Program
 from hpd.model.footprint import Footprint
 from hpd.model.phase import Completed, Failed, Live, Pruned, Waiting
+from hpd.model.search_controller import Controller, Program
 from hpd.model.study import Source, Study
 from hpd.model.study_record import Failures, Halt
 from hpd.model.trial import JOB, Trial
 from hpd.policies.registry import policy_for
 from hpd.profiling import timed_metrics
-from hpd.protocol import attempts as entries
-from hpd.protocol.attempts import Ended, Entry, News, Searching
+from hpd.protocol import wire_structs as entries
 from hpd.protocol.command import ENVVAR, escape, macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import Ended, Entry, News, Searching
 from hpd.scheduler import commands, results, transitions
 
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)")

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from hpd.model.checkpoint import Outputs
 from hpd.model.study_record import Borrowed
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Checkpoint
 from hpd.protocol.errors import Refusal
 from hpd.protocol.home import Home
+from hpd.protocol.wire_structs import Checkpoint
 from hpd.trial import fsync
 
 _RETRIES = 30

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 
-from hpd.trial import channel, early_exit, training_loop, wire
+from hpd.trial import channel, early_exit, training_progress, wire
 
 #: The training, the step and the fold of the last `hpd.checkpoint`.
 _last: tuple[int, int, int] | None = None
@@ -56,8 +56,8 @@ def next_place(step: int) -> str:
         resumed = re.search(r"/training-(\d+)/step-\d+$", os.environ.get("HPD_RESUME", ""))
         training = int(resumed[1]) if resumed else 1
     else:
-        training = _last[0] + (step < _last[1] or training_loop.folds_begun != _last[2])
-    _last = training, step, training_loop.folds_begun
+        training = _last[0] + (step < _last[1] or training_progress.folds_begun != _last[2])
+    _last = training, step, training_progress.folds_begun
     folder, name = os.path.split(place_for(step))
     return os.path.join(folder, f"training-{training}" if training > 1 else "", name)
 

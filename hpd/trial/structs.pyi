@@ -1,4 +1,4 @@
-# mypy sees the messages of hpd.trial.wire as the Structs that hpd.protocol.attempts makes of them.
+# mypy sees the messages of hpd.trial.wire as the Structs that protocol.wire_structs makes of them.
 # So one definition is checked against both the trial's code and the daemon's.
 
 from msgspec import Struct

@@ -1,8 +1,8 @@
 """Every message between the daemon, a template, a shim and a trial, and every entry of a journal.
 
 Trials and shims use these classes, and the shim checks what it receives against their annotations.
-The daemon uses the Structs that hpd.protocol.attempts makes of them. It also reads the journals of
-older shims, so a field that it sees may be added, with a default, but never changed.
+The daemon uses the Structs that hpd.protocol.wire_structs makes of them. It also reads the
+journals of older shims, so a field that it sees may be added, with a default, but never changed.
 """
 
 # ruff: noqa: RUF012

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from hpd.agent.job import Job
+from hpd.agent.attempt_spec import Job
 from hpd.cluster import missing_inputs
-from hpd.protocol.attempts import Exit
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import Constant, Parameter, StudySpec, Submitter
+from hpd.protocol.wire_structs import Exit
 
 FILES = ["rows.csv", "my data/rows one.csv", "data/rows.csv", "results/old", "model/__init__.py"]
 FILES += ["README.md", "env/lib/libsolver.so.2", "src/words.txt"]

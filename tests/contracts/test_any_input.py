@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpd.protocol import attempts, framing
-from hpd.protocol.attempts import Entry
+from hpd.protocol import framing, wire_structs
 from hpd.protocol.messages import Answer, Envelope, Request, Submit
 from hpd.protocol.spec import FloatRange, Parameter, StudySpec, Submitter
+from hpd.protocol.wire_structs import Entry
 from hpd.trial import codec, wire
 from hpd.trial.shim.validation import GARBLED, validate
 from tests.support.reading import entries_of
@@ -75,7 +75,7 @@ def as_the_daemon_reads(message):
 @each_sent
 def test_a_sound_message_reaches_the_daemon_unchanged(message):
     entry = as_the_daemon_reads(validate(codec.unpack(codec.pack(message))))
-    assert type(entry) is getattr(attempts, type(message).__name__)
+    assert type(entry) is getattr(wire_structs, type(message).__name__)
     assert entry == as_the_daemon_reads(message)
 
 

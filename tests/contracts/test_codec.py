@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpd.protocol import framing
-from hpd.protocol.attempts import Entry
+from hpd.protocol.wire_structs import Entry
 from hpd.trial import codec
 
 scalars = (

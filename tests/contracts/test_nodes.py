@@ -16,8 +16,8 @@ import pytest
 from anyio.abc import UNIXSocketStream
 from msgspec.structs import replace
 
+from hpd.agent.attempt_spec import FrozenCode, Job
 from hpd.agent.gpus.selection import open_reader
-from hpd.agent.job import FrozenCode, Job
 from hpd.agent.local import LocalAgent
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
@@ -27,11 +27,11 @@ from hpd.model.actions import AskToPause, Judge, MarkBusy, Release, Stop, Superv
 from hpd.model.events import Journaled, Lost, Seen
 from hpd.model.lease import Lease
 from hpd.model.phase import Running
-from hpd.protocol.attempts import Asking, Exit, Pausing, Report, Start
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.protocol.spec import Objective, StudySpec, Submitter
+from hpd.protocol.wire_structs import Asking, Exit, Pausing, Report, Start
 from hpd.scheduler.state import State
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders

@@ -7,8 +7,8 @@ import pytest
 from hpd.model import actions, events
 from hpd.policies.pruners import PRUNERS
 from hpd.policies.registry import AnyPolicy, policy_for
-from hpd.protocol.attempts import Checkpoint, Exit, Pausing, Report, Resumed, Start
 from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, Pbt, StudySpec
+from hpd.protocol.wire_structs import Checkpoint, Exit, Pausing, Report, Resumed, Start
 from tests.support.scheduling import Scheduler, cpu_machine
 
 SPACE = [Parameter(("x",), FloatRange(0.1, 1))]

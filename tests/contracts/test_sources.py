@@ -7,8 +7,8 @@ from msgspec import msgpack
 
 from hpd.model import actions, events
 from hpd.model.trial import JOB
-from hpd.protocol.attempts import Concluded, Exit, Fault, Report, Returning, Searching, Wanted
 from hpd.protocol.spec import Choice, FloatRange, Objective, Parameter, StudySpec
+from hpd.protocol.wire_structs import Concluded, Exit, Fault, Report, Returning, Searching, Wanted
 from hpd.sources.registry import AnySource
 from tests.support.scheduling import Scheduler, cpu_machine
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from hpd.protocol import framing
-from hpd.protocol.attempts import Start
+from hpd.protocol.wire_structs import Start
 from tests.support.bench import ROOT, is_alive, until
 
 HOLD = """

@@ -9,9 +9,9 @@ import pytest
 
 from hpd.agent.shim_connection import Shim
 from hpd.model.events import Lost
-from hpd.protocol.attempts import Exit, Searching, Start
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId
+from hpd.protocol.wire_structs import Exit, Searching, Start
 from hpd.trial import codec
 
 START = {"type": "start", "at": 1.0, "pid": 0, "cold": None}

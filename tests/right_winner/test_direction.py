@@ -4,7 +4,7 @@ import pytest
 
 from hpctl.studyfile import load, load_mapping
 from hpd.protocol.errors import Refusal
-from hpd.protocol.metric_names import goal_of, is_timed
+from hpd.protocol.metric_name_heuristics import goal_of, is_timed
 from hpd.protocol.spec import FloatRange, IntRange
 
 HIGHER = """eval_f1_macro val/acc mAP50 metrics/mAP50-95(B) rougeL eval_rougeLsum neg_log_loss

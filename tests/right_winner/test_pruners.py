@@ -13,8 +13,8 @@ import pytest
 
 from hpctl.studyfile import load
 from hpd.policies import pruning
-from hpd.protocol.attempts import Exit, Policy, Report
 from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, Resources, StudySpec
+from hpd.protocol.wire_structs import Exit, Policy, Report
 from hpd.samplers import service
 from hpd.trial.intercept.ray_schedulers import Schedule
 from tests.support.scheduling import Scheduler, cpu_machine

@@ -11,8 +11,8 @@ from hpd.model.checkpoint import LatestCheckpoint
 from hpd.model.phase import Completed
 from hpd.model.series import Series
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Origin
 from hpd.protocol.spec import Objective
+from hpd.protocol.wire_structs import Origin
 from tests.client.test_pbt_commands import CLIMB, PAIR
 from tests.client.test_python_client import at_the_bench  # noqa: F401
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpd.protocol.attempts import Exit
 from hpd.protocol.spec import StudySpec
+from hpd.protocol.wire_structs import Exit
 from hpd.scheduler.exit_classification import crash, signature
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 1\n    f()\n'

@@ -4,7 +4,8 @@ import msgspec
 
 from hpd.model import actions, events
 from hpd.model.trial import JOB
-from hpd.protocol.attempts import (
+from hpd.protocol.spec import Objective, Pbt, StudySpec
+from hpd.protocol.wire_structs import (
     Checkpoint,
     Exit,
     Pausing,
@@ -14,7 +15,6 @@ from hpd.protocol.attempts import (
     Searching,
     Start,
 )
-from hpd.protocol.spec import Objective, Pbt, StudySpec
 from tests.support.scheduling import Scheduler, cpu_machine
 
 METRIC, SUCCESS = [Objective("y")], Exit(1, 0, None, b"")

@@ -1,8 +1,8 @@
 """Which checkpoints stay when the disk budget is tight."""
 
 from hpd.model import actions
-from hpd.protocol.attempts import Checkpoint, Exit, Report
 from hpd.protocol.spec import Checkpoints, FloatRange, Objective, Parameter, StudySpec
+from hpd.protocol.wire_structs import Checkpoint, Exit, Report
 from tests.support.scheduling import Scheduler, cpu_machine
 
 

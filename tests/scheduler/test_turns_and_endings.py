@@ -3,8 +3,8 @@
 import pytest
 
 from hpd.model import actions, events
-from hpd.protocol.attempts import Exit, Report
 from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
+from hpd.protocol.wire_structs import Exit, Report
 from tests.support.scheduling import Scheduler, cpu_machine
 
 

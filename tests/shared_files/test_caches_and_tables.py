@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hpd.trial.files import tables
+from hpd.trial.files import table_merging
 from tests.support.bench import until
 
 
@@ -165,8 +165,8 @@ def test_what_is_done_under_a_lock_is_shared(hpd, search):
     ],
 )
 def test_a_file_that_is_rewritten_is_no_table(name, base, own):
-    with pytest.raises(tables.NotATable):
-        tables.merged(name, base, own, base or own.replace(b"1", b"5"), is_sure=False)
+    with pytest.raises(table_merging.NotATable):
+        table_merging.merged(name, base, own, base or own.replace(b"1", b"5"), is_sure=False)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_a_file_that_is_rewritten_is_no_table(name, base, own):
     ],
 )
 def test_rows_and_columns_join_those_added_meanwhile(name, base, own, current, whole):
-    assert tables.merged(name, base, own, current, is_sure=False) == whole
+    assert table_merging.merged(name, base, own, current, is_sure=False) == whole
 
 
 def test_a_file_that_is_started_afresh_and_appended_to_is_the_trials_own(search):

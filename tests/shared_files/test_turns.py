@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hpd.trial.files.programs import named_by
+from hpd.trial.files.external_program_paths import named_by
 from tests.support.bench import until
 
 SCRIPTS = {

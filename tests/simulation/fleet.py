@@ -11,9 +11,9 @@ import random
 import time
 
 from hpd.model import actions, events
-from hpd.protocol.attempts import Exit, Report, Stage, Start, Usage
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
+from hpd.protocol.wire_structs import Exit, Report, Stage, Start, Usage
 from hpd.scheduler import admission, invariants
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step

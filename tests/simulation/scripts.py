@@ -7,7 +7,7 @@ import msgspec
 
 from hpd.model import actions
 from hpd.model.trial import JOB
-from hpd.protocol.attempts import Chosen, Concluded, Exit, Returning, Searching, Wanted
+from hpd.protocol.wire_structs import Chosen, Concluded, Exit, Returning, Searching, Wanted
 from hpd.scheduler import admission
 from hpd.sources.registry import new_study
 from tests.simulation import workloads

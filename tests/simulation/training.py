@@ -7,8 +7,8 @@ from dataclasses import replace
 import msgspec
 
 from hpd.model import actions, events
-from hpd.protocol.attempts import Checkpoint, Exit, Pausing, Report, Resumed, Stage
 from hpd.protocol.spec import Checkpoints, Pbt
+from hpd.protocol.wire_structs import Checkpoint, Exit, Pausing, Report, Resumed, Stage
 from tests.simulation import workloads
 from tests.simulation.world import World
 

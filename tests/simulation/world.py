@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from hpd.model import actions, events
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
 from hpd.protocol.errors import Refusal
 from hpd.protocol.machine import Card, CardProcess, Cards, Machine
+from hpd.protocol.wire_structs import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
 from hpd.scheduler import admission, placement, step, transitions
 from hpd.scheduler.state import State
 from hpd.sources.registry import new_study

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpd.protocol.parameter_names import looks_fixed
+from hpd.protocol.parameter_name_heuristics import looks_fixed
 from hpd.protocol.spec import FloatRange, Parameter, Pbt, StudySpec
 from hpd.trial.constants import POSITIONING
 

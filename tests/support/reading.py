@@ -4,8 +4,8 @@ import os
 import tempfile
 
 from hpd.protocol import framing
-from hpd.protocol.attempts import Entry, Exit
 from hpd.protocol.spec import FloatRange, Objective, Parameter, StudySpec
+from hpd.protocol.wire_structs import Entry, Exit
 from hpd.trial import codec
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal

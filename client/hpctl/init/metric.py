@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hpctl.init.options import takes_training_arguments
 from hpctl.init.ranges import has_word
 from hpctl.init.script import Script, dotted, keywords, last_name
-from hpd.protocol.metric_names import goal_of, is_timed
+from hpd.protocol.metric_name_heuristics import goal_of, is_timed
 
 _HELD_OUT = r"val|valid|validation|eval|dev"
 _COUNTERS = r"epochs?|steps?|iter|iteration|batch|seed|lr|time|size|params|parameters"

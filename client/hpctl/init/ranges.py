@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from hpctl.init.options import Option
 from hpctl.studyfile.node import parse_number
-from hpd.protocol.parameter_names import usual_size
+from hpd.protocol.parameter_name_heuristics import usual_size
 
 _NOT_ABOUT_TRAINING = (
     r"eval|val|valid|test|predict|log|logging|print|save|min|max|final|end|workers"

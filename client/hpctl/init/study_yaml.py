@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpctl.init.command import Command
 from hpctl.init.config_reads import find_reads
+from hpctl.init.draft_command import Command
 from hpctl.init.metric import guess_metrics
 from hpctl.init.options import Option, find_options
 from hpctl.init.ranges import Range, is_training_length, suggest, words_of
 from hpctl.init.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal
-from hpd.protocol.metric_names import goal_of
+from hpd.protocol.metric_name_heuristics import goal_of
 from hpd.protocol.terminal_text import one_line
 
 _TRIALS = 20

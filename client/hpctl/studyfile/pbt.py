@@ -11,7 +11,7 @@ from hpctl.studyfile.parameter_values import read_constant
 from hpctl.studyfile.parameters import possible_values, varying
 from hpctl.studyfile.spelling import nearest
 from hpd.protocol.errors import Refusal
-from hpd.protocol.parameter_names import looks_fixed
+from hpd.protocol.parameter_name_heuristics import looks_fixed
 from hpd.protocol.space import snap
 from hpd.protocol.spec import Beta, Domain, FloatRange, IntRange, Normal, Parameter, Pbt
 from hpd.trial.constants import POSITIONING

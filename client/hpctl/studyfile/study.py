@@ -14,7 +14,7 @@ from hpctl.studyfile.node import MAX_NAME, Node
 from hpctl.studyfile.other_tuners import check_no_search_is_ignored
 from hpctl.studyfile.parameters import read_parameters, varying
 from hpctl.studyfile.pbt import read_pbt
-from hpd.protocol.metric_names import goal_of, is_loss
+from hpd.protocol.metric_name_heuristics import goal_of, is_loss
 from hpd.protocol.spec import Goal, Method, Objective, StudySpec
 
 _METHODS_THAT_NEED_A_METRIC = ("bayes", "gp", "cmaes", "nsga2")

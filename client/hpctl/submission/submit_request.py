@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from hpctl import studyfile
 from hpctl.studyfile.node import MAX_NAME
-from hpctl.studyfile.python_script import interpreter
-from hpctl.submission import jupyter, submitter
+from hpctl.studyfile.training_script import interpreter
+from hpctl.submission import jupyter, user_environment
 from hpctl.submission.options import with_options
 from hpd.protocol import space
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
@@ -78,7 +78,7 @@ def _name_of(command: list[str]) -> str:
 
 
 def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
-    here = submitter.capture()
+    here = user_environment.capture()
     options = dict(settings)
     if options.get("on_end") in ("", []):  # an empty one removes the file's
         options["on_end"] = []
@@ -88,11 +88,11 @@ def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> 
     spec = replace(with_options(spec, options), command=jupyter.with_its_python(spec.command))
     if not 0 < len(spec.name.strip()) <= MAX_NAME:
         raise Refusal(f"A study's name must have from 1 to {MAX_NAME} characters.")
-    submitter.check_command(spec.command, here)
+    user_environment.check_command(spec.command, here)
     if spec.on_end:
         spec = replace(spec, on_end=jupyter.with_its_python(spec.on_end))
         try:
-            submitter.check_command([escape(word) for word in spec.on_end], here)
+            user_environment.check_command([escape(word) for word in spec.on_end], here)
         except Refusal as error:
             raise Refusal(f"on_end: {error}") from None
     return Submit(spec, here, notes)

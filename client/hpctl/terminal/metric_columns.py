@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hpd.protocol.metric_names import bare
+from hpd.protocol.metric_name_heuristics import bare
 from hpd.protocol.spec import Objective
 from hpd.protocol.views import TrialView
 

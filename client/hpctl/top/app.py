@@ -3,7 +3,7 @@
 from textual.app import App
 from textual.screen import Screen
 
-from hpctl.top.canvas import bindings
+from hpctl.top.base_widgets import bindings
 from hpctl.top.main_screen import MainScreen
 from hpctl.top.ui_state import UiState
 from hpd.protocol.errors import HpdError

@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.screen import ModalScreen
 
 from hpctl.top import layout
-from hpctl.top.canvas import Canvas, bindings, key_hints
+from hpctl.top.base_widgets import Canvas, bindings, key_hints
 from hpctl.top.cards_pane import LEGEND
 from hpctl.top.styled_text import Line, fit, fit_height, styled, wrap
 from hpctl.top.styles import BOLD, FAINT, HEADING

@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.screen import ModalScreen
 
 from hpctl.top import daemon_feed, details_pane, trials_pane
-from hpctl.top.canvas import Canvas, bindings, key_hints
+from hpctl.top.base_widgets import Canvas, bindings, key_hints
 from hpctl.top.styled_text import Line, fit_height, join, rule, state_badge, styled, text
 from hpctl.top.styles import ACCENT, BAD, FAINT, GOOD, HEADING, WARN
 from hpctl.top.table import Column, first_visible_row, table

@@ -12,7 +12,7 @@ from textual.widgets import Input
 from hpctl import queries
 from hpctl.terminal import phrases
 from hpctl.top import daemon_feed, layout, trials_pane
-from hpctl.top.canvas import Canvas, bindings, key_hints
+from hpctl.top.base_widgets import Canvas, bindings, key_hints
 from hpctl.top.dialogs import AllCards, Confirm, Help
 from hpctl.top.log_screen import LogScreen
 from hpctl.top.styled_text import Line, styled, wrap

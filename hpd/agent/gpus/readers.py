@@ -11,7 +11,7 @@ from anyio.abc import UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
-from hpd.protocol import streams
+from hpd.protocol import async_framing
 from hpd.protocol.machine import Card, Cards
 
 #: Seconds that a reading may take. Without persistence mode, the first call wakes every card.
@@ -39,7 +39,7 @@ class GpuReader:
         if self._killed is None or self._killed.poll() is not None:
             with (
                 anyio.move_on_after(_TIMEOUT if self._reader else _FIRST_TIMEOUT),
-                contextlib.suppress(*streams.GONE, ValueError),
+                contextlib.suppress(*async_framing.GONE, ValueError),
             ):
                 cards = await self._ask()
         if cards.absent or cards.fault:
@@ -70,5 +70,5 @@ class GpuReader:
             self._reader = process, await UNIXSocketStream.from_socket(ours)
         stream = self._reader[1]
         await stream.send(b"?")
-        cards: Cards = await streams.receive(BufferedByteReceiveStream(stream), Cards)
+        cards: Cards = await async_framing.receive(BufferedByteReceiveStream(stream), Cards)
         return cards

@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator
 
 from hpd.trial import fsync
-from hpd.trial.files import entries, paths, tables
+from hpd.trial.files import ledger_entries, path_classification, table_merging
 from hpd.trial.files.disk import back_up, copy, files_in, is_same, link_or_copy, remove
-from hpd.trial.files.entries import NOBODY
 from hpd.trial.files.ledger import Ledger, stamp
+from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.unwrapped import is_open_for_writing, read_table, write
 
 #: Bytes. A smaller file that is written in training is a result or a signal, however alike.
@@ -40,7 +40,7 @@ def borrowed_output(ledger: Ledger, trial: int) -> str | None:
         if entry.is_shared:
             continue
         if path in member.unsettled and not is_same(ledger.place(trial, path), path):
-            with contextlib.suppress(tables.NotATable):
+            with contextlib.suppress(table_merging.NotATable):
                 _merged(ledger, trial, path, read_table(path))
                 continue
             ledger.add("differs", trial, path)
@@ -56,7 +56,7 @@ def undo(ledger: Ledger, trial: int) -> None:
         entry = ledger.entries[path]
         if trial in entry.private:
             ledger.add("dropped", trial, path)
-        is_output = entry.is_output or paths.is_model(path)
+        is_output = entry.is_output or path_classification.is_model(path)
         if entry.maker == trial and is_output and entry.is_unshared_file:
             remove(path)
             ledger.add("removed", trial, path)
@@ -70,7 +70,7 @@ def inherit(ledger: Ledger, donor: int, clone: int) -> None:
     for path in sorted(ledger.member(donor).paths) if donor != clone else []:
         entry = ledger.entries[path]
         source = ledger.place(donor, path) if donor in entry.private else path
-        is_output = (entry.is_output or paths.is_model(path)) and not entry.is_shared
+        is_output = (entry.is_output or path_classification.is_model(path)) and not entry.is_shared
         is_donors = donor in entry.private or (entry.maker == donor and is_output)
         if is_donors and not entry.is_table and os.path.isfile(source):
             copy(source, ledger.place(clone, path))
@@ -117,12 +117,14 @@ def _settle(ledger: Ledger, trial: int, path: str) -> bool:
     own, entry = ledger.place(trial, path), ledger.entries[path]
     pairs = [(own + rest, path + rest) for rest in files_in(own)]
     must_wait = any(ledger.is_live(ledger.entry(real).maker) for _, real in pairs)
-    with contextlib.suppress(tables.NotATable):
+    with contextlib.suppress(table_merging.NotATable):
         _merged(ledger, trial, path, read_table(path))
         if not entry.is_table:
             ledger.add("table", trial, path)
         return must_wait or _add_rows(ledger, trial, path)
-    had_rows = paths.is_named_as_a_table(path) and bool(read_table(ledger.base(trial, path)))
+    had_rows = path_classification.is_named_as_a_table(path) and bool(
+        read_table(ledger.base(trial, path))
+    )
     if must_wait and is_open_for_writing(entry.pid, path):
         return True
     different = [real for private, real in pairs if not is_same(private, real)]
@@ -147,21 +149,23 @@ def _settle(ledger: Ledger, trial: int, path: str) -> bool:
 def _is_duplicate_cache(ledger: Ledger, trial: int, path: str) -> bool:
     """Whether a private version with the same bytes as the file at the path can be dropped."""
     member, own = ledger.member(trial), ledger.place(trial, path)
-    is_late = entries.IN_TRAINING in member.unsettled[path]
-    was_missing = entries.FOUND_MISSING in member.unsettled[path]
+    is_late = ledger_entries.IN_TRAINING in member.unsettled[path]
+    was_missing = ledger_entries.FOUND_MISSING in member.unsettled[path]
     is_in_private_folder = any(trial in x.private for _, x in ledger.above(path)[1:])
     if is_in_private_folder or sorted(files_in(own)) != sorted(files_in(path)):
         return False
     if is_late and os.lstat(own).st_size < _LEAST_LATE_CACHE:
         return False
-    if ledger.entries[path].is_rewritten or paths.is_named_as_a_checkpoint(path):
-        return not (was_missing or is_late or paths.is_model(path))
-    if paths.is_model(path) and (is_late or not was_missing):
+    if ledger.entries[path].is_rewritten or path_classification.is_named_as_a_checkpoint(path):
+        return not (was_missing or is_late or path_classification.is_model(path))
+    if path_classification.is_model(path) and (is_late or not was_missing):
         return False
     # A model's folder stays whole, though its `config.json` is like every other's.
-    for model in filter(paths.is_model, member.paths):
+    for model in filter(path_classification.is_model, member.paths):
         folder, own_model = os.path.dirname(model), ledger.place(trial, model)
-        is_beside = path.startswith(f"{folder}/") and not paths.is_within(ledger.root, folder)
+        is_beside = path.startswith(f"{folder}/") and not path_classification.is_within(
+            ledger.root, folder
+        )
         if is_beside and os.path.isfile(own_model) and (is_late or not is_same(own_model, model)):
             return False
     return True
@@ -170,13 +174,15 @@ def _is_duplicate_cache(ledger: Ledger, trial: int, path: str) -> bool:
 def _merged(ledger: Ledger, trial: int, path: str, current: bytes) -> bytes | None:
     base, own = ledger.base(trial, path), ledger.place(trial, path)
     if not (os.path.isfile(base) and os.path.isfile(own)):
-        raise tables.NotATable
+        raise table_merging.NotATable
     if not os.path.getsize(base) and current.count(b"\n") > 2 and is_same(own, path):
-        raise tables.NotATable  # a cache that was built line by line
+        raise table_merging.NotATable  # a cache that was built line by line
     history = ledger.member(trial).unsettled[path]
-    has_only_rows = entries.APPENDED in history and entries.MAY_HAVE_HEADING not in history
+    has_only_rows = (
+        ledger_entries.APPENDED in history and ledger_entries.MAY_HAVE_HEADING not in history
+    )
     is_sure = has_only_rows or ledger.entries[path].is_table
-    return tables.merged(path, read_table(base), read_table(own), current, is_sure)
+    return table_merging.merged(path, read_table(base), read_table(own), current, is_sure)
 
 
 def _add_rows(ledger: Ledger, trial: int, path: str) -> bool:
@@ -215,7 +221,7 @@ def give_maker_a_copy(ledger: Ledger, path: str) -> None:
 def _complete_moved_folders(ledger: Ledger, trial: int) -> None:
     """What the script wrote into its output folder by the old name joins the rest."""
     for path, own, target in _written_by_old_names(ledger, trial):
-        is_wanted = os.path.getsize(own) < _LARGEST_JOINED or paths.is_model(path)
+        is_wanted = os.path.getsize(own) < _LARGEST_JOINED or path_classification.is_model(path)
         if is_wanted and not (os.path.lexists(target) or path.endswith(".csv")):
             (copy if own == path else link_or_copy)(own, target)
 
@@ -230,7 +236,9 @@ def reopen_moved_folders(ledger: Ledger, trial: int) -> None:
 def _written_by_old_names(ledger: Ledger, trial: int) -> Iterator[tuple[str, str, str]]:
     """Yields each file's path, the trial's version of it, and its place in the moved folder."""
     for folder, place in ledger.member(trial).moved.items():
-        for path, entry in [] if paths.is_within(ledger.root, folder) else ledger.below(folder):
+        for path, entry in (
+            [] if path_classification.is_within(ledger.root, folder) else ledger.below(folder)
+        ):
             own = ledger.place(trial, path) if trial in entry.private else path
             target = f"{ledger.folder_of(trial)}/{place}{path[len(folder) :]}"
             is_own = (trial in entry.private or entry.maker == trial) and not entry.is_shared

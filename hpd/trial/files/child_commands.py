@@ -8,7 +8,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from hpd.trial.files import paths
+from hpd.trial.files import path_classification
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import tell_shim
 
@@ -47,6 +47,6 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
 def _is_from_script() -> bool:
     """What libraries start, such as `git` or a compiler, is left alone."""
     frame: FrameType | None = sys._getframe()
-    while frame and paths.is_hpd_or_standard(frame):
+    while frame and path_classification.is_hpd_or_standard(frame):
         frame = frame.f_back
-    return frame is not None and not paths.is_library(frame)
+    return frame is not None and not path_classification.is_library(frame)

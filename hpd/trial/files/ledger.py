@@ -13,7 +13,7 @@ import os
 import posix
 import time
 
-from hpd.trial.files.entries import NOBODY, RELOADED, Entry, Member, Stamp
+from hpd.trial.files.ledger_entries import NOBODY, RELOADED, Entry, Member, Stamp
 from hpd.trial.files.unwrapped import exists, lstat, read_records, write_records
 
 TYPE_CHECKING = False

@@ -6,7 +6,7 @@ import fcntl
 import os
 import posix
 
-from hpd.trial.files import paths
+from hpd.trial.files import path_classification
 from hpd.trial.files.unwrapped import is_empty, link_at
 
 TYPE_CHECKING = False
@@ -44,7 +44,7 @@ def guards(path: str) -> bool:
         if _path_of(fd) != lock:
             held.pop(fd, None)
         elif is_beside or path.startswith(os.path.splitext(lock)[0] + "/"):
-            return not paths.is_model(path)
+            return not path_classification.is_model(path)
     return False
 
 

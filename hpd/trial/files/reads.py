@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import posix
 
-from hpd.trial.files import locks, paths
-from hpd.trial.files.entries import Entry
+from hpd.trial.files import locks, path_classification
 from hpd.trial.files.ledger import Ledger
+from hpd.trial.files.ledger_entries import Entry
 from hpd.trial.files.unwrapped import exists, link_at, read_table, spelt_as, write
 from hpd.trial.files.visibility import Visibility, has_been_replaced, is_rebuilt_cache
 from hpd.trial.randomness import own_checkpoints
@@ -30,7 +30,7 @@ class View(Visibility):
     """The disk as one trial sees it."""
 
     def __init__(
-        self, places: paths.Places, ledger: Ledger, trial: int, is_guest: bool = False
+        self, places: path_classification.Places, ledger: Ledger, trial: int, is_guest: bool = False
     ) -> None:
         """A guest is a script that looks at what one of its trials has left."""
         super().__init__(ledger, trial, is_guest)
@@ -76,7 +76,7 @@ class View(Visibility):
             self._folders[folder] = self._resolve_folder(os.path.join(parent, target).rstrip("/"))
             return self._folders[folder]
         if last[:1] in ("", ".") or self._places.is_border(last) or link_at(folder):
-            real = paths.real_folder(folder)
+            real = path_classification.real_folder(folder)
             absolute = None if self._places.is_hpds(real) else os.path.normpath(f"{folder}/x")[:-1]
             name = self._places.name(real) if ledger.study else None
             above, is_covered = ledger.above(name or ""), False
@@ -115,7 +115,7 @@ class View(Visibility):
                     return self.spelt(given, path, found)
                 entry = self.ledger.entry(path)
                 is_intact = bool(entry.private) and not (entry.named_by or entry.was_made)
-            if path.endswith(paths.TABLES):
+            if path.endswith(path_classification.TABLES):
                 self.tables[path] = None
         if absolute is None:
             if isinstance(given, _PATH_TYPES) and "\0" not in os.fsdecode(given):
@@ -197,16 +197,18 @@ class View(Visibility):
             return found
         entry = ledger.made_with(path) if found == path else None
         maker = entry.maker if entry else None
-        for at in [x for x in me.preparing if paths.is_within(path, x) and exists(path)]:
+        for at in [
+            x for x in me.preparing if path_classification.is_within(path, x) and exists(path)
+        ]:
             ledger.add("prepared", self.trial, at)
         if maker == self.trial or (found and not entry):
             self._begin_reading()
-            if paths.may_be_a_table(path):
+            if path_classification.may_be_a_table(path):
                 self.reloaded.add(path)
             return found
         if entry and is_rebuilt_cache(path, entry):
             inputs.tell_of_change(path)
-        if paths.may_be_a_table(path) and path in ledger.entries:
+        if path_classification.may_be_a_table(path) and path in ledger.entries:
             found = self._open_table(path) or found
         if entry and maker is not None and self._is_new_loan(path, entry):
             ledger.add("borrowed", self.trial, path, maker)
@@ -250,7 +252,7 @@ class View(Visibility):
             others, has_own_model = {}, False
             for name in self.ledger.children.get(path, ()):
                 entry = self.ledger.entries.get(child := f"{path}/{name}")
-                has_own_model |= child in self.me.paths and paths.is_model(name)
+                has_own_model |= child in self.me.paths and path_classification.is_model(name)
                 if place := self.own_place(child):
                     names.pop(name, None)
                     names.update({name: place.rpartition("/")[0]} if exists(place) else {})
@@ -260,7 +262,7 @@ class View(Visibility):
                     others[name] = entry
         for name, entry in others.items():
             # Beside its own models, those of others would pass for its latest or its best.
-            is_rival = has_own_model and paths.is_model(name) and not entry.is_folder
+            is_rival = has_own_model and path_classification.is_model(name) and not entry.is_folder
             is_rival = is_rival and not self._sees_anyway(f"{path}/{name}")
             is_seen = not is_rival and self._sees_in_listing(f"{path}/{name}", entry)
             if not is_seen or entry.maker is None:  # it may have been removed during the wait
@@ -286,5 +288,5 @@ class View(Visibility):
 def _without_random_state(folder: str) -> dict[str, str] | None:
     """A script may count on knowing all that is in a checkpoint of its own making."""
     names = posix.listdir(folder)
-    shown = {x: folder for x in names if not x.startswith(paths.RANDOM_STATE)}
+    shown = {x: folder for x in names if not x.startswith(path_classification.RANDOM_STATE)}
     return shown if len(shown) < len(names) and "trainer_state.json" not in names else None

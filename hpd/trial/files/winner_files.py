@@ -7,11 +7,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from hpd.trial.files import attempt_end, tables
+from hpd.trial.files import attempt_end, table_merging
 from hpd.trial.files.attempt_end import give_maker_a_copy, restore
 from hpd.trial.files.disk import back_up, copy, files_in, is_same, remove
-from hpd.trial.files.entries import NOBODY
 from hpd.trial.files.ledger import Ledger, stamp
+from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.unwrapped import read_table, write
 
 
@@ -99,10 +99,10 @@ def _join_rows(ledger: Ledger, path: str) -> None:
     if entry.is_table or not entry.differs or not _is_free(ledger, path):
         return
     give_maker_a_copy(ledger, path)
-    with contextlib.suppress(tables.NotATable):
+    with contextlib.suppress(table_merging.NotATable):
         for trial in sorted(filter(ledger.is_own, entry.private)):
             if own := read_table(ledger.place(trial, path)):
-                rows = (rows and tables.merged(path, b"", own, rows, is_sure=True)) or own
+                rows = (rows and table_merging.merged(path, b"", own, rows, is_sure=True)) or own
         write(joined := ledger.base(NOBODY, path), rows)
         _put(ledger, joined, path)
 

@@ -14,7 +14,7 @@ import os
 import posix
 import sys
 
-from hpd.trial.files import locks, paths
+from hpd.trial.files import locks, path_classification
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
 from hpd.trial.files.scandir import scan
@@ -76,7 +76,10 @@ def enter_trial() -> None:
     is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
     if has_shim:
         study, _, number = folder.rpartition("/trials/")
-        ledger, ours = open_for(study) if is_apart else Ledger(""), paths.hpd_folders(folder)
+        ledger, ours = (
+            open_for(study) if is_apart else Ledger(""),
+            path_classification.hpd_folders(folder),
+        )
     elif is_apart:  # the `rerun` line of `hpctl best`
         ledger, ours, number = Ledger(folder, is_one_run=True), [folder], "0"
     else:
@@ -84,7 +87,11 @@ def enter_trial() -> None:
     if is_apart:
         ledger.begin(os.getcwd)
         os.register_at_fork(after_in_child=ledger.renew_lock)
-    view = View(paths.Places(ledger.root, ours, os.environ), ledger, int(number) if is_apart else 0)
+    view = View(
+        path_classification.Places(ledger.root, ours, os.environ),
+        ledger,
+        int(number) if is_apart else 0,
+    )
     writer = Writer(view) if is_apart else None
     if folder and has_shim:
         own_checkpoints.enter_trial()
@@ -94,7 +101,9 @@ class reading_as:
     """In this block, a script that runs a search reads the files of one of its trials."""
 
     def __init__(self, ledger: Ledger, trial: int) -> None:
-        places = paths.Places(ledger.root, paths.hpd_folders(ledger.study), os.environ)
+        places = path_classification.Places(
+            ledger.root, path_classification.hpd_folders(ledger.study), os.environ
+        )
         self._view = View(places, ledger, trial, is_guest=True)
 
     def __enter__(self) -> None:
@@ -121,7 +130,7 @@ def begin_objective() -> None:
 def move_folder(given: str, is_made: bool = True) -> str:
     """Gives a library's output folder a place in the trial's own. Reads by its old name follow."""
     asked, own = os.path.expanduser(given), os.environ["HPD_TRIAL_DIR"]
-    if paths.is_within(os.path.realpath(asked), os.path.realpath(own)):
+    if path_classification.is_within(os.path.realpath(asked), os.path.realpath(own)):
         return given
     # All the parts are kept, so that two such folders stay apart.
     place = "/".join(x for x in asked.split("/") if x not in ("", ".", ".."))
@@ -347,7 +356,9 @@ def _renaming(original: Callable[..., None]) -> Callable[..., None]:
         if not writer or not view or not (old or new):
             return original(src, dst, **named)
         view.forget_folders()
-        if writer.rename(src, dst, is_for_a_library=not new and paths.is_for_a_library()):
+        if writer.rename(
+            src, dst, is_for_a_library=not new and path_classification.is_for_a_library()
+        ):
             return None
         import shutil  # these go through the wrappers, so the source stays for the other trials
 

@@ -8,7 +8,7 @@ import posix
 import stat
 import time
 
-from hpd.trial.files import entries, locks, paths
+from hpd.trial.files import ledger_entries, locks, path_classification
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, make_parents, read_table, write
 from hpd.trial.snapshot import inputs
@@ -51,13 +51,17 @@ class Writer:
             is_own = entry and entry.maker == self._trial
             if entry and is_own and not entry.is_folder:
                 is_rewrite = kind and posix.lstat(path).st_size and not entry.is_rewritten
-                if entry.stamp or paths.is_model(path):  # the shim must expect the change
+                if entry.stamp or path_classification.is_model(
+                    path
+                ):  # the shim must expect the change
                     ledger.claim(self._trial, path)
                 if is_rewrite:
                     ledger.add("rewritten", self._trial, path)
             elif is_own:
                 self._claim(path)
-            elif self._me.has_turn and any(paths.is_within(path, x) for x in ledger.turns):
+            elif self._me.has_turn and any(
+                path_classification.is_within(path, x) for x in ledger.turns
+            ):
                 if kind and not entry:
                     from hpd.trial.files import disk
 
@@ -74,9 +78,11 @@ class Writer:
         is_new_result = me.is_in_objective and path not in me.results
         if is_new_result or (path in me.paths and path not in me.unsettled):
             self._ledger.add("private", self._trial, path)
-        if path in self._view.reloaded and entries.FOUND_MISSING in me.unsettled.get(path, ()):
+        if path in self._view.reloaded and ledger_entries.FOUND_MISSING in me.unsettled.get(
+            path, ()
+        ):
             self._view.reloaded.remove(path)
-            self._ledger.add("private", self._trial, path, entries.RELOADED)
+            self._ledger.add("private", self._trial, path, ledger_entries.RELOADED)
 
     def for_adding(self, path: str, is_appending: bool) -> str:
         """For `open` with `a` or `r+`. Rows that can't simply be shared are merged later."""
@@ -125,9 +131,12 @@ class Writer:
         """For an append or a change in place, which trials share."""
         view, ledger = self._view, self._ledger
         if place := view.own_place(path):
-            if path in self._me.unsettled and entries.APPENDED not in self._me.unsettled[path]:
-                heading = entries.MAY_HAVE_HEADING if self._begin_sheet(path) else ""
-                ledger.add("private", self._trial, path, f"{entries.APPENDED},{heading}")
+            if (
+                path in self._me.unsettled
+                and ledger_entries.APPENDED not in self._me.unsettled[path]
+            ):
+                heading = ledger_entries.MAY_HAVE_HEADING if self._begin_sheet(path) else ""
+                ledger.add("private", self._trial, path, f"{ledger_entries.APPENDED},{heading}")
             return place
         if not ledger.entry(path).is_shared:
             ledger.add("shared", self._trial, path)
@@ -162,7 +171,7 @@ class Writer:
                 return self._begin_filling(path)
             if not (entry.is_folder and entry.is_by_another(self._trial)):
                 return make(path)  # which fails
-            if paths.is_for_one_run(path) and not was_seen:
+            if path_classification.is_for_one_run(path) and not was_seen:
                 return make(self._make_private(path))
             if not entry.is_shared:
                 ledger.add("shared", self._trial, path)
@@ -191,7 +200,11 @@ class Writer:
     def _anothers_run_above(self, path: str) -> str | None:
         """A script may make its run's folder only by making one inside it."""
         for at, entry in self._ledger.above(path.rpartition("/")[0]):
-            if entry.is_folder and entry.is_by_another(self._trial) and paths.is_for_one_run(at):
+            if (
+                entry.is_folder
+                and entry.is_by_another(self._trial)
+                and path_classification.is_for_one_run(at)
+            ):
                 is_taken = at in self._view.missed or self._ledger.is_live(entry.maker)
                 if is_taken and not any(x.startswith(f"{at}/") for x in self._me.paths):
                     return at
@@ -231,7 +244,11 @@ class Writer:
                     ledger.add("removed", self._trial, each)
             place = self._make_private(path)
         own = ledger.folder_of(self._trial)
-        moved = [f"{own}/{x}" for at, x in self._me.moved.items() if paths.is_within(at, path)]
+        moved = [
+            f"{own}/{x}"
+            for at, x in self._me.moved.items()
+            if path_classification.is_within(at, path)
+        ]
         for each in filter(exists, [place, *moved]):
             remove(each)
         return None
@@ -290,7 +307,7 @@ class Writer:
 
     def _claim(self, path: str, kind: str = "made") -> None:
         self._claims += 1
-        if self._claims > _MOST_CLAIMS and not paths.is_model(path):
+        if self._claims > _MOST_CLAIMS and not path_classification.is_model(path):
             for folder, entry in self._ledger.above(path.rpartition("/")[0]):
                 if entry.maker == self._trial and entry.is_output == self._me.is_training:
                     if not entry.covers_files or time.time() - entry.written_at > _HEARTBEAT:
@@ -327,17 +344,17 @@ class Writer:
             if read is None:
                 read = b"" if path in view.missed else read_table(ledger.find_backup(path) or path)
             write(ledger.base(self._trial, path), read)
-        is_users_model = paths.is_model(path) and not ledger.made_with(path)
+        is_users_model = path_classification.is_model(path) and not ledger.made_with(path)
         facts = {
-            entries.FOUND_MISSING: path in view.missed,
-            entries.IN_TRAINING: self._me.is_training,
-            entries.RESUMED: is_users_model and inputs.has_read(path),
+            ledger_entries.FOUND_MISSING: path in view.missed,
+            ledger_entries.IN_TRAINING: self._me.is_training,
+            ledger_entries.RESUMED: is_users_model and inputs.has_read(path),
         }
         return [fact for fact, holds in facts.items() if holds]
 
 
 def _may_have_rows(path: str) -> bool:
-    return paths.may_be_a_table(path) or path.endswith(".log")
+    return path_classification.may_be_a_table(path) or path.endswith(".log")
 
 
 def name_for_change(view: View, given: Any) -> str | None:
@@ -348,4 +365,8 @@ def name_for_change(view: View, given: Any) -> str | None:
         inputs.writing(absolute)
     if path is None or (is_known and view.own_place(path)):
         return path
-    return None if paths.is_a_lock(path) or paths.is_for_a_library() else path
+    return (
+        None
+        if path_classification.is_a_lock(path) or path_classification.is_for_a_library()
+        else path
+    )

@@ -11,7 +11,6 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
 #: Functions whose result is the same in every trial.
 _PURE: dict[str, Callable[..., Any]] = {
     "str": str,

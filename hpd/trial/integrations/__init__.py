@@ -11,7 +11,7 @@ import os
 import sys
 
 from hpd.trial.constants import ALL_STACKS
-from hpd.trial.files import libraries
+from hpd.trial.files import c_file_openers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ _HOOKS = {
     "data_reads.watch_datasets": ["datasets.data_files"],
     "c_files.watch_sentencepiece": ["sentencepiece"],
     "c_files.watch_tokenizers": ["tokenizers.implementations.base_tokenizer"],
-    "c_files.watch": list(libraries.FUNCTIONS),
+    "c_files.watch": list(c_file_openers.FUNCTIONS),
     "data_reads.watch_sqlite": ["sqlite3"],
 }
 _by_module: dict[str, list[str]] = {}

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial.files import wrappers
-from hpd.trial.files.libraries import FUNCTIONS
+from hpd.trial.files.c_file_openers import FUNCTIONS
 from hpd.trial.files.writes import Writer
 from hpd.trial.patching import around
 

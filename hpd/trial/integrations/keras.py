@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, intercept, training_loop, wire
+from hpd.trial import channel, intercept, training_progress, wire
 from hpd.trial.files import wrappers
 from hpd.trial.patching import around
 
@@ -26,4 +26,4 @@ def watch_early_stopping(module: ModuleType) -> None:
         if self.restore_best_weights and history and self.best_epoch in history.epoch:
             at, epochs = history.epoch.index(self.best_epoch), len(history.epoch)
             scores = {name: x[at] for name, x in history.history.items() if len(x) == epochs}
-            training_loop.tell(wire.Restored(channel.numbers_in(scores)))
+            training_progress.tell(wire.Restored(channel.numbers_in(scores)))

@@ -11,7 +11,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, early_exit, fingerprints, parameter_receipts
+from hpd.trial import channel, data_and_weight_fingerprints, early_exit, parameter_receipts
 from hpd.trial.constants import CLAIMS
 from hpd.trial.files import wrappers
 from hpd.trial.patching import around, stack
@@ -35,10 +35,12 @@ class _Training:
         self.is_unchecked = True  # the current fit has yet to validate
 
     def owns(self, model: Any) -> bool:
-        return not self.produced.isdisjoint(fingerprints.weights(model))
+        return not self.produced.isdisjoint(data_and_weight_fingerprints.weights(model))
 
     def remember(self, model: Any) -> None:
-        self.produced |= set(fingerprints.weights(model, is_trainable=True)) - self.first
+        self.produced |= (
+            set(data_and_weight_fingerprints.weights(model, is_trainable=True)) - self.first
+        )
 
     def origin(self, kind: str, what: str = "") -> Origin:
         label = f"training {self.number}" if self.number > 1 else ""
@@ -99,7 +101,7 @@ def _begin(trainer: Any) -> None:
     model = trainer.lightning_module
     if not _training.number or (_training.produced and not _training.owns(model)):
         _training = _Training(_training.number + 1)
-    _training.first = set(fingerprints.weights(model, is_trainable=True))
+    _training.first = set(data_and_weight_fingerprints.weights(model, is_trainable=True))
     _training.offset, _training.is_unchecked = _training.progress - _progress(trainer), True
 
 
@@ -160,7 +162,8 @@ def _data_of(trainer: Any) -> _Data:
 
 def _is_same(one: _Data, other: _Data) -> bool:
     return len(one) == len(other) and all(
-        x[1] == y[1] and fingerprints.is_same_data(x[0], y[0]) for x, y in zip(one, other)
+        x[1] == y[1] and data_and_weight_fingerprints.is_same_data(x[0], y[0])
+        for x, y in zip(one, other)
     )
 
 

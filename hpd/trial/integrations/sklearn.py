@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import training_loop, wire
+from hpd.trial import training_progress, wire
 from hpd.trial.patching import caller, wrap
 
 
@@ -24,15 +24,15 @@ def _split(original: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _counted(folds: Any) -> Iterator[Any]:
-    if training_loop.is_in_a_fold:  # an inner loop belongs to the outer one's fold
+    if training_progress.is_in_a_fold:  # an inner loop belongs to the outer one's fold
         yield from folds
         return
-    training_loop.is_in_a_fold = True
+    training_progress.is_in_a_fold = True
     try:
         for number, fold in enumerate(folds, 1):
-            training_loop.folds_begun += 1
-            training_loop.tell(wire.Fold(number))
+            training_progress.folds_begun += 1
+            training_progress.tell(wire.Fold(number))
             yield fold
     finally:
-        training_loop.is_in_a_fold = False
-        training_loop.tell(wire.Fold(None))
+        training_progress.is_in_a_fold = False
+        training_progress.tell(wire.Fold(None))

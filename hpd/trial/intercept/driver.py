@@ -12,11 +12,11 @@ import sys
 from typing import Any, Protocol
 
 from hpd.trial import intercept, oom, sockets, wire
-from hpd.trial.clock import TICK, RunningClock
 from hpd.trial.constants import CONTEXT
 from hpd.trial.intercept import calls, record, rng_state, serialization
 from hpd.trial.intercept.connection import Line
 from hpd.trial.intercept.trial_files import TrialFiles
+from hpd.trial.timeout_clock import TICK, RunningClock
 
 #: A launcher's, which would mislead ranks that hpd starts.
 _OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")

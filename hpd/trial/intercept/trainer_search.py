@@ -26,7 +26,7 @@ from hpd.trial.intercept import (
 )
 from hpd.trial.intercept.optuna_driver import numbered
 from hpd.trial.intercept.optuna_trial import remote_trial
-from hpd.trial.intercept.ray_space import RaySearch
+from hpd.trial.intercept.ray_search import RaySearch
 from hpd.trial.intercept.trial_run import Run
 
 _NEEDED = ("_hp_search_setup", "_report_to_hp_search", "_get_output_dir", "hp_space")

@@ -14,7 +14,7 @@ import posix
 import sys
 import time
 
-from hpd.trial.files.paths import RANDOM_STATE
+from hpd.trial.files.path_classification import RANDOM_STATE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ import sys
 from types import FrameType
 from typing import Any
 
-from hpd.trial import codec, training_loop
-from hpd.trial.files.paths import RANDOM_STATE
+from hpd.trial import codec, training_progress
+from hpd.trial.files.path_classification import RANDOM_STATE
 from hpd.trial.intercept import rng_state
 from hpd.trial.patching import stack
 from hpd.trial.randomness import seeding
@@ -205,7 +205,7 @@ def _training_loops(frames: list[FrameType]) -> list[_Loop]:
         for first, body, last in _loops_in(code.co_filename):
             if code.co_firstlineno <= first <= frame.f_lineno <= last:
                 found.append((os.path.basename(code.co_filename), code.co_name, first, body, last))
-    return found[training_loop.is_in_a_fold :]  # the loop over folds draws the split
+    return found[training_progress.is_in_a_fold :]  # the loop over folds draws the split
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import select
 from collections.abc import Callable
 
-from hpd.trial.clock import TICK, RunningClock
+from hpd.trial.timeout_clock import TICK, RunningClock
 
 
 class EventLoop:

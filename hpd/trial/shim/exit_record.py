@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from hpd.trial import wire
-from hpd.trial.clock import uptime
 from hpd.trial.shim import process_tree
+from hpd.trial.timeout_clock import uptime
 
 StopCause = Literal["request", "timeout", "signal", "stall"]
 #: Seconds for which an exception may be why the attempt ended. A launcher takes a while to follow

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
-from hpd.trial.shim import orders, shared_files
+from hpd.trial.shim import launch_requests, shared_files
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.message_handler import Handler
 from hpd.trial.shim.output import Output
@@ -71,7 +71,7 @@ class Shim:
             poll.register(fd, select.POLLIN)
         while not self._signals.is_asked_to_end():
             if self._line.fileno() in dict(poll.poll()):
-                if received := orders.receive(self._line):
+                if received := launch_requests.receive(self._line):
                     body, fd = received
                     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
                     return wire.Order(**codec.unpack(body)), listener

@@ -6,8 +6,8 @@ import contextlib
 import os
 import re
 
-from hpd.trial.clock import uptime
 from hpd.trial.prctl import stat_fields
+from hpd.trial.timeout_clock import uptime
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _oom_kills, _oom_kills_at = 0, float("-inf")

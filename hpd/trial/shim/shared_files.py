@@ -8,12 +8,12 @@ import time
 from typing import Any
 
 from hpd.trial import wire
-from hpd.trial.files import attempt_end, entries, paths, programs
+from hpd.trial.files import attempt_end, external_program_paths, ledger_entries, path_classification
 from hpd.trial.files.ledger import open_for
 from hpd.trial.files.unwrapped import is_open_for_writing
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.saved_models import SavedModels
-from hpd.trial.shim.turns import Turns
+from hpd.trial.shim.model_overwrites import SavedModels
+from hpd.trial.shim.path_locks import Turns
 
 #: A trial that is stopped is taken to be writing none but its latest files.
 _LATEST_FILES = 20
@@ -52,7 +52,7 @@ class TrialSharing(Sharing):
     def __init__(self, order: wire.Order, journal: Journal) -> None:
         study, _, number = order.folder.rpartition("/trials/")
         ledger, trial = self._ledger, self._trial = open_for(study), int(number)
-        ledger.begin(lambda: paths.real_folder(order.cwd))
+        ledger.begin(lambda: path_classification.real_folder(order.cwd))
         self._journal, self._me, self._was_stopped = journal, ledger.member(trial), False
         resume = os.fsdecode(order.overlay.get(b"HPD_RESUME", b""))
         if self._me.paths or self._me.is_live or self._me.is_training:
@@ -69,7 +69,7 @@ class TrialSharing(Sharing):
                 attempt_end.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
         self._models = SavedModels(ledger, trial)
         self._turns = Turns(ledger, trial, {**order.env, **order.overlay})
-        if not programs.runs_python(command := order.command or order.argv):
+        if not external_program_paths.runs_python(command := order.command or order.argv):
             self._turns.on_program(command, order.cwd, [])
         #: While the attempt is held, its ranks wait on this pipe.
         self._gate = None if self._turns.may_start() else os.pipe()
@@ -121,7 +121,7 @@ class TrialSharing(Sharing):
         own = {x: ledger.entries[x] for x in self._me.paths}
         own = {x: y for x, y in own.items() if y.maker == self._trial and not y.is_shared}
         with contextlib.suppress(OSError):
-            for path in filter(paths.is_named_as_data, list(self._me.filling)):
+            for path in filter(path_classification.is_named_as_data, list(self._me.filling)):
                 if ledger.entries[path].is_unfinished and ledger.entries[path].has_files:
                     ledger.add("abandoned", self._trial, path)
             for path in sorted(own, key=lambda x: own[x].written_at)[-_LATEST_FILES:]:
@@ -129,7 +129,7 @@ class TrialSharing(Sharing):
                     # The other files in a folder of its own making are part of the same cache.
                     top = folder if (folder := os.path.dirname(path)) in own else path
                     for file in own:
-                        if paths.is_within(file, top) and not own[file].is_folder:
+                        if path_classification.is_within(file, top) and not own[file].is_folder:
                             ledger.add("half-written", self._trial, file)
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
@@ -170,8 +170,8 @@ class TrialSharing(Sharing):
         if self._me.filling and (has_completed or self._journal.has_trained):
             ledger.add("reading", trial)
         histories = self._me.unsettled.items()
-        rebuilt = [x for x, history in histories if history == {entries.FOUND_MISSING}]
-        for path in sorted(x for x, history in histories if entries.RESUMED in history)[:1]:
+        rebuilt = [x for x, history in histories if history == {ledger_entries.FOUND_MISSING}]
+        for path in sorted(x for x, history in histories if ledger_entries.RESUMED in history)[:1]:
             self._journal.note(
                 "resumed",
                 f"Trials load {ledger.shown(path)}, which was there before the study, and then "
@@ -184,7 +184,7 @@ class TrialSharing(Sharing):
                 "files/ in each trial's own folder. Append a line to a CSV file instead.",
             )
         for path in rebuilt:
-            if ledger.entries[path].differs and not paths.is_model(path):
+            if ledger.entries[path].differs and not path_classification.is_model(path):
                 self._journal.note(
                     "rebuilt",
                     f"Trials that found {ledger.shown(path)} missing wrote different files, so "

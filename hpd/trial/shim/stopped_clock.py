@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from hpd.trial import wire
-from hpd.trial.clock import RunningClock
 from hpd.trial.shim import process_tree
 from hpd.trial.shim.journal import Journal
+from hpd.trial.timeout_clock import RunningClock
 
 #: Seconds after which a stop is too long to be a profiler's, and may have been forgotten.
 _WORTH_A_NOTE = 60.0

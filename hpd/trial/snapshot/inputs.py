@@ -12,7 +12,7 @@ import stat
 import sys
 import time
 
-from hpd.trial.files.paths import is_within
+from hpd.trial.files.path_classification import is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
 from hpd.trial.snapshot import ledger, reader
 

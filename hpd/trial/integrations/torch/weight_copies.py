@@ -12,7 +12,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, fingerprints, parameter_receipts, training_loop, wire
+from hpd.trial import (
+    channel,
+    data_and_weight_fingerprints,
+    parameter_receipts,
+    training_progress,
+    wire,
+)
 from hpd.trial.patching import around, stack, wrap
 
 _MOST_SITES = 16
@@ -31,7 +37,7 @@ def watch(torch: ModuleType) -> None:
         before = _is_watched() and _fingerprint(self)
         result = original(self, *arguments, **options)
         if before and (after := _fingerprint(self)):
-            training_loop.tell(wire.Loaded(after, after == before, _fingerprints()))
+            training_progress.tell(wire.Loaded(after, after == before, _fingerprints()))
             _copied.update(dict.fromkeys(_copied))
         return result
 
@@ -45,7 +51,7 @@ def watch(torch: ModuleType) -> None:
 def tell_copies() -> None:
     """Called before each step, and at exit."""
     if _copied:
-        training_loop.tell(wire.Copied(_fingerprints(), {x: _written.get(x) for x in _copied}))
+        training_progress.tell(wire.Copied(_fingerprints(), {x: _written.get(x) for x in _copied}))
         _copied.clear()
         _written.clear()
 
@@ -56,7 +62,11 @@ def _fingerprints() -> list[int]:
 
 def _is_watched() -> bool:
     """A trainer that hpd is attached to says for itself which model it keeps."""
-    return training_loop.has_stepped and channel.trainer_origin is None and training_loop.is_heard()
+    return (
+        training_progress.has_stepped
+        and channel.trainer_origin is None
+        and training_progress.is_heard()
+    )
 
 
 def _note_copy(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -79,5 +89,5 @@ def _site() -> int:
 
 def _fingerprint(model: Any) -> int | None:
     """Few tensors are read, as a moving average takes a copy at every step."""
-    sample = fingerprints.weights(model, is_trainable=True, most=4)
+    sample = data_and_weight_fingerprints.weights(model, is_trainable=True, most=4)
     return hash(tuple(sample)) if sample else None

@@ -17,7 +17,7 @@ from typing import Any
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
 from hpd.trial.files import disk
-from hpd.trial.integrations.transformers.totals import Totals
+from hpd.trial.integrations.transformers.resumed_loss_and_time import Totals
 from hpd.trial.patching import around
 from hpd.trial.randomness import resume as random_state
 

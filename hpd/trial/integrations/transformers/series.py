@@ -13,7 +13,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, fingerprints, training_loop
+from hpd.trial import channel, data_and_weight_fingerprints, training_progress
 from hpd.trial.constants import CLAIMS
 from hpd.trial.patching import around, wrap
 from hpd.trial.wire import Origin
@@ -33,7 +33,7 @@ class Training:
 
     def may_validate_on(self, data: Any) -> bool:
         is_open = self.validation is None or data is None
-        return is_open or fingerprints.is_same_data(self.validation, data)
+        return is_open or data_and_weight_fingerprints.is_same_data(self.validation, data)
 
 
 class Run:
@@ -63,7 +63,7 @@ class Run:
             self.training.progress = self._offset + _progress(args, state)
         elif event in ("on_save", "on_train_end"):
             self.training.has_stepped = True
-            now = fingerprints.weights(self.trainer.model, is_trainable=True)
+            now = data_and_weight_fingerprints.weights(self.trainer.model, is_trainable=True)
             self.training.produced |= set(now) - set(self._first)
             self.training.final = now
 
@@ -109,10 +109,10 @@ class Run:
             self.training.validation = trainer.eval_dataset
         _trained[trainer] = self.training
         if not state.global_step:  # else it has been given weights that training produced
-            self._first = fingerprints.weights(trainer.model, is_trainable=True)
+            self._first = data_and_weight_fingerprints.weights(trainer.model, is_trainable=True)
 
     def _is_broken(self) -> bool:
-        sample = fingerprints.weights(self.trainer.model, is_trainable=True)
+        sample = data_and_weight_fingerprints.weights(self.trainer.model, is_trainable=True)
         is_finite = all(math.isfinite(number) for numbers in sample for number in numbers)
         return self._bad_run >= _BAD_RUN or not is_finite
 
@@ -177,12 +177,16 @@ def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None
     training = _trained.get(trainer) or _training_of(trainer.model)
     validation = training.validation if training else trainer.eval_dataset
     sets = [validation, *(validation.values() if isinstance(validation, dict) else ())]
-    is_own = (is_own and is_under_way) or any(fingerprints.is_same_data(data, x) for x in sets)
+    is_own = (is_own and is_under_way) or any(
+        data_and_weight_fingerprints.is_same_data(data, x) for x in sets
+    )
     if training and training.has_stepped and is_own:
-        if not is_under_way and training.final != fingerprints.weights(trainer.model, True):
+        if not is_under_way and training.final != data_and_weight_fingerprints.weights(
+            trainer.model, True
+        ):
             channel.summarize({}, weights="changed")  # pruned, say, or quantized
         return _origin("reported", training), training.progress
-    is_trained = training.has_stepped if training else training_loop.has_stepped or _trainings
+    is_trained = training.has_stepped if training else training_progress.has_stepped or _trainings
     if not is_trained:
         if is_own:
             return _origin("baseline", training, "before training"), None
@@ -194,12 +198,16 @@ def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None
 
 
 def _training_of(model: Any) -> Training | None:
-    found = set(fingerprints.weights(model)) if _trainings else set()
+    found = set(data_and_weight_fingerprints.weights(model)) if _trainings else set()
     return next((x for x in reversed(_trainings) if x.produced & found), None)
 
 
 def _name(data: Any) -> str:
-    known = (at for at, x in enumerate(_other_sets, 1) if fingerprints.is_same_data(data, x))
+    known = (
+        at
+        for at, x in enumerate(_other_sets, 1)
+        if data_and_weight_fingerprints.is_same_data(data, x)
+    )
     if (number := next(known, None)) is None:
         _other_sets.append(data)
     return f"data set {number or len(_other_sets)}"

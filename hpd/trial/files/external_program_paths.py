@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from hpd.trial import shell_syntax
-from hpd.trial.files.paths import words
+from hpd.trial.files.path_classification import words
 from hpd.trial.files.unwrapped import read_small
 from hpd.trial.shell_syntax import TESTS, Command, Word
 

@@ -17,7 +17,7 @@ import traceback
 from typing import NoReturn
 
 from hpd.trial import codec, prctl, wire
-from hpd.trial.shim import orders
+from hpd.trial.shim import launch_requests
 from hpd.trial.shim.main import Shim, give_up
 from hpd.trial.shim.signals import WATCHED
 
@@ -74,7 +74,7 @@ class _Dispatcher:
                 if fd in self._lines:
                     self._hear(fd)
             if self._control.fileno() in ready:
-                received = orders.receive(self._control)
+                received = launch_requests.receive(self._control)
                 if received is None:
                     return None
                 try:
@@ -82,7 +82,7 @@ class _Dispatcher:
                     with contextlib.suppress(OSError):
                         if not self._spares and (line := self._fork()):
                             return line
-                        orders.send(self._lines[self._spares.popitem()[0]], *received)
+                        launch_requests.send(self._lines[self._spares.popitem()[0]], *received)
                 finally:
                     os.close(received[1])
             for fd, since in list(self._spares.items()):

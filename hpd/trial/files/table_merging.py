@@ -14,7 +14,7 @@ import re
 import struct
 from typing import Any
 
-from hpd.trial.files.paths import is_named_as_a_table
+from hpd.trial.files.path_classification import is_named_as_a_table
 
 _SHEETS = (".csv", ".tsv")
 _LINES = (".jsonl", ".txt", ".md", ".log", ".yaml", ".yml")

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 
-from hpd.trial.files.paths import RESUME_POINT
+from hpd.trial.files.path_classification import RESUME_POINT
 from hpd.trial.snapshot.ledger import Reader, may_hold_data
 
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 from itertools import islice
 
-from hpd.trial.files import attempt_end, paths, programs
+from hpd.trial.files import attempt_end, external_program_paths, path_classification
 from hpd.trial.files.disk import back_up, copy, files_in
-from hpd.trial.files.entries import NOBODY, Stamp
 from hpd.trial.files.ledger import Ledger, stamp
+from hpd.trial.files.ledger_entries import NOBODY, Stamp
 from hpd.trial.files.visibility import is_being_prepared
 from hpd.trial.shim import process_tree
 from hpd.trial.snapshot.ledger import note_written
@@ -35,13 +35,17 @@ class Turns:
         """Is called before it starts, with what the script has just looked for in vain. Returns a
         path because of which the attempt must start again."""
         environ = {os.fsdecode(name): os.fsdecode(x) for name, x in self._environ.items()}
-        ledger, names = self._ledger, programs.named_by(argv, cwd, environ)
-        places = paths.Places(ledger.root, paths.hpd_folders(ledger.study), environ)
+        ledger, names = self._ledger, external_program_paths.named_by(argv, cwd, environ)
+        places = path_classification.Places(
+            ledger.root, path_classification.hpd_folders(ledger.study), environ
+        )
 
         def known(path: str) -> str | None:
-            folder = places.name(paths.real_folder(os.path.dirname(path)))
+            folder = places.name(path_classification.real_folder(os.path.dirname(path)))
             name = f"{folder}/{os.path.basename(path)}"
-            is_exempt = paths.is_a_lock(path) or paths.is_within(ledger.root, name)
+            is_exempt = path_classification.is_a_lock(path) or path_classification.is_within(
+                ledger.root, name
+            )
             return None if folder is None or is_exempt else name
 
         used = {name: x for path, x in names.used.items() if (name := known(path))}
@@ -78,7 +82,9 @@ class Turns:
             if len(of_this_study) < 2 and self._trial not in of_this_study:
                 ledger.add("named", self._trial, path, "" if earlier or stamp(path) else "missing")
             self._named.add(path)
-            is_likely = path in read_back or (None in used.values() and paths.is_model(path))
+            is_likely = path in read_back or (
+                None in used.values() and path_classification.is_model(path)
+            )
             may_be_written = is_written or is_likely or ledger.entries[path].was_missing
             if path in self._tested or not may_be_written:
                 continue  # if it changes, a person has changed it
@@ -106,7 +112,11 @@ class Turns:
 
     def _begin_turns(self, at: list[str]) -> str | None:
         """Returns one of those paths at which this attempt does not have its turn."""
-        at = [x for x in at if not any(paths.is_within(x, root) for root in self._turn_at)]
+        at = [
+            x
+            for x in at
+            if not any(path_classification.is_within(x, root) for root in self._turn_at)
+        ]
         for path in set(at) - self._ledger.turns:
             self._ledger.add("turns", self._trial, path, "yes")
         return next(iter(at), None)
@@ -214,4 +224,4 @@ class Turns:
 
 
 def _is_near(path: str, other: str) -> bool:
-    return paths.is_within(path, other) or other.startswith(path)
+    return path_classification.is_within(path, other) or other.startswith(path)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
-from hpd.trial.files import attempt_end, paths
-from hpd.trial.files.entries import NOBODY, Entry
+from hpd.trial.files import attempt_end, path_classification
 from hpd.trial.files.ledger import Ledger, stamp
+from hpd.trial.files.ledger_entries import NOBODY, Entry
 from hpd.trial.files.unwrapped import CLOCK_LAG, is_open_for_writing, lstat
 
 #: A file that has been closed and unchanged for this many seconds has been saved.
@@ -27,7 +27,7 @@ class SavedModels:
             return None
         self._due = now + max(_STILL, len(self._me.paths) * _SECONDS_PER_PATH)
         contested = [x for x in self._me.paths if _is_contested(ledger.entries[x])]
-        for path in filter(paths.is_model, contested):
+        for path in filter(path_classification.is_model, contested):
             entry = ledger.entries[path]
             if entry.maker == self._trial:
                 if entry.stamp != stamp(path) and self._is_replaced(path, entry):

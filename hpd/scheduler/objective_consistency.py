@@ -7,8 +7,8 @@ from hpd.model.phase import Completed, Failed
 from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.attempts import Fault, Origin, Report
 from hpd.protocol.spec import Objective
+from hpd.protocol.wire_structs import Fault, Origin, Report
 from hpd.scheduler import divergence, series, transitions
 from hpd.trial.constants import CLAIMS, base_name
 
