@@ -116,7 +116,7 @@ def at_the_end(world):
             elif "cannot fit in RAM" in trial.phase.reason and world.is_driven(id):
                 is_too_much = truth.ram + plan.trials[JOB].ram > world.workload.ram
                 assert is_too_much, "a trial that fits has failed"
-            elif "cannot fit" in trial.phase.reason:
+            elif "cannot fit" in trial.phase.reason or "never alone" in trial.phase.reason:
                 assert bool(gpus) * truth.peak > most * 0.8, "a trial that fits has failed"
             else:
                 assert truth.crashes or "interrupted" in trial.phase.reason, trial.phase.reason
