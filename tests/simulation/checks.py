@@ -98,6 +98,7 @@ def at_the_end(world):
             assert record.created == plan.spec.run_cap, "a trial is lost"
         gpus = spec.resources.gpus
         most = sorted(world.workload.sizes)[-gpus] * GIB - RESERVED
+        most *= 0.8  # A trial does not wait for others to free a small part of its card.
         if world.is_driven(id):
             most -= _check_script(world, id, record)
         for number in range(record.created if study.controller or not world.is_driven(id) else 0):
@@ -117,7 +118,7 @@ def at_the_end(world):
                 is_too_much = truth.ram + plan.trials[JOB].ram > world.workload.ram
                 assert is_too_much, "a trial that fits has failed"
             elif "cannot fit" in trial.phase.reason or "never alone" in trial.phase.reason:
-                assert bool(gpus) * truth.peak > most * 0.8, "a trial that fits has failed"
+                assert bool(gpus) * truth.peak > most, "a trial that fits has failed"
             else:
                 assert truth.crashes or "interrupted" in trial.phase.reason, trial.phase.reason
 
