@@ -207,6 +207,24 @@ def test_hydras_folder_is_each_trials_own(hpd, search, enters):
     assert Path(hpd.json("best", search.study["id"])["model"]).read_text() == "1"
 
 
+def test_from_a_run_folder_that_it_has_entered_a_trial_reaches_the_project(hpd, search):
+    hpd.write("data.txt", "rows")
+    script = """
+        here, run = os.getcwd(), f"outputs/2027-01-02/09-30-0{x}"
+        os.makedirs(run)
+        os.chdir(run)
+        Path("best.ckpt").write_text(str(x))
+        meet(here + "/saved")
+        assert os.getcwd() == f"{here}/{run}"
+        assert os.system("test -f ../../../data.txt && cp -p best.ckpt copy.txt") == 0
+        assert Path("../../../data.txt").read_text() == "rows"
+        print("loss:", Path("copy.txt").read_text())
+    """
+    assert [x["value"] for x in search(script)] == [3, 1, 2]
+    assert Path(hpd.json("best", search.study["id"])["model"]).read_text() == "1"
+    assert (hpd.work / "outputs/2027-01-02/09-30-01/best.ckpt").read_text() == "1"
+
+
 @pytest.mark.parametrize("reports_first", [True, False])
 def test_no_trial_resumes_from_anothers_checkpoint(hpd, search, reports_first):
     script = f"""

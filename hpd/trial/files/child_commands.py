@@ -10,7 +10,7 @@ from typing import Any
 
 from hpd.trial.files import path_classification
 from hpd.trial.files.reads import View
-from hpd.trial.files.unwrapped import tell_shim
+from hpd.trial.files.unwrapped import exists, tell_shim
 
 
 def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
@@ -21,7 +21,11 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
 
     def own_place(word: str) -> str | None:
         path = view.resolve(os.path.join(folder, word))[1] if word else None
-        return view.own_place(path) if path else None
+        place = view.own_place(path) if path else None
+        # In a private folder every word would name a private path, `echo` and `-f` included.
+        is_plain_word = not re.match(r"(?!-).*(/|\w\.[A-Za-z])", word)
+        is_in_private = path and view.own_place(path.rpartition("/")[0])
+        return None if place and is_plain_word and is_in_private and not exists(place) else place
 
     def follow(found: re.Match[str]) -> str:
         place = own_place(found[0])

@@ -323,9 +323,8 @@ def _truncate(path: Any, length: int) -> None:
 
 
 def _chdir(path: Any) -> None:
-    """From the real folder, if there is one, relative paths lead where the script expects."""
-    active = _active_view()
-    posix.chdir(active.for_stat(path) if active and not posix.access(path, os.F_OK) else path)
+    """Only from the real folder do relative paths lead where the script expects."""
+    posix.chdir(for_writing(path, Writer.for_entering))
 
 
 def _system(command: Any) -> int:

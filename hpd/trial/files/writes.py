@@ -180,6 +180,19 @@ class Writer:
         view.seen.add(path)
         return make(path) if was_seen else None  # it fails only if the trial knew of the folder
 
+    def for_entering(self, path: str) -> str:
+        """Gives a folder that the trial alone has an empty twin at the path itself."""
+        with self._ledger:
+            place = self._view.own_place(path)
+            if exists(path) or not place or file_type(place) != stat.S_IFDIR:
+                return path if file_type(path) == stat.S_IFDIR else place or path
+            self.for_entering(path.rpartition("/")[0])
+            try:
+                self._make_new_folder(path, posix.mkdir)
+            except OSError:
+                return place
+        return path
+
     def _make_new_folder(self, path: str, make: Callable[[str], None]) -> None:
         """It is on record before it is there, so that nobody takes it for the user's."""
         if not posix.access(path.rpartition("/")[0] or "/", os.W_OK):
