@@ -78,6 +78,11 @@ class Ledger:
         finally:
             self._lock.release()
 
+    @property
+    def is_locked_here(self) -> bool:
+        """While it is, this thread must wait for no other process, which may need the lock."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def add(self, kind: str, trial: int, path: str = "", detail: object = "") -> None:
         with self:
             number = _own_number(trial)

@@ -42,7 +42,7 @@ class Visibility:
         """Whether it has taken a step or reported. Only the shim knows what has been printed."""
         now = time.monotonic()
         may_ask = self._questions < _FREE_QUESTIONS or now - self._asked_at > 0.1
-        if may_ask and not self.me.is_training:
+        if may_ask and not (self.me.is_training or self.ledger.is_locked_here):
             self._questions, self._asked_at = self._questions + 1, now
             if tell_shim(lambda wire: wire.HasTrained(), waits=True):
                 self.begin_training()
@@ -166,7 +166,7 @@ class Visibility:
 
     def _wait(self, must_wait: Callable[[], bool]) -> bool:
         """Returns whether it had to wait."""
-        if not must_wait():
+        if self.ledger.is_locked_here or not must_wait():
             return False
         self._begin_reading()  # or two trials could wait for each other
         while must_wait():

@@ -36,10 +36,11 @@ class Writer:
     def for_replacing(self, path: str, is_exclusive: bool = False) -> str:
         """With `is_exclusive`, a file that the trial can see stays in the way."""
         view, ledger = self._view, self._ledger
-        if is_exclusive and exists(found := view.find(path, follows=False) or path):
-            return found
+        is_in_the_way = is_exclusive and exists(view.find(path, follows=False) or path)
         view.is_training()  # the records that follow depend on it
         with ledger:
+            if is_in_the_way and exists(found := view.find(path, follows=False) or path):
+                return found
             if place := view.own_place(path):
                 self._record_private_rewrite(path)
                 return self._with_parents(path, place)
@@ -51,10 +52,8 @@ class Writer:
             is_own = entry and entry.maker == self._trial
             if entry and is_own and not entry.is_folder:
                 is_rewrite = kind and posix.lstat(path).st_size and not entry.is_rewritten
-                if entry.stamp or path_classification.is_model(
-                    path
-                ):  # the shim must expect the change
-                    ledger.claim(self._trial, path)
+                if entry.stamp or path_classification.is_model(path):
+                    ledger.claim(self._trial, path)  # the shim must expect the change
                 if is_rewrite:
                     ledger.add("rewritten", self._trial, path)
             elif is_own:
@@ -238,7 +237,7 @@ class Writer:
         with self._ledger:
             if self._owns(path) or locks.guards(path):
                 remove(path)
-                return self._ledger.release(self._trial, path)
+                return self._forget(path)
             self._make_private(path)
         return None
 
@@ -247,10 +246,10 @@ class Writer:
         ledger, found = self._ledger, self._view.own_place(path) or path
         if found != path or file_type(path) != stat.S_IFDIR:
             return remove(found)
-        if self._owns(path):
-            remove(path)
-            return ledger.release(self._trial, path)
         with ledger:
+            if self._owns(path):
+                remove(path)
+                return self._forget(path)
             for each, entry in ledger.below(path):
                 if entry.maker == self._trial and file_type(each) not in (None, stat.S_IFDIR):
                     posix.unlink(each)
@@ -275,38 +274,43 @@ class Writer:
         if is_for_a_library and found in (old, source):
             posix.rename(source, target)
             return True
-        if old and found == old and not (self._owns(old) or locks.guards(old)):
-            return False
+        view.is_training()
         place = None
-        if new:
-            place = self._for_folder(found, new, target) if is_folder else self.for_replacing(new)
-        try:
-            posix.rename(found, place or target)
-        except OSError as error:
-            is_redirected = found not in (old, source) or place not in (new, None)
-            if error.errno != errno.EXDEV or not is_redirected:
-                raise
-            import shutil  # the trial's folder is on another disk
+        with self._ledger:  # or another trial might enter the source, or take the target
+            if old and found == old and not (self._owns(old) or locks.guards(old)):
+                return False
+            if new and is_folder:
+                place = self._for_folder(found, new, target)
+            elif new:
+                place = self.for_replacing(new)
+            if is_moved := _rename_on_one_disk(found, place or target):
+                self._forget(old if found == old else None)
+        if not is_moved:
+            if found in (old, source) and place in (new, None):
+                posix.rename(source, target)  # which fails, as it would without hpd
+            import shutil
 
             with bypassed():
                 shutil.move(found, place or target)
-        if old and found == old:
-            self._ledger.release(self._trial, old)
+            self._forget(old if found == old else None)
         return True
+
+    def _forget(self, path: str | None) -> None:
+        """The trial has removed the path. If another makes it anew, that is not what it saw."""
+        if path:
+            self._view.seen.discard(path)
+            self._ledger.release(self._trial, path)
 
     def _for_folder(self, source: Any, path: str, given: Any) -> str | None:
         """For a folder that is to be renamed to the path. Returns None if it may go there."""
-        view = self._view
-        view.is_training()
-        with self._ledger:
-            if place := view.own_place(path):
-                return place
-            if not exists(path):
-                self._claim_tree(os.fsdecode(source), path)
-                return None
-            if exists(there := view.find(path) or path) and posix.listdir(there):
-                raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
-            return self._make_private(path)
+        if place := self._view.own_place(path):
+            return place
+        if not exists(path):
+            self._claim_tree(os.fsdecode(source), path)
+            return None
+        if exists(there := self._view.find(path) or path) and posix.listdir(there):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), given)
+        return self._make_private(path)
 
     def _owns(self, path: str) -> bool:
         """Whether the trial may do away with what lies at the path, and all that is in it."""
@@ -364,6 +368,16 @@ class Writer:
             ledger_entries.RESUMED: is_users_model and inputs.has_read(path),
         }
         return [fact for fact, holds in facts.items() if holds]
+
+
+def _rename_on_one_disk(source: Any, target: Any) -> bool:
+    try:
+        posix.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
 
 
 def _may_have_rows(path: str) -> bool:
