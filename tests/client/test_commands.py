@@ -31,6 +31,14 @@ def test_json_has_the_fixed_fields(hpd):
     assert hpd.json("gpus") == []
 
 
+def test_json_holds_a_file_name_that_is_not_utf_8(hpd):
+    name = os.fsdecode(b"caf\xe9")
+    hpd.write("train.py", "")
+    assert hpd.json("init", "train.py", "-o", f"{name}.yaml")["file"] == f"{name}.yaml"
+    hpd.ctl("submit", "--wait", "--", "true")
+    assert Path(hpd.json("export", "1", "-o", f"{name}.csv")["path"]).is_file()
+
+
 def test_tables_show_the_results(hpd):
     hpd.submit(SQUARE, wait=True, name="square", **GRID)
     assert hpd.ctl("ls").stdout.splitlines()[1].split()[:4] == ["1", "square", "completed", "4/4"]
@@ -152,6 +160,7 @@ def test_a_name_means_the_newest_study(hpd):
         ("submit --memory 6 -- true", "6GiB"),
         ("submit --timeout soon -- true", "90m"),
         ("status nothing", "hpctl ls"),
+        ("list", "Did you mean `hpctl ls`?"),
     ],
 )
 def test_mistakes_are_refused_with_the_remedy(hpd, arguments, remedy):

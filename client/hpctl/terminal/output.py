@@ -29,7 +29,10 @@ def print_json(value: object) -> None:
         text = json.dumps(plain, allow_nan=False)
     except ValueError:  # JSON has no NaN or infinity, so they become strings that `float` reads.
         text = json.dumps(json.loads(json.dumps(plain), parse_constant=str))
-    click.echo(msgspec.json.format(text, indent=2))  # This indents several times faster than json.
+    try:  # msgspec indents several times faster than json.
+        click.echo(msgspec.json.format(text, indent=2))
+    except msgspec.DecodeError:  # It refuses a lone surrogate, as in a name that is not UTF-8.
+        click.echo(json.dumps(json.loads(text), indent=2))
 
 
 def print_result(value: object, as_json: bool, text: str, notes: Iterable[str] = ()) -> None:
