@@ -1,8 +1,9 @@
 """Threads that listen to the daemon, through its restarts, for as long as they are wanted."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,34 +21,28 @@ _Source = Callable[["Feed"], Iterator[FeedItem]]
 
 
 class Feed:
-    def __init__(self, source: _Source, deliver: Callable[["Feed", FeedItem], object]) -> None:
+    """Items that were on their way may still be delivered after it has been closed."""
+
+    def __init__(self, source: _Source, deliver: Callable[["Feed", FeedItem], Any]) -> None:
         self.closed = threading.Event()
-        self._deliver = deliver
+        self.send = partial(deliver, self)
         # It is a daemon thread, so that quitting never waits for a socket.
         threading.Thread(target=self._run, args=[source], daemon=True).start()
 
-    def send(self, item: FeedItem) -> None:
-        if self.closed.is_set():
-            raise _Closed
-        self._deliver(self, item)
-
     def _run(self, source: _Source) -> None:
-        with contextlib.suppress(_Closed):
-            try:
-                for item in source(self):
-                    self.send(item)
-            except HpdError as error:
-                self.send(error)
-
-
-class _Closed(Exception):
-    pass
+        try:
+            for item in source(self):
+                if self.closed.is_set():
+                    return
+                self.send(item)
+        except HpdError as error:
+            self.send(error)
 
 
 def updates(focus: Focus, feed: Feed) -> Iterator[Update]:
     def request() -> Watch:
         if feed.closed.is_set():
-            raise _Closed
+            raise HpdError("The feed was closed while the daemon was away.")
         return Watch(focus)
 
     return (answer.update for answer in stream_across_restarts(request, Watched, feed.send))

@@ -6,7 +6,6 @@ from functools import partial
 from textual import events
 from textual.app import ComposeResult
 from textual.screen import Screen
-from textual.timer import Timer
 from textual.widgets import Input
 
 from hpctl import queries
@@ -69,7 +68,6 @@ class MainScreen(Screen[None]):
         self._focus: Focus | None = None
         self._outage: str | None = None
         self._notice: tuple[str, bool] | None = None
-        self._notice_timer: Timer | None = None
         self._sent: threading.Thread | None = None
         self._priorities: dict[int, int] = {}  # asked for, and not yet seen in an update
         self._seeks_end = False
@@ -278,13 +276,12 @@ class MainScreen(Screen[None]):
 
     def _show_notice(self, text: str, has_failed: bool) -> None:
         def forget() -> None:
-            self._notice = None
-            self._changed()
+            if self._notice is notice:
+                self._notice = None
+                self._changed()
 
-        if self._notice_timer:
-            self._notice_timer.stop()
-        self._notice = text, has_failed
-        self._notice_timer = self.set_timer(_NOTICE_SECONDS, forget)
+        self._notice = notice = text, has_failed
+        self.set_timer(_NOTICE_SECONDS, forget)
         self._changed()
 
     def _changed(self) -> None:

@@ -1,10 +1,10 @@
 """Holds the trials that the daemon has sent of one study, and sorts and filters them."""
 
+import contextlib
 import math
 import operator
 import re
 import time
-from collections.abc import Callable
 from typing import Any
 
 from hpctl.terminal import metric_columns, phrases
@@ -69,11 +69,11 @@ class TrialList:
         return [name for name in self._first_values if name in self._varied or len(self.rows) == 1]
 
     def apply(self, rows: list[TrialRow]) -> None:
-        passes = self._filter_test()
+        words = self.filter.split()
         for row in rows:
             self.rows[row.key] = row
             self._sort_keys.pop(row.key, None)
-            if passes(row):
+            if all(_matches(row, word) for word in words):
                 self._sort_keys[row.key] = self._sort_key(row)
             may_vary_more = len(self._varied) < len(self._first_values)
             if may_vary_more or row.trial.params.keys() - self._varied:
@@ -116,30 +116,16 @@ class TrialList:
             return 0, sign * value, row.key
         return 1, [sign * ord(letter) for letter in str(value)[:100] + "\0"], row.key
 
-    def _filter_test(self) -> Callable[[TrialRow], bool]:
-        tests = [_word_test(word) for word in self.filter.split()]
-        return lambda row: all(test(row) for test in tests)
 
-
-def _word_test(word: str) -> Callable[[TrialRow], bool]:
+def _matches(row: TrialRow, word: str) -> bool:
+    """A filter's word is a trial's number, a comparison, or text to look for."""
+    trial = row.trial
     if re.fullmatch(r"#\d{1,18}", word):
-        return lambda row: row.trial.number == int(word[1:])
+        return trial.number == int(word[1:])
     if found := _COMPARISON.fullmatch(word):
-        try:
-            name, symbol, bound = found[1], found[2], float(found[3])
-        except ValueError:
-            pass
-        else:
-            return lambda row: _compares(row, name, symbol, bound)
-
-    def is_mentioned(row: TrialRow) -> bool:
-        trial = row.trial
-        about = f"{trial.state} {phrases.pairs(parameters(row))} {trial.reason or ''}"
-        return word.casefold() in about.casefold()
-
-    return is_mentioned
-
-
-def _compares(row: TrialRow, name: str, symbol: str, bound: float) -> bool:
-    value = ({"step": row.trial.step} | row.trial.metrics | parameters(row)).get(name)
-    return isinstance(value, int | float) and _OPERATORS[symbol](value, bound)
+        with contextlib.suppress(ValueError):  # Without a number, it is text.
+            holds, bound = _OPERATORS[found[2]], float(found[3])
+            value = ({"step": trial.step} | trial.metrics | parameters(row)).get(found[1])
+            return isinstance(value, int | float) and holds(value, bound)
+    about = f"{trial.state} {phrases.pairs(parameters(row))} {trial.reason or ''}"
+    return word.casefold() in about.casefold()

@@ -43,7 +43,8 @@ class UiState:
 
     @property
     def study_index(self) -> int:
-        return next((i for i, x in enumerate(self.update.studies) if x is self.study), 0)
+        ids = [row.study.id for row in self.update.studies]
+        return ids.index(self.study_id) if self.study_id in ids else 0
 
     @property
     def trial_index(self) -> int:
