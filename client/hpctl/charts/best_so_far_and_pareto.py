@@ -4,7 +4,7 @@ import math
 from itertools import combinations
 
 from hpctl.charts.colours import BLUE, GREY, ORANGE
-from hpctl.charts.figures import Chart, Section, axis, counting_axis, dots, sample
+from hpctl.charts.figures import Chart, Section, axis, counting_axis, dots, sample, trace
 from hpctl.charts.ranking import Ranking
 from hpctl.export.distributions import is_number
 from hpd.protocol.units import counted
@@ -38,19 +38,13 @@ def _history(ranking: Ranking, i: int) -> Chart:
     stopped = (ranking.trials[n] for n in shown if ranking.trials[n].state == "pruned")
     last_reports = {x.number: x.metrics.get(objective.name, math.nan) for x in stopped}
     pruned = [(n, value, n) for n, value in last_reports.items() if is_number(value)]
-    line = {
-        "type": "scatter",
-        "name": "best so far",
-        "mode": "lines",
-        "x": [*records, max(ranking.trials)],
-        "y": [values[n] for n in (*records, *records[-1:])],
-        "line": {"color": ORANGE, "width": 2.5, "shape": "hv"},
-        "hoverinfo": "skip",
-    }
+    steps = [(n, values[n], n) for n in records]
+    steps += [(max(ranking.trials), value, n) for _, value, n in steps[-1:]]
+    line = {"color": ORANGE, "width": 2.5, "shape": "hv"}
     data = [
         dots("pruned, at its last report", pruned, color=GREY, symbol="circle-open"),
         dots("completed", completed, color=BLUE, opacity=0.8),
-        line,
+        trace("best so far", steps, mode="lines", line=line, hoverinfo="skip"),
     ]
     layout = {
         "xaxis": counting_axis("trial", len(ranking.trials)),

@@ -2,7 +2,7 @@
 
 import html
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from hpd.protocol.terminal_text import one_line
 
 Json = dict[str, Any]
 Polyline = list[tuple[float, float | None]]  # None leaves a gap
+_Row = tuple[float | None, float | None, int | None]  # x, y and the trial
 _T = TypeVar("_T")
 
 
@@ -55,22 +56,26 @@ def counting_axis(title: str, span: float) -> Json:
     return axis(title) | {"exponentformat": "none"} | ({"dtick": 1} if span < 10 else {})
 
 
+def named_axis(names: Mapping[Any, str], **style: Any) -> Json:
+    """An axis with these names, which must be escaped already, at these positions."""
+    return {"tickvals": list(names), "ticktext": list(names.values()), "showgrid": False} | style
+
+
+def trace(name: str, rows: Sequence[_Row], **style: Any) -> Json:
+    x, y, trials = ([row[i] for row in rows] for i in range(3))
+    return {"type": "scatter", "name": name, "x": x, "y": y, "customdata": trials} | style
+
+
 def lines(name: str, paths: Iterable[tuple[int, Polyline]], **style: Any) -> Json:
     """Many trials' paths as one trace, which draws far faster than a trace for each."""
-    rows: list[tuple[float | None, float | None, int | None]] = []
+    rows: list[_Row] = []
     for trial, points in paths:
         rows += [*((x, y, trial) for x, y in points), (None, None, None)]
-    return _trace(name, rows) | {"mode": "lines"} | style
+    return trace(name, rows, mode="lines") | style
 
 
-def dots(name: str, rows: Sequence[tuple[float, float, int]], **marker: Any) -> Json:
-    size = 8 if len(rows) < 300 else 4
-    return _trace(name, rows) | {"mode": "markers", "marker": {"size": size} | marker}
-
-
-def _trace(name: str, rows: Sequence[tuple[float | None, float | None, int | None]]) -> Json:
-    x, y, trials = ([row[i] for row in rows] for i in range(3))
-    return {"type": "scatter", "name": name, "x": x, "y": y, "customdata": trials}
+def dots(name: str, rows: Sequence[_Row], **marker: Any) -> Json:
+    return trace(name, rows, mode="markers", marker={"size": 8 if len(rows) < 300 else 4} | marker)
 
 
 def sample(items: Sequence[_T], limit: int) -> list[_T]:

@@ -4,10 +4,12 @@ import math
 from bisect import bisect_left
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.importance import PedAnovaImportanceEvaluator
+from optuna.trial import create_trial
 
 from hpctl.charts.colours import BLUE
-from hpctl.charts.figures import Chart, Section, label, sample
+from hpctl.charts.figures import Chart, Section, label, named_axis, sample
 from hpctl.charts.ranking import Ranking
 from hpctl.export.optuna_database import silenced
 
@@ -68,13 +70,9 @@ def importances(ranking: Ranking, numbers: list[int], objective: int) -> dict[st
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
         for number, rank in ranks.items():
             own = [x for x in ranking.varying if number in x.values]
-            study.add_trial(
-                optuna.trial.create_trial(
-                    params={x.name: x.values[number] for x in own},
-                    distributions={x.name: x.distribution for x in own},
-                    value=rank,
-                )
-            )
+            params = {x.name: x.values[number] for x in own}
+            distributions: dict[str, BaseDistribution] = {x.name: x.distribution for x in own}
+            study.add_trial(create_trial(params=params, distributions=distributions, value=rank))
         # It is half a trial less, so that rounding up gives exactly that many.
         evaluator = PedAnovaImportanceEvaluator(target_quantile=(best - 0.5) / len(numbers))
         weights = evaluator.evaluate(study)
@@ -93,12 +91,11 @@ def _cost(ranking: Ranking, number: int, i: int) -> float:
 
 def _chart(objective: str, shares: dict[str, float]) -> Chart:
     names = list(shares)[:_MAX_BARS]
-    rows = list(range(len(names)))
     bars = {
         "type": "bar",
         "orientation": "h",
         "x": [shares[name] for name in names],
-        "y": rows,
+        "y": list(range(len(names))),
         "text": [f"{shares[name]:.0%}" for name in names],
         "textposition": "outside",
         "cliponaxis": False,
@@ -107,12 +104,7 @@ def _chart(objective: str, shares: dict[str, float]) -> Chart:
     }
     layout = {
         "xaxis": {"title": {"text": f"importance for {label(objective)}"}, "tickformat": ".0%"},
-        "yaxis": {
-            "tickvals": rows,
-            "ticktext": [label(name) for name in names],
-            "autorange": "reversed",
-            "showgrid": False,
-        },
+        "yaxis": named_axis({i: label(x) for i, x in enumerate(names)}, autorange="reversed"),
         "showlegend": False,
     }
     return Chart(objective, [bars], layout, 100 + 32 * len(names))

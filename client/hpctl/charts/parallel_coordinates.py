@@ -10,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 from optuna.distributions import CategoricalDistribution
 
+from hpctl.charts import figures
 from hpctl.charts.colours import GREY, ORANGE
-from hpctl.charts.figures import Chart, Json, Polyline, Section, evenly_spaced, label, lines, sample
+from hpctl.charts.figures import Chart, Json, Polyline, Section, label, lines, named_axis, sample
 from hpctl.charts.ranking import Ranking
 from hpctl.export.distributions import Dimension, is_number, looks_logarithmic
 from hpctl.terminal import phrases
@@ -75,10 +76,9 @@ def scale_of(dimension: Dimension) -> Scale:
     choices: list[Any] = list(distribution.choices)
     if all(map(is_number, choices)):
         choices.sort()
-    positions = {
-        x: i / (len(choices) - 1) if len(choices) > 1 else 0.5 for i, x in enumerate(choices)
-    }
-    ticks = [(positions[x], phrases.value(x)) for x in evenly_spaced(choices, _MAX_TICKS)]
+    last = len(choices) - 1
+    positions = {x: i / last if last else 0.5 for i, x in enumerate(choices)}
+    ticks = [(positions[x], phrases.value(x)) for x in figures.evenly_spaced(choices, _MAX_TICKS)]
     return Scale(dimension.name, {n: positions[x] for n, x in dimension.values.items()}, ticks)
 
 
@@ -142,19 +142,11 @@ def _chart(ranking: Ranking, scales: list[Scale], shown: list[int], pruned: list
     gaps = sorted({i for i, position in drawn if position == _UNSET})
     ticks += [(i, _UNSET, "not set" if i < first_objective else "infinite") for i in gaps]
     width = 20 if len(scales) > 5 else 32
+    names = {i: label(x.name, 36) for i, x in enumerate(scales)}
+    bottom = _UNSET if gaps else 0
     layout = {
-        "xaxis": {
-            "tickvals": list(range(len(scales))),
-            "ticktext": [label(x.name, 36) for x in scales],
-            "range": [-0.15, len(scales) - 0.6],
-            "showgrid": False,
-            "fixedrange": True,
-        },
-        "yaxis": {
-            "visible": False,
-            "range": [_UNSET * bool(gaps) - 0.05, 1.05],
-            "fixedrange": True,
-        },
+        "xaxis": named_axis(names, range=[-0.15, len(scales) - 0.6], fixedrange=True),
+        "yaxis": {"visible": False, "range": [bottom - 0.05, 1.05], "fixedrange": True},
         "shapes": [
             {"type": "line", "x0": i, "x1": i, "y0": 0, "y1": 1, "line": {"color": GREY}}
             for i in range(len(scales))

@@ -1,15 +1,8 @@
 """Reads a study, draws each section that suits it, and writes the page."""
 
 from hpctl import queries
-from hpctl.charts import (
-    ancestry,
-    best_so_far_and_pareto,
-    curves,
-    importance,
-    page,
-    parallel_coordinates,
-    timeline,
-)
+from hpctl.charts import ancestry, curves, importance, page, parallel_coordinates, timeline
+from hpctl.charts.best_so_far_and_pareto import draw_best_so_far, draw_pareto_front
 from hpctl.charts.figures import Section
 from hpctl.charts.ranking import Ranking
 from hpctl.export import study_data
@@ -38,8 +31,8 @@ def draw(data: study_data.StudyData, path: Path) -> list[str]:
 def _sections(ranking: Ranking) -> list[Section]:
     """A section that makes no sense for this kind of study is None, and is left out."""
     sections = [
-        best_so_far_and_pareto.draw_best_so_far(ranking),
-        best_so_far_and_pareto.draw_pareto_front(ranking),
+        draw_best_so_far(ranking),
+        draw_pareto_front(ranking),
         curves.draw(ranking),
         ancestry.draw_family_tree(ranking),
         ancestry.draw_schedule(ranking),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from hpctl.charts.colours import GREY, RED, STATE_COLOURS
-from hpctl.charts.figures import Chart, Json, Section, axis, label
+from hpctl.charts.figures import Chart, Json, Section, axis, label, named_axis
 from hpctl.export.study_data import StudyData
 from hpd.protocol.machine import LOCAL, SIMULATED
 from hpd.protocol.units import format_duration, format_size
@@ -95,14 +95,14 @@ def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float
     start, end = bars[0].start - origin, max(bar.end for bar in bars) - origin
     unit, seconds = next(x for x in _UNITS if end >= x[1] * 5 or x[1] == 1)
     by_outcome: dict[str, list[tuple[_Bar, float]]] = {}
-    middles, rules, top = {}, [], 0.0
+    ticks, rules, top = {}, [], 0.0
     for device, lanes in _lanes(bars).items():
         height = max(len(lanes), 1.4)  # The card's name takes two lines.
         for i, lane in enumerate(lanes):
             row = top + (height - len(lanes)) / 2 + i + 0.5
             for bar in lane:
                 by_outcome.setdefault(bar.attempt.outcome or "running", []).append((bar, row))
-        middles[device] = top + height / 2
+        ticks[top + height / 2] = names[device]
         top += height + 0.5
         rules.append(top - 0.25)
     span = end - start
@@ -110,16 +110,10 @@ def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float
     since = time.strftime("%b %d %H:%M:%S", time.localtime(origin))
     line = {"color": GREY, "width": 0.6}
     rule = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "line": line}
+    x_range = [start / seconds, (end + 0.01) / seconds]
     layout = {
-        "xaxis": axis(f"{unit} since {since}")
-        | {"range": [start / seconds, (end + 0.01) / seconds]},
-        "yaxis": {
-            "tickvals": list(middles.values()),
-            "ticktext": [names[device] for device in middles],
-            "range": [top - 0.25, -0.25],
-            "showgrid": False,
-            "fixedrange": True,
-        },
+        "xaxis": axis(f"{unit} since {since}") | {"range": x_range},
+        "yaxis": named_axis(ticks, range=[top - 0.25, -0.25], fixedrange=True),
         "shapes": [rule | {"y0": y, "y1": y} for y in rules[:-1]],
         "barmode": "overlay",
         "uniformtext": {"mode": "hide", "minsize": 10},
@@ -131,6 +125,7 @@ def _chart(name: str, bars: list[_Bar], names: dict[_Device, str], origin: float
 def _trace(
     outcome: str, rows: list[tuple[_Bar, float]], origin: float, unit: int, span: float
 ) -> Json:
+    colour = _COLOURS.get(outcome, RED)
     return {
         "type": "bar",
         "orientation": "h",
@@ -148,10 +143,7 @@ def _trace(
         "customdata": [x.trial for x, _ in rows],
         "meta": {"details": [_details(x) for x, _ in rows]},
         # The outline keeps a brief attempt in sight.
-        "marker": {
-            "color": (colour := _COLOURS.get(outcome, RED)),
-            "line": {"color": colour, "width": 0.5},
-        },
+        "marker": {"color": colour, "line": {"color": colour, "width": 0.5}},
     }
 
 
