@@ -37,17 +37,11 @@ def trace(study: str, number: int | None) -> tuple[StudyView, list[Stage]]:
 
 def schedule(trials: Mapping[int, TrialView], number: int) -> list[Stage]:
     """The stages of the trial's ancestors, oldest first, and then its own."""
-    trial = trials[number]
-    stages = [_stage(trial, trial.step)]
+    stages, trial, to_step = [], trials[number], trials[number].step
     while parent := trial.parent:
-        trial = trials[parent.trial]
-        stages.append(_stage(trial, parent.step))
-    return stages[::-1]
-
-
-def _stage(trial: TrialView, to_step: int | None) -> Stage:
-    from_step = trial.parent.step if trial.parent else 0
-    return Stage(trial.number, trial.member, from_step, to_step, trial.params)
+        stages.append(Stage(trial.number, trial.member, parent.step, to_step, trial.params))
+        trial, to_step = trials[parent.trial], parent.step
+    return [Stage(trial.number, trial.member, 0, to_step, trial.params), *stages[::-1]]
 
 
 def leader(study: StudyView, trials: Sequence[TrialView]) -> TrialView:

@@ -1,12 +1,12 @@
 """`pause`, `resume` and `ancestry`, and what the other commands show of PBT and checkpoints."""
 
 import csv
-import io
 import re
 import signal
 from itertools import pairwise
 
 from hpctl.export.csv_file import write_schedule
+from hpctl.export.output_file import OutputFile
 from hpctl.pbt_ancestry import Stage
 from tests.support.bench import until
 
@@ -106,14 +106,14 @@ def test_ancestry_asks_for_a_trial_where_none_leads(hpd):
     assert hpd.json("ancestry", 1, 0)[0]["to_step"] is None
 
 
-def test_no_cell_of_a_schedule_is_a_formula():
+def test_no_cell_of_a_schedule_is_a_formula(tmp_path):
     params = {"=a": "+b", "trial": -1.5, "g": {"x": " @c", "y": "\tq", "z": ["-d"]}, "e": "a;=b"}
-    file = io.StringIO()
-    write_schedule([Stage(0, 0, 0, None, params)], file)
-    header, row = csv.reader(io.StringIO(file.getvalue()))
+    path = tmp_path / "schedule.csv"
+    write_schedule([Stage(0, 0, 0, None, params)], OutputFile(path, [".csv"], "", force=False))
+    header, row = csv.reader(path.read_text().splitlines())
     assert header[4:] == ["'=a", "params.trial", "g.x", "g.y", "g.z", "e"]
     assert row[3:] == ["", "'+b", "-1.5", "' @c", "'\tq", '["-d"]', "a;=b"]
-    assert '"a;=b"' in file.getvalue()
+    assert '"a;=b"' in path.read_text()
 
 
 def test_a_study_pauses_at_its_next_checkpoint_while_wait_goes_on(hpd):

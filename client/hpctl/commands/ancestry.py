@@ -29,8 +29,7 @@ def ancestry(study: str, trial: int | None, output: str | None, force: bool, as_
     target = None if output is None else OutputFile(output, [".csv"], remedy, force)
     view, stages = pbt_ancestry.trace(study, trial)
     if target:
-        with target.replacing(csv_file.is_schedule) as path, csv_file.create(path) as file:
-            csv_file.write_schedule(stages, file)
+        csv_file.write_schedule(stages, target)
     which = f"trial {stages[-1].trial} of {phrases.title(view)}"
     if trial is None:
         which += ", the best" if view.best else ", the leader so far"

@@ -2,14 +2,14 @@
 
 import csv
 import json
-from collections.abc import Mapping, Sequence
-from typing import TextIO
+from collections.abc import Callable, Mapping, Sequence
 
 from hpctl.export import trial_columns
 from hpctl.export.output_file import OutputFile
 from hpctl.export.study_data import StudyData
 from hpctl.pbt_ancestry import Stage
 
+_Columns = Mapping[str, Sequence[object]]
 _STAGE_COLUMNS = ("trial", "member", "from_step", "to_step")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # the last four are the full-width forms
 
@@ -26,30 +26,26 @@ def write_trials(data: StudyData, target: OutputFile) -> None:
         is_this_study = not rows or f'"{data.study.dir}/'.encode(errors="replace") in rows
         return has_our_header and is_this_study
 
-    with target.replacing(is_earlier_export) as path, create(path) as file:
-        _write_columns(file, columns)
+    _write(columns, target, is_earlier_export)
 
 
-def is_schedule(start: bytes) -> bool:
-    return start.startswith(",".join(f'"{column}"' for column in _STAGE_COLUMNS).encode())
-
-
-def write_schedule(stages: Sequence[Stage], file: TextIO) -> None:
+def write_schedule(stages: Sequence[Stage], target: OutputFile) -> None:
     columns = {name: [getattr(stage, name) for stage in stages] for name in _STAGE_COLUMNS}
+    header_start = ",".join(f'"{name}"' for name in columns).encode()
     for name, cells in trial_columns.of_params([stage.params for stage in stages]):
         columns[trial_columns.unused_name(name, "params", columns)] = cells
-    _write_columns(file, columns)
+    _write(columns, target, lambda start: start.startswith(header_start))
 
 
-def create(path: str) -> TextIO:
-    return open(path, "w", encoding="utf-8", errors="backslashreplace", newline="")
-
-
-def _write_columns(file: TextIO, columns: Mapping[str, Sequence[object]]) -> None:
-    # Text is always quoted, or a spreadsheet that splits at `;` would find new cells inside it.
-    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+def _write(columns: _Columns, target: OutputFile, is_earlier: Callable[[bytes], bool]) -> None:
+    with (
+        target.replacing(is_earlier) as path,
+        open(path, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        # Text is always quoted, or a spreadsheet that splits at `;` would find new cells inside it.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, columns))
+        writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
 
 
 def _cell(value: object) -> object:

@@ -16,7 +16,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from hpctl.export import distributions, optuna_bulk_insert, study_data
 from hpctl.export.output_file import OutputFile
-from hpctl.export.study_data import StudyData
+from hpctl.export.study_data import Point, StudyData
 from hpd.protocol.home import Home
 from hpd.protocol.spec import Objective
 from hpd.protocol.units import counted
@@ -87,9 +87,8 @@ def _fill(path: str, data: StudyData) -> None:
     objectives = view.metrics or [Objective("exit_status")]
     storage = optuna.storages.RDBStorage(url(path))
     try:
-        study = optuna.create_study(
-            storage=storage, study_name=view.name, directions=[x.goal for x in objectives]
-        )
+        goals = [x.goal for x in objectives]
+        study = optuna.create_study(storage=storage, study_name=view.name, directions=goals)
         study.set_metric_names([x.name for x in objectives])
         about = {"id": view.id, "state": view.state, "method": view.method, "dir": view.dir}
         for key, value in _prefixed(about | {"git_commit": view.git_commit}).items():
@@ -107,16 +106,15 @@ def _stamp(path: str, key: int) -> None:
     """Records the study and SQLite's change counter, by which a later export detects an edit."""
     with open(path, "rb") as file:
         changes = int.from_bytes(file.read(100)[_CHANGE_COUNTER])
+    pragmas = f"PRAGMA application_id = {key}; PRAGMA user_version = {changes + 1}"
     with contextlib.closing(sqlite3.connect(path)) as db:
-        db.executescript(
-            f"BEGIN; PRAGMA application_id = {key}; PRAGMA user_version = {changes + 1}; COMMIT"
-        )
+        db.executescript(f"BEGIN; {pragmas}; COMMIT")
 
 
 def _trials(data: StudyData) -> Iterator[FrozenTrial]:
     dimensions = distributions.dimensions(data)
-    for trial, reports, last_report in _with_reports(data):
-        state, values = _outcome(data, trial, last_report)
+    for trial, reports in _with_reports(data):
+        state, values = _outcome(data, trial, reports[-1][1] if reports else math.nan)
         started, ended = _times(data, trial)
         own = [x for x in dimensions if trial.number in x.values]
         yield FrozenTrial(
@@ -131,23 +129,21 @@ def _trials(data: StudyData) -> Iterator[FrozenTrial]:
             distributions={x.name: x.distribution for x in own},
             user_attrs=_trial_attributes(trial),
             system_attrs={},
-            intermediate_values=reports,
+            intermediate_values=dict(reports),
         )
 
 
-def _with_reports(data: StudyData) -> Iterator[tuple[TrialView, dict[int, float], float]]:
-    """Each trial, its reports by step, and its last report or NaN. It holds one curve at most."""
+def _with_reports(data: StudyData) -> Iterator[tuple[TrialView, list[Point]]]:
+    """Each trial with its reports of the objective. It holds one curve at most."""
     objective = data.spec.policy_objective
     curves = study_data.curves(data.study.id, objective.name) if objective else iter(())
     curve = next(curves, None)
     for trial in data.trials:
-        reports, value = {}, math.nan
+        reports = []
         while curve and curve[0] <= trial.number:
-            if curve[0] == trial.number:
-                for step, value in curve[1]:
-                    reports[step] = value
+            reports = list(curve[1]) if curve[0] == trial.number else []
             curve = next(curves, None)
-        yield trial, reports, value
+        yield trial, reports
 
 
 def _outcome(
@@ -183,13 +179,12 @@ def _trial_attributes(trial: TrialView) -> dict[str, Any]:
         "parent_step": trial.parent and trial.parent.step,
     }
     # Attributes are JSON, which has no NaN.
-    return _prefixed(about) | {
-        f"metrics.{name}": x if math.isfinite(x) else str(x) for name, x in trial.metrics.items()
-    }
+    reports = {name: x if math.isfinite(x) else str(x) for name, x in trial.metrics.items()}
+    return _prefixed(about) | _prefixed(reports, "metrics")
 
 
-def _prefixed(about: dict[str, Any]) -> dict[str, Any]:
-    return {f"hpd.{key}": value for key, value in about.items() if value is not None}
+def _prefixed(about: dict[str, Any], prefix: str = "hpd") -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in about.items() if value is not None}
 
 
 def _notes(data: StudyData) -> list[str]:
