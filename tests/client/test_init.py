@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from hpctl.init import draft
+from hpctl.init.study_yaml import draft
 from hpctl.studyfile import load
 from hpctl.studyfile.schema import study_schema
 from hpctl.submission import submit_request

@@ -29,7 +29,7 @@ def submit(work: _Work, /, **options: Unpack[Options]) -> Study:
     """
     view = queries.change(_request(work, options))
     print_notes(view.notes)
-    return Study(view, notes_shown=len(view.notes))
+    return Study(view.id, view.name, _notes_shown=view.notes)
 
 
 def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
@@ -40,12 +40,13 @@ def dry_run(work: _Work, /, **options: Unpack[Options]) -> DryRun:
 def study(id_or_name: int | str, /) -> Study:
     """A name means the newest study that has it, of the project that you are in if any does."""
     view = queries.study(id_or_name)
-    return Study(view, found_by=None if str(id_or_name) == str(view.id) else str(id_or_name))
+    found_by = None if str(id_or_name) == str(view.id) else str(id_or_name)
+    return Study(view.id, view.name, _found_by=found_by)
 
 
 def studies() -> list[Study]:
     """All studies, oldest first."""
-    return [Study(view) for view in queries.studies()]
+    return [Study(view.id, view.name) for view in queries.studies()]
 
 
 def gpus() -> list[Card]:

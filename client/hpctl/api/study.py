@@ -6,7 +6,9 @@ import operator
 import os
 import pathlib
 import sys
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from hpctl import pbt_ancestry, queries
@@ -21,7 +23,6 @@ from hpd.protocol.connection import ask
 from hpd.protocol.errors import HpdError, Refusal
 from hpd.protocol.home import Home
 from hpd.protocol.units import parse_size
-from hpd.protocol.views import StudyView
 
 if TYPE_CHECKING:
     import pandas
@@ -33,29 +34,18 @@ class StudyFailed(HpdError):
     exit_status = 1
 
 
+@dataclass(unsafe_hash=True)
 class Study:
     """Comes from `submit`, `study` or `studies`. Each method asks the daemon afresh."""
 
-    def __init__(self, view: StudyView, notes_shown: int = 0, found_by: str | None = None) -> None:
-        self._found_by = found_by
-        self._view, self._notes_shown, self._home = view, notes_shown, Home.current().path
-
-    @property
-    def id(self) -> int:
-        return self._view.id
-
-    @property
-    def name(self) -> str:
-        return self._view.name
+    id: int
+    name: str
+    _notes_shown: list[str] = field(default_factory=list, compare=False)
+    _found_by: str | None = field(default=None, compare=False)
+    _home: str = field(default_factory=lambda: Home.current().path)
 
     def __repr__(self) -> str:
         return f"<Study {self.id} {self.name!r}>"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Study) and (self._home, self.id) == (other._home, other.id)
-
-    def __hash__(self) -> int:
-        return hash((self._home, self.id))
 
     def status(self) -> Status:
         """Its state, counts, notes and best trial so far."""
@@ -74,15 +64,14 @@ class Study:
         timeout = _seconds(timeout)
         try:
             if progress:
-                view = follow(self._view, self._notes_shown, timeout, self._count_notes)
+                view = follow(self.id, self._notes_shown, timeout)
                 if tie := tie_in(view):
                     remark(f"tie: {tie}")
             else:
-                for latest in changes(self.id, lambda text: None, timeout):
-                    view = latest
+                (view,) = deque(changes(self.id, lambda text: None, timeout), maxlen=1)
         except KeyboardInterrupt:
             remark(
-                f"Detached; {phrases.title(self._view)} goes on.\n"
+                f"Detached; {phrases.title(self)} goes on.\n"
                 f"  Come back: hpctl.study({self.id}).wait()\n"
                 f"  Stop it:   hpctl.study({self.id}).cancel()"
             )
@@ -201,9 +190,6 @@ class Study:
 
     def _change(self, request: messages.Change) -> Status:
         return recast(queries.change(request), Status)
-
-    def _count_notes(self, view: StudyView) -> None:
-        self._notes_shown = len(view.notes)
 
     def _reference(self) -> str:
         """Its id for a request. Under another home, the same id would be another study."""

@@ -25,18 +25,16 @@ def best(study: str, as_json: bool) -> None:
     edited = ", ".join(map(one_line, trial.edited_since))
     see_ancestry = f"these are its last parameters; see: hpctl ancestry {view.id}"
     print_fields(
-        [
-            ("trial", f"{trial.number} of {phrases.title(view)}"),
-            ("value", phrases.score(view, trial)),
-            ("tie", phrases.tie(trial)),
-            ("params", "\n".join(one_line(f"{name}={x}") for name, x in trial.params.items())),
-            ("checkpoint", trial.checkpoint),
-            ("model", phrases.model(trial)),
-            ("folder", trial.dir),
-            ("code", edited and f"has changed since this trial ran: {edited}"),
-            ("rerun", trial.rerun),
-            ("schedule", trial.parent and see_ancestry),
-        ]
+        ("trial", f"{trial.number} of {phrases.title(view)}"),
+        ("value", phrases.score(view, trial)),
+        ("tie", phrases.tie(trial)),
+        ("params", "\n".join(one_line(f"{name}={x}") for name, x in trial.params.items())),
+        ("checkpoint", trial.checkpoint),
+        ("model", phrases.model(trial)),
+        ("folder", trial.dir),
+        ("code", edited and f"has changed since this trial ran: {edited}"),
+        ("rerun", trial.rerun),
+        ("schedule", trial.parent and see_ancestry),
     )
     if len(view.metrics) > 1:
         say("\nPareto front:")

@@ -12,9 +12,7 @@ from hpd.protocol.units import counted
 
 
 @study_command
-@click.option(
-    "-o", "--output", metavar="FILE", type=click.Path(), required=True, help="A .csv or a .db."
-)
+@click.option("-o", "--output", metavar="FILE", required=True, help="A .csv or a .db.")
 @click.option("-f", "--force", is_flag=True, help="Replace FILE, whatever it holds.")
 def export(study: str, output: str, force: bool, as_json: bool) -> None:
     """Write a study's trials as CSV, or as an Optuna database.

@@ -32,7 +32,7 @@ def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) ->
       hpctl init train.py -- --data messages.tsv --epochs 3
       hpctl init train.py -o wide.yaml
     """
-    from hpctl.init import draft
+    from hpctl.init.study_yaml import draft
 
     if output.lower().endswith((".py", ".json", ".toml")):
         raise Refusal(f"The draft is YAML. Give a name that ends in .yaml, not {output!r}.")

@@ -26,18 +26,9 @@ def ls(as_json: bool) -> None:
     else:
         from hpctl.terminal import phrases
 
-        print_table(
-            ["ID", "NAME", "STATE", "TRIALS", "SUBMITTED", "BEST", "REASON"],
-            (
-                [
-                    study.id,
-                    study.name,
-                    study.state,
-                    phrases.progress(study),
-                    time.strftime("%b %d %H:%M", time.localtime(study.submitted)),
-                    phrases.best(study),
-                    phrases.first_line(study.reason, 60),
-                ]
-                for study in studies
-            ),
-        )
+        rows = []
+        for study in studies:
+            submitted = time.strftime("%b %d %H:%M", time.localtime(study.submitted))
+            row = [study.id, study.name, study.state, phrases.progress(study), submitted]
+            rows.append([*row, phrases.best(study), phrases.first_line(study.reason, 60)])
+        print_table(["ID", "NAME", "STATE", "TRIALS", "SUBMITTED", "BEST", "REASON"], rows)

@@ -1,9 +1,7 @@
 """`hpctl report` writes a study's charts as an HTML file."""
 
-import contextlib
 import pathlib
 import sys
-from collections.abc import Iterator
 
 import click
 
@@ -12,9 +10,7 @@ from hpctl.terminal.phrases import title
 
 
 @study_command
-@click.option(
-    "-o", "--output", metavar="FILE.html", type=click.Path(), required=True, help="Where to write."
-)
+@click.option("-o", "--output", metavar="FILE.html", required=True, help="Where to write.")
 @click.option("-f", "--force", is_flag=True, help="Replace the file, whatever it holds.")
 def report(study: str, output: str, force: bool, as_json: bool) -> None:
     """Draw a study's charts in one HTML file that opens offline.
@@ -30,20 +26,11 @@ def report(study: str, output: str, force: bool, as_json: bool) -> None:
       hpctl wait spam && hpctl report spam -o spam.html && xdg-open spam.html
     """
     # Optuna would take seconds to import scikit-learn, for evaluators that a report doesn't use.
-    with _hidden("sklearn"):
-        from hpctl.charts.report import write
+    is_hidden = sys.modules.setdefault("sklearn", None) is None  # type: ignore[arg-type]
+    from hpctl.charts.report import write
 
+    if is_hidden:
+        del sys.modules["sklearn"]
     written = write(study, output, force)
     text = f"Wrote the report of {title(written)}: {pathlib.Path(written.path).as_uri()}"
     print_result(written, as_json, text, written.notes)
-
-
-@contextlib.contextmanager
-def _hidden(package: str) -> Iterator[None]:
-    """Makes a package seem not to be installed, unless it has been imported already."""
-    is_hidden = sys.modules.setdefault(package, None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if is_hidden:
-            del sys.modules[package]

@@ -17,13 +17,8 @@ from hpctl.terminal.output import json_option, print_json, print_notes, remark, 
 from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import GetLog, Submit
 
-_METAVARS = {
-    "integer": "N",
-    "number": "N",
-    "size": "SIZE",
-    "duration": "TIME",
-    "command": "COMMAND",
-}
+#: Any other syntax goes by its own name, as in `--memory SIZE`.
+_METAVARS = {"integer": "N", "number": "N", "duration": "TIME"}
 
 
 class _SplitAtDashes(click.Command):
@@ -42,7 +37,7 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
         flag = name.replace("_", "-")
         flags = f"--{flag}/--no-{flag}" if field.syntax == "boolean" else f"--{flag}"
         summary = plain_text(field.key.doc).replace("`", "").partition(". ")[0].rstrip(".") + "."
-        metavar = _METAVARS.get(field.syntax)
+        metavar = _METAVARS.get(field.syntax, field.syntax.upper())
         command = click.option(flags, default=None, metavar=metavar, help=summary)(command)
     return command
 
@@ -58,17 +53,7 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
     help="A job's own Optuna or Trainer search runs in place, in one process.",
 )
 @json_option
-@click.pass_context
-def submit(
-    ctx: click.Context,
-    /,
-    files: tuple[str, ...],
-    wait: bool,
-    dry_run: bool,
-    no_intercept: bool,
-    as_json: bool,
-    **options: Any,
-) -> None:
+def submit(files: tuple[str, ...], wait: bool, dry_run: bool, as_json: bool, **keys: Any) -> None:
     """Submit a study file, a command or a notebook.
 
     Trials run in the current directory, with the current environment. Options override the file.
@@ -82,8 +67,9 @@ def submit(
       hpctl submit --wait -- python my_optuna_search.py
       hpctl submit search.ipynb
     """
-    settings = read_options(options | {"intercept": not no_intercept})
-    command = ctx.meta.get("command")
+    intercept = not keys.pop("no_intercept")
+    settings = read_options(keys | {"intercept": intercept})
+    command = click.get_current_context().meta.get("command")
     request = _request(files, command, settings)
     if dry_run:
         _show(submit_request.rehearse(request), as_json)
@@ -100,10 +86,10 @@ def submit(
                 remark(f"{phrases.title(study)} waits: {study.reason}")
             progress.announce_pauses(study)
             relay(GetLog(str(study.id), follow=True), sys.stderr if as_json else sys.stdout)
-            progress.conclude(progress.follow(study, len(study.notes)), as_json, output_shown=True)
+            progress.conclude(progress.follow(study.id, study.notes), as_json, output_shown=True)
         else:
             remark(f"Submitted {phrases.title(study)}.")
-            progress.conclude(progress.follow(study, len(study.notes)), as_json)
+            progress.conclude(progress.follow(study.id, study.notes), as_json)
 
 
 def _request(files: tuple[str, ...], command: list[str] | None, settings: dict[str, Any]) -> Submit:

@@ -16,4 +16,4 @@ def wait(study: str, as_json: bool) -> None:
     """
     view = queries.study(study)
     with progress.detachable(view, as_json):
-        progress.conclude(progress.follow(view), as_json)
+        progress.conclude(progress.follow(view.id, []), as_json)

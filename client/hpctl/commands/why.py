@@ -2,6 +2,7 @@
 
 from hpctl import queries
 from hpctl.terminal.output import print_json, say, study_command
+from hpctl.terminal.phrases import title
 from hpd.protocol.connection import ask
 from hpd.protocol.messages import GetWhy, Why
 from hpd.protocol.terminal_text import one_line
@@ -19,7 +20,7 @@ def why(study: str, as_json: bool) -> None:
     if as_json:
         print_json(view)
         return
-    head = f"study {view.id} ({one_line(view.name)}) is {view.state}"
+    head = f"{title(view)} is {view.state}"
     if view.reason and not view.waiting:
         say(f"{head}: {view.reason}")
     else:

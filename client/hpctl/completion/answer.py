@@ -41,7 +41,7 @@ def answer(cli: click.Group, shell: str, line: str, replaced: str = "") -> None:
 def _candidates(cli: click.Group, words: list[str], partial: str) -> list[CompletionItem]:
     if "--" in words and words[0] in ("submit", "init"):
         return [CompletionItem(partial, "file")]
-    if words and (command := cli.get_command(click.Context(cli), words[0])):
+    if words and (command := cli.get_command(click.Context(cli, resilient_parsing=True), words[0])):
         add_completions(command)
     items = ShellComplete(cli, {}, "hpctl", "").get_completions(words, partial)
     option = found[0] if (found := re.match(r"-[\w-]+=", partial)) else ""

@@ -48,9 +48,8 @@ class Command:
 
     def takes_any_option(self, searched: list[Option]) -> bool:
         """Whether parameters can simply be appended to the command as `--name=value`."""
-        return "--" not in self._given and all(
-            x.flag == f"--{x.name}" and x.subcommand == self._subcommand for x in searched
-        )
+        fits = (x.flag == f"--{x.name}" and x.subcommand == self._subcommand for x in searched)
+        return "--" not in self._given and all(fits)
 
     def words(self, placed: list[Option]) -> list[str]:
         given = [escape(word) for word in self._given]

@@ -108,26 +108,23 @@ def _typed_words(node: Node, takes_macros: bool = True) -> list[tuple[Node, str]
         text = node.text("a command, as one string or a list of words")
         _check_size(node, len(text))
         words = [(node, word) for word in _split(node, text, takes_macros)]
-    remedy = _SHELL_REMEDY if takes_macros else _ON_END_REMEDY
-    _check_first_word(node, words[0][1] if words else "", remedy)
+    first = words[0][1] if words else ""
+    if not first.strip():
+        raise node.refusal("this names no program. Write one, such as `python train.py`.")
+    if re.match(r"[A-Za-z_]\w*=", first):
+        raise node.refusal(
+            f"only a shell sets a variable with a leading `{shorten(first)}`. "
+            f"Put `env` before it: env {shorten(first)} ..."
+        )
+    if first in _SHELL_ONLY:
+        remedy = _SHELL_REMEDY if takes_macros else _ON_END_REMEDY
+        raise node.refusal(f"`{first}` needs a shell, and the command runs without one. {remedy}")
     return words
 
 
 def _check_size(node: Node, size: int) -> None:
     if size > MAX_ARGUMENT:
         raise node.refusal(f"this is longer than {MAX_ARGUMENT:,} bytes. Put it in a script.")
-
-
-def _check_first_word(node: Node, word: str, remedy: str) -> None:
-    if not word.strip():
-        raise node.refusal("this names no program. Write one, such as `python train.py`.")
-    if re.match(r"[A-Za-z_]\w*=", word):
-        raise node.refusal(
-            f"only a shell sets a variable with a leading `{shorten(word)}`. "
-            f"Put `env` before it: env {shorten(word)} ..."
-        )
-    if word in _SHELL_ONLY:
-        raise node.refusal(f"`{word}` needs a shell, and the command runs without one. {remedy}")
 
 
 def _program(node: Node) -> str:

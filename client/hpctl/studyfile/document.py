@@ -134,9 +134,8 @@ def _toml_key_lines(text: str) -> dict[KeyPath, int]:
         original = text[start : start + len(syntax)]
         if depth == 0 and (found := _TOML_STATEMENT.match(syntax)):
             path = table if found["key"] else ()
-            for name in _toml_names(
-                original[slice(*found.span("key" if found["key"] else "table"))]
-            ):
+            start_of_name, end_of_name = found.span("key" if found["key"] else "table")
+            for name in _toml_names(original[start_of_name:end_of_name]):
                 if path in lengths:
                     path += (lengths[path] - 1,)
                 path += (name,)

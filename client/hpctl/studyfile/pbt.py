@@ -153,9 +153,8 @@ def _checked(node: Node, domain: Domain) -> Any:
 def _in_range(node: Node, domain: FloatRange, bounds: str) -> int | float:
     value = float(node.number())
     # Bounds that were written as exponents are a rounding away from the values that they mean.
-    is_inside = domain.low <= value <= domain.high or any(
-        math.isclose(value, bound) for bound in (domain.low, domain.high)
-    )
+    is_at_a_bound = math.isclose(value, domain.low) or math.isclose(value, domain.high)
+    is_inside = is_at_a_bound or domain.low <= value <= domain.high
     if is_inside and math.isclose(snapped := snap(domain, value), value):
         return snapped
     what = f"a multiple of {domain.q:g}" if domain.q else "a number"

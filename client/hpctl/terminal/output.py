@@ -65,7 +65,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     click.echo("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
 
 
-def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+def print_fields(*fields: tuple[str, object]) -> None:
     shown = [(name, str(value)) for name, value in fields if value not in (None, "")]
     indent = max(len(name) for name, _ in shown) + 2
     for name, value in shown:

@@ -74,12 +74,8 @@ def changes(
         time.sleep(_POLL_SECONDS)
 
 
-def follow(
-    study: StudyView,
-    notes_shown: int = 0,
-    timeout: float | None = None,
-    on_change: Callable[[StudyView], None] = lambda study: None,
-) -> StudyView:
+def follow(id: int, notes_shown: list[str], timeout: float | None = None) -> StudyView:
+    """Shows progress until the study is over. New notes are printed and added to `notes_shown`."""
     line = _StatusLine()
 
     def on_outage(text: str) -> None:
@@ -87,12 +83,11 @@ def follow(
         remark(text)
 
     try:
-        for view in changes(study.id, on_outage, timeout):
-            on_change(study := view)
-            if new_notes := study.notes[notes_shown:]:
+        for study in changes(id, on_outage, timeout):
+            if new_notes := study.notes[len(notes_shown) :]:
                 line.clear()
                 print_notes(new_notes)
-            notes_shown = len(study.notes)
+            notes_shown[:] = study.notes
             if not study.is_over:
                 line.show(study)
     finally:
