@@ -20,6 +20,7 @@ from hpd.trial import sockets
 log = logging.getLogger(__name__)
 
 _REQUEST_TIMEOUT = 30.0  # seconds
+_LONGEST_REFUSAL = 2**20  # characters
 
 
 async def serve(listener: SocketListener, handlers: Handlers) -> None:
@@ -44,17 +45,17 @@ async def serve(listener: SocketListener, handlers: Handlers) -> None:
 
 
 async def _serve_client(handlers: Handlers, stream: SocketStream) -> None:
-    async with stream:
+    last: Answer = Done()
+    async with stream, anyio.create_task_group() as tasks:
         with contextlib.suppress(*async_framing.GONE):
             try:
                 request, key = await _receive(stream)
-            except Refusal as refusal:
-                await stream.send(framing.encode(Refused(str(refusal))))
-                return
-            async with anyio.create_task_group() as tasks:
                 tasks.start_soon(_cancel_on_hang_up, stream, tasks.cancel_scope)
                 await _answer(handlers, request, key, stream)
-                tasks.cancel_scope.cancel()
+            except Refusal as refusal:  # it may quote a name of any length, in any encoding
+                last = Refused(str(refusal)[:_LONGEST_REFUSAL].encode(errors="replace").decode())
+            await stream.send(framing.encode(last))
+        tasks.cancel_scope.cancel()
 
 
 async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
@@ -80,21 +81,17 @@ async def _receive(stream: SocketStream) -> tuple[Request, bytes]:
 
 
 async def _answer(handlers: Handlers, request: Request, key: bytes, stream: SocketStream) -> None:
-    last: Answer = Done()
     try:
         with handlers.db.stopping_on_damage():
             async with contextlib.aclosing(handlers.answers(request, key)) as answers:
                 async for answer in answers:
                     await stream.send(framing.encode(answer))
-    except anyio.BrokenResourceError:
-        return
-    except Refusal as refusal:
-        last = Refused(str(refusal))
+    except (anyio.BrokenResourceError, Refusal):
+        raise
     except Exception as error:
         log.exception("%s failed", type(request).__name__)
-        last = Refused(f"The daemon failed at this ({error!r}). See hpd.log and `hpd doctor`.")
-    with contextlib.suppress(anyio.BrokenResourceError):
-        await stream.send(framing.encode(last))
+        text = f"The daemon failed at this ({error!r}). See hpd.log and `hpd doctor`."
+        raise Refusal(text) from error
 
 
 async def _cancel_on_hang_up(stream: SocketStream, scope: anyio.CancelScope) -> None:

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from hpd.protocol import framing
-from hpd.protocol.messages import VERSION, Answer, Envelope, GetLog, ListStudies
+from hpd.protocol.messages import VERSION, Answer, Envelope, GetLog, GetStudy, ListStudies
 from hpd.trial import sockets
 from tests.support.bench import until
 from tests.top.terminal import Terminal
@@ -104,6 +104,18 @@ def test_versions_work_together_or_say_what_to_do(hpd):
         assert "hpd stop && hpd start" in answer_to(hpd, frame(unknown)).text
     later = {"version": VERSION, "request": ListStudies(), "hint": "from a later client"}
     assert type(answer_to(hpd, framing.encode(later))).__name__ == "Done"
+
+
+def test_a_refusal_that_quotes_a_very_long_name_is_cut_short(hpd):
+    assert "There is no study" in answer_to(hpd, frame(GetStudy("\1" * 9_000_000))).text
+    assert hpd.json("ls") == []
+
+
+def test_a_refusal_may_quote_a_name_that_is_not_utf_8(hpd):
+    hpd.write("study.json", '{"command": ["python", "${envvar:NOTEBOOK}"]}')
+    refused = hpd.ctl("submit", "study.json", env={"NOTEBOOK": "caf\udce9.ipynb"}, status=2)
+    assert "Cannot read caf?.ipynb" in refused.stderr
+    assert hpd.json("ls") == []
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(hpd):
