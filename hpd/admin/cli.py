@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 import msgspec
+from click import Option
 
 import hpd
 from hpd.admin import control, running_attempts
@@ -24,29 +25,24 @@ from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView
 
 _POOL_OPTIONS = [
-    click.option("--gpus", metavar="0,2", help="Manage only these, by index or UUID, or `none`."),
-    click.option("--cpus", type=click.IntRange(1), metavar="N", help="Cores to hand out."),
-    click.option("--simulate-gpus", metavar="4x24GiB", help="Simulate GPUs, to try hpd out."),
-    click.option(
-        "--share-busy-gpus/--no-share-busy-gpus",
+    Option(["--gpus"], metavar="0,2", help="Manage only these, by index or UUID, or `none`."),
+    Option(["--cpus"], type=click.IntRange(1), metavar="N", help="Cores to hand out."),
+    Option(["--simulate-gpus"], metavar="4x24GiB", help="Simulate GPUs, to try hpd out."),
+    Option(
+        ["--share-busy-gpus/--no-share-busy-gpus"],
         default=None,
         help="Also use cards that others compute on.",
     ),
-    click.option("--min-free-disk", metavar="1GiB", help="With less, no trial starts."),
-    click.option("--ray", metavar="ADDRESS", help="Use every node of this Ray cluster."),
-    click.option("--node-timeout", metavar="60s", help="Give up on a node that is silent so long."),
-    click.option(
-        "--trust-network/--no-trust-network",
+    Option(["--min-free-disk"], metavar="1GiB", help="With less, no trial starts."),
+    Option(["--ray"], metavar="ADDRESS", help="Use every node of this Ray cluster."),
+    Option(["--node-timeout"], metavar="60s", help="Give up on a node that is silent so long."),
+    Option(
+        ["--trust-network/--no-trust-network"],
         default=None,
         help="Use Ray without TLS, though trials' variables then cross the network in the clear.",
     ),
 ]
-
-
-def _pool_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_POOL_OPTIONS):
-        command = option(command)
-    return command
+_FOREGROUND = Option(["--foreground"], is_flag=True, help="Stay attached, and log to stderr.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -63,9 +59,7 @@ def cli() -> None:
     """
 
 
-@cli.command()
-@click.option("--foreground", is_flag=True, help="Stay attached, and log to stderr.")
-@_pool_options
+@cli.command(params=[_FOREGROUND, *_POOL_OPTIONS])
 def start(foreground: bool, **pool_options: Any) -> None:
     """Start the daemon, and print the pool that it found.
 
@@ -99,7 +93,7 @@ def start(foreground: bool, **pool_options: Any) -> None:
         _save(home, given)
         _print_pool(control.start_service(unit), f"started as {unit.name}")
         return
-    pool, is_new = control.start(home, given, lambda ready_fd: _run(home, given, ready_fd))
+    pool, is_new = control.start(home, given, lambda say_ready: _run(home, given, say_ready))
     _print_pool(pool, "started" if is_new else "is already running")
 
 
@@ -176,8 +170,7 @@ def service() -> None:
     """
 
 
-@service.command()
-@_pool_options
+@service.command(params=[*_POOL_OPTIONS])
 def install(**pool_options: Any) -> None:
     """Install, enable and start the user unit. Running trials are spared.
 
@@ -258,7 +251,8 @@ def _save(home: Home, given: Options) -> None:
         _note(f"{' '.join(given.words())} saved in {home.config}")
 
 
-def _run(home: Home, given: Options, ready_fd: int | None) -> None:
+def _run(home: Home, given: Options, say_ready: Callable[[], None] | None) -> None:
+    """Runs the daemon in this process. In the background, `say_ready` lets `hpd start` return."""
     from hpd.daemon import logging_setup
     from hpd.daemon import main as daemon
     from hpd.daemon.sd_notify import Notifier
@@ -269,14 +263,14 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
     def on_ready(pool: PoolView) -> None:
         with contextlib.suppress(OSError):  # the disk may be full
             _print_pool(pool, "started")
-        if ready_fd is not None:
-            _report_to_parent(ready_fd, "ready")
+        if say_ready:
+            say_ready()
 
     try:
         options = _prepare(home, given)
         if given.gpus:  # a card in config.toml may have gone since, and must not keep the rest idle
             control.check_cards(options)
-        logging_setup.set_up(home, detached=ready_fd is not None)
+        logging_setup.set_up(home, detached=say_ready is not None)
         daemon.run(home, options, notifier, on_ready)
     except Refusal as refusal:
         notifier.status(str(refusal))
@@ -285,16 +279,7 @@ def _run(home: Home, given: Options, ready_fd: int | None) -> None:
         if logging_setup.is_journal():
             click.echo(f"<3>{one_line(str(refusal))}", err=True)
             sys.exit(refusal.exit_status)
-        if ready_fd is None:
-            raise
-        _report_to_parent(ready_fd, str(refusal))
-        sys.exit(control.TAKEN if isinstance(refusal, daemon.AlreadyRunning) else 2)
-
-
-def _report_to_parent(fd: int, text: str) -> None:
-    with contextlib.suppress(BrokenPipeError):  # it was interrupted
-        os.write(fd, text.encode(errors="replace"))
-    os.close(fd)
+        raise
 
 
 def _note(text: str) -> None:

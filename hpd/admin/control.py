@@ -1,7 +1,6 @@
 """Starts a daemon in the background, and drains or stops one from another process."""
 
 import contextlib
-import fcntl
 import os
 import signal
 import stat
@@ -15,15 +14,15 @@ from hpd.admin import running_attempts
 from hpd.admin.service import Service, manager_fault, systemctl
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
-from hpd.protocol.home import Home, is_locked
+from hpd.protocol.errors import AlreadyRunning, NoDaemon, Refusal, Unanswered
+from hpd.protocol.home import Home, is_locked, take_lock
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
 from hpd.protocol.views import PoolView
 from hpd.trial import fsync, sockets
 
-#: The exit status of a daemon that finds its home taken.
-TAKEN = 75
 _KILL_AFTER, _TIMEOUT = 15.0, 60.0  # seconds
+#: Runs the daemon, and calls its argument once that is ready. Raises Refusal.
+_Serve = Callable[[Callable[[], None]], None]
 
 
 class StoppedTrials(NamedTuple):
@@ -79,9 +78,8 @@ def check_cards(options: Options) -> None:
     anyio.run(check)
 
 
-def start(home: Home, options: Options, serve: Callable[[int], None]) -> tuple[PoolView, bool]:
-    """Returns once a daemon answers, and says whether it is a new one. `serve` runs the
-    daemon, and is given a descriptor on which to write "ready", or else an error."""
+def start(home: Home, options: Options, serve: _Serve) -> tuple[PoolView, bool]:
+    """Returns once a daemon answers, and says whether it is a new one."""
     deadline = time.monotonic() + _TIMEOUT
     while time.monotonic() < deadline:
         is_new = _spawn(home, options, serve)
@@ -101,9 +99,8 @@ def start_service(service: Service) -> PoolView:
 def drain(home: Home, held: contextlib.ExitStack, on_count: Callable[[int], None]) -> None:
     """Returns once no trial is running. The daemon starts none until `held` is closed."""
     with contextlib.suppress(OSError):  # for a daemon that starts meanwhile
-        lock = os.open(home.drain, os.O_WRONLY | os.O_CREAT, 0o600)
-        held.callback(os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if (lock := take_lock(home.drain)) is not None:
+            held.callback(os.close, lock)
     counts = held.enter_context(contextlib.closing(_count_while_draining(home)))
     for running, _ in groupby(takewhile(bool, counts)):
         on_count(running)
@@ -167,28 +164,33 @@ def _is_locked(home: Home) -> bool:
         raise Refusal(f"{home.path} is another user's. Set HPD_HOME to your own.") from None
 
 
-def _spawn(home: Home, options: Options, serve: Callable[[int], None]) -> bool:
+def _spawn(home: Home, options: Options, serve: _Serve) -> bool:
     """Returns False if the home is taken. It forks, as much of the daemon is imported already."""
     reader, writer = os.pipe()
+
+    def tell_parent(text: str) -> None:
+        with contextlib.suppress(BrokenPipeError), open(writer, "wb") as pipe:  # as after Ctrl-C
+            pipe.write(text.encode(errors="replace"))
+
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
-        status = 1
         try:
             _detach(home, options, writer)
-            serve(writer)
-            status = 0
-        except SystemExit as exit:
-            status = exit.code if isinstance(exit.code, int) else 1
+            serve(lambda: tell_parent("ready"))
+            os._exit(0)
+        except Refusal as refusal:
+            tell_parent("taken" if isinstance(refusal, AlreadyRunning) else str(refusal))
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
-            os._exit(status)
+            os._exit(1)
     os.close(writer)
     with open(reader, "rb") as pipe:
         message = pipe.read().decode()
     if message == "ready":
         return True
-    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == TAKEN:
+    os.waitpid(pid, 0)
+    if message == "taken":
         return False
     raise Refusal(message or f"The daemon ended as it started. The cause is in {home.log}")
 

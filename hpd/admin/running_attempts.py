@@ -1,7 +1,7 @@
 """Counts and ends the running attempts of a home, whether or not a daemon is there."""
 
 import contextlib
-import os
+import glob
 import socket
 
 from hpd.protocol import framing
@@ -38,9 +38,8 @@ def end(home: Home) -> int:
 
 
 def _connect_to_shims(home: Home, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
-    names = os.listdir(home.running) if os.path.isdir(home.running) else []
     found = {}
-    for name in (name for name in names if name.endswith(".sock")):
+    for name in glob.glob("*.sock", root_dir=home.running):
         with contextlib.suppress(OSError):
             shim = stack.enter_context(sockets.connect(f"{home.running}/{name}", _TIMEOUT))
             found[name.removesuffix(".sock")] = shim

@@ -5,7 +5,6 @@ The process ends when the link breaks. Trials outlive it, as they outlive a daem
 
 import contextlib
 import errno
-import fcntl
 import functools
 import logging
 import os
@@ -39,7 +38,7 @@ from hpd.model.actions import Release
 from hpd.model.events import Journaled, Seen
 from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, take_lock
 from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.protocol.wire_structs import Exit, Start
 from hpd.store.disk_space import Disk
@@ -79,16 +78,10 @@ class AgentServer:
         return is_own and shared_fs.has_id(self._home, self._folder_id)
 
     async def join(self) -> None:
-        await self._wait_for_predecessor()
+        while take_lock(f"{self._home.running}/agent.lock") is None:  # its predecessor has it
+            await anyio.sleep(0.05)
         self.link.send(messages.Welcome(self._folder_id))
         await self._agent.join(self._adopt)
-
-    async def _wait_for_predecessor(self) -> None:
-        lock = os.open(f"{self._home.running}/agent.lock", os.O_WRONLY | os.O_CREAT, 0o600)
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            await anyio.sleep(0.05)
 
     def _adopt(self) -> None:
         self._agent.adopt(self._setup.attempts)

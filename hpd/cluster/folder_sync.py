@@ -24,6 +24,7 @@ from msgspec import DecodeError, Struct, msgpack
 from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
 from hpd.cluster.messages import Chunk, ListFiles, ReadFiles
+from hpd.protocol.home import replace_file
 from hpd.trial import fsync
 
 _PAGE = 20_000  # names
@@ -266,12 +267,9 @@ def _record(path: bytes, items: list[FileInfo]) -> None:
         return
     with contextlib.suppress(FileExistsError, FileNotFoundError):
         os.mkdir(os.path.dirname(path))
-    new = b"%b.%d" % (path, threading.get_ident())  # several nodes may ask for a folder at once
+    suffix = str(threading.get_ident())  # several nodes may ask for a folder at once
     with contextlib.suppress(FileNotFoundError):  # its study has just been removed
-        with open(new, "wb") as file:
-            file.write(msgpack.encode(items))
-        fsync.sync(os.fsdecode(new))
-        os.replace(new, path)
+        replace_file(os.fsdecode(path), msgpack.encode(items), suffix)
 
 
 def _free_name(path: bytes, coming: Container[bytes]) -> bytes:

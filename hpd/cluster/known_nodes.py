@@ -6,7 +6,6 @@ counts for a while after it has left, so that a reboot doesn't shrink the pool.
 
 import contextlib
 import itertools
-import os
 import re
 import time
 
@@ -15,9 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpd.cluster.messages import Offer
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, replace_file
 from hpd.protocol.machine import LOCAL, Hardware, Machine
-from hpd.trial import fsync
 
 #: Seconds for which a node that has left is expected back.
 EXPECTED_FOR = 24 * 3600.0
@@ -69,10 +67,7 @@ class KnownNodes:
         if self._nodes.get(name) != node:
             self._nodes[name] = node
             with contextlib.suppress(OSError):
-                with open(f"{self._path}.new", "wb") as file:
-                    file.write(msgspec.json.encode(self._nodes))
-                fsync.sync(file.name)
-                os.replace(file.name, self._path)
+                replace_file(self._path, msgspec.json.encode(self._nodes))
 
     def _choose(self, offer: Offer) -> str:
         for name, old in self._nodes.items():

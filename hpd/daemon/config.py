@@ -2,18 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, replace_file
 from hpd.protocol.units import parse_duration, parse_size
 from hpd.trial import fsync
 
 _MAX_LENGTH = 2**16
 _HEADING = "# Options of `hpd start`. A change takes effect at the next start.\n"
+_NAMES = Options.__struct_fields__
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -35,15 +35,15 @@ def load(home: Home) -> Options:
         line = re.search(rf"^\W*{re.escape(key)}\b", text, re.M)
         place = home.config + (f", line {text.count(chr(10), 0, line.end()) + 1}" if line else "")
         name = _normalized(key)
-        if name not in _PARSERS:
-            close = get_close_matches(name, _PARSERS, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_PARSERS)}."
+        if name not in _NAMES:
+            close = get_close_matches(name, _NAMES, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(_NAMES)}."
             hint = "Remove that heading." if isinstance(value, dict) else hint
             raise Refusal(f"{place}: there is no option {key!r}. {hint}")
         if name in found:
             raise Refusal(f"{place}: {name} is given twice. Remove one.")
         try:
-            found[name] = _PARSERS[name](value)
+            found[name] = _parse(name, value)
         except ValueError as error:
             raise Refusal(f"{place}: {name}: {error}") from None
     return Options(**found)
@@ -52,7 +52,7 @@ def load(home: Home) -> Options:
 def check(options: Options) -> None:
     for name, value in options.given().items():
         try:
-            _PARSERS[name](value)
+            _parse(name, value)
         except ValueError as error:
             raise Refusal(f"--{name.replace('_', '-')}: {error}") from None
 
@@ -69,14 +69,11 @@ def save(home: Home, options: Options) -> None:
 
 
 def write_atomically(path: str, text: str) -> None:
-    """After a crash or a full disk, the file holds either the old text or the new."""
+    """Follows a link, and makes the folder if it is missing. Raises Refusal."""
     path = os.path.realpath(path)
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(f"{path}.new", "w", encoding="utf-8") as file:
-            file.write(text)
-        fsync.sync(file.name)
-        os.replace(file.name, path)
+        replace_file(path, text.encode())
         fsync.sync_way(os.path.dirname(path))
     except OSError as error:
         raise Refusal(f"Cannot write {path}: {error.strerror}. Nothing has changed.") from None
@@ -101,58 +98,33 @@ def _normalized(key: str) -> str:
     return key.lower().strip("-").replace("-", "_")
 
 
-def _gpus(value: object) -> str:
-    parts = value if isinstance(value, list) else [value]
-    if any(type(part) not in (int, str) for part in parts):
-        raise ValueError('name cards by index or UUID, as in "0,2", or write "none".')
-    return ",".join(map(str, parts)) or "none"
-
-
-def _cpus(value: object) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,5}", str(value).strip()):
-        raise ValueError(f"{value!r} is not a number of cores. Give a whole number from 1 up.")
-    return int(str(value))
-
-
-def _simulate_gpus(value: object) -> str:
-    if value != "":
-        simulated_cards(str(value))
-    return str(value)
-
-
-def _switch(value: object) -> bool:
-    if str(value).lower() not in _SWITCHES:
-        raise ValueError(f"{value!r} is neither true nor false.")
-    return _SWITCHES[str(value).lower()]
-
-
-def _size(value: object) -> str:
-    parse_size(str(value))
-    return str(value)
-
-
-def _ray(value: object) -> str:
-    if not re.fullmatch(r"|auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}", str(value)):
-        raise ValueError(
-            f"{value!r} is not the address of a Ray head. Give HOST:PORT, as `ray start --head` "
-            "prints it, or `auto` for the cluster that this machine has joined."
-        )
-    return str(value)
-
-
-def _node_timeout(value: object) -> str:
-    if parse_duration(str(value)) < 3:
-        raise ValueError(f"{value!r} would give up on healthy nodes. Give 3s or more.")
-    return str(value)
-
-
-_PARSERS: dict[str, Callable[[object], object]] = {
-    "gpus": _gpus,
-    "cpus": _cpus,
-    "simulate_gpus": _simulate_gpus,
-    "share_busy_gpus": _switch,
-    "min_free_disk": _size,
-    "ray": _ray,
-    "node_timeout": _node_timeout,
-    "trust_network": _switch,
-}
+def _parse(name: str, value: object) -> str | int | bool:
+    """Returns the option's value in the form that `Options` holds. Raises ValueError."""
+    text = str(value)
+    match name:
+        case "gpus":
+            parts = value if isinstance(value, list) else [value]
+            if any(type(part) not in (int, str) for part in parts):
+                raise ValueError('name cards by index or UUID, as in "0,2", or write "none".')
+            return ",".join(map(str, parts)) or "none"
+        case "cpus":
+            if re.fullmatch(r"[1-9][0-9]{0,5}", text.strip()):
+                return int(text)
+            raise ValueError(f"{value!r} is not a number of cores. Give a whole number from 1 up.")
+        case "share_busy_gpus" | "trust_network":
+            if text.lower() in _SWITCHES:
+                return _SWITCHES[text.lower()]
+            raise ValueError(f"{value!r} is neither true nor false.")
+        case "simulate_gpus" if text:
+            simulated_cards(text)
+        case "min_free_disk":
+            parse_size(text)
+        case "ray" if not re.fullmatch(r"|auto|([\w.-]+|\[[\w:.%]+\]):\d{1,5}", text):
+            raise ValueError(
+                f"{value!r} is not the address of a Ray head. Give HOST:PORT, as "
+                "`ray start --head` prints it, or `auto` for the cluster that this machine has "
+                "joined."
+            )
+        case "node_timeout" if parse_duration(text) < 3:
+            raise ValueError(f"{value!r} would give up on healthy nodes. Give 3s or more.")
+    return text

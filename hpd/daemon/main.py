@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import fcntl
 import gc
 import logging
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -28,8 +28,8 @@ from hpd.daemon.sd_notify import Notifier
 from hpd.daemon.server import serve
 from hpd.model.events import DrainAsked
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home, is_locked
+from hpd.protocol.errors import AlreadyRunning, Refusal
+from hpd.protocol.home import Home, is_locked, take_lock
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.views import PoolView
 from hpd.store import relocation
@@ -43,10 +43,6 @@ log = logging.getLogger(__name__)
 _CLUSTER_TIMEOUT = 45.0
 
 
-class AlreadyRunning(Refusal):
-    pass
-
-
 class NoCluster(Refusal):
     """Ray does not answer. A later try may succeed, as when Ray starts after hpd does."""
 
@@ -55,7 +51,12 @@ def run(
     home: Home, options: Options, notifier: Notifier, on_ready: Callable[[PoolView], None]
 ) -> None:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    _take_home(home)
+    reset_process_state()
+    if os.environ.get("HPD_HOME"):
+        os.environ["HPD_HOME"] = home.path
+    # The lock is never closed, so whoever waits for it waits until this process is gone.
+    if take_lock(home.lock) is None:
+        raise AlreadyRunning(f"A daemon is already running for {home.path}.")
     # This is a handler even under nohup, since trials would inherit an ignored signal.
     signal.signal(
         signal.SIGHUP, lambda *_: None if under_nohup else signal.raise_signal(signal.SIGTERM)
@@ -78,18 +79,6 @@ def run(
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
             raise cause from None
-
-
-def _take_home(home: Home) -> None:
-    reset_process_state()
-    if os.environ.get("HPD_HOME"):
-        os.environ["HPD_HOME"] = home.path
-    # The lock is never closed, so whoever waits for it waits until this process is gone.
-    lock = os.open(home.lock, os.O_WRONLY | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise AlreadyRunning(f"A daemon is already running for {home.path}.") from None
 
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -115,8 +104,7 @@ class _Daemon:
         options, path = self.options, self.watch.home.socket
         source = await open_reader(options.gpus, options.simulate_gpus, os.environ, strict=False)
         try:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)  # we hold the lock, so it is a dead daemon's
+            Path(path).unlink(missing_ok=True)  # we hold the lock, so it is a dead daemon's
             with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as stops:
                 listener = await SocketListener.from_socket(sockets.listen(path))
                 async with listener, anyio.create_task_group() as tasks:
@@ -127,8 +115,7 @@ class _Daemon:
                     tasks.cancel_scope.cancel()
         finally:
             await source.aclose()
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
+            Path(path).unlink(missing_ok=True)
         log.info("stopped")
 
     async def _serve_for_ever(self, listener: SocketListener, source: GpuReader) -> None:

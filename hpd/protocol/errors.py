@@ -11,6 +11,10 @@ class Refusal(HpdError):
     """The request was not carried out, and nothing changed."""
 
 
+class AlreadyRunning(Refusal):
+    """Another daemon has the home."""
+
+
 class NoDaemon(HpdError):
     """No daemon answers for this home."""
 

@@ -1,7 +1,11 @@
-"""The paths in a daemon's home folder."""
+"""Names the files in a daemon's home folder, and locks and replaces them."""
 
+import contextlib
 import fcntl
 import os
+import time
+
+from hpd.trial import fsync
 
 
 class Home:
@@ -39,3 +43,25 @@ def is_locked(path: str) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         pass
     return False
+
+
+def take_lock(path: str) -> int | None:
+    """Returns a descriptor that holds the lock until it is closed, or None if the lock is taken."""
+    lock = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    for _ in range(500):
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return lock
+        if is_locked(path):
+            break
+        time.sleep(0.01)  # `is_locked` in another process has it for a moment
+    os.close(lock)
+    return None
+
+
+def replace_file(path: str, content: bytes, suffix: str = "new") -> None:
+    """After a crash or a full disk, the file holds either the old content or the new."""
+    with open(f"{path}.{suffix}", "wb") as file:
+        file.write(content)
+    fsync.sync(file.name)
+    os.replace(file.name, path)

@@ -12,9 +12,8 @@ from hpd.model.checkpoint import Outputs
 from hpd.model.study_record import Borrowed
 from hpd.model.trial import Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home
+from hpd.protocol.home import Home, replace_file
 from hpd.protocol.wire_structs import Checkpoint
-from hpd.trial import fsync
 
 _RETRIES = 30
 
@@ -32,9 +31,8 @@ class Relocation:
         return self._root + found[1] if found else path
 
     def trial(self, trial: Trial) -> Trial:
-        trial.checkpoint = trial.checkpoint and self.path(trial.study, trial.checkpoint)
-        if trial.needed_checkpoint:
-            trial.needed_checkpoint = self.path(trial.study, trial.needed_checkpoint)
+        paths = trial.checkpoint, trial.needed_checkpoint
+        trial.checkpoint, trial.needed_checkpoint = (x and self.path(trial.study, x) for x in paths)
         if trial.resume:
             trial.resume = replace(trial.resume, path=self.path(trial.study, trial.resume.path))
         if trial.latest:
@@ -104,10 +102,7 @@ def has_moved(home: Home) -> bool:
 def record_place(home: Home) -> None:
     with contextlib.suppress(OSError):  # the disk may be full
         if _last_place(home) != home.path:
-            with open(f"{home.place}.new", "wb") as file:
-                file.write(os.fsencode(home.path))
-            fsync.sync(f"{home.place}.new")
-            os.replace(f"{home.place}.new", home.place)
+            replace_file(home.place, os.fsencode(home.path))
 
 
 def _last_place(home: Home) -> str | None:

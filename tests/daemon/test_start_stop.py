@@ -1,14 +1,17 @@
 """Starting and stopping the daemon, and what it keeps across that."""
 
+import fcntl
 import os
 import signal
 import sqlite3
 import stat
+import time
 
 import msgspec
 import pytest
 
 from hpd.protocol import framing
+from hpd.protocol.home import is_locked, take_lock
 from hpd.protocol.messages import VERSION, Answer, Envelope
 from hpd.trial import sockets
 from tests.support.bench import is_alive, until
@@ -26,6 +29,18 @@ def test_racing_starts_give_one_daemon(bench):
     assert [start.returncode for start in starts] == [0] * 4
     assert sum("already running" in output for output in outputs) == 3
     assert len(bench.processes()) == 1
+
+
+def test_a_process_that_only_looks_at_the_lock_does_not_pass_for_a_daemon(tmp_path, monkeypatch):
+    path = str(tmp_path / "hpd.lock")
+    with open(path, "w") as look:
+        fcntl.flock(look, fcntl.LOCK_SH)  # as `is_locked` does, for a moment
+        monkeypatch.setattr(time, "sleep", lambda seconds: look.close())
+        lock = take_lock(path)
+    assert is_locked(path)
+    assert take_lock(path) is None
+    os.close(lock)
+    assert not is_locked(path)
 
 
 def test_a_second_start_does_not_pretend_to_apply_its_options(hpd):
