@@ -6,8 +6,9 @@ The first trial to write a path writes it in place, where the daemon's machine w
 import contextlib
 import os
 
-from hpd.trial.files import attempt_end, disk, path_classification
+from hpd.trial.files import attempt_end, disk
 from hpd.trial.files.ledger import Ledger
+from hpd.trial.files.path_classification import is_model
 
 
 def collect(study: str, trial: int) -> None:
@@ -23,15 +24,9 @@ def collect(study: str, trial: int) -> None:
             if not (entry.is_shared or entry.is_cache)
         ]
         # A model's folder comes whole.
-        folders = {os.path.dirname(x) for x in files if path_classification.is_model(x)} - {
-            ledger.root
-        }
+        folders = {os.path.dirname(x) for x in files if is_model(x)} - {ledger.root}
         for path in sorted(files):
-            if (
-                made[path].is_output
-                or path_classification.is_model(path)
-                or os.path.dirname(path) in folders
-            ):
+            if made[path].is_output or is_model(path) or os.path.dirname(path) in folders:
                 disk.copy(path, ledger.place(trial, path))
                 ledger.add("handed", trial, path)
 

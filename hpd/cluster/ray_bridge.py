@@ -48,14 +48,12 @@ class Pipe:
                 self._agent.kill()
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_LARGEST_READ)
-        with theirs, open(os.memfd_create("errors"), "rb") as errors:
+        self._errors = open(os.memfd_create("errors"), "rb")  # noqa: SIM115
+        command = sys.executable, "-P", "-m", "hpd.cluster.agent_server"
+        with theirs:
             self._agent = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "hpd.cluster.agent_server"),
-                stdin=theirs.fileno(),
-                stdout=errors,
-                stderr=errors,
+                *command, stdin=theirs.fileno(), stdout=self._errors, stderr=self._errors
             )
-            self._errors = open(os.dup(errors.fileno()), "rb")  # noqa: SIM115
 
     async def send(self, session: int, data: bytes) -> None:
         if session == self._session:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterable
 
-import anyio
+import anyio.lowlevel
 from anyio.abc import ByteStream, TaskGroup
 from msgspec import Raw, msgpack
 from msgspec.structs import replace
@@ -121,8 +121,7 @@ class RemoteAgent(Agent):
         self._machine = self._empty_machine("has not joined yet")
         self._engine.post(events.NodeExpected(self._machine))
         self.wait_for_ray()
-        self._give_up = anyio.CancelScope(deadline=self._grace_ends)
-        tasks.start_soon(self._give_up_in_time)
+        self._give_up = tasks.start_soon(self._give_up_at, self._grace_ends)
 
     async def run_link(self, stream: ByteStream, setup: Setup) -> None:
         """Returns once the link has broken, or the next one has replaced it."""
@@ -252,7 +251,8 @@ class RemoteAgent(Agent):
                 if not self.has_joined:
                     log.info("node %s has joined", self.name)
                     self._cluster.known_nodes.on_joining(machine)
-                self.has_joined, self._grace_ends, self._give_up.deadline = True, 0.0, math.inf
+                self.has_joined, self._grace_ends = True, 0.0
+                self._give_up.cancel()
                 # What trials write there ends up on the daemon's disk.
                 fault = machine.disk_fault or self._engine.disk.shortage()
                 self._report(replace(machine, disk_fault=fault), asked_at)
@@ -285,30 +285,23 @@ class RemoteAgent(Agent):
         self.link = self._results = None
         self._cluster.on_link_broken(self)
         if self.has_joined:
-            self.has_joined, self._give_up.deadline = False, link.heard_at + self._cluster.timeout
+            self.has_joined, deadline = False, link.heard_at + self._cluster.timeout
+            self._give_up = self._tasks.start_soon(self._give_up_at, deadline)
             self._report(replace(self._machine, away="does not answer"), time.time())
 
-    async def _give_up_in_time(self) -> None:
-        while True:
-            with self._give_up:
-                await anyio.sleep_forever()
-            self._give_up = anyio.CancelScope()
-            if self.has_joined:
-                continue
-            if anyio.current_time() < self._grace_ends:
-                self._give_up.deadline = self._grace_ends
-                continue
-            why = self._machine.away or ""
-            why = "has left" if why == "does not answer" else why
-            log.warning("node %s %s, so its trials run again elsewhere", self.name, why)
-            self._session.cancel()  # an agent that is just joining was told to adopt them
-            expected_for = self._cluster.known_nodes.on_leaving(self.name)
-            self._tasks.start_soon(self._stop_expecting, expected_for)
-            self._report(self._empty_machine(why), time.time())
-            for attempt in sorted(self._attempts):
-                self._engine.post(events.Lost(attempt, f"its node {why}", blameless=True))
-
-    async def _stop_expecting(self, after: float) -> None:
-        await anyio.sleep(after + 1)
+    async def _give_up_at(self, deadline: float) -> None:
+        """Takes the node for lost, and later stops expecting it. Its joining cancels this."""
+        while anyio.current_time() < (until := max(deadline, self._grace_ends)):
+            await anyio.sleep_until(until)
+        await anyio.lowlevel.checkpoint_if_cancelled()  # it may have joined as the sleep ended
+        why = self._machine.away or ""
+        why = "has left" if why == "does not answer" else why
+        log.warning("node %s %s, so its trials run again elsewhere", self.name, why)
+        self._session.cancel()  # an agent that is just joining was told to adopt them
+        expected_for = self._cluster.known_nodes.on_leaving(self.name)
+        self._report(self._empty_machine(why), time.time())
+        for attempt in sorted(self._attempts):
+            self._engine.post(events.Lost(attempt, f"its node {why}", blameless=True))
+        await anyio.sleep(expected_for + 1)
         if self._machine.expected:
             self._report(self._empty_machine(self._machine.away or ""), time.time())

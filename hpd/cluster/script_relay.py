@@ -20,7 +20,7 @@ from hpd.trial import sockets
 class Relay:
     def __init__(self, link: Link, running: str, folders: Folders, tasks: TaskGroup) -> None:
         self._link, self._running, self._folders, self._tasks = link, running, folders, tasks
-        self._listening: dict[AttemptId, anyio.CancelScope] = {}
+        self._listening: dict[AttemptId, anyio.TaskHandle[None]] = {}
         self._inboxes: dict[int, asyncio.Queue[bytes]] = {}  # by connection
 
     def path(self, attempt: AttemptId) -> str:
@@ -29,22 +29,20 @@ class Relay:
     def listen(self, attempt: AttemptId) -> None:
         remove(self.path(attempt))
         sock = sockets.listen(self.path(attempt))
-        scope = self._listening[attempt] = anyio.CancelScope()
-
-        async def serve() -> None:
-            with scope, sock:
-                while True:
-                    await anyio.wait_readable(sock)
-                    connection = secrets.randbits(63)
-                    self._open(connection, sock.accept()[0])
-                    self._link.send(RelayOpen(connection, attempt))
-
-        self._tasks.start_soon(serve)
+        self._listening[attempt] = self._tasks.start_soon(self._accept, attempt, sock)
 
     def close(self, attempt: AttemptId) -> None:
-        if scope := self._listening.pop(attempt, None):
-            scope.cancel()
+        if task := self._listening.pop(attempt, None):
+            task.cancel()
             remove(self.path(attempt))
+
+    async def _accept(self, attempt: AttemptId, sock: socket.socket) -> None:
+        with sock:
+            while True:
+                await anyio.wait_readable(sock)
+                connection = secrets.randbits(63)
+                self._open(connection, sock.accept()[0])
+                self._link.send(RelayOpen(connection, attempt))
 
     def on_message(self, message: RelayOpen | RelayData) -> None:
         if isinstance(message, RelayOpen):

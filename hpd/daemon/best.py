@@ -19,15 +19,12 @@ from hpd.protocol.views import BestView
 _MOST_LISTED = 1000
 
 
-def check_exists(study: Study) -> None:
+async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     name = study.spec.name
     if not study.spec.objectives:
         raise Refusal(f"{name} has no metric, so no trial is best. See: hpctl trials {study.id}")
     if not study.record.front:
         raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
-
-
-async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     stored = (engine.db.trial(study.id, x.trial) for x in study.record.front[:_MOST_LISTED])
     leaders = list(filter(None, stored))
     front = [trial_view(engine, study, trial) for trial in leaders]
@@ -44,7 +41,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     in_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
     written, borrowed = await in_thread(shared_file_ledger.find, folder, best.number, tied)
     model = await in_thread(saved_model.find, best.dir, checkpoints, best_by, written)
-    name = model and saved_model.name_of(model, best.dir)
+    file = model and saved_model.name_of(model, best.dir)
     digest = trial.attempt.code or (study.record.code.digest if study.record.code else "")
     edited = await in_thread(create.edited_since, engine.folders.code(study.id, digest))
     return BestView(
@@ -58,7 +55,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
         tie_read=dict(list(borrowed.items())[:_MOST_LISTED]),
         edited_since=edited,
         model=model,
-        model_may_differ=name is not None and saved_model.may_differ(name, objective, trial),
+        model_may_differ=file is not None and saved_model.may_differ(file, objective, trial),
     )
 
 

@@ -1,7 +1,7 @@
 """Serves a study's reports, in pages that are small enough not to hold up anything else."""
 
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import trial_pages
@@ -17,12 +17,15 @@ def pages(
 ) -> Iterator[list[Curve]]:
     page, size = [], 0
     for trial in _trials(engine, study, numbers):
-        for curve in _curves(engine, trial, names):
-            page.append(curve)
-            size += len(curve.values) + 10
-            if size >= _PAGE:
-                yield page
-                page, size = [], 0
+        for name in trial.metrics if names is None else names:
+            points = engine.db.reports(study.id, trial.number, name)
+            for at in range(0, len(points), _PAGE):
+                steps, values = zip(*points[at : at + _PAGE], strict=True)
+                page.append(Curve(trial.shown_number, name, list(steps), list(values)))
+                size += len(values) + 10
+                if size >= _PAGE:
+                    yield page
+                    page, size = [], 0
     yield page
 
 
@@ -33,11 +36,3 @@ def _trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator
     if 0 in wanted and not study.controller:
         wanted.add(JOB)  # which is shown as trial 0
     return filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
-
-
-def _curves(engine: Engine, trial: Trial, names: list[str] | None) -> Iterator[Curve]:
-    for name in trial.metrics if names is None else names:
-        points = iter(engine.db.reports(trial.study, trial.number, name))
-        while piece := list(islice(points, _PAGE)):
-            steps, values = zip(*piece, strict=True)
-            yield Curve(trial.shown_number, name, list(steps), list(values))

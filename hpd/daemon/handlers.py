@@ -64,12 +64,10 @@ class Handlers:
                 for found in curves.pages(engine, study, request.names, request.trials):
                     yield messages.Curves(found)
             case messages.GetBest():
-                study = find_study(engine, request)
-                best.check_exists(study)
                 with contextlib.suppress(OSError):  # the disk may be full
                     await self.changes.install_runtime()
                 runtime = f"{engine.home.runtimes}/{self._runtimes.current}"
-                yield messages.Best(await best.view(engine, study, runtime))
+                yield messages.Best(await best.view(engine, find_study(engine, request), runtime))
             case messages.GetWhy():
                 yield messages.Why(views.why_view(engine, find_study(engine, request)))
             case messages.GetLog():

@@ -24,7 +24,7 @@ class OnEnd:
 
     def is_running(self, study: Study) -> bool:
         """Also if it is due. Its processes lock its log, so a later daemon can tell too."""
-        if not study.spec.on_end:
+        if not (study.spec.on_end and study.record.end):
             return False
         try:
             with open(self._log(study.id), "r+b") as log:

@@ -34,14 +34,13 @@ class Removals:
         self._engine, self._tasks = engine, tasks
         #: The studies whose folders or rows have yet to be deleted.
         self.pending: set[int] = set()
-        self._errors: dict[int, str] = {}
         self._one_at_a_time = anyio.Lock()
 
     def resume(self) -> None:
         """Finishes the deletions that an earlier daemon began."""
         for study in self._engine.db.removed_studies():
             self.pending.add(study)
-            self._tasks.start_soon(self._purge, study, anyio.Event())
+            self._tasks.start_soon(self._purge, study)
 
     def check_not_pending(self, study: int) -> None:
         if study in self.pending:
@@ -49,7 +48,7 @@ class Removals:
 
     async def remove(self, receipt: Receipt) -> None:
         """On return the study is hidden for good, even after a crash. Raises Refusal."""
-        engine, study, done = self._engine, receipt.study, anyio.Event()
+        engine, study = self._engine, receipt.study
         self.pending.add(study)
         try:
             if engine.fault or engine.disk.is_full():  # the commit may need the folder's room
@@ -65,14 +64,12 @@ class Removals:
             self.pending.remove(study)
         failpoints.reach("hidden", receipt)
         self.pending.add(study)
-        self._tasks.start_soon(self._purge, study, done)
         with anyio.move_on_after(_WAIT):
-            await done.wait()
-        if message := self._errors.pop(study, None):
-            raise Refusal(message)
+            if fault := await self._tasks.start_soon(self._purge, study):
+                raise Refusal(fault)
 
-    async def _purge(self, study: int, done: anyio.Event) -> None:
-        """The folder goes first, since the study's last row is what marks work as left to do."""
+    async def _purge(self, study: int) -> str | None:
+        """Returns what has failed. The folder goes first, as the last row marks work left to do."""
         try:
             await self._delete_folder(study)
             async with self._one_at_a_time:
@@ -80,12 +77,13 @@ class Removals:
                     await self._delete_rows(study)
             self.pending.remove(study)
         except (sqlite3.DatabaseError, OSError, Refusal) as error:
-            self._errors[study] = (
+            fault = (
                 f"Study {study} is removed, but not all of it could be deleted ({error}). "
                 "The next `hpd start` tries again."
             )
-            log.warning("%s", self._errors[study])
-        done.set()
+            log.warning("%s", fault)
+            return fault
+        return None
 
     async def _delete_folder(self, study: int) -> None:
         await unlink_runs(self._engine.folders, study)

@@ -111,11 +111,10 @@ class Changes:
         engine = self._engine
         study = find_study(engine, request)
         # Its `on_end` may be copying its files, and so is waited for, unless that is what asks.
-        while request.caller != engine.folders.study(study.id) and not engine.fault:
-            if not (refresh(engine, study).record.end and engine.on_end.is_running(study)):
-                break
+        is_from_on_end = request.caller == engine.folders.study(study.id)
+        while not (is_from_on_end or engine.fault) and engine.on_end.is_running(study):
             await anyio.sleep(0.1)
-        study = refresh(engine, study)
+            study = refresh(engine, study)
         engine.removals.check_not_pending(study.id)
         if not study.record.end:
             raise Refusal(
@@ -131,7 +130,7 @@ class Changes:
         study = find_study(engine, request)
         code = await self._mended_code(study) if isinstance(request, messages.Retry) else None
         reopens = isinstance(request, messages.Retry | messages.Extend)
-        named = await self._referenced_by(study) if reopens else set()
+        named = await self._referenced_by(refresh(engine, study)) if reopens else set()
         study = refresh(engine, study)
         engine.disk_shares.check_present(named)
         engine.removals.check_not_pending(study.id)

@@ -58,7 +58,7 @@ def study_view(engine: Dispatcher, study: Study) -> StudyView:
         checkpoints_budget=engine.disk_shares.promised(study),
         round=study.policy.round if isinstance(study.policy, PopulationBasedTraining) else None,
         priority=study.spec.priority,
-        on_end_running=bool(record.end) and engine.on_end.is_running(study),
+        on_end_running=engine.on_end.is_running(study),
         git_commit=record.code.commit if record.code else None,
         git_dirty=record.code.dirty if record.code else None,
     )

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any
@@ -61,7 +61,7 @@ def multiples(domain: FloatRange) -> range:
 
 
 def grid_size(parameters: Sequence[Parameter]) -> int:
-    return math.prod(_axis_size(parameter) for parameter in parameters)
+    return math.prod(_axis(parameter)[0] for parameter in parameters)
 
 
 def grid_point(parameters: Sequence[Parameter], number: int) -> dict[str, Any]:
@@ -74,9 +74,9 @@ def grid_point(parameters: Sequence[Parameter], number: int) -> dict[str, Any]:
     values = []
     shift = 0
     for parameter in reversed(parameters):
-        size = _axis_size(parameter)
+        size, value = _axis(parameter)
         number, digit = divmod(number, size)
-        values.append(_axis_value(parameter.domain, (digit + shift) % size))
+        values.append(value((digit + shift) % size))
         shift += digit
     return nest(parameters, values[::-1])
 
@@ -132,29 +132,19 @@ def _times(q: int | float, k: int) -> int | float:
     return q * k if isinstance(q, int) else float(Decimal(repr(q)) * k)
 
 
-def _axis_size(parameter: Parameter) -> int:
+def _axis(parameter: Parameter) -> tuple[int, Callable[[int], Any]]:
+    """How many values a grid has for the parameter, and a function from an index to its value."""
     match parameter.domain:
-        case Constant():
-            return 1
-        case Choice(values=values):
-            return len(values)
-        case IntRange(low=low, high=high):
-            return high - low + 1
-        case FloatRange(q=int() | float(), log=False) as domain:
+        case Constant(value):
+            return 1, lambda index: value
+        case Choice(values):
+            return len(values), lambda index: values[index]
+        case IntRange(low, high):
+            return high - low + 1, lambda index: low + index
+        case FloatRange(q=int() | float() as q, log=False) as domain:
             steps = multiples(domain)
-            return steps.stop - steps.start
+            return steps.stop - steps.start, lambda index: _times(q, steps[index])
     raise Refusal(
         f"parameters.{parameter.name}: a grid cannot walk a continuous range. "
         "List its `values`, or use another method, such as bayes."
     )
-
-
-def _axis_value(domain: Domain, index: int) -> Any:
-    match domain:
-        case Choice():
-            return domain.values[index]
-        case IntRange():
-            return domain.low + index
-        case FloatRange(q=int() | float() as q):
-            return _times(q, multiples(domain)[index])
-    return value_at(domain, 0.0)

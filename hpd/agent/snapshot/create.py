@@ -21,9 +21,9 @@ from msgspec.structs import replace
 
 import hpd
 from hpd.agent import input_changes
-from hpd.agent.snapshot import interpreter_probe, source_files
+from hpd.agent.snapshot import source_files
 from hpd.agent.snapshot.command_files import SCRIPT, Mentions
-from hpd.agent.snapshot.interpreter_probe import Interpreter
+from hpd.agent.snapshot.interpreter_probe import Interpreter, ancestor_with, git_state
 from hpd.agent.snapshot.notebooks import Notebook
 from hpd.agent.snapshot.shell_scripts import ShellScripts
 from hpd.agent.snapshot.source_files import CONFIG, SourceFiles, located
@@ -51,9 +51,7 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     shell = _freeze_scripts(named, cwd)
     named.hides_hook |= not named.sets_pythonpath <= shell.files.keys()
     notes = []
-    python = named.interpreter and interpreter_probe.ask_interpreter(
-        named.interpreter, cwd, named.env
-    )
+    python = named.interpreter and Interpreter.ask(named.interpreter, cwd, named.env)
     if not python:
         python = Interpreter()
         if named.interpreter and (named.scripts or named.modules or named.notebooks):
@@ -85,9 +83,9 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     parts = _lay_out(found, cells, python, shell, cwd) | shell.parts()
     packed = msgpack.encode(parts | {"watched": watched})
     first = [*cells, *named.scripts]
-    is_in_git = first and interpreter_probe.ancestor_with(os.path.dirname(first[0]), ".git")
+    is_in_git = first and ancestor_with(os.path.dirname(first[0]), ".git")
     folder = os.path.dirname(first[0]) if is_in_git else cwd
-    commit, dirty = interpreter_probe.git_state(folder, found.reached, named.env)
+    commit, dirty = git_state(folder, found.reached, named.env)
     origin = Origin(hashlib.sha256(packed).hexdigest()[:16], commit, dirty)
     return Code(origin, zlib.compress(packed, 1), list(map(printable, notes)))
 
@@ -180,7 +178,7 @@ def _contents(archive: bytes) -> tuple[dict[str, bytes | str], list[str] | None]
 
 def _freeze_scripts(named: Mentions, cwd: str) -> ShellScripts:
     """Freezes the project's scripts, and those that the command itself names, wherever they lie."""
-    project = interpreter_probe.ancestor_with(cwd, *_PROJECT_MARKERS) or cwd
+    project = ancestor_with(cwd, *_PROJECT_MARKERS) or cwd
     given = {located(os.path.join(cwd, word)) for word in named.argv}
     homes = tuple(f"{x}/" for x in (project, *map(os.path.dirname, given & {*named.others})))
     own = [x for x in named.others if x.startswith(homes) and _is_input(x, cwd, named)]
@@ -247,7 +245,7 @@ def _collect(
         if CONFIG.fullmatch(path) and _is_input(path, cwd, named):
             found.take_config(path)
 
-    projects = [interpreter_probe.ancestor_with(folder, *_PROJECT_MARKERS) for folder in near]
+    projects = [ancestor_with(folder, *_PROJECT_MARKERS) for folder in near]
     packages = [os.path.dirname(x) for x in found.reached if x.endswith("/__init__.py")]
     editable = [os.path.dirname(x) if x.endswith("/__init__.py") else x for x in editable]
     general = {"/", "/home", "/tmp", os.path.realpath(named.env.get("HOME", "/"))}
@@ -294,9 +292,7 @@ def _lay_out(
     found: SourceFiles, cells: Cells, python: Interpreter, shell: ShellScripts, cwd: str
 ) -> dict[str, bytes]:
     files = found.configs | shell.files | found.files
-    files |= {
-        path + suffix: code.encode() for path in cells for suffix, code in cells[path].items()
-    }
+    files |= {path + cell: code.encode() for path in cells for cell, code in cells[path].items()}
     folders: dict[str, dict[str, tuple[int, int]]] = {}
     homes, lengths, sources = {}, {}, bytearray()
     for path, source in sorted(files.items()):

@@ -34,20 +34,20 @@ class Interpreter(Struct):
     standard: str = ""
     editable: dict[str, str] = {}
 
+    @classmethod
+    def ask(cls, python: str, cwd: str, env: dict[str, str]) -> "Interpreter | None":
+        answer = _output([python, "-c", _PROBE], cwd, env) or ""
+        with contextlib.suppress(ValueError, SyntaxError, msgspec.ValidationError):
+            line = answer.rpartition("\nhpd ")[2].partition("\n")[0]
+            return msgspec.convert(ast.literal_eval(line), cls)
+        return None
+
     def own_folders(self) -> list[str]:
         others = (x for x in self.path if not is_installed(x + "/") and os.path.isdir(x))
         return [x for x in others if not (x + "/").startswith(self.standard + "/")]
 
     def has(self, package: str) -> bool:
         return any(os.path.isdir(f"{folder}/{package}") for folder in self.path)
-
-
-def ask_interpreter(python: str, cwd: str, env: dict[str, str]) -> Interpreter | None:
-    answer = _output([python, "-c", _PROBE], cwd, env) or ""
-    with contextlib.suppress(ValueError, SyntaxError, msgspec.ValidationError):
-        line = answer.rpartition("\nhpd ")[2].partition("\n")[0]
-        return msgspec.convert(ast.literal_eval(line), Interpreter)
-    return None
 
 
 def module_path(python: str | None, name: str, cwd: str, env: dict[str, str]) -> str | None:
