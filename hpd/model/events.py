@@ -68,13 +68,13 @@ class NodeAttached(Struct, frozen=True):
     node: str
 
 
-class Suggested(AboutStudy, frozen=True):
+class Suggested(AboutStudy, frozen=True, tag=True):
     params: dict[str, Any]
     trial_memo: bytes = b""
     study_memo: bytes = b""
 
 
-class SamplerFailed(AboutStudy, frozen=True):
+class SamplerFailed(AboutStudy, frozen=True, tag=True):
     error: str
 
 

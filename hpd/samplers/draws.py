@@ -6,16 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hpd.model.events import Suggested
 from hpd.protocol import space
 from hpd.protocol.spec import Choice, Constant, Domain, FloatRange, IntRange, StudySpec
-from hpd.samplers.messages import Suggestion
 
 #: TPE draws at random until so many trials have ended, which the first so many needn't wait for.
 TPE_STARTUP = 10
-
-
-def varies(spec: StudySpec) -> bool:
-    return bool(searched(spec))
 
 
 def searched(spec: StudySpec) -> dict[str, Domain]:
@@ -24,38 +20,29 @@ def searched(spec: StudySpec) -> dict[str, Domain]:
     return {str(at): domain for at, domain in domains if not isinstance(domain, Constant)}
 
 
-def draw(spec: StudySpec, number: int) -> Suggestion | None:
+def draw(spec: StudySpec, number: int, study: int) -> Suggested | None:
     """None if it takes Optuna, whose own grid would repeat points that are still running."""
-    if spec.method == "pbt":
-        return Suggestion(founder(spec, number))
-    if spec.method == "random":
-        return Suggestion(at_random(spec, number))
-    if spec.method == "grid" or not varies(spec):
-        return Suggestion(space.grid_point(spec.parameters, number))
-    return for_startup(spec, number) if spec.method == "bayes" and number < TPE_STARTUP else None
-
-
-def founder(spec: StudySpec, number: int) -> dict[str, Any]:
-    """One of a population's first members."""
-    assert spec.pbt is not None
-    generator = random.Random(f"{spec.seed} founder {number}")
-    given = spec.pbt.initial[number] if number < len(spec.pbt.initial) else {}
-    drawn = [space.value_at(x.domain, generator.random()) for x in spec.parameters]
-    values = [given.get(x.name, value) for x, value in zip(spec.parameters, drawn, strict=True)]
-    return space.nest(spec.parameters, values)
+    if spec.method in ("random", "pbt"):
+        return Suggested(study, at_random(spec, number))
+    if spec.method == "grid" or not searched(spec):
+        return Suggested(study, space.grid_point(spec.parameters, number))
+    is_starting = spec.method == "bayes" and number < TPE_STARTUP
+    return for_startup(spec, number, study) if is_starting else None
 
 
 def at_random(spec: StudySpec, number: int) -> dict[str, Any]:
-    generator = _generator(spec, number)
-    values = [space.value_at(x.domain, generator.random()) for x in spec.parameters]
-    return space.nest(spec.parameters, values)
+    """The study may give some of the values of a population's first members."""
+    generator = random.Random(f"{spec.seed} {'founder' if spec.pbt else 'trial'} {number}")
+    given = spec.pbt.initial[number] if spec.pbt and number < len(spec.pbt.initial) else {}
+    drawn = ((x.name, space.value_at(x.domain, generator.random())) for x in spec.parameters)
+    return space.nest(spec.parameters, [given.get(name, value) for name, value in drawn])
 
 
-def for_startup(spec: StudySpec, number: int) -> Suggestion:
+def for_startup(spec: StudySpec, number: int, study: int = 0) -> Suggested:
     """A random draw, with the memo from which a sampler learns of it."""
-    generator = _generator(spec, number)
+    generator = random.Random(f"{spec.seed} trial {number}")
     drawn = {at: _draw(domain, generator.random()) for at, domain in searched(spec).items()}
-    return Suggestion(params_of(spec, drawn), memo_of(drawn, {}))
+    return Suggested(study, params_of(spec, drawn), memo_of(drawn, {}))
 
 
 def params_of(spec: StudySpec, drawn: dict[str, Any]) -> dict[str, Any]:
@@ -65,10 +52,6 @@ def params_of(spec: StudySpec, drawn: dict[str, Any]) -> dict[str, Any]:
 
 def memo_of(drawn: dict[str, Any], notes: dict[str, Any]) -> bytes:
     return json.dumps({"params": drawn, "attrs": notes}).encode()
-
-
-def _generator(spec: StudySpec, number: int) -> random.Random:
-    return random.Random(f"{spec.seed} trial {number}")
 
 
 def _draw(domain: Domain, position: float) -> float:

@@ -1,6 +1,4 @@
-"""What the daemon and a sampler worker say to each other."""
-
-from typing import Any
+"""What the daemon says to a sampler's process."""
 
 from msgspec import Struct
 
@@ -37,16 +35,6 @@ class Close(Struct, tag=True):
 
 
 class Ask(Struct, tag=True):
-    """The only message that is answered."""
+    """The only message that is answered: by the event `Suggested`, or `SamplerFailed`."""
 
     study: int
-
-
-class Suggestion(Struct, tag=True):
-    params: dict[str, Any]
-    trial_memo: bytes = b""
-    study_memo: bytes = b""
-
-
-class Failure(Struct, tag=True):
-    error: str

@@ -15,9 +15,10 @@ from optuna import distributions, samplers
 from optuna.distributions import BaseDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from hpd.model.events import Suggested
 from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Method, Normal, StudySpec
 from hpd.samplers import draws, tpe_window
-from hpd.samplers.messages import Past, Suggestion
+from hpd.samplers.messages import Past
 
 #: `gp` and `cmaes` try the very ends of a range, and a normal distribution has none. So they leave
 #: out this share of a distribution on each side, which ends a normal one at 2.6 sigma.
@@ -46,7 +47,7 @@ class Search:
             self._finish(past)
         self._remember(past)
 
-    def suggest(self) -> Suggestion:
+    def suggest(self, study_id: int = 0) -> Suggested:
         study = self.prepare()
         study.sampler = self._sampler(self._known)
         trial = study.ask(self._space)
@@ -56,7 +57,7 @@ class Search:
         self._notes = self._storage.get_study_system_attrs(self._id)
         self._remember(Past(self._known, memo, False, None))
         params = draws.params_of(self._spec, trial.params)
-        return Suggestion(params, memo, json.dumps(self._notes).encode())
+        return Suggested(study_id, params, memo, json.dumps(self._notes).encode())
 
     def prepare(self) -> optuna.Study:
         """Does ahead what it can of the next suggestion's work."""

@@ -21,18 +21,20 @@ from hpd.model.trial import Trial
 from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Method, StudySpec
-from hpd.samplers.messages import Ask, Close, Failure, Learn, Open, Past, Suggestion
+from hpd.samplers.messages import Ask, Close, Learn, Open, Past
 
 log = logging.getLogger(__name__)
 
 #: Gives a page of a study's trials, from a number on.
 History = Callable[[int, int], list[Trial]]
+Answer = Suggested | SamplerFailed
 
 #: From so many trials on, a study's suggestions take long enough to hold up those of others.
 _LONG = 500
 #: So many such studies, and those of `gp`, get a process each. More of them take turns in these.
 _MOST_SLOW_WORKERS = 4
 _PACKAGES = {"gp": ["scipy", "torch"], "qmc": ["scipy"], "cmaes": ["cmaes"]}
+_KEEPS_DYING = "its process keeps dying. See hpd.log in the daemon's home"
 
 
 def check_installed(method: Method) -> None:
@@ -55,12 +57,9 @@ class Samplers:
         worker = await self._worker_for(request.study, request.spec, 0)
         await worker.warm_up()
 
-    async def suggest(self, request: Suggest) -> Suggested | SamplerFailed:
+    async def suggest(self, request: Suggest) -> Answer:
         worker = await self._worker_for(request.study, request.spec, request.number)
-        answer = await worker.ask(request)
-        if isinstance(answer, Failure):
-            return SamplerFailed(request.study, answer.error)
-        return Suggested(request.study, answer.params, answer.trial_memo, answer.study_memo)
+        return await worker.ask(request)
 
     def tell(self, trial: Trial) -> None:
         if worker := self._workers.get(trial.study):
@@ -119,7 +118,7 @@ class _Worker:
                 with contextlib.suppress(OSError):  # `ask` tries again
                     await self._start()
 
-    async def ask(self, request: Suggest) -> Suggestion | Failure:
+    async def ask(self, request: Suggest) -> Answer:
         deaths = 0
         while deaths < 2:  # a worker that was killed is simply replaced
             async with self._lock:  # for one page of history at a time, so others get their turns
@@ -130,16 +129,14 @@ class _Worker:
                     log.warning("the sampler's process went away: %r", error)
                     deaths += 1
                     await self.stop()
-        return Failure("its process keeps dying. See hpd.log in the daemon's home")
+        return SamplerFailed(request.study, _KEEPS_DYING)
 
     async def close(self, study: int) -> None:
         self.studies.discard(study)
         async with self._lock:
             self._copies.pop(study, None)
-            try:
-                await self._send(Close(study))
-            except (*async_framing.GONE, anyio.ClosedResourceError):
-                await self.stop()
+            with contextlib.suppress(*async_framing.GONE, anyio.ClosedResourceError):
+                await self._send(Close(study))  # if it has died, the next `ask` replaces it
             if not self.studies:
                 await self.stop()
 
@@ -175,7 +172,7 @@ class _Worker:
             await self._send(Learn(study, page))
         return copy.known == number
 
-    async def _ask(self, request: Suggest) -> Suggestion | Failure:
+    async def _ask(self, request: Suggest) -> Answer:
         study, spec = request.study, request.spec
         copy = self._copies[study]
         news, copy.news = [past_of(spec, trial) for trial in copy.news], []
@@ -183,7 +180,7 @@ class _Worker:
         assert self._process is not None
         assert self._process.stdout is not None
         output = BufferedByteReceiveStream(self._process.stdout)
-        answer: Suggestion | Failure = await async_framing.receive(output, Suggestion | Failure)
+        answer: Answer = await async_framing.receive(output, Answer)
         copy.running.add(copy.known)
         copy.known += 1
         return answer

@@ -29,7 +29,7 @@ def horizon(known: int) -> int:
 
 
 def forgotten(spec: StudySpec, trials: Iterable[Past], known: int) -> set[int]:
-    first, sign = horizon(known), 1 if spec.objectives[0].goal == "minimize" else -1
+    first, sign = horizon(known), spec.objectives[0].sign
 
     def standing(past: Past) -> tuple[float, ...]:
         """As TPE ranks them: a pruned trial after every completed one, and by how far it got."""

@@ -8,8 +8,9 @@ import warnings
 
 import optuna
 
+from hpd.model.events import SamplerFailed, Suggested
 from hpd.protocol import framing
-from hpd.samplers.messages import Ask, Close, Failure, Learn, Open, Suggestion
+from hpd.samplers.messages import Ask, Close, Learn, Open
 from hpd.samplers.optuna_sampler import Search
 
 
@@ -30,18 +31,18 @@ def main() -> None:
                 case Close(study):
                     searches.pop(study, None)
                 case Ask(study):
-                    answers.write(framing.encode(_suggest(searches[study])))
+                    answers.write(framing.encode(_suggest(study, searches[study])))
                     answers.flush()
                     with contextlib.suppress(Exception):  # the next suggestion would report it
                         searches[study].prepare()
 
 
-def _suggest(search: Search) -> Suggestion | Failure:
+def _suggest(study: int, search: Search) -> Suggested | SamplerFailed:
     try:
-        return search.suggest()
+        return search.suggest(study)
     except Exception as error:
         traceback.print_exc()
-        return Failure(f"{type(error).__name__}: {error}")
+        return SamplerFailed(study, f"{type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Sampler(Source, tag="sampler"):
 
     def next_trial(self, study: Study) -> Trial | None:
         spec, number = study.spec, study.record.created
-        if (drawn := draws.draw(spec, number)) is None:
+        if (drawn := draws.draw(spec, number, study.id)) is None:
             transitions.emit(study, Suggest(study.id, spec, number, self.memo))
             return None
         will_need_optuna = (study.record.planned or math.inf) > draws.TPE_STARTUP
@@ -52,4 +52,4 @@ def planned_trials(spec: StudySpec) -> int | None:
         return spec.pbt.population  # and one more for each clone
     if spec.method == "grid":
         return min(grid_size(spec.parameters), spec.run_cap or commands.MOST_TRIALS)
-    return spec.run_cap or (None if draws.varies(spec) else 1)
+    return spec.run_cap or (None if draws.searched(spec) else 1)
