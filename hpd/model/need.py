@@ -13,7 +13,7 @@ ALL_RAM = 2**62
 Mode = Literal["share", "measure", "alone", "largest"]
 
 
-class Need(Struct, frozen=True):
+class Need(Struct, frozen=True, cache_hash=True):
     gpus: int
     cpus: float
     gpu_memory: int  # on each card

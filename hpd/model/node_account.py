@@ -12,19 +12,16 @@ from msgspec.structs import replace
 
 from hpd.model.lease import Share
 from hpd.model.need import MIB, Need
-from hpd.model.reasons import Obstacle
-from hpd.protocol.machine import AttemptId, Card, CardProcess, Machine
+from hpd.model.reasons import Obstacle, Reason
+from hpd.protocol.machine import AttemptId, Card, CardProcess, Hardware, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
 HEADROOM = 128 * MIB
 
 
-class NodeCapacity(Struct, frozen=True):
+class NodeCapacity(Hardware, frozen=True):
     """What a node would offer if it were empty, or once it is back."""
 
-    cpus: int
-    memory: int
-    cards: tuple[int, ...]  # their capacities, smallest first
     working_cards: tuple[int, ...] = ()  # those that a trial could have now
 
 
@@ -128,7 +125,7 @@ class CardAccount(Struct, dict=True):
         )
 
 
-class Account(Struct):
+class Account(Struct, dict=True):
     machine: Machine
     cards: dict[str, CardAccount]
     holders: list[Holder] = []
@@ -139,6 +136,16 @@ class Account(Struct):
     is_draining: bool = False
     controllers: dict[int, Holder] = {}  # the RAM of idle ones, by study. It is not a lease
     capacities: dict[str, NodeCapacity] = {}  # of all nodes
+
+    @cached_property
+    def refusals(self) -> dict[Need, Reason]:
+        """What `node_selection` has found no room for, since the last charge."""
+        return {}
+
+    @cached_property
+    def refusals_if_empty(self) -> set[Need]:
+        """Likewise, what could not even be reserved here."""
+        return set()
 
     @property
     def free_cpus(self) -> float:
@@ -158,6 +165,7 @@ class Account(Struct):
         return [x for x in cards if not need.card_indices or x.card.index in need.card_indices]
 
     def charge(self, holder: Holder, shares: tuple[Share, ...], gpu_in_use: int) -> None:
+        self.__dict__.clear()
         self.holders.append(holder)
         self.cpus += holder.cpus
         self.ram += holder.ram

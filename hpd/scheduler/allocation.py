@@ -29,8 +29,8 @@ from hpd.scheduler import (
     transitions,
 )
 from hpd.scheduler.admission import objection
+from hpd.scheduler.node_selection import place, reserve
 from hpd.scheduler.placement import place_on, ram_for
-from hpd.scheduler.placement_cache import PlacementCache
 from hpd.scheduler.state import State
 
 #: What a study's earlier trials have shown of their load counts as so many readings.
@@ -78,7 +78,6 @@ class _Round:
     def __init__(self, state: State) -> None:
         self._state = state
         self._accounts = accounting.accounts(state)
-        self._cache = PlacementCache(state, self._accounts)
         self._last_reserver = state.reservation.study if state.reservation else None
 
     def run(self) -> None:
@@ -108,13 +107,13 @@ class _Round:
         return run_queue.turn_of(self._state, study, study.id == self._last_reserver)
 
     def _could_reserve(self, study: Study, need: Need) -> bool:
-        return self._cache.reserve(study.id, "", need) is not None
+        return reserve(self._accounts, study.id, "", need) is not None
 
     def _set_aside_those_without_a_card(self, study: Study) -> None:
         """Trials that wait for a lost or occupied largest card must not hold up the rest."""
         if trials := run_queue.in_need_of_largest(study):
             need = need_of(study, trials[0])
-            found = self._cache.place(need)
+            found = place(self._accounts, need)
             if not isinstance(found, Lease) and not self._could_reserve(study, need):
                 study.position.set_aside = {trial.number for trial in trials}
                 study.position.reasons = dict.fromkeys(study.position.set_aside, found)
@@ -142,7 +141,7 @@ class _Round:
             position.reasons |= {trial.number: InLine(first.number) for trial in later if trial}
             return False
         for trial in later:
-            found = self._cache.place(need_of(study, trial))
+            found = place(self._accounts, need_of(study, trial))
             if isinstance(found, Lease):
                 self._grant(study, trial, found)
                 return True
@@ -152,7 +151,7 @@ class _Round:
 
     def _grant_to_first(self, study: Study, first: Trial | None) -> bool:
         need = need_of(study, first)
-        found = self._cache.place(need)
+        found = place(self._accounts, need)
         if isinstance(found, Lease):
             self._grant(study, first, found)
             return True
@@ -183,7 +182,6 @@ class _Round:
             shares.append(replace(share, memory=share.memory + (kept.memory if kept else 0)))
         lease, controller.stage = replace(lease, cards=tuple(shares)), "outside"
         accounting.charge(account, lease, study, job)
-        self._accounts[lease.node] = replace(account)
         transitions.set_lease(self._state, study, job, lease)
         _tell_neighbours(self._state, job, lease)
         job.attempt.usage.is_alone &= all(share.whole for share in shares)
@@ -191,7 +189,7 @@ class _Round:
     def _reserve(self, study: Study, trial: Trial | None, need: Need) -> None:
         if self._state.reservation:
             return
-        if made := self._cache.reserve(study.id, study.label(trial), need):
+        if made := reserve(self._accounts, study.id, study.label(trial), need):
             self._state.reservation = made
             self._accounts[made.node] = replace(self._accounts[made.node], reservation=made)
 
@@ -207,9 +205,7 @@ class _Round:
         if trial is None and (new := study.source.next_trial(study)):
             _add(study, new)  # its next turn places it by what it really needs
             return
-        # A changed account must be a new object, by which `PlacementCache` knows of the change.
-        account = self._accounts[lease.node] = replace(self._accounts[lease.node])
-        accounting.charge(account, lease, study, trial)
+        accounting.charge(self._accounts[lease.node], lease, study, trial)
         if trial is None:
             transitions.hold_for_sampler(self._state, study, lease)
         else:

@@ -10,7 +10,7 @@ from hpd.profiling.timed_metrics import timed_metric
 from hpd.protocol.machine import Machine
 from hpd.scheduler import accounting, results, run_queue
 from hpd.scheduler.placement import place_on
-from hpd.scheduler.reservation import reserve
+from hpd.scheduler.reservation import reserve_on
 from hpd.scheduler.state import State
 
 
@@ -86,13 +86,10 @@ def _of_accounts(state: State) -> list[str]:
     for node, account in state.accounts.items():
         if not _is_fresh(state, account):
             found.append(f"the account of {node} is stale")
-    for need, refusals in state.refusals.items():
-        for node, (account, reason) in refusals.now.items():
-            if account is state.accounts.get(node) and place_on(account, need) != reason:
-                found.append(f"a refusal by {node} is stale")
-        for node, account in refusals.even_if_empty.items():
-            if account is state.accounts.get(node) and reserve(account, 0, "", need):
-                found.append(f"a refusal to reserve on {node} is stale")
+        if any(place_on(account, need) != why for need, why in account.refusals.items()):
+            found.append(f"a refusal by {node} is stale")
+        if any(reserve_on(account, 0, "", need) for need in account.refusals_if_empty):
+            found.append(f"a refusal to reserve on {node} is stale")
     return found
 
 

@@ -9,7 +9,7 @@ from hpd.scheduler.placement import BUSY, obstacle, place_on
 _MOST_WEIGHED = 10
 
 
-def reserve(account: Account, study: int, label: str, need: Need) -> Reservation | None:
+def reserve_on(account: Account, study: int, label: str, need: Need) -> Reservation | None:
     """None unless the end of our own trials would make room: no card idles for someone else's."""
 
     def nearness(emptied: CardAccount) -> tuple[float, ...]:

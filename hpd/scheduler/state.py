@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from hpd.model.lease import Lease, Share
-from hpd.model.need import Need
 from hpd.model.node_account import Account, NodeCapacity, Reservation
 from hpd.model.queue import Demand, Queue
-from hpd.model.reasons import Reason
 from hpd.model.study import Outbox, Study
 from hpd.model.trial import Trial
 from hpd.protocol.machine import AttemptId, Machine
@@ -33,13 +31,6 @@ class ForeignActivity(Struct):
     last: float
 
 
-class Refusals(Struct):
-    """The accounts, by node, that had no room for one need."""
-
-    now: dict[str, tuple[Account, Reason]] = {}
-    even_if_empty: dict[str, Account] = {}
-
-
 class State:
     def __init__(self, studies: Iterable[Study] = (), drains: int = 0) -> None:
         self.studies = {study.id: study for study in studies}
@@ -60,7 +51,6 @@ class State:
         self.unqueued = dict(self.studies)
         self.queues: dict[Demand, Queue] = {}
         self.accounts: dict[str, Account] = {}  # of the nodes where nothing has changed since
-        self.refusals: dict[Need, Refusals] = {}
         self.card_sizes: dict[str, dict[str, int]] = {}  # by node and UUID
         self.capacities: dict[str, NodeCapacity] = {}
         #: By node, and then by study and trial. With no trial, room is held for a sampler.

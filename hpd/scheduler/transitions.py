@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from hpd.model import actions
 from hpd.model.attempt import Attempt, Outcome
 from hpd.model.lease import Lease, Share
@@ -243,8 +245,7 @@ def set_machine(state: State, machine: Machine) -> None:
 
     is_open = not (machine.away or machine.disk_fault or machine.gpus.fault)
     working = sorted(x.capacity for x in machine.gpus.cards if is_open and not x.fault)
-    hardware = machine.hardware
-    capacity = NodeCapacity(hardware.cpus, hardware.memory, hardware.cards, tuple(working))
+    capacity = NodeCapacity(**asdict(machine.hardware), working_cards=tuple(working))
     if capacity != state.capacities.get(node):
         state.capacities[node] = capacity
         state.accounts.clear()  # which card is the largest depends on all nodes

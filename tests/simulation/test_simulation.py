@@ -10,6 +10,7 @@ from hpd.model.phase import Cancelled, Waiting
 from hpd.policies.pbt import PopulationBasedTraining
 from hpd.profiling import resource_request
 from hpd.scheduler import (
+    allocation,
     checkpoint_retention,
     out_of_memory,
     placement,
@@ -18,7 +19,6 @@ from hpd.scheduler import (
     script_deadlock,
     transitions,
 )
-from hpd.scheduler.placement_cache import PlacementCache
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
 
@@ -53,10 +53,10 @@ BREAKS = {
     "a trial runs twice": [(retry, "after_exit", _always("interrupted", Waiting()))],
     "waits needlessly": [
         (placement, "obstacle", _refuse_to_share),
-        (PlacementCache, "reserve", lambda *_: None),
+        (allocation, "reserve", lambda *_: None),
     ],
     "waits without a reason": [(run_queue, "AtLimit", lambda held: None)],
-    "never ends": [(PlacementCache, "reserve", lambda *_: None)],
+    "never ends": [(allocation, "reserve", lambda *_: None)],
     "a reservation waits for someone else": [
         (Account, "emptied", lambda self: _without_other_people(self))
     ],
