@@ -35,17 +35,23 @@ class MemoryModel:
     def __init__(self, observations: Iterable[Observation]) -> None:
         observations = list(observations)
         self.predictions: dict[int, int | None] = {}  # by trial
-        self._points = [observation.features for observation in observations]
-        self._peaks = [math.log(observation.peak) for observation in observations]
         first = {".".join(path): x for path, x in leaves(observations[0].params)}
         self._sizes = [name for name, x in first.items() if type(x) is int and is_size(name, x)]
         choices = (name for name, x in first.items() if isinstance(x, str | bool))
         self._kinds = [name for name in choices if _KINDS.search(name)]
+        peaks = [observation.peak for observation in observations]
+        self._scaling_margin = spread = math.log(max(peaks)) - math.log(min(peaks))
+        is_flat = spread <= math.log(_FLAT)
+        # A model is made after every trial, which would be much of the cost of a very short one.
+        self._constant = max(peaks) if is_flat and not (self._sizes or self._kinds) else None
+        if self._constant:
+            return
+        self._points = [observation.features for observation in observations]
+        self._peaks = list(map(math.log, peaks))
         self._ascending = sorted(range(len(self._peaks)), key=self._peaks.__getitem__)
         self._shapes = [self._shape(point) for point in self._points]
         self._causes: set[str] = set()
-        self._scaling_margin = spread = max(self._peaks) - min(self._peaks)
-        if spread > math.log(_FLAT):
+        if not is_flat:
             self._find_causes()
         self._sizes = [
             name
@@ -53,7 +59,7 @@ class MemoryModel:
             if name in self._causes or not self._is_refuted(at)
         ]
         self._shapes = [self._shape(point) for point in self._points]
-        if spread > math.log(_FLAT):
+        if not is_flat:
             misses = (x - self._scaled(self._shapes[at], at) for at, x in enumerate(self._peaks))
             self._scaling_margin = max(0.0, *misses)
 
@@ -67,6 +73,8 @@ class MemoryModel:
 
     def predict(self, params: dict[str, Any]) -> int | None:
         """None for a kind of trial that has not been seen, such as another model."""
+        if self._constant:
+            return self._constant
         point = features_of(params)
         for name in (*self._kinds, *self._causes):
             if isinstance(point.get(name), str) and point[name] not in self._seen(name):

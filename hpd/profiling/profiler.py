@@ -228,7 +228,8 @@ def _observe(study: Study, trial: Trial, kind: Literal["gpu", "ram"], peak: int)
     params = {name: value for name, value in trial.params.items() if name not in fixed}
     known[trial.number] = Observation(params if study.source.chooses_params else {}, new)
     if len(known) > _MOST_OBSERVATIONS:
-        highest = max(known, key=lambda number: known[number].peak)
-        del known[next(number for number in known if number != highest)]
+        oldest, next_oldest, *_ = known
+        peaks = [x.peak for x in known.values()]
+        del known[next_oldest if peaks[0] == max(peaks) else oldest]  # the highest stays
     study.record.footprint.models.pop(kind, None)
     transitions.save(study)

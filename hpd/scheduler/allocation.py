@@ -141,9 +141,10 @@ class _Round:
             position.reasons |= {trial.number: InLine(first.number) for trial in later if trial}
             return False
         for trial in later:
-            found = place(self._accounts, need_of(study, trial))
+            need = need_of(study, trial)
+            found = place(self._accounts, need)
             if isinstance(found, Lease):
-                self._grant(study, trial, found)
+                self._grant(study, trial, need, found)
                 return True
             if trial is not None:
                 position.reasons[trial.number] = found
@@ -153,7 +154,7 @@ class _Round:
         need = need_of(study, first)
         found = place(self._accounts, need)
         if isinstance(found, Lease):
-            self._grant(study, first, found)
+            self._grant(study, first, need, found)
             return True
         never = objection(self._state, study.spec_of(first).resources)
         study.position.blocked = reason = NeverFits(never) if never else found
@@ -200,11 +201,12 @@ class _Round:
             return False
         return self._could_reserve(study, need_of(study, first))
 
-    def _grant(self, study: Study, trial: Trial | None, lease: Lease) -> None:
+    def _grant(self, study: Study, trial: Trial | None, need: Need, lease: Lease) -> None:
         """With no trial, there is room for the least that a new one could need."""
-        if trial is None and (new := study.source.next_trial(study)):
-            _add(study, new)  # its next turn places it by what it really needs
-            return
+        if trial is None and (trial := study.source.next_trial(study)):
+            _add(study, trial)
+            if need_of(study, trial) != need:
+                return  # its next turn places it by what it really needs
         accounting.charge(self._accounts[lease.node], lease, study, trial)
         if trial is None:
             transitions.hold_for_sampler(self._state, study, lease)

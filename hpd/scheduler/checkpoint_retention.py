@@ -60,9 +60,10 @@ def _deleted_by_the_script(own: dict[str, StoredCheckpoint], new: Checkpoint) ->
 
 
 def take_files(study: Study, trial: Trial, size: int) -> None:
-    with _changing(study, trial.number) as outputs:
-        study.record.disk.used += size - outputs.files_size
-        outputs.files_size = size
+    if size or trial.number in study.outputs.by_trial:
+        with _changing(study, trial.number) as outputs:
+            study.record.disk.used += size - outputs.files_size
+            outputs.files_size = size
 
 
 def take_allotment(study: Study, allowance: int | None, lent: list[str]) -> None:
@@ -103,6 +104,8 @@ def conclude(study: Study, trial: Trial) -> None:
     if resumes_from and owner != trial.number and trial.state in ("failed", "cancelled"):
         with _changing(study, owner) as donated:
             donated.checkpoints[resumes_from].is_for_a_retry = True
+    if trial.number not in study.outputs.by_trial:
+        return
 
     is_finished = isinstance(phase, Completed | Pruned)
     with _changing(study, trial.number) as outputs:
