@@ -11,11 +11,11 @@ from tests.simulation.workloads import GIB
 from tests.simulation.world import RESERVED, World
 
 
-def simulate(seed):
+def simulate(seed, most_ticks=3000):
     """Of every four workloads, one has scripts that search, and one has checkpoints."""
     kinds = {2: (ScriptWorld, with_scripts), 3: (TrainingWorld, with_checkpoints)}
     kind, workload = kinds.get(seed % 4, (World, workloads.rough))
-    world = kind(workload(seed), after_each_event).run(most_ticks=3000)
+    world = kind(workload(seed), after_each_event).run(most_ticks)
     at_the_end(world)
     return world
 

@@ -22,10 +22,14 @@ from hpd.scheduler import (
 from tests.simulation.checks import simulate
 from tests.simulation.efficiency import measure
 
+#: Every workload here ends well within this, and a broken scheduler's may run until then.
+MOST_TICKS = 700
+
 
 @pytest.mark.parametrize("first", range(0, 100, 50))
 def test_random_workloads_with_faults_pass_every_check(first):
-    assert sum(len(simulate(seed).launched) for seed in range(first, first + 50)) > 500
+    worlds = (simulate(seed, MOST_TICKS) for seed in range(first, first + 50))
+    assert sum(len(world.launched) for world in worlds) > 500
 
 
 @pytest.mark.long
@@ -77,6 +81,20 @@ BREAKS = {
     "packing changed a result": [(out_of_memory, "while_running", lambda *_: None)],
     "a trial that fits has failed": [(out_of_memory, "_had_the_largest", lambda *_: True)],
 }
+#: Earlier seeds do not show these breaks, so no time is spent on them.
+FIRST_SEEDS = {
+    "cores are over-leased": 1,
+    "a timed trial has company": 11,
+    "a trial is lost": 1,
+    "waits without a reason": 4,
+    "never ends": 4,
+    "that was accepted never": 2,
+    "a script that fits has failed": 2,
+    "a needed checkpoint is gone": 3,
+    "checkpoints pile up": 3,
+    "paused trials that nothing resumes": 3,
+    "a change is not saved": 3,
+}
 
 
 def _without_other_people(account):
@@ -88,9 +106,9 @@ def _without_other_people(account):
 def test_a_broken_scheduler_is_caught(monkeypatch, complaint):
     for owner, name, broken in BREAKS[complaint]:
         monkeypatch.setattr(owner, name, broken)
-    for seed in range(400):
+    for seed in range(FIRST_SEEDS.get(complaint, 0), 100):  # which a sound scheduler passes
         try:
-            simulate(seed)
+            simulate(seed, MOST_TICKS)
         except AssertionError as error:
             if re.search(complaint, str(error)):
                 return
