@@ -47,10 +47,7 @@ class DiskShares:
         self._spare = 0
         self._reads: dict[int, _Reads] = {}
         self._were_running: set[int] = set()
-        # This completes the loading of the state, before any event can lead to a deletion.
-        for event in self._changes():
-            index = engine.state.studies[event.study].outputs
-            index.allowance, index.lent = event.allowance, event.lent
+        self.update(is_loading=True)  # before any other event can lead to a deletion
 
     async def run(self) -> None:
         """This polls, since the disk's free room and the trials' reads change with no event."""
@@ -58,9 +55,19 @@ class DiskShares:
             await anyio.sleep(_INTERVAL)
             self.update()
 
-    def update(self) -> None:
-        for event in self._changes():
-            self._engine.post(event)
+    def update(self, is_loading: bool = False) -> None:
+        studies = self._engine.state.studies.values()
+        # A long queue is mostly of studies that have not begun, and so hold and read nothing.
+        begun = [x for x in studies if x.record.created or x.record.borrowed or x.running]
+        lent = self._lent(begun)
+        allowances = self._allowances([x for x in studies if x.record.disk.is_shared])
+        changed = {
+            x.id: new
+            for x in begun
+            if (new := (allowances.get(x.id), lent[x.id])) != (x.outputs.allowance, x.outputs.lent)
+        }
+        if changed:
+            self._engine.post(Allotted(changed, is_loading))
 
     def admit(self, study: Study) -> None:
         """Takes in a new study. As a rule, that needs no pass over all the others."""
@@ -109,19 +116,7 @@ class DiskShares:
                     f"checkpoints: see `hpctl best {id}`."
                 )
 
-    def _changes(self) -> list[Allotted]:
-        studies = self._engine.state.studies.values()
-        # A long queue is mostly of studies that have not begun, and so hold and read nothing.
-        begun = [x for x in studies if x.record.created or x.record.borrowed or x.running]
-        lent = self._lent(begun)
-        allowances = self._allowances([x for x in studies if x.record.disk.is_shared])
-        return [
-            Allotted(x.id, allowances.get(x.id), lent.get(x.id, []))
-            for x in begun
-            if (allowances.get(x.id), lent.get(x.id, [])) != (x.outputs.allowance, x.outputs.lent)
-        ]
-
-    def _lent(self, studies: list[Study]) -> dict[int, list[str]]:
+    def _lent(self, studies: list[Study]) -> defaultdict[int, list[str]]:
         """For each study, the paths in its folder that these refer to."""
         self._reads = {x.id: self._reads[x.id] for x in studies if x.id in self._reads}
         running = {x.id for x in studies if x.running}

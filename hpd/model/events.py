@@ -86,11 +86,11 @@ class Discarded(AboutStudy, frozen=True):
     paths: list[str]
 
 
-class Allotted(AboutStudy, frozen=True):
-    """What other studies mean for its disk budget."""
+class Allotted(Struct, frozen=True):
+    """What other studies mean for the disk budgets of these."""
 
-    allowance: int | None
-    lent: list[str]
+    by_study: dict[int, tuple[int | None, list[str]]]  # its allowance, and the paths that it lends
+    is_loading: bool = False  # no node can be reached yet, so nothing is deleted or paused
 
 
 class ClockSet(Struct, frozen=True):
@@ -140,4 +140,4 @@ class DrainAsked(Struct, frozen=True):
 
 
 AboutNode = Seen | NodeExpected | NodeAttached
-Event = Command | AboutAttempt | AboutStudy | AboutNode | ClockSet | DrainAsked
+Event = Command | AboutAttempt | AboutStudy | AboutNode | Allotted | ClockSet | DrainAsked

@@ -14,12 +14,14 @@ from posixpath import basename, dirname
 
 from hpd.model.actions import Discard
 from hpd.model.checkpoint import Outputs, StoredCheckpoint
+from hpd.model.events import Allotted
 from hpd.model.phase import Completed, Live, Pruned
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.units import format_size
 from hpd.protocol.wire_structs import Checkpoint
 from hpd.scheduler import checkpoint_scores, preemption, series, transitions
+from hpd.scheduler.state import State
 
 #: A trial's files that take a smaller part of the budget are counted, but not worth a record.
 _NEGLIGIBLE = 1e-5
@@ -66,9 +68,13 @@ def take_files(study: Study, trial: Trial, size: int) -> None:
             outputs.files_size = size
 
 
-def take_allotment(study: Study, allowance: int | None, lent: list[str]) -> None:
-    study.outputs.allowance, study.outputs.lent = allowance, lent
-    enforce_budget(study)
+def take_allotments(state: State, event: Allotted) -> None:
+    for id, allotment in event.by_study.items():
+        study = state.studies[id]
+        study.outputs.allowance, study.outputs.lent = allotment
+        if not event.is_loading:
+            enforce_budget(study)
+            transitions.save(study)
 
 
 def take_discarded(study: Study, paths: list[str]) -> None:

@@ -51,6 +51,8 @@ def _may_free_room(event: events.Event) -> bool:
     """Reports and their like are by far the commonest events, and can wait for the next `Seen`."""
     if isinstance(event, events.Journaled):
         return isinstance(event.entry, Exit | OfDriver)
+    if isinstance(event, events.Allotted):
+        return not event.is_loading
     return not isinstance(event, events.NodeExpected | events.NodeAttached)
 
 
@@ -100,8 +102,6 @@ def _apply_to_study(state: State, study: Study, event: events.Event, now: float)
             transitions.take_note(study, note)
         case events.Suggested() | events.SamplerFailed():
             allocation.take_suggestion(state, study, event)
-        case events.Allotted(allowance=allowance, lent=lent):
-            checkpoint_retention.take_allotment(study, allowance, lent)
         case events.Discarded(paths=paths):
             checkpoint_retention.take_discarded(study, paths)
         case events.FilesPlaced():
@@ -146,6 +146,8 @@ def _apply_to_pool(state: State, event: events.Event) -> None:
                 transitions.emit(study, AskToPause(trial.attempt_id, node, is_asked))
                 if study.is_controller(trial):
                     study.source.send_news(study, again=True)
+        case events.Allotted():
+            checkpoint_retention.take_allotments(state, event)
         case events.ClockSet(step=seconds):
             clock_changes.shift_dates(state, seconds)
         case events.DrainAsked(begins=begins):

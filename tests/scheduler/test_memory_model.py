@@ -40,6 +40,11 @@ def test_not_every_size_is_a_tensors(name):
     assert MemoryModel([Observation({name: 1}, 1000)]).predict({name: 30}) == 1000
 
 
+def test_flat_peaks_that_no_parameter_could_explain_give_the_highest_of_them():
+    model = MemoryModel(Observation({"lr": x / 1e6}, x) for x in (1000, 1050, 1020))
+    assert [model.predict({"lr": x}) for x in (1e-6, 1.0)] == [1050, 1050]
+
+
 def test_a_size_that_has_doubled_to_no_effect_is_no_longer_taken_to_have_one():
     def predict(*seen):
         model = MemoryModel(Observation({"rank": r, "batch_size": b}, x) for r, b, x in seen)
