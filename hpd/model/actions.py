@@ -146,33 +146,28 @@ class Launch(Effect, frozen=True):
     borrowed: Borrowed | None
 
 
-class Stop(Effect, frozen=True, tag=True):
+class ToAttempt(Effect, frozen=True, tag=True):
     attempt: AttemptId
     node: str
 
 
-class AskToPause(Effect, frozen=True, tag=True):
-    attempt: AttemptId
-    node: str
+class Stop(ToAttempt, frozen=True):
+    pass
+
+
+class AskToPause(ToAttempt, frozen=True):
     is_asked: bool  # else that is taken back
 
 
-class Judge(Effect, frozen=True, tag=True):
-    attempt: AttemptId
-    node: str
+class Judge(ToAttempt, frozen=True):
     is_pruned: bool
 
 
-class MarkBusy(Effect, frozen=True, tag=True):
+class MarkBusy(ToAttempt, frozen=True):
     """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
 
-    attempt: AttemptId
-    node: str
 
-
-class Inform(Effect, frozen=True, tag=True):
-    attempt: AttemptId
-    node: str
+class Inform(ToAttempt, frozen=True):
     news: News
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from hpd.protocol.machine import LOCAL, CardProcess
 from hpd.protocol.units import counted, format_size
 
-_MOST_NAMED, _MOST_NODES = 6, 4
+_MOST_NODES = 4
 
 ObstacleKind = Literal[
     "fault", "computing", "single", "taken", "freeing", "small", "full", "busy", "reserved"
@@ -63,9 +63,9 @@ class Obstacle(Struct, frozen=True):
     detail: str | None = None
 
     def __str__(self) -> str:
-        ours = _some(f"{label} ({format_size(memory)})" for label, memory in self.ours)
+        ours = listed(f"{label} ({format_size(memory)})" for label, memory in self.ours)
         working = [process for process in self.others if not process.graphics]
-        theirs = _some(map(_process, working if self.kind == "computing" else self.others))
+        theirs = listed(map(_process, working if self.kind == "computing" else self.others))
         if self.foreign and not theirs:
             theirs = f"processes that hpd cannot see ({format_size(self.foreign)})"
         held = " and ".join(filter(None, [ours, theirs]))
@@ -107,7 +107,7 @@ class NeedsCores(Reason, frozen=True):
     reserved_for: str | None
 
     def __str__(self) -> str:
-        held = _some(f"{label} ({cpus:g})" for label, cpus in self.holders)
+        held = listed(f"{label} ({cpus:g})" for label, cpus in self.holders)
         return _short_of(counted(self.need, "core"), f"{self.free:g}", held, self.reserved_for)
 
 
@@ -116,7 +116,7 @@ class NeedsMachine(Reason, frozen=True):
     reserved_for: str | None
 
     def __str__(self) -> str:
-        in_use = f"in use by {_some(self.holders)}"
+        in_use = f"in use by {listed(self.holders)}"
         held = f"reserved for {self.reserved_for}" if self.reserved_for else in_use
         return f"needs the machine to itself, as its metric is a time or a speed; it is {held}"
 
@@ -135,7 +135,7 @@ class NeedsRam(Reason, frozen=True):
     reserved_for: str | None
 
     def __str__(self) -> str:
-        held = _some(f"{label} ({format_size(ram)})" for label, ram in self.holders)
+        held = listed(f"{label} ({format_size(ram)})" for label, ram in self.holders)
         held = f"{held} and other programs" if held else "other programs"
         need = f"{format_size(self.need)} of RAM"
         return _short_of(need, format_size(self.free), held, self.reserved_for)
@@ -199,7 +199,6 @@ def _process(process: CardProcess) -> str:
     return f"pid {process.pid}" + (f" ({about})" if about else "")
 
 
-def _some(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -57,7 +57,7 @@ def shortage(exit: Exit) -> Literal["gpu", "maybe gpu", "host"] | None:
     if exit.oom_killed and (exit.status in (-9, 137) or re.search(rb"Killed|SIGKILL", exit.tail)):
         return "host"
     # Output may hold errors that were handled long ago, so only its end counts.
-    last_words = "\n".join([*exit.exceptions, *_last_lines(exit.tail)[-_TAIL_LINES:]]).encode()
+    last_words = "\n".join([*exit.exceptions, last_output(exit)]).encode()
     raised = "\n".join(text for text in exit.exceptions if not _AFTERMATH.search(text)).encode()
     if oom.HOST.search(raised or last_words):
         return "host"
@@ -67,7 +67,7 @@ def shortage(exit: Exit) -> Literal["gpu", "maybe gpu", "host"] | None:
 
 
 def could_not_write(exit: Exit, was_disk_full: bool) -> bool:
-    last_words = "\n".join([*exit.exceptions, *_last_lines(exit.tail)[-_TAIL_LINES:]])
+    last_words = "\n".join([*exit.exceptions, last_output(exit)])
     is_likely = was_disk_full and _BAD_WRITE.search(last_words)
     return bool(exit.status and not exit.stopped_for and (_NO_ROOM.search(last_words) or is_likely))
 

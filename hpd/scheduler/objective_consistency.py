@@ -4,6 +4,7 @@ import math
 import re
 
 from hpd.model.phase import Completed, Failed
+from hpd.model.reasons import listed
 from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
@@ -11,8 +12,6 @@ from hpd.protocol.spec import Objective
 from hpd.protocol.wire_structs import Fault, Origin, Report
 from hpd.scheduler import divergence, series, transitions
 from hpd.trial.constants import CLAIMS, base_name
-
-_MOST_LISTED = 12
 
 
 def take_report(study: Study, trial: Trial, report: Report) -> None:
@@ -137,5 +136,4 @@ def _ambiguity(name: str, rivals: list[Series]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
-    return ", ".join(f"`{name}`" for name in names[:_MOST_LISTED]) + more
+    return listed((f"`{name}`" for name in names), most=12)

@@ -51,9 +51,8 @@ def _may_free_room(event: events.Event) -> bool:
     """Reports and their like are by far the commonest events, and can wait for the next `Seen`."""
     if isinstance(event, events.Journaled):
         return isinstance(event.entry, Exit | OfDriver)
-    if isinstance(event, events.Allotted):
-        return not event.is_loading
-    return not isinstance(event, events.NodeExpected | events.NodeAttached)
+    is_loading = isinstance(event, events.Allotted) and event.is_loading
+    return not (is_loading or isinstance(event, events.NodeExpected | events.NodeAttached))
 
 
 def _schedule(state: State, now: float) -> None:
