@@ -5,6 +5,7 @@ node that is away remembers nothing, as no reading would ever renew its account.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -55,7 +56,13 @@ def reserve(accounts: dict[str, Account], study: int, label: str, need: Need) ->
 
 def _key(need: Need) -> Need:
     """A load changes at every reading. Apart from a reservation, only whether it is high counts."""
-    return replace(need, load=BUSY if need.load >= BUSY else 0, preferred_node=None)
+    return _interned(replace(need, load=BUSY if need.load >= BUSY else 0, preferred_node=None))
+
+
+@lru_cache(maxsize=4096)
+def _interned(need: Need) -> Need:
+    """The same object for equal needs, which spares comparing their fields at every node."""
+    return need
 
 
 def _score(account: Account, need: Need) -> tuple[bool, float, float, bool]:
