@@ -84,6 +84,10 @@ class DiskShares:
             return budget
         return min(budget, self._used[study.id] + max(self._spare, 0) // len(self._used))
 
+    def lent_by(self, study: Study) -> list[str]:
+        """For a finished study that is loaded to go on."""
+        return self._lent(list(self._engine.state.studies.values()))[study.id]
+
     def check_unreferenced(self, study: Study) -> None:
         """Raises Refusal if an unfinished study names or reads a file of this one."""
         for reads in self._reads.values():

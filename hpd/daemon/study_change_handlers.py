@@ -136,6 +136,7 @@ class Changes:
         engine.removals.check_not_pending(study.id)
         if reopens and study.record.end:
             engine.db.load_details(study)
+            study.outputs.lent = engine.disk_shares.lent_by(study)
         event = self._event(request, study)
         records: list[Record] = [Receipt(key, study.id)]
         if code and isinstance(event, events.RetryAsked):

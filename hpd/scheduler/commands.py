@@ -1,6 +1,7 @@
 """What people ask of a study. Each request is checked in full before anything changes."""
 
 import math
+import re
 
 from msgspec.structs import replace
 
@@ -97,20 +98,28 @@ def retry(state: State, event: RetryAsked, now: float) -> None:
             f"{study.spec.name} has no failed or cancelled trial to retry. "
             f"For more trials: hpctl extend {study.id} --trials N"
         )
+    has_new_code = event.code is not None and event.is_mended
+    unsound = [x for x in trials if has_new_code or _has_unsound_progress(study, x)]
+    afresh = set() if study.policy.makes_clones else {x.number for x in unsound}
+    for path in study.outputs.lent:
+        if (named := re.match(r"trials/(\d+)/", path)) and int(named[1]) in afresh:
+            raise Refusal(
+                f"Trial {named[1]} would start afresh, and lose {path}, which an unfinished study "
+                "names. Wait for that study, or cancel it first."
+            )
     # Retrying one trial of a stopped study doesn't bring back the rest of its search.
     if was_cut_short and (event.whole or not study.has_trials_left):
         record.halt = None
     record.inputs.accepts_change |= record.end is not None
     _reopen(state, study, now)
     record.code = event.code or record.code
-    has_new_code = event.code is not None and event.is_mended
     if event.code and has_new_code:
         record.origins, record.unit = {}, ""
         text = "The code has changed, and from this retry on trials run it as it is now."
         transitions.add_note(study, f"code {event.code.digest}", text)
     for trial in trials:
         trial.retries, trial.is_retried = Retries(), True
-        if (has_new_code or _has_unsound_progress(study, trial)) and not study.policy.makes_clones:
+        if trial.number in afresh:
             changed_inputs.retry_afresh(study, trial)
         study.policy.on_retry(study, trial)
         transitions.move(study, trial, Waiting())

@@ -121,6 +121,19 @@ def test_a_checkpoint_that_an_unfinished_study_names_stays(hpd, way):
         assert "study 1 was removed" in hpd.refusal("retry", second["id"])
 
 
+def test_a_retry_that_starts_afresh_spares_a_checkpoint_that_another_study_names(hpd):
+    first = hpd.submit(SAVER + "1 / 0", **GRID, parameters={"x": [3, 4]}, wait=True, status=None)
+    path = hpd.home / "studies/1/trials/0/checkpoints/step-1/weights"
+    hpd.write("tune.py", "wait_for('end')")
+    second = hpd.submit(command=f"python tune.py --init={path}")
+    hpd.write("train.py", "print('loss: 1')")
+    assert "which an unfinished study names" in hpd.refusal("retry", first["id"])
+    assert path.read_text() == "3"
+    hpd.ctl("cancel", second["id"])
+    hpd.ctl("retry", first["id"])
+    hpd.ctl("wait", first["id"])
+
+
 def test_a_checkpoint_that_has_gone_cannot_be_named(hpd):
     hpd.study(SAVER, **GRID, parameters={"x": [4, 3]}, checkpoints={"keep_best": 1})
     trial = hpd.home / "studies/1/trials/0"
