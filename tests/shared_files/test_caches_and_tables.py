@@ -312,3 +312,61 @@ def test_what_another_trial_makes_during_a_look_stays_hidden(search, question):
         print("loss:", x)
     """
     search(script, values=(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("change", "moment"),
+    [
+        ("Path('out/last.pt').unlink(missing_ok=True)", "event == 'c_call' and what is unlink"),
+        ("shutil.rmtree('out', ignore_errors=True)", "frame.f_globals is vars(shutil)"),
+        (
+            "Path('out/last.pt').touch(); assert not os.path.getsize('out/last.pt')",
+            "event == 'return' and frame.f_code.co_name == 'find'",
+        ),
+    ],
+    ids=["unlink", "rmtree", "touch"],
+)
+def test_what_another_trial_makes_during_a_change_stays_its_own(hpd, search, change, moment):
+    hpd.write(".cache/keep", "")  # meeting there takes no record in the ledger
+    script = f"""
+        import fcntl, shutil
+        from posix import unlink
+
+        def let_the_other_act(frame=None, event=None, what=None):
+            if frame is None or ({moment}):
+                sys.setprofile(None)
+                meet(".cache/decided", 2)
+                meet(".cache/acted", 2)
+
+        def must_wait():
+            with open(os.environ["HPD_TRIAL_DIR"] + "/../../files.ledger", "a") as ledger:
+                try:
+                    fcntl.lockf(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError:
+                    return True
+
+        def save():
+            os.makedirs("out", exist_ok=True)
+            Path("out/last.pt").write_text("weights")
+
+        print("train loss: 1", flush=True)
+        if "rmtree" not in {change!r}:
+            os.makedirs("out", exist_ok=True)
+        meet(".cache/ready", 2)
+        if x == 1:
+            sys.setprofile(let_the_other_act)
+            {change}
+            if sys.getprofile():
+                let_the_other_act()
+        else:
+            meet(".cache/decided", 2)
+            if not (is_late := must_wait()):
+                save()
+            meet(".cache/acted", 2)
+            if is_late:
+                save()
+        meet(".cache/done", 2)
+        assert x == 1 or Path("out/last.pt").read_text() == "weights"
+        print("loss:", x)
+    """
+    assert [len(x["attempts"]) for x in search(script, values=(1, 2))] == [1, 1]

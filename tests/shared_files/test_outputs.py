@@ -413,3 +413,28 @@ def test_wrapped_functions_behave_like_the_built_in_ones(search):
             assert len(traceback.extract_tb(error.__traceback__)) == 1
             print("loss:", x)
     """)
+
+
+def test_a_path_with_a_nul_is_refused_as_usual_and_leaves_no_record(search):
+    script = r"""
+        import shutil, subprocess
+
+        for name in ("a\0b", b"a\0b", Path("a\0b/c")):
+            for call in (
+                *(lambda path, mode=mode: open(path, mode) for mode in ("w", "a", "x", "r")),
+                *(os.mkdir, os.remove, os.listdir, os.stat, shutil.rmtree),
+                lambda path: os.symlink("train.py", path),
+                lambda path: subprocess.run(["test", "-f", path]),
+            ):
+                try:
+                    call(name)
+                except ValueError as error:
+                    assert "null" in str(error)
+                else:
+                    raise AssertionError(f"{call} took {name!r}")
+        print("loss:", x)
+    """
+    trial, _ = search(script, values=(1, 2))
+    study = Path(trial["dir"]).parents[1]
+    records = [study / "files.ledger", *study.glob("inputs/*/written")]
+    assert not any(b"/a\0" in x.read_bytes() for x in records)

@@ -14,6 +14,7 @@ from hpd.trial.files import ledger_entries, path_classification, table_merging
 from hpd.trial.files.disk import back_up, copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
+from hpd.trial.files.path_classification import is_model, is_named_as_a_table, is_within
 from hpd.trial.files.unwrapped import is_open_for_writing, read_table, write
 
 #: Bytes. A smaller file that is written in training is a result or a signal, however alike.
@@ -56,10 +57,9 @@ def undo(ledger: Ledger, trial: int) -> None:
         entry = ledger.entries[path]
         if trial in entry.private:
             ledger.add("dropped", trial, path)
-        is_output = entry.is_output or path_classification.is_model(path)
+        is_output = entry.is_output or is_model(path)
         if entry.maker == trial and is_output and entry.is_unshared_file:
-            remove(path)
-            ledger.add("removed", trial, path)
+            _discard(ledger, trial, path)
     for folder in ["files", *filter(None, member.moved.values())]:
         remove(f"{ledger.folder_of(trial)}/{folder}")
     remove(ledger.base(trial, ledger.root + "/"))
@@ -70,7 +70,7 @@ def inherit(ledger: Ledger, donor: int, clone: int) -> None:
     for path in sorted(ledger.member(donor).paths) if donor != clone else []:
         entry = ledger.entries[path]
         source = ledger.place(donor, path) if donor in entry.private else path
-        is_output = (entry.is_output or path_classification.is_model(path)) and not entry.is_shared
+        is_output = (entry.is_output or is_model(path)) and not entry.is_shared
         is_donors = donor in entry.private or (entry.maker == donor and is_output)
         if is_donors and not entry.is_table and os.path.isfile(source):
             copy(source, ledger.place(clone, path))
@@ -122,9 +122,7 @@ def _settle(ledger: Ledger, trial: int, path: str) -> bool:
         if not entry.is_table:
             ledger.add("table", trial, path)
         return must_wait or _add_rows(ledger, trial, path)
-    had_rows = path_classification.is_named_as_a_table(path) and bool(
-        read_table(ledger.base(trial, path))
-    )
+    had_rows = is_named_as_a_table(path) and read_table(ledger.base(trial, path))
     if must_wait and is_open_for_writing(entry.pid, path):
         return True
     different = [real for private, real in pairs if not is_same(private, real)]
@@ -157,15 +155,13 @@ def _is_duplicate_cache(ledger: Ledger, trial: int, path: str) -> bool:
     if is_late and os.lstat(own).st_size < _LEAST_LATE_CACHE:
         return False
     if ledger.entries[path].is_rewritten or path_classification.is_named_as_a_checkpoint(path):
-        return not (was_missing or is_late or path_classification.is_model(path))
-    if path_classification.is_model(path) and (is_late or not was_missing):
+        return not (was_missing or is_late or is_model(path))
+    if is_model(path) and (is_late or not was_missing):
         return False
     # A model's folder stays whole, though its `config.json` is like every other's.
-    for model in filter(path_classification.is_model, member.paths):
+    for model in filter(is_model, member.paths):
         folder, own_model = os.path.dirname(model), ledger.place(trial, model)
-        is_beside = path.startswith(f"{folder}/") and not path_classification.is_within(
-            ledger.root, folder
-        )
+        is_beside = path.startswith(f"{folder}/") and not is_within(ledger.root, folder)
         if is_beside and os.path.isfile(own_model) and (is_late or not is_same(own_model, model)):
             return False
     return True
@@ -178,9 +174,8 @@ def _merged(ledger: Ledger, trial: int, path: str, current: bytes) -> bytes | No
     if not os.path.getsize(base) and current.count(b"\n") > 2 and is_same(own, path):
         raise table_merging.NotATable  # a cache that was built line by line
     history = ledger.member(trial).unsettled[path]
-    has_only_rows = (
-        ledger_entries.APPENDED in history and ledger_entries.MAY_HAVE_HEADING not in history
-    )
+    is_appended = ledger_entries.APPENDED in history
+    has_only_rows = is_appended and ledger_entries.MAY_HAVE_HEADING not in history
     is_sure = has_only_rows or ledger.entries[path].is_table
     return table_merging.merged(path, read_table(base), read_table(own), current, is_sure)
 
@@ -221,7 +216,7 @@ def give_maker_a_copy(ledger: Ledger, path: str) -> None:
 def _complete_moved_folders(ledger: Ledger, trial: int) -> None:
     """What the script wrote into its output folder by the old name joins the rest."""
     for path, own, target in _written_by_old_names(ledger, trial):
-        is_wanted = os.path.getsize(own) < _LARGEST_JOINED or path_classification.is_model(path)
+        is_wanted = os.path.getsize(own) < _LARGEST_JOINED or is_model(path)
         if is_wanted and not (os.path.lexists(target) or path.endswith(".csv")):
             (copy if own == path else link_or_copy)(own, target)
 
@@ -236,9 +231,7 @@ def reopen_moved_folders(ledger: Ledger, trial: int) -> None:
 def _written_by_old_names(ledger: Ledger, trial: int) -> Iterator[tuple[str, str, str]]:
     """Yields each file's path, the trial's version of it, and its place in the moved folder."""
     for folder, place in ledger.member(trial).moved.items():
-        for path, entry in (
-            [] if path_classification.is_within(ledger.root, folder) else ledger.below(folder)
-        ):
+        for path, entry in [] if is_within(ledger.root, folder) else ledger.below(folder):
             own = ledger.place(trial, path) if trial in entry.private else path
             target = f"{ledger.folder_of(trial)}/{place}{path[len(folder) :]}"
             is_own = (trial in entry.private or entry.maker == trial) and not entry.is_shared
@@ -261,6 +254,12 @@ def restore(ledger: Ledger, path: str) -> None:
     """Leaves the path as it was before the study."""
     if backup := ledger.find_backup(path):
         copy(backup, path)
+        ledger.add("removed", NOBODY, path)
     else:
+        _discard(ledger, NOBODY, path)
+
+
+def _discard(ledger: Ledger, trial: int, path: str) -> None:
+    with ledger:  # or the record would undo the claim of a trial that made the path in between
         remove(path)
-    ledger.add("removed", NOBODY, path)
+        ledger.add("removed", trial, path)

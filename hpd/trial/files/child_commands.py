@@ -44,7 +44,8 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
                 command[at] = argv[at] = option + equals + place
     # The program may be about to make what the script has just found missing.
     missing = [x for x in view.last_missed if view.ledger.made_with(x) is None]
-    tell_shim(lambda wire: wire.Program(argv, folder, missing), waits=True)
+    if "\0" not in "".join([*argv, folder]):  # or it will not start
+        tell_shim(lambda wire: wire.Program(argv, folder, missing), waits=True)
     return command
 
 

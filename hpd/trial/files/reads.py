@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import posix
 
@@ -47,11 +48,11 @@ class View(Visibility):
             if not isinstance(given, _PATH_TYPES):
                 return None, None, False
             given = os.fsdecode(given)
+        if not given or "\0" in given:  # the call itself will refuse it
+            return None, None, False
         ledger, (folder, slash, name) = self.ledger, given.rpartition("/")
         try:
             if name in ("", ".", ".."):
-                if not given:
-                    return None, None, False
                 folder, _, name = os.path.abspath(given).rpartition("/")
             elif given[0] != "/":
                 folder = posix.getcwd() + slash + folder
@@ -118,7 +119,7 @@ class View(Visibility):
             if path.endswith(path_classification.TABLES):
                 self.tables[path] = None
         if absolute is None:
-            if isinstance(given, _PATH_TYPES) and "\0" not in os.fsdecode(given):
+            if isinstance(given, _PATH_TYPES):
                 inputs.reading_in_home(os.fsdecode(given))
             return given
         if locks.held and locks.guards(absolute):  # which is shared state, and not data
@@ -197,10 +198,9 @@ class View(Visibility):
             return found
         entry = ledger.made_with(path) if found == path else None
         maker = entry.maker if entry else None
-        for at in [
-            x for x in me.preparing if path_classification.is_within(path, x) and exists(path)
-        ]:
-            ledger.add("prepared", self.trial, at)
+        for at in me.preparing:
+            if path_classification.is_within(path, at) and exists(path):
+                ledger.add("prepared", self.trial, at)
         if maker == self.trial or (found and not entry):
             self._begin_reading()
             if path_classification.may_be_a_table(path):
@@ -222,8 +222,8 @@ class View(Visibility):
         if not (rows and (entry.private or entry.is_table)) or locks.guards(path):
             return None
         copy = ledger.base(self.trial, f"{ledger.root}/.read/{ledger.short(path)}")
-        write(f"{copy}.{posix.getpid()}", rows)
-        posix.rename(f"{copy}.{posix.getpid()}", copy)
+        write(part := f"{copy}.{_thread.get_native_id()}", rows)
+        posix.rename(part, copy)
         return copy
 
     def _is_new_loan(self, path: str, entry: Entry) -> bool:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import posix
 import time
 
-from hpd.trial.files import locks, path_classification
+from hpd.trial.files import locks
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY, Entry
+from hpd.trial.files.path_classification import is_for_one_run, is_model, may_be_a_table
 from hpd.trial.files.unwrapped import exists, is_empty, is_open_for_writing, tell_shim
 
 TYPE_CHECKING = False
@@ -63,29 +64,23 @@ class Visibility:
         """Whether something outside the study has put a model where trials save theirs. The first
         trials found nothing there, so the later ones must not."""
         entry = self.ledger.entries.get(path)
-        is_saved_by_trials = entry and entry.was_made and entry.acts_as_output
-        if not (
-            entry
-            and is_saved_by_trials
-            and entry.is_python_file
-            and path_classification.is_model(path)
-        ):
+        if entry is None or entry.maker == self.trial or not is_model(path):
+            return False
+        if not (entry.was_made and entry.acts_as_output and entry.is_python_file):
             return False
         is_foreign = exists(path) if entry.maker is None else has_been_replaced(path, entry)
-        if entry.maker == self.trial or not is_foreign:
-            return False
-        return not (self._sees_anyway(path) or self.ledger.find_backup(path))
+        return is_foreign and not (self._sees_anyway(path) or self.ledger.find_backup(path))
 
     def _sees(self, path: str, entry: Entry, is_listing: bool = False) -> bool:
         if entry.maker is None or self._sees_anyway(path):
             return True
-        if entry.is_folder and path_classification.is_for_one_run(path):
+        if entry.is_folder and is_for_one_run(path):
             return True  # so that a search for the next free number goes on
         if entry.maker == self.trial:
             return not entry.is_unfinished or path in self.me.filling
         folder = path.rpartition("/")[0]
         was_missing = path in self.missed or folder in self.missed or folder in self._found_empty
-        if was_missing and entry.maker != NOBODY and path_classification.may_be_a_table(path):
+        if was_missing and entry.maker != NOBODY and may_be_a_table(path):
             return self._is_awaited(path)  # it has gone on as the file's first writer would
         if (entry.is_shared and not entry.is_folder) or has_been_replaced(path, entry):
             return True
@@ -104,14 +99,14 @@ class Visibility:
         if self._sees_anyway(path):
             return True
         if entry.is_folder:
-            return path_classification.is_for_one_run(path) or not entry.is_output
+            return is_for_one_run(path) or not entry.is_output
         if entry.acts_as_output and not (entry.is_shared or has_been_replaced(path, entry)):
             return self._is_awaited(path)
         return self._sees(path, entry, is_listing=True)
 
     def _is_ready_to_share(self, path: str, entry: Entry) -> bool:
         if entry.acts_as_output:
-            if is_table := path_classification.may_be_a_table(path) and self.is_training():
+            if is_table := may_be_a_table(path) and self.is_training():
                 until = time.monotonic() + _QUIET
                 self._wait(lambda: time.monotonic() < until and _is_open(path, entry))
             return is_table
@@ -122,7 +117,7 @@ class Visibility:
     def _is_awaited(self, path: str) -> bool:
         """A trial that does nothing but look for a file is waiting for another trial's signal."""
         self.polls[path] = self.polls.get(path, 0) + 1
-        return self.polls[path] > _MOST_POLLS and not path_classification.is_model(path)
+        return self.polls[path] > _MOST_POLLS and not is_model(path)
 
     def _is_setting_up(self, entry: Entry) -> bool:
         """Whether its maker is another trial, which runs and has yet to begin its training."""

@@ -19,7 +19,7 @@ from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
 from hpd.trial.files.scandir import scan
 from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
-from hpd.trial.files.writes import Writer, name_for_change
+from hpd.trial.files.writes import Writer
 from hpd.trial.randomness import own_checkpoints
 from hpd.trial.snapshot import inputs
 
@@ -76,10 +76,8 @@ def enter_trial() -> None:
     is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
     if has_shim:
         study, _, number = folder.rpartition("/trials/")
-        ledger, ours = (
-            open_for(study) if is_apart else Ledger(""),
-            path_classification.hpd_folders(folder),
-        )
+        ledger = open_for(study) if is_apart else Ledger("")
+        ours = path_classification.hpd_folders(folder)
     elif is_apart:  # the `rerun` line of `hpctl best`
         ledger, ours, number = Ledger(folder, is_one_run=True), [folder], "0"
     else:
@@ -87,11 +85,8 @@ def enter_trial() -> None:
     if is_apart:
         ledger.begin(os.getcwd)
         os.register_at_fork(after_in_child=ledger.renew_lock)
-    view = View(
-        path_classification.Places(ledger.root, ours, os.environ),
-        ledger,
-        int(number) if is_apart else 0,
-    )
+    places = path_classification.Places(ledger.root, ours, os.environ)
+    view = View(places, ledger, int(number) if is_apart else 0)
     writer = Writer(view) if is_apart else None
     if folder and has_shim:
         own_checkpoints.enter_trial()
@@ -101,9 +96,8 @@ class reading_as:
     """In this block, a script that runs a search reads the files of one of its trials."""
 
     def __init__(self, ledger: Ledger, trial: int) -> None:
-        places = path_classification.Places(
-            ledger.root, path_classification.hpd_folders(ledger.study), os.environ
-        )
+        ours = path_classification.hpd_folders(ledger.study)
+        places = path_classification.Places(ledger.root, ours, os.environ)
         self._view = View(places, ledger, trial, is_guest=True)
 
     def __enter__(self) -> None:
@@ -201,16 +195,25 @@ def for_running(command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
 
 
 def changing(given: Any, named: dict[str, Any]) -> str | None:
-    """The ledger's name for a path that a call with these keywords is about to change."""
-    active = _active_view()
+    """The ledger's name for a path that a call is about to change, unless trials just share it."""
     has_fd = any(x is not None for name, x in named.items() if name.endswith("dir_fd"))
-    return name_for_change(active, given) if active and not has_fd else None
+    if has_fd or (active := _active_view()) is None:
+        return None
+    absolute, path, is_known = active.resolve(given)
+    active.polls.clear()
+    if absolute:
+        inputs.writing(absolute)
+    if path is None or (is_known and active.own_place(path)):
+        return path
+    is_shared = path_classification.is_a_lock(path) or path_classification.is_for_a_library()
+    return None if is_shared else path
 
 
 def _path_of_version(place: str) -> str | None:
     if view is None or "/files/" not in place:
         return None
-    return next((x for x in view.me.paths if view.ledger.place(view.trial, x) == place), None)
+    paths = list(view.me.paths)  # another thread may add to them
+    return next((x for x in paths if view.ledger.place(view.trial, x) == place), None)
 
 
 def _as_if_direct(error: OSError, given: Any) -> None:
@@ -355,9 +358,8 @@ def _renaming(original: Callable[..., None]) -> Callable[..., None]:
         if not writer or not view or not (old or new):
             return original(src, dst, **named)
         view.forget_folders()
-        if writer.rename(
-            src, dst, is_for_a_library=not new and path_classification.is_for_a_library()
-        ):
+        is_for_a_library = not new and path_classification.is_for_a_library()
+        if writer.rename(src, dst, is_for_a_library):
             return None
         import shutil  # these go through the wrappers, so the source stays for the other trials
 

@@ -8,7 +8,8 @@ import posix
 import stat
 import time
 
-from hpd.trial.files import ledger_entries, locks, path_classification
+from hpd.trial.files import ledger_entries, locks
+from hpd.trial.files.path_classification import is_for_one_run, is_model, is_within, may_be_a_table
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, make_parents, read_table, write
 from hpd.trial.snapshot import inputs
@@ -52,15 +53,13 @@ class Writer:
             is_own = entry and entry.maker == self._trial
             if entry and is_own and not entry.is_folder:
                 is_rewrite = kind and posix.lstat(path).st_size and not entry.is_rewritten
-                if entry.stamp or path_classification.is_model(path):
+                if entry.stamp or is_model(path):
                     ledger.claim(self._trial, path)  # the shim must expect the change
                 if is_rewrite:
                     ledger.add("rewritten", self._trial, path)
             elif is_own:
                 self._claim(path)
-            elif self._me.has_turn and any(
-                path_classification.is_within(path, x) for x in ledger.turns
-            ):
+            elif self._me.has_turn and any(is_within(path, x) for x in ledger.turns):
                 if kind and not entry:
                     from hpd.trial.files import disk
 
@@ -77,9 +76,8 @@ class Writer:
         is_new_result = me.is_in_objective and path not in me.results
         if is_new_result or (path in me.paths and path not in me.unsettled):
             self._ledger.add("private", self._trial, path)
-        if path in self._view.reloaded and ledger_entries.FOUND_MISSING in me.unsettled.get(
-            path, ()
-        ):
+        was_missing = ledger_entries.FOUND_MISSING in me.unsettled.get(path, ())
+        if was_missing and path in self._view.reloaded:
             self._view.reloaded.remove(path)
             self._ledger.add("private", self._trial, path, ledger_entries.RELOADED)
 
@@ -109,8 +107,12 @@ class Writer:
 
     def for_touching(self, path: str) -> str:
         """For a file that is made if it is missing, and not emptied."""
-        is_there = exists(self._view.find(path) or path)
-        return self.for_updating(path) if is_there else self.for_replacing(path)
+        view = self._view
+        was_there = exists(view.find(path) or path)
+        view.is_training()
+        with self._ledger:  # what was there may be a file that another trial has only just made
+            is_there = was_there and exists(view.find(path) or path)
+            return self.for_updating(path) if is_there else self.for_replacing(path)
 
     def for_filling(self, path: str) -> str:
         """For a folder into which a library writes files of its own choosing."""
@@ -130,10 +132,8 @@ class Writer:
         """For an append or a change in place, which trials share."""
         view, ledger = self._view, self._ledger
         if place := view.own_place(path):
-            if (
-                path in self._me.unsettled
-                and ledger_entries.APPENDED not in self._me.unsettled[path]
-            ):
+            history = self._me.unsettled.get(path)
+            if history is not None and ledger_entries.APPENDED not in history:
                 heading = ledger_entries.MAY_HAVE_HEADING if self._begin_sheet(path) else ""
                 ledger.add("private", self._trial, path, f"{ledger_entries.APPENDED},{heading}")
             return place
@@ -170,14 +170,14 @@ class Writer:
                 return self._begin_filling(path)
             if not (entry.is_folder and entry.is_by_another(self._trial)):
                 return make(path)  # which fails
-            if path_classification.is_for_one_run(path) and not was_seen:
+            if is_for_one_run(path) and not was_seen:
                 return make(self._make_private(path))
             if not entry.is_shared:
                 ledger.add("shared", self._trial, path)
             if entry.is_unfinished:
                 self._begin_filling(path)
-        view.seen.add(path)
-        return make(path) if was_seen else None  # it fails only if the trial knew of the folder
+            view.seen.add(path)
+            return make(path) if was_seen else None  # it fails only if the trial knew of the folder
 
     def for_entering(self, path: str) -> str:
         """Gives a folder that the trial alone has an empty twin at the path itself."""
@@ -212,11 +212,7 @@ class Writer:
     def _anothers_run_above(self, path: str) -> str | None:
         """A script may make its run's folder only by making one inside it."""
         for at, entry in self._ledger.above(path.rpartition("/")[0]):
-            if (
-                entry.is_folder
-                and entry.is_by_another(self._trial)
-                and path_classification.is_for_one_run(at)
-            ):
+            if entry.is_folder and entry.is_by_another(self._trial) and is_for_one_run(at):
                 is_taken = at in self._view.missed or self._ledger.is_live(entry.maker)
                 if is_taken and not any(x.startswith(f"{at}/") for x in self._me.paths):
                     return at
@@ -225,11 +221,14 @@ class Writer:
     def remove(self, path: str, remove: Callable[[str], None]) -> None:
         """Removes a file or an empty folder."""
         view = self._view
-        found = view.find(path, follows=False) or path
-        if found != path or not exists(path):
+        if (found := view.find(path, follows=False) or path) != path:
             view.missed.add(path)
             return remove(found)
-        is_folder = file_type(path) == stat.S_IFDIR
+        try:
+            is_folder = stat.S_ISDIR(posix.lstat(path).st_mode)
+        except OSError:  # `remove` would fail too, unless another trial made the path meanwhile
+            view.missed.add(path)
+            raise
         if is_folder != (remove is posix.rmdir):
             return remove(path)  # which fails
         if is_folder and ((names := view.listing(path)) or (names is None and posix.listdir(path))):
@@ -243,10 +242,12 @@ class Writer:
 
     def remove_tree(self, path: str, remove: Callable[[str], None]) -> None:
         """`remove` deletes a whole folder on the disk."""
-        ledger, found = self._ledger, self._view.own_place(path) or path
-        if found != path or file_type(path) != stat.S_IFDIR:
-            return remove(found)
+        ledger = self._ledger
+        if place := self._view.own_place(path):
+            return remove(place)
         with ledger:
+            if file_type(path) != stat.S_IFDIR:
+                return remove(path)  # which fails, as no trial can make the folder meanwhile
             if self._owns(path):
                 remove(path)
                 return self._forget(path)
@@ -256,11 +257,7 @@ class Writer:
                     ledger.add("removed", self._trial, each)
             place = self._make_private(path)
         own = ledger.folder_of(self._trial)
-        moved = [
-            f"{own}/{x}"
-            for at, x in self._me.moved.items()
-            if path_classification.is_within(at, path)
-        ]
+        moved = [f"{own}/{x}" for at, x in self._me.moved.items() if is_within(at, path)]
         for each in filter(exists, [place, *moved]):
             remove(each)
         return None
@@ -275,24 +272,28 @@ class Writer:
             posix.rename(source, target)
             return True
         view.is_training()
-        place = None
+        place, vacated = None, old if found == old else None
         with self._ledger:  # or another trial might enter the source, or take the target
-            if old and found == old and not (self._owns(old) or locks.guards(old)):
+            if vacated and not (self._owns(vacated) or locks.guards(vacated)):
                 return False
             if new and is_folder:
                 place = self._for_folder(found, new, target)
             elif new:
                 place = self.for_replacing(new)
-            if is_moved := _rename_on_one_disk(found, place or target):
-                self._forget(old if found == old else None)
-        if not is_moved:
-            if found in (old, source) and place in (new, None):
-                posix.rename(source, target)  # which fails, as it would without hpd
-            import shutil
+            try:
+                posix.rename(found, place or target)
+            except OSError as error:
+                is_redirected = found not in (old, source) or place not in (new, None)
+                if error.errno != errno.EXDEV or not is_redirected:
+                    raise
+            else:
+                self._forget(vacated)
+                return True
+        import shutil  # the trial's folder is on another disk, and others must not wait for a copy
 
-            with bypassed():
-                shutil.move(found, place or target)
-            self._forget(old if found == old else None)
+        with bypassed():
+            shutil.move(found, place or target)
+        self._forget(vacated)
         return True
 
     def _forget(self, path: str | None) -> None:
@@ -324,7 +325,7 @@ class Writer:
 
     def _claim(self, path: str, kind: str = "made") -> None:
         self._claims += 1
-        if self._claims > _MOST_CLAIMS and not path_classification.is_model(path):
+        if self._claims > _MOST_CLAIMS and not is_model(path):
             for folder, entry in self._ledger.above(path.rpartition("/")[0]):
                 if entry.maker == self._trial and entry.is_output == self._me.is_training:
                     if not entry.covers_files or time.time() - entry.written_at > _HEARTBEAT:
@@ -361,7 +362,7 @@ class Writer:
             if read is None:
                 read = b"" if path in view.missed else read_table(ledger.find_backup(path) or path)
             write(ledger.base(self._trial, path), read)
-        is_users_model = path_classification.is_model(path) and not ledger.made_with(path)
+        is_users_model = is_model(path) and not ledger.made_with(path)
         facts = {
             ledger_entries.FOUND_MISSING: path in view.missed,
             ledger_entries.IN_TRAINING: self._me.is_training,
@@ -370,30 +371,5 @@ class Writer:
         return [fact for fact, holds in facts.items() if holds]
 
 
-def _rename_on_one_disk(source: Any, target: Any) -> bool:
-    try:
-        posix.rename(source, target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        return False
-    return True
-
-
 def _may_have_rows(path: str) -> bool:
-    return path_classification.may_be_a_table(path) or path.endswith(".log")
-
-
-def name_for_change(view: View, given: Any) -> str | None:
-    """The ledger's name for a path that is about to be changed, or None if trials just share it."""
-    absolute, path, is_known = view.resolve(given)
-    view.polls.clear()
-    if absolute:
-        inputs.writing(absolute)
-    if path is None or (is_known and view.own_place(path)):
-        return path
-    return (
-        None
-        if path_classification.is_a_lock(path) or path_classification.is_for_a_library()
-        else path
-    )
+    return may_be_a_table(path) or path.endswith(".log")

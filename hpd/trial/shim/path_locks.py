@@ -13,6 +13,7 @@ from hpd.trial.files import attempt_end, external_program_paths, path_classifica
 from hpd.trial.files.disk import back_up, copy, files_in
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY, Stamp
+from hpd.trial.files.path_classification import Places, hpd_folders, is_model, is_within
 from hpd.trial.files.visibility import is_being_prepared
 from hpd.trial.shim import process_tree
 from hpd.trial.snapshot.ledger import note_written
@@ -36,16 +37,12 @@ class Turns:
         path because of which the attempt must start again."""
         environ = {os.fsdecode(name): os.fsdecode(x) for name, x in self._environ.items()}
         ledger, names = self._ledger, external_program_paths.named_by(argv, cwd, environ)
-        places = path_classification.Places(
-            ledger.root, path_classification.hpd_folders(ledger.study), environ
-        )
+        places = Places(ledger.root, hpd_folders(ledger.study), environ)
 
         def known(path: str) -> str | None:
             folder = places.name(path_classification.real_folder(os.path.dirname(path)))
             name = f"{folder}/{os.path.basename(path)}"
-            is_exempt = path_classification.is_a_lock(path) or path_classification.is_within(
-                ledger.root, name
-            )
+            is_exempt = path_classification.is_a_lock(path) or is_within(ledger.root, name)
             return None if folder is None or is_exempt else name
 
         used = {name: x for path, x in names.used.items() if (name := known(path))}
@@ -82,9 +79,7 @@ class Turns:
             if len(of_this_study) < 2 and self._trial not in of_this_study:
                 ledger.add("named", self._trial, path, "" if earlier or stamp(path) else "missing")
             self._named.add(path)
-            is_likely = path in read_back or (
-                None in used.values() and path_classification.is_model(path)
-            )
+            is_likely = path in read_back or (None in used.values() and is_model(path))
             may_be_written = is_written or is_likely or ledger.entries[path].was_missing
             if path in self._tested or not may_be_written:
                 continue  # if it changes, a person has changed it
@@ -96,9 +91,9 @@ class Turns:
             top = f"{path}/" if os.path.isdir(path) else path  # which follows a link to a folder
             for file in (top + rest for rest in islice(files_in(top), _MOST_BACKUPS)):
                 is_users = not earlier and ledger.entry(file).maker is None
-                size = os.lstat(file).st_size
-                if (is_users or ledger.find_backup(file)) and size <= min(room, _LARGEST_BACKUP):
-                    room -= size
+                now = stamp(file) if is_users or ledger.find_backup(file) else None
+                if now and now.size <= min(room, _LARGEST_BACKUP):
+                    room -= now.size
                     back_up(ledger, file)
 
     def _is_left_by_another(self, path: str, is_written: bool | None) -> bool:
@@ -112,11 +107,7 @@ class Turns:
 
     def _begin_turns(self, at: list[str]) -> str | None:
         """Returns one of those paths at which this attempt does not have its turn."""
-        at = [
-            x
-            for x in at
-            if not any(path_classification.is_within(x, root) for root in self._turn_at)
-        ]
+        at = [x for x in at if not any(is_within(x, root) for root in self._turn_at)]
         for path in set(at) - self._ledger.turns:
             self._ledger.add("turns", self._trial, path, "yes")
         return next(iter(at), None)
@@ -224,4 +215,4 @@ class Turns:
 
 
 def _is_near(path: str, other: str) -> bool:
-    return path_classification.is_within(path, other) or other.startswith(path)
+    return is_within(path, other) or other.startswith(path)
