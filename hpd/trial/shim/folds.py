@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpd.trial.constants import CLAIMS
 from hpd.trial.shim.metric_labels import position
-from hpd.trial.shim.printed_metrics import Reading
+from hpd.trial.shim.printed_metrics import Reading, any_of
 from hpd.trial.wire import Origin
 
+_COUNTED = ("fold", "seed", "run", "repeat", "repetition", "split", "trial", "experiment")
 _COUNTER = re.compile(
-    r"(?i)(?<![\w/-])(fold|seed|run|repeat|repetition|split|trial|experiment)"
+    "(" + any_of(_COUNTED, not_after=r"\w/-") + ")"
     r"(?:_id|_idx| no\.?)?[\"']?[ \t=:#\[]{0,4}(\d{1,10})(?:\.0)?(?![\w]|[.:-]\d)"
 )
 MEAN = re.compile(
@@ -20,6 +22,7 @@ MEAN = re.compile(
 )
 _WORD = re.compile(r"[a-z0-9]+")
 _MOST_KEPT = 1000
+_order = itertools.count(1)
 
 
 class _Candidate(NamedTuple):
@@ -44,10 +47,9 @@ class Folds:
 
     def on_text(self, text: str) -> bool:
         """Says whether it names a fold."""
-        found = _COUNTER.findall(text)
-        if not found and not self._counters:
+        counters = dict(_COUNTER.findall(text.lower()))
+        if not counters and not self._counters:
             return False
-        counters = {word.lower(): number for word, number in found}
         before, self._position = self._position, position(text) or self._position
         goes_on = bool(before) and self._position > before
         for word, number in counters.items():
@@ -85,7 +87,6 @@ class SummaryFinder:
         self._series: dict[Origin, list[float]] = {}  # the last, lowest, highest and kept value
         self._shapes: set[object] = set()
         self._candidates: dict[object, _Candidate] = {}
-        self._order = 0
         #: Where a series' count of epochs began again, its values there: the ends of repeats that
         #: have no label, or of stages. Only their mean, given afterwards, shows which.
         self._ends: dict[Origin, list[float]] = {}
@@ -122,8 +123,7 @@ class SummaryFinder:
             evidence = 0
         else:
             return False
-        self._order += 1
-        self._candidates[shape] = _Candidate(evidence, claim, self._order, reading.value, is_novel)
+        self._candidates[shape] = _Candidate(evidence, claim, next(_order), reading.value, is_novel)
         return is_novel
 
     def consider(self, reading: Reading) -> None:
@@ -156,9 +156,7 @@ class SummaryFinder:
             self._series[origin][3] = value
 
     def forget_printed(self) -> None:
-        self._series = {
-            x: values for x, values in self._series.items() if x.claim >= CLAIMS["other"]
-        }
+        self._series = {x: y for x, y in self._series.items() if x.claim >= CLAIMS["other"]}
 
     def summary(self) -> Iterator[tuple[float, Origin]]:
         ranked = sorted(self._candidates.values())
@@ -175,10 +173,8 @@ class SummaryFinder:
         # The folds' values were rounded for printing too.
         if len(folds) < 2 or not any(_matches(reading, mean, roundings=2) for mean in means):
             return False
-        self._order += 1
-        self._candidates[shape] = _Candidate(
-            2, leader.claim, self._order, reading.value, bool(labelled)
-        )
+        is_novel = bool(labelled)
+        self._candidates[shape] = _Candidate(2, leader.claim, next(_order), reading.value, is_novel)
         return True
 
     def _is_closing(self, reading: Reading, shape: object, origin: Origin, is_repeat: bool) -> bool:
@@ -220,6 +216,5 @@ def _is_mean_of(name: str, objective: str) -> bool:
 
 
 def _is_unlabelled(claim: int, before: str) -> bool:
-    return claim in (CLAIMS["reported"], CLAIMS["logged"], CLAIMS["val"], CLAIMS[""]) and (
-        "test" not in before.lower()
-    )
+    is_plain = claim in (CLAIMS["reported"], CLAIMS["logged"], CLAIMS["val"], CLAIMS[""])
+    return is_plain and "test" not in before.lower()

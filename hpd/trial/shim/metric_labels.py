@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hpd.trial.constants import CLAIMS, QUALIFIED, TEST, TRAIN, VAL
-from hpd.trial.shim.printed_metrics import WHERE, Line, Reading
+from hpd.trial.shim.printed_metrics import WHERE, Line, Reading, any_of
 from hpd.trial.wire import Origin
 
 _ZEROED = str.maketrans("123456789", "0" * 9)
@@ -53,7 +53,8 @@ _FILLER = re.compile(
     r"|seconds|minutes|summary|scores?|metrics|stage|phase|fine-?tun\w+|refit|retrain"
     r"|(?!balanc|weight|smooth|normaliz|adjust|mask|calibrat)\w+ed|saving"
 )
-_POSITION = re.compile(r"(?i)(?<![a-z])(?:epoch|episode|step|iter|iteration)\W{0,4}(\d{1,12})")
+_POSITION_WORD = any_of(["epoch", "episode", "step", "iter", "iteration"], not_after="a-z")
+_POSITION = re.compile(rf"(?:{_POSITION_WORD})\W{{0,4}}(\d{{1,12}})")
 _BROKEN = r"\b(?:nan|non-?finite|not finite|diverg\w+|explod\w+)\b"
 _TROUBLE = re.compile("nan|finite|diverg|explod")  # a quick test for the above
 _STOPS = r"\b(?:abort|stopp?|exit|terminat|quit|halt|break|giving up|ending)(?:ing|ed)?\b"
@@ -71,7 +72,7 @@ def is_giving_up(text: str) -> bool:
 @functools.lru_cache(4)  # each line is asked about several times
 def position(text: str) -> tuple[int, ...]:
     """The epoch and step that a line names."""
-    return tuple(map(int, _POSITION.findall(text)))
+    return tuple(map(int, _POSITION.findall(text.lower())))
 
 
 class _Words(NamedTuple):
@@ -80,11 +81,11 @@ class _Words(NamedTuple):
     name: str  # it takes in the split if the objective's does, as `val loss`
     split: str
     word: str  # `best`, or the split that overrules the one in its name
-    qualifier: str  # a word that makes it another metric, as in `balanced accuracy`
-    item: str | None  # the same, if it may be an item of a list
-    names_its_split: bool
-    is_cross_validated: bool
-    is_baseline: bool
+    qualifier: str = ""  # a word that makes it another metric, as in `balanced accuracy`
+    item: str | None = None  # the same, if it may be an item of a list
+    names_its_split: bool = False
+    is_cross_validated: bool = False
+    is_baseline: bool = False
 
 
 def _words_before(name: str, before: str, wanted: tuple[str, ...]) -> _Words:
@@ -111,7 +112,7 @@ def _read_words(name: str, before: str, wanted: tuple[str, ...]) -> _Words:
             full_name, split = f"{mark[0]} {name}", ""
     word = "best" if _BEST.search(lead.partition(WHERE)[0]) else ""
     if full_name not in wanted:
-        return _Words(name, split, word, "", None, False, False, False)
+        return _Words(name, split, word)
     return _Words(
         full_name,
         split,

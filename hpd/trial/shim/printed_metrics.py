@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpd.trial.constants import HELD_OUT_STEMS, TRAIN, VAL
@@ -43,11 +43,8 @@ _TRAILER = re.compile(
 _SPLIT = rf"(?i:{TRAIN}|{VAL}|test)"
 _DECIMAL = r"-?\d{1,20}\.\d{1,20}(?:e[-+]?\d{1,3})?(?!\w| (?:m?s|sec|min)\b)%?"
 #: A value that has only a label, and takes its name from before: `loss: train 0.3, val 0.7`.
-_NAMELESS = re.compile(
-    rf"[ \t,;|/:(]+(?:({_SPLIT})[ \t=:]+({_DECIMAL})|({_DECIMAL}) ?\(({_SPLIT})\))"
-)
+_NAMELESS = rf"[ \t,;|/:(]+(?:({_SPLIT})[ \t=:]+({_DECIMAL})|({_DECIMAL}) ?\(({_SPLIT})\))"
 _AVERAGING = re.compile(r"[\[(] *\d+/ *\d+[\])]|Averaged")
-_DIGIT = re.compile(r"\d|nan|inf|NaN|Inf|NAN|INF")
 _POSITIONS = ("epoch", "step")
 _MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 _TIME = re.compile(r" ?(ns|[uµ]s|ms|s(?=ec|\b)|min|h(?=our|r|\b))(?:ec|our|r|ond|ute|s)*\b(?!/)")
@@ -67,7 +64,7 @@ _CUES = [
     (["finite", "diverg", "explod", "of memory", "exhausted"], ""),
 ]
 _ZEROED = bytes.maketrans(b"123456789", b"0" * 9)
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08+")
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x08")
 # tqdm's bar has no line end of its own, so printed text may follow it directly. rich's has.
 _BAR = re.compile(r"(?:\d/\d+|\dit) \[\d\d?:\d\d[^\]]{0,1000}\]|[━╸╺][^━╸╺]{0,100}(?:it/s|s/it).*")
 
@@ -86,6 +83,12 @@ class Line(NamedTuple):
     readings: list[Reading]
 
 
+def any_of(words: Iterable[str], not_after: str) -> str:
+    """A pattern for one of the words, where no such character stands before it. The look back comes
+    last, as a pattern that begins with letters is searched for several times more quickly."""
+    return "|".join(f"{x}(?<![{not_after}]{x})" for x in map(re.escape, words)) or "$^"
+
+
 class _Patterns:
     """The patterns that depend on the objectives' names."""
 
@@ -94,11 +97,10 @@ class _Patterns:
         self.pair = re.compile(rf"(?<![\w./@-])(?P<name>{'|'.join([*names, _NAME])}){_VALUE}")
         #: The names that are read in looser forms.
         self.loose = {part for name in wanted for part in (name, name.rpartition(" ")[2])}
+        name = any_of(self.loose, not_after=r"\w./@-")
+        own = rf"[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?"
         #: A name that several values share.
-        self.shared = re.compile(
-            rf"(?<![\w./@-])(?P<name>{'|'.join(map(re.escape, self.loose)) or '$^'})"
-            rf"(?P<own>[ \t=:]+{_DECIMAL}(?: ?\({_SPLIT}\))?)?(?P<rest>(?:{_NAMELESS.pattern})+)"
-        )
+        self.shared = re.compile(rf"(?P<name>{name})(?P<own>{own})?(?P<rest>(?:{_NAMELESS})+)")
         cues = [*_CUES, ([*{*self.loose, "loss"}], r".{0,80}(?:\d|nan|inf)")] if wanted else []
         words = [(word.encode().lower(), rest.encode()) for some, rest in cues for word in some]
         self.cues = [
@@ -159,8 +161,7 @@ class PrintedMetrics:
         if text.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 return Line(text, list(_fields(json.loads(text, parse_int=float), "")))
-        readings = list(self._pairs(text)) if _DIGIT.search(text) else []
-        return Line(text, readings) if text else None
+        return Line(text, list(self._pairs(text))) if text else None
 
     def _pairs(self, text: str) -> Iterator[Reading]:
         is_echo = "Namespace(" in text  # the script's arguments
@@ -179,7 +180,7 @@ class PrintedMetrics:
 
 def _named_in_full(found: re.Match[str]) -> str:
     name = found["name"]
-    rest = [f"{a or d} {name}: {b or c}" for a, b, c, d in _NAMELESS.findall(found["rest"])]
+    rest = [f"{a or d} {name}: {b or c}" for a, b, c, d in re.findall(_NAMELESS, found["rest"])]
     return ", ".join([name + found["own"], *rest] if found["own"] else rest)
 
 
