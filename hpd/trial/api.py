@@ -58,7 +58,7 @@ def checkpoint(step: int) -> Iterator[Path]:
     """An empty folder to save into. It counts only once the block ends without an error."""
     global _latest
     step = _whole(step)
-    root = _checkpoints()
+    root = Path(own, "checkpoints") if (own := os.environ.get("HPD_TRIAL_DIR")) else None
     early_exit.before_saving()
     resume.stop_waiting()
     if root is not None:
@@ -106,11 +106,6 @@ def last_checkpoint() -> Path | None:
                 # It waits, or what it prints next could overtake this, and be replaced by it.
                 channel.ask(wire.Resumed(_began_at))
     return _latest
-
-
-def _checkpoints() -> Path | None:
-    folder = os.environ.get("HPD_TRIAL_DIR")
-    return Path(folder, "checkpoints") if folder else None
 
 
 def _whole(step: object) -> int:

@@ -15,8 +15,8 @@ _last: tuple[int, int, int] | None = None
 def announce(
     path: str,
     step: int,
-    *,
     resumable: bool = True,
+    *,
     is_ours: bool = False,
     twin: str | None = None,
     needed: str | None = None,
@@ -26,10 +26,8 @@ def announce(
     siblings = [] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000]
     size = max(_size(path), 1) if is_inside else 0
     origin = channel.trainer_origin()[0] if channel.trainer_origin else channel.SCRIPT
-    # It waits, so that the shim can tell what was printed before it from what follows.
-    channel.ask(
-        wire.Checkpoint(path, step, size, resumable, is_ours, twin, needed, siblings, origin)
-    )
+    found = wire.Checkpoint(path, step, size, resumable, is_ours, twin, needed, siblings, origin)
+    channel.ask(found)  # which waits, so that the shim can tell what was printed before it
 
 
 def offered_is_missing(path: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _ROWS, _NUMBERS = 16, 8
+_numbered: list[Any] = []
 
 
 def is_same_data(one: Any, other: Any) -> bool:
@@ -20,6 +21,15 @@ def is_same_data(one: Any, other: Any) -> bool:
         return len(one) == len(other) and _rows(one) == _rows(other)
     except Exception:  # a data set may run any code, or be a stream
         return False
+
+
+def number_of(data: Any) -> int:
+    """Numbers data sets from 1, in the order in which they are first asked about."""
+    for number, known in enumerate(_numbered, 1):
+        if is_same_data(data, known):
+            return number
+    _numbered.append(data)
+    return len(_numbered)
 
 
 def weights(model: Any, is_trainable: bool = False, most: int = 32) -> list[tuple[float, ...]]:

@@ -10,6 +10,8 @@ import functools
 import os
 import sys
 
+from hpd.trial.files.unwrapped import tell_shim
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 ADAPTED = "adapted"
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _arrived: set[str] = set()
 
 
@@ -48,10 +49,8 @@ def parameters() -> list[Parameter]:
 def _read(routes: str, params: str) -> list[Parameter]:
     import json
 
-    values = json.loads(params)
-    return [
-        Parameter(x, values[x], *route) for x, route in json.loads(routes).items() if x in values
-    ]
+    values, places = json.loads(params), json.loads(routes)
+    return [Parameter(name, values[name], *places[name]) for name in places if name in values]
 
 
 def spelling(option: str) -> str:
@@ -70,17 +69,14 @@ def awaited() -> list[Parameter]:
 def arrive(some: Iterable[Parameter]) -> None:
     if names := [x.name for x in some if x.is_searched and x.name not in _arrived]:
         _arrived.update(names)
-        from hpd.trial import channel, wire
-
-        channel.ask(wire.Arrived(names))
+        tell_shim(lambda wire: wire.Arrived(names), waits=True)
 
 
 def tell_adapted() -> None:
     """The command alone would not have brought a value across, so a rerun needs the hooks too."""
-    from hpd.trial import channel
-
     text = "hpd fits parameters to what the script expects: a spelling, a group, null or a list."
-    channel.note(ADAPTED, f"{text} The rerun line of `hpctl best` does so too.")
+    text += " The rerun line of `hpctl best` does so too."
+    tell_shim(lambda wire: wire.Note(ADAPTED, text))
 
 
 def dropped(
@@ -102,9 +98,9 @@ def dropped(
     if "--hydra-help" in names:
         text = f"Hydra takes no {option}. Write ${{args_no_hyphens}} in `command`"
     if is_strict:
-        _doubt(parameter, text, "refusal")
+        _tell_doubt(parameter, text, "refusal")
     else:
-        _consider_doubt(parameter, text, caller, is_left_over=True)
+        doubt(parameter, text, caller, is_left_over=True)
 
 
 def not_given(parameter: Parameter, option: str, caller: FrameType, is_overruled: bool) -> None:
@@ -120,12 +116,7 @@ def not_given(parameter: Parameter, option: str, caller: FrameType, is_overruled
             f"the script's {option} was never given it. A wrapper must pass its arguments on, as "
             'in `python train.py "$@"`, and a parser must not be given a list of its own'
         )
-    _consider_doubt(parameter, text, caller)
-
-
-def unread(parameter: Parameter, text: str, reads_others: bool) -> None:
-    """The script has started a W&B run, and no parser has taken the parameter either."""
-    _consider_doubt(parameter, text, None, reads_config=reads_others)
+    doubt(parameter, text, caller)
 
 
 def check_unplaced() -> None:
@@ -133,20 +124,19 @@ def check_unplaced() -> None:
     text = "the command does not pass it, and the script never reads it. Add ${args} to `command`"
     for parameter in awaited():
         if not parameter.is_placed and "wandb.sdk" not in sys.modules:  # which has its own check
-            _consider_doubt(parameter, text, None)
+            doubt(parameter, text)
 
 
-def _consider_doubt(
-    parameter: Parameter, text: str, caller: FrameType | None, **evidence: bool
-) -> None:
+def doubt(parameter: Parameter, text: str, caller: FrameType | None = None, **signs: bool) -> None:
+    """Tells the shim, unless the parameter could still arrive unseen. See `_deadline`."""
     if parameter.is_hidden or parameter not in awaited() or "HPD_CHANNEL" not in os.environ:
         return
     try:
-        until = _deadline(parameter, caller, **evidence)
+        until = _deadline(parameter, caller, **signs)
     except Exception:  # code that can't be read may do anything
         until = None
     if until:
-        _doubt(parameter, text, until)
+        _tell_doubt(parameter, text, until)
 
 
 def _deadline(
@@ -198,9 +188,10 @@ def _parent_may_take(parameter: Parameter) -> bool:
     """Whether a wrapper could use it itself, or hand it to a program that hpd does not see."""
     import re
 
+    from hpd.trial.shell_syntax import is_shell
+
     with open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
         words = os.fsdecode(file.read()).split("\0")
-    is_shell = os.path.basename(words[0]) in _SHELLS
     text = " ".join(words)
     if script := next(filter(os.path.isfile, words[1:]), None):
         with open(script, errors="replace") as source:
@@ -208,18 +199,15 @@ def _parent_may_take(parameter: Parameter) -> bool:
     if "HPD_PARAMS" in text:
         return True
     is_handed_on = parameter.find(sys.argv) is not None
-    if not is_shell:
+    if not is_shell(words[0]):
         return parameter.is_placed and not is_handed_on
     uses = len(re.findall(r"\$\{?[@*1-9]|getopts", text))
     return parameter.is_placed and uses > (1 if is_handed_on else 0)
 
 
-def _doubt(parameter: Parameter, text: str, until: Any) -> None:
-    if parameter.is_searched:
-        from hpd.trial import channel, wire
-
-        text = f"the parameter {parameter.name} has no effect: {text}"
-        channel.ask(wire.Doubt(parameter.name, text, until))
+def _tell_doubt(parameter: Parameter, text: str, until: str) -> None:
+    text = f"the parameter {parameter.name} has no effect: {text}"
+    tell_shim(lambda wire: wire.Doubt(parameter.name, text, until), waits=True)
 
 
 class Leftovers(list):  # type: ignore[type-arg]

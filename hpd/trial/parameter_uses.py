@@ -151,8 +151,7 @@ def _uses(node: ast.AST) -> Iterator[ast.AST]:
     if is_shown and all(map(_only_shows, ast.walk(node))):
         return
     if isinstance(node, ast.Call) and (_PARSE.fullmatch(x := _name(node.func)) or x == "main"):
-        children = [x for x in children if _name(getattr(x, "value", x)) != "argv"]
-        children = [x for x in children if _name(x) != "argv"]
+        children = [x for x in children if "argv" not in (_name(x), _name(getattr(x, "value", x)))]
     elif isinstance(node, ast.Subscript) and _is_first(node) and _name(node.value) == "argv":
         return
     elif isinstance(node, ast.If) and isinstance(node.test, ast.Name):

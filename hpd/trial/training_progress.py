@@ -1,4 +1,4 @@
-"""Where a hand-written training loop has got to, as the hooks of several libraries see it."""
+"""Where a script's training has got to, as the hooks of several libraries see it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import os
 import sys
 
 from hpd.trial import channel
+from hpd.trial.constants import CLAIMS
 from hpd.trial.structs import Message
+from hpd.trial.wire import Origin
 
 #: A torch optimizer has taken a step.
 has_stepped = False
@@ -23,3 +25,9 @@ def tell(message: Message) -> None:
     """It waits, so that what the script prints next comes after the message."""
     if is_heard() and not sys.is_finalizing():
         channel.ask(message)
+
+
+def origin(kind: str, training: int, what: str = "") -> Origin:
+    """`training` counts a script's trainings from 1. The first goes without a label."""
+    label = f"training {training}" if training > 1 else ""
+    return Origin(CLAIMS[kind], ", ".join(filter(None, [label, what])))

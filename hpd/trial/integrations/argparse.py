@@ -6,7 +6,7 @@ import sys
 from _thread import _local
 
 from hpd.trial import parameter_receipts
-from hpd.trial.parameter_receipts import Leftovers, Parameter, spelling
+from hpd.trial.parameter_receipts import Leftovers, Parameter, module_of, parameters, spelling
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def watch(argparse: ModuleType) -> None:
     parse, convert, complete = kind.parse_known_args, kind._get_values, kind._get_option_tuples
 
     def parse_known_args(self: Any, args: Any = None, namespace: Any = None) -> Any:
-        if not parameter_receipts.parameters():
+        if not parameters():
             return parse(self, args, namespace)
         # Another parser's leftovers are not used by coming here, but only by being taken.
         given = list.copy(args) if isinstance(args, Leftovers) else args
@@ -51,9 +51,7 @@ def watch(argparse: ModuleType) -> None:
     def _get_option_tuples(self: Any, word: str) -> Any:
         """A searched parameter is no abbreviation: `lr` is not `--lr_decay`."""
         option = word.partition("=")[0]
-        is_ours = any(
-            x.is_searched and option in x.options for x in parameter_receipts.parameters()
-        )
+        is_ours = any(x.is_searched and option in x.options for x in parameters())
         return [] if is_ours else complete(self, word)
 
     kind.parse_known_args = parse_known_args
@@ -82,7 +80,7 @@ class _Parse:
         self._declared += [x.option_strings[-1] for x in declared.values()]
         self._declared += [x for x in declared if x.startswith("--")]
         self._passes_on |= any(x.nargs == "..." for x in parser._actions)
-        for parameter in parameter_receipts.parameters():
+        for parameter in parameters():
             found = parameter.find(words)
             option = found[0] if found else [*parameter.options, f"--{parameter.name}"][0]
             action = declared.get(option) or _by_another_spelling(declared, option)
@@ -123,9 +121,8 @@ class _Parse:
     def judge(self, namespace: Any, rest: list[str]) -> bool:
         """Says whether the script gets a searched parameter among the leftovers."""
         caller, is_strict = self._caller, self._is_strict
-        parameter_receipts.arrive(
-            [*self._spread, *(x for x, taken in self._taken.items() if taken[-1])]
-        )
+        in_force = [x for x, taken in self._taken.items() if taken[-1]]
+        parameter_receipts.arrive([*self._spread, *in_force])
         left = [x for x in parameter_receipts.awaited() if x.find(rest)]
         for parameter in left:
             parameter_receipts.dropped(parameter, self._declared, caller, is_strict)
@@ -136,9 +133,8 @@ class _Parse:
             if parameter.value is False and is_left_out and is_off:  # as a flag says false
                 parameter_receipts.arrive([parameter])
             if is_overruled or not (parameter.find(self._words) or self._passes_on):
-                parameter_receipts.not_given(
-                    parameter, action.option_strings[-1], caller, is_overruled
-                )
+                option = action.option_strings[-1]
+                parameter_receipts.not_given(parameter, option, caller, is_overruled)
         return bool(left) and not is_strict
 
 
@@ -152,9 +148,7 @@ def _by_another_spelling(declared: dict[str, Any], option: str) -> Any:
 def _refuses_leftovers(frame: FrameType) -> bool:
     if frame.f_code.co_name == "parse_args_into_dataclasses":
         return not frame.f_locals.get("return_remaining_strings")
-    return (
-        frame.f_code.co_name == "parse_args" and parameter_receipts.module_of(frame) == "argparse"
-    )
+    return frame.f_code.co_name == "parse_args" and module_of(frame) == "argparse"
 
 
 def _value(parameter: Parameter, action: Any, convert: Any) -> Any:

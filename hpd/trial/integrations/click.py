@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+from typing import Any
+
 from hpd.trial import parameter_receipts
 from hpd.trial.parameter_receipts import Leftovers, Parameter, module_of, spelling
 from hpd.trial.patching import around, stack
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import ModuleType
-    from typing import Any
 
 
 def watch(core: ModuleType) -> None:
@@ -28,11 +26,10 @@ def watch(core: ModuleType) -> None:
         outside = (x for x in frames if not module_of(x).startswith(("click.", "typer.")))
         caller = next(outside, frames[-1])
         left = [x for x in parameter_receipts.awaited() if x not in meant and x.find(words)]
+        names = [name for option in options for name in option.opts]
+        is_strict = not ctx.ignore_unknown_options
         for parameter in left if commands is None else ():
-            names = [name for option in options for name in option.opts]
-            parameter_receipts.dropped(
-                parameter, names, caller, is_strict=not ctx.ignore_unknown_options
-            )
+            parameter_receipts.dropped(parameter, names, caller, is_strict)
 
         rest = original(self, ctx, words + args[end:])
 

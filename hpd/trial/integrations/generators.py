@@ -39,11 +39,8 @@ def _fix_random(module: Any) -> None:
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__") == "random" and frame.f_back:
             frame = frame.f_back
-        is_ours = (
-            a is None
-            and seeding.is_fixed
-            and (self is shared or seeding.is_users(frame.f_code.co_filename))
-        )
+        is_unseeded = a is None and seeding.is_fixed
+        is_ours = is_unseeded and (self is shared or seeding.is_users(frame.f_code.co_filename))
         original(self, seeding.for_site(seeding.site_of(frame)) if is_ours else a, version)
 
     seed.__qualname__, seed.__doc__ = original.__qualname__, original.__doc__

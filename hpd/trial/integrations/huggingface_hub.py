@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel
+from hpd.trial.checkpoints import is_in_trial_folder
 from hpd.trial.files import disk
 from hpd.trial.patching import around, wrap
 
@@ -31,7 +32,7 @@ _SKIPPED = (
 _COMMIT = "0" * 40
 
 
-def is_held_back() -> bool:
+def _is_held_back() -> bool:
     return os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.environ.get("HPD_PUBLISH") != "1"
 
 
@@ -39,7 +40,7 @@ def watch_trainer(module: ModuleType) -> None:
     @around(module.Trainer, "_push_from_checkpoint")
     def push_from_checkpoint(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
         strategy = self.args.hub_strategy
-        if is_held_back() and strategy != "end":
+        if _is_held_back() and strategy != "end":
             # Copies of checkpoints would outlast the budget for them.
             self.args.hub_strategy = type(strategy)("every_save")
         try:
@@ -71,7 +72,7 @@ def watch_hub(module: ModuleType) -> None:
 
 
 def _stand_in(action: Any, method: Any, /, self: Any, *arguments: Any, **options: Any) -> Any:
-    if not is_held_back():
+    if not _is_held_back():
         return method(self, *arguments, **options)
     call = _named(method, (self, *arguments), options)
     result = action(self, call)
@@ -132,7 +133,9 @@ def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
             target.write_bytes(source if isinstance(source, bytes) else source.read())
         elif not (target.exists() and target.samefile(source)):
             target.unlink(missing_ok=True)
-            _link_or_copy(Path(source).resolve(), target)
+            # Another trial may write over a file that is outside this one's folder.
+            real = os.path.realpath(source)
+            (disk.link_or_copy if is_in_trial_folder(real) else shutil.copyfile)(real, str(target))
     text = (
         "Trials of a search upload nothing to the Hugging Face Hub. Each keeps what it would have "
         "uploaded under hub/ in its own folder, which `hpctl best` names. Publish the winner's "
@@ -145,14 +148,6 @@ def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
     if "_endpoint" in _hub().CommitInfo.__dataclass_fields__:
         fields["_endpoint"] = api.endpoint
     return _hub().CommitInfo(commit_url=f"{url}/commit/{_COMMIT}", **fields)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Another trial may write over a file that is outside this one's folder."""
-    if Path(os.environ["HPD_TRIAL_DIR"]).resolve() in source.parents:
-        disk.link_or_copy(str(source), str(target))
-    else:
-        shutil.copyfile(source, target)
 
 
 def _as_if_empty(
@@ -209,7 +204,7 @@ def _own_model(find: Any, path_or_repo_id: Any, *rest: Any, **named: Any) -> Any
 
 
 def _is_kept(repo: str, kind: str | None) -> bool:
-    return is_held_back() and "/" in repo and _folder(repo, kind).is_dir()
+    return _is_held_back() and "/" in repo and _folder(repo, kind).is_dir()
 
 
 def _folder(repo: str, kind: str | None) -> Path:

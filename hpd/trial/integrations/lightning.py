@@ -11,16 +11,18 @@ import os
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, data_and_weight_fingerprints, early_exit, parameter_receipts
-from hpd.trial.constants import CLAIMS
+from hpd.trial import channel, early_exit
+from hpd.trial.data_and_weight_fingerprints import is_same_data, number_of, weights
 from hpd.trial.files import wrappers
+from hpd.trial.parameter_receipts import module_of
 from hpd.trial.patching import around, stack
+from hpd.trial.training_progress import origin
 from hpd.trial.wire import Origin
 
 _EVENTS = ("on_train_start", "on_train_epoch_end", "on_validation_end", "on_test_end")
 _TUNERS = (".tuner.lr_finder", ".tuner.batch_size_scaling")
-#: For each loader, its data set and the rows that its sampler keeps to.
-_Data = list[tuple[Any, list[int]]]
+#: Each loader's data set, by the loader's place and the rows that its sampler keeps to.
+_Data = dict[tuple[int, ...], Any]
 
 
 class _Training:
@@ -34,21 +36,17 @@ class _Training:
         self.progress = self.offset = 0.0
         self.is_unchecked = True  # the current fit has yet to validate
 
-    def owns(self, model: Any) -> bool:
-        return not self.produced.isdisjoint(data_and_weight_fingerprints.weights(model))
+    def may_own(self, model: Any) -> bool:
+        """Whether it has begun, and has produced the model's weights, or none so far."""
+        if not self.produced:
+            return self.number > 0
+        return not self.produced.isdisjoint(weights(model))
 
     def remember(self, model: Any) -> None:
-        self.produced |= (
-            set(data_and_weight_fingerprints.weights(model, is_trainable=True)) - self.first
-        )
-
-    def origin(self, kind: str, what: str = "") -> Origin:
-        label = f"training {self.number}" if self.number > 1 else ""
-        return Origin(CLAIMS[kind], ", ".join(filter(None, [label, what])))
+        self.produced |= set(weights(model, is_trainable=True)) - self.first
 
 
 _training = _Training(0)
-_other_sets: list[_Data] = []
 
 
 def watch(module: ModuleType) -> None:
@@ -85,7 +83,7 @@ def _is_real_run(trainer: Any) -> bool:
     """The tuner's search for a rate or a batch size also fits."""
     if "HPD_CHANNEL" not in os.environ or trainer.sanity_checking:
         return False
-    return not any(parameter_receipts.module_of(frame).endswith(_TUNERS) for frame in stack())
+    return not any(module_of(frame).endswith(_TUNERS) for frame in stack())
 
 
 def _logged(trainer: Any) -> dict[str, float]:
@@ -99,9 +97,9 @@ def _logged(trainer: Any) -> dict[str, float]:
 def _begin(trainer: Any) -> None:
     global _training
     model = trainer.lightning_module
-    if not _training.number or (_training.produced and not _training.owns(model)):
+    if not _training.may_own(model):
         _training = _Training(_training.number + 1)
-    _training.first = set(data_and_weight_fingerprints.weights(model, is_trainable=True))
+    _training.first = set(weights(model, is_trainable=True))
     _training.offset, _training.is_unchecked = _training.progress - _progress(trainer), True
 
 
@@ -109,7 +107,7 @@ def _report_fit(trainer: Any, values: dict[str, float]) -> None:
     global _training
     if trainer.validating and _training.is_unchecked:
         data = _data_of(trainer)
-        if _training.validation is not None and not _is_same(_training.validation, data):
+        if _training.validation is not None and not is_same_data(_training.validation, data):
             first, _training = _training.first, _Training(_training.number + 1)
             _training.first = first
         _training.validation, _training.is_unchecked = data, False
@@ -119,9 +117,8 @@ def _report_fit(trainer: Any, values: dict[str, float]) -> None:
     if trainer.validating:
         training.validated.update(values)
     elif shared := {name: values.pop(name) for name in training.validated & values.keys()}:
-        channel.report(training.step, shared, origin=training.origin("train", "training set"))
-    origin = training.origin("reported")
-    early_exit.report(training.step, values, origin=origin, progress=training.progress)
+        channel.report(training.step, shared, origin("train", training.number, "training set"))
+    early_exit.report(training.step, values, origin("reported", training.number), training.progress)
 
 
 def _progress(trainer: Any) -> float:
@@ -136,35 +133,23 @@ def _progress(trainer: Any) -> float:
 
 def _origin_outside_a_fit(trainer: Any) -> Origin:
     training, data = _training, _data_of(trainer)
-    is_trained = training.number and (
-        not training.produced or training.owns(trainer.lightning_module)
-    )
-    if is_trained and training.validation is not None and _is_same(training.validation, data):
-        return training.origin("reported")
-    known = (at for at, x in enumerate(_other_sets, 1) if _is_same(x, data))
-    if (number := next(known, None)) is None:
-        _other_sets.append(data)
-    name = f"{'test' if trainer.testing else 'data'} set {number or len(_other_sets)}"
+    is_trained = training.may_own(trainer.lightning_module)
+    if is_trained and is_same_data(training.validation, data):
+        return origin("reported", training.number)
+    name = f"{'test' if trainer.testing else 'data'} set {number_of(data)}"
     if is_trained:
         is_validation = trainer.validating and training.validation is None
-        return training.origin("reported" if is_validation else "other", name)
+        return origin("reported" if is_validation else "other", training.number, name)
     kind = "other baseline" if trainer.testing else "baseline"
-    return Origin(CLAIMS[kind], f"{name}, before training")
+    return origin(kind, 0, f"{name}, before training")
 
 
 def _data_of(trainer: Any) -> _Data:
-    found = []
-    for loader in trainer._active_loop._combined_loader.flattened:
+    found = {}
+    for at, loader in enumerate(trainer._active_loop._combined_loader.flattened):
         rows = getattr(getattr(loader, "sampler", None), "indices", ())
-        found.append((getattr(loader, "dataset", loader), [int(row) for row in rows]))
+        found[(at, *map(int, rows))] = getattr(loader, "dataset", loader)
     return found
-
-
-def _is_same(one: _Data, other: _Data) -> bool:
-    return len(one) == len(other) and all(
-        x[1] == y[1] and data_and_weight_fingerprints.is_same_data(x[0], y[0])
-        for x, y in zip(one, other)
-    )
 
 
 def redirect_output(module: ModuleType) -> None:

@@ -8,13 +8,13 @@ last loop to have written counts: an earlier one prepared the data.
 from __future__ import annotations
 
 import _thread
-import io
 import os
-import posix
+import posix  # hpd wraps the functions of `os` in trials
 import sys
 import time
 
 from hpd.trial.files.path_classification import RANDOM_STATE
+from hpd.trial.files.unwrapped import write
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,9 +81,7 @@ def _keep(name: str) -> None:
             del _saves[site]
         _saves.pop(save["site"], None)
         _saves[save["site"]] = {**save, "name": name}
-        # These two, unlike `open` and `os.replace`, are not wrapped for the script.
-        with io.BufferedWriter(io.FileIO(f"{_path}.new", "w")) as file:
-            file.write(codec.pack(_saves))
+        write(f"{_path}.new", codec.pack(_saves))
         posix.replace(f"{_path}.new", _path)
 
 

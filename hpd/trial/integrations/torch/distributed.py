@@ -11,6 +11,7 @@ from typing import Any
 
 from hpd.trial import channel, wire
 from hpd.trial.patching import around
+from hpd.trial.prctl import stat_fields
 
 
 def watch(module: ModuleType) -> None:
@@ -25,8 +26,6 @@ def watch(module: ModuleType) -> None:
 def _let_threads_settle() -> None:
     """A backend's thread may still be letting go of the last collective's tensors. If it asks for
     the interpreter once that is shutting down, the process aborts, and a finished trial fails."""
-    from hpd.trial.prctl import stat_fields
-
     quiet = 0
     for _ in range(100):
         time.sleep(0.005)

@@ -23,15 +23,10 @@ from hpd.trial.patching import around
 _STAMP = "hpd_given"
 #: Schedulers add these to a parameter group.
 _SCHEDULED = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
-#: How these schedules give the rates of a step without looking at those of the step before.
-_FORMULAS = {
-    **dict.fromkeys(
-        ["LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts"], "get_lr"
-    ),
-    **dict.fromkeys(
-        ["CosineAnnealingLR", "LinearLR", "ConstantLR", "PolynomialLR"], "_get_closed_form_lr"
-    ),
-}
+#: These schedules give a step's rates without looking at those of the step before. The first do
+#: so in `get_lr`, and the others in `_get_closed_form_lr`.
+_STATELESS = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts")
+_WITH_CLOSED_FORM = ("CosineAnnealingLR", "LinearLR", "ConstantLR", "PolynomialLR")
 
 
 class _Tuning:
@@ -171,10 +166,11 @@ def _follow_schedule(optimizer: Any, tuning: _Tuning) -> None:
     while active is not None and hasattr(active, "_milestones"):  # a SequentialLR
         active = active._schedulers[sum(x <= active.last_epoch for x in active._milestones)]
     if active is not None and active in tuning.inherited and hasattr(active, "get_lr"):
-        formula = _FORMULAS.get(active.get_lr.__qualname__.partition(".")[0])
-        if formula:
+        kind = active.get_lr.__qualname__.partition(".")[0]
+        if kind in _STATELESS + _WITH_CLOSED_FORM:
+            formula = active.get_lr if kind in _STATELESS else active._get_closed_form_lr
             active._get_lr_called_within_step = True  # or it warns
-            for group, rate in zip(groups, getattr(active, formula)()):
+            for group, rate in zip(groups, formula()):
                 _set(group, "lr", rate)
             active._get_lr_called_within_step = False
     for scheduler in tuning.inherited:

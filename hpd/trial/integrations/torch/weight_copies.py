@@ -12,13 +12,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import (
-    channel,
-    data_and_weight_fingerprints,
-    parameter_receipts,
-    training_progress,
-    wire,
-)
+from hpd.trial import channel, training_progress, wire
+from hpd.trial.data_and_weight_fingerprints import weights
+from hpd.trial.parameter_receipts import module_of
 from hpd.trial.patching import around, stack, wrap
 
 _MOST_SITES = 16
@@ -62,11 +58,8 @@ def _fingerprints() -> list[int]:
 
 def _is_watched() -> bool:
     """A trainer that hpd is attached to says for itself which model it keeps."""
-    return (
-        training_progress.has_stepped
-        and channel.trainer_origin is None
-        and training_progress.is_heard()
-    )
+    is_own_loop = training_progress.has_stepped and channel.trainer_origin is None
+    return is_own_loop and training_progress.is_heard()
 
 
 def _note_copy(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -83,11 +76,11 @@ def _note_copy(original: Any, *arguments: Any, **options: Any) -> Any:
 
 def _site() -> int:
     """The whole stack counts, as one function may save both the best model and the last."""
-    frames = [x for x in stack() if not parameter_receipts.module_of(x).startswith(_PLUMBING)]
+    frames = [x for x in stack() if not module_of(x).startswith(_PLUMBING)]
     return hash(tuple((x.f_code.co_filename, x.f_lineno) for x in frames))
 
 
 def _fingerprint(model: Any) -> int | None:
     """Few tensors are read, as a moving average takes a copy at every step."""
-    sample = data_and_weight_fingerprints.weights(model, is_trainable=True, most=4)
+    sample = weights(model, is_trainable=True, most=4)
     return hash(tuple(sample)) if sample else None

@@ -10,7 +10,6 @@ from __future__ import annotations
 import atexit
 import dis
 import inspect
-import json
 import linecache
 import math
 import os
@@ -20,7 +19,8 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from hpd.trial import channel, early_exit, oom, parameter_receipts, wire
+from hpd.trial import channel, early_exit, oom, wire
+from hpd.trial.parameter_receipts import module_of, parameters
 from hpd.trial.patching import around, stack
 
 #: What a script's own search has drawn for this trial. It takes the place of the study's.
@@ -92,8 +92,7 @@ def _is_used_elsewhere(name: str, value: float) -> bool:
 def _searched() -> dict[str, Any]:
     if drawn is not None:
         return drawn
-    params, routes = (json.loads(os.environ.get(x, "{}")) for x in ("HPD_PARAMS", "HPD_ROUTES"))
-    return {name: params.get(name) for name, (_, varies) in routes.items() if varies}
+    return {x.name: x.value for x in parameters() if x.is_searched}
 
 
 def _numbers() -> Iterator[tuple[str, str, float]]:
@@ -211,7 +210,7 @@ def _is_literal(number: float) -> bool:
     """Whether this very object is written in the code that has led here. A result of arithmetic
     never is, whatever its value."""
     plumbing = ("hpd.", "transformers.")
-    codes = [x.f_code for x in stack() if not parameter_receipts.module_of(x).startswith(plumbing)]
+    codes = [x.f_code for x in stack() if not module_of(x).startswith(plumbing)]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
     lines = []

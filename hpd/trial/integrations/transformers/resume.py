@@ -157,15 +157,9 @@ class Training:
         if self._may_leave and self._is_round:  # out of the reach of `save_total_limit`
             path, twin = checkpoints.place_for(step), folder
             _link(folder, path)
-        needed = state.best_model_checkpoint if args.load_best_model_at_end else None
-        checkpoints.announce(
-            path,
-            step,
-            resumable=not args.save_only_model,
-            is_ours=twin is not None,
-            twin=twin,
-            needed=needed and os.path.abspath(needed),
-        )
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
+        needed, resumable = best and os.path.abspath(best), not args.save_only_model
+        checkpoints.announce(path, step, resumable, is_ours=bool(twin), twin=twin, needed=needed)
 
     def leave_if_due(self, args: Any, state: Any) -> None:
         if not self._may_leave:
@@ -214,21 +208,17 @@ class Training:
         """A run that resumes from an epoch's last step skips that epoch's log and evaluation, so
         the step's checkpoint is written after them."""
         ends_an_epoch = float(state.epoch or 0).is_integer() or state.global_step >= state.max_steps
+        acts_after_epochs = "epoch" in (args.logging_strategy, args.eval_strategy)
         if event == "on_epoch_end":
             control.should_save |= self._is_save_put_off
             self._is_save_put_off = False
-        elif (
-            control.should_save
-            and ends_an_epoch
-            and "epoch" in (args.logging_strategy, args.eval_strategy)
-        ):
+        elif control.should_save and ends_an_epoch and acts_after_epochs:
             control.should_save, self._is_save_put_off = False, True
 
     def _consider_leaving(self, event: str, args: Any, state: Any, control: Any) -> None:
         if event == "on_step_end":
-            self._is_round = evaluations is None and early_exit.is_at_a_round(
-                state.global_step, self._began_at
-            )
+            is_at_a_round = early_exit.is_at_a_round(state.global_step, self._began_at)
+            self._is_round = is_at_a_round and evaluations is None
             self._is_due = _agreed(early_exit.is_asked_to_pause(), args) or self._is_round
         if not self._is_due or control.should_training_stop or state.global_step >= state.max_steps:
             return

@@ -13,9 +13,10 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, data_and_weight_fingerprints, training_progress
-from hpd.trial.constants import CLAIMS
+from hpd.trial import channel, training_progress
+from hpd.trial.data_and_weight_fingerprints import is_same_data, number_of, weights
 from hpd.trial.patching import around, wrap
+from hpd.trial.training_progress import origin
 from hpd.trial.wire import Origin
 
 #: So many batches in a row without a finite loss are no longer the odd bad batch.
@@ -23,8 +24,8 @@ _BAD_RUN = 5
 
 
 class Training:
-    def __init__(self, label: str) -> None:
-        self.label = label
+    def __init__(self, number: int) -> None:
+        self.number = number
         self.validation: Any = None
         self.produced: set[tuple[float, ...]] = set()
         self.final: list[tuple[float, ...]] = []  # the weights with which `train` returned
@@ -33,7 +34,7 @@ class Training:
 
     def may_validate_on(self, data: Any) -> bool:
         is_open = self.validation is None or data is None
-        return is_open or data_and_weight_fingerprints.is_same_data(self.validation, data)
+        return is_open or is_same_data(self.validation, data)
 
 
 class Run:
@@ -50,8 +51,8 @@ class Run:
     def source(self) -> tuple[Origin, float | None]:
         training = self.training
         if training is None or not training.has_stepped:
-            return _origin("baseline", training, "before training"), None
-        return _origin("reported", training), training.progress
+            return origin("baseline", training.number if training else 0, "before training"), None
+        return origin("reported", training.number), training.progress
 
     def on_event(self, event: str, args: Any, state: Any) -> None:
         if event == "on_train_begin":
@@ -63,7 +64,7 @@ class Run:
             self.training.progress = self._offset + _progress(args, state)
         elif event in ("on_save", "on_train_end"):
             self.training.has_stepped = True
-            now = data_and_weight_fingerprints.weights(self.trainer.model, is_trainable=True)
+            now = weights(self.trainer.model, is_trainable=True)
             self.training.produced |= set(now) - set(self._first)
             self.training.final = now
 
@@ -97,22 +98,21 @@ class Run:
 
     def _begin(self, args: Any, state: Any) -> None:
         trainer = self.trainer
-        earlier = _training_of(trainer.model) or next(
-            (x for x in _trainings[-1:] if not x.produced), None
-        )
+        unsaved = _trainings[-1] if _trainings and not _trainings[-1].produced else None
+        earlier = _training_of(trainer.model) or unsaved
         if earlier and earlier.may_validate_on(trainer.eval_dataset):
             self.training, self._offset = earlier, earlier.progress - _progress(args, state)
         else:
-            self.training = Training(f"training {len(_trainings) + 1}" if _trainings else "")
+            self.training = Training(len(_trainings) + 1)
             _trainings.append(self.training)
         if trainer.eval_dataset is not None:
             self.training.validation = trainer.eval_dataset
         _trained[trainer] = self.training
         if not state.global_step:  # else it has been given weights that training produced
-            self._first = data_and_weight_fingerprints.weights(trainer.model, is_trainable=True)
+            self._first = weights(trainer.model, is_trainable=True)
 
     def _is_broken(self) -> bool:
-        sample = data_and_weight_fingerprints.weights(self.trainer.model, is_trainable=True)
+        sample = weights(self.trainer.model, is_trainable=True)
         is_finite = all(math.isfinite(number) for numbers in sample for number in numbers)
         return self._bad_run >= _BAD_RUN or not is_finite
 
@@ -123,7 +123,6 @@ current: Run | None = None
 is_evaluating = False
 _trainings: list[Training] = []
 _trained: weakref.WeakKeyDictionary[Any, Training] = weakref.WeakKeyDictionary()
-_other_sets: list[Any] = []
 
 
 def watch(module: ModuleType) -> None:
@@ -177,45 +176,27 @@ def _source(trainer: Any, data: Any, is_own: bool) -> tuple[Origin, float | None
     training = _trained.get(trainer) or _training_of(trainer.model)
     validation = training.validation if training else trainer.eval_dataset
     sets = [validation, *(validation.values() if isinstance(validation, dict) else ())]
-    is_own = (is_own and is_under_way) or any(
-        data_and_weight_fingerprints.is_same_data(data, x) for x in sets
-    )
+    is_own = (is_own and is_under_way) or any(is_same_data(data, x) for x in sets)
+    number, progress = (training.number, training.progress) if training else (0, None)
     if training and training.has_stepped and is_own:
-        if not is_under_way and training.final != data_and_weight_fingerprints.weights(
-            trainer.model, True
-        ):
+        if not is_under_way and training.final != weights(trainer.model, is_trainable=True):
             channel.summarize({}, weights="changed")  # pruned, say, or quantized
-        return _origin("reported", training), training.progress
+        return origin("reported", number), progress
     is_trained = training.has_stepped if training else training_progress.has_stepped or _trainings
+    if not is_trained and is_own:
+        return origin("baseline", number, "before training"), None
+    if is_trained and data is trainer.train_dataset:
+        return origin("train", number, "training set"), None
+    name = f"data set {number_of(data)}"
     if not is_trained:
-        if is_own:
-            return _origin("baseline", training, "before training"), None
-        return _origin("other baseline", training, f"{_name(data)}, before training"), None
-    if data is trainer.train_dataset:
-        return _origin("train", training, "training set"), None
+        return origin("other baseline", number, f"{name}, before training"), None
     kind = "reported" if is_own and not _trainings else "other"  # a loop of its own has trained
-    return _origin(kind, training, _name(data)), training.progress if training else None
+    return origin(kind, number, name), progress
 
 
 def _training_of(model: Any) -> Training | None:
-    found = set(data_and_weight_fingerprints.weights(model)) if _trainings else set()
+    found = set(weights(model)) if _trainings else set()
     return next((x for x in reversed(_trainings) if x.produced & found), None)
-
-
-def _name(data: Any) -> str:
-    known = (
-        at
-        for at, x in enumerate(_other_sets, 1)
-        if data_and_weight_fingerprints.is_same_data(data, x)
-    )
-    if (number := next(known, None)) is None:
-        _other_sets.append(data)
-    return f"data set {number or len(_other_sets)}"
-
-
-def _origin(kind: str, training: Training | None, what: str = "") -> Origin:
-    label = training.label if training else ""
-    return Origin(CLAIMS[kind], ", ".join(filter(None, [label, what])))
 
 
 def _progress(args: Any, state: Any) -> float:

@@ -11,12 +11,14 @@ _SERVER = "https://api.wandb.ai"
 _DEFAULTS = {"mode": "online", "base_url": _SERVER, "api_key": None, "identity_token_file": None}
 
 
+def setting(settings: Any, name: str) -> Any:
+    """`settings` is a `wandb.Settings`, a dict that stands for one, or None."""
+    return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
+
+
 def chosen_in(settings: Any) -> dict[str, str]:
-    """What a script has set in a `wandb.Settings`, or in a dict that stands for one."""
-    found = {
-        name: settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
-        for name in _DEFAULTS
-    }
+    """What a script has set otherwise than by default."""
+    found = {name: setting(settings, name) for name in _DEFAULTS}
     return {name: str(x) for name, x in found.items() if x and x != _DEFAULTS[name]}
 
 

@@ -89,4 +89,4 @@ def _check() -> None:
             text += f", only {', '.join(sorted(_keys_read)[:12])}. Name it as the script does"
         else:
             text += f". Read it there, as in wandb.config[{parameter.name!r}]"
-        parameter_receipts.unread(parameter, text, reads_others=bool(_keys_read))
+        parameter_receipts.doubt(parameter, text, reads_config=bool(_keys_read))

@@ -63,21 +63,12 @@ class History:
             if commit or commit is None:
                 self._commit()
 
-    def define_metric(
-        self,
-        name: str,
-        step_metric: Any = None,
-        step_sync: Any = None,
-        hidden: Any = None,
-        summary: str | None = None,
-        *more: Any,
-        goal: str | None = None,
-        **_: Any,
-    ) -> None:
-        """Versions that know `best` take its `goal` next, and minimize without one."""
-        is_maximized = str(goal or [*more, None][0]).lower().startswith("max")
+    def define_metric(self, name: str, *rest: Any, **named: Any) -> None:
+        """`summary` comes fifth. Versions that know `best` minimize unless a `goal` follows."""
+        given = dict(zip(("summary", "goal"), rest[3:]), **named)
+        is_maximized = str(given.get("goal")).lower().startswith("max")
         best = {"best": "max" if is_maximized else "min"}
-        wanted = [best.get(kind, kind) for kind in str(summary).lower().split(",")]
+        wanted = [best.get(kind, kind) for kind in str(given.get("summary")).lower().split(",")]
         if kinds := [kind for kind in wanted if kind in _AGGREGATES]:
             with self._lock:
                 self._kinds[name] = list(dict.fromkeys(kinds))

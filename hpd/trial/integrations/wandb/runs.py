@@ -7,6 +7,7 @@ from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.constants import CLAIMS
+from hpd.trial.integrations.wandb import account
 from hpd.trial.integrations.wandb.history import History
 from hpd.trial.wire import Origin
 
@@ -58,9 +59,7 @@ def history(run: Any) -> History:
 
 
 def _given(keywords: dict[str, Any], keyword: str, setting: str, variable: str = "") -> Any:
-    settings = keywords.get("settings")
-    is_dict = isinstance(settings, dict)
-    chosen = (settings or {}).get(setting) if is_dict else getattr(settings, setting, None)
+    chosen = account.setting(keywords.get("settings"), setting)
     return keywords.get(keyword) or chosen or os.environ.get(variable)
 
 
