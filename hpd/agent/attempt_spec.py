@@ -5,18 +5,12 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
 from itertools import filterfalse
-from typing import Any, NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from hpd.model.actions import Supervision
+from hpd.model.actions import Launch
 from hpd.protocol.command import ENVVAR, macros_in, options_for, render
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
-from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import is_python, without_env
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 
@@ -30,27 +24,19 @@ _SWEEP_VARIABLE = b"WANDB_SWEEP_PARAM_PATH"
 _RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
 
 
-class Job(Struct, frozen=True):
-    attempt: AttemptId
-    spec: StudySpec
+class Job(Launch, frozen=True, kw_only=True):
+    """A launch, with what the daemon adds from its database, its home and the node's cards."""
+
     submitter: Submitter
-    opened: float  # when the study was last submitted, retried or extended
-    params: dict[str, Any]
-    devices: list[str]
-    caps: list[float]  # for torch's allocator, as a fraction of each card
-    simulated: bool
-    cpus: float
-    one_of_several: bool
     trial_dir: str
     params_file: str
     log: str
+    devices: tuple[str, ...] = ()
+    caps: tuple[float, ...] = ()  # for torch's allocator, as a fraction of each card
+    simulated: bool = False
+    code_folder: str | None = None
     search: str | None = None  # the folder for the record of a script's own search
-    resume: str | None = None
-    founder: int = 0  # the trial that a PBT clone descends from, or else the trial itself
     relay: str | None = None  # the socket that leads to its script, if that runs on another node
-    inputs: int = 0  # how often its study has gone on after a change to its inputs
-    supervision: Supervision = Supervision()
-    is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
 
     @property
     def ranks(self) -> int:
@@ -60,30 +46,6 @@ class Job(Struct, frozen=True):
     def is_trial(self) -> bool:
         """False for a single job, and for a script that runs its own search."""
         return self.attempt.trial >= 0
-
-    def common_part(self) -> "Job":
-        """This job without what differs between a study's attempts of one size."""
-        return replace(
-            self,
-            attempt=AttemptId(self.attempt.study, 0, 0),
-            opened=0.0,
-            params={},
-            devices=[""] * len(self.devices),
-            caps=[],
-            trial_dir="",
-            params_file="",
-            log="",
-            resume=None,
-            founder=0,
-            relay=None,
-        )
-
-
-class FrozenCode(NamedTuple):
-    """Where a study's frozen code belongs, and how to get its archive if it is not there yet."""
-
-    folder: str
-    fetch: Callable[[], bytes]
 
 
 def is_group(job: Job) -> bool:
@@ -112,7 +74,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
         HPD_CHANNEL=channel,
         HPD_GROUP=group,
         HPD_GPU_CAPS=",".join(f"{cap:.4f}" for cap in job.caps),
-        HPD_REDIRECT_OUTPUT=int(job.one_of_several),
+        HPD_REDIRECT_OUTPUT=int(job.is_one_of_several),
         CUDA_VISIBLE_DEVICES=",".join(job.devices),
     )
     if spec.parameters:
@@ -137,7 +99,7 @@ def routes(spec: StudySpec) -> str:
 
 
 def _is_own_wandb_run(job: Job) -> bool:
-    return job.one_of_several or (bool(job.spec.parameters) and not job.search)
+    return job.is_one_of_several or (bool(job.spec.parameters) and not job.search)
 
 
 def _wandb_run(job: Job) -> Env:
@@ -147,6 +109,12 @@ def _wandb_run(job: Job) -> Env:
     stem = re.sub(r"[^\w.-]+", "-", stem)[:60]  # scripts name folders after it
     name = f"{stem}-{job.attempt.study}-{job.attempt.trial}"
     return _encoded(HPD_RUN_ID=id, WANDB_RUN_ID=id, WANDB_NAME=name)
+
+
+def shared_key(job: Job) -> object:
+    """All of the job that `shared_variables` depends on."""
+    size = len(job.devices), job.simulated
+    return job.spec, job.submitter, size, job.is_one_of_several, job.search
 
 
 def shared_variables(job: Job, home: Home, runtime: str) -> Env:
@@ -176,7 +144,7 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
 def _defaults(job: Job) -> Env:
     """The variables that the submitter's own overrule."""
     processes = max(len(job.devices), 1) if launcher_of(job.spec.command) else job.ranks
-    threads = max(int(job.cpus / processes), 1)
+    threads = max(int(job.spec.resources.cpus / processes), 1)
     # MKL and OpenBLAS follow OMP_NUM_THREADS. Setting their own variables too would overrule a
     # user who sets that one. Without buffering, logs are live and a crash loses no output.
     env = _encoded(OMP_NUM_THREADS=threads, RAYON_NUM_THREADS=threads, PYTHONUNBUFFERED=1)

@@ -1,15 +1,17 @@
 """What the daemon sees of an agent: events come out, and attempts and actions go in."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
 
-from hpd.agent.attempt_spec import FrozenCode, Job
-from hpd.model.actions import AskToPause, Inform, Judge, MarkBusy, Release, Stop
+from hpd.agent.attempt_spec import Job
+from hpd.model.actions import AskToPause, Discard, Release, Retire, Send, Stop
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
 from hpd.protocol.machine import AttemptId
 
+#: Puts an attempt's frozen code, and all else that it needs, on the caller's machine.
+Prepare = Callable[[], Awaitable[None]]
 AgentEvent = Seen | Journaled | Lost | Noted | InputsChanged
-AgentAction = Stop | AskToPause | Judge | MarkBusy | Inform | Release
+AgentAction = Stop | AskToPause | Send | Release | Discard | Retire
 
 
 class Listener(Protocol):
@@ -20,16 +22,10 @@ class Listener(Protocol):
 
 
 class Agent(Protocol):
-    def start(self, job: Job, code: FrozenCode | None) -> None: ...
+    def start(self, job: Job, prepare: Prepare) -> None: ...
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         """Follows these attempts from the start of their journals, and ends all others."""
 
     def perform(self, action: AgentAction) -> None:
-        """Does nothing for an attempt that the agent does not know."""
-
-    def discard(self, study: int, paths: list[str]) -> None:
-        """Deletes the node's copies of these checkpoints, if it keeps copies."""
-
-    def forget(self, study: int) -> None:
-        """Drops what the node keeps for a study that is over."""
+        """Ignores an unknown attempt. `Discard` concerns only a node that keeps copies."""

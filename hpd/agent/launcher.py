@@ -2,7 +2,6 @@
 
 import errno
 import os
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 import anyio
@@ -11,13 +10,13 @@ from anyio.abc import TaskGroup
 from hpd import failpoints
 from hpd.agent import attempt_spec as jobs
 from hpd.agent import checkpoint_hiding, runtime_copy
-from hpd.agent.attempt_spec import Env, FrozenCode, Job
+from hpd.agent.attempt_spec import Env, Job
 from hpd.agent.input_changes import WatchedInputs
-from hpd.agent.interface import AgentEvent
+from hpd.agent.interface import AgentEvent, Prepare
 from hpd.agent.preflight import Preflight, Unfit
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import NEVER_STARTED, Observer, Shim
-from hpd.agent.snapshot import create, shell_scripts
+from hpd.agent.snapshot import shell_scripts
 from hpd.agent.template_pool import TemplatePool
 from hpd.agent.template_process import Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
@@ -83,35 +82,25 @@ class Launcher:
         #: By study, its latest shared variables, with all that they were made from.
         self._shared: dict[int, tuple[object, Env]] = {}
 
-    def start(
-        self, job: Job, code: FrozenCode | None, prepare: Callable[[], Awaitable[None]]
-    ) -> Shim:
+    def start(self, job: Job, prepare: Prepare) -> Shim:
         blame = _BlameFilter(job, self._observer, self._preflight)
         shim = Shim(job.attempt, self._home, blame)
-        self._tasks.start_soon(self._run, job, code, prepare, shim, blame)
+        self._tasks.start_soon(self._run, job, prepare, shim, blame)
         return shim
 
     def forget(self, study: int) -> None:
         self._shared.pop(study, None)
         self._preflight.forget(study)
 
-    async def _run(
-        self,
-        job: Job,
-        code: FrozenCode | None,
-        prepare: Callable[[], Awaitable[None]],
-        shim: Shim,
-        blame: _BlameFilter,
-    ) -> None:
+    async def _run(self, job: Job, prepare: Prepare, shim: Shim, blame: _BlameFilter) -> None:
         # The template is held for as long as the attempt runs, since another is likely to follow.
         async with AsyncExitStack() as held:
             try:
                 changes = []
                 with shim.preparing():
                     await prepare()
-                    if code:
-                        create.provide(code.folder, code.fetch)
-                        blame.inputs = self._preflight.inputs(job, code.folder)
+                    if job.code_folder:
+                        blame.inputs = self._preflight.inputs(job, job.code_folder)
                     changes = await self._preflight.check(job, blame.inputs)
                 if changes and blame.inputs:
                     self._preflight.watch_until_undone(job, blame.inputs, changes)
@@ -152,7 +141,7 @@ class Launcher:
         )
         command = parse_python(argv)
         jobs.prepare_folders(job)
-        if inputs and job.is_fresh and not job.one_of_several:
+        if inputs and job.is_fresh and not job.is_one_of_several:
             written = f"{os.path.dirname(inputs.file)}/written"
             checkpoint_hiding.set_aside(written, job.submitter.cwd, job.attempt.number)
 
@@ -220,10 +209,9 @@ class Launcher:
         raise Unfit(why)
 
     def _shared_variables(self, job: Job, runtime: str, inputs: WatchedInputs | None) -> Env:
-        common, study = job.common_part(), job.attempt.study
-        key = common, runtime, inputs
+        study, key = job.attempt.study, (jobs.shared_key(job), runtime, inputs)
         if study not in self._shared or self._shared[study][0] != key:
-            env = jobs.shared_variables(common, self._home, runtime)
+            env = jobs.shared_variables(job, self._home, runtime)
             if inputs:  # so a template serves only one state of the inputs
                 env[b"HPD_CODE"], env[b"HPD_INPUTS"] = map(os.fsencode, (inputs.place, inputs.file))
             self._shared[study] = key, env
@@ -236,7 +224,7 @@ class Launcher:
             note = Note("warm", answer.advice)
         else:
             return
-        if job.one_of_several:
+        if job.is_one_of_several:
             self._post(Noted(job.attempt.study, note))
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 
 import anyio
 import psutil
@@ -11,9 +11,9 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from hpd.agent import host_resources, runtime_copy
-from hpd.agent.attempt_spec import FrozenCode, Job
+from hpd.agent.attempt_spec import Job
 from hpd.agent.gpus.readers import GpuReader
-from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener
+from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener, Prepare
 from hpd.agent.launcher import Launcher
 from hpd.agent.preflight import Preflight
 from hpd.agent.runtime_copy import Runtimes
@@ -23,7 +23,7 @@ from hpd.model.events import Journaled, Seen
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
-from hpd.protocol.wire_structs import Busy, Searching, Verdict
+from hpd.protocol.wire_structs import News, Searching
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 
@@ -61,17 +61,12 @@ class LocalAgent(Agent):
         self._until_reading = anyio.CancelScope(deadline=anyio.current_time() + _INTERVAL)
         self._next_reading = anyio.Event()
 
-    def start(
-        self, job: Job, code: FrozenCode | None, fetch: Callable[[], Awaitable[None]] | None = None
-    ) -> None:
-        """`fetch` gets what the attempt needs from another node."""
-
-        async def prepare() -> None:
+    def start(self, job: Job, prepare: Prepare) -> None:
+        async def prepare_after_adoption() -> None:
             await self.wait_for_adoption(job.attempt.study)
-            if fetch:
-                await fetch()
+            await prepare()
 
-        self._shims[job.attempt] = self._launcher.start(job, code, prepare)
+        self._shims[job.attempt] = self._launcher.start(job, prepare_after_adoption)
         if job.devices:
             self._hurry(_SHORTEST_INTERVAL)  # at once, there would be nothing to see yet
 
@@ -98,34 +93,24 @@ class LocalAgent(Agent):
         return any(attempt.study == study for attempt in self._shims)
 
     def perform(self, action: AgentAction) -> None:
-        if isinstance(action, actions.Release) and action.lease.cards:
-            self._hurry()  # its cards are not leased again until they are seen to be clear
-        if (shim := self._shims.get(action.attempt)) is None:
-            return
         match action:
-            case actions.Stop():
-                shim.stop()
-            case actions.AskToPause():
-                shim.ask_to_pause(action.is_asked)
-            case actions.Judge():
-                shim.send(Verdict(action.is_pruned))
-            case actions.MarkBusy():
-                shim.send(Busy())
-            case actions.Inform(news=news):
-                shim.send(news)
-                if news.made == news.first:  # the script has just freed what memory it can
-                    self._hurry()
-            case actions.Release():
-                del self._shims[action.attempt]
-                shim.remove_files()
-
-    def discard(self, study: int, paths: list[str]) -> None:
-        """Does nothing, since the daemon deletes the checkpoints in its own home."""
-
-    def forget(self, study: int) -> None:
-        self._launcher.forget(study)
-        runtime_copy.unpin(Folders(self._home).search(study))
-        self._remove_old_runtimes()
+            case actions.Stop(attempt) if attempt in self._shims:
+                self._shims[attempt].stop()
+            case actions.AskToPause(attempt, is_asked=is_asked) if attempt in self._shims:
+                self._shims[attempt].ask_to_pause(is_asked)
+            case actions.Send(attempt, message=message) if attempt in self._shims:
+                self._shims[attempt].send(message)
+                if isinstance(message, News) and message.made == message.first:
+                    self._hurry()  # the script has just freed what memory it can
+            case actions.Release(attempt, lease):
+                if lease.cards:
+                    self._hurry()  # they are not leased again until they are seen to be clear
+                if shim := self._shims.pop(attempt, None):
+                    shim.remove_files()
+            case actions.Retire(study):
+                self._launcher.forget(study)
+                runtime_copy.unpin(Folders(self._home).search(study))
+                self._remove_old_runtimes()
 
     def _remove_old_runtimes(self) -> None:
         if not self._shims and all(done.is_set() for _, done in self._adopting):

@@ -44,7 +44,7 @@ class Preflight:
 
     def inputs(self, job: Job, place: str) -> WatchedInputs:
         study = job.attempt.study
-        file = f"{self._home.studies}/{study}/inputs/{self._node}/{job.inputs}"
+        file = f"{self._home.studies}/{study}/inputs/{self._node}/{job.inputs_version}"
         known = self._inputs.get(study)
         if known is None or (known.file, known.place) != (file, place):
             known = self._inputs[study] = WatchedInputs(file, place, job, self._node == LOCAL)
@@ -84,7 +84,7 @@ class Preflight:
 
     def watch_until_undone(self, job: Job, inputs: WatchedInputs, changes: list[Change]) -> None:
         """Keeps the study among the `changed` until all of these changes have been undone."""
-        study, entry = job.attempt.study, (job.inputs, changes)
+        study, entry = job.attempt.study, (job.inputs_version, changes)
 
         async def watch() -> None:
             took = 0.0

@@ -18,7 +18,6 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 import hpd
-from hpd.agent.attempt_spec import FrozenCode
 from hpd.agent.clocks import LOOP_OPTIONS
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.selection import open_reader
@@ -34,7 +33,7 @@ from hpd.cluster.link import Link
 from hpd.cluster.messages import Hello, Message, Question, Setup, StartAttempt
 from hpd.cluster.missing_inputs import MissingInputs
 from hpd.cluster.script_relay import Relay
-from hpd.model.actions import Release
+from hpd.model.actions import Discard, Release, Retire
 from hpd.model.events import Journaled, Seen
 from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
@@ -115,17 +114,16 @@ class AgentServer:
         match message:
             case _ if self._before_adoption is not None:
                 self._before_adoption.append(message)
-            case StartAttempt(job, code_folder):
+            case StartAttempt(job):
                 relay = None if message.script_folder_id is None else self._relay.path(job.attempt)
                 job = replace(job, opened=job.opened - self.link.clock_offset, relay=relay)
-                code = FrozenCode(code_folder, _code_has_vanished) if code_folder else None
-                self._agent.start(job, code, functools.partial(self._fetch, message))
-            case messages.DiscardCopies(study, paths) if self._has_copies:
+                self._agent.start(job, functools.partial(self._fetch, message))
+            case Discard(study, paths) if self._has_copies:
                 bin = self._folders.set_aside(study, paths)
                 self._tasks.start_soon(anyio.to_thread.run_sync, self._folders.empty_bin, bin)
-            case messages.ForgetStudy(study):
+            case Retire(study):
                 self._missing.forget(study)
-                self._agent.forget(study)
+                self._agent.perform(message)
                 self._tasks.start_soon(self._delete_copies, study)
             case messages.RelayOpen() | messages.RelayData():
                 self._relay.on_message(message)
@@ -142,9 +140,9 @@ class AgentServer:
                 os.makedirs(path, exist_ok=True)
         if why := self._reported(self._missing.check(study, start.required + start.empty_folders)):
             raise Unfit(why)
-        if start.code_folder and not os.path.exists(start.code_folder):
+        if job.code_folder and not os.path.exists(job.code_folder):
             archive = await self.link.ask(messages.GetCode(study), bytes)
-            await anyio.to_thread.run_sync(create.unpack, archive, start.code_folder)
+            await anyio.to_thread.run_sync(create.unpack, archive, job.code_folder)
         folders = start.folders_to_pull
         if start.script_folder_id is not None:
             self._relay.listen(job.attempt)
@@ -153,7 +151,7 @@ class AgentServer:
         try:
             for folder in folders if self._has_copies else ():
                 await self._sync.pull(self.link, folder)
-            if job.one_of_several and job.attempt.number:
+            if job.is_one_of_several and job.attempt.number:
                 trial = self._folders.study(study), job.attempt.trial, job.submitter.cwd
                 await anyio.to_thread.run_sync(output_sync.restore, *trial)
         except OSError as error:
@@ -191,10 +189,6 @@ class AgentServer:
                 await anyio.to_thread.run_sync(output_sync.collect, folder, attempt.trial)
                 return None
         raise ValueError(f"an agent cannot answer {type(question).__name__}")
-
-
-def _code_has_vanished() -> bytes:
-    raise OSError("its frozen code was deleted as it started")
 
 
 class _LogForwarder(logging.Handler):

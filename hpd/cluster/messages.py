@@ -42,20 +42,10 @@ class Heartbeat(_Tagged, frozen=True):
 
 class StartAttempt(_Tagged, frozen=True):
     job: Job
-    code_folder: str | None
     required: list[bytes]  # paths that the user must have put on the node
     empty_folders: list[bytes]  # to make, if they are missing
     folders_to_pull: list[str]
     script_folder_id: str | None  # of the node that runs its script, if that is another one
-
-
-class DiscardCopies(_Tagged, frozen=True):
-    study: int
-    paths: list[str]
-
-
-class ForgetStudy(_Tagged, frozen=True):
-    study: int
 
 
 class Welcome(_Tagged, frozen=True):
@@ -83,7 +73,7 @@ class RelayData(_Tagged, frozen=True):
     data: bytes  # empty once the sender has hung up
 
 
-ToAgent = AgentAction | StartAttempt | DiscardCopies | ForgetStudy
+ToAgent = AgentAction | StartAttempt
 ToDaemon = AgentEvent | Welcome | NewOutput | LogLine
 Message = ToAgent | ToDaemon | RelayOpen | RelayData
 

@@ -28,12 +28,12 @@ _MOST_PATHS = 50
 _RETRY_AFTER = 600.0
 
 
-def named_by_command(job: Job, code: str | None) -> tuple[list[bytes], list[bytes]]:
+def named_by_command(job: Job) -> tuple[list[bytes], list[bytes]]:
     """Returns the program and files that the command names, and the folders that a node may make
     empty because they hold only frozen code. Blocks."""
     named = Mentions(job.spec, job.submitter)
     paths = [named.program, *named.pythons, *named.others, *named.data]
-    paths += create.watched(code) if code else ()
+    paths += create.watched(job.code_folder) if job.code_folder else ()
     folders = [job.submitter.cwd, *filter(_holds_code, named.folders)]
     return _existing([path for path in paths if path]), list(map(os.fsencode, folders))
 

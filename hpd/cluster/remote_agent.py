@@ -12,10 +12,9 @@ from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 import hpd
-from hpd.agent.attempt_spec import FrozenCode, Job, prepare_folders, set_progress_aside
-from hpd.agent.interface import Agent, AgentAction
+from hpd.agent.attempt_spec import Job, prepare_folders, set_progress_aside
+from hpd.agent.interface import Agent, AgentAction, Prepare
 from hpd.agent.launcher import could_not_start
-from hpd.agent.snapshot import create
 from hpd.cluster import messages, missing_inputs, shared_fs
 from hpd.cluster.engine_interface import Engine
 from hpd.cluster.folder_sync import FolderSync
@@ -24,7 +23,7 @@ from hpd.cluster.link import Link
 from hpd.cluster.messages import Message, Question, RelayData, RelayOpen, Setup
 from hpd.cluster.result_sync import ResultSync
 from hpd.model import events
-from hpd.model.actions import Release
+from hpd.model.actions import Discard, Release, Retire
 from hpd.model.trial import JOB
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
@@ -113,7 +112,7 @@ class RemoteAgent(Agent):
         self._one_session_at_a_time = anyio.Lock()
         self._ungreeted: tuple[Link, Setup] | None = None
         self._attempts: set[AttemptId] = set()
-        self._undelivered: list[messages.DiscardCopies] = []
+        self._undelivered: list[Discard] = []
         #: By study, when it was opened and what its command was then found to need.
         self._needs: dict[int, tuple[float, list[bytes], list[bytes]]] = {}
         #: Actions that wait for their attempt's `StartAttempt` to be sent.
@@ -152,13 +151,13 @@ class RemoteAgent(Agent):
             log.warning("node %s %s", self.name, why)
             self._report(replace(self._machine, away=why), time.time())
 
-    def start(self, job: Job, code: FrozenCode | None) -> None:
+    def start(self, job: Job, prepare: Prepare) -> None:
         self._attempts.add(job.attempt)
         with contextlib.suppress(OSError):
             set_progress_aside(job)  # or a node with its own disk would fetch it
         if self.link:  # else the next agent there will report that it never began
             self._starting[job.attempt] = []
-            self._tasks.start_soon(self._send_start, self.link, job, code)
+            self._tasks.start_soon(self._send_start, self.link, job, prepare)
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
         self._attempts, self._starting = set(attempts), {}
@@ -173,30 +172,25 @@ class RemoteAgent(Agent):
 
     def perform(self, action: AgentAction) -> None:
         """Without a link the action is dropped, as the engine repeats what matters in `attach`."""
-        if isinstance(action, Release):
-            self._attempts.discard(action.attempt)
-            if self.link:
-                self.link.send_heartbeat()  # so the next reading is dated after this
-        if action.attempt in self._starting:
+        match action:
+            case Release(attempt):
+                self._attempts.discard(attempt)
+                if self.link:
+                    self.link.send_heartbeat()  # so the next reading is dated after this
+            case Retire(study):
+                self._needs.pop(study, None)
+            case Discard(study) if not self.link and any(x.study == study for x in self._attempts):
+                self._undelivered.append(action)
+        if not isinstance(action, Discard | Retire) and action.attempt in self._starting:
             self._starting[action.attempt].append(action)
         elif self.link:
             self.link.send(action)
 
-    def discard(self, study: int, paths: list[str]) -> None:
-        if self.link:
-            self.link.send(messages.DiscardCopies(study, paths))
-        elif any(attempt.study == study for attempt in self._attempts):
-            self._undelivered.append(messages.DiscardCopies(study, paths))
-
-    def forget(self, study: int) -> None:
-        self._needs.pop(study, None)
-        if self.link:
-            self.link.send(messages.ForgetStudy(study))
-
-    async def _send_start(self, link: Link, job: Job, code: FrozenCode | None) -> None:
+    async def _send_start(self, link: Link, job: Job, prepare: Prepare) -> None:
         try:
             prepare_folders(job)
-            required, empty_folders = await self._needs_of(job, code)
+            await prepare()
+            required, empty_folders = await self._needs_of(job)
         except (OSError, ValueError) as error:
             self._engine.post(await could_not_start(job.attempt, error))
             self._starting.pop(job.attempt, None)
@@ -204,7 +198,6 @@ class RemoteAgent(Agent):
         script = self._cluster.script_agent(job.attempt.study) if job.is_trial else None
         start = messages.StartAttempt(
             job=job,
-            code_folder=code.folder if code else None,
             required=required,
             empty_folders=empty_folders,
             folders_to_pull=self._folders_to_pull(job),
@@ -213,17 +206,14 @@ class RemoteAgent(Agent):
         for message in (start, *self._starting.pop(job.attempt, ())):
             link.send(message)
 
-    async def _needs_of(self, job: Job, code: FrozenCode | None) -> tuple[list[bytes], list[bytes]]:
+    async def _needs_of(self, job: Job) -> tuple[list[bytes], list[bytes]]:
         """The paths that the node must have, and the folders that it may make empty."""
         if self.name == LOCAL:
             return [], []
         study, in_thread = job.attempt.study, anyio.to_thread.run_sync
         opened, required, folders = self._needs.get(study, (None, [], []))
         if opened != job.opened or not job.is_trial:
-            if code:
-                create.provide(code.folder, code.fetch)
-            folder = code.folder if code else None
-            required, folders = await in_thread(missing_inputs.named_by_command, job, folder)
+            required, folders = await in_thread(missing_inputs.named_by_command, job)
             # A script's trials may have another command than the script itself.
             self._needs[study] = job.opened if job.is_trial else math.nan, required, folders
         if job.resume:

@@ -155,13 +155,13 @@ class ResultSync:
         if job is None:
             return None
         try:
-            question = messages.ListData(attempt.study, job.inputs)
+            question = messages.ListData(attempt.study, job.inputs_version)
             theirs = await self._link.ask(question, dict[bytes, str])
         except ConnectionError:
             raise
         except OSError:  # its record can't be read
             return None
-        record = f"{self._engine.folders.study(attempt.study)}/inputs/{LOCAL}/{job.inputs}"
+        record = f"{self._engine.folders.study(attempt.study)}/inputs/{LOCAL}/{job.inputs_version}"
         paths = theirs and await anyio.to_thread.run_sync(data_check.differing, record, theirs)
         if not paths:
             return None

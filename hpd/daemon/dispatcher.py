@@ -7,10 +7,11 @@ import os
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from hpd.agent.attempt_spec import FrozenCode, Job
-from hpd.agent.interface import Agent, AgentAction
+from hpd.agent.attempt_spec import Job
+from hpd.agent.interface import Agent
+from hpd.agent.snapshot import create
 from hpd.daemon.disk_shares import DiskShares
 from hpd.daemon.engine import Engine
 from hpd.daemon.on_end import OnEnd
@@ -98,7 +99,7 @@ class Dispatcher(Engine):
         match effect:
             case actions.Launch():
                 self._launch(effect)
-            case _ if isinstance(effect, AgentAction):
+            case actions.Stop() | actions.AskToPause() | actions.Send() | actions.Release():
                 self.agents[effect.node].perform(effect)
             case actions.Suggest():
                 self._tasks.start_soon(self._suggest, effect)
@@ -110,7 +111,7 @@ class Dispatcher(Engine):
                 live = self.state.studies.get(study)  # a later entry may have saved there again
                 paths = [x for x in paths if not (live and x in live.outputs.owners)]
                 for each in self.agents.values():
-                    each.discard(study, paths)
+                    each.perform(actions.Discard(study, paths))
                 self._tasks.start_soon(self._discard, effect, self.folders.set_aside(study, paths))
             case actions.PlaceFiles():
                 self._tasks.start_soon(self._place_files, effect)
@@ -120,7 +121,7 @@ class Dispatcher(Engine):
                 log.info("study %d is over", study)
                 self._ledgers.leave(study)
                 for each in self.agents.values():
-                    each.forget(study)
+                    each.perform(effect)
                 self._tasks.start_soon(self.samplers.retire, study)
                 self._tasks.start_soon(unlink_runs, self.folders, study)
 
@@ -142,11 +143,14 @@ class Dispatcher(Engine):
 
     def _launch(self, launch: actions.Launch) -> None:
         study, job = launch.attempt.study, self._job(launch)
+
+        async def unpack_code() -> None:
+            if job.code_folder and not os.path.exists(job.code_folder):
+                create.unpack(self.db.code(study), job.code_folder)
+
         if launch.is_one_of_several:
             self._ledgers.join(study, job.submitter.cwd)
-        place = self.folders.code(study, launch.code) if launch.code else None
-        code = FrozenCode(place, lambda: self.db.code(study)) if place else None
-        self.agents[launch.lease.node].start(job, code)
+        self.agents[launch.lease.node].start(job, unpack_code)
 
     def job_of(self, attempt: AttemptId) -> Job | None:
         """Of one that is running."""
@@ -161,23 +165,15 @@ class Dispatcher(Engine):
         cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
         leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
         moved = functools.partial(self.db.relocation.text, launch.borrowed)
+        spec = replace(spec, command=moved(spec.command))
         return Job(
-            attempt=attempt,
-            spec=replace(spec, command=moved(spec.command)),
+            **asdict(replace(launch, spec=spec, params=moved(launch.params))),
             submitter=submitter,
-            supervision=launch.supervision,
-            opened=launch.opened,
-            inputs=launch.inputs_version,
-            params=moved(launch.params),
-            devices=[card.device for _, card in leased],
-            caps=[torch_cap(share, card) for share, card in leased],
+            devices=tuple(card.device for _, card in leased),
+            caps=tuple(torch_cap(share, card) for share, card in leased),
             simulated=any(card.simulated for _, card in leased),
-            cpus=spec.resources.cpus,  # a timed trial is leased more than it asks for
-            one_of_several=launch.is_one_of_several,
+            code_folder=self.folders.code(attempt.study, launch.code) if launch.code else None,
             search=self.folders.search(attempt.study) if launch.may_search else None,
-            resume=launch.resume,
-            is_fresh=launch.is_fresh,
-            founder=launch.founder,
             trial_dir=self.folders.trial(attempt.study, attempt.trial),
             params_file=self.folders.params_file(attempt.study, attempt.trial),
             log=self.folders.log(attempt),

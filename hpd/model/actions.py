@@ -12,7 +12,7 @@ from hpd.model.study_record import Borrowed, StudyRecord
 from hpd.model.trial import Trial
 from hpd.protocol.machine import AttemptId
 from hpd.protocol.spec import StudySpec
-from hpd.protocol.wire_structs import News, Report
+from hpd.protocol.wire_structs import Busy, News, Report, Verdict
 
 
 class Write(Struct, frozen=True):
@@ -133,17 +133,17 @@ class Launch(Effect, frozen=True):
     lease: Lease
     spec: StudySpec
     params: dict[str, Any]
-    supervision: Supervision
-    resume: str | None
-    founder: int  # the trial's earliest ancestor, whose seed it keeps
-    is_fresh: bool  # it must find none of the trial's progress
-    is_one_of_several: bool
-    may_search: bool  # it is part of a search that a script runs, or may begin one
-    program: Program | None
-    opened: float
-    code: str  # the digest of its snapshot, if it has one
-    inputs_version: int
-    borrowed: Borrowed | None
+    opened: float  # when the study was last submitted, retried or extended
+    supervision: Supervision = Supervision()
+    resume: str | None = None
+    founder: int = 0  # the trial's earliest ancestor, whose seed it keeps
+    is_fresh: bool = False  # it must find none of the trial's progress
+    is_one_of_several: bool = False
+    may_search: bool = False  # it is part of a search that a script runs, or may begin one
+    program: Program | None = None
+    code: str = ""  # the digest of its snapshot, if it has one
+    inputs_version: int = 0  # how often its study has gone on after a change to its inputs
+    borrowed: Borrowed | None = None
 
 
 class ToAttempt(Effect, frozen=True, tag=True):
@@ -159,16 +159,8 @@ class AskToPause(ToAttempt, frozen=True):
     is_asked: bool  # else that is taken back
 
 
-class Judge(ToAttempt, frozen=True):
-    is_pruned: bool
-
-
-class MarkBusy(ToAttempt, frozen=True):
-    """The attempt is at work on a card, or may be, so its shim must not take it for stalled."""
-
-
-class Inform(ToAttempt, frozen=True):
-    news: News
+class Send(ToAttempt, frozen=True):
+    message: Verdict | Busy | News  # for its shim
 
 
 class Release(Effect, frozen=True, tag=True):
@@ -182,7 +174,7 @@ class Release(Effect, frozen=True, tag=True):
         return self.lease.node
 
 
-class Discard(Effect, frozen=True):
+class Discard(Effect, frozen=True, tag=True):
     study: int
     paths: list[str]
 
@@ -198,7 +190,7 @@ class RunOnEnd(Effect, frozen=True):
     study: int
 
 
-class Retire(Effect, frozen=True):
+class Retire(Effect, frozen=True, tag=True):
     """Whatever is kept in memory for this study can go."""
 
     study: int

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hpd.model.actions import MarkBusy
+from hpd.model.actions import Send
 from hpd.model.attempt import ObservedUsage
 from hpd.model.events import Seen
 from hpd.model.footprint import Observation
@@ -17,7 +17,7 @@ from hpd.model.trial import Trial
 from hpd.profiling.resource_request import padded
 from hpd.protocol.machine import Card, Machine
 from hpd.protocol.spec import Constant
-from hpd.protocol.wire_structs import Usage
+from hpd.protocol.wire_structs import Busy, Usage
 from hpd.scheduler import transitions
 from hpd.scheduler.accounting import held_by_others, memory_by_attempt
 from hpd.scheduler.state import State
@@ -164,7 +164,7 @@ def _tell_shim_if_busy(study: Study, trial: Trial, card: Card, now: float) -> No
     may_be_its_work = card.fault or (card.utilization and not someone_known)
     if any(own) or may_be_its_work:
         attempt.usage.seen_busy_at = now
-        transitions.emit(study, MarkBusy(trial.attempt_id, attempt.lease.node))
+        transitions.emit(study, Send(trial.attempt_id, attempt.lease.node, Busy()))
 
 
 def _has_shown_need(trial: Trial, now: float) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from hpd.model.actions import Judge, SaveReport, TruncateReports
+from hpd.model.actions import SaveReport, Send, TruncateReports
 from hpd.model.attempt import Outcome
 from hpd.model.events import InputsChanged, Journaled, Lost
 from hpd.model.phase import Completed, Failed, Paused, Phase, Pruned, Running
@@ -10,6 +10,7 @@ from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.profiling import profiler
 from hpd.protocol import wire_structs as entries
+from hpd.protocol.wire_structs import Verdict
 from hpd.scheduler import (
     changed_inputs,
     checkpoint_retention,
@@ -74,7 +75,7 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
         case entries.Fault():
             attempt.fault = attempt.fault or entry
         case entries.Asking():
-            transitions.emit(study, Judge(event.attempt, attempt.lease.node, is_pruned))
+            transitions.emit(study, Send(event.attempt, attempt.lease.node, Verdict(is_pruned)))
         case entries.Checkpoint():
             checkpoint_scores.take_checkpoint(study, trial, entry)
             checkpoint_retention.take_checkpoint(study, trial, entry)

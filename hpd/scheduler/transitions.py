@@ -16,7 +16,7 @@ from hpd.model.study_record import End
 from hpd.model.trial import Trial
 from hpd.protocol.machine import Machine
 from hpd.protocol.spec import StudySpec
-from hpd.protocol.wire_structs import Note
+from hpd.protocol.wire_structs import Note, Verdict
 from hpd.scheduler.state import State, UnfreedShare
 
 _MOST_NOTES = 50
@@ -169,7 +169,7 @@ def stop(study: Study, trial: Trial, why: StopReason) -> None:
 def prune(study: Study, trial: Trial, result: Pruned) -> None:
     trial.phase, trial.attempt.pruned = Running("prune"), result
     save(study, trial)
-    emit(study, actions.Judge(trial.attempt_id, trial.attempt.lease.node, is_pruned=True))
+    emit(study, actions.Send(trial.attempt_id, trial.attempt.lease.node, Verdict(is_pruned=True)))
 
 
 def start_attempt(state: State, study: Study, trial: Trial, attempt: Attempt) -> None:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import msgspec
 from msgspec.structs import asdict, replace
 
-from hpd.model.actions import Inform
+from hpd.model.actions import Send
 from hpd.model.footprint import Footprint
 from hpd.model.phase import Completed, Failed, Live, Pruned, Waiting
 from hpd.model.search_controller import Controller, Program
@@ -126,7 +126,7 @@ class Script(Source, tag="script"):
             fault=self.fault or _why_hopeless(study),
             may_return=self.process.stage == "outside",
         )
-        message = Inform(job.attempt_id, job.attempt.lease.node, news)
+        message = Send(job.attempt_id, job.attempt.lease.node, news)
         # The last one is no field, so it is not stored, and a restarted daemon sends it again.
         if again or message != self.__dict__.get("sent"):
             self.__dict__["sent"] = message

@@ -34,9 +34,8 @@ def job_of(home, *command, parameters=()):
     env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
     submitter = Submitter(str(home), env, 0o22, {})
     study = f"{home}/studies/1"
-    places = f"{study}/trials/0", "", f"{study}/logs/0"
-    ask = {}, [], [], False, 1, True
-    return Job(AttemptId(1, 0, 0), spec, submitter, 0, *ask, *places)
+    places = {"trial_dir": f"{study}/trials/0", "params_file": "", "log": f"{study}/logs/0"}
+    return Job(AttemptId(1, 0, 0), None, spec, {}, 0, submitter=submitter, **places)
 
 
 def below(home, paths):
@@ -72,9 +71,7 @@ def blame(home, script, *command):
     ],
 )
 def test_what_a_command_needs_is_foreseen(home, command, needed, made):
-    assert [
-        below(home, x) for x in missing_inputs.named_by_command(job_of(home, *command), None)
-    ] == [
+    assert [below(home, x) for x in missing_inputs.named_by_command(job_of(home, *command))] == [
         needed,
         made,
     ]
@@ -82,7 +79,7 @@ def test_what_a_command_needs_is_foreseen(home, command, needed, made):
 
 def test_a_parameter_may_name_the_data(home):
     job = job_of(home, "true", parameters=[Parameter(("data_dir",), Constant("data"))])
-    assert below(home, missing_inputs.named_by_command(job, None)[0]) == {"data"}
+    assert below(home, missing_inputs.named_by_command(job)[0]) == {"data"}
 
 
 @pytest.mark.parametrize(

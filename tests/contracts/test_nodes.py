@@ -14,16 +14,17 @@ import anyio
 import psutil
 import pytest
 from anyio.abc import UNIXSocketStream
+from anyio.lowlevel import checkpoint
 from msgspec.structs import replace
 
-from hpd.agent.attempt_spec import FrozenCode, Job
+from hpd.agent.attempt_spec import Job
 from hpd.agent.gpus.selection import open_reader
 from hpd.agent.local import LocalAgent
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
 from hpd.cluster.membership import Cluster
 from hpd.cluster.messages import Offer
-from hpd.model.actions import AskToPause, Judge, MarkBusy, Release, Stop, Supervision
+from hpd.model.actions import AskToPause, Discard, Release, Retire, Send, Stop, Supervision
 from hpd.model.events import Journaled, Lost, Seen
 from hpd.model.lease import Lease
 from hpd.model.phase import Running
@@ -31,7 +32,7 @@ from hpd.protocol.daemon_options import Options
 from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.protocol.spec import Objective, StudySpec, Submitter
-from hpd.protocol.wire_structs import Asking, Exit, Pausing, Report, Start
+from hpd.protocol.wire_structs import Asking, Busy, Exit, Pausing, Report, Start, Verdict
 from hpd.scheduler.state import State
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
@@ -125,11 +126,8 @@ class Daemon:
             ),
             opened=time.time(),
             params={"x": 0.5},
-            devices=[],
-            caps=[],
-            simulated=False,
-            cpus=1,
-            one_of_several=True,
+            lease=LEASE,
+            is_one_of_several=True,
             trial_dir=self.folders.trial(1, trial),
             params_file=self.folders.params_file(1, trial),
             log=self.folders.log(attempt),
@@ -158,7 +156,7 @@ async def test_it_tells_of_its_machine_and_of_an_attempt_from_start_to_exit(daem
     async with daemon.running() as agent:
         machine = daemon.told(Seen)[0].machine
         assert (machine.cpus, len(machine.gpus.cards), machine.away) == (3, 2, None)
-        agent.start(job, None)
+        agent.start(job, checkpoint)
         await until(lambda: daemon.announced and Path(job.log).read_text() == "hi\n")
         daemon.bench.touch("go")
         assert (await daemon.first(job, Exit)).status == 3
@@ -168,8 +166,8 @@ async def test_it_tells_of_its_machine_and_of_an_attempt_from_start_to_exit(daem
         assert daemon.entries(job, Report) == [Report(None, {"loss": 0.5})]
 
         assert list(daemon.bench.home.rglob("*.journal"))
-        agent.discard(1, [job.trial_dir])
-        agent.forget(1)
+        agent.perform(Discard(1, [job.trial_dir]))
+        agent.perform(Retire(1))
         agent.perform(Release(job.attempt, LEASE))
         await until(lambda: not list(daemon.bench.home.rglob("*.journal")))
         assert os.path.isdir(job.trial_dir)  # it is the daemon's own, and no copy
@@ -187,10 +185,10 @@ async def test_an_attempt_is_stopped_paused_and_pruned_when_it_is_told_to_be(dae
     pruned = daemon.job(HELD, 2, supervision=Supervision(is_judged=True))
     async with daemon.running() as agent:
         for job in (stopped, paused, pruned, unborn):
-            agent.start(job, None)
+            agent.start(job, checkpoint)
         agent.perform(Stop(unborn.attempt, ""))
         await daemon.first(pruned, Asking)
-        agent.perform(Judge(pruned.attempt, "", True))
+        agent.perform(Send(pruned.attempt, "", Verdict(True)))
         await daemon.first(paused, Report)
         agent.perform(AskToPause(paused.attempt, "", True))
         await daemon.first(stopped, Report)
@@ -206,7 +204,7 @@ async def test_it_adopts_the_attempts_that_it_is_given_and_ends_any_other(daemon
     kept, stray, never = (daemon.job(HELD, number) for number in range(3))
     async with daemon.running() as agent:
         for job in (kept, stray):
-            agent.start(job, None)
+            agent.start(job, checkpoint)
             await daemon.first(job, Report)
         pid = daemon.entries(stray, Start)[0].pid
     async with daemon.running(kept.attempt, never.attempt):
@@ -223,10 +221,13 @@ async def test_frozen_code_runs_and_an_attempt_whose_shim_is_killed_is_lost(daem
     job = daemon.job("import os; open('pid', 'w').write(str(os.getpid()))\n" + HELD)
     code = create.freeze(job.spec, job.submitter)
     daemon.bench.write("train0.py", "exit('it has been edited')")
+    folder = daemon.folders.code(1, code.origin.digest)
+
+    async def unpack():
+        create.unpack(code.archive, folder)
+
     async with daemon.running() as agent:
-        agent.start(
-            job, FrozenCode(daemon.folders.code(1, code.origin.digest), lambda: code.archive)
-        )
+        agent.start(replace(job, code_folder=folder), unpack)
         await daemon.first(job, Report)
         psutil.Process(daemon.entries(job, Start)[0].pid).kill()
         (lost,) = await until(lambda: daemon.told(Lost))
@@ -236,13 +237,13 @@ async def test_frozen_code_runs_and_an_attempt_whose_shim_is_killed_is_lost(daem
 
 async def test_orders_that_come_as_it_joins_or_for_an_attempt_that_never_began_do_no_harm(daemon):
     good, bad = daemon.job("print('loss=1')"), daemon.job("", 1)
-    daemon.pending = lambda agent: agent.forget(7)
+    daemon.pending = lambda agent: agent.perform(Retire(7))
     async with daemon.running() as agent:
-        agent.start(replace(bad, trial_dir="/dev/null/folder"), None)
+        agent.start(replace(bad, trial_dir="/dev/null/folder"), checkpoint)
         (lost,) = await until(lambda: daemon.told(Lost))
         assert "could not be started" in lost.why
         agent.perform(Stop(bad.attempt, ""))
-        agent.perform(MarkBusy(bad.attempt, ""))
+        agent.perform(Send(bad.attempt, "", Busy()))
         agent.perform(Release(bad.attempt, LEASE))
-        agent.start(good, None)
+        agent.start(good, checkpoint)
         assert (await daemon.first(good, Exit)).status == 0

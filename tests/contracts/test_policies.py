@@ -8,7 +8,7 @@ from hpd.model import actions, events
 from hpd.policies.pruners import PRUNERS
 from hpd.policies.registry import AnyPolicy, policy_for
 from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, Pbt, StudySpec
-from hpd.protocol.wire_structs import Checkpoint, Exit, Pausing, Report, Resumed, Start
+from hpd.protocol.wire_structs import Checkpoint, Exit, Pausing, Report, Resumed, Start, Verdict
 from tests.support.scheduling import Scheduler, cpu_machine
 
 SPACE = [Parameter(("x",), FloatRange(0.1, 1))]
@@ -60,7 +60,7 @@ class Training(Scheduler):
             return self.write(attempt, Exit(1, -15, "request", b""))
         step = self.steps[attempt] = self.steps[attempt] + 1
         self.write(attempt, Report(step, {"y": sign * (launch.params["x"] + 0.01 / step)}))
-        if actions.Judge(attempt, "n", is_pruned=True) in self.actions:
+        if actions.Send(attempt, "n", Verdict(is_pruned=True)) in self.actions:
             assert launch.supervision.is_judged
             return self.write(attempt, Exit(1, 0, None, b""))
         self.on_disk.add(path := f"/1/trials/{attempt.trial}/step-{step}")

@@ -50,7 +50,7 @@ class Search(Scheduler):
         return number != JOB or not self.script
 
     def answer_as_the_script(self):
-        news = self.emitted(actions.Inform)[-1].news
+        news = self.emitted(actions.Send)[-1].message
         if news.may_return or actions.Stop(self.script, "n") in self.actions:
             self.write(
                 self.script, Exit(0, int(not news.may_return or bool(news.fault)), None, b"")

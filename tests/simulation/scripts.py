@@ -7,7 +7,7 @@ import msgspec
 
 from hpd.model import actions
 from hpd.model.trial import JOB
-from hpd.protocol.wire_structs import Chosen, Concluded, Exit, Returning, Searching, Wanted
+from hpd.protocol.wire_structs import Chosen, Concluded, Exit, News, Returning, Searching, Wanted
 from hpd.scheduler import admission
 from hpd.sources.registry import new_study
 from tests.simulation import workloads
@@ -45,8 +45,8 @@ class ScriptWorld(World):
         return new_study(id, admission.accept(self.state, job, 0), may_search=True)
 
     def perform(self, action):
-        if isinstance(action, actions.Inform):
-            self.news[action.attempt] = action.news
+        if isinstance(action, actions.Send) and isinstance(action.message, News):
+            self.news[action.attempt] = action.message
         super().perform(action)
 
     def crowd(self, attempt, index):

@@ -13,7 +13,6 @@ import re
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import msgpack
@@ -104,11 +103,6 @@ def refreeze(spec: StudySpec, submitter: Submitter, archive: bytes, study: str) 
         used = {*named, *(_recorded(study, "used") if has_record else before)}
         differing -= {x for x in differing - used if x.endswith(".py") or CONFIG.fullmatch(x)}
     return replace(code, is_mended=bool(differing - _recorded(study, "written")))
-
-
-def provide(place: str, fetch: Callable[[], bytes]) -> None:
-    if not os.path.exists(place):
-        unpack(fetch(), place)
 
 
 def unpack(archive: bytes, place: str) -> None:
