@@ -137,6 +137,7 @@ def drafted(bench, monkeypatch):
     return drafted
 
 
+@pytest.mark.long
 def test_drafts_search_the_usual_options_and_run(hpd, drafted):
     hpd.write("options.py", OPTIONS)
     hpd.env["WANDB_MODE"] = "disabled"

@@ -171,6 +171,7 @@ def test_while_writes_fail_requests_are_refused_and_results_wait(hpd):
     assert hpd.json("submit", "--", "true")["id"] == 2
 
 
+@pytest.mark.long
 def test_a_study_of_many_reports_can_be_removed_from_a_full_disk(bench, small_disk):
     bench.start()
     script = """

@@ -2,7 +2,7 @@
 
 LOOP = """
 import itertools
-import hpd, torch
+import hpd, torch._dynamo  # once, or each trial's optimizer would
 from torch.optim import lr_scheduler as schedules
 
 rate, decay = hpd.params()["lr"], hpd.params()["decay"]

@@ -94,7 +94,7 @@ def test_no_trial_is_pruned_for_an_evaluation_before_its_first_step(hpd):
 
 
 KEEPING = """
-    import copy, hpd, io, os, shutil, torch
+    import copy, hpd, io, os, shutil, torch._dynamo  # once, or each trial's optimizer would
     os.chdir(os.environ["HPD_TRIAL_DIR"])
     habit = hpd.params()["habit"]
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
@@ -156,7 +156,7 @@ def test_a_loop_has_the_value_of_the_weights_that_it_keeps(hpd):
 
 def test_a_later_stage_that_saves_its_own_best_gives_the_value(hpd):
     script = """
-        import hpd, os, torch
+        import hpd, os, torch._dynamo  # once, or each trial's optimizer would
         os.chdir(os.environ["HPD_TRIAL_DIR"])
         model = torch.nn.Linear(1, 1)
         optimizer, habit = torch.optim.SGD(model.parameters(), 0.01), hpd.params()["habit"]

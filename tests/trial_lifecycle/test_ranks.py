@@ -100,7 +100,13 @@ def test_accelerate_launch_runs_once_with_a_port_of_its_own(cards):
     assert study["best"]["metrics"]["port"] != 29500
 
 
-@pytest.mark.parametrize("command", ["python train.py", "torchrun --nproc-per-node=2 train.py"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python train.py",
+        pytest.param("torchrun --nproc-per-node=2 train.py", marks=pytest.mark.long),
+    ],
+)
 def test_when_one_rank_fails_all_end_and_its_error_is_the_reason(cards, command):
     (trial,) = cards.study(
         """
