@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import gc
 import os
@@ -17,7 +18,7 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
-from hpd.trial.shim import launch_requests, shared_files
+from hpd.trial.shim import shared_files
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.message_handler import Handler
 from hpd.trial.shim.output import Output
@@ -71,7 +72,7 @@ class Shim:
             poll.register(fd, select.POLLIN)
         while not self._signals.is_asked_to_end():
             if self._line.fileno() in dict(poll.poll()):
-                if received := launch_requests.receive(self._line):
+                if received := receive_order(self._line):
                     body, fd = received
                     listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
                     return wire.Order(**codec.unpack(body)), listener
@@ -126,6 +127,28 @@ class Shim:
         for kind in wanted.keys() - self._limits.keys():
             self._limits[kind] = resource.getrlimit(kind)
         return {kind: soft for kind, soft in wanted.items() if soft != self._limits[kind][0]}
+
+
+def receive_order(line: socket.socket) -> tuple[bytes, int] | None:
+    """An order's body and the descriptor of its listening socket. None once the line has ended."""
+    with contextlib.suppress(OSError):
+        header, rights, _, _ = line.recvmsg(
+            codec.HEADER.size, socket.CMSG_LEN(4), socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC
+        )
+        if len(header) == codec.HEADER.size and rights:
+            (size,) = codec.HEADER.unpack(header)
+            body = line.recv(size, socket.MSG_WAITALL)
+            if len(body) == size:
+                return body, array.array("i", rights[0][2])[0]
+    return None
+
+
+def send_order(line: socket.socket, body: bytes, listener: int) -> None:
+    data = codec.frame(body)
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener])
+    sent = line.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
+    if sent < len(data):
+        line.sendall(data[sent:], socket.MSG_NOSIGNAL)
 
 
 def _take_on_submitters_settings(order: wire.Order, limits: dict[int, int]) -> None:

@@ -17,8 +17,7 @@ import traceback
 from typing import NoReturn
 
 from hpd.trial import codec, prctl, wire
-from hpd.trial.shim import launch_requests
-from hpd.trial.shim.main import Shim, give_up
+from hpd.trial.shim.main import Shim, give_up, receive_order, send_order
 from hpd.trial.shim.signals import WATCHED
 
 _SPARE_TIME = 10.0
@@ -74,7 +73,7 @@ class _Dispatcher:
                 if fd in self._lines:
                     self._hear(fd)
             if self._control.fileno() in ready:
-                received = launch_requests.receive(self._control)
+                received = receive_order(self._control)
                 if received is None:
                     return None
                 try:
@@ -82,7 +81,7 @@ class _Dispatcher:
                     with contextlib.suppress(OSError):
                         if not self._spares and (line := self._fork()):
                             return line
-                        launch_requests.send(self._lines[self._spares.popitem()[0]], *received)
+                        send_order(self._lines[self._spares.popitem()[0]], *received)
                 finally:
                     os.close(received[1])
             for fd, since in list(self._spares.items()):

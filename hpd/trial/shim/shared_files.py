@@ -8,15 +8,18 @@ import time
 from typing import Any
 
 from hpd.trial import wire
-from hpd.trial.files import attempt_end, external_program_paths, ledger_entries, path_classification
-from hpd.trial.files.ledger import open_for
-from hpd.trial.files.unwrapped import is_open_for_writing
+from hpd.trial.files import attempt_end, external_program_paths, path_classification
+from hpd.trial.files.ledger import Ledger, open_for, stamp
+from hpd.trial.files.ledger_entries import FOUND_MISSING, NOBODY, RESUMED, Entry
+from hpd.trial.files.unwrapped import CLOCK_LAG, is_open_for_writing, lstat
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.model_overwrites import SavedModels
 from hpd.trial.shim.path_locks import Turns
 
 #: A trial that is stopped is taken to be writing none but its latest files.
 _LATEST_FILES = 20
+#: A file that has been closed and unchanged for this many seconds has been saved.
+_STILL = 0.5
+_SECONDS_PER_PATH = 1e-4  # between checks of a trial's models, for each of its files
 
 
 class Sharing:
@@ -67,7 +70,7 @@ class TrialSharing(Sharing):
         elif resume.startswith(f"{study}/trials/"):
             with attempt_end.copy_lock(ledger):
                 attempt_end.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
-        self._models = SavedModels(ledger, trial)
+        self._models = _SavedModels(ledger, trial)
         self._turns = Turns(ledger, trial, {**order.env, **order.overlay})
         if not external_program_paths.runs_python(command := order.command or order.argv):
             self._turns.on_program(command, order.cwd, [])
@@ -170,8 +173,8 @@ class TrialSharing(Sharing):
         if self._me.filling and (has_completed or self._journal.has_trained):
             ledger.add("reading", trial)
         histories = self._me.unsettled.items()
-        rebuilt = [x for x, history in histories if history == {ledger_entries.FOUND_MISSING}]
-        for path in sorted(x for x, history in histories if ledger_entries.RESUMED in history)[:1]:
+        rebuilt = [x for x, history in histories if history == {FOUND_MISSING}]
+        for path in sorted(x for x, history in histories if RESUMED in history)[:1]:
             self._journal.note(
                 "resumed",
                 f"Trials load {ledger.shown(path)}, which was there before the study, and then "
@@ -195,3 +198,58 @@ class TrialSharing(Sharing):
         lender = self._ledger.entries[path].lender
         is_known = lender is not None and self._ledger.is_own(lender)
         return f"trial {lender}" if is_known else "another trial"
+
+
+class _SavedModels:
+    """Notices when something outside the study overwrites a model that lies at its own path."""
+
+    def __init__(self, ledger: Ledger, trial: int) -> None:
+        self._ledger, self._trial, self._me = ledger, trial, ledger.member(trial)
+        self._due = 0.0
+
+    def check(self, is_last: bool) -> str | None:
+        """Returns a model of this trial's that something else has replaced. Checks are rationed, as
+        a trial may have thousands of files, and waits for its shim's answers."""
+        ledger, now = self._ledger, time.monotonic()
+        if now < self._due and not is_last:
+            return None
+        self._due = now + max(_STILL, len(self._me.paths) * _SECONDS_PER_PATH)
+        contested = [x for x in self._me.paths if _is_contested(ledger.entries[x])]
+        for path in filter(path_classification.is_model, contested):
+            entry = ledger.entries[path]
+            if entry.maker == self._trial:
+                if entry.stamp != stamp(path) and self._is_replaced(path, entry):
+                    return path
+            elif entry.stamp and entry.is_by_another(NOBODY) and not ledger.is_live(entry.maker):
+                # The path's maker gets its copy at once, as this trial may run for hours yet.
+                with attempt_end.copy_lock(ledger):
+                    if not ledger.is_live(entry.maker):
+                        attempt_end.give_maker_a_copy(ledger, path)
+        return None
+
+    def _is_replaced(self, path: str, entry: Entry) -> bool:
+        """The trial clears the stamp before each of its saves, and this sets it afterwards."""
+        with self._ledger:
+            now = stamp(path)
+            if entry.maker != self._trial or not now or now.is_like(entry.stamp):
+                return False
+            if entry.stamp:
+                self._ledger.add("differs", self._trial, path)
+                self._ledger.add("removed", self._trial, path)
+                return True
+            if _is_saved(path, entry):
+                self._ledger.add("stamped", self._trial, path, now)
+        return False
+
+
+def _is_contested(entry: Entry) -> bool:
+    """A run by hand writes where all trials do. At a path that only one trial has, a change is
+    more likely the work of one of its own programs, which hpd does not see."""
+    return entry.is_python_file and bool(entry.private) and entry.acts_as_output
+
+
+def _is_saved(path: str, entry: Entry) -> bool:
+    status = lstat(path)
+    if not (status and entry.written_at - CLOCK_LAG < status.st_ctime < time.time() - _STILL):
+        return False
+    return status.st_size > 0 and not is_open_for_writing(entry.pid, path)

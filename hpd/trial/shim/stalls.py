@@ -1,4 +1,4 @@
-"""Decides when an attempt has stalled, and collects its Python stacks."""
+"""Decides when an attempt has stalled, or is merely stopped, and collects its Python stacks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from hpd.trial import wire
 from hpd.trial.constants import ALL_STACKS, OWN_STACK
 from hpd.trial.shim import process_tree
+from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.rank_group import Group
+from hpd.trial.timeout_clock import RunningClock
 
 #: The share of one core, over the whole wait, that counts as work. Watchdog threads stay below it.
 _BUSY = 0.05
+#: Seconds after which a stop is too long to be a profiler's, and may have been forgotten.
+_WORTH_A_NOTE = 60.0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (\S+)')
 _COLLECTIVE = re.compile(r"torch/(distributed/(?!elastic)|nn/parallel/)|_engine_run_backward")
 #: Source lines on which a rank waits for its card, and so for a collective that runs there.
@@ -133,6 +138,37 @@ class Stalls:
             return stuck[0]
         self.on_activity()  # there is real work going on, so look again later
         return None
+
+
+class StoppedClock:
+    """Holds an attempt's clock while its processes are stopped, so that no limit passes."""
+
+    def __init__(self, clock: RunningClock, journal: Journal) -> None:
+        self._clock, self._journal = clock, journal
+        self._looked_at, self._cpu = clock.now(), 0.0
+        self._seconds = 0.0
+
+    def look(self, pids: list[int], ranks: Collection[int]) -> bool:
+        """Says whether it is stopped: a rank is, for which the others may spin, or another process
+        while the rest do nothing."""
+        passed = self._clock.now() - self._looked_at
+        stopped = process_tree.stopped(pids)
+        cpu = process_tree.cpu_seconds([pid for pid in pids if stopped and pid not in stopped])
+        is_idle, self._cpu = cpu - self._cpu < passed / 4, cpu
+        is_stopped = bool(stopped) and (is_idle or any(pid in ranks for pid in stopped))
+        if is_stopped:
+            self._clock.set_back(passed)
+            self._seconds += passed
+        else:
+            self._looked_at += passed
+            self._seconds = 0.0
+        if self._seconds > _WORTH_A_NOTE:
+            text = (
+                f"A trial's process {stopped[0]} has been stopped by a signal or a debugger. Its "
+                f"timeouts wait, and it keeps its lease. To let it go on: kill -CONT {stopped[0]}"
+            )
+            self._journal.add_once(wire.Note("stopped", text))
+        return is_stopped
 
 
 def _sample_stacks(ranks: list[_Rank]) -> None:

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from hpd.trial import checkpoints, fsync, wire
 from hpd.trial.constants import base_name
 from hpd.trial.shim import process_tree
-from hpd.trial.shim.background_jobs import Background, is_shell_script
-from hpd.trial.shim.background_reporters import Reporters
+from hpd.trial.shim.background_jobs import Background, Reporters, is_shell_script
 from hpd.trial.shim.connections import Connections, Peer
 from hpd.trial.shim.early_exit import EarlyExit
 from hpd.trial.shim.event_loop import EventLoop
@@ -25,8 +24,7 @@ from hpd.trial.shim.output import Output
 from hpd.trial.shim.rank_group import Group
 from hpd.trial.shim.shared_files import Sharing
 from hpd.trial.shim.signals import Signals
-from hpd.trial.shim.stalls import Stalls
-from hpd.trial.shim.stopped_clock import StoppedClock
+from hpd.trial.shim.stalls import Stalls, StoppedClock
 from hpd.trial.shim.unused_parameters import UnusedParameters
 from hpd.trial.structs import Message
 

@@ -11,14 +11,14 @@ import json
 import os
 import shutil
 import sys
+import time
 from types import ModuleType
 from typing import Any
 
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
 from hpd.trial.files import disk
-from hpd.trial.integrations.transformers.resumed_loss_and_time import Totals
-from hpd.trial.patching import around
+from hpd.trial.patching import around, stack
 from hpd.trial.randomness import resume as random_state
 
 #: Written last, once the rest of a checkpoint is synced.
@@ -27,6 +27,13 @@ MARK = "hpd-complete.json"
 _MUST_MATCH = (*POSITIONING, "world_size")
 #: Only a PBT clone may differ from its checkpoint in these.
 _MAY_MUTATE = ("learning_rate", "weight_decay", "warmup_steps", "seed")
+#: Attributes of a Trainer. Transformers 4 lacks some, as it counts from step 0 anyway.
+_COUNTERS = (
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "_initial_num_input_tokens_seen",
+)
 
 current: Training | None = None
 #: Set by a search whose rounds are counted in evaluations, which it then lists here.
@@ -79,7 +86,7 @@ class Training:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.mark: dict[str, Any] | None = None  # of the checkpoint that it resumes from
-        self.totals = Totals(trainer)
+        self.totals = _Totals(trainer)
         self._arguments = {
             name: _plain(getattr(trainer.args, name, None)) for name in (*_MUST_MATCH, *_MAY_MUTATE)
         }
@@ -232,6 +239,53 @@ class Training:
         if self._is_round:
             control.should_log = True
             control.should_evaluate |= self.trainer.eval_dataset is not None
+
+
+class _Totals:
+    """Carries a Trainer's running loss and clock over a resume, which would start them from 0."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._began = time.monotonic()
+        self._unlogged: list[float] = []  # each rank's sum of losses since the last log
+        self.earlier = 0.0  # seconds of training in the attempts before
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        self._began = time.monotonic()
+        if saved is None:
+            return
+        self.earlier = saved["seconds"]
+        vars(self._trainer).update(saved["counters"])
+        rank, running = self._trainer.args.process_index, self._running_loss()
+        if running is not None and rank < len(saved["unlogged"]):
+            running.fill_(saved["unlogged"][rank])
+
+    def gather(self) -> None:
+        """Called in every rank, before a checkpoint."""
+        torch, running = sys.modules["torch"], self._running_loss()
+        if running is None:
+            return
+        parts = [running.detach().reshape(1)]
+        if self._trainer.args.world_size > 1 and torch.distributed.is_initialized():
+            parts = [parts[0].clone() for _ in range(torch.distributed.get_world_size())]
+            torch.distributed.all_gather(parts, running.detach().reshape(1))
+        self._unlogged = [part.item() for part in parts]
+
+    def saved(self) -> dict[str, Any]:
+        held = vars(self._trainer)
+        return {
+            "seconds": self.earlier + time.monotonic() - self._began,
+            "counters": {name: held[name] for name in _COUNTERS if name in held},
+            "unlogged": self._unlogged,
+        }
+
+    def _running_loss(self) -> Any:
+        """Transformers 4 keeps it in a variable of its loop."""
+        running = getattr(self._trainer, "_tr_loss", None)
+        for frame in stack():
+            if running is None and frame.f_code.co_name == "_inner_training_loop":
+                running = frame.f_locals.get("tr_loss")
+        return running
 
 
 def _force_save(args: Any, control: Any) -> None:
