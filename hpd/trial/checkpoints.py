@@ -43,8 +43,9 @@ def is_in_trial_folder(path: str) -> bool:
     return bool(folder) and os.path.realpath(path).startswith(os.path.realpath(str(folder)) + "/")
 
 
-def place_for(step: int) -> str:
-    return os.path.join(os.environ["HPD_TRIAL_DIR"], "checkpoints", f"step-{step}")
+def place_for(step: int, training: int = 1) -> str:
+    folder = f"training-{training}" if training > 1 else ""
+    return os.path.join(os.environ["HPD_TRIAL_DIR"], "checkpoints", folder, f"step-{step}")
 
 
 def next_place(step: int) -> str:
@@ -56,8 +57,7 @@ def next_place(step: int) -> str:
     else:
         training = _last[0] + (step < _last[1] or training_progress.folds_begun != _last[2])
     _last = training, step, training_progress.folds_begun
-    folder, name = os.path.split(place_for(step))
-    return os.path.join(folder, f"training-{training}" if training > 1 else "", name)
+    return place_for(step, training)
 
 
 def size_of_files(trial_dir: str) -> int:

@@ -59,6 +59,5 @@ def stat_fields(pid: int) -> list[bytes]:
         return [b""] * 3 + file.read().rpartition(b")")[2].split()
 
 
-def _prctl(option: int, *arguments: int) -> bool:
-    padded = (*arguments, 0, 0, 0, 0)[:4]
-    return bool(libc.prctl(option, *map(ctypes.c_ulong, padded)) == 0)
+def _prctl(option: int, value: int) -> bool:
+    return not libc.prctl(option, ctypes.c_ulong(value), _ZERO, _ZERO, _ZERO)

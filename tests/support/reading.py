@@ -17,7 +17,7 @@ def entries_of(chunks, metric):
     """What a shim writes in its journal for this output."""
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(f"{folder}/journal", [metric])
-        output = Output(LogWriter(f"{folder}/log"), journal, [metric])
+        output = Output(LogWriter(f"{folder}/log"), journal)
         for chunk in chunks:
             output.take(chunk, has_metrics=True)
         output.finish()

@@ -33,7 +33,8 @@ class Journal:
         if disk.f_bavail * disk.f_frsize < _PLENTY:
             self.reserve_room()
         self._unwritten = bytearray()
-        self._objectives = {*objectives, *map(base_name, objectives)}
+        #: The names under which the objectives may come.
+        self.objectives = tuple(dict.fromkeys([*objectives, *map(base_name, objectives)]))
         self._added: set[bytes] = set()
         self._stages: set[str] = set()
         self._latest: dict[type, bytes] = {}
@@ -87,7 +88,7 @@ class Journal:
         for watcher in self.report_watchers:
             watcher(report)
         values, origin = report.values, report.origin
-        if not self._objectives.isdisjoint(values):
+        if not values.keys().isdisjoint(self.objectives):
             self.objective_reports += 1
             # Without a Trainer to say so, an objective's first value is the sign of an evaluation.
             if self.objective_reports == 1 and "training" not in self._stages:
@@ -128,7 +129,7 @@ class Journal:
         """An objective keeps its extremes, and any other metric only its last value."""
         merged: dict[int, Report] = {}
         for (name, _), kept in self._held.items():
-            for value, arrival, report in kept if name in self._objectives else kept[-1:]:
+            for value, arrival, report in kept if name in self.objectives else kept[-1:]:
                 part = merged.setdefault(arrival, Report(**{**vars(report), "values": {}}))
                 part.values[name] = value
         for arrival in sorted(merged):

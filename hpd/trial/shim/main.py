@@ -18,11 +18,11 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
-from hpd.trial.shim import shared_files
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.message_handler import Handler
 from hpd.trial.shim.output import Output
 from hpd.trial.shim.rank_group import Group
+from hpd.trial.shim.shared_files import Sharing
 from hpd.trial.shim.signals import Signals
 from hpd.trial.shim.supervisor import Supervisor
 
@@ -87,7 +87,8 @@ class Shim:
         group = Group(order.group) if order.group else None
         pipes = [group.output, group.others] if group else list(os.pipe())
         limits = self._other_limits(order.limits)
-        files = shared_files.begin(order, journal)
+        is_one_of_several = order.overlay.get(b"HPD_REDIRECT_OUTPUT") == b"1"
+        files = Sharing(order, journal) if is_one_of_several else None
         order.overlay[b"HPD_GPUS"] = order.overlay.get(b"CUDA_VISIBLE_DEVICES", b"")
         gc.freeze()
         ranks: list[int] = []
@@ -97,7 +98,7 @@ class Shim:
             if group is None:
                 os.close(pipes.pop())
             prctl.show_as([f"hpd shim {order.title}"])
-            output = Output(log, journal, order.metrics)
+            output = Output(log, journal)
             return Supervisor(order, self._signals, journal, output, files, ranks, pipes, group)
 
         kept_frames.append(sys._getframe())
@@ -109,16 +110,13 @@ class Shim:
             signal.signal(signal.SIGCHLD, self._on_child)
         self._signals.restore_mask()
         if group:
-            rank = len(ranks) if order.ranks > 1 else None
-            pipes = [group.enter(rank)]
-            order.overlay.update(group.variables(rank))
-            if order.port_at is not None:
-                order.argv[order.port_at] = group.port
+            pipes = [group.enter(order, len(ranks))]
         os.dup2(pipes[-1], 1)
         os.dup2(pipes[-1], 2)
         for fd in (listener.detach(), self._line.detach(), journal.fd, log.fd, *pipes):
             os.close(fd)
-        files.wait_to_start()
+        if files:
+            files.wait_to_start()
         _take_on_submitters_settings(order, limits)
         return None
 

@@ -74,7 +74,7 @@ class Handler:
             peer.answer(self._journal.has_trained)
         elif isinstance(message, wire.Waited):
             supervisor.loop.clock.set_back(message.seconds)
-        elif isinstance(message, wire.Look):
+        elif isinstance(message, wire.Look) and files:
             if isinstance(message, wire.Program):
                 files.on_program(message.argv, message.cwd, message.missing)
             files.look()

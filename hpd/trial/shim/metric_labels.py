@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpd.trial.constants import CLAIMS, QUALIFIED, TEST, TRAIN, VAL
@@ -146,8 +146,8 @@ def _qualifier(lead: str, may_be_an_item: bool) -> str:
 
 
 class Labels:
-    def __init__(self, wanted: Sequence[str]) -> None:
-        self._wanted = tuple(wanted)
+    def __init__(self, wanted: tuple[str, ...]) -> None:
+        self._wanted = wanted
         self._heading = ""
         self._plain: set[tuple[str, str]] = set()  # the objectives and splits seen with no word
         #: For each objective and split: its latest position, and the word at its first.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 
 from hpd.trial import oom, wire
 from hpd.trial.logfile import LogWriter
@@ -22,11 +21,11 @@ _OTHER_RANK = "rank 1 or a later one gave it, and only rank 0 is heard. Gather i
 
 
 class Output:
-    def __init__(self, log: LogWriter, journal: Journal, wanted: Sequence[str]) -> None:
+    def __init__(self, log: LogWriter, journal: Journal) -> None:
         self.log, self._journal = log, journal
-        self.reports = ReportOrigins(journal, wanted)
-        self._printed = PrintedMetrics(self.reports.wanted)
-        self._by_other_ranks = PrintedMetrics(self.reports.wanted)
+        self.reports = ReportOrigins(journal)
+        self._printed = PrintedMetrics(journal.objectives)
+        self._by_other_ranks = PrintedMetrics(journal.objectives)
         #: Objectives that a rank other than the first has given.
         self.of_other_ranks: set[str] = set()
         self._saw_trainer = False
@@ -46,14 +45,14 @@ class Output:
                 self._journal.add_once(wire.OutOfMemory())
         if has_metrics:
             self._find_metrics(data)
-        elif self.reports.wanted and not self.of_other_ranks:
+        elif self._journal.objectives and not self.of_other_ranks:
             names = {x.name for line in self._by_other_ranks.feed(data) for x in line.readings}
-            self.of_other_ranks = names.intersection(self.reports.wanted)
+            self.of_other_ranks = names.intersection(self._journal.objectives)
 
     def finish(self) -> None:
         self._find_metrics(b"\n")
         self.reports.finish()
-        if self._saw_trainer and not self.reports.has_direct_reports:
+        if self._saw_trainer and not self.reports.reported:
             self._journal.add(wire.Note("hook", _NO_HOOK))
 
     def close(self) -> None:

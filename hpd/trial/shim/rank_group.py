@@ -6,6 +6,8 @@ import contextlib
 import os
 import socket
 
+from hpd.trial import wire
+
 
 class Group:
     def __init__(self, folder: str) -> None:
@@ -13,25 +15,24 @@ class Group:
         os.makedirs(folder, 0o700, exist_ok=True)
         # Held, so that nothing else is given this port. Rank 0 can still listen on it, because
         # both sockets allow reuse and this one never listens.
-        self._port = socket.socket()
-        self._port.bind(("127.0.0.1", 0))
-        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.port = str(self._port.getsockname()[1])
+        self._holder = socket.socket()
+        self._holder.bind(("127.0.0.1", 0))
+        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port = str(self._holder.getsockname()[1])
         # Named, so that a launcher's ranks can find them. Open for writing too, or they would
         # read as ended before the first rank has opened them.
         self.output, self.others = (_fifo(f"{folder}/{name}") for name in ("output", "others"))
 
-    def variables(self, rank: int | None) -> dict[bytes, bytes]:
-        """`rank` is None for a command that starts its own."""
-        found = dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], self.port)
-        if rank is not None:
-            found.update(dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank)))
-        return {name.encode(): value.encode() for name, value in found.items()}
-
-    def enter(self, rank: int | None) -> int:
-        """Called in a rank's process. Returns where its output goes."""
+    def enter(self, order: wire.Order, rank: int) -> int:
+        """Called in a rank's process. Fills in the order, and returns where its output goes."""
+        overlay = order.overlay
+        overlay[b"MASTER_PORT"] = overlay[b"PET_MASTER_PORT"] = self._port.encode()
+        if order.ranks > 1:  # else the command starts its own
+            overlay[b"RANK"] = overlay[b"LOCAL_RANK"] = overlay[b"ROLE_RANK"] = b"%d" % rank
+        if order.port_at is not None:
+            order.argv[order.port_at] = self._port
         output = os.open(f"{self.folder}/{'others' if rank else 'output'}", os.O_WRONLY)
-        self._port.close()
+        self._holder.close()
         os.close(self.output)
         os.close(self.others)
         return output

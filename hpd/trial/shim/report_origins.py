@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from hpd.trial import oom, wire
-from hpd.trial.constants import CLAIMS, base_name
+from hpd.trial.constants import CLAIMS
 from hpd.trial.shim.best_weights import KeptModel, Scores
 from hpd.trial.shim.folds import MEAN, Folds, SummaryFinder
 from hpd.trial.shim.journal import Journal
@@ -26,25 +25,20 @@ _OUT_OF_MEMORY = "it ran out of GPU memory, caught the error, and reported nothi
 
 
 class ReportOrigins:
-    def __init__(self, journal: Journal, objectives: Sequence[str]) -> None:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        #: The names under which the objectives may come.
-        self.wanted = list(dict.fromkeys([*objectives, *map(base_name, objectives)]))
-        self._labels, self._folds = Labels(self.wanted), Folds()
-        self._summaries = {name: SummaryFinder(name) for name in self.wanted}
+        self._labels, self._folds = Labels(journal.objectives), Folds()
+        self._summaries = {name: SummaryFinder(name) for name in journal.objectives}
         self._series: set[tuple[str, Origin]] = set()
         self._printed: set[str] = set()
-        self._direct: set[str] = set()
+        #: The names that have been reported, and not merely printed.
+        self.reported: set[str] = set()
         self._origins: dict[tuple[str, int], Origin] = {}  # the latest, by name and claim
         self._is_untrained: bool | None = None
         self._kept = KeptModel()
         #: The shape of the line that first gave each objective's value for an epoch or a step.
         self._given: dict[tuple[str, tuple[int, ...], float], str] = {}
         self._is_out_of_memory = False
-
-    @property
-    def has_direct_reports(self) -> bool:
-        return bool(self._direct)
 
     def take(self, message: Message) -> bool:
         """Says whether a message from the trial was of a kind that belongs here."""
@@ -87,15 +81,15 @@ class ReportOrigins:
                     continue
                 if self._summaries[name].is_summary(reading, shape, origin, names_a_fold):
                     continue
-                if name not in self._direct:
+                if name not in self.reported:
                     origin = self._place(reading, origin, shape)
             else:
                 self._consider(reading, origin, names_a_fold)
             # Of a name that is both printed and reported, only the reports count.
-            if name not in self._direct and self._has_room(name, origin):
+            if name not in self.reported and self._has_room(name, origin):
                 self._printed.add(name)
                 groups.setdefault(origin, {})[name] = reading.value
-                unit = reading.unit if self.wanted[:1] == [name] else unit
+                unit = reading.unit if self._journal.objectives[:1] == (name,) else unit
         for origin, values in groups.items():
             self._journal.report(Report(step, values, origin, unit=unit))
         if self._summaries and is_giving_up(line.text):
@@ -140,7 +134,7 @@ class ReportOrigins:
             else:
                 self._consider(reading, origin, names_a_fold)
             if self._has_room(name, origin):
-                self._direct.add(name)
+                self.reported.add(name)
                 groups.setdefault(origin, {})[name] = value
         for origin, some in groups.items():
             self._journal.report(Report(step, some, origin, message.progress))

@@ -23,40 +23,13 @@ _SECONDS_PER_PATH = 1e-4  # between checks of a trial's models, for each of its 
 
 
 class Sharing:
-    """Serves a single job, whose files go where it puts them. `TrialSharing` serves a search."""
-
-    #: Why the attempt does not count, and is to run again.
-    void: str | None = None
-
-    def wait_to_start(self) -> None:
-        """Is called in the attempt's process."""
-
-    def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
-        """Is called before a program starts that may not be Python."""
-
-    def look(self) -> float:
-        """May set `void`. Returns for how long the attempt has been held since the last look."""
-        return 0
-
-    def before_stopping(self) -> None:
-        """Is called before the attempt's processes are signalled."""
-
-    def finish(self, has_completed: bool) -> dict[str, Any]:
-        """Is called once they are gone. Returns fields for the exit record."""
-        return {}
-
-
-def begin(order: wire.Order, journal: Journal) -> Sharing:
-    is_one_of_several = order.overlay.get(b"HPD_REDIRECT_OUTPUT") == b"1"
-    return TrialSharing(order, journal) if is_one_of_several else Sharing()
-
-
-class TrialSharing(Sharing):
     def __init__(self, order: wire.Order, journal: Journal) -> None:
         study, _, number = order.folder.rpartition("/trials/")
         ledger, trial = self._ledger, self._trial = open_for(study), int(number)
         ledger.begin(lambda: path_classification.real_folder(order.cwd))
         self._journal, self._me, self._was_stopped = journal, ledger.member(trial), False
+        #: Why the attempt does not count, and is to run again.
+        self.void: str | None = None
         resume = os.fsdecode(order.overlay.get(b"HPD_RESUME", b""))
         if self._me.paths or self._me.is_live or self._me.is_training:
             with attempt_end.copy_lock(ledger):
@@ -79,6 +52,7 @@ class TrialSharing(Sharing):
         self._ranks, self._looked = order.ranks, time.monotonic()
 
     def wait_to_start(self) -> None:
+        """Is called in the attempt's process."""
         if self._gate:
             os.close(self._gate[1])
             if not os.read(self._gate[0], 1):
@@ -86,9 +60,11 @@ class TrialSharing(Sharing):
             os.close(self._gate[0])
 
     def on_program(self, argv: list[str], cwd: str, missing: list[str]) -> None:
+        """Is called before a program starts that may not be Python."""
         self._void_for_clash(self._turns.on_program(argv, cwd, missing))
 
     def look(self, is_last: bool = False) -> float:
+        """May set `void`. Returns for how long the attempt has been held since the last look."""
         self._ledger.read()
         if self._gate:
             since, self._looked = self._looked, time.monotonic()
@@ -136,6 +112,7 @@ class TrialSharing(Sharing):
                             ledger.add("half-written", self._trial, file)
 
     def finish(self, has_completed: bool) -> dict[str, Any]:
+        """Is called once its processes are gone. Returns fields for the exit record."""
         ledger = self._ledger
         try:
             if self._gate:

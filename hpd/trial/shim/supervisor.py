@@ -40,12 +40,12 @@ class Supervisor:
         signals: Signals,
         journal: Journal,
         output: Output,
-        files: Sharing,
+        files: Sharing | None,
         ranks: list[int],
         pipes: list[int],
         group: Group | None,
     ) -> None:
-        """Metrics are read from the first of the `pipes`."""
+        """Metrics are read from the first of the `pipes`. A single job has no `files`."""
         self._order, self._signals, self._ranks, self._group = order, signals, ranks, group
         self.journal, self.output, self.files = journal, output, files
         self._pipes = {pipe: pipe == pipes[0] for pipe in pipes}
@@ -53,7 +53,7 @@ class Supervisor:
         self.outcome = Outcome(order, loop.clock.now)
         metric = base_name(order.metrics[-1]) if order.metrics else None
         self.early_exit = EarlyExit(journal, loop, metric, self.stop)
-        self.parameters = UnusedParameters(output.reports.wanted)
+        self.parameters = UnusedParameters(journal.objectives)
         journal.report_watchers += [
             self.early_exit.pause_point.on_report,
             self.parameters.on_report,
@@ -96,7 +96,8 @@ class Supervisor:
     def stop(self, cause: StopCause = "request") -> None:
         if not self._is_ending:
             self.outcome.stopped_for = cause
-            self.files.before_stopping()
+            if self.files:
+                self.files.before_stopping()
             self._signal_all()
 
     def publish(self) -> None:
@@ -184,7 +185,7 @@ class Supervisor:
         self.output.finish()
         self.parameters.on_exit(has_finished=not self._is_cut_short)
         self.check_parameters()
-        fields = self.files.finish(not self._is_cut_short)
+        fields = self.files.finish(not self._is_cut_short) if self.files else {}
         if not self._ram:  # it was too short to be looked at
             self.journal.add(wire.Usage(ram=self._largest_child))
         self.journal.flush(everything=True)
@@ -226,10 +227,11 @@ class Supervisor:
         if self._is_ending:
             return
         self.journal.reserve_room()
-        self.loop.clock.set_back(self.files.look())
         self._look_for_reporters()
-        if self.files.void:
-            self.stop()
+        if self.files:
+            self.loop.clock.set_back(self.files.look())
+            if self.files.void:
+                self.stop()
         pids = process_tree.descendants()
         self.outcome.look()
         if (ram := process_tree.ram(pids)) > self._ram * 1.05:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,6 @@ from hpd.trial.patching import around, stack, wrap
 #: Functions of the package that read a config for whoever calls them.
 _ON_BEHALF = ("as_dict", "__getattr__", "config_static")
 _keys_read: set[str] = set()
-_is_checked = False
 
 
 def watch(sdk: ModuleType) -> None:
@@ -78,11 +78,8 @@ def _is_for_the_script() -> bool:
     return not reader.startswith(("wandb.sdk", "hpd.trial"))
 
 
+@functools.cache  # so that it runs once
 def _check() -> None:
-    global _is_checked
-    if _is_checked:
-        return
-    _is_checked = True
     for parameter in parameter_receipts.awaited():
         text = "the script never reads it from wandb.config"
         if _keys_read:
