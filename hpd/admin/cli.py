@@ -256,7 +256,6 @@ def _run(home: Home, given: Options, say_ready: Callable[[], None] | None) -> No
     from hpd.daemon import logging_setup
     from hpd.daemon import main as daemon
     from hpd.daemon.sd_notify import Notifier
-    from hpd.store.schema import Unwritable
 
     notifier = Notifier()
 
@@ -274,8 +273,6 @@ def _run(home: Home, given: Options, say_ready: Callable[[], None] | None) -> No
         daemon.run(home, options, notifier, on_ready)
     except Refusal as refusal:
         notifier.status(str(refusal))
-        if isinstance(refusal, Unwritable | daemon.NoCluster):
-            refusal.exit_status = 1  # after which systemd tries again
         if logging_setup.is_journal():
             click.echo(f"<3>{one_line(str(refusal))}", err=True)
             sys.exit(refusal.exit_status)

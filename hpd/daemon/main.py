@@ -28,7 +28,7 @@ from hpd.daemon.sd_notify import Notifier
 from hpd.daemon.server import serve
 from hpd.model.events import DrainAsked
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.errors import AlreadyRunning, Refusal
+from hpd.protocol.errors import AlreadyRunning, TemporaryRefusal
 from hpd.protocol.home import Home, is_locked, take_lock
 from hpd.protocol.machine import LOCAL
 from hpd.protocol.views import PoolView
@@ -41,10 +41,6 @@ log = logging.getLogger(__name__)
 
 #: Seconds that a start waits for Ray to answer, and for its nodes to join.
 _CLUSTER_TIMEOUT = 45.0
-
-
-class NoCluster(Refusal):
-    """Ray does not answer. A later try may succeed, as when Ray starts after hpd does."""
 
 
 def run(
@@ -73,7 +69,7 @@ def run(
         try:
             anyio.run(daemon.run, backend_options=LOOP_OPTIONS)
         except BaseExceptionGroup as group:  # `except*` would wrap the cause again before 3.11.4
-            cause: BaseException | None = group.subgroup(NoCluster)
+            cause: BaseException | None = group.subgroup(TemporaryRefusal)
             if cause is None:
                 raise
             while isinstance(cause, BaseExceptionGroup):
@@ -173,7 +169,7 @@ class _Daemon:
         is_unusable = cluster.fault or not (names or cluster.has_met_a_node)
         if is_unusable and not self.has_served:
             no_answer = f"Ray does not answer at {options.ray}. See `ray status` on this machine"
-            raise NoCluster(f"{cluster.fault or no_answer}.")
+            raise TemporaryRefusal(f"{cluster.fault or no_answer}.")
 
     async def _end_drain_when_unlocked(self, engine: Dispatcher) -> None:
         while is_locked(self.watch.home.drain):

@@ -11,6 +11,12 @@ class Refusal(HpdError):
     """The request was not carried out, and nothing changed."""
 
 
+class TemporaryRefusal(Refusal):
+    """The daemon cannot start, but may later, as when its disk has room or Ray has started."""
+
+    exit_status = 1  # after which systemd tries again
+
+
 class AlreadyRunning(Refusal):
     """Another daemon has the home."""
 

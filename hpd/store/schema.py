@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from hpd.protocol.errors import Refusal
+from hpd.protocol.errors import Refusal, TemporaryRefusal
 from hpd.store import migration
 
 _APPLICATION_ID = 0x68706400  # "hpd"
@@ -92,10 +92,6 @@ _LARGEST_FULLY_CHECKED = 8 * 2**20
 _SUSPECT = "-suspect"
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-
-
-class Unwritable(Refusal):
-    """The database is sound but cannot be opened, so a later try may succeed."""
 
 
 def is_damage(error: Exception) -> bool:
@@ -203,6 +199,6 @@ def _explaining(path: str) -> Iterator[None]:
     except sqlite3.DatabaseError as error:
         if is_damage(error):
             raise damaged(path, error) from error
-        raise Unwritable(
+        raise TemporaryRefusal(
             f"Cannot open {path}: {error}. See that its disk has room, and that it is yours."
         ) from error
