@@ -77,12 +77,12 @@ def start(foreground: bool, **pool_options: Any) -> None:
         return
     options = _prepare(home, given)
     if pool := control.running_pool():
-        if given.differ_from(_options_of(pool)):
+        if given.differ_from(pool.options):
             raise Refusal(
                 f"A daemon with other options is already running for {home.path}. "
                 "Run `hpd stop` first; its trials will run on."
             )
-        if options.differ_from(_options_of(pool)):
+        if options.differ_from(pool.options):
             _note(f"its options are not those of {home.config}. For those: hpd stop && hpd start")
         _print_pool(pool, "is already running")
         return
@@ -190,7 +190,7 @@ def install(**pool_options: Any) -> None:
     config.check(given)
     with contextlib.suppress(Refusal):  # it may be of another version
         if (pool := control.running_pool()) and not unit.is_installed:
-            given = given.over(_options_of(pool))
+            given = given.over(pool.options)
     options, visible = given.over(stored), os.environ.get("CUDA_VISIBLE_DEVICES")
     if options.gpus is None and not options.simulate_gpus and visible is not None:
         given = given.over(Options(gpus=visible or "none"))  # the service will not have it
@@ -240,10 +240,6 @@ def _prepare(home: Home, given: Options) -> Options:
     return options
 
 
-def _options_of(pool: PoolView) -> Options:
-    return msgspec.convert(pool.options, Options)
-
-
 def _save(home: Home, given: Options) -> None:
     if given.differ_from(stored := config.load(home)):
         control.check_cards(given.over(stored))
@@ -287,8 +283,8 @@ def _print_pool(pool: PoolView, verb: str) -> None:
     text = [f"hpd {pool.version} {verb} (pid {pool.pid}, home {pool.home})"]
     for node in pool.nodes:
         size = f"{counted(node.cpus, 'core')}, {format_size(node.memory)} of RAM"
-        indent = "    " if pool.options.get("ray") else "  "
-        if pool.options.get("ray") or len(pool.nodes) > 1:
+        indent = "    " if pool.options.ray else "  "
+        if pool.options.ray or len(pool.nodes) > 1:
             size = ", ".join(filter(None, [size if node.memory else "", node.fault]))
             size = f"node {node.name}: {size}"
         text.append(f"  {size}")

@@ -109,7 +109,7 @@ def drain(home: Home, held: contextlib.ExitStack, on_count: Callable[[int], None
 def end_cluster_trials(held: contextlib.ExitStack) -> StoppedTrials | None:
     """Only a daemon on Ray can end the trials on other machines. Returns None if there is none."""
     with contextlib.suppress(NoDaemon, Refusal):
-        if (pool := running_pool()) and pool.options.get("ray"):
+        if (pool := running_pool()) and pool.options.ray:
             progress = answers(Drain(ends_them=True), Draining)
             held.enter_context(contextlib.closing(progress))
             ended = max(takewhile(bool, (x.running for x in progress)), default=0)

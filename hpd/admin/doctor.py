@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Literal
 
 import anyio
-import msgspec
 import psutil
 from msgspec import Struct
 
@@ -47,7 +46,7 @@ def examine(home: Home) -> Iterator[Finding]:
         yield Finding("config", "fault", str(refusal))
     try:
         pool = ask(GetPool(), Pool).pool
-        options = msgspec.convert(pool.options, Options)
+        options = pool.options
         yield _daemon(pool)
     except (Refusal, Unanswered) as error:
         yield Finding("daemon", "fault", str(error))
@@ -91,7 +90,7 @@ def _daemon(pool: PoolView) -> Finding:
 
 
 def _nodes(pool: PoolView) -> Iterator[Finding]:
-    text = pool.cluster_fault or f"it answers at {pool.options['ray']}"
+    text = pool.cluster_fault or f"it answers at {pool.options.ray}"
     yield Finding("Ray", "fault" if pool.cluster_fault else "ok", text)
     for node in pool.nodes:
         cards = [card for card in pool.cards if card.node == node.name]

@@ -92,7 +92,7 @@ class Handlers:
             pid=os.getpid(),
             version=hpd.__version__,
             home=self._engine.home.path,
-            options=self._options.given(),
+            options=self._options,
             cpus=sum(machine.cpus for machine in present),
             memory=sum(machine.memory for machine in present),
             cards=cards,

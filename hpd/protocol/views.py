@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.spec import Objective
 
 StudyState = Literal["waiting", "running", "paused", "completed", "failed", "cancelled"]
@@ -146,7 +147,7 @@ class PoolView(Struct):
     pid: int
     version: str
     home: str
-    options: dict[str, str | int | bool]  # from `hpd start` and config.toml
+    options: Options  # from `hpd start` and config.toml
     cpus: int
     memory: int
     cards: list[CardView]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hpctl.top import layout, styled_text
 from hpctl.top.log_screen import Transcript
 from hpctl.top.ui_state import UiState
+from hpd.protocol.daemon_options import Options
 from hpd.protocol.live_view import CardUse, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.spec import Objective
 from hpd.protocol.views import CardView, PoolView, StudyView, TrialView
@@ -47,7 +48,7 @@ def ui_state(cards=8, nodes=1, text="spam", values=(3.0, 1.0, 2.0), state="compl
     study = StudyView(
         1, text, "running", text, "/d", None, text, metrics, 9, counts, [text], 0, None
     )
-    pool = PoolView(1, "0", "/h", {}, 8, 64 * GIB, views, None, None)
+    pool = PoolView(1, "0", "/h", Options(), 8, 64 * GIB, views, None, None)
     found = UiState(Update(pool, uses, [StudyRow(study, False, 60.0, text)], 1, rows))
     found.pane = "trials"
     return found

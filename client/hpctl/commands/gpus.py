@@ -27,7 +27,7 @@ def gpus(as_json: bool) -> None:
     else:
         header = ["NODE", "GPU", "NAME", "TOTAL", "LEASED", "FOREIGN", "FREE", "BUSY", "TEMP"]
         print_table([*header, "TRIALS", "FAULT"], (_row(x, has_nodes) for x in pool.cards))
-    for node in pool.nodes if pool.options.get("ray") or has_nodes else ():
+    for node in pool.nodes if pool.options.ray or has_nodes else ():
         if node.fault:
             remark(f"node {node.name}: {node.fault}")
     if pool.cluster_fault:
