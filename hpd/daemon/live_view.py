@@ -13,9 +13,8 @@ from hpd.daemon.lookup import by_id
 from hpd.model.phase import Completed, Live, Pruned
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
-from hpd.protocol.live_view import NEWEST, CardUse, Focus, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.machine import AttemptId
-from hpd.protocol.views import PoolView
+from hpd.protocol.views import NEWEST, CardUse, Focus, PoolView, Slice, StudyRow, TrialRow, Update
 from hpd.scheduler import accounting
 
 _INTERVAL = 1.0  # seconds

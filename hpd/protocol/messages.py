@@ -6,9 +6,8 @@ Requests travel without their defaults, so an older daemon refuses only what it 
 
 from msgspec import Raw, Struct
 
-from hpd.protocol.live_view import Focus, Update
+from hpd.protocol import views
 from hpd.protocol.spec import StudySpec, Submitter
-from hpd.protocol.views import BestView, Curve, PoolView, StudyView, TrialView, WhyView
 
 VERSION = 1
 
@@ -52,7 +51,7 @@ class Submit(_Request):
 class Watch(_Request):
     """Answered at once and then each second, for as long as the connection lasts."""
 
-    focus: Focus
+    focus: views.Focus
 
 
 class ListStudies(_Request):
@@ -148,16 +147,16 @@ class Draining(Message):
 
 
 class Pool(Message):
-    pool: PoolView
+    pool: views.PoolView
 
 
 class Studies(Message):
-    studies: list[StudyView]
+    studies: list[views.StudyView]
     notes: list[str] = []  # from a dry run, or that a name means another project's study
 
 
 class Trials(Message):
-    trials: list[TrialView]
+    trials: list[views.TrialView]
 
 
 class Spec(Message):
@@ -165,19 +164,19 @@ class Spec(Message):
 
 
 class Curves(Message):
-    curves: list[Curve]  # a long one comes in several pieces, in order
+    curves: list[views.Curve]  # a long one comes in several pieces, in order
 
 
 class Watched(Message):
-    update: Update
+    update: views.Update
 
 
 class Best(Message):
-    best: BestView
+    best: views.BestView
 
 
 class Why(Message):
-    why: WhyView
+    why: views.WhyView
 
 
 class Output(Message):

@@ -11,9 +11,18 @@ from hpctl.top import layout, styled_text
 from hpctl.top.log_screen import Transcript
 from hpctl.top.ui_state import UiState
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.live_view import CardUse, Slice, StudyRow, TrialRow, Update
 from hpd.protocol.spec import Objective
-from hpd.protocol.views import CardView, PoolView, StudyView, TrialView
+from hpd.protocol.views import (
+    CardUse,
+    CardView,
+    PoolView,
+    Slice,
+    StudyRow,
+    StudyView,
+    TrialRow,
+    TrialView,
+    Update,
+)
 
 GIB = 2**30
 

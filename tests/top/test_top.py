@@ -7,8 +7,8 @@ import sqlite3
 from msgspec import msgpack
 
 from hpd.protocol.connection import answers
-from hpd.protocol.live_view import NEWEST, Focus
 from hpd.protocol.messages import Watch, Watched
+from hpd.protocol.views import NEWEST, Focus
 from tests.support.bench import until
 from tests.support.gpus import GIB
 from tests.top.terminal import Terminal

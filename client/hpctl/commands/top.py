@@ -10,8 +10,8 @@ import click
 from hpctl import queries
 from hpctl.terminal.output import print_json
 from hpd.protocol.connection import answers
-from hpd.protocol.live_view import Focus
 from hpd.protocol.messages import Watch, Watched
+from hpd.protocol.views import Focus
 
 
 @click.command()

@@ -7,7 +7,7 @@ from hpctl.top.base_widgets import bindings
 from hpctl.top.main_screen import MainScreen
 from hpctl.top.ui_state import UiState
 from hpd.protocol.errors import HpdError
-from hpd.protocol.live_view import Update
+from hpd.protocol.views import Update
 
 
 class Top(App[HpdError]):

@@ -9,8 +9,7 @@ from hpctl.top.styled_text import Line, fit, join, justify, styled, width_of, wr
 from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, PLAIN, REVERSE, WARN, trial_style
 from hpctl.top.text_charts import gauge, size
 from hpctl.top.ui_state import UiState
-from hpd.protocol.live_view import CardUse, Slice
-from hpd.protocol.views import CardView, PoolView
+from hpd.protocol.views import CardUse, CardView, PoolView, Slice
 
 _GAP, _MIN_WIDTH = 3, 16
 _WARM, _HOT = 80, 88  # Celsius

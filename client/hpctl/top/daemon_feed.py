@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from hpd.protocol.connection import collect, stream_across_restarts
 from hpd.protocol.errors import HpdError, NoDaemon
-from hpd.protocol.live_view import Focus, Update
 from hpd.protocol.messages import GetLog, Output, Watch, Watched
+from hpd.protocol.views import Focus, Update
 
 _LOG_POLL_SECONDS = 0.5
 _MAX_OUTPUT = 2**20

@@ -10,9 +10,8 @@ from hpctl.top.styled_text import Line, beside, fit, flow, styled, wrap
 from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, WARN, state_style, trial_style
 from hpctl.top.text_charts import plot
 from hpctl.top.ui_state import UiState
-from hpd.protocol.live_view import NEWEST, StudyRow, TrialRow
 from hpd.protocol.terminal_text import plain_output
-from hpd.protocol.views import StudyView
+from hpd.protocol.views import NEWEST, StudyRow, StudyView, TrialRow
 
 _MIN_WIDTH, _MIN_HEIGHT, _GAP = 46, 5, 3
 

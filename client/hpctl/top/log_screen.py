@@ -15,10 +15,9 @@ from hpctl.top.styles import ACCENT, BAD, FAINT, GOOD, HEADING, WARN
 from hpctl.top.table import Column, first_visible_row, table
 from hpctl.top.text_charts import duration, size
 from hpctl.top.ui_state import UiState
-from hpd.protocol.live_view import TrialRow
 from hpd.protocol.messages import GetLog
 from hpd.protocol.terminal_text import plain_output
-from hpd.protocol.views import AttemptView, StudyView
+from hpd.protocol.views import AttemptView, StudyView, TrialRow
 
 _MAX_LINES, _MAX_LINE_LENGTH = 10_000, 4000
 _MAX_ATTEMPTS = 4  # on the screen at once

@@ -19,7 +19,7 @@ from hpctl.top.styles import BAD, BOLD, GOOD, WARN
 from hpctl.top.ui_state import UiState
 from hpd.protocol import messages
 from hpd.protocol.errors import HpdError
-from hpd.protocol.live_view import Focus, Update
+from hpd.protocol.views import Focus, Update
 
 _TO_THE_END = 10**9
 _NOTICE_SECONDS = 6.0

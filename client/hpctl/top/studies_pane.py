@@ -8,8 +8,7 @@ from hpctl.top.styles import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, state_
 from hpctl.top.table import Column, table
 from hpctl.top.text_charts import duration, meter, size
 from hpctl.top.ui_state import UiState
-from hpd.protocol.live_view import StudyRow
-from hpd.protocol.views import StudyView
+from hpd.protocol.views import StudyRow, StudyView
 
 
 def draw(ui: UiState, rows: list[StudyRow], width: int) -> list[Line]:

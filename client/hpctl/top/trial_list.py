@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from hpctl.terminal import metric_columns, phrases
-from hpd.protocol.live_view import TrialRow
 from hpd.protocol.params import leaves
 from hpd.protocol.spec import Objective
+from hpd.protocol.views import TrialRow
 
 #: A built-in order, or `=` and the name of a parameter.
 ORDERS = ("newest", "best", "time", "memory")

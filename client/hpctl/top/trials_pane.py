@@ -7,8 +7,7 @@ from hpctl.top.styles import BAD, BOLD, FAINT, GOOD, PLAIN, state_style, trial_s
 from hpctl.top.table import Column, table
 from hpctl.top.text_charts import duration, meter, size, sparkline
 from hpctl.top.ui_state import UiState
-from hpd.protocol.live_view import TrialRow
-from hpd.protocol.views import AttemptView, StudyView
+from hpd.protocol.views import AttemptView, StudyView, TrialRow
 
 
 def draw(ui: UiState, study: StudyView, rows: list[TrialRow], width: int) -> list[Line]:

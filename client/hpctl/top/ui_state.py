@@ -6,7 +6,7 @@ from typing import Literal
 
 from hpctl.terminal import phrases
 from hpctl.top.trial_list import TrialList, is_live
-from hpd.protocol.live_view import NEWEST, Focus, StudyRow, TrialRow, Update
+from hpd.protocol.views import NEWEST, Focus, StudyRow, TrialRow, Update
 
 _HISTORY_SECONDS = 120
 _MIN_TRIALS_FOR_RATE = 30  # that must have ended in that time, for their rate to be trusted
