@@ -14,7 +14,7 @@ import msgspec
 from click import Option
 
 import hpd
-from hpd.admin import control, running_attempts
+from hpd.admin import control
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.daemon import config
 from hpd.protocol.daemon_options import Options
@@ -126,9 +126,9 @@ def stop(drain: bool, kill: bool) -> None:
         click.echo("Called off. If the daemon is still running, trials start again.", err=True)
         sys.exit(128 + signal.SIGINT)
     click.echo("hpd stopped." if was_running else f"No daemon is running for {home.path}.")
-    if kill and (ended := (remote.trials if remote else 0) + running_attempts.end(home)):
+    if kill and (ended := (remote.trials if remote else 0) + control.end_attempts(home)):
         click.echo(f"Ended {counted(ended, 'trial')}, to run again at the next `hpd start`.")
-    elif not kill and not drain and (left := running_attempts.count(home)):
+    elif not kill and not drain and (left := control.count_attempts(home)):
         click.echo(f"Still running: {counted(left, 'trial')}, which `hpd stop --kill` would end.")
     for node in remote.unreached if remote else ():
         click.echo(

@@ -1,8 +1,10 @@
-"""Starts a daemon in the background, and drains or stops one from another process."""
+"""Starts a daemon in the background, and stops it or its trials from another process."""
 
 import contextlib
+import glob
 import os
 import signal
+import socket
 import stat
 import sys
 import time
@@ -10,14 +12,15 @@ from collections.abc import Callable, Generator
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from hpd.admin import running_attempts
 from hpd.admin.service import Service, manager_fault, systemctl
+from hpd.protocol import framing
 from hpd.protocol.connection import answers, ask
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import AlreadyRunning, NoDaemon, Refusal, Unanswered
 from hpd.protocol.home import Home, is_locked, take_lock
 from hpd.protocol.messages import Drain, Draining, GetPool, Pool
 from hpd.protocol.views import PoolView
+from hpd.protocol.wire_structs import Stop
 from hpd.trial import fsync, sockets
 
 _KILL_AFTER, _TIMEOUT = 15.0, 60.0  # seconds
@@ -128,7 +131,7 @@ def _count_while_draining(home: Home) -> Generator[int, None, None]:
             raise
         except NoDaemon:
             # A daemon that is just starting has yet to take in their results.
-            yield (running := running_attempts.count(home) or running * _is_locked(home))
+            yield (running := count_attempts(home) or running * _is_locked(home))
         time.sleep(0.2)
 
 
@@ -155,6 +158,40 @@ def stop(home: Home) -> bool:
                 os.kill(pid, signal.SIGKILL if waited > _KILL_AFTER else signal.SIGTERM)
         time.sleep(0.01)
     return was_running
+
+
+def count_attempts(home: Home) -> int:
+    """Asks the shims, so it works whether or not a daemon is there."""
+    with contextlib.ExitStack() as stack:
+        return len(_connect_to_shims(home, stack))
+
+
+def end_attempts(home: Home) -> int:
+    """Returns how many there were, once their processes are gone."""
+    with contextlib.ExitStack() as stack:
+        shims = _connect_to_shims(home, stack)
+        for shim in shims.values():
+            with contextlib.suppress(OSError):
+                shim.sendall(framing.encode(Stop()))
+        for attempt, shim in shims.items():
+            try:
+                with contextlib.suppress(ConnectionError):
+                    shim.recv(1)  # a shim sends nothing here, and disconnects as it ends
+            except TimeoutError:
+                raise Refusal(
+                    f"Attempt {attempt} does not end. A process of it may be stuck in a driver, "
+                    f"or its disk may be full. See: pgrep -af 'hpd shim {attempt}'"
+                ) from None
+        return len(shims)
+
+
+def _connect_to_shims(home: Home, stack: contextlib.ExitStack) -> dict[str, socket.socket]:
+    found = {}
+    for name in glob.glob("*.sock", root_dir=home.running):
+        with contextlib.suppress(OSError):
+            shim = stack.enter_context(sockets.connect(f"{home.running}/{name}", _TIMEOUT))
+            found[name.removesuffix(".sock")] = shim
+    return found
 
 
 def _is_locked(home: Home) -> bool:

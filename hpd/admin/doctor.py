@@ -10,7 +10,7 @@ import psutil
 from msgspec import Struct
 
 import hpd
-from hpd.admin import running_attempts
+from hpd.admin.control import count_attempts
 from hpd.admin.service import Service, linger_advice, manager_fault
 from hpd.agent.gpus.selection import open_reader
 from hpd.cluster import shared_fs
@@ -51,7 +51,7 @@ def examine(home: Home) -> Iterator[Finding]:
     except (Refusal, Unanswered) as error:
         yield Finding("daemon", "fault", str(error))
     except NoDaemon:
-        running = running_attempts.count(home)
+        running = count_attempts(home)
         left = f", while {counted(running, 'trial')} still run" if running else ""
         yield Finding("daemon", "note", f"not running{left}. Start it: hpd start")
     yield from _nodes(pool) if pool and options.ray else _cards(options)
