@@ -43,7 +43,7 @@ def top(study: str | None, once: bool, as_json: bool) -> None:
         for line in layout.snapshot(UiState(first), shutil.get_terminal_size((140, 0)).columns):
             click.echo(styled_text.text(line).rstrip())
     else:
-        from hpctl.top.app import Top
+        from hpctl.top.main_screen import Top
 
         os.dup2(1, 2)  # Textual draws on standard error.
         app = Top(first, follows_work=not study)

@@ -1,10 +1,10 @@
-"""The main screen: it applies the daemon's updates to the view, and turns keys into requests."""
+"""The Textual application and its main screen, which shows updates and acts on keys."""
 
 import threading
 from functools import partial
 
 from textual import events
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.screen import Screen
 from textual.widgets import Input
 
@@ -23,6 +23,21 @@ from hpd.protocol.views import Focus, Update
 
 _TO_THE_END = 10**9
 _NOTICE_SECONDS = 6.0
+
+
+class Top(App[HpdError]):
+    """It returns the error that ended it, if one did."""
+
+    ENABLE_COMMAND_PALETTE = False
+    BINDINGS = bindings(("ctrl+c", "quit"), ("ctrl+z", "suspend_process"))
+
+    def __init__(self, first: Update, follows_work: bool) -> None:
+        super().__init__(ansi_color=True)
+        self._ui = UiState(first, has_colour=not self.no_color)
+        self._ui.pane, self._ui.follows_work = "trials", follows_work
+
+    def get_default_screen(self) -> Screen[None]:
+        return MainScreen(self._ui)
 
 
 class MainScreen(Screen[None]):
