@@ -10,9 +10,9 @@ from msgspec.structs import replace
 import hpd
 from hpd import failpoints
 from hpd.agent.runtime_copy import Runtimes
-from hpd.daemon import best, curves, live_view, views
+from hpd.daemon import best, live_view, views
 from hpd.daemon.dispatcher import Dispatcher
-from hpd.daemon.lookup import find_study, other_project_note, refresh, trial_pages
+from hpd.daemon.lookup import find_study, find_trials, other_project_note, refresh, trial_pages
 from hpd.daemon.study_change_handlers import Changes
 from hpd.daemon.trial_logs import serve_log
 from hpd.model import events
@@ -60,9 +60,9 @@ class Handlers:
             case messages.GetSpec():
                 yield messages.Spec(find_study(engine, request).spec)
             case messages.ListCurves():
-                study = find_study(engine, request)
-                for found in curves.pages(engine, study, request.names, request.trials):
-                    yield messages.Curves(found)
+                chosen = find_trials(engine, find_study(engine, request), request.trials)
+                for curves in views.curve_pages(engine, chosen, request.names):
+                    yield curves
             case messages.GetBest():
                 with contextlib.suppress(OSError):  # the disk may be full
                     await self.changes.install_runtime()

@@ -4,6 +4,7 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 from hpd.daemon.engine import Engine
 from hpd.model.study import Study
@@ -110,6 +111,16 @@ def trial_pages(engine: Engine, study: Study) -> Iterator[list[Trial]]:
     while trials := engine.db.trials_from(study.id, first):
         first = trials[-1].number + 1
         yield trials
+
+
+def find_trials(engine: Engine, study: Study, numbers: list[int] | None) -> Iterator[Trial]:
+    """Those of these numbers that exist, or else all."""
+    if numbers is None:
+        return chain.from_iterable(trial_pages(engine, study))
+    wanted = {x for x in numbers if 0 <= x < study.record.created}
+    if 0 in wanted and not study.controller:
+        wanted.add(JOB)  # which is shown as trial 0
+    return filter(None, (engine.db.trial(study.id, x) for x in sorted(wanted)))
 
 
 def find_trial(engine: Engine, study: Study, number: int) -> Trial:

@@ -1,6 +1,7 @@
 """Builds what clients are shown from the scheduler's records."""
 
 import os
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from hpd.daemon.dispatcher import Dispatcher
@@ -11,11 +12,12 @@ from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.policies.pbt import PopulationBasedTraining
 from hpd.protocol.machine import AttemptId
-from hpd.protocol.messages import Studies
+from hpd.protocol.messages import Curves, Studies
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
     AttemptView,
     CardView,
+    Curve,
     Explanation,
     ParentView,
     StudyState,
@@ -26,6 +28,8 @@ from hpd.protocol.views import (
 from hpd.scheduler import accounting, checkpoint_scores
 from hpd.scheduler.exit_classification import signature
 from hpd.scheduler.run_queue import LOOKAHEAD
+
+_PAGE_POINTS = 10_000
 
 
 def studies(engine: Dispatcher, *shown: Study) -> Studies:
@@ -112,6 +116,24 @@ def _reason(engine: Dispatcher, study: Study, trial: Trial) -> str | None:
         case Running() if cause := trial.attempt.pause_reason:
             return f"runs on, as it has not shown that it can resume: {cause}"
     return None
+
+
+def curve_pages(
+    engine: Dispatcher, trials: Iterable[Trial], names: list[str] | None
+) -> Iterator[Curves]:
+    """The trials' reports, in pages that are small enough not to hold up anything else."""
+    page, size = [], 0
+    for trial in trials:
+        for name in trial.metrics if names is None else names:
+            points = engine.db.reports(trial.study, trial.number, name)
+            for at in range(0, len(points), _PAGE_POINTS):
+                steps, values = zip(*points[at : at + _PAGE_POINTS], strict=True)
+                page.append(Curve(trial.shown_number, name, list(steps), list(values)))
+                size += len(values) + 10
+                if size >= _PAGE_POINTS:
+                    yield Curves(page)
+                    page, size = [], 0
+    yield Curves(page)
 
 
 def card_views(engine: Dispatcher) -> list[CardView]:
