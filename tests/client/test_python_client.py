@@ -1,11 +1,13 @@
 """`import hpctl`, as scripts and notebooks use it, and what it shares with `hpctl submit`."""
 
 import json
+import math
 import os
 import re
 import signal
 import socket
 import sys
+from itertools import pairwise
 
 import msgspec
 import numpy
@@ -142,6 +144,20 @@ def test_waiting_times_out_detaches_and_rides_through_a_restart(hpd):
     hpd.start()
     assert list(updates)[-1].state == "completed"
     assert patient.communicate()[0] == "1.0\n"
+
+
+def test_a_nan_among_the_best_trials_metrics_is_no_change(hpd):
+    gate = "import sys\nif sys.argv[1] == '1':\n    wait_for('go')\n"
+    hpd.write("train.py", gate + "print('loss=1 grad_norm=nan')")
+    keys = {"command": "python train.py ${x}", "parameters": {"x": {"values": [0, 1]}}}
+    study = hpctl.submit(ECHO | keys)
+    until(lambda: study.status().best)
+    assert math.isnan(study.status().best.metrics["grad_norm"])
+    seen = []
+    with pytest.raises(hpctl.WaitTimeout):
+        seen.extend(map(msgspec.msgpack.encode, study.updates(timeout=0.5)))
+    assert seen
+    assert all(before != after for before, after in pairwise(seen))
 
 
 def test_a_population_is_paused_resumed_and_traced(hpd):

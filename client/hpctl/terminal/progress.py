@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import click
+from msgspec import msgpack
 
 from hpctl import queries
 from hpctl.terminal import phrases
@@ -64,12 +65,14 @@ def changes(
             )
         return request
 
-    last = None
+    last = b""
     while True:
         for answer in stream_across_restarts(next_request, Studies, on_outage):
-            if answer.studies[0] != last:
-                yield (last := answer.studies[0])
-        if last and last.is_over:
+            (study,) = answer.studies
+            if (encoded := msgpack.encode(study)) != last:  # A NaN metric would never equal itself.
+                last = encoded
+                yield study
+        if study.is_over:
             return
         time.sleep(_POLL_SECONDS)
 
