@@ -19,7 +19,7 @@ from hpd.agent.snapshot import shell_scripts
 from hpd.agent.snapshot.command_files import which
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
-from hpd.trial.files.path_classification import is_within
+from hpd.trial.files.path_classification import SITES, is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, read_small, real_path
 from hpd.trial.snapshot import ledger
 from hpd.trial.snapshot.ledger import Ledger, Reader, look_at, printable, stamp
@@ -31,7 +31,7 @@ _LONGEST_TURN, _LONGEST_SAMPLING = 2.0, 0.2
 #: Of the files beyond a study's first thousand, a larger one is known by its size alone.
 _LARGEST_SAMPLED = 2**16
 _MOST_CHANGES = 100
-_PACKAGE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)(\.[^/]*|/__init__\.py|/.*)")
+_PACKAGE = re.compile(rf"(.*/(?:{'|'.join(SITES)}))/([^/.]+)(\.[^/]*|/__init__\.py|/.*)")
 #: A `command` is a program that is looked up on PATH.
 _PROGRAMS = ("command", "program")
 #: The entry of a file that is known to have changed since submit: no fingerprint matches it.

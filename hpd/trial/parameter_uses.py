@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from hpd.trial.forkserver import module_origins
-from hpd.trial.forkserver.import_advice import imported_by, parse
+from hpd.trial.python_syntax import imported_by, parse
 
 #: Names that stand for reading the command line without argparse or click.
 _OTHER_PARSERS = {

@@ -11,6 +11,7 @@ from typing import Any
 
 from hpd.trial import channel, wire
 from hpd.trial.constants import ALL_STACKS, OWN_STACK
+from hpd.trial.files.path_classification import is_users
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
 
@@ -52,8 +53,7 @@ def _names(constants: Any, name: str) -> bool:
 def _is_the_scripts(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     main = str(getattr(sys.modules["__main__"], "__package__", "")).partition(".")[0]
-    is_library = package == "hpd" or "-packages/" in frame.f_code.co_filename
-    return package in ("__main__", main) or not is_library
+    return package in ("__main__", main) or is_users(frame.f_code.co_filename)
 
 
 def _divert_output(group: str) -> None:

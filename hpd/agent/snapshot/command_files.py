@@ -13,8 +13,8 @@ from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
 from hpd.trial import shell_syntax
+from hpd.trial.files.path_classification import PYTHON, is_installed
 from hpd.trial.files.unwrapped import read_small
-from hpd.trial.snapshot.reader import is_installed
 
 _MOST_WORDS, _LARGEST_WRAPPER = 2000, 2**18
 _WORD = re.compile(r"[\w./~+@-]+")
@@ -31,7 +31,7 @@ _MADE_DATA_OPTION = re.compile(r"cache|out(put)?\b|out(put)?_|save|metadata")
 #: Of the files that a shell script or a parameter names, only these are taken to be code.
 _CODE_FILE = re.compile(rf"{SCRIPT.pattern}|.*\.(py|ya?ml|toml|ini|cfg|conf|gin|env)")
 _HIDES_HOOK = re.compile(
-    r"\bpython[\d.]*\s+(-[A-Za-z]+\s+)*?-[bBdOPqRsuv]*[IES]|\benv\s+(-i\b|-u\s*PYTHONPATH)"
+    rf"\b{PYTHON}\s+(-[A-Za-z]+\s+)*?-[bBdOPqRsuv]*[IES]|\benv\s+(-i\b|-u\s*PYTHONPATH)"
     r"|\bunset\s.*PYTHONPATH|\bPYTHONPATH=(?!\S*\$\{?(PYTHONPATH|HPD_RUNTIME))"
 )
 #: After these, a bare `python` is not the one on the submitter's PATH.
@@ -95,8 +95,8 @@ class Mentions:
     def _python_of(self, program: str | None) -> str | None:
         """A console script names its own in its first line. Any other has the one on PATH."""
         text = (program and read_small(program, _LARGEST_WRAPPER)) or b""
-        named = re.match(rb"#!(/\S*/python[\d.]*)\s", text)
-        return os.fsdecode(named[1]) if named else self.which("python") or self.which("python3")
+        named = re.match(rf"#!(/\S*/{PYTHON})\s", os.fsdecode(text))
+        return named[1] if named else self.which("python") or self.which("python3")
 
     def _read_command(self, words: list[str]) -> None:
         if (python := parse_python(words)) and python.is_module:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from hpd.trial.snapshot.reader import is_installed
+from hpd.trial.files.path_classification import is_installed, is_within
 
 _TIMEOUT = 3.0
 # It imports nothing from the current folder. The maps are those of setuptools and `editables`.
@@ -43,8 +43,8 @@ class Interpreter(Struct):
         return None
 
     def own_folders(self) -> list[str]:
-        others = (x for x in self.path if not is_installed(x + "/") and os.path.isdir(x))
-        return [x for x in others if not (x + "/").startswith(self.standard + "/")]
+        others = (x for x in self.path if not is_installed(x) and os.path.isdir(x))
+        return [x for x in others if not is_within(x, self.standard)]
 
     def has(self, package: str) -> bool:
         return any(os.path.isdir(f"{folder}/{package}") for folder in self.path)

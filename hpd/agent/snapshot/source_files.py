@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable
 from itertools import islice
 
+from hpd.trial.files.path_classification import SITES, is_installed
 from hpd.trial.files.unwrapped import read_small
 from hpd.trial.snapshot.ledger import is_scratch, may_hold_data
-from hpd.trial.snapshot.reader import is_installed
 
 MOST_FILES, MOST_BYTES, MOST_ENTRIES, MOST_SECONDS = 5000, 32 * 2**20, 50_000, 2.0
 LARGEST_FILE = 4 * 2**20
@@ -21,7 +21,7 @@ _MOST_CONFIGS_TOGETHER = 200
 CONFIG = re.compile(r".*\.(ya?ml|toml|json[c5]?|jsonnet|ini|cfg|conf|gin|hocon|properties|args)")
 #: A folder with no Python file among this many entries is taken to hold data.
 _SAMPLE = 1000
-_NOT_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules", "wandb"}
+_NOT_CODE = {*SITES, "__pycache__", "node_modules", "wandb"}
 #: These mark an environment, or a daemon's home.
 _MARKERS = {"pyvenv.cfg", "conda-meta", "hpd.db"}
 _IMPORT = re.compile(
@@ -87,7 +87,7 @@ class SourceFiles:
         while queue:
             without_code, depth, path = heapq.heappop(queue)
             folder = os.path.realpath(path)
-            if folder in self._searched or is_installed(folder + "/"):
+            if folder in self._searched or is_installed(folder):
                 continue
             if self._is_at_limit():
                 self.left_out.append(folder)

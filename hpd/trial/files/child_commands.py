@@ -8,7 +8,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from hpd.trial.files import path_classification
+from hpd.trial.files.path_classification import PYTHON, is_hpd_or_standard, is_installed
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import exists, tell_shim
 
@@ -36,7 +36,7 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
         argv = ["sh", "-c", command]
     else:
         command, argv = list(command), list(map(os.fsdecode, command))
-        if not argv or re.fullmatch(r"python[\d.]*", os.path.basename(argv[0])):
+        if not argv or re.fullmatch(PYTHON, os.path.basename(argv[0])):
             return command
         for at, word in enumerate(argv):
             option, equals, value = word.rpartition("=")
@@ -52,6 +52,6 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
 def _is_from_script() -> bool:
     """What libraries start, such as `git` or a compiler, is left alone."""
     frame: FrameType | None = sys._getframe()
-    while frame and path_classification.is_hpd_or_standard(frame):
+    while frame and is_hpd_or_standard(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame is not None and not path_classification.is_library(frame)
+    return frame is not None and not is_installed(frame.f_code.co_filename)

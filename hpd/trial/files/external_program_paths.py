@@ -12,12 +12,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 from hpd.trial import shell_syntax
-from hpd.trial.files.path_classification import words
+from hpd.trial.files.path_classification import PYTHON, words
 from hpd.trial.files.unwrapped import read_small
 from hpd.trial.shell_syntax import TESTS, Command, Word
 
 _MOST_NAMES, _LARGEST_PROGRAM, _DEEPEST, _LONGEST_LINE = 200, 2**22, 3, 1000
-_PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|hpctl|wandb|tensorboard|pip3?")
+_PYTHON = re.compile(rf"{PYTHON}|torchrun|accelerate|deepspeed|hpctl|wandb|tensorboard|pip3?")
 _WITHOUT_HOOK = re.compile(r"-[A-Za-z]*[IES][A-Za-z]*")
 #: These neither read a file that they name, nor replace it.
 _HARMLESS = words(

@@ -1,4 +1,4 @@
-"""Says at which paths trials are kept apart, and what a path's name suggests that it holds."""
+"""Says at which paths trials are kept apart, whose code a file is, and what a name suggests."""
 
 from __future__ import annotations
 
@@ -17,10 +17,14 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
+#: The names of the folders that libraries are installed in.
+SITES = ("site-packages", "dist-packages")
+#: A pattern for the name of a Python interpreter.
+PYTHON = r"python[\d.]*t?"
+_STANDARD = os.path.dirname(os.__file__) + "/", "<frozen"
+_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 #: The programs that own these see to it that several processes can use them.
-_SHARED_FOLDERS = set(
-    words(".cache .git __pycache__ site-packages dist-packages wandb mlruns mlartifacts")
-)
+_SHARED_FOLDERS = {*SITES, *words(".cache .git __pycache__ wandb mlruns mlartifacts")}
 _CACHE_VARIABLES = words(
     """HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TRANSFORMERS_CACHE XDG_CACHE_HOME MPLCONFIGDIR
     TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR NUMBA_CACHE_DIR"""
@@ -107,27 +111,37 @@ class Places:
         return self._root + rest if is_inside else real
 
 
+def is_installed(path: str) -> bool:
+    return "-packages" in path and any(name in SITES for name in path.split("/"))
+
+
+def is_standard(path: str) -> bool:
+    return f"{path}/".startswith(_STANDARD) and not is_installed(path)
+
+
+def is_hpd_or_standard(path: str) -> bool:
+    return f"{path}/".startswith(_RUNTIME) or is_standard(path)
+
+
+def is_users(path: str) -> bool:
+    return not (is_installed(path) or is_hpd_or_standard(path))
+
+
+def site_folders() -> list[str]:
+    return [entry for entry in map(str, sys.path) if os.path.basename(entry) in SITES]
+
+
 def is_for_a_library() -> bool:
     """Whether the caller is a library that has its own way of sharing the files that it writes."""
     frame: FrameType | None = sys._getframe(1)
     found = False
-    while frame and (is_library(frame) or is_hpd_or_standard(frame)):
+    while frame and not is_users(frame.f_code.co_filename):
         module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if module.startswith("datasets.") and function in _SAVING:
             return False
         found = found or module.startswith(_SHARING_LIBRARIES) or function == "_get_default_tempdir"
         frame = frame.f_back
     return found
-
-
-def is_library(frame: FrameType) -> bool:
-    return "-packages/" in frame.f_code.co_filename
-
-
-def is_hpd_or_standard(frame: FrameType) -> bool:
-    is_standard = frame.f_code.co_filename.startswith(("<frozen", os.path.dirname(os.__file__)))
-    is_hpd = str(frame.f_globals.get("__name__")).startswith("hpd.")
-    return is_hpd or (is_standard and not is_library(frame))
 
 
 def _name_has(path: str, any_of: tuple[str, ...]) -> bool:

@@ -99,7 +99,7 @@ def read_table(path: str) -> bytes:
 
 def make_parents(path: str) -> None:
     folder = path.rpartition("/")[0]
-    if not exists(folder):
+    if folder and not exists(folder):
         make_parents(folder)
         try:
             posix.mkdir(folder)

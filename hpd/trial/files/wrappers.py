@@ -17,7 +17,6 @@ import sys
 from hpd.trial.files import locks, path_classification
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
-from hpd.trial.files.scandir import scan
 from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
 from hpd.trial.files.writes import Writer
 from hpd.trial.randomness import own_checkpoints
@@ -315,7 +314,7 @@ def _listdir(path: Any = None) -> Any:
 
 
 def _scandir(path: Any = None) -> Any:
-    return _list(path, posix.scandir, lambda names: view and scan(view, path, names))
+    return _list(path, posix.scandir, lambda names: view and view.scan(path, names))
 
 
 def _truncate(path: Any, length: int) -> None:

@@ -20,9 +20,9 @@ from itertools import takewhile
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 from typing import Any
 
-from hpd.trial import snapshot
 from hpd.trial.prctl import libc
 from hpd.trial.shim.main import kept_frames
+from hpd.trial.snapshot import reader
 
 _PLAIN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _NOTHING_TO_FINISH = (io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO)
@@ -96,8 +96,8 @@ class _PlainEnding:
         self._names = vars(sys.modules["__main__"])
         self._can_tell = False
         if script:
-            with contextlib.suppress(OSError), open(script, "rb") as file:
-                self._can_tell = b"__cached__" not in (snapshot.source(script) or file.read())
+            with contextlib.suppress(OSError):
+                self._can_tell = b"__cached__" not in reader.current.source(script)
         self._at_exit = ctypes.pythonapi.Py_AtExit
         self._harmless = ctypes.cast(libc.getpid, ctypes.c_void_p)
         self.leave = ctypes.PyDLL(None).exit

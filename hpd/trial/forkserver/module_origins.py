@@ -8,14 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 
+from hpd.trial.files import path_classification
 from hpd.trial.forkserver import Unsafe
-
-_STANDARD = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = {"site-packages", "dist-packages"}
-
-
-def library_folders() -> list[str]:
-    return [entry for entry in sys.path if os.path.basename(entry) in _INSTALLED]
 
 
 @contextlib.contextmanager
@@ -52,9 +46,8 @@ def _find(name: str, within: Sequence[str] | None) -> ModuleSpec | None:
 
 
 def is_standard(spec: ModuleSpec) -> bool:
-    if not spec.has_location:
-        return spec.origin in ("built-in", "frozen")
-    return str(spec.origin).startswith(_STANDARD) and not _is_installed(str(spec.origin))
+    origin = str(spec.origin)
+    return origin in ("built-in", "frozen") or path_classification.is_standard(origin)
 
 
 def is_library(spec: ModuleSpec) -> bool:
@@ -62,7 +55,7 @@ def is_library(spec: ModuleSpec) -> bool:
     if is_standard(spec) or spec.name.partition(".")[0] == "hpd":
         return True
     places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return all(_is_installed(str(place)) for place in places)
+    return all(path_classification.is_installed(str(place)) for place in places)
 
 
 @_without_caching_finders()
@@ -95,7 +88,7 @@ class _Guard:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
-        if path is not None and all(map(_is_installed, path)):
+        if path is not None and all(map(path_classification.is_installed, path)):
             return None
         spec = _find(name, path)
         if spec is not None and spec.has_location and not is_library(spec):
@@ -114,7 +107,3 @@ class _Refuser:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
-
-
-def _is_installed(path: str) -> bool:
-    return not _INSTALLED.isdisjoint(path.split(os.sep))

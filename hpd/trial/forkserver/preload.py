@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from hpd.trial import wire
+from hpd.trial.files.path_classification import site_folders
 from hpd.trial.forkserver import Unsafe, fork_hazards, module_origins, stamp
 from hpd.trial.forkserver.import_settings import Settings
 from hpd.trial.forkserver.reseeding import Reseeder
 from hpd.trial.forkserver.script_imports import ScriptImports
-from hpd.trial.forkserver.temp_files import TempFiles
 from hpd.trial.prctl import libc
 from hpd.trial.snapshot.main_script import folder_of
 
@@ -29,7 +29,7 @@ class Preload:
         self._script = os.path.join(os.getcwd(), words[0])
         self._argv = _WatchedArgv(sys.argv)
         self._reseeder = Reseeder()
-        self._temp_files = TempFiles()
+        self._temp_files = fork_hazards.TempFiles()
         self._settings = Settings(set(sys.modules) - at_start)
         self._script_imports = ScriptImports(self._module, self._settings, self._check, limit)
         self._open_before: dict[int, str] = {}
@@ -41,7 +41,7 @@ class Preload:
 
     def run(self) -> wire.Ready | wire.Unsafe:
         """Gives the answer for the daemon."""
-        files = {path: stamp(path) for path in module_origins.library_folders()}
+        files = {path: stamp(path) for path in site_folders()}
         advice = reason = None
         try:
             with self._captured_output(), self._as_the_script_starts(), _no_full_collections():

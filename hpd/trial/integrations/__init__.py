@@ -12,6 +12,7 @@ import sys
 
 from hpd.trial.constants import ALL_STACKS
 from hpd.trial.files import c_file_openers
+from hpd.trial.snapshot import reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ _HOOKS = {
     "searches.watch_ray": ["ray._private.worker"],
     "wandb.sweeps.watch_runs": ["wandb.sdk"],
     "wandb.sweeps.replace_agent": ["wandb.wandb_agent"],
+    "source_lines.watch_linecache": ["linecache"],
     "stdlib.watch_subprocess": ["subprocess"],
     "stdlib.watch_rmtree": ["shutil"],
     "data_reads.watch_copies": ["shutil"],
@@ -71,11 +73,18 @@ def install() -> None:
     sys.meta_path.insert(0, _Finder())
     for hook, modules in _HOOKS.items():
         for name in modules:
-            _by_module.setdefault(name, []).append(hook)
-    for name in {"argparse", "shutil", "subprocess"} & sys.modules.keys():  # from a .pth file
-        for hook in _by_module[name]:
-            _attach(hook, sys.modules[name])
+            _register(hook, name)
+    if reader.current.folders:
+        from hpd.trial.integrations import source_lines
+
+        source_lines.wrap_printers()
     atexit.register(_send_uncaught_exception)
+
+
+def _register(hook: str, name: str) -> None:
+    _by_module.setdefault(name, []).append(hook)
+    if module := sys.modules.get(name):  # a .pth file or the template has imported it
+        _attach(hook, module)
 
 
 def enter_trial() -> None:
@@ -102,9 +111,7 @@ def enter_trial() -> None:
         seeding.enter()
         may_resume = os.environ.get("HPD_RESUME") or os.environ.get("HPD_ATTEMPT", "0") != "0"
         if seeding.current and may_resume:
-            _by_module["torch"].append("torch.resume.watch")
-            if "torch" in sys.modules:
-                _attach("torch.resume.watch", sys.modules["torch"])
+            _register("torch.resume.watch", "torch")
     if "HPD_SEARCH" in os.environ:
         from hpd.trial import intercept
 

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from hpd.trial import codec, training_progress
-from hpd.trial.files.path_classification import RANDOM_STATE
+from hpd.trial.files.path_classification import RANDOM_STATE, is_users
 from hpd.trial.intercept import rng_state
 from hpd.trial.patching import stack
 from hpd.trial.randomness import seeding
@@ -176,7 +176,7 @@ class _OwnFile(_Checkpoint):
 
 
 def _users_frames() -> list[FrameType]:
-    return [x for x in stack() if seeding.is_users(x.f_code.co_filename)]
+    return [x for x in stack() if is_users(x.f_code.co_filename)]
 
 
 def _variables(data: object = None, release: bool = False) -> rng_state.Variables:
@@ -202,7 +202,8 @@ def _training_loops(frames: list[FrameType]) -> list[_Loop]:
     found = []
     for frame in reversed(frames):
         code = frame.f_code
-        for first, body, last in _loops_in(code.co_filename):
+        has_file = not code.co_filename.startswith("<")
+        for first, body, last in _loops_in(code.co_filename) if has_file else ():
             if code.co_firstlineno <= first <= frame.f_lineno <= last:
                 found.append((os.path.basename(code.co_filename), code.co_name, first, body, last))
     return found[training_progress.is_in_a_fold :]  # the loop over folds draws the split
@@ -211,14 +212,12 @@ def _training_loops(frames: list[FrameType]) -> list[_Loop]:
 @functools.cache
 def _loops_in(filename: str) -> list[tuple[int, int, int]]:
     import ast
-    import linecache
-    import warnings
+
+    from hpd.trial.python_syntax import parse
 
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError, RecursionError):
+        tree = parse(filename)
+    except (OSError, SyntaxError, ValueError, RecursionError):
         return []
     found = [x for x in ast.walk(tree) if isinstance(x, (ast.For, ast.While))]
     return [(x.lineno, x.body[0].lineno, x.end_lineno or x.lineno) for x in found]

@@ -1,7 +1,7 @@
 """Seeds the generators that a script leaves unseeded, alike in every attempt of a trial.
 
 Each Python process has a seed of its own, which follows from its parent's. This module loads before
-the script, so it imports only what is built in.
+the script, so it imports nothing that one of the script's modules could hide.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import _random
 import os
 import sys
+
+from hpd.trial.files.path_classification import is_users as is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 _VARIABLE = "HPD_RANDOM_STATE"
 #: What tells each library from a module of the user's with the same name.
 SIGNS = {"random": "Random", "numpy.random": "bit_generator", "torch": "default_generator"}
-_LIBRARIES = os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)), "<frozen"
 
 current = _of_next_fork = b""
 #: Whether a generator that is made without a seed gets the same one in every attempt.
@@ -90,10 +91,6 @@ def reseed(source: Any, number: int) -> None:
         source.seed([(number >> shift) % 2**32 for shift in range(0, 128, 32)])
     else:
         source.bit_generator.state = type(source.bit_generator)(number).state
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and "-packages/" not in filename
 
 
 def _take(given: bytes) -> None:

@@ -21,7 +21,7 @@ def install() -> None:
     except (OSError, EOFError, ValueError) as error:
         print(f"hpd: the frozen code is lost, so files run as they are: {error}", file=sys.stderr)
         return
-    from hpd.trial.snapshot import importing, inputs, main_script, source_lines
+    from hpd.trial.snapshot import importing, inputs, main_script
 
     if reader.current.uses_numba:  # its cache goes by the time of the file, which may be edited
         os.environ["NUMBA_CACHE_DIR"] = f"{place}/numba"
@@ -29,26 +29,9 @@ def install() -> None:
         inputs.install(ledger)
     importing.install()
     if reader.current.folders:
-        source_lines.install()
         main_script.install()
 
 
 def enter_trial() -> None:
     """Is called once the process has the attempt's variables, which a template must not read."""
     reader.current.attempt = ".".join(os.environ.get(x, "") for x in ("HPD_TRIAL", "HPD_ATTEMPT"))
-
-
-def source(path: str) -> bytes | None:
-    """Returns None if the file is not frozen. A notebook's source is its cells, joined."""
-    file = reader.current.find(path)
-    return file.read() if file else None
-
-
-def locate(path: str, line: int) -> str:
-    """Names a line of `source` as the user knows it."""
-    file = reader.current.find(path)
-    for suffix, length in file.cells if file else ():
-        if line <= length:
-            return f"{path}{suffix}:{line}"
-        line -= length
-    return f"{path}:{line}"

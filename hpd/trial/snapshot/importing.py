@@ -9,6 +9,7 @@ import sys
 from _frozen_importlib import ModuleSpec
 
 from hpd.trial.files import wrappers
+from hpd.trial.files.path_classification import is_users
 from hpd.trial.files.unwrapped import tell_shim
 from hpd.trial.snapshot import inputs, reader
 
@@ -70,7 +71,7 @@ def _redirect_loader() -> None:
 
 def _own_version(path: Any) -> Any:
     """A module that trials generate may lie in each one's folder."""
-    is_users_module = str(path).endswith(".py") and reader.is_users(str(path))
+    is_users_module = str(path).endswith(".py") and is_users(str(path))
     return wrappers.for_reading(path) if is_users_module else path
 
 

@@ -12,7 +12,7 @@ import stat
 import sys
 import time
 
-from hpd.trial.files.path_classification import is_within
+from hpd.trial.files.path_classification import SITES, is_installed, is_standard, site_folders
 from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
 from hpd.trial.snapshot import ledger, reader
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _BATCH = 64
-_STANDARD = os.path.dirname(os.__file__)
 _ledger = ledger.Ledger("")  # has no file in a process that records nothing
 _home, _started = "", 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
@@ -149,8 +148,7 @@ def missing(module: str) -> None:
     if not _ledger.file:
         return
     _ledger.catch_up()
-    sites = [x for x in sys.path if str(x).endswith(("/site-packages", "/dist-packages"))]
-    paths = [f"{site}/{module}{end}" for site in sites for end in (".py", "/__init__.py")]
+    paths = [f"{site}/{module}{end}" for site in site_folders() for end in (".py", "/__init__.py")]
     if new := [x for x in paths if x not in _ledger.entries and not ledger.look_at(x)]:
         ledger.append(_ledger.file, *(f"absent - - {path}" for path in new))
     atexit.register(_excuse_if_fatal, module, paths)
@@ -189,7 +187,7 @@ def importing(path: str, file: reader.File | None) -> None:
         _use(file)
     elif path.startswith("/") and not path.startswith(_home):
         folder = os.path.dirname(path)
-        if reader.is_installed(path) or _classify(folder)[1]:
+        if is_installed(path) or _classify(folder)[1]:
             _check("module", path)
 
 
@@ -215,7 +213,7 @@ def _classify(folder: str) -> tuple[Collection[str], bool]:
     else:
         if not _checks_left and above:
             _classify(above)
-        is_data = ledger.may_hold_data(folder, snapshot.cwd) and not is_within(folder, _STANDARD)
+        is_data = ledger.may_hold_data(folder, snapshot.cwd) and not is_standard(folder)
         _folders[folder] = snapshot.folder(folder or "/") or (), is_data
     return _folders[folder]
 
@@ -310,7 +308,7 @@ def _check(kind: str, path: str) -> None:
 def _note_version(module: str) -> None:
     """A new release may differ only in its data files."""
     site, _, name = module.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")
-    for each in ledger.names_in(site) if site.endswith("-packages") else ():
+    for each in ledger.names_in(site) if site.endswith(SITES) else ():
         if each.lower().startswith(f"{name.lower()}-") and each.endswith(".dist-info"):
             _check("version", f"{site}/{each}/METADATA")
 

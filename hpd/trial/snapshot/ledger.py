@@ -18,6 +18,7 @@ import stat
 import sys
 from io import FileIO
 
+from hpd.trial.files.path_classification import SITES
 from hpd.trial.files.unwrapped import read_records, real_path, write_records
 
 MOST_DATA, MOST_MORE = 1000, 100_000
@@ -28,7 +29,7 @@ _SYSTEM = (
     *("/snap/", "/sys/", "/usr/", "/var/lib/", "/var/log/", "/var/run/"),
 )
 _CACHES = {"cache", "caches", "cached", "pycache", "torchinductor"}
-_KEPT_BY_LIBRARIES = ("mlruns", "wandb", "site-packages", "dist-packages")
+_KEPT_BY_LIBRARIES = ("mlruns", "wandb", *SITES)
 _NEVER_INPUT = (".lock", ".pid", ".pyc")
 #: Such a file is data only if it has lain still since the study was submitted.
 _SELDOM_INPUT = (".log", ".out", ".err", ".db", ".sqlite", ".sqlite3")

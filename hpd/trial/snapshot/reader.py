@@ -28,19 +28,11 @@ import marshal
 import os
 import posix  # hpd wraps the functions of `os` in trials
 
+from hpd.trial.files.path_classification import is_users, is_within
 from hpd.trial.files.unwrapped import exists, real_path, write
 
-_RUNTIME = os.path.dirname(os.path.dirname(__file__)) + "/"
 #: Stored cells import these. They are part of the format, and name no module until they are read.
 STORED_SHELL, STORED_DISPLAY = "hpd.trial.frozen.shell", "hpd.trial.frozen.display"
-
-
-def is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
-
-
-def is_users(path: str) -> bool:
-    return not (is_installed(path) or path.startswith(_RUNTIME))
 
 
 class File:
@@ -112,7 +104,7 @@ class Snapshot:
         return self.folders.get(self._as_submitted(path))
 
     def _as_submitted(self, path: str) -> str:
-        if not self.folders or not is_users(path + "/"):
+        if not self.folders or not is_users(path):
             return ""
         try:
             path = path if path.startswith("/") else os.path.join(os.getcwd(), path)
@@ -124,12 +116,12 @@ class Snapshot:
 
     def _resolve(self, path: str) -> str:
         for link, target in self._links.items():
-            if f"{path}/".startswith(f"{link}/"):
+            if is_within(path, link):
                 path = target + path[len(link) :]
         real = real_path(path)
         for root in self._roots if real not in self.folders else ():
             now = real_path(root)
-            if now != root and f"{real}/".startswith(f"{now}/"):
+            if now != root and is_within(real, now):
                 return root + real[len(now) :]
         return real
 
@@ -142,6 +134,21 @@ class Snapshot:
         span = self.folders.get(folder, {}).get(name)
         file = File(self, os.path.join(folder, name), *span) if span else None
         return None if file is None or exists(file.mark) else file
+
+    def source(self, path: str) -> bytes:
+        """The code that trials run, frozen or not. A notebook's is its cells, joined."""
+        if file := self.find(path):
+            return file.read()
+        with open(path, "rb") as on_disk:
+            return on_disk.read()
+
+    def locate(self, path: str, line: int) -> str:
+        """Names a line of `source` as the user knows it."""
+        for suffix, length in file.cells if (file := self.find(path)) else ():
+            if line <= length:
+                return f"{path}{suffix}:{line}"
+            line -= length
+        return f"{path}:{line}"
 
 
 #: That of the study for which this process runs.

@@ -6,7 +6,7 @@ import _thread
 import io
 import os
 import sys
-from _frozen_importlib_external import PathFinder, decode_source
+from _frozen_importlib_external import decode_source
 
 from hpd.trial.snapshot import reader
 
@@ -17,19 +17,17 @@ if TYPE_CHECKING:
 _OPEN = io.open
 
 
-def install() -> None:
-    if "linecache" in sys.modules:
-        _serve_lines(sys.modules["linecache"])
-    else:
-        sys.meta_path.insert(0, _LinecacheFinder())
-    if sys.version_info < (3, 13):  # from then on, these use linecache too
+def wrap_printers() -> None:
+    if sys.version_info < (3, 13):  # from then on, they use linecache too
         _wrap(sys, "excepthook", "__excepthook__")
         _wrap(_thread, "_excepthook")
         if "threading" in sys.modules:
             _wrap(sys.modules["threading"], "excepthook", "__excepthook__")
 
 
-def _serve_lines(linecache: Any) -> None:
+def watch_linecache(linecache: Any) -> None:
+    if not hasattr(linecache, "updatecache"):  # it is a module of the user's
+        return
     original = linecache.updatecache
 
     def updatecache(filename: str, module_globals: Any = None) -> Any:
@@ -45,22 +43,6 @@ def _serve_lines(linecache: Any) -> None:
         return lines
 
     linecache.updatecache = updatecache
-
-
-class _LinecacheFinder:
-    def find_spec(self, name: str, path: Any, target: object = None) -> Any:
-        spec: Any = PathFinder.find_spec(name, path) if name == "linecache" else None
-        if spec is None:
-            return None
-        load = spec.loader.exec_module
-
-        def exec_module(module: Any) -> None:
-            load(module)
-            if module.__name__ == "linecache" and hasattr(module, "updatecache"):
-                _serve_lines(module)
-
-        spec.loader.exec_module = exec_module
-        return spec
 
 
 def _wrap(module: Any, *names: str) -> None:
