@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from hpctl.studyfile.training_script import parse_script
 from hpd.protocol.errors import Refusal
+from hpd.trial.python_syntax import imported_by
 
 _N = TypeVar("_N", bound=ast.AST)
 _MAX_MODULES = 50
@@ -71,7 +72,7 @@ class Script:
         unused: list[ast.stmt] = []
         while True:
             known = len(self._nodes)
-            for name in list(_imported(self._nodes)):
+            for name in _imported(self._nodes):
                 base = folder.joinpath(*name.split("."))
                 for path in (base.parent / f"{base.name}.py", base / "__init__.py"):
                     if path not in seen and len(seen) < _MAX_MODULES and path.is_file():
@@ -109,13 +110,8 @@ def _in_order(tree: ast.AST) -> list[ast.AST]:
     )
 
 
-def _imported(nodes: list[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def _imported(nodes: list[ast.AST]) -> list[str]:
+    return [name for node in nodes for name in imported_by(node) if not name.startswith(".")]
 
 
 def _statements(path: Path) -> list[ast.stmt]:

@@ -8,10 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpctl.init.config_reads import find_reads
 from hpctl.init.draft_command import Command
 from hpctl.init.metric import guess_metrics
-from hpctl.init.options import Option, find_options
+from hpctl.init.options import Option, find_options, find_reads
 from hpctl.init.ranges import Range, is_training_length, suggest, words_of
 from hpctl.init.script import Script, keywords, last_name
 from hpd.protocol.errors import Refusal

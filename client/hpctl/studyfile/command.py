@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from itertools import accumulate
-from pathlib import PurePath
 from typing import Any
 
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
@@ -22,9 +21,9 @@ from hpd.protocol.command import (
     macros_in,
 )
 from hpd.protocol.spec import Parameter
+from hpd.trial.shell_syntax import is_shell
 
 _DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
-_SHELLS = ("sh", "bash", "dash", "zsh")
 _SHELL_ONLY = ("cd", "source", ".", "export", "set")
 _OPERATORS = ("|", "||", "&&", ">", ">>", "<", "2>&1")
 _SHELL_REMEDY = """Put it in a script, or run a shell yourself: bash -c '... "$@"' bash"""
@@ -88,7 +87,7 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
 def read_on_end(node: Node) -> list[str]:
     """The command that runs when a study ends. It takes no macros."""
     words = [word for _, word in _typed_words(node, takes_macros=False)]
-    if all(PurePath(word).name not in _SHELLS for word in words):
+    if not any(map(is_shell, words)):
         for word in words:
             if variable := re.search(r"\$\{[^{}]{1,60}\}|\$[A-Za-z_]\w{0,60}", word):
                 cause = f"no shell expands {variable[0]}, so it is passed as it is."
@@ -183,7 +182,7 @@ def _shared_keys(name: str, values: list[Any]) -> set[str]:
 def _shell_drops_arguments(words: list[str]) -> bool:
     """After `bash -c SCRIPT`, arguments reach nothing unless the script names them."""
     return any(
-        PurePath(program).name in _SHELLS
+        is_shell(program)
         and re.fullmatch(r"-[a-z]*c", option)
         and not re.search(r"\$\{?[@*1-9]", script)
         for program, option, script in zip(words, words[1:], words[2:], strict=False)

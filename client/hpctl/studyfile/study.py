@@ -10,14 +10,24 @@ from hpctl.studyfile.boolean_flags import check_boolean_flags
 from hpctl.studyfile.command import read_command, read_on_end
 from hpctl.studyfile.early_terminate import read_early_terminate
 from hpctl.studyfile.keys import build, fields_of, read_keys, read_value
-from hpctl.studyfile.node import MAX_NAME, Node
-from hpctl.studyfile.other_tuners import check_no_search_is_ignored
+from hpctl.studyfile.node import MAX_NAME, Node, Source
 from hpctl.studyfile.parameters import read_parameters, varying
 from hpctl.studyfile.pbt import read_pbt
+from hpctl.studyfile.spelling import squash
 from hpd.protocol.metric_name_heuristics import goal_of, is_loss
 from hpd.protocol.spec import Goal, Method, Objective, StudySpec
 
 _METHODS_THAT_NEED_A_METRIC = ("bayes", "gp", "cmaes", "nsga2")
+_SEARCH_KEY = re.compile(
+    r"(search|param(eter)?|config|feasible)space|hyperparam|sweeper|^(tuner|searcher|gridsearch)$"
+    r"|^(min|max|low|high|lower|upper|minval|maxval|bounds|range|values|vals|choices|distribution)$"
+)
+#: As Hydra, Ray Tune, Hyperopt and Guild write them.
+_SEARCH_TEXT = re.compile(
+    r"\b(choice|range|interval|q?(log_?)?uniform|q?(log)?randint|grid_search)[(\[]"
+    r"|^[-+\d.e]+(, ?[-+\d.e]+)+$"
+)
+_METADATA_KEY = re.compile(r"tags|labels|keywords|notes?|comments?|authors?|owners?")
 
 
 def read_study(root: Node, default_name: str) -> StudySpec:
@@ -28,7 +38,7 @@ def read_study(root: Node, default_name: str) -> StudySpec:
     if "parameters" in keys:
         parameters = read_parameters(keys["parameters"], grid=method == "grid")
     if not varying(parameters):
-        check_no_search_is_ignored(root.place.source)
+        _check_no_search_is_ignored(root.place.source)
     early_terminate = None
     if "early_terminate" in keys:
         early_terminate = read_early_terminate(keys["early_terminate"], objectives)
@@ -130,3 +140,31 @@ def _goal_by_name(node: Node, name: str) -> Goal:
         other = "minimize" if goal == "maximize" else "maximize"
         node.note(f"{name} is {goal}d, going by its name. If that is wrong, add `goal: {other}`.")
     return goal
+
+
+def _check_no_search_is_ignored(source: Source) -> None:
+    """Where nothing varies, the search may lie under unknown keys, as in another tuner's file."""
+    for key, node in source.ignored:
+        if _holds_a_search(key, node):
+            raise node.refusal(
+                "this looks like a search, but hpd does not know the key, so nothing would vary. "
+                "Put what is to be searched under `parameters`, such as "
+                "`parameters: {lr: {min: 1e-5, max: 1e-3, log: true}, batch_size: [16, 32]}`. "
+                "If it is no search, remove the key."
+            )
+
+
+def _holds_a_search(key: str, node: Node) -> bool:
+    if _METADATA_KEY.fullmatch(squash(key)):
+        return False
+    if _SEARCH_KEY.search(squash(key)):
+        return True
+    match node.value:
+        case dict(entries):
+            return any(_holds_a_search(name, child) for name, child in entries.items())
+        case list(items):
+            choices = sum(not isinstance(item.value, dict) for item in items)
+            return choices > 1 or any(_holds_a_search("", item) for item in items)
+        case str(text):
+            return bool(_SEARCH_TEXT.search(text[:200]))
+    return False

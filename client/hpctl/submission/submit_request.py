@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from hpctl import studyfile
 from hpctl.studyfile.node import MAX_NAME
 from hpctl.studyfile.training_script import interpreter
-from hpctl.submission import jupyter, user_environment
 from hpctl.submission.options import with_options
+from hpctl.submission.user_environment import capture, check_command, with_kernels_python
 from hpd.protocol import space
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
 from hpd.protocol.connection import ask
@@ -78,21 +78,21 @@ def _name_of(command: list[str]) -> str:
 
 
 def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
-    here = user_environment.capture()
+    here = capture()
     options = dict(settings)
     if options.get("on_end") in ("", []):  # an empty one removes the file's
         options["on_end"] = []
     elif "on_end" in options:
         options["on_end"], more = studyfile.load_on_end(options["on_end"])
         notes = [*notes, *more]
-    spec = replace(with_options(spec, options), command=jupyter.with_its_python(spec.command))
+    spec = replace(with_options(spec, options), command=with_kernels_python(spec.command))
     if not 0 < len(spec.name.strip()) <= MAX_NAME:
         raise Refusal(f"A study's name must have from 1 to {MAX_NAME} characters.")
-    user_environment.check_command(spec.command, here)
+    check_command(spec.command, here)
     if spec.on_end:
-        spec = replace(spec, on_end=jupyter.with_its_python(spec.on_end))
+        spec = replace(spec, on_end=with_kernels_python(spec.on_end))
         try:
-            user_environment.check_command([escape(word) for word in spec.on_end], here)
+            check_command([escape(word) for word in spec.on_end], here)
         except Refusal as error:
             raise Refusal(f"on_end: {error}") from None
     return Submit(spec, here, notes)

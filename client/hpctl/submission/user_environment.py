@@ -5,16 +5,21 @@ import os
 import re
 import resource
 import shutil
+import sys
+from collections.abc import Mapping
 from difflib import get_close_matches
 
-from hpctl.submission import jupyter
-from hpd.protocol.command import ENVVAR, MACRO, macros_in
+from hpctl.terminal.output import in_jupyter_kernel
+from hpd.protocol.command import ENVVAR, MACRO, escape, macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
 from hpd.protocol.spec import Submitter
 
 _INTERPRETERS = ("sh", "bash", "dash", "zsh", "Rscript", "julia", "node", "perl", "ruby")
+# A kernel sets these for its cells. Forced colours would end up in logs and printed metrics.
+_FOR_CELLS = (b"CLICOLOR", b"CLICOLOR_FORCE", b"FORCE_COLOR", b"PYDEVD_USE_FRAME_EVAL")
+_CELL_BACKEND = re.compile(rb"inline|ipykernel|ipympl|widget|nbagg|notebook", re.IGNORECASE)
 
 
 def capture() -> Submitter:
@@ -23,9 +28,37 @@ def capture() -> Submitter:
     kinds = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
     limits = {kind: resource.getrlimit(kind)[0] for kind in kinds}
     try:
-        return Submitter(os.getcwd(), jupyter.for_trials(os.environb), umask, limits)
+        return Submitter(os.getcwd(), _for_trials(os.environb), umask, limits)
     except FileNotFoundError:
         raise Refusal("The current directory has been deleted. Change to another.") from None
+
+
+def _for_trials(variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Leaves out what serves only Jupyter's cells, which `!hpctl submit` inherits too."""
+    if not in_jupyter_kernel() and b"JPY_PARENT_PID" not in variables:
+        return dict(variables)
+    env = {
+        name: value
+        for name, value in variables.items()
+        if name not in _FOR_CELLS and not name.startswith(b"JPY_")
+    }
+    if _CELL_BACKEND.search(env.get(b"MPLBACKEND", b"")):
+        del env[b"MPLBACKEND"]
+    in_virtual_env = sys.prefix != sys.base_prefix or os.path.isdir(f"{sys.prefix}/conda-meta")
+    if in_jupyter_kernel() and in_virtual_env:
+        # Jupyter does not activate a kernel's environment, so its torchrun may not be on PATH.
+        programs = os.fsencode(os.path.dirname(sys.executable))
+        path = env.get(b"PATH", os.fsencode(os.defpath))
+        env[b"PATH"] = path if path.split(b":")[0] == programs else programs + b":" + path
+    return env
+
+
+def with_kernels_python(command: list[str]) -> list[str]:
+    """In a Jupyter kernel, a bare `python` is the interpreter that runs the cells."""
+    words = without_env(command)
+    if not in_jupyter_kernel() or words[:1] not in (["python"], ["python3"]):
+        return command
+    return [*command[: -len(words)], escape(sys.executable), *words[1:]]
 
 
 def check_command(command: list[str], here: Submitter) -> None:
