@@ -1,6 +1,7 @@
 """Attempts of a trial draw alike until training resumes, and from there they replay nothing."""
 
 import json
+import venv
 
 import pytest
 
@@ -372,3 +373,30 @@ def test_a_stored_search_that_runs_in_place_asks_new_points_after_a_restart(lab)
     )
     lab.ctl("submit", "--wait", "--no-intercept", "--", "python", "search.py")
     assert len(set(json.loads(lab.read("seen"))["points"])) == 6
+
+
+OWN_GENERATOR = """
+import random
+from telling import tell, crash_once
+
+tell(split=random.Random().random())
+crash_once()
+"""
+
+
+def test_a_folder_whose_name_ends_in_packages_holds_the_users_code(lab):
+    lab.write("my-packages/train.py", OWN_GENERATOR)
+    lab.write("my-packages/telling.py", TELL)
+    lab.submit(command="python my-packages/train.py", wait=True)
+    first, second = seen(lab, "split")
+    assert first == second
+
+
+def test_a_module_that_a_pth_file_has_imported_is_seeded_too(lab):
+    venv.create(lab.work / "env", symlinks=True)
+    (site,) = lab.work.glob("env/lib/python*/site-packages")
+    (site / "early.pth").write_text("import random")
+    lab.write("train.py", OWN_GENERATOR)
+    lab.submit(command="env/bin/python train.py", wait=True)
+    first, second = seen(lab, "split")
+    assert first == second

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hpd.trial.files import table_merging
+from hpd.trial.files import table_merging, unwrapped
 from tests.support.bench import until
 
 
@@ -370,3 +370,12 @@ def test_what_another_trial_makes_during_a_change_stays_its_own(hpd, search, cha
         print("loss:", x)
     """
     assert [len(x["attempts"]) for x in search(script, values=(1, 2))] == [1, 1]
+
+
+def test_a_file_at_the_top_of_the_disk_needs_no_folder_made(monkeypatch):
+    """A container's script may run in `/`, and its files are copied to and from there."""
+    made = []
+    monkeypatch.setattr(unwrapped.posix, "mkdir", made.append)
+    unwrapped.make_parents("/model.pt")
+    unwrapped.make_parents("/hpd-missing/runs/model.pt")
+    assert made == ["/hpd-missing", "/hpd-missing/runs"]

@@ -178,3 +178,8 @@ def test_two_studies_take_turns_with_each_other(hpd):
 )
 def test_the_paths_that_a_shell_line_names(line, names):
     assert named_by(["bash", "-c", line], "/p", {}).used.keys() == {f"/p/{x}" for x in names}
+
+
+@pytest.mark.parametrize("python", ["python", "python3.12", "python3.13t"])
+def test_what_any_python_names_takes_no_turns(python):
+    assert not named_by([python, "train.py", "--out", "model.txt"], "/p", {}).used
