@@ -49,6 +49,12 @@ def test_a_second_start_does_not_pretend_to_apply_its_options(hpd):
     assert hpd.json("ls") == []
 
 
+def test_a_database_that_cannot_be_opened_ends_with_a_status_that_systemd_retries(bench):
+    (bench.home / "hpd.db").mkdir(parents=True)
+    result = bench.run("hpd", "start", "--foreground", "--gpus=none", status=1)
+    assert "hpd: Cannot open" in result.stderr
+
+
 def test_stop_leaves_no_process(hpd):
     hpd.study("print('loss=1')", metric="loss", parameters={"x": [1, 2]}, run_cap=2)
     hpd.ctl("submit", "--wait", "--", "true")
