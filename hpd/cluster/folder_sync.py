@@ -24,8 +24,8 @@ from msgspec import DecodeError, Struct, msgpack
 from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
 from hpd.cluster.messages import Chunk, ListFiles, ReadFiles
-from hpd.protocol.home import replace_file
 from hpd.trial import fsync
+from hpd.trial.fsync import replace_file
 
 _PAGE = 20_000  # names
 _BATCH = 2**21  # bytes

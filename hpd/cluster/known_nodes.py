@@ -14,8 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpd.cluster.messages import Offer
-from hpd.protocol.home import Home, replace_file
+from hpd.protocol.home import Home
 from hpd.protocol.machine import LOCAL, Hardware, Machine
+from hpd.trial.fsync import replace_file
 
 #: Seconds for which a node that has left is expected back.
 EXPECTED_FOR = 24 * 3600.0

@@ -7,9 +7,10 @@ from typing import Any
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home, replace_file
+from hpd.protocol.home import Home
 from hpd.protocol.units import parse_duration, parse_size
 from hpd.trial import fsync
+from hpd.trial.fsync import replace_file
 
 _MAX_LENGTH = 2**16
 _HEADING = "# Options of `hpd start`. A change takes effect at the next start.\n"

@@ -1,11 +1,9 @@
-"""Names the files in a daemon's home folder, and locks and replaces them."""
+"""Names the files in a daemon's home folder, and locks them."""
 
 import contextlib
 import fcntl
 import os
 import time
-
-from hpd.trial import fsync
 
 
 class Home:
@@ -57,11 +55,3 @@ def take_lock(path: str) -> int | None:
         time.sleep(0.01)  # `is_locked` in another process has it for a moment
     os.close(lock)
     return None
-
-
-def replace_file(path: str, content: bytes, suffix: str = "new") -> None:
-    """After a crash or a full disk, the file holds either the old content or the new."""
-    with open(f"{path}.{suffix}", "wb") as file:
-        file.write(content)
-    fsync.sync(file.name)
-    os.replace(file.name, path)

@@ -12,8 +12,9 @@ from hpd.model.checkpoint import Outputs
 from hpd.model.study_record import Borrowed
 from hpd.model.trial import Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.home import Home, replace_file
+from hpd.protocol.home import Home
 from hpd.protocol.wire_structs import Checkpoint
+from hpd.trial.fsync import replace_file
 
 _RETRIES = 30
 

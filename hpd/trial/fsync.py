@@ -46,6 +46,14 @@ def sync_way(folder: str) -> None:
             sync(folder)
 
 
+def replace_file(path: str, content: bytes, suffix: str = "new") -> None:
+    """After a crash or a full disk, the file holds either the old content or the new."""
+    with open(f"{path}.{suffix}", "wb") as file:
+        file.write(content)
+    sync(file.name)
+    os.replace(file.name, path)
+
+
 def _walk(folder: str) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         for name in (*files, *folders):
