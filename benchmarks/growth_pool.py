@@ -9,7 +9,7 @@ from hpd.model import actions, events
 from hpd.model.phase import Cancelled
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.machine import AttemptId, Card, CardProcess, Cards, Machine
+from hpd.protocol.hardware import AttemptId, Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import (
     Choice,
     FloatRange,
@@ -22,7 +22,7 @@ from hpd.protocol.spec import (
 )
 from hpd.protocol.wire_structs import Entry, Exit, Report, Start, Usage
 from hpd.samplers import draws
-from hpd.scheduler import admission
+from hpd.scheduler import submit_checks
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
 from hpd.sources.registry import new_study
@@ -78,7 +78,7 @@ class Pool:
 
     def submit(self, spec: StudySpec) -> Study:
         self._studies += 1
-        spec = admission.accept(self.state, spec, self._studies)
+        spec = submit_checks.accept(self.state, spec, self._studies)
         if self.db:
             self._unsaved.append(NewStudy(self._studies, spec, Submitter("/", {}, 0o22)))
         self.post(events.Submitted(new_study(self._studies, spec)))

@@ -93,7 +93,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.argv[1:2] == ["__complete"]:
-        from hpctl.completion.answer import answer
+        from hpctl.completion.candidates import answer
 
         answer(cli, *sys.argv[2:])
     else:

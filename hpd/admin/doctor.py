@@ -18,8 +18,8 @@ from hpd.daemon import config
 from hpd.protocol.connection import ask
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import NoDaemon, Refusal, Unanswered
+from hpd.protocol.hardware import Cards
 from hpd.protocol.home import Home
-from hpd.protocol.machine import Cards
 from hpd.protocol.messages import GetPool, Pool
 from hpd.protocol.units import counted, format_size
 from hpd.protocol.views import PoolView

@@ -5,7 +5,7 @@ import os
 import re
 
 from hpd.trial.files.path_classification import RESUME_POINT
-from hpd.trial.snapshot.ledger import Reader, may_hold_data
+from hpd.trial.snapshot.input_ledger import Reader, may_hold_data
 
 
 def set_aside(written: str, cwd: str, attempt: int) -> None:

@@ -1,6 +1,6 @@
 """Checks, before each attempt, whether what a study's trials use is still as it was.
 
-hpd.trial.snapshot.ledger describes the record. Everything here blocks.
+hpd.trial.snapshot.input_ledger describes the record. Everything here blocks.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
 from hpd.trial.files.path_classification import SITES, is_within
 from hpd.trial.files.unwrapped import CLOCK_LAG, lstat, read_small, real_path
-from hpd.trial.snapshot import ledger
-from hpd.trial.snapshot.ledger import Ledger, Reader, look_at, printable, stamp
+from hpd.trial.snapshot import input_ledger
+from hpd.trial.snapshot.input_ledger import Ledger, Reader, look_at, printable, stamp
 
 #: Library modules and large data sets are checked in turn: so many files at each check, and so
 #: many more for each second since the last.
@@ -41,7 +41,7 @@ CHANGED = "data changed"
 def entry(kind: str, path: str) -> str:
     """What `watched` holds for a file: its kind, and for code its fingerprint at submit."""
     status = look_at(path) if kind in ("code", *_PROGRAMS) else None
-    return f"{kind} {ledger.fingerprint(path, status.st_size)}" if status else kind
+    return f"{kind} {input_ledger.fingerprint(path, status.st_size)}" if status else kind
 
 
 def watched(place: str) -> dict[str, str]:
@@ -134,12 +134,12 @@ class WatchedInputs:
         while self._unsampled and time.monotonic() < deadline:
             path = self._unsampled.popleft()
             is_known = path in self._sampled.entries or path in self._ledger.entries
-            if is_known or ledger.is_scratch_file(os.path.basename(path)):
+            if is_known or input_ledger.is_scratch_file(os.path.basename(path)):
                 continue
             if (status := look_at(path)) and self._ledger.predates(path, status):
                 entries[path] = f"data {stamp(status)} {_sample(path, status.st_size)} {path}"
         if entries:
-            ledger.append(self._sampled.file, *entries.values())
+            input_ledger.append(self._sampled.file, *entries.values())
 
     def _begin(self) -> None:
         """A later state begins with all that the one before knew of, as that is now."""
@@ -151,7 +151,7 @@ class WatchedInputs:
         submitted = before.submitted or int((min(self._job.opened, time.time()) - CLOCK_LAG) * 1e9)
         written = {path for path, text in self._named.items() if text == "written"}
         if written := written.difference(Reader(f"{folder}/written").news()):
-            ledger.note_written(folder, *written)
+            input_ledger.note_written(folder, *written)
         lines = []
         known = dict(before.entries)
         for path, text in self._named.items():
@@ -163,12 +163,12 @@ class WatchedInputs:
         for path, (kind, old_stamp, content) in known.items():
             path = self._find(kind, path) or path
             if kind == "link":
-                lines.append(ledger.link_entry(path))
+                lines.append(input_ledger.link_entry(path))
             elif kind == "absent":
                 lines += [] if look_at(path) else [f"absent - - {path}"]
             elif status := look_at(path):
                 if stamp(status) != old_stamp:
-                    content = ledger.fingerprint(path, status.st_size)
+                    content = input_ledger.fingerprint(path, status.st_size)
                 lines.append(f"{kind} {stamp(status)} {content} {path}")
         text = "\0".join([f"began {time.time_ns()} {submitted} -", *lines, ""])
         Path(f"{self.file}.new").write_bytes(os.fsencode(text))
@@ -223,10 +223,10 @@ class WatchedInputs:
         if stamp(status) == old_stamp:
             return False
         is_sampled = path not in self._ledger.entries
-        if (_sample if is_sampled else ledger.fingerprint)(path, status.st_size) != content:
+        if (_sample if is_sampled else input_ledger.fingerprint)(path, status.st_size) != content:
             return True
         file = self._sampled.file if is_sampled else self.file
-        ledger.append(file, f"{kind} {stamp(status)} {content} {path}")
+        input_ledger.append(file, f"{kind} {stamp(status)} {content} {path}")
         return False
 
     def _data_in(self, folder: str) -> list[str]:
@@ -264,7 +264,7 @@ class WatchedInputs:
                 is_known = path in self._ledger.entries or path in self._sampled.entries
                 if is_known and self._entry(path)[0] != "folder":
                     read.add(suffix)
-                elif ledger.is_scratch(name):
+                elif input_ledger.is_scratch(name):
                     continue
                 elif (status := look_at(path)) is None:
                     folders += [name] if os.path.isdir(path) else []
@@ -310,4 +310,4 @@ class WatchedInputs:
 
 
 def _sample(path: str, size: int) -> str:
-    return ledger.fingerprint(path, size) if size <= _LARGEST_SAMPLED else str(size)
+    return input_ledger.fingerprint(path, size) if size <= _LARGEST_SAMPLED else str(size)

@@ -6,7 +6,7 @@ from typing import Protocol
 from hpd.agent.attempt_spec import Job
 from hpd.model.actions import AskToPause, Discard, Release, Retire, Send, Stop
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted, Seen
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 
 #: Puts an attempt's frozen code, and all else that it needs, on the caller's machine.
 Prepare = Callable[[], Awaitable[None]]

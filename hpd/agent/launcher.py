@@ -20,9 +20,9 @@ from hpd.agent.snapshot import shell_scripts
 from hpd.agent.template_pool import TemplatePool
 from hpd.agent.template_process import Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
-from hpd.protocol.machine import AttemptId
 from hpd.protocol.python_command import parse_python
 from hpd.protocol.wire_structs import Exit, Note, Order, Ready, Unsafe
 

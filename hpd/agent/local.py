@@ -21,8 +21,8 @@ from hpd.agent.shim_connection import Shim, end_strays
 from hpd.model import actions
 from hpd.model.events import Journaled, Seen
 from hpd.protocol.daemon_options import Options
+from hpd.protocol.hardware import AttemptId, CardProcess, Cards, Machine
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId, CardProcess, Cards, Machine
 from hpd.protocol.wire_structs import News, Searching
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders

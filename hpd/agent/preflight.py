@@ -10,10 +10,10 @@ from anyio.abc import TaskGroup
 
 from hpd.agent.attempt_spec import Job
 from hpd.agent.input_changes import WatchedInputs
+from hpd.protocol.hardware import LOCAL
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL
 from hpd.protocol.snapshot import Change
-from hpd.trial.snapshot.ledger import printable
+from hpd.trial.snapshot.input_ledger import printable
 
 _POLL, _LONGEST_BACKOFF = 0.25, 60.0
 #: Seconds for which a folder of data may be missing before that counts as a change.

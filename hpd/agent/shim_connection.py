@@ -24,8 +24,8 @@ from msgspec.structs import replace
 from hpd.agent.interface import Listener
 from hpd.model.events import Journaled, Lost
 from hpd.protocol import async_framing, framing
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId
 from hpd.protocol.wire_structs import (
     Attach,
     Busy,

@@ -23,7 +23,7 @@ _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 30.0, 300.0
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
 _COLD = """import sys
 sys.path.insert(0, sys.argv[1])
-from hpd.trial.shim.pool import serve_cold
+from hpd.trial.shim.spare_shims import serve_cold
 serve_cold(int(sys.argv[2]))"""
 
 

@@ -18,7 +18,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 import hpd
-from hpd.agent.clocks import LOOP_OPTIONS
+from hpd.agent.clock_jumps import LOOP_OPTIONS
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.selection import open_reader
 from hpd.agent.interface import AgentAction, AgentEvent
@@ -27,7 +27,7 @@ from hpd.agent.preflight import Unfit
 from hpd.agent.process_reset import reset_process_state
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
-from hpd.cluster import data_check, messages, output_sync, shared_fs
+from hpd.cluster import data_check, messages, saved_file_sync, shared_fs
 from hpd.cluster.folder_sync import FolderSync
 from hpd.cluster.link import Link
 from hpd.cluster.messages import Hello, Message, Question, Setup, StartAttempt
@@ -37,8 +37,8 @@ from hpd.model.actions import Discard, Release, Retire
 from hpd.model.events import Journaled, Seen
 from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
+from hpd.protocol.hardware import LOCAL, AttemptId
 from hpd.protocol.home import Home, take_lock
-from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.protocol.wire_structs import Exit, Start
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
@@ -153,7 +153,7 @@ class AgentServer:
                 await self._sync.pull(self.link, folder)
             if job.is_one_of_several and job.attempt.number:
                 trial = self._folders.study(study), job.attempt.trial, job.submitter.cwd
-                await anyio.to_thread.run_sync(output_sync.restore, *trial)
+                await anyio.to_thread.run_sync(saved_file_sync.restore, *trial)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -186,7 +186,7 @@ class AgentServer:
                 return self._reported(self._missing.on_other_data(study, path))
             case messages.CollectOutputs(attempt):
                 folder = self._folders.study(attempt.study)
-                await anyio.to_thread.run_sync(output_sync.collect, folder, attempt.trial)
+                await anyio.to_thread.run_sync(saved_file_sync.collect, folder, attempt.trial)
                 return None
         raise ValueError(f"an agent cannot answer {type(question).__name__}")
 

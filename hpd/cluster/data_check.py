@@ -3,7 +3,7 @@
 import functools
 import os
 
-from hpd.trial.snapshot.ledger import Ledger, fingerprint, look_at, stamp
+from hpd.trial.snapshot.input_ledger import Ledger, fingerprint, look_at, stamp
 
 
 def fingerprints(record: str) -> dict[bytes, str]:

@@ -5,7 +5,7 @@ from typing import Protocol
 from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import Agent, Listener
 from hpd.model.events import Event
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.scheduler.state import State
 from hpd.store.database import Database
 from hpd.store.disk_space import Disk

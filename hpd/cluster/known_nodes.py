@@ -14,8 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpd.cluster.messages import Offer
+from hpd.protocol.hardware import LOCAL, Hardware, Machine
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL, Hardware, Machine
 from hpd.trial.fsync import replace_file
 
 #: Seconds for which a node that has left is expected back.

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import AgentAction, AgentEvent
 from hpd.protocol.daemon_options import Options
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 
 
 class _Tagged(Struct, tag=True, frozen=True):

@@ -26,8 +26,8 @@ from hpd.model import events
 from hpd.model.actions import Discard, Release, Retire
 from hpd.model.trial import JOB
 from hpd.protocol.daemon_options import Options
+from hpd.protocol.hardware import LOCAL, AttemptId, Cards, Hardware, Machine
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL, AttemptId, Cards, Hardware, Machine
 from hpd.protocol.units import parse_duration
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from hpd.cluster.messages import CheckFiles, NewOutput, ReadLog
 from hpd.model.events import Journaled, Lost, Noted
 from hpd.model.phase import Running
 from hpd.model.trial import JOB
-from hpd.protocol.machine import LOCAL, AttemptId
+from hpd.protocol.hardware import LOCAL, AttemptId
 from hpd.protocol.wire_structs import Checkpoint, Concluded, Exit, Note, OfDriver
 from hpd.scheduler import exit_classification
 from hpd.trial import fsync

@@ -12,7 +12,7 @@ from hpd.agent.shim_connection import remove
 from hpd.cluster.link import Link
 from hpd.cluster.messages import RelayData, RelayOpen
 from hpd.protocol import async_framing
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.store.folders import Folders
 from hpd.trial import sockets
 

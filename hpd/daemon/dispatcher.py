@@ -12,13 +12,13 @@ from msgspec.structs import asdict, replace
 from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import Agent
 from hpd.agent.snapshot import create
-from hpd.daemon.disk_shares import DiskShares
+from hpd.daemon.disk_quotas import DiskShares
 from hpd.daemon.engine import Engine
 from hpd.daemon.on_end import OnEnd
 from hpd.daemon.removal import Removals, unlink_runs
 from hpd.daemon.shared_file_ledger import SharedLedgers
 from hpd.model import actions, events
-from hpd.protocol.machine import LOCAL, AttemptId, Card
+from hpd.protocol.hardware import LOCAL, AttemptId, Card
 from hpd.protocol.wire_structs import Checkpoint, Exit, Note
 from hpd.samplers.service import Samplers
 from hpd.scheduler.allocation import launch_of

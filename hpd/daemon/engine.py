@@ -9,7 +9,7 @@ from collections.abc import Callable
 import anyio
 
 from hpd import failpoints
-from hpd.agent.clocks import WallClock
+from hpd.agent.clock_jumps import WallClock
 from hpd.model.actions import Action, Effect
 from hpd.model.events import ClockSet, Event
 from hpd.protocol.errors import Refusal

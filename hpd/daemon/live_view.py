@@ -13,9 +13,9 @@ from hpd.daemon.lookup import by_id
 from hpd.model.phase import Completed, Live, Pruned
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.views import NEWEST, CardUse, Focus, PoolView, Slice, StudyRow, TrialRow, Update
-from hpd.scheduler import accounting
+from hpd.scheduler import node_accounting
 
 _INTERVAL = 1.0  # seconds
 #: The part of the daemon's time that a watcher may take: as a rule, and to load a whole study.
@@ -196,9 +196,9 @@ def _metric(study: Study, trial: Trial) -> str | None:
 def _card_uses(engine: Dispatcher) -> tuple[list[CardUse], dict[AttemptId, int]]:
     """Also returns, for each attempt, the most memory that it uses on any one card."""
     uses, most_used = [], dict[AttemptId, int]()
-    for node, node_account in accounting.accounts(engine.state).items():
+    for node, node_account in node_accounting.accounts(engine.state).items():
         for account in node_account.cards.values():
-            seen, slices = accounting.memory_by_attempt(account.card), []
+            seen, slices = node_accounting.memory_by_attempt(account.card), []
             for tenant in (*account.tenants, *account.controllers.values()):
                 label, attempt = tenant.holder.label, tenant.holder.attempt
                 if attempt is None:

@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import SocketListener, TaskGroup
 
 import hpd
-from hpd.agent.clocks import LOOP_OPTIONS
+from hpd.agent.clock_jumps import LOOP_OPTIONS
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.selection import open_reader
 from hpd.agent.local import LocalAgent
@@ -29,8 +29,8 @@ from hpd.daemon.server import serve
 from hpd.model.events import DrainAsked
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.errors import AlreadyRunning, TemporaryRefusal
+from hpd.protocol.hardware import LOCAL
 from hpd.protocol.home import Home, is_locked, take_lock
-from hpd.protocol.machine import LOCAL
 from hpd.protocol.views import PoolView
 from hpd.store import relocation
 from hpd.store.database import Database

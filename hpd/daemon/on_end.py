@@ -8,7 +8,7 @@ import subprocess
 
 import anyio
 
-from hpd.daemon.disk_shares import DiskShares
+from hpd.daemon.disk_quotas import DiskShares
 from hpd.daemon.engine import Engine
 from hpd.daemon.lookup import by_id
 from hpd.model.actions import SetOnEndOwed

@@ -24,9 +24,9 @@ _WAIT = 2.0
 async def unlink_runs(folders: Folders, study: int) -> None:
     """Removes the links to its trials that a script's own search has left in the project."""
     if os.path.exists(folder := folders.search(study)):
-        from hpd.trial.intercept import run_links
+        from hpd.trial.intercept import run_folder_links
 
-        await anyio.to_thread.run_sync(run_links.remove, folder, abandon_on_cancel=True)
+        await anyio.to_thread.run_sync(run_folder_links.remove, folder, abandon_on_cancel=True)
 
 
 class Removals:

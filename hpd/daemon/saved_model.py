@@ -11,7 +11,7 @@ from hpd.model.phase import Completed
 from hpd.model.trial import Trial
 from hpd.protocol.metric_name_heuristics import metrics_in
 from hpd.protocol.spec import Objective
-from hpd.scheduler.series import pick_of
+from hpd.scheduler.metric_series import pick_of
 from hpd.store.folders import CHECKPOINT_NAME
 
 _MOST_ENTRIES, _MOST_IN_A_FOLDER = 20_000, 2_000

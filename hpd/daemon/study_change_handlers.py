@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.snapshot import create
-from hpd.daemon import cross_study_paths, views
+from hpd.daemon import study_dependencies, views
 from hpd.daemon.dispatcher import Dispatcher
 from hpd.daemon.lookup import find_study, find_trial, other_project_note, refresh
 from hpd.model import events
@@ -25,7 +25,7 @@ from hpd.protocol.errors import Refusal
 from hpd.protocol.messages import Studies
 from hpd.protocol.snapshot import Code
 from hpd.samplers.service import check_installed
-from hpd.scheduler import admission
+from hpd.scheduler import submit_checks
 from hpd.sources.registry import new_study
 from hpd.store.writes import NewCode, NewStudy, Receipt, Record
 
@@ -71,15 +71,15 @@ class Changes:
 
     async def _submit(self, request: messages.Submit, key: bytes) -> Studies:
         engine, submitter, root = self._engine, request.submitter, self._engine.home.studies
-        spec = admission.accept(engine.state, request.spec, secrets.randbits(32))
+        spec = submit_checks.accept(engine.state, request.spec, secrets.randbits(32))
         study = new_study(0, spec, may_search=request.intercept)  # its id comes with its folder
         check_installed(spec.method)
         code = await _in_thread(create.freeze, spec, submitter)
         notes, archive = (code.notes, code.archive) if code else ([], b"")
-        borrowed = await _in_thread(cross_study_paths.find, root, spec, submitter, archive)
+        borrowed = await _in_thread(study_dependencies.find, root, spec, submitter, archive)
         named = set[str]()
         if borrowed:
-            named = await _in_thread(cross_study_paths.named, root, spec, submitter.cwd)
+            named = await _in_thread(study_dependencies.named, root, spec, submitter.cwd)
         if request.dry_run:
             engine.disk_shares.check_present(named)
             timed = timed_metrics.note(spec)
@@ -153,7 +153,7 @@ class Changes:
             return set()
         spec = replace(study.spec, command=engine.db.relocation.text(borrowed, study.spec.command))
         cwd = engine.db.submitter(study.id).cwd
-        return await _in_thread(cross_study_paths.named, engine.home.studies, spec, cwd)
+        return await _in_thread(study_dependencies.named, engine.home.studies, spec, cwd)
 
     async def _mended_code(self, study: Study) -> Code | None:
         """Only for a study that is over, as the queued trials of any other keep their code."""

@@ -8,7 +8,7 @@ from hpd.model.phase import Live
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.messages import GetLog, LogPlace, Output
 from hpd.protocol.units import format_size
 from hpd.sources.job import Job

@@ -11,7 +11,7 @@ from hpd.model.reasons import Closed, InLine, OnHold
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.policies.pbt import PopulationBasedTraining
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.messages import Curves, Studies
 from hpd.protocol.units import counted
 from hpd.protocol.views import (
@@ -25,7 +25,7 @@ from hpd.protocol.views import (
     TrialView,
     WhyView,
 )
-from hpd.scheduler import accounting, checkpoint_scores
+from hpd.scheduler import checkpoint_scores, node_accounting
 from hpd.scheduler.exit_classification import signature
 from hpd.scheduler.run_queue import LOOKAHEAD
 
@@ -154,7 +154,7 @@ def card_views(engine: Dispatcher) -> list[CardView]:
             temperature=account.card.temperature,
             trials=[x.holder.label for x in (*account.tenants, *account.controllers.values())],
         )
-        for node, node_account in accounting.accounts(engine.state).items()
+        for node, node_account in node_accounting.accounts(engine.state).items()
         for account in node_account.cards.values()
     ]
 

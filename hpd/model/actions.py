@@ -10,7 +10,7 @@ from hpd.model.lease import Lease
 from hpd.model.search_controller import Program
 from hpd.model.study_record import Borrowed, StudyRecord
 from hpd.model.trial import Trial
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.wire_structs import Busy, News, Report, Verdict
 

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from hpd.model.series import Series
+from hpd.model.metric_series import Series
 from hpd.protocol.wire_structs import Origin
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.machine import AttemptId, Machine
+from hpd.protocol.hardware import AttemptId, Machine
 from hpd.protocol.snapshot import Change, Origin
 from hpd.protocol.wire_structs import Entry, Note
 

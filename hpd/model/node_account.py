@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hpd.model.lease import Share
 from hpd.model.need import MIB, Need
 from hpd.model.reasons import Obstacle, Reason
-from hpd.protocol.machine import AttemptId, Card, CardProcess, Hardware, Machine
+from hpd.protocol.hardware import AttemptId, Card, CardProcess, Hardware, Machine
 
 #: Left free on a shared card, for what torch's cap doesn't cover.
 HEADROOM = 128 * MIB

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hpd.protocol.machine import LOCAL, CardProcess
+from hpd.protocol.hardware import LOCAL, CardProcess
 from hpd.protocol.units import counted, format_size
 
 _MOST_NODES = 4

@@ -6,9 +6,9 @@ from msgspec import Struct, field
 
 from hpd.model.attempt import Attempt
 from hpd.model.checkpoint import LatestCheckpoint, ResumePoint
+from hpd.model.metric_series import Series
 from hpd.model.phase import Phase, Running, Waiting
-from hpd.model.series import Series
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 
 #: The number of a single job that may turn out to run a search, which keeps 0 free for that
 #: search's first trial. Until then it is shown as trial 0.

@@ -22,7 +22,7 @@ from hpd.protocol.spec import Objective, Pbt
 from hpd.protocol.units import format_size
 from hpd.samplers.perturbation import explore
 from hpd.scheduler import checkpoint_retention, objective_consistency, results, transitions
-from hpd.scheduler.series import cost
+from hpd.scheduler.metric_series import cost
 
 _NO_ROUNDS = (
     "A member ended before its first round, so nothing was copied or perturbed. Lower "

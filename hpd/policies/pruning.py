@@ -16,7 +16,7 @@ from hpd.policies.pruners.base import Comparison, is_sampled
 from hpd.policies.rung_scores import Rungs
 from hpd.protocol.wire_structs import Report
 from hpd.scheduler import transitions
-from hpd.scheduler.series import cost
+from hpd.scheduler.metric_series import cost
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 

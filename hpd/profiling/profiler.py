@@ -15,11 +15,11 @@ from hpd.model.node_account import unexplained
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.profiling.resource_request import padded
-from hpd.protocol.machine import Card, Machine
+from hpd.protocol.hardware import Card, Machine
 from hpd.protocol.spec import Constant
 from hpd.protocol.wire_structs import Busy, Usage
 from hpd.scheduler import transitions
-from hpd.scheduler.accounting import held_by_others, memory_by_attempt
+from hpd.scheduler.node_accounting import held_by_others, memory_by_attempt
 from hpd.scheduler.state import State
 from hpd.trial.constants import CONTEXT
 

@@ -20,18 +20,18 @@ from hpd.model.study_record import Halt
 from hpd.model.trial import JOB, Trial
 from hpd.profiling.resource_request import need_of, need_to_return
 from hpd.scheduler import (
-    accounting,
     changed_inputs,
     checkpoint_retention,
+    node_accounting,
     results,
     run_queue,
     search_controller_leases,
     transitions,
 )
-from hpd.scheduler.admission import objection
 from hpd.scheduler.node_selection import place, reserve
 from hpd.scheduler.placement import place_on, ram_for
 from hpd.scheduler.state import State
+from hpd.scheduler.submit_checks import objection
 
 #: What a study's earlier trials have shown of their load counts as so many readings.
 _INHERITED_SAMPLES = 10
@@ -57,7 +57,7 @@ def take_suggestion(state: State, study: Study, event: Suggested | SamplerFailed
 
 
 def _within_held_room(state: State, study: Study, trial: Trial, held: Lease) -> Lease | None:
-    need, account = need_of(study, trial), accounting.account_of(state, held.node)
+    need, account = need_of(study, trial), node_accounting.account_of(state, held.node)
     if study.record.paused or (need.gpus and need.mode != need_of(study, None).mode):
         return None
     # The cards may have changed while the sampler thought, so they are asked again. The size is
@@ -77,7 +77,7 @@ def _within_held_room(state: State, study: Study, trial: Trial, held: Lease) -> 
 class _Round:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._accounts = accounting.accounts(state)
+        self._accounts = node_accounting.accounts(state)
         self._last_reserver = state.reservation.study if state.reservation else None
 
     def run(self) -> None:
@@ -171,7 +171,7 @@ class _Round:
         if len(study.running) > 1 or not job.runs_on:
             return
         account = self._accounts[controller.lease.node]
-        need = need_to_return(study, accounting.kept_by_controller([account], study.id))
+        need = need_to_return(study, node_accounting.kept_by_controller([account], study.id))
         lease = place_on(account, need)
         if not isinstance(lease, Lease):
             study.position.blocked = lease
@@ -182,7 +182,7 @@ class _Round:
             kept = account.cards[share.uuid].controllers.pop(study.id, None)
             shares.append(replace(share, memory=share.memory + (kept.memory if kept else 0)))
         lease, controller.stage = replace(lease, cards=tuple(shares)), "outside"
-        accounting.charge(account, lease, study, job)
+        node_accounting.charge(account, lease, study, job)
         transitions.set_lease(self._state, study, job, lease)
         _tell_neighbours(self._state, job, lease)
         job.attempt.usage.is_alone &= all(share.whole for share in shares)
@@ -207,7 +207,7 @@ class _Round:
             _add(study, trial)
             if need_of(study, trial) != need:
                 return  # its next turn places it by what it really needs
-        accounting.charge(self._accounts[lease.node], lease, study, trial)
+        node_accounting.charge(self._accounts[lease.node], lease, study, trial)
         if trial is None:
             transitions.hold_for_sampler(self._state, study, lease)
         else:

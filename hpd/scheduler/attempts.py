@@ -16,12 +16,12 @@ from hpd.scheduler import (
     checkpoint_retention,
     checkpoint_scores,
     divergence,
+    metric_series,
     objective_consistency,
     out_of_memory,
     results,
     retry,
     search_controller_leases,
-    series,
     shared_files,
     transitions,
 )
@@ -66,12 +66,12 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
             profiler.take_usage(study, trial, entry, now)
             transitions.forget_account(state, attempt.lease.node)
         case entries.Summary():
-            series.summarize(study.spec, trial, entry)
+            metric_series.summarize(study.spec, trial, entry)
             checkpoint_scores.take_summary(study, trial, entry)
             if entry.weights == "restored":
                 attempt.diverged = None
         case entries.Retract(name=name):
-            series.retract(study, trial, name)
+            metric_series.retract(study, trial, name)
         case entries.Fault():
             attempt.fault = attempt.fault or entry
         case entries.Asking():
@@ -106,7 +106,7 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
 
 def _take_report(study: Study, trial: Trial, report: entries.Report, number: int) -> None:
     divergence.watch(study.spec, trial, report)
-    report = series.record(study, trial, report)
+    report = metric_series.record(study, trial, report)
     transitions.emit(study, SaveReport(trial.attempt_id, number, report))
     checkpoint_scores.take_report(study, trial, report)
     if not study.is_controller(trial):

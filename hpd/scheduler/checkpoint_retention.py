@@ -20,7 +20,7 @@ from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.units import format_size
 from hpd.protocol.wire_structs import Checkpoint
-from hpd.scheduler import checkpoint_scores, preemption, series, transitions
+from hpd.scheduler import checkpoint_scores, metric_series, preemption, transitions
 from hpd.scheduler.state import State
 
 #: A trial's files that take a smaller part of the budget are counted, but not worth a record.
@@ -117,7 +117,7 @@ def conclude(study: Study, trial: Trial) -> None:
     with _changing(study, trial.number) as outputs:
         outputs.ending = None if isinstance(phase, Live) else trial.state
         if isinstance(phase, Completed) and (objectives := study.spec_of(trial).objectives):
-            outputs.cost = series.cost(objectives[0], phase.values[0])
+            outputs.cost = metric_series.cost(objectives[0], phase.values[0])
         final = _of_other_trainings(study, trial) | {None if is_finished else resumes_from}
         for path, stored in list(outputs.checkpoints.items()):
             stored.is_final = trial.checkpoint in (path, stored.twin) or path in final

@@ -5,12 +5,12 @@ import math
 from msgspec.structs import replace
 
 from hpd.model.checkpoint import LatestCheckpoint, ResumePoint, StoredCheckpoint
+from hpd.model.metric_series import Series
 from hpd.model.phase import Completed
-from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.wire_structs import Checkpoint, Origin, Report, Summary
-from hpd.scheduler import series, transitions
+from hpd.scheduler import metric_series, transitions
 
 
 def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
@@ -92,7 +92,10 @@ def scored_checkpoint(trial: Trial) -> str | None:
 def best_of(study: Study, trial: Trial, checkpoints: dict[str, StoredCheckpoint]) -> str | None:
     """None unless the trial's value is its best report."""
     scores = _objective_series(study, trial)
-    if scores is None or series.pick_of(study.spec.objectives[0], scores) not in ("min", "max"):
+    if scores is None or metric_series.pick_of(study.spec.objectives[0], scores) not in (
+        "min",
+        "max",
+    ):
         return None
     sign = study.spec.objectives[0].sign
     costs = {path: sign * x.value for path, x in checkpoints.items() if not math.isnan(x.value)}

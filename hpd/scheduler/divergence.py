@@ -4,11 +4,11 @@ import math
 import re
 
 from hpd.model.attempt import Divergence
-from hpd.model.series import Series
+from hpd.model.metric_series import Series
 from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective, StudySpec
 from hpd.protocol.wire_structs import Report
-from hpd.scheduler import series
+from hpd.scheduler import metric_series
 
 _LOSS = re.compile(r"loss$|^loss[/.]|loss_(step|epoch)$", re.IGNORECASE)
 #: Such a value is carried over from earlier, and says nothing of the model as it is now.
@@ -30,7 +30,7 @@ def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
         attempt.diverged = None
     elif attempt.diverged is None:
         for name, value in losses.items():
-            known = series.find(spec, trial, name, report.origin)
+            known = metric_series.find(spec, trial, name, report.origin)
             is_always_nan = known is not None and math.isnan(known.low)  # an unused term, say
             if not math.isfinite(value) and not is_always_nan:
                 earlier = [end for x in trial.metrics.values() for end in (x.low, x.high)]
@@ -43,8 +43,8 @@ def watch(spec: StudySpec, trial: Trial, report: Report) -> None:
 def taints(objective: Objective, values: Series) -> bool:
     """Whether this value would be the broken model's, rather than that of an earlier one."""
     is_earlier = _EARLIER.search(f"{objective.name} {values.origin.label}")
-    is_picked = series.pick_of(objective, values) not in ("last", "mean")
-    return not (is_earlier or is_picked) or math.isnan(series.value_of(objective, values))
+    is_picked = metric_series.pick_of(objective, values) not in ("last", "mean")
+    return not (is_earlier or is_picked) or math.isnan(metric_series.value_of(objective, values))
 
 
 def _is_validated(spec: StudySpec, trial: Trial) -> bool:

@@ -3,8 +3,8 @@
 from hpd.model.events import Seen
 from hpd.model.need import MIB
 from hpd.model.node_account import unexplained
-from hpd.protocol.machine import Card
-from hpd.scheduler.accounting import memory_by_attempt
+from hpd.protocol.hardware import Card
+from hpd.scheduler.node_accounting import memory_by_attempt
 from hpd.scheduler.state import ForeignActivity, State, UnfreedShare
 
 #: Readings of an idle card differ by about this much.

@@ -7,8 +7,8 @@ from hpd.model.lease import Share
 from hpd.model.node_account import Account
 from hpd.model.study import Study
 from hpd.profiling.timed_metrics import timed_metric
-from hpd.protocol.machine import Machine
-from hpd.scheduler import accounting, results, run_queue
+from hpd.protocol.hardware import Machine
+from hpd.scheduler import node_accounting, results, run_queue
 from hpd.scheduler.placement import place_on
 from hpd.scheduler.reservation import reserve_on
 from hpd.scheduler.state import State
@@ -94,7 +94,7 @@ def _of_accounts(state: State) -> list[str]:
 
 
 def _is_fresh(state: State, account: Account) -> bool:
-    fresh = accounting.new_account(state, account.machine.node)
+    fresh = node_accounting.new_account(state, account.machine.node)
     return account == fresh and all(
         (card.free, card.load) == (fresh.cards[uuid].free, fresh.cards[uuid].load)
         for uuid, card in account.cards.items()

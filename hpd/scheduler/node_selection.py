@@ -13,7 +13,7 @@ from hpd.model.lease import Lease
 from hpd.model.need import Need
 from hpd.model.node_account import Account, Reservation
 from hpd.model.reasons import OnNodes, Reason
-from hpd.protocol.machine import LOCAL
+from hpd.protocol.hardware import LOCAL
 from hpd.scheduler.placement import BUSY, place_on
 from hpd.scheduler.reservation import reserve_on
 

@@ -3,14 +3,14 @@
 import math
 import re
 
+from hpd.model.metric_series import Series
 from hpd.model.phase import Completed, Failed
 from hpd.model.reasons import listed
-from hpd.model.series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective
 from hpd.protocol.wire_structs import Fault, Origin, Report
-from hpd.scheduler import divergence, series, transitions
+from hpd.scheduler import divergence, metric_series, transitions
 from hpd.trial.constants import CLAIMS, base_name
 
 
@@ -19,13 +19,13 @@ def take_report(study: Study, trial: Trial, report: Report) -> None:
     record, origin = study.record, report.origin
     for name in (x.name for x in study.spec.objectives if x.name in report.values):
         known = record.origins.setdefault(name, origin)
-        if series.tier(origin) <= series.tier(known):
+        if metric_series.tier(origin) <= metric_series.tier(known):
             continue
         record.origins[name] = origin
         transitions.clear_tables(study)  # the policy has been comparing another series
         if record.front and _is_lesser(known, origin) and study.source.chooses_params:
             record.front = []
-            new, old = series.full_name(name, origin), series.full_name(name, known)
+            new, old = metric_series.full_name(name, origin), metric_series.full_name(name, known)
             text = f"it gives `{new}`, and earlier trials gave only `{old}`"
             trial.attempt.fault = Fault("setup", f"{text}. Name one as the metric")
     if report.unit and report.unit != record.unit:
@@ -45,7 +45,7 @@ def ranks_trials(study: Study, report: Report) -> bool:
     if claim <= CLAIMS["best"] and not study.record.front:
         return False  # a validation score may yet come
     best = study.record.origins.get(objective.name, report.origin)
-    return series.tier(report.origin) == series.tier(best)
+    return metric_series.tier(report.origin) == metric_series.tier(best)
 
 
 def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | Failed:
@@ -54,7 +54,7 @@ def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | F
     for objective in study.spec_of(trial).objectives:
         if failure := _why_it_has_no_value(study, trial, objective, unheard):
             return failure
-        values.append(series.value_of(objective, trial.metrics[objective.name]))
+        values.append(metric_series.value_of(objective, trial.metrics[objective.name]))
     return Completed(values)
 
 
@@ -63,11 +63,11 @@ def note_choice(study: Study, trial: Trial) -> None:
     for name in (x.name for x in study.spec.objectives if x.name in trial.metrics):
         others = [
             key
-            for key, x in series.of_metric(trial.metrics, name).items()
+            for key, x in metric_series.of_metric(trial.metrics, name).items()
             if key != name and x.origin.claim > CLAIMS["baseline"]
         ]
         if others and study.source.chooses_params:
-            chosen = series.full_name(name, trial.metrics[name].origin)
+            chosen = metric_series.full_name(name, trial.metrics[name].origin)
             text = (
                 f"Trials are ranked by `{chosen}`, and not by {_listed(sorted(others))}. "
                 "For another series, name it as the metric."
@@ -95,7 +95,7 @@ def _why_it_has_no_value(
 ) -> Failed | None:
     name, diverged = objective.name, trial.attempt.diverged
     found, usual = trial.metrics.get(name), study.record.origins.get(name)
-    value = series.value_of(objective, found) if found else 0.0
+    value = metric_series.value_of(objective, found) if found else 0.0
     if math.isnan(value) and found and math.isnan(found.last):
         return Failed(f"reported NaN for {name}", cause="diverged")
     if diverged and (divergence.taints(objective, found) if found else usual is not None):
@@ -106,10 +106,13 @@ def _why_it_has_no_value(
         return never_reported(name, list(trial.metrics))
     if math.isnan(value) or objective.sign * value == -math.inf:
         return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
-    if len(rivals := series.best_claimed(trial.metrics, name)) > 1:
+    if len(rivals := metric_series.best_claimed(trial.metrics, name)) > 1:
         return Failed(_ambiguity(name, rivals), own_fault=False, cause="setup")
     if usual and _is_lesser(found.origin, usual):
-        wanted, given = series.full_name(name, usual), series.full_name(name, found.origin)
+        wanted, given = (
+            metric_series.full_name(name, usual),
+            metric_series.full_name(name, found.origin),
+        )
         return Failed(f"never reported {wanted}, only {given}", cause="no metric")
     return None
 
@@ -121,11 +124,11 @@ def _is_lesser(one: Origin, other: Origin) -> bool:
     is_plainly_printed = one.claim in (CLAIMS[""], CLAIMS["val"]) and "test" not in one.label
     if is_plainly_printed and other.claim >= CLAIMS["other"]:
         return False
-    return series.tier(one) < series.tier(other)
+    return metric_series.tier(one) < metric_series.tier(other)
 
 
 def _ambiguity(name: str, rivals: list[Series]) -> str:
-    names = [series.full_name(name, x.origin) for x in rivals]
+    names = [metric_series.full_name(name, x.origin) for x in rivals]
     text = (
         f"{name} came from {len(rivals)} series, and hpd cannot tell which is meant: "
         f'{_listed(names)}. To rank by one of them, name it in full, as in `name: "{names[0]}"`'

@@ -10,7 +10,7 @@ from hpd.model.lease import Lease, Share
 from hpd.model.need import ALL_RAM, MIB, MIN_GPU_MEMORY, Need
 from hpd.model.node_account import Account, CardAccount, unexplained
 from hpd.model.reasons import Obstacle, ObstacleKind, Reason
-from hpd.protocol.machine import Card
+from hpd.protocol.hardware import Card
 from hpd.scheduler.largest_card import ALIKE, has_larger_elsewhere, is_largest, most_ram
 
 #: Processes on a card take turns, so from this utilisation on, another gains nothing.

@@ -4,8 +4,8 @@ from hpd.model.actions import AskToPause
 from hpd.model.study import Study
 from hpd.model.study_record import Pause
 from hpd.model.trial import Trial
-from hpd.protocol.machine import AttemptId
-from hpd.scheduler import accounting, transitions
+from hpd.protocol.hardware import AttemptId
+from hpd.scheduler import node_accounting, transitions
 from hpd.scheduler.node_selection import fits
 from hpd.scheduler.state import State
 
@@ -35,7 +35,7 @@ def preempt(state: State) -> None:
     }
     if not chosen:
         return
-    accounts = accounting.accounts(state).values()
+    accounts = node_accounting.accounts(state).values()
     leaving = {trial.attempt_id for _, trial in running if _is_leaving(trial)}
     leaving |= {ended.attempt for ended in state.unfreed}
 

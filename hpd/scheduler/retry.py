@@ -7,7 +7,7 @@ from hpd.model.events import Lost
 from hpd.model.phase import Cancelled, Completed, Failed, Phase, Pruned, Running, Waiting
 from hpd.model.study import Study
 from hpd.model.trial import Trial
-from hpd.protocol.machine import Machine
+from hpd.protocol.hardware import Machine
 from hpd.protocol.wire_structs import Exit
 from hpd.scheduler import exit_classification, objective_consistency, out_of_memory, transitions
 from hpd.scheduler.state import State

@@ -13,7 +13,7 @@ from hpd.model.study import Study
 from hpd.model.trial import JOB
 from hpd.profiling.resource_request import need_of, need_to_return
 from hpd.protocol.units import format_size
-from hpd.scheduler import accounting, results, transitions
+from hpd.scheduler import node_accounting, results, transitions
 from hpd.scheduler.node_selection import fits
 from hpd.scheduler.state import State
 
@@ -26,7 +26,7 @@ def resolve(state: State) -> bool:
         _queue_again(study, behind=None)
     if stranded or not idle or not _is_at_a_standstill(state, idle):
         return bool(stranded)
-    accounts = [account.emptied() for account in accounting.accounts(state).values()]
+    accounts = [account.emptied() for account in node_accounting.accounts(state).values()]
     needs = [_next_need(accounts, study) for study in idle]
     if any(need is None or fits(accounts, need) for need in needs):
         return False
@@ -58,7 +58,7 @@ def _next_need(accounts: list[Account], study: Study) -> Need | None:
     if study.record.paused:
         return None
     if study.controller.stage == "returning":
-        return need_to_return(study, accounting.kept_by_controller(accounts, study.id))
+        return need_to_return(study, node_accounting.kept_by_controller(accounts, study.id))
     trial = next(iter(study.waiting.values()), None)
     return need_of(study, trial) if trial or results.wants_new_trial(study) else None
 

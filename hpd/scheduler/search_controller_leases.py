@@ -6,7 +6,7 @@ from hpd.model.lease import Lease
 from hpd.model.reasons import Closed
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
-from hpd.scheduler import admission, results, transitions
+from hpd.scheduler import results, submit_checks, transitions
 from hpd.scheduler.state import State
 
 
@@ -17,7 +17,7 @@ def give_up_lease(state: State, study: Study, job: Trial, now: float) -> None:
         transitions.await_freeing(state, study, job, replace(share, unexplained=2**62), now)
     job.attempt.usage.gpu = None
     transitions.set_lease(state, study, job, Lease(lease.node, (), 0.0, 0))
-    if why := admission.objection(state, study.spec.resources):
+    if why := submit_checks.objection(state, study.spec.resources):
         study.source.abort(study, f"its resources_per_trial can never be met: {why}")
 
 

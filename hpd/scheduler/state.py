@@ -10,7 +10,7 @@ from hpd.model.node_account import Account, NodeCapacity, Reservation
 from hpd.model.queue import Demand, Queue
 from hpd.model.study import Outbox, Study
 from hpd.model.trial import Trial
-from hpd.protocol.machine import AttemptId, Machine
+from hpd.protocol.hardware import AttemptId, Machine
 
 
 class UnfreedShare(Struct):

@@ -5,7 +5,7 @@ from hpd.model.actions import Action, AskToPause, Stop
 from hpd.model.study import Study
 from hpd.model.study_record import Halt
 from hpd.profiling import profiler
-from hpd.protocol.machine import LOCAL
+from hpd.protocol.hardware import LOCAL
 from hpd.protocol.wire_structs import Exit, OfDriver
 from hpd.scheduler import (
     allocation,

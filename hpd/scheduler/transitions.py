@@ -14,7 +14,7 @@ from hpd.model.reasons import Closed
 from hpd.model.study import Policy, Study
 from hpd.model.study_record import End
 from hpd.model.trial import Trial
-from hpd.protocol.machine import Machine
+from hpd.protocol.hardware import Machine
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.wire_structs import Note, Verdict
 from hpd.scheduler.state import State, UnfreedShare

@@ -5,8 +5,8 @@ import os
 import shutil
 import time
 
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId
 
 #: A pattern for the name of a checkpoint's folder, as hpd, a Trainer or Ray gives it.
 CHECKPOINT_NAME = r"(?:step-|(?:[^/]*-)?checkpoint[-_])\d+"

@@ -147,11 +147,11 @@ def _deadline(
 ) -> str | None:
     """Until when it could still arrive, or None if hpd might not see that. `caller` called the
     parser, if a parser is the cause for doubt."""
-    from hpd.trial import parameter_uses
+    from hpd.trial import parameter_code_scan
 
-    if caller and not parameter_uses.is_own(caller.f_globals):
+    if caller and not parameter_code_scan.is_own(caller.f_globals):
         return None  # a library minds its own options, and says nothing of the script's
-    code, is_command = parameter_uses.read(), _is_the_command()
+    code, is_command = parameter_code_scan.read(), _is_the_command()
     if code.reads_all_parameters or (parameter.is_placed and code.reads_arguments_itself):
         return None
     if caller is None and not reads_config:
@@ -167,7 +167,7 @@ def _deadline(
         # It may be for some configurations only, as momentum is for one optimizer.
         is_alone = sum(x.is_searched for x in parameters()) == 1
         return "end" if is_alone else None
-    is_kept = caller and is_left_over and not parameter_uses.discards_leftovers(caller)
+    is_kept = caller and is_left_over and not parameter_code_scan.discards_leftovers(caller)
     if is_kept or code.starts_processes or not is_command:
         return "end"
     is_only_reader = code.parses == 1 and code.is_self_contained and not code.has_config

@@ -8,7 +8,7 @@ import pytest
 
 from hpd.agent.attempt_spec import Job
 from hpd.cluster import missing_inputs
-from hpd.protocol.machine import AttemptId
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.spec import Constant, Parameter, StudySpec, Submitter
 from hpd.protocol.wire_structs import Exit
 

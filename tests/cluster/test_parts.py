@@ -17,8 +17,8 @@ from hpd.cluster.known_nodes import KnownNodes
 from hpd.cluster.messages import Hello, Offer
 from hpd.protocol import framing
 from hpd.protocol.errors import Refusal
+from hpd.protocol.hardware import Card, Cards, Hardware, Machine
 from hpd.protocol.home import Home
-from hpd.protocol.machine import Card, Cards, Hardware, Machine
 from hpd.trial import logfile
 
 

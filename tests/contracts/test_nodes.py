@@ -29,8 +29,8 @@ from hpd.model.events import Journaled, Lost, Seen
 from hpd.model.lease import Lease
 from hpd.model.phase import Running
 from hpd.protocol.daemon_options import Options
+from hpd.protocol.hardware import LOCAL, AttemptId
 from hpd.protocol.home import Home
-from hpd.protocol.machine import LOCAL, AttemptId
 from hpd.protocol.spec import Objective, StudySpec, Submitter
 from hpd.protocol.wire_structs import Asking, Busy, Exit, Pausing, Report, Start, Verdict
 from hpd.scheduler.state import State

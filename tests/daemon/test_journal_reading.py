@@ -9,8 +9,8 @@ import pytest
 
 from hpd.agent.shim_connection import Shim
 from hpd.model.events import Lost
+from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
-from hpd.protocol.machine import AttemptId
 from hpd.protocol.wire_structs import Exit, Searching, Start
 from hpd.trial import codec
 

@@ -8,8 +8,8 @@ import pytest
 import hpctl
 from hpd.daemon import saved_model
 from hpd.model.checkpoint import LatestCheckpoint
+from hpd.model.metric_series import Series
 from hpd.model.phase import Completed
-from hpd.model.series import Series
 from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective
 from hpd.protocol.wire_structs import Origin

@@ -3,7 +3,7 @@
 import pytest
 
 from hpd.model import events
-from hpd.protocol.machine import Cards, Machine
+from hpd.protocol.hardware import Cards, Machine
 from tests.scheduler.test_turns_and_endings import Desk
 from tests.support.bench import until
 

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.growth_pool import GIB, Pool, spec_of
 from hpd.model import events
 from hpd.protocol.spec import Resources
-from hpd.scheduler import accounting, node_selection, run_queue, transitions
+from hpd.scheduler import node_accounting, node_selection, run_queue, transitions
 from hpd.scheduler.invariants import stale_caches, violations
 
 
@@ -43,7 +43,7 @@ def run(seed, kind=CheckedPool):
 def test_queues_and_remembered_refusals_change_no_decision(monkeypatch, seed):
     story = run(seed)
     monkeypatch.setattr(run_queue, "is_special", lambda study: True)
-    monkeypatch.setattr(accounting, "account_of", accounting.new_account)
+    monkeypatch.setattr(node_accounting, "account_of", node_accounting.new_account)
     assert run(seed, Pool) == story
 
 
@@ -54,7 +54,7 @@ def test_an_event_costs_the_same_work_however_many_studies_and_nodes_there_are(m
         pool.end_one()
         with monkeypatch.context() as patch:
             for owner, name in (
-                (accounting, "new_account"),
+                (node_accounting, "new_account"),
                 (node_selection, "place_on"),
                 (run_queue, "line_of"),
             ):

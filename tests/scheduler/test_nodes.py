@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from hpd.model import events
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import Card, Cards, Machine
+from hpd.protocol.hardware import Card, Cards, Machine
 from hpd.protocol.spec import FloatRange, Parameter, Resources, StudySpec
 from hpd.protocol.wire_structs import Checkpoint, Exit, Start
 from tests.simulation.fleet import Fleet

@@ -3,7 +3,7 @@
 import pytest
 
 from hpd.model import actions, events
-from hpd.protocol.machine import Card, CardProcess, Cards, Machine
+from hpd.protocol.hardware import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Resources, StudySpec
 from hpd.protocol.wire_structs import Exit, Start, Usage
 from tests.support.scheduling import Scheduler

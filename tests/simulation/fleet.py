@@ -11,10 +11,10 @@ import random
 import time
 
 from hpd.model import actions, events
-from hpd.protocol.machine import Card, CardProcess, Cards, Machine
+from hpd.protocol.hardware import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
 from hpd.protocol.wire_structs import Exit, Report, Stage, Start, Usage
-from hpd.scheduler import admission, invariants
+from hpd.scheduler import invariants, submit_checks
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
 from hpd.sources.registry import new_study
@@ -40,7 +40,7 @@ class Fleet:
             space = [Parameter(("batch_size",), Choice([8, 16, 32, 64]))]
             ask = Resources(gpu_memory=gpu_memory)
             spec = StudySpec(f"s{id}", [], "qmc", [Objective("y")], space, resources=ask)
-            self.post(events.Submitted(new_study(id, admission.accept(self.state, spec, id))))
+            self.post(events.Submitted(new_study(id, submit_checks.accept(self.state, spec, id))))
 
     def later(self, delay, action, *arguments):
         heapq.heappush(self.agenda, (self.now + delay, next(self.order), action, arguments))

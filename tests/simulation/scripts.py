@@ -8,7 +8,7 @@ import msgspec
 from hpd.model import actions
 from hpd.model.trial import JOB
 from hpd.protocol.wire_structs import Chosen, Concluded, Exit, News, Returning, Searching, Wanted
-from hpd.scheduler import admission
+from hpd.scheduler import submit_checks
 from hpd.sources.registry import new_study
 from tests.simulation import workloads
 from tests.simulation.workloads import GIB
@@ -42,7 +42,7 @@ class ScriptWorld(World):
         if JOB not in plan.trials:
             return super().new_study(id, plan)
         job = msgspec.structs.replace(plan.spec, objectives=[], parameters=[], run_cap=None)
-        return new_study(id, admission.accept(self.state, job, 0), may_search=True)
+        return new_study(id, submit_checks.accept(self.state, job, 0), may_search=True)
 
     def perform(self, action):
         if isinstance(action, actions.Send) and isinstance(action.message, News):

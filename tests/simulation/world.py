@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from hpd.model import actions, events
 from hpd.model.trial import Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import Card, CardProcess, Cards, Machine
+from hpd.protocol.hardware import Card, CardProcess, Cards, Machine
 from hpd.protocol.wire_structs import Exit, OfDriver, OutOfMemory, Report, Stage, Start, Usage
-from hpd.scheduler import admission, placement, step, transitions
+from hpd.scheduler import placement, step, submit_checks, transitions
 from hpd.scheduler.state import State
 from hpd.sources.registry import new_study
 from hpd.sources.sampler import Sampler
@@ -122,7 +122,7 @@ class World:
         self.post(events.Submitted(study))
 
     def new_study(self, id, plan):
-        study = new_study(id, admission.accept(self.state, plan.spec, 0))
+        study = new_study(id, submit_checks.accept(self.state, plan.spec, 0))
         study.source = Planned(is_slow=self.has_slow_sampler(id))
         return study
 

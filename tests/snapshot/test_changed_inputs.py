@@ -10,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from hpd.trial.snapshot import ledger
+from hpd.trial.snapshot import input_ledger
 from tests.snapshot.test_frozen_code import flags, queue, release
 from tests.support.bench import until
 
@@ -155,7 +155,9 @@ def test_a_trial_that_reads_data_after_a_change_is_marked(hpd):
 
 @pytest.mark.parametrize("name", ["large", "one of many"])
 def test_a_change_of_the_same_size_is_seen_in(hpd, name):
-    size, count = (ledger.LARGEST_READ + 1, 1) if name == "large" else (1, ledger.MOST_DATA + 200)
+    size, count = (
+        (input_ledger.LARGEST_READ + 1, 1) if name == "large" else (1, input_ledger.MOST_DATA + 200)
+    )
     (hpd.work / "data").mkdir()
     for number in range(count):
         (hpd.work / f"data/{number}").write_bytes(b"a" * size)

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from hpd.model import actions, events
-from hpd.protocol.machine import Cards, Machine
-from hpd.scheduler import admission
+from hpd.protocol.hardware import Cards, Machine
+from hpd.scheduler import submit_checks
 from hpd.scheduler.invariants import violations
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
@@ -55,7 +55,7 @@ class Scheduler:
         self.post(events.Seen(machine, self.now))
 
     def submit(self, spec, may_search=False):
-        spec = admission.accept(self.state, spec, 0)
+        spec = submit_checks.accept(self.state, spec, 0)
         self.studies.append(new_study(len(self.studies) + 1, spec, may_search))
         self.store.specs[len(self.studies)] = spec
         self.post(events.Submitted(self.studies[-1]))

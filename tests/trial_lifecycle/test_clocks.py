@@ -6,7 +6,7 @@ import anyio
 import psutil
 import pytest
 
-from hpd.agent.clocks import LOOP_OPTIONS
+from hpd.agent.clock_jumps import LOOP_OPTIONS
 from tests.support.bench import until
 from tests.support.reports import outcomes
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from hpctl.charts.colours import GREY, RED, STATE_COLOURS
 from hpctl.charts.figures import Chart, Json, Section, axis, label, named_axis
 from hpctl.export.study_data import StudyData
-from hpd.protocol.machine import LOCAL, SIMULATED
+from hpd.protocol.hardware import LOCAL, SIMULATED
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import AttemptView, CardView
 

@@ -6,7 +6,7 @@ import time
 from hpctl import queries
 from hpctl.terminal import metric_columns, phrases
 from hpctl.terminal.output import print_json, print_table, remark, say, study_command
-from hpd.protocol.machine import LOCAL
+from hpd.protocol.hardware import LOCAL
 from hpd.protocol.units import format_duration, format_size
 from hpd.protocol.views import StudyView, TrialView
 

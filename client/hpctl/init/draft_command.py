@@ -10,7 +10,7 @@ from hpctl.init.metric import trainer_arguments
 from hpctl.init.options import Option
 from hpctl.init.ranges import words_of
 from hpctl.init.script import Script, dotted, keywords, last_name
-from hpctl.studyfile.training_script import interpreter
+from hpctl.studyfile.script_parsing import interpreter
 from hpd.protocol.command import escape
 from hpd.protocol.errors import Refusal
 

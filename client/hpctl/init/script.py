@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hpctl.studyfile.training_script import parse_script
+from hpctl.studyfile.script_parsing import parse_script
 from hpd.protocol.errors import Refusal
 from hpd.trial.python_syntax import imported_by
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpctl.studyfile.node import Node
 from hpctl.studyfile.parameters import possible_values
-from hpctl.studyfile.training_script import parse_script
+from hpctl.studyfile.script_parsing import parse_script
 from hpd.protocol.command import macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.python_command import parse_python

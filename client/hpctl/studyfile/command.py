@@ -9,8 +9,8 @@ from typing import Any
 
 from hpctl.studyfile.node import MAX_ARGUMENT, Node, shorten
 from hpctl.studyfile.parameters import possible_values
+from hpctl.studyfile.script_parsing import interpreter
 from hpctl.studyfile.spelling import nearest
-from hpctl.studyfile.training_script import interpreter
 from hpd.protocol.command import (
     ARGS_MACROS,
     BUILT_IN_MACROS,

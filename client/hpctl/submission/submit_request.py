@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hpctl import studyfile
 from hpctl.studyfile.node import MAX_NAME
-from hpctl.studyfile.training_script import interpreter
+from hpctl.studyfile.script_parsing import interpreter
 from hpctl.submission.options import with_options
 from hpctl.submission.user_environment import capture, check_command, with_kernels_python
 from hpd.protocol import space

@@ -18,7 +18,7 @@ import pynvml
 from msgspec.structs import replace
 
 from hpd.protocol import framing
-from hpd.protocol.machine import Card, CardProcess, Cards
+from hpd.protocol.hardware import Card, CardProcess, Cards
 from hpd.trial import prctl
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"

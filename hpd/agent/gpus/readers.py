@@ -12,7 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from msgspec.structs import replace
 
 from hpd.protocol import async_framing
-from hpd.protocol.machine import Card, Cards
+from hpd.protocol.hardware import Card, Cards
 
 #: Seconds that a reading may take. Without persistence mode, the first call wakes every card.
 _FIRST_TIMEOUT, _TIMEOUT = 20.0, 5.0

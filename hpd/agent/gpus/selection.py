@@ -6,7 +6,7 @@ from itertools import takewhile
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.gpus.simulated import simulated_cards
 from hpd.protocol.errors import Refusal
-from hpd.protocol.machine import Card, Cards
+from hpd.protocol.hardware import Card, Cards
 
 
 async def open_reader(

@@ -2,7 +2,7 @@
 
 import re
 
-from hpd.protocol.machine import SIMULATED, Card, Cards
+from hpd.protocol.hardware import SIMULATED, Card, Cards
 from hpd.protocol.units import parse_size
 
 

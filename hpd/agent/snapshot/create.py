@@ -31,7 +31,7 @@ from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Code, Origin
 from hpd.protocol.spec import StudySpec, Submitter
 from hpd.trial import fsync
-from hpd.trial.snapshot.ledger import Reader, is_scratch, is_system, may_hold_data, printable
+from hpd.trial.snapshot.input_ledger import Reader, is_scratch, is_system, may_hold_data, printable
 from hpd.trial.snapshot.reader import Snapshot
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py")

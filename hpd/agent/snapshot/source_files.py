@@ -11,7 +11,7 @@ from itertools import islice
 
 from hpd.trial.files.path_classification import SITES, is_installed
 from hpd.trial.files.unwrapped import read_small
-from hpd.trial.snapshot.ledger import is_scratch, may_hold_data
+from hpd.trial.snapshot.input_ledger import is_scratch, may_hold_data
 
 MOST_FILES, MOST_BYTES, MOST_ENTRIES, MOST_SECONDS = 5000, 32 * 2**20, 50_000, 2.0
 LARGEST_FILE = 4 * 2**20

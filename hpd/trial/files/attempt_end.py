@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from hpd.trial import fsync
 from hpd.trial.files import ledger_entries, path_classification, table_merging
-from hpd.trial.files.disk import back_up, copy, files_in, is_same, link_or_copy, remove
+from hpd.trial.files.copying import back_up, copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.path_classification import is_model, is_named_as_a_table, is_within

@@ -7,7 +7,7 @@ import os
 import posix
 from itertools import chain  # is built in, so none of the script's modules can hide it
 
-from hpd.trial.files import locks, path_classification
+from hpd.trial.files import path_classification, script_locks
 from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.ledger_entries import Entry
 from hpd.trial.files.unwrapped import exists, link_at, read_table, spelt_as, write
@@ -123,7 +123,9 @@ class View(Visibility):
             if isinstance(given, _PATH_TYPES):
                 inputs.reading_in_home(os.fsdecode(given))
             return given
-        if locks.held and locks.guards(absolute):  # which is shared state, and not data
+        if script_locks.held and script_locks.guards(
+            absolute
+        ):  # which is shared state, and not data
             return given
         found = inputs.reading(absolute, is_intact)
         return given if found == absolute and not self._links else spelt_as(given, found)
@@ -220,7 +222,7 @@ class View(Visibility):
         So where other trials change the table, this returns a copy."""
         ledger, entry = self.ledger, self.ledger.entries[path]
         self.tables[path] = rows = read_table(path)
-        if not (rows and (entry.private or entry.is_table)) or locks.guards(path):
+        if not (rows and (entry.private or entry.is_table)) or script_locks.guards(path):
             return None
         copy = ledger.base(self.trial, f"{ledger.root}/.read/{ledger.short(path)}")
         write(part := f"{copy}.{_thread.get_native_id()}", rows)
@@ -230,13 +232,13 @@ class View(Visibility):
     def _is_new_loan(self, path: str, entry: Entry) -> bool:
         is_as_made = entry.is_unshared_file and not has_been_replaced(path, entry)
         is_noted = path in self.me.borrowed or len(self.me.borrowed) >= _MOST_BORROWED
-        return is_as_made and not (is_noted or locks.guards(path) or self.is_training())
+        return is_as_made and not (is_noted or script_locks.guards(path) or self.is_training())
 
     def listing(self, given: Any) -> dict[str, str] | None:
         """The names in a folder, each with the folder that really holds it. It is None if all is as
         the disk has it."""
         absolute, path, is_known = self.resolve(given)
-        if absolute and not locks.guards(f"{absolute}/"):
+        if absolute and not script_locks.guards(f"{absolute}/"):
             inputs.listing(absolute)
         elif not absolute and not isinstance(given, int) and "/trials/" in os.fsdecode(given):
             return _without_random_state(os.fsdecode(given))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import posix
 import time
 
-from hpd.trial.files import locks
+from hpd.trial.files import script_locks
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY, Entry
 from hpd.trial.files.path_classification import is_for_one_run, is_model, may_be_a_table
@@ -58,7 +58,7 @@ class Visibility:
             self.ledger.add("reading", self.trial)
 
     def _sees_anyway(self, path: str) -> bool:
-        return path in self.seen or self._is_guest or locks.guards(path)
+        return path in self.seen or self._is_guest or script_locks.guards(path)
 
     def _is_foreign_model(self, path: str) -> bool:
         """Whether something outside the study has put a model where trials save theirs. The first

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from hpd.trial.files import attempt_end, table_merging
 from hpd.trial.files.attempt_end import give_maker_a_copy, restore
-from hpd.trial.files.disk import back_up, copy, files_in, is_same, remove
+from hpd.trial.files.copying import back_up, copy, files_in, is_same, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.unwrapped import read_table, write

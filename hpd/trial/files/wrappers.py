@@ -14,7 +14,7 @@ import os
 import posix
 import sys
 
-from hpd.trial.files import locks, path_classification
+from hpd.trial.files import path_classification, script_locks
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
@@ -58,7 +58,7 @@ def install() -> None:
         for name in names.split():
             put(getattr(posix, name), wrap(getattr(posix, name)), os)
     for lock in (fcntl.flock, fcntl.lockf):
-        put(lock, locks.wrap(lock, _path_of_version), fcntl)
+        put(lock, script_locks.wrap(lock, _path_of_version), fcntl)
     # A .pth file may have imported these already, and they keep some of the functions.
     for module in filter(None, map(sys.modules.get, ("pathlib", "glob", "tarfile", "bz2"))):
         for owner in [module, *(x for x in vars(module).values() if isinstance(x, type))]:

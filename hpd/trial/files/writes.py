@@ -8,7 +8,7 @@ import posix
 import stat
 import time
 
-from hpd.trial.files import ledger_entries, locks
+from hpd.trial.files import ledger_entries, script_locks
 from hpd.trial.files.path_classification import is_for_one_run, is_model, is_within, may_be_a_table
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, make_parents, read_table, write
@@ -48,7 +48,7 @@ class Writer:
             entry, kind = ledger.made_with(path), file_type(path)
             if kind not in (None, stat.S_IFREG, stat.S_IFLNK) or not exists(os.path.dirname(path)):
                 return path
-            if locks.guards(path) and (kind or entry):
+            if script_locks.guards(path) and (kind or entry):
                 return self.for_updating(path)
             is_own = entry and entry.maker == self._trial
             if entry and is_own and not entry.is_folder:
@@ -61,9 +61,9 @@ class Writer:
                 self._claim(path)
             elif self._me.has_turn and any(is_within(path, x) for x in ledger.turns):
                 if kind and not entry:
-                    from hpd.trial.files import disk
+                    from hpd.trial.files import copying
 
-                    disk.back_up(ledger, path)
+                    copying.back_up(ledger, path)
                 ledger.claim(self._trial, path)
             elif kind or (entry and not entry.is_folder and ledger.is_live(entry.maker)):
                 return self._make_private(path, *self._history(path))
@@ -90,7 +90,12 @@ class Writer:
             if time.time() - entry.written_at > _HEARTBEAT:
                 self._ledger.claim(self._trial, path)
             return view.own_place(path) or path
-        if is_maker or view.own_place(path) or not _may_have_rows(path) or locks.guards(path):
+        if (
+            is_maker
+            or view.own_place(path)
+            or not _may_have_rows(path)
+            or script_locks.guards(path)
+        ):
             return self.for_updating(path)
         if is_appending:
             is_first = path in view.missed and path not in view.seen
@@ -234,7 +239,7 @@ class Writer:
         if is_folder and ((names := view.listing(path)) or (names is None and posix.listdir(path))):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         with self._ledger:
-            if self._owns(path) or locks.guards(path):
+            if self._owns(path) or script_locks.guards(path):
                 remove(path)
                 return self._forget(path)
             self._make_private(path)
@@ -274,7 +279,7 @@ class Writer:
         view.is_training()
         place, vacated = None, old if found == old else None
         with self._ledger:  # or another trial might enter the source, or take the target
-            if vacated and not (self._owns(vacated) or locks.guards(vacated)):
+            if vacated and not (self._owns(vacated) or script_locks.guards(vacated)):
                 return False
             if new and is_folder:
                 place = self._for_folder(found, new, target)

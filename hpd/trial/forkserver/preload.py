@@ -12,7 +12,7 @@ from typing import Any
 from hpd.trial import wire
 from hpd.trial.files.path_classification import site_folders
 from hpd.trial.forkserver import Unsafe, fork_hazards, module_origins, stamp
-from hpd.trial.forkserver.import_settings import Settings
+from hpd.trial.forkserver.lines_before_imports import Settings
 from hpd.trial.forkserver.reseeding import Reseeder
 from hpd.trial.forkserver.script_imports import ScriptImports
 from hpd.trial.prctl import libc

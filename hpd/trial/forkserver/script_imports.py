@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 
 from hpd.trial.forkserver import Unsafe, module_origins, stamp
-from hpd.trial.forkserver.expressions import Scope, Unknown, unknown_on_error
-from hpd.trial.forkserver.import_settings import Settings
+from hpd.trial.forkserver.lines_before_imports import Settings
+from hpd.trial.forkserver.static_evaluation import Scope, Unknown, unknown_on_error
 from hpd.trial.python_syntax import imported_by, parse
 from hpd.trial.snapshot import reader
 

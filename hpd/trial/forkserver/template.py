@@ -39,7 +39,7 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     from hpd.trial import codec, prctl, wire
     from hpd.trial.forkserver import fast_exit
     from hpd.trial.forkserver.preload import Preload
-    from hpd.trial.shim import pool
+    from hpd.trial.shim import spare_shims
 
     prctl.die_with_parent()  # an import may hang
     prctl.show_as(["hpd template"], os.environb)
@@ -51,7 +51,7 @@ def _serve(control_fd: int, limit: int, command: list[str], words: list[str]) ->
     prctl.die_with_parent(False)
     control.sendall(codec.encode(answer))
     quick_exit = fast_exit.FastExit(at_start, words[0] if len(words) == 1 else None)
-    order = pool.serve(control) if isinstance(answer, wire.Ready) else None
+    order = spare_shims.serve(control) if isinstance(answer, wire.Ready) else None
     if order is None:
         os._exit(0)
 

@@ -29,7 +29,7 @@ _HOOKS = {
     "hydra.watch_overrides": ["hydra.core.override_parser.overrides_parser"],
     "hydra.watch_omegaconf": ["omegaconf.basecontainer"],
     "hydra.redirect_output": ["hydra.core.utils"],
-    "generators.seed": ["random", "numpy.random", "torch"],
+    "random_generators.seed": ["random", "numpy.random", "torch"],
     "torch.weight_copies.watch": ["torch"],
     "torch.cuda.watch": ["torch.cuda"],
     "torch.distributed.watch": ["torch.distributed.distributed_c10d"],
@@ -39,7 +39,7 @@ _HOOKS = {
     "transformers.events.watch": ["transformers.trainer_callback"],
     "transformers.events.redirect_output": ["transformers.training_args"],
     "transformers.resume.watch": ["transformers.trainer"],
-    "transformers.series.watch": ["transformers.trainer"],
+    "transformers.metric_series.watch": ["transformers.trainer"],
     "transformers.arguments.watch": ["transformers.trainer"],
     "huggingface_hub.watch_trainer": ["transformers.trainer"],
     "huggingface_hub.watch_hub": ["huggingface_hub.hf_api"],
@@ -54,8 +54,8 @@ _HOOKS = {
     "wandb.sweeps.watch_runs": ["wandb.sdk"],
     "wandb.sweeps.replace_agent": ["wandb.wandb_agent"],
     "source_lines.watch_linecache": ["linecache"],
-    "stdlib.watch_subprocess": ["subprocess"],
-    "stdlib.watch_rmtree": ["shutil"],
+    "shutil_and_subprocess.watch_subprocess": ["subprocess"],
+    "shutil_and_subprocess.watch_rmtree": ["shutil"],
     "data_reads.watch_copies": ["shutil"],
     "data_reads.watch_datasets": ["datasets.data_files"],
     "c_files.watch_sentencepiece": ["sentencepiece"],
@@ -92,9 +92,9 @@ def enter_trial() -> None:
     global _is_in_trial
     group, rank = os.environ.get("HPD_GROUP"), os.environ.get("RANK", "")
     if group and rank.isdigit() and "HPD_RANK_JOINED" not in os.environ:
-        from hpd.trial import ranks
+        from hpd.trial import rank_setup
 
-        ranks.join(group, rank)
+        rank_setup.join(group, rank)
     elif "HPD_CHANNEL" in os.environ:
         faulthandler.register(ALL_STACKS, 2)
     if os.environ.get("HPD_GPUS"):

@@ -20,7 +20,7 @@ from typing import Any
 
 from hpd.trial import channel
 from hpd.trial.checkpoints import is_in_trial_folder
-from hpd.trial.files import disk
+from hpd.trial.files import copying
 from hpd.trial.patching import around, wrap
 
 #: These change a repository, and leave nothing to keep.
@@ -135,7 +135,9 @@ def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
             target.unlink(missing_ok=True)
             # Another trial may write over a file that is outside this one's folder.
             real = os.path.realpath(source)
-            (disk.link_or_copy if is_in_trial_folder(real) else shutil.copyfile)(real, str(target))
+            (copying.link_or_copy if is_in_trial_folder(real) else shutil.copyfile)(
+                real, str(target)
+            )
     text = (
         "Trials of a search upload nothing to the Hugging Face Hub. Each keeps what it would have "
         "uploaded under hub/ in its own folder, which `hpctl best` names. Publish the winner's "

@@ -33,9 +33,9 @@ def watch_optuna(module: ModuleType) -> None:
     @around(module, "delete_study")
     def delete_study(original: Any, *arguments: Any, **options: Any) -> None:
         if intercept.current_role():
-            from hpd.trial.intercept import calls
+            from hpd.trial.intercept import search_calls
 
-            if calls.is_replaying() or intercept.rank():
+            if search_calls.is_replaying() or intercept.rank():
                 return
         original(*arguments, **options)
 

@@ -35,9 +35,9 @@ def enter() -> None:
         return
     rng_state.fix(f"{folder}/seed" if role == "trial" or may_own_the_record() else None)
     if role == "trial":
-        from hpd.trial.intercept import appends
+        from hpd.trial.intercept import file_appends
 
-        appends.watch()
+        file_appends.watch()
 
 
 def current_role() -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from hpd.trial import intercept, oom, sockets, wire
 from hpd.trial.constants import CONTEXT
-from hpd.trial.intercept import calls, record, rng_state, serialization
+from hpd.trial.intercept import rng_state, search_calls, search_record, serialization
 from hpd.trial.intercept.connection import Line
 from hpd.trial.intercept.trial_files import TrialFiles
 from hpd.trial.timeout_clock import TICK, RunningClock
@@ -93,7 +93,7 @@ def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
     _, cwd, env = intercept.start
     ranks = env.get("WORLD_SIZE", "") if env.get("HPD_GROUP") else ""
     return {
-        "search": calls.count,
+        "search": search_calls.count,
         "limit": limit,
         "held": give_back_memory(),
         "is_command": intercept.is_the_command(),
@@ -131,7 +131,7 @@ class _Loop:
     ) -> None:
         self._conductor, self._timeout, self._shim = conductor, timeout, shim
         self._selector = stack.enter_context(selectors.DefaultSelector())
-        self._log = f"log-{calls.count}"
+        self._log = f"log-{search_calls.count}"
         self._peers: list[_Peer] = []
         self._news: dict[str, Any] | None = None
         self._serial = self._begun = 0
@@ -143,10 +143,10 @@ class _Loop:
         self._clock, self._spent = RunningClock(), 0.0
         self._since: float | None = None
         self._warned = False
-        if record.has(self._log):
+        if search_record.has(self._log):
             self._resume()
         else:
-            record.write(self._log, conductor.save(None))
+            search_record.write(self._log, conductor.save(None))
         self.limit = self._wanted()
         stack.callback(self._hang_up)
 
@@ -171,7 +171,7 @@ class _Loop:
         while True:
             self._shim.post(wire.Listen())
             news = self._shim.receive()
-            if news["search"] == calls.count and news["may_return"]:
+            if news["search"] == search_calls.count and news["may_return"]:
                 with contextlib.suppress(Exception):
                     sys.stdout.flush()
                 self._shim.post(wire.Returned())
@@ -196,8 +196,8 @@ class _Loop:
             peer.line.socket.close()
 
     def _resume(self) -> None:
-        start, *entries = record.read(self._log)
-        record.write(self._log, start, *entries)  # without a torn end
+        start, *entries = search_record.read(self._log)
+        search_record.write(self._log, start, *entries)  # without a torn end
         for entry in entries:
             self._spent = entry["elapsed"]
             if entry.get("told"):
@@ -226,7 +226,7 @@ class _Loop:
 
     def _note_down(self, index: int, **more: Any) -> None:
         entry = {"index": index, "saved": self._conductor.save(index), "elapsed": self._elapsed()}
-        record.append(self._log, {**entry, **more}, sync=bool(more))
+        search_record.append(self._log, {**entry, **more}, sync=bool(more))
 
     def _ask_for(self, heard: list[int]) -> None:
         if heard or self._wanted() != self.limit:
@@ -236,7 +236,7 @@ class _Loop:
     def _read_news(self) -> None:
         for news in self._shim.read_some():
             self._shim.post(wire.Listen())
-            if news["search"] == calls.count and not news["may_return"]:
+            if news["search"] == search_calls.count and not news["may_return"]:
                 self._take(news)
 
     def _take(self, news: dict[str, Any]) -> None:

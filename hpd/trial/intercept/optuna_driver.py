@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hpd.trial.intercept import calls
 from hpd.trial.intercept import optuna_studies as studies
+from hpd.trial.intercept import search_calls
 
 _last_study: Any = None
 
@@ -70,7 +70,7 @@ class OptunaConductor:
         trials = {x["number"]: x for x in [*start["trials"], *(x["trial"] for x in saved.values())]}
         # Only a storage that others share leaves gaps, and that one is about to take over.
         studies.move(study, studies.in_memory({**start, "trials": [*trials.values()]}))
-        calls.catch_up()
+        search_calls.catch_up()
         ids = {frozen.number: frozen._trial_id for frozen in study.get_trials(deepcopy=False)}
         for index, entry in saved.items():
             self._is_stopped |= entry["stopped"]

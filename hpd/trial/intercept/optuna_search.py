@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hpd.trial.intercept import calls, driver
+from hpd.trial.intercept import driver, search_calls
 from hpd.trial.intercept import optuna_studies as studies
 from hpd.trial.intercept.optuna_driver import OptunaConductor, objective_names
 from hpd.trial.intercept.optuna_trial import remote_trial
@@ -42,19 +42,19 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
     is_setfit = str(getattr(objective, "__module__", "")).startswith("setfit.")
     if studies.has_process_group() and not is_setfit:
         obstacle = "it has formed a process group, and so leads its ranks through the search itself"
-    meaning = calls.meaning(obstacle)
+    meaning = search_calls.meaning(obstacle)
     if meaning == "in place":
         original(*arguments, **options)
     elif meaning == "follow" and not studies.has_process_group():
-        calls.leave(0)  # one rank is enough to drive
+        search_calls.leave(0)  # one rank is enough to drive
     elif meaning in ("replay", "follow"):
-        calls.replay(objective, functools.partial(_take_result, study))
+        search_calls.replay(objective, functools.partial(_take_result, study))
     elif meaning == "trial":
         run = Run(objective, objective_names(study))
         trial, pruned = remote_trial(run, study), sys.modules["optuna"].TrialPruned
         run.complete(lambda: objective(trial), (pruned,), classes(given.get("catch", ())))
     else:
-        with calls.driving(objective, lambda: studies.snapshot(study)()):
+        with search_calls.driving(objective, lambda: studies.snapshot(study)()):
             driver.drive(_conductor(original, study, objective, given), given.get("timeout"))
 
 

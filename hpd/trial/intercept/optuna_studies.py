@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hpd.trial import intercept
-from hpd.trial.intercept import calls, record, serialization
+from hpd.trial.intercept import search_calls, search_record, serialization
 
 _FIELDS = (
     *("number", "values", "datetime_start", "datetime_complete", "params"),
@@ -109,35 +109,35 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     """Stands for `create_study` and `load_study`. Only the live driver reaches the storage."""
     global _opened
     role = "job" if inside else intercept.current_role()
-    if role is None or arguments or not calls.is_ours():
+    if role is None or arguments or not search_calls.is_ours():
         return original(*arguments, **options)
     name = f"opened-{inside or _opened}"
     _opened += not inside
     policies = {key: options.get(key) for key in ("sampler", "pruner")}
-    if calls.is_replaying() and record.has(name):
-        (saved,) = record.read(name)
+    if search_calls.is_replaying() and search_record.has(name):
+        (saved,) = search_record.read(name)
         if "error" in saved:
             raise serialization.decode_error(saved["error"])
         study = in_memory(saved, **policies)
         if role == "job" and options.get("storage") is not None:
-            calls.on_caught_up.append(functools.partial(_go_live, study, options["storage"]))
+            search_calls.on_caught_up.append(functools.partial(_go_live, study, options["storage"]))
         return study
     if role == "trial" or (intercept.rank() and not has_process_group()):
         given = {key: options[key] for key in ("direction", "directions") if key in options}
         return _create(study_name=options.get("study_name"), **given, **policies)
     # An earlier run may have made it, and ended before its search.
-    if record.has(name) and (inside or intercept.is_the_command()):
-        options.update(study_name=record.read(name)[0].get("name"), load_if_exists=True)
+    if search_record.has(name) and (inside or intercept.is_the_command()):
+        options.update(study_name=search_record.read(name)[0].get("name"), load_if_exists=True)
         original = _create
     try:
         study = original(**options)
     except Exception as error:
-        record.pending[name] = {"error": serialization.encode_error(error)}
+        search_record.pending[name] = {"error": serialization.encode_error(error)}
         raise
-    record.pending[name] = snapshot(study)
+    search_record.pending[name] = snapshot(study)
     is_new = options.get("storage") is not None and not study.get_trials(deepcopy=False)
     if (inside or (is_new and intercept.is_the_command())) and not intercept.rank():
-        record.write(name, record.pending.pop(name)())
+        search_record.write(name, search_record.pending.pop(name)())
     return study
 
 

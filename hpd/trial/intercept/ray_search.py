@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpd.trial import channel, intercept
-from hpd.trial.intercept import run_links, serialization
+from hpd.trial.intercept import run_folder_links, serialization
 from hpd.trial.intercept.driver import TrialStopped
 from hpd.trial.intercept.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.intercept.ray_schedulers import draw as draw_first
@@ -156,7 +156,7 @@ class RaySearch:
         for index, entry in saved.items():
             value, origin, self._runs[index] = serialization.decode(entry)
             if path := self._runs[index]["path"]:
-                self._runs[index]["path"] = run_links.in_this_home(intercept.folder, path)
+                self._runs[index]["path"] = run_folder_links.in_this_home(intercept.folder, path)
             self._values.update({} if value is None else {index: value})
             self.learn(index, *origin)
 

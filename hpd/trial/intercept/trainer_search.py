@@ -17,11 +17,11 @@ from hpd.trial import channel, intercept
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
 from hpd.trial.integrations.transformers import resume as trainer_resume
 from hpd.trial.intercept import (
-    calls,
     driver,
     optuna_search,
     optuna_studies,
-    run_links,
+    run_folder_links,
+    search_calls,
     serialization,
 )
 from hpd.trial.intercept.optuna_driver import numbered
@@ -40,9 +40,9 @@ def search_with(
     direction: Any,
     options: dict[str, Any],
 ) -> Any:
-    meaning = calls.meaning(_obstacle(backend, trainer))
+    meaning = search_calls.meaning(_obstacle(backend, trainer))
     if meaning == "in place":
-        run_links.finish()  # it would write through those of an earlier search
+        run_folder_links.finish()  # it would write through those of an earlier search
         return original(trainer, n_trials, direction, **options)
     ray = None
     if backend == "ray":
@@ -52,19 +52,19 @@ def search_with(
     names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
     if meaning == "trial":
         _run_trial(trainer, ray, names, direction, options)
-    number = calls.count
+    number = search_calls.count
     if meaning == "replay":
-        found = calls.replay(None, lambda saved: _load_best(saved, ray))
+        found = search_calls.replay(None, lambda saved: _load_best(saved, ray))
         if intercept.role == "job" and not intercept.rank():
-            run_links.show(number, _ids(found))
+            run_folder_links.show(number, _ids(found))
         return found
     with _model_set_aside(trainer):
         if meaning == "follow":
             driver.give_back_memory()
-            return calls.replay(None, lambda saved: _load_best(saved, ray))
+            return search_calls.replay(None, lambda saved: _load_best(saved, ray))
         best: list[Any] = []
-        run_links.show(number, [])
-        with calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
+        run_folder_links.show(number, [])
+        with search_calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
             if ray:
                 ray.on_folder = lambda arguments: _link(trainer, *arguments)
                 driver.drive(ray, ray.timeout)
@@ -72,7 +72,7 @@ def search_with(
             else:
                 with _as_the_trainers_study(trainer, names):
                     best.append(original(trainer, n_trials, direction, **options))
-            run_links.show(number, _ids(best[0]))
+            run_folder_links.show(number, _ids(best[0]))
         return best[0]
 
 
@@ -100,7 +100,7 @@ def _as_the_trainers_study(trainer: Any, names: list[str]) -> Iterator[None]:
         optuna_studies.inside = None
         conductor.on_folder = lambda arguments: _link(trainer, *arguments)
 
-    optuna_studies.inside, optuna_search.adopt = f"for-{calls.count}", adopt
+    optuna_studies.inside, optuna_search.adopt = f"for-{search_calls.count}", adopt
     optuna_search.names = names
     try:
         yield
@@ -245,7 +245,9 @@ def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) 
 
 def _link(trainer: Any, name: str, folder: str, id: str) -> None:
     """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
-    run_links.add(calls.count, id, os.path.join(trainer.args.output_dir, name), folder)
+    run_folder_links.add(
+        search_calls.count, id, os.path.join(trainer.args.output_dir, name), folder
+    )
 
 
 def _ids(best: Any) -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn
 from hpd.trial import channel, early_exit, intercept, sockets, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
-from hpd.trial.intercept import appends, calls, rng_state, serialization
+from hpd.trial.intercept import file_appends, rng_state, search_calls, serialization
 from hpd.trial.intercept.connection import Line
 from hpd.trial.randomness import seeding
 
@@ -35,7 +35,7 @@ class Run:
         self._serial = 0
         welcome = self._converse("hello")
         self.index: int = welcome["index"]
-        if warning := appends.finish():
+        if warning := file_appends.finish():
             self._send("warn", text=warning)
         wrappers.begin_objective()
         founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
@@ -79,7 +79,7 @@ class Run:
             reason = self._objection(values)
             state = "failed" if reason else state
         except early_exit.Leaving:
-            calls.leave(0)
+            search_calls.leave(0)
         except pruned as raised:
             state, reason, error = "pruned", str(raised) or None, raised
         except BaseException as raised:
@@ -109,7 +109,7 @@ class Run:
                 channel.report(None, dict(zip(self._names, numbers)))
             expected = isinstance(error, caught)
             channel.tell(wire.Concluded(state, numbers, reason, expected))
-        calls.leave(int(state == "failed" and error is not None))
+        search_calls.leave(int(state == "failed" and error is not None))
 
     def _objection(self, values: Any) -> str | None:
         numbers = _listed(values)

@@ -12,8 +12,8 @@ from hpd.trial.files import attempt_end, external_program_paths, path_classifica
 from hpd.trial.files.ledger import Ledger, open_for, stamp
 from hpd.trial.files.ledger_entries import FOUND_MISSING, NOBODY, RESUMED, Entry
 from hpd.trial.files.unwrapped import CLOCK_LAG, is_open_for_writing, lstat
+from hpd.trial.shim.external_program_locks import Turns
 from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.path_locks import Turns
 
 #: A trial that is stopped is taken to be writing none but its latest files.
 _LATEST_FILES = 20

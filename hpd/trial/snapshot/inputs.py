@@ -14,7 +14,7 @@ import time
 
 from hpd.trial.files.path_classification import SITES, is_installed, is_standard, site_folders
 from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
-from hpd.trial.snapshot import ledger, reader
+from hpd.trial.snapshot import input_ledger, reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,27 +22,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 _BATCH = 64
-_ledger = ledger.Ledger("")  # has no file in a process that records nothing
+_ledger = input_ledger.Ledger("")  # has no file in a process that records nothing
 _home, _started = "", 0  # in ns
 #: For each folder, the names that are frozen in it, and whether its other files count as data.
 _folders: dict[str, tuple[Collection[str], bool]] = {}
 _seen: set[str] = set()  # the data files and folders that need no further record
-_checks_left = ledger.MOST_DATA  # after which this process only lists the data that it reads
+_checks_left = input_ledger.MOST_DATA  # after which this process only lists the data that it reads
 _more: list[str] = []  # the files that it has yet to list
-_more_reader, _more_count = ledger.Reader(""), 0
+_more_reader, _more_count = input_ledger.Reader(""), 0
 _written: set[str] = set()
 _links: set[str] = set()
 _backups: list[str] = []  # the folders of code that the script is copying
 _own_folders: set[str] = set()  # those in hpd's home that hold nothing of another study
 _commands: list[tuple[float, str]] = []  # that this process has run, with their times
-_used, _used_reader = set[str](), ledger.Reader("")
+_used, _used_reader = set[str](), input_ledger.Reader("")
 
 
 def install(file: str) -> None:
     global _ledger, _home, _started, _more_reader, _used_reader
-    _ledger, _started = ledger.Ledger(file), time.time_ns()
-    _more_reader = ledger.Reader(f"{file}.more")
-    _used_reader = ledger.Reader(f"{_ledger.folder}/used")
+    _ledger, _started = input_ledger.Ledger(file), time.time_ns()
+    _more_reader = input_ledger.Reader(f"{file}.more")
+    _used_reader = input_ledger.Reader(f"{_ledger.folder}/used")
     _home = file.rsplit("/", 5)[0] + "/"
     for path in (sys.executable, _libpython()):
         _check("interpreter", path)
@@ -74,7 +74,7 @@ def has_read(path: str) -> bool:
 def reading_in_home(given: str) -> None:
     """A file of another study's is data, and hpd must keep it while this one needs it."""
     folder = given.rpartition("/")[0]
-    if not _ledger.file or folder in _own_folders or not ledger.look_at(given):
+    if not _ledger.file or folder in _own_folders or not input_ledger.look_at(given):
         return
     path = os.path.abspath(given)
     if not _in_another_study(path):
@@ -87,13 +87,13 @@ def reading_in_home(given: str) -> None:
 def following(link: str) -> None:
     """Records where a link leads, since a read of its target would not show a repointing."""
     folder, _, name = link.rpartition("/")
-    if link in _links or len(_links) > ledger.MOST_DATA or ledger.is_scratch(name):
+    if link in _links or len(_links) > input_ledger.MOST_DATA or input_ledger.is_scratch(name):
         return
     _links.add(link)
     if _classify(folder)[1] and (status := lstat(link)) and stat.S_ISLNK(status.st_mode):
         _ledger.catch_up()
         if _ledger.predates(link, status) and f"{link}/" not in _ledger.entries:
-            ledger.append(_ledger.file, ledger.link_entry(f"{link}/"))
+            input_ledger.append(_ledger.file, input_ledger.link_entry(f"{link}/"))
 
 
 def in_place_of(path: str) -> str:
@@ -117,8 +117,8 @@ def writing(path: str) -> None:
         return  # `makedirs` of the data's own folder writes none of the data
     _written.add(path)
     if path.endswith(".py") and (file := reader.current.find(path)):  # left by an earlier run
-        ledger.append(file.mark)
-    ledger.note_written(_ledger.folder, path)
+        input_ledger.append(file.mark)
+    input_ledger.note_written(_ledger.folder, path)
 
 
 def without_writing(path: str, connect: Callable[[], Any]) -> Any:
@@ -149,8 +149,8 @@ def missing(module: str) -> None:
         return
     _ledger.catch_up()
     paths = [f"{site}/{module}{end}" for site in site_folders() for end in (".py", "/__init__.py")]
-    if new := [x for x in paths if x not in _ledger.entries and not ledger.look_at(x)]:
-        ledger.append(_ledger.file, *(f"absent - - {path}" for path in new))
+    if new := [x for x in paths if x not in _ledger.entries and not input_ledger.look_at(x)]:
+        input_ledger.append(_ledger.file, *(f"absent - - {path}" for path in new))
     atexit.register(_excuse_if_fatal, module, paths)
 
 
@@ -158,19 +158,19 @@ def _excuse_if_fatal(module: str, paths: list[str]) -> None:
     """If no trial has a result without it, installing it changes no experiment."""
     error = getattr(sys, "last_value", None)
     if isinstance(error, ModuleNotFoundError) and error.name == module:
-        ledger.note_written(_ledger.folder, *paths)
+        input_ledger.note_written(_ledger.folder, *paths)
 
 
 def listing(folder: str) -> None:
     """A file that joins a folder of data may be read with the rest."""
-    if _backups or folder in _seen or len(_seen) > ledger.MOST_DATA:
+    if _backups or folder in _seen or len(_seen) > input_ledger.MOST_DATA:
         return
     _seen.add(folder)
     frozen, holds_data = _classify(folder)
     if holds_data and not any(name.endswith(".py") for name in frozen):
         _ledger.catch_up()
         if folder not in _ledger.entries:
-            ledger.append(_ledger.file, f"folder - - {folder}")
+            input_ledger.append(_ledger.file, f"folder - - {folder}")
 
 
 def running(command: str) -> None:
@@ -204,16 +204,16 @@ def _libpython() -> str:
 def _classify(folder: str) -> tuple[Collection[str], bool]:
     if not _ledger.file or folder in _folders:
         return _folders.get(folder, ((), False))
-    if len(_folders) > ledger.MOST_MORE:
+    if len(_folders) > input_ledger.MOST_MORE:
         _folders.clear()
     snapshot, (above, _, name) = reader.current, folder.rpartition("/")
     if not _checks_left and above in _folders and folder not in snapshot.folders:
         # A data set may have a folder for each sample, and resolving links takes long.
-        _folders[folder] = (), _folders[above][1] and not ledger.is_scratch(name)
+        _folders[folder] = (), _folders[above][1] and not input_ledger.is_scratch(name)
     else:
         if not _checks_left and above:
             _classify(above)
-        is_data = ledger.may_hold_data(folder, snapshot.cwd) and not is_standard(folder)
+        is_data = input_ledger.may_hold_data(folder, snapshot.cwd) and not is_standard(folder)
         _folders[folder] = snapshot.folder(folder or "/") or (), is_data
     return _folders[folder]
 
@@ -222,7 +222,11 @@ def _serve(path: str, is_intact: bool = False) -> str:
     file = reader.current.find(path)
     if file is None or file.cells:
         return path
-    if path.endswith(".json") and not ledger.look_at(path) and file.path not in _known_inputs():
+    if (
+        path.endswith(".json")
+        and not input_ledger.look_at(path)
+        and file.path not in _known_inputs()
+    ):
         return path  # most likely an old result, deleted so that it is made again
     if not _backups:
         _use(file)
@@ -243,7 +247,7 @@ def _serve(path: str, is_intact: bool = False) -> str:
 
 def _is_from_own_command(path: str) -> bool:
     """Whether it has changed since a program of this attempt that is not Python was given it."""
-    status, name = ledger.look_at(path), os.path.basename(path)
+    status, name = input_ledger.look_at(path), os.path.basename(path)
     if status is None:
         return False
     if any(name in command and at <= status.st_ctime for at, command in _commands):
@@ -262,7 +266,7 @@ def _use(file: reader.File) -> None:
     if file.path not in _used:
         _used.update(_used_reader.news())
         if file.path not in _used:
-            ledger.append(_used_reader.file, file.path)
+            input_ledger.append(_used_reader.file, file.path)
 
 
 def _in_another_study(path: str) -> str | None:
@@ -277,7 +281,7 @@ def _in_another_study(path: str) -> str | None:
 def _check_data(path: str, name: str) -> None:
     global _checks_left
     _checks_left = max(_checks_left - 1, 0)
-    if not (ledger.is_scratch_file(name) or path in _written):
+    if not (input_ledger.is_scratch_file(name) or path in _written):
         _check("data", path)
     if not _checks_left:
         _flush()
@@ -285,22 +289,22 @@ def _check_data(path: str, name: str) -> None:
 
 def _check(kind: str, path: str) -> None:
     """Records an input that is new, and tells the shim of one that has changed."""
-    status = ledger.look_at(path)
+    status = input_ledger.look_at(path)
     if status is None:
         return
     if path not in _ledger.entries:
         _ledger.catch_up()
     known = _ledger.entries.get(path)
-    if known is None and kind == "data" and _ledger.data_files >= ledger.MOST_DATA:
+    if known is None and kind == "data" and _ledger.data_files >= input_ledger.MOST_DATA:
         _more.append(path)
     elif known is None:
         _ledger.add(kind, path, status)
         if kind == "module":
             _note_version(path)
         if kind == "data" and (borrowed := _in_another_study(path)):
-            ledger.append(f"{_ledger.folder}/borrowed", borrowed)
-    elif known[1] != ledger.stamp(status):
-        has_changed = known[2] != ledger.fingerprint(path, status.st_size)
+            input_ledger.append(f"{_ledger.folder}/borrowed", borrowed)
+    elif known[1] != input_ledger.stamp(status):
+        has_changed = known[2] != input_ledger.fingerprint(path, status.st_size)
         if has_changed and _ledger.unwritten([path]):
             tell_of_change(path)
 
@@ -308,7 +312,7 @@ def _check(kind: str, path: str) -> None:
 def _note_version(module: str) -> None:
     """A new release may differ only in its data files."""
     site, _, name = module.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")
-    for each in ledger.names_in(site) if site.endswith(SITES) else ():
+    for each in input_ledger.names_in(site) if site.endswith(SITES) else ():
         if each.lower().startswith(f"{name.lower()}-") and each.endswith(".dist-info"):
             _check("version", f"{site}/{each}/METADATA")
 
@@ -316,16 +320,16 @@ def _note_version(module: str) -> None:
 def _flush() -> None:
     global _more, _more_count
     batch, _more = _more, []
-    if (batch or not _checks_left) and _more_count < ledger.MOST_MORE:
+    if (batch or not _checks_left) and _more_count < input_ledger.MOST_MORE:
         # Reading what others have noted spares later trials from noting anything.
         news = _more_reader.news()
         _seen.update(news)
         _more_count += len(news)
         if batch := list(set(batch).difference(news)):
-            ledger.append(_more_reader.file, *batch)
-    if len(_seen) > 2 * ledger.MOST_MORE:
+            input_ledger.append(_more_reader.file, *batch)
+    if len(_seen) > 2 * input_ledger.MOST_MORE:
         _seen.clear()
 
 
 def tell_of_change(path: str) -> None:
-    tell_shim(lambda wire: wire.Note("read a changed input", ledger.printable(path)))
+    tell_shim(lambda wire: wire.Note("read a changed input", input_ledger.printable(path)))

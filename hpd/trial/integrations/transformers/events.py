@@ -10,7 +10,7 @@ from typing import Any
 
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.files import wrappers
-from hpd.trial.integrations.transformers import resume, series
+from hpd.trial.integrations.transformers import metric_series, resume
 from hpd.trial.patching import around
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
@@ -24,15 +24,15 @@ def watch(module: ModuleType) -> None:
     def call_event(
         original: Any, self: Any, event: str, args: Any, state: Any, *rest: Any, **given: Any
     ) -> Any:
-        run = series.current
+        run = metric_series.current
         run = run if run and run.trainer.callback_handler is self else None
         if run:
             run.on_event(event, args, state)
-        was_evaluating, series.is_evaluating = series.is_evaluating, False
+        was_evaluating, metric_series.is_evaluating = metric_series.is_evaluating, False
         try:
             control = original(self, event, args, state, *rest, **given)
         finally:
-            series.is_evaluating = was_evaluating
+            metric_series.is_evaluating = was_evaluating
         # The rest comes afterwards, because callbacks may add to the logs.
         training = resume.current
         training = training if training and training.trainer.callback_handler is self else None
@@ -70,7 +70,7 @@ def redirect_output(module: ModuleType) -> None:
 
 
 def _observe(
-    event: str, args: Any, state: Any, given: dict[str, Any], run: series.Run | None
+    event: str, args: Any, state: Any, given: dict[str, Any], run: metric_series.Run | None
 ) -> None:
     if event in ("on_log", "on_predict"):
         logs = given.get("logs") or given.get("metrics") or {}

@@ -17,7 +17,7 @@ from typing import Any
 
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
-from hpd.trial.files import disk
+from hpd.trial.files import copying
 from hpd.trial.patching import around, stack
 from hpd.trial.randomness import resume as random_state
 
@@ -332,7 +332,7 @@ def _link(folder: str, place: str) -> None:
     """No file of a finished checkpoint is written again, so the two can share them."""
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(place)
-    shutil.copytree(folder, place, symlinks=True, copy_function=disk.link_or_copy)
+    shutil.copytree(folder, place, symlinks=True, copy_function=copying.link_or_copy)
     fsync.sync_tree(place)
 
 

@@ -10,13 +10,13 @@ import os
 from itertools import islice
 
 from hpd.trial.files import attempt_end, external_program_paths, path_classification
-from hpd.trial.files.disk import back_up, copy, files_in
+from hpd.trial.files.copying import back_up, copy, files_in
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY, Stamp
 from hpd.trial.files.path_classification import Places, hpd_folders, is_model, is_within
 from hpd.trial.files.visibility import is_being_prepared
 from hpd.trial.shim import process_tree
-from hpd.trial.snapshot.ledger import note_written
+from hpd.trial.snapshot.input_ledger import note_written
 
 #: Of the user's files that such a program may overwrite or remove, this much is backed up first.
 _LARGEST_BACKUP, _ALL_BACKUPS, _MOST_BACKUPS = 2**28, 2**30, 1000

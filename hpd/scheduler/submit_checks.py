@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from hpd.protocol.errors import Refusal
+from hpd.protocol.hardware import Card, Cards, Machine
 from hpd.protocol.launchers import ranks_for
-from hpd.protocol.machine import Card, Cards, Machine
 from hpd.protocol.spec import Resources, StudySpec
 from hpd.protocol.units import counted, format_size
 from hpd.scheduler.state import State

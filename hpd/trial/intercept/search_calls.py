@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
 
 from hpd.trial import channel, intercept
-from hpd.trial.intercept import record, rng_state, serialization
+from hpd.trial.intercept import rng_state, search_record, serialization
 from hpd.trial.randomness import seeding
 
 #: How many searches the script has been through.
@@ -29,7 +29,7 @@ def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "dri
         return "in place"
     if not is_ours():
         obstacle = _TAKEN
-    elif record.has(f"done-{count}"):
+    elif search_record.has(f"done-{count}"):
         return "replay"
     if role == "trial":
         return "trial"
@@ -48,7 +48,7 @@ def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "dri
 
 def is_replaying() -> bool:
     """Whether the search that comes next has been begun by a run of the driver."""
-    return intercept.role == "trial" or (record.has(f"log-{count}") and is_ours())
+    return intercept.role == "trial" or (search_record.has(f"log-{count}") and is_ours())
 
 
 def is_ours() -> bool:
@@ -56,7 +56,7 @@ def is_ours() -> bool:
     if intercept.role == "trial" or _has_claimed:
         return True
     is_free = intercept.may_own_the_record()
-    return is_free and (bool(intercept.rank()) or not record.has("owner") or _claim())
+    return is_free and (bool(intercept.rank()) or not search_record.has("owner") or _claim())
 
 
 def catch_up() -> None:
@@ -67,9 +67,9 @@ def catch_up() -> None:
 def replay(objective: object, take: Callable[[Any], Any]) -> Any:
     """Gives what `take` makes of the search's result, once it has one."""
     global count
-    while not record.has(f"done-{count}"):
+    while not search_record.has(f"done-{count}"):
         time.sleep(0.1)
-    (done,) = record.read(f"done-{count}")
+    (done,) = search_record.read(f"done-{count}")
     count += 1
     result = take(done["result"])
     rng_state.restore(serialization.decode(done["states"]), objective)
@@ -92,21 +92,21 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
             "error": error and serialization.encode_error(error),
         }
 
-    if not record.has("seed"):
-        record.write_bytes("seed", seeding.current)
-    while record.pending:
-        name, entry = record.pending.popitem()
-        record.write(name, entry() if callable(entry) else entry)
+    if not search_record.has("seed"):
+        search_record.write_bytes("seed", seeding.current)
+    while search_record.pending:
+        name, entry = search_record.pending.popitem()
+        search_record.write(name, entry() if callable(entry) else entry)
     intercept.role = None
     seeding.is_fixed = False
     try:
         yield
     except Exception as error:
         # If the script ends of it, `hpctl retry` is to go on with this search.
-        record.pending[f"done-{count}"] = done(error)
+        search_record.pending[f"done-{count}"] = done(error)
         raise
     else:
-        record.write(f"done-{count}", done(None))
+        search_record.write(f"done-{count}", done(None))
     finally:
         count += 1
         intercept.role = "job"
@@ -132,7 +132,7 @@ def _claim() -> bool:
         os.makedirs(intercept.folder, 0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             open(intercept.claim(), "x").close()
-            record.write_bytes("owner", intercept.identity())
+            search_record.write_bytes("owner", intercept.identity())
             _has_claimed = True
             os.environ.pop("HPD_SEARCH", None)
     return _has_claimed

@@ -33,7 +33,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not (_is_watching and event == "open" and arguments[2] & os.O_APPEND):
         return
     # A log that is opened at the top does no harm.
-    if not getattr(sys.modules.get("hpd.trial.intercept.calls"), "count", 0):
+    if not getattr(sys.modules.get("hpd.trial.intercept.search_calls"), "count", 0):
         return
     frame = sys._getframe(2)  # past this and the wrapper of `open`
     if is_users(frame.f_code.co_filename) and not isinstance(arguments[0], int):

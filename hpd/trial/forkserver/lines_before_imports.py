@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import Any
 
 from hpd.trial.forkserver import Unsafe, module_origins
-from hpd.trial.forkserver.expressions import Scope, Unknown, unknown_on_error
+from hpd.trial.forkserver.static_evaluation import Scope, Unknown, unknown_on_error
 
 
 class Settings:

@@ -9,7 +9,7 @@ import math
 from msgspec.structs import replace
 
 from hpd.model.actions import DropReports, RenameReports
-from hpd.model.series import Series
+from hpd.model.metric_series import Series
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective, StudySpec

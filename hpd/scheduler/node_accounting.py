@@ -11,7 +11,7 @@ from hpd.model.node_account import Account, CardAccount, Holder, Tenant, unexpla
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.profiling.timed_metrics import timed_metric
-from hpd.protocol.machine import AttemptId, Card
+from hpd.protocol.hardware import AttemptId, Card
 from hpd.scheduler.state import State
 
 

@@ -6,7 +6,7 @@ The first trial to write a path writes it in place, where the daemon's machine w
 import contextlib
 import os
 
-from hpd.trial.files import attempt_end, disk
+from hpd.trial.files import attempt_end, copying
 from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.path_classification import is_model
 
@@ -27,13 +27,13 @@ def collect(study: str, trial: int) -> None:
         folders = {os.path.dirname(x) for x in files if is_model(x)} - {ledger.root}
         for path in sorted(files):
             if made[path].is_output or is_model(path) or os.path.dirname(path) in folders:
-                disk.copy(path, ledger.place(trial, path))
+                copying.copy(path, ledger.place(trial, path))
                 ledger.add("handed", trial, path)
 
 
 def restore(study: str, trial: int, cwd: str) -> None:
     """Lets a trial that comes from another node find its own files by their old paths. Blocks."""
-    names = [x.removeprefix("/") for x in disk.files_in(f"{study}/trials/{trial}/files") if x]
+    names = [x.removeprefix("/") for x in copying.files_in(f"{study}/trials/{trial}/files") if x]
     if not names:
         return
     with contextlib.closing(Ledger(study)) as ledger:

@@ -14,7 +14,7 @@ import shutil
 import time
 
 from hpd.trial import channel, intercept
-from hpd.trial.intercept import record
+from hpd.trial.intercept import search_record
 
 _RECORD = "links"
 #: For each search that has begun, the links of its best trials.
@@ -24,7 +24,7 @@ _best: dict[int, list[str]] = {}
 def add(number: int, run: str, link: str, folder: str) -> None:
     """`number` is the search's, and `run` is what a BestRun would call the trial."""
     entry = [number, run, *map(os.fsencode, (os.path.abspath(link), folder))]
-    record.append(_RECORD, entry, sync=True)
+    search_record.append(_RECORD, entry, sync=True)
     _make(os.path.abspath(link), folder)
 
 
@@ -67,7 +67,7 @@ def in_this_home(search_folder: str, folder: str) -> str:
 
 def _recorded(search_folder: str) -> list[tuple[int, str, str, str]]:
     try:
-        entries = record.read(_RECORD, search_folder)
+        entries = search_record.read(_RECORD, search_folder)
     except OSError:
         return []
     return [
