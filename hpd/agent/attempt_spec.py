@@ -1,10 +1,9 @@
-"""Describes an attempt to its agent, and works out its variables, command and folders."""
+"""Describes an attempt to its agent, and works out its variables and command."""
 
 import hashlib
 import json
 import os
 import re
-import time
 from itertools import filterfalse
 
 from hpd.model.actions import Launch
@@ -187,51 +186,9 @@ def with_runtime_on_path(argv: list[str], runtime: str) -> list[str]:
     return argv
 
 
-def set_progress_aside(job: Job) -> None:
-    """Empties the folder of a trial that starts afresh, as its script may look for checkpoints."""
-    if job.is_fresh and _has_content(job.trial_dir):
-        os.rename(job.trial_dir, f"{job.trial_dir}.before-attempt-{job.attempt.number}")
-        _make_folder(job.trial_dir)
-
-
-def prepare_folders(job: Job) -> None:
-    set_progress_aside(job)
-    if job.attempt.number == 0:
-        # After a database is restored, a new trial may find the files of one that it has forgotten.
-        for folder in filter(_has_content, (job.trial_dir, f"{job.log}.tail")):
-            os.rename(folder, f"{folder}.forgotten-{time.time_ns()}")
-    _make_folder(job.trial_dir)
-    _make_folder(os.path.dirname(job.log))
-    if any("${args_json_file}" in word for word in job.spec.command):
-        _write(job.params_file, json.dumps(job.params))
-    if job.spec.parameters:
-        import yaml  # it is slow to load, and the daemon starts without it
-
-        # JSON won't do: the YAML 1.1 reader of Weights & Biases would take its 1e-05 for text.
-        entries = {name: {"value": value} for name, value in job.params.items()}
-        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        text = yaml.dump(entries | {"wandb_version": 1}, Dumper=dumper, sort_keys=False)
-        _write(sweep_file(job.params_file), text)
-
-
 def sweep_file(params_file: str) -> str:
     """The file that holds a trial's parameters in the form that `wandb.init` reads."""
     return os.path.splitext(params_file)[0] + ".yaml"
-
-
-def _has_content(folder: str) -> bool:
-    return os.path.isdir(folder) and bool(os.listdir(folder))
-
-
-def _make_folder(folder: str) -> None:
-    if not os.path.isdir(folder):
-        os.makedirs(folder, exist_ok=True)
-
-
-def _write(path: str, text: str) -> None:
-    _make_folder(os.path.dirname(path))
-    with open(path, "wb") as file:
-        file.write(text.encode())
 
 
 def _encoded(**variables: object) -> Env:

@@ -8,8 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
-from hpd.agent import attempt_spec as jobs
-from hpd.agent import checkpoint_hiding, runtime_copy
+from hpd.agent import attempt_folders, attempt_spec, runtime_copy
 from hpd.agent.attempt_spec import Env, Job
 from hpd.agent.input_changes import WatchedInputs
 from hpd.agent.interface import AgentEvent, Prepare
@@ -133,17 +132,16 @@ class Launcher:
     ) -> None:
         runtime = await self._runtime(job)
         shared = self._shared_variables(job, runtime, inputs)
-        group = shim.group if jobs.is_group(job) else None
-        own = jobs.own_variables(job, shim.socket, group or "")
-        given = jobs.arguments(job, shared | own, runtime)
+        group = shim.group if attempt_spec.is_group(job) else None
+        own = attempt_spec.own_variables(job, shim.socket, group or "")
+        given = attempt_spec.arguments(job, shared | own, runtime)
         argv, port_at = with_port_option(
             shell_scripts.redirect(given, inputs.scripts if inputs else {})
         )
         command = parse_python(argv)
-        jobs.prepare_folders(job)
+        attempt_folders.prepare_folders(job)
         if inputs and job.is_fresh and not job.is_one_of_several:
-            written = f"{os.path.dirname(inputs.file)}/written"
-            checkpoint_hiding.set_aside(written, job.submitter.cwd, job.attempt.number)
+            attempt_folders.hide_checkpoints(job, f"{os.path.dirname(inputs.file)}/written")
 
         template: Template | None = None
         answer: Ready | Unsafe
@@ -209,9 +207,9 @@ class Launcher:
         raise Unfit(why)
 
     def _shared_variables(self, job: Job, runtime: str, inputs: WatchedInputs | None) -> Env:
-        study, key = job.attempt.study, (jobs.shared_key(job), runtime, inputs)
+        study, key = job.attempt.study, (attempt_spec.shared_key(job), runtime, inputs)
         if study not in self._shared or self._shared[study][0] != key:
-            env = jobs.shared_variables(job, self._home, runtime)
+            env = attempt_spec.shared_variables(job, self._home, runtime)
             if inputs:  # so a template serves only one state of the inputs
                 env[b"HPD_CODE"], env[b"HPD_INPUTS"] = map(os.fsencode, (inputs.place, inputs.file))
             self._shared[study] = key, env

@@ -12,7 +12,8 @@ from msgspec import Raw, msgpack
 from msgspec.structs import replace
 
 import hpd
-from hpd.agent.attempt_spec import Job, prepare_folders, set_progress_aside
+from hpd.agent.attempt_folders import prepare_folders, set_progress_aside
+from hpd.agent.attempt_spec import Job
 from hpd.agent.interface import Agent, AgentAction, Prepare
 from hpd.agent.launcher import could_not_start
 from hpd.cluster import messages, missing_inputs, shared_fs

@@ -15,7 +15,8 @@ from hpd.model.study import Study
 from hpd.protocol.errors import Refusal
 from hpd.scheduler import checkpoint_retention
 from hpd.store.folders import CHECKPOINT_NAME
-from hpd.trial.snapshot.input_ledger import Reader, names_in, printable
+from hpd.trial.files.unwrapped import names_in
+from hpd.trial.snapshot.input_ledger import Reader, printable
 
 _INTERVAL = 1.0  # seconds
 #: The start of a path below `studies` that retention may have deleted.

@@ -10,7 +10,8 @@ from hpd.model.phase import Completed
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.wire_structs import Checkpoint, Origin, Report, Summary
-from hpd.scheduler import metric_series, transitions
+from hpd.scheduler import transitions
+from hpd.scheduler.metric_series import pick_of
 
 
 def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
@@ -92,10 +93,7 @@ def scored_checkpoint(trial: Trial) -> str | None:
 def best_of(study: Study, trial: Trial, checkpoints: dict[str, StoredCheckpoint]) -> str | None:
     """None unless the trial's value is its best report."""
     scores = _objective_series(study, trial)
-    if scores is None or metric_series.pick_of(study.spec.objectives[0], scores) not in (
-        "min",
-        "max",
-    ):
+    if scores is None or pick_of(study.spec.objectives[0], scores) not in ("min", "max"):
         return None
     sign = study.spec.objectives[0].sign
     costs = {path: sign * x.value for path, x in checkpoints.items() if not math.isnan(x.value)}

@@ -109,10 +109,7 @@ def _why_it_has_no_value(
     if len(rivals := metric_series.best_claimed(trial.metrics, name)) > 1:
         return Failed(_ambiguity(name, rivals), own_fault=False, cause="setup")
     if usual and _is_lesser(found.origin, usual):
-        wanted, given = (
-            metric_series.full_name(name, usual),
-            metric_series.full_name(name, found.origin),
-        )
+        wanted, given = (metric_series.full_name(name, x) for x in (usual, found.origin))
         return Failed(f"never reported {wanted}, only {given}", cause="no metric")
     return None
 

@@ -16,6 +16,7 @@ from hpd.profiling.resource_request import need_of
 from hpd.protocol.units import format_size
 from hpd.scheduler import node_accounting, transitions
 from hpd.scheduler.largest_card import ALIKE, NEGLIGIBLE, has_larger_elsewhere, is_largest, most_ram
+from hpd.scheduler.node_accounting import account_of, accounts, memory_by_attempt
 from hpd.scheduler.state import State
 
 #: Retries of a trial that never has a card to itself: where what is in its way may be its own, and
@@ -59,7 +60,7 @@ def with_more_gpu_memory(trial: Trial, rooms: Iterable[int] = ()) -> Phase:
 
 def after_host_oom(state: State, study: Study, trial: Trial, failure: Failed) -> Phase:
     retries, attempt = trial.retries, trial.attempt
-    account = node_accounting.account_of(state, attempt.lease.node)
+    account = account_of(state, attempt.lease.node)
     total = account.machine.memory
     is_largest_node = total >= most_ram(account, need_of(study, trial)) * ALIKE
     if attempt.lease.memory >= total and is_largest_node:
@@ -76,22 +77,20 @@ def after_host_oom(state: State, study: Study, trial: Trial, failure: Failed) ->
 
 def _cards_of(state: State, trial: Trial) -> list[CardAccount]:
     lease = trial.attempt.lease
-    cards = node_accounting.account_of(state, lease.node).cards
+    cards = account_of(state, lease.node).cards
     return [cards[share.uuid] for share in lease.cards if share.uuid in cards]
 
 
 def _had_the_largest(state: State, study: Study, trial: Trial) -> bool:
     attempt, lease = trial.attempt, trial.attempt.lease
-    account = node_accounting.account_of(state, lease.node)
+    account = account_of(state, lease.node)
     had_company = not attempt.usage.is_alone or attempt.usage.foreign_peak > NEGLIGIBLE
     if had_company or attempt.strayed_to or any(x.uuid not in account.cards for x in lease.cards):
         return False
     need = replace(need_of(study, trial), gpus=len(lease.cards), mode="largest")
     for share in lease.cards:
         card = account.cards[share.uuid]
-        theirs = card.card.used - node_accounting.memory_by_attempt(card.card).get(
-            trial.attempt_id, 0
-        )
+        theirs = card.card.used - memory_by_attempt(card.card).get(trial.attempt_id, 0)
         had = min(share.memory if share.whole else card.usable, card.card.capacity - theirs)
         if not is_largest(account, card, replace(need, ran_out_with=card.card.capacity), had):
             return False
@@ -100,9 +99,7 @@ def _had_the_largest(state: State, study: Study, trial: Trial) -> bool:
 
 def _why_it_cannot_fit(state: State, study: Study, trial: Trial) -> str:
     beside = []
-    if held := node_accounting.kept_by_controller(
-        node_accounting.accounts(state).values(), study.id
-    ):
+    if held := node_accounting.kept_by_controller(accounts(state).values(), study.id):
         beside.append(f"the {format_size(held)} that the waiting script holds")
     takes_its_own = need_of(study, trial).card_indices
     where = "on the cards that it takes" if takes_its_own else "on the largest card"
@@ -119,7 +116,7 @@ def _why_retries_are_futile(state: State, study: Study, trial: Trial) -> str | N
         return None
     if attempt.strayed_to:
         return f"last on GPU {attempt.strayed_to[0]}, which it was not leased"
-    account, cards = node_accounting.account_of(state, attempt.lease.node), _cards_of(state, trial)
+    account, cards = account_of(state, attempt.lease.node), _cards_of(state, trial)
     need = replace(need_of(study, trial), ran_out_with=2**62)
     if not usage.is_alone or any(has_larger_elsewhere(account, card, need) for card in cards):
         return None

@@ -18,7 +18,7 @@ from hpd.scheduler import (
     preemption,
     results,
     retry,
-    script_deadlock,
+    search_controller_leases,
     shared_files,
     transitions,
 )
@@ -59,7 +59,7 @@ def _schedule(state: State, now: float) -> None:
     _end_finished_studies(state, now)
     studies = list(state.unqueued.values())  # nothing is new to the others
     allocation.fill(state)
-    if script_deadlock.resolve(state):
+    if search_controller_leases.resolve_deadlock(state):
         allocation.fill(state)
     preemption.preempt(state)
     for study in studies:

@@ -16,7 +16,7 @@ from hpd.scheduler import (
     placement,
     retry,
     run_queue,
-    script_deadlock,
+    search_controller_leases,
     transitions,
 )
 from tests.simulation.checks import simulate
@@ -64,10 +64,12 @@ BREAKS = {
     "a reservation waits for someone else": [
         (Account, "emptied", lambda self: _without_other_people(self))
     ],
-    "that was accepted never": [(script_deadlock, "resolve", lambda state: False)],
+    "that was accepted never": [
+        (search_controller_leases, "resolve_deadlock", lambda state: False)
+    ],
     "a script that fits has failed": [
         (
-            script_deadlock,
+            search_controller_leases,
             "fits",
             lambda accounts, need: (
                 not any(x.controllers for account in accounts for x in account.cards.values())

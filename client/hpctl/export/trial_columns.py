@@ -51,9 +51,9 @@ def unused_name(name: str, prefix: str, used: Container[str]) -> str:
     return name
 
 
-def seconds(trial: TrialView) -> float | None:
-    """The time that its finished attempts took."""
-    spans = [x.ended - x.started for x in trial.attempts if x.started and x.ended]
+def seconds(trial: TrialView, now: float | None = None) -> float | None:
+    """The time that its attempts took. A running one counts only if `now` is given."""
+    spans = [end - x.started for x in trial.attempts if x.started and (end := x.ended or now)]
     return sum(spans) if spans else None
 
 

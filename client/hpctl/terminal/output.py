@@ -80,7 +80,6 @@ def _padded(column: Sequence[str]) -> list[str]:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    import unicodedata
+    from rich.cells import cell_len
 
-    spacing = (c for c in text if not unicodedata.combining(c))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+    return cell_len(text)

@@ -7,6 +7,7 @@ import re
 import time
 from typing import Any
 
+from hpctl.export import trial_columns
 from hpctl.terminal import metric_columns, phrases
 from hpd.protocol.params import leaves
 from hpd.protocol.spec import Objective
@@ -36,8 +37,7 @@ def score(row: TrialRow, metrics: list[Objective], i: int = 0) -> float | None:
 
 
 def seconds(row: TrialRow) -> float | None:
-    spans = [(x.ended or time.time()) - x.started for x in row.trial.attempts if x.started]
-    return sum(spans) if spans else None
+    return trial_columns.seconds(row.trial, time.time())
 
 
 def memory(row: TrialRow) -> tuple[int | None, int | None]:

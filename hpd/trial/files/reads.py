@@ -123,10 +123,8 @@ class View(Visibility):
             if isinstance(given, _PATH_TYPES):
                 inputs.reading_in_home(os.fsdecode(given))
             return given
-        if script_locks.held and script_locks.guards(
-            absolute
-        ):  # which is shared state, and not data
-            return given
+        if script_locks.held and script_locks.guards(absolute):
+            return given  # it is shared state, and not data
         found = inputs.reading(absolute, is_intact)
         return given if found == absolute and not self._links else spelt_as(given, found)
 

@@ -52,6 +52,13 @@ def is_empty(path: str) -> bool:
     return (status := lstat(path)) is not None and not status.st_size
 
 
+def names_in(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except OSError:
+        return []
+
+
 def link_at(path: str) -> str | None:
     try:
         return posix.readlink(path)
@@ -73,10 +80,7 @@ def real_path(path: str) -> str:
 
 
 def is_open_for_writing(pid: int, path: str) -> bool:
-    try:
-        links = [f"/proc/{pid}/fd/{fd}" for fd in posix.listdir(f"/proc/{pid}/fd")]
-    except OSError:
-        return False
+    links = [f"/proc/{pid}/fd/{fd}" for fd in names_in(f"/proc/{pid}/fd")]
     statuses = [lstat(link) for link in links if link_at(link) == path]
     return any(x and x.st_mode & stat.S_IWUSR for x in statuses)
 

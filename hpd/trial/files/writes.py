@@ -90,12 +90,8 @@ class Writer:
             if time.time() - entry.written_at > _HEARTBEAT:
                 self._ledger.claim(self._trial, path)
             return view.own_place(path) or path
-        if (
-            is_maker
-            or view.own_place(path)
-            or not _may_have_rows(path)
-            or script_locks.guards(path)
-        ):
+        is_its_own = is_maker or view.own_place(path)
+        if is_its_own or not _may_have_rows(path) or script_locks.guards(path):
             return self.for_updating(path)
         if is_appending:
             is_first = path in view.missed and path not in view.seen

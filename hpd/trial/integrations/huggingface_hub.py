@@ -135,9 +135,8 @@ def _keep(api: Any, call: dict[str, Any], files: dict[str, Any]) -> Any:
             target.unlink(missing_ok=True)
             # Another trial may write over a file that is outside this one's folder.
             real = os.path.realpath(source)
-            (copying.link_or_copy if is_in_trial_folder(real) else shutil.copyfile)(
-                real, str(target)
-            )
+            copy = copying.link_or_copy if is_in_trial_folder(real) else shutil.copyfile
+            copy(real, str(target))
     text = (
         "Trials of a search upload nothing to the Hugging Face Hub. Each keeps what it would have "
         "uploaded under hub/ in its own folder, which `hpctl best` names. Publish the winner's "

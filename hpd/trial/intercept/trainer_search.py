@@ -245,9 +245,8 @@ def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) 
 
 def _link(trainer: Any, name: str, folder: str, id: str) -> None:
     """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
-    run_folder_links.add(
-        search_calls.count, id, os.path.join(trainer.args.output_dir, name), folder
-    )
+    link = os.path.join(trainer.args.output_dir, name)
+    run_folder_links.add(search_calls.count, id, link, folder)
 
 
 def _ids(best: Any) -> list[str]:

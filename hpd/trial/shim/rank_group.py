@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 
 from hpd.trial import wire
+from hpd.trial.files.unwrapped import names_in
 
 
 class Group:
@@ -39,9 +39,7 @@ class Group:
 
     def members(self) -> dict[int, str]:
         """The Python ranks that have joined, by pid, each with the file that takes its stacks."""
-        names = []
-        with contextlib.suppress(OSError):
-            names = [name for name in os.listdir(self.folder) if name[0].isdigit()]
+        names = [name for name in names_in(self.folder) if name[0].isdigit()]
         return {int(name.partition(".")[0]): f"{self.folder}/{name}" for name in names}
 
 

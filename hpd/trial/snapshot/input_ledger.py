@@ -19,7 +19,7 @@ import sys
 from io import FileIO
 
 from hpd.trial.files.path_classification import SITES
-from hpd.trial.files.unwrapped import read_records, real_path, write_records
+from hpd.trial.files.unwrapped import names_in, read_records, real_path, write_records
 
 MOST_DATA, MOST_MORE = 1000, 100_000
 #: A larger file is known by its size, and by so many pieces of this length.
@@ -189,13 +189,6 @@ class Ledger:
                     near = {x for x in Reader(log).news() if x.rpartition("/")[2] in names}
                     written.update(map(real_path, near))
         return [path for path in paths if written.isdisjoint(_ancestry(real[path]))]
-
-
-def names_in(folder: str) -> list[str]:
-    try:
-        return posix.listdir(folder)
-    except OSError:
-        return []
 
 
 def _ancestry(path: str) -> list[str]:

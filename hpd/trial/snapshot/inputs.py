@@ -13,7 +13,7 @@ import sys
 import time
 
 from hpd.trial.files.path_classification import SITES, is_installed, is_standard, site_folders
-from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, real_path, tell_shim
+from hpd.trial.files.unwrapped import CLOCK_LAG, file_type, lstat, names_in, real_path, tell_shim
 from hpd.trial.snapshot import input_ledger, reader
 
 TYPE_CHECKING = False
@@ -222,11 +222,8 @@ def _serve(path: str, is_intact: bool = False) -> str:
     file = reader.current.find(path)
     if file is None or file.cells:
         return path
-    if (
-        path.endswith(".json")
-        and not input_ledger.look_at(path)
-        and file.path not in _known_inputs()
-    ):
+    is_deleted_json = path.endswith(".json") and not input_ledger.look_at(path)
+    if is_deleted_json and file.path not in _known_inputs():
         return path  # most likely an old result, deleted so that it is made again
     if not _backups:
         _use(file)
@@ -312,7 +309,7 @@ def _check(kind: str, path: str) -> None:
 def _note_version(module: str) -> None:
     """A new release may differ only in its data files."""
     site, _, name = module.removesuffix("/__init__.py").removesuffix(".py").rpartition("/")
-    for each in input_ledger.names_in(site) if site.endswith(SITES) else ():
+    for each in names_in(site) if site.endswith(SITES) else ():
         if each.lower().startswith(f"{name.lower()}-") and each.endswith(".dist-info"):
             _check("version", f"{site}/{each}/METADATA")
 
