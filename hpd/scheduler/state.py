@@ -46,7 +46,7 @@ class State:
         self.turns = 0
         self.outbox = Outbox()
 
-        # The rest is derived, to spare work. `invariants` checks that it is current.
+        # The rest is derived, to spare work. tests/support/invariants.py checks it.
         #: The studies that the next round looks at one by one. `run_queue` has grouped the others.
         self.unqueued = dict(self.studies)
         self.queues: dict[Demand, Queue] = {}

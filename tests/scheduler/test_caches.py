@@ -8,7 +8,7 @@ from benchmarks.growth_pool import GIB, Pool, spec_of
 from hpd.model import events
 from hpd.protocol.spec import Resources
 from hpd.scheduler import node_accounting, node_selection, run_queue, transitions
-from hpd.scheduler.invariants import stale_caches, violations
+from tests.support.invariants import stale_caches, violations
 
 
 class CheckedPool(Pool):

@@ -2,13 +2,14 @@
 
 from hpd.model.trial import JOB
 from hpd.profiling.resource_request import need_of
-from hpd.scheduler import invariants, results
+from hpd.scheduler import results
 from hpd.scheduler.run_queue import MOST_SET_ASIDE
 from tests.simulation import workloads
 from tests.simulation.scripts import ScriptWorld, with_scripts
 from tests.simulation.training import TrainingWorld, check_training, with_checkpoints
 from tests.simulation.workloads import GIB
 from tests.simulation.world import RESERVED, World
+from tests.support import invariants
 
 
 def simulate(seed, most_ticks=3000):

@@ -14,10 +14,11 @@ from hpd.model import actions, events
 from hpd.protocol.hardware import Card, CardProcess, Cards, Machine
 from hpd.protocol.spec import Choice, Objective, Parameter, Resources, StudySpec
 from hpd.protocol.wire_structs import Exit, Report, Stage, Start, Usage
-from hpd.scheduler import invariants, submit_checks
+from hpd.scheduler import submit_checks
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
 from hpd.sources.registry import new_study
+from tests.support import invariants
 
 GIB = 2**30
 #: Seconds: a message's way, the daemon's work around the core, a suggestion, a trial's start.

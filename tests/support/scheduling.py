@@ -5,10 +5,10 @@ from collections import Counter
 from hpd.model import actions, events
 from hpd.protocol.hardware import Cards, Machine
 from hpd.scheduler import submit_checks
-from hpd.scheduler.invariants import violations
 from hpd.scheduler.state import State
 from hpd.scheduler.step import step
 from hpd.sources.registry import new_study
+from tests.support.invariants import violations
 from tests.support.memory_store import MemoryStore
 
 

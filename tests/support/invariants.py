@@ -1,4 +1,4 @@
-"""What must hold after every event. The tests check it each time."""
+"""What must hold of the scheduler's state after every event."""
 
 from collections import defaultdict
 
