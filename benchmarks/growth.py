@@ -100,7 +100,8 @@ def reports() -> None:
     with served() as workspace:
 
         def seconds(count: int) -> float:
-            script = f"import hpd\nfor step in range({count}): hpd.report(step=step, loss=1 / 3)"
+            loop = f"for step in range({count}): hpd.report(step=step, loss=1 / 3)"
+            script = f"import hpd\nhpd.params()\n{loop}"
             (workspace.folder / "report.py").write_text(script)
             spec = replace(spec_of(run_cap=1), command=[sys.executable, "report.py"])
             return timed(lambda: finish(submit(workspace, spec)))
