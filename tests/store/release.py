@@ -17,7 +17,8 @@ from tests.support.bench import ROOT, Bench, until
 
 COMMIT = "c9e68c6"
 ARCHIVE = Path(__file__).parent / f"homes/{COMMIT}.tar.xz"
-OPTIONS = ["--simulate-gpus=2x8GiB"]
+#: Four trials wait at once, and each holds a whole card if its study has not been measured yet.
+OPTIONS = ["--simulate-gpus=4x8GiB"]
 #: The studies that are not over wait for a file of this name.
 GATE = "upgraded"
 
