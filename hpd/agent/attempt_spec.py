@@ -46,11 +46,17 @@ class Job(Launch, frozen=True, kw_only=True):
         """False for a single job, and for a script that runs its own search."""
         return self.attempt.trial >= 0
 
+    @property
+    def forks_from_script(self) -> bool:
+        return self.is_trial and self.search is not None
+
 
 def is_group(job: Job) -> bool:
     """Whether the attempt has several ranks, or may start some."""
     if job.ranks > 1 or len(job.devices) > 1:
         return True
+    if job.forks_from_script:
+        return False
     may_wrap_a_launcher = bool(job.devices) and not is_python(job.spec.command)
     return may_wrap_a_launcher or launcher_of(job.spec.command) is not None
 
@@ -79,7 +85,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
     if spec.parameters:
         env[_SWEEP_VARIABLE] = os.fsencode(sweep_file(job.params_file))
     if job.search:
-        env |= _encoded(HPD_SEARCH=f"{'trial' if job.is_trial else 'job'}:{job.search}")
+        env |= {} if job.is_trial else _encoded(HPD_SEARCH=f"job:{job.search}")
     elif spec.parameters:
         env |= _encoded(HPD_ROUTES=routes(spec))
     if job.relay:
@@ -121,12 +127,7 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     env = _defaults(job) | _inherited(job) | _encoded(HPD_RUNTIME=runtime)
     if is_group(job):
         env = {name: value for name, value in env.items() if name not in RANK_VARIABLES}
-        env[b"MASTER_ADDR"] = b"127.0.0.1"
-    if job.ranks > 1:
-        sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"]
-        env |= _encoded(**dict.fromkeys(sizes, job.ranks), GROUP_RANK=0, GROUP_WORLD_SIZE=1)
-        env |= _encoded(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
-        env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
+        env |= group_variables(job)
     runtimes = re.compile(re.escape(os.fsencode(home.path)) + rb"(/nodes/[^/]+)?/runtimes/[^/]+")
     paths = env[b"PYTHONPATH"].split(b":") if env.get(b"PYTHONPATH") else []
     env[b"PYTHONPATH"] = b":".join([os.fsencode(runtime), *filterfalse(runtimes.fullmatch, paths)])
@@ -138,6 +139,25 @@ def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     if env.get(b"HPD_HOME"):
         env[b"HPD_HOME"] = os.fsencode(home.path)
     return env
+
+
+def group_variables(job: Job) -> Env:
+    """What a launcher would tell all ranks alike."""
+    env = _encoded(MASTER_ADDR="127.0.0.1")
+    if job.ranks > 1:
+        sizes = ["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"]
+        env |= _encoded(**dict.fromkeys(sizes, job.ranks), GROUP_RANK=0, GROUP_WORLD_SIZE=1)
+        env |= _encoded(ROLE_NAME="default", TORCHELASTIC_RUN_ID="none")
+        env |= _encoded(TORCHELASTIC_RESTART_COUNT=0, TORCHELASTIC_MAX_RESTARTS=0)
+    return env
+
+
+def fork_variables(job: Job) -> Env:
+    """What a trial needs for its ranks, of which the script that it forks from may have fewer."""
+    if not is_group(job):
+        return {}
+    inherited = _inherited(job)
+    return {x: y for x, y in _defaults(job).items() if x not in inherited} | group_variables(job)
 
 
 def _defaults(job: Job) -> Env:

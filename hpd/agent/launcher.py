@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from hpd import failpoints
-from hpd.agent import attempt_folders, attempt_spec, runtime_copy
+from hpd.agent import attempt_folders, attempt_spec
 from hpd.agent.attempt_spec import Env, Job
 from hpd.agent.input_changes import WatchedInputs
 from hpd.agent.interface import AgentEvent, Prepare
@@ -17,7 +17,7 @@ from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import NEVER_STARTED, Observer, Shim
 from hpd.agent.snapshot import shell_scripts
 from hpd.agent.template_pool import TemplatePool
-from hpd.agent.template_process import Template
+from hpd.agent.template_process import ScriptTemplate, Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
 from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
@@ -130,7 +130,7 @@ class Launcher:
     async def _fork(
         self, job: Job, inputs: WatchedInputs | None, shim: Shim, held: AsyncExitStack
     ) -> None:
-        runtime = await self._runtime(job)
+        runtime = self._runtimes.path()
         shared = self._shared_variables(job, runtime, inputs)
         group = shim.group if attempt_spec.is_group(job) else None
         own = attempt_spec.own_variables(job, shim.socket, group or "")
@@ -143,10 +143,14 @@ class Launcher:
         if inputs and job.is_fresh and not job.is_one_of_several:
             attempt_folders.hide_checkpoints(job, f"{os.path.dirname(inputs.file)}/written")
 
-        template: Template | None = None
-        answer: Ready | Unsafe
+        template: Template | ScriptTemplate | None = None
+        answer: Ready | Unsafe = Ready()
         with shim.preparing():
-            if not job.spec.warm_start:
+            if job.forks_from_script and job.relay:
+                template = await self._stand_in_for_script(job, argv, shared | own, held)
+            elif job.forks_from_script:
+                template = ScriptTemplate(f"{job.search}/fork.sock")
+            elif not job.spec.warm_start:
                 answer = Unsafe("warm_start is off")
             elif command is None:
                 answer = Unsafe("the command is not `python SCRIPT` or `python -m MODULE`")
@@ -161,11 +165,15 @@ class Launcher:
                     raise OSError(errno.EAGAIN, answer.reason)
         if template is None or shim.is_stopping:
             return
+        env = shared if why_cold else {}
+        if job.forks_from_script:  # whatever started the script does not run again
+            env, port_at = attempt_spec.fork_variables(job), None
+            given = argv = ["python"]
         order = Order(
             title=str(job.attempt),
             argv=argv,
             arguments=command.arguments if command else 0,
-            env=shared if why_cold else {},
+            env=env,
             overlay=own,
             cwd=job.submitter.cwd,
             umask=job.submitter.umask,
@@ -184,6 +192,7 @@ class Launcher:
             folder=job.trial_dir,
             program=job.spec.command[0],
             command=given if given != argv else [],
+            shares_ram=job.forks_from_script and not job.relay,
             is_fresh=job.is_fresh,
         )
         with shim.listen() as listener:
@@ -191,20 +200,16 @@ class Launcher:
             await template.send(order, listener)
         failpoints.reach("sent", order)
 
-    async def _runtime(self, job: Job) -> str:
-        """Raises Unfit for a trial that cannot have the same runtime as its script."""
-        runtimes = self._runtimes
-        name = (job.search and runtime_copy.pinned(job.search)) or runtimes.current
-        if runtimes.has(name):
-            return runtimes.path(name)
-        if not job.is_trial:
-            return runtimes.path(runtimes.current)
-        why = (
-            f"lacks {runtimes.path(name)}, the code of an earlier hpd that the study's script "
-            "runs. To use the current code, cancel the study and retry it"
-        )
-        await self._preflight.hold(job.attempt.study, why, lambda: not runtimes.has(name))
-        raise Unfit(why)
+    async def _stand_in_for_script(
+        self, job: Job, argv: list[str], env: Env, held: AsyncExitStack
+    ) -> Template:
+        """On another node than the script's, a template runs it up to its search. Raises Unfit."""
+        template = await held.enter_async_context(self._templates.of_script(job, argv, env))
+        if isinstance(answer := await template.answer(), Unsafe):
+            why = f"cannot run the script up to its search, as {answer.reason}"
+            await self._preflight.hold(job.attempt.study, why, lambda: True)
+            raise Unfit(why)
+        return template
 
     def _shared_variables(self, job: Job, runtime: str, inputs: WatchedInputs | None) -> Env:
         study, key = job.attempt.study, (attempt_spec.shared_key(job), runtime, inputs)

@@ -10,7 +10,7 @@ import psutil
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from hpd.agent import host_resources, runtime_copy
+from hpd.agent import host_resources
 from hpd.agent.attempt_spec import Job
 from hpd.agent.gpus.readers import GpuReader
 from hpd.agent.interface import Agent, AgentAction, AgentEvent, Listener, Prepare
@@ -19,13 +19,12 @@ from hpd.agent.preflight import Preflight
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import Shim, end_strays
 from hpd.model import actions
-from hpd.model.events import Journaled, Seen
+from hpd.model.events import Seen
 from hpd.protocol.daemon_options import Options
 from hpd.protocol.hardware import AttemptId, CardProcess, Cards, Machine
 from hpd.protocol.home import Home
-from hpd.protocol.wire_structs import News, Searching
+from hpd.protocol.wire_structs import News
 from hpd.store.disk_space import Disk
-from hpd.store.folders import Folders
 
 log = logging.getLogger(__name__)
 
@@ -71,17 +70,10 @@ class LocalAgent(Agent):
             self._hurry(_SHORTEST_INTERVAL)  # at once, there would be nothing to see yet
 
     def adopt(self, attempts: Iterable[AttemptId]) -> None:
-        async def follow(shim: Shim, has_caught_up: anyio.Event) -> None:
-            await shim.read_journal()
-            has_caught_up.set()
-            await shim.follow(adopted=True)
-
         for attempt in attempts:
             shim = self._shims[attempt] = Shim(attempt, self._home, self)
             shim.connect()
-            self._tasks.start_soon(follow, shim, has_caught_up := anyio.Event())
-            if attempt.trial < 0:  # a script's journal says which runtime its trials need
-                self._adopting.append((attempt.study, has_caught_up))
+            self._tasks.start_soon(_catch_up_and_follow, shim)
         self._adopting += end_strays(self._home, self._shims, self._tasks)
         self._remove_old_runtimes()
 
@@ -109,16 +101,13 @@ class LocalAgent(Agent):
                     shim.remove_files()
             case actions.Retire(study):
                 self._launcher.forget(study)
-                runtime_copy.unpin(Folders(self._home).search(study))
                 self._remove_old_runtimes()
 
     def _remove_old_runtimes(self) -> None:
         if not self._shims and all(done.is_set() for _, done in self._adopting):
-            self._runtimes.remove_old(self._home)
+            self._runtimes.remove_old()
 
     def post(self, event: AgentEvent) -> None:
-        if isinstance(event, Journaled) and isinstance(event.entry, Searching):
-            runtime_copy.pin(Folders(self._home).search(event.attempt.study), event.entry.env)
         self._listener.post(event)
 
     def on_output(self, attempt: AttemptId) -> None:
@@ -194,6 +183,11 @@ class LocalAgent(Agent):
         if not self._disk_fault:
             self._disk.take_ballast()
         return self._disk_fault
+
+
+async def _catch_up_and_follow(shim: Shim) -> None:
+    await shim.read_journal()
+    await shim.follow(adopted=True)
 
 
 def _with_owner(process: CardProcess, shims: dict[int, AttemptId]) -> CardProcess:

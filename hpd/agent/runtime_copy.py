@@ -2,27 +2,18 @@
 
 A copy is named for its content and never changed, so an upgrade leaves running attempts alone, and
 none of the daemon's dependencies reach the user's path. New attempts get the current copy.
-
-A script that runs its own search is the exception. Its trials rebuild its state from its record,
-random generators included, which only the code that wrote the record is sure to do exactly. So the
-search's folder pins that runtime until the study is over.
 """
 
 import contextlib
 import hashlib
 import os
-import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import hpd
-from hpd.protocol.home import Home
 from hpd.trial import fsync
-
-_PIN = "runtime"
-_ON_PATH = re.compile(rb"/runtimes/([0-9a-f]{16})(?::|$)")
 
 
 class Runtimes:
@@ -41,17 +32,14 @@ class Runtimes:
                 self._files[str(_bytecode(name))] = _read(_bytecode(source))
         self.current = digest.hexdigest()[:16]
 
-    def has(self, name: str) -> bool:
-        return name == self.current or _is_copy(f"{self._folder}/{name}")
-
-    def path(self, name: str) -> str:
-        """Installs the current runtime, if that is meant and it is missing."""
-        path = f"{self._folder}/{name}"
-        if name == self.current and not _is_copy(path):
+    def path(self) -> str:
+        """Of the current runtime, which is installed if it is missing."""
+        path = f"{self._folder}/{self.current}"
+        if not _is_copy(path):
             self._install(Path(path))
         return path
 
-    def remove_old(self, home: Home) -> None:
+    def remove_old(self) -> None:
         """Call this only while no attempt runs. A link to the current runtime takes each copy's
         place, since users may have saved a rerun command that names it."""
         with contextlib.suppress(OSError):
@@ -59,8 +47,8 @@ class Runtimes:
                 is_current = self.current in (old.name, old.resolve().name)
                 if old.name.startswith("."):
                     shutil.rmtree(old, ignore_errors=True)  # left by an interrupted install
-                elif not is_current and old.name not in _all_pinned(home):
-                    self.path(self.current)
+                elif not is_current:
+                    self.path()
                     with tempfile.TemporaryDirectory(dir=self._folder, prefix=".old-") as scratch:
                         old.rename(f"{scratch}/old")
                         old.symlink_to(self.current)
@@ -79,29 +67,6 @@ class Runtimes:
             if not path.exists():  # in a cluster, the daemon and its own node's agent both install
                 root.rename(path)
         fsync.sync(str(self._folder))
-
-
-def pin(search_folder: str, script_env: dict[bytes, bytes]) -> None:
-    found = _ON_PATH.search(script_env.get(b"PYTHONPATH", b""))
-    if found and found[1].decode() != pinned(search_folder):
-        with contextlib.suppress(OSError):
-            Path(search_folder, _PIN).write_bytes(found[1])
-            fsync.sync(f"{search_folder}/{_PIN}")
-
-
-def pinned(search_folder: str) -> str | None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return Path(search_folder, _PIN).read_text() or None
-    return None
-
-
-def unpin(search_folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(f"{search_folder}/{_PIN}")
-
-
-def _all_pinned(home: Home) -> set[str]:
-    return {path.read_text() for path in Path(home.studies).glob(f"*/search/{_PIN}")}
 
 
 def _is_copy(path: str) -> bool:

@@ -16,28 +16,23 @@ from typing import Protocol, TypeVar
 
 import anyio
 import psutil
-from anyio.abc import TaskGroup, UNIXSocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
+from anyio.abc import TaskGroup
 from msgspec import DecodeError, msgpack
-from msgspec.structs import replace
 
 from hpd.agent.interface import Listener
 from hpd.model.events import Journaled, Lost
-from hpd.protocol import async_framing, framing
+from hpd.protocol import framing
 from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
 from hpd.protocol.wire_structs import (
     Attach,
     Busy,
-    Disclose,
     Entry,
     Exit,
     News,
-    Searching,
     Start,
     Stop,
     Verdict,
-    Withheld,
 )
 from hpd.trial import sockets
 from hpd.trial.codec import Unframer
@@ -230,31 +225,11 @@ class Shim:
         return entries
 
     async def _pass_on(self, entry: Entry) -> None:
-        if isinstance(entry, Searching) and not entry.env:
-            withheld = await _retrying(self._ask_for_withheld, self.socket)
-            if withheld is None:
-                return  # the script has gone with its shim, so there is no search to run
-            entry = replace(entry, argv=withheld.argv, env=withheld.env)
         has_failed = isinstance(entry, Exit) and entry.status and not entry.stopped_for
         if has_failed:
             await self._observer.before_failure()
         self._exited |= isinstance(entry, Exit)
         self._post(Journaled(self.attempt, self._entries, entry))
-
-    async def _ask_for_withheld(self) -> Withheld | None:
-        """Gets the script's command and variables, which may hold tokens and stay off disk."""
-        try:
-            connection = sockets.connect(self.socket, timeout=0)
-        except (FileNotFoundError, ConnectionRefusedError):
-            return None
-        async with await UNIXSocketStream.from_socket(connection) as stream:
-            with contextlib.suppress(*async_framing.GONE):
-                await stream.send(framing.encode(Disclose()))
-                found: Withheld = await async_framing.receive(
-                    BufferedByteReceiveStream(stream), Withheld
-                )
-                return found
-        return None
 
     async def _end_survivors(self, session: int | None) -> None:
         """With the shim dead, its descendants are known by their session or their variables."""

@@ -21,6 +21,7 @@ MOST_IDLE = 4
 #: Imports may take as many seconds as a trial's own timeout, within these bounds.
 _SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 30.0, 300.0
 _DEVICES = b"CUDA_VISIBLE_DEVICES"
+_OF_ONE_ATTEMPT = b"HPD_CHANNEL", b"HPD_GROUP", b"HPD_REDIRECT_OUTPUT", b"WANDB_RUN_ID"
 _COLD = """import sys
 sys.path.insert(0, sys.argv[1])
 from hpd.trial.shim.spare_shims import serve_cold
@@ -97,6 +98,20 @@ class TemplatePool:
             if isinstance(answer, Unsafe):
                 entry.key = None  # so that the next attempt tries again
             yield entry.template, answer
+
+    @contextlib.asynccontextmanager
+    async def of_script(self, job: Job, argv: list[str], env: Env) -> AsyncIterator[Template]:
+        """The script of a search, run as far as its trials fork from. `env` is one trial's."""
+
+        def command_for(control: int) -> tuple[list[str], Env]:
+            kept = {name: value for name, value in env.items() if name not in _OF_ONE_ATTEMPT}
+            return argv, kept | {b"HPD_SEARCH": os.fsencode(f"node {control}:{job.search}")}
+
+        key, by = (job.search, env.get(b"HPD_CODE"), env.get(b"HPD_INPUTS")), job.submitter
+        entry = next(iter(self._current(key)), None)
+        entry = entry or self._start(key, Template(command_for, by.cwd, by.umask, None))
+        with self._using(entry):
+            yield entry.template
 
     def _current(self, key: object) -> list[_Entry]:
         for entry in [entry for entry in self._entries if entry.key == key]:

@@ -18,6 +18,7 @@ from hpd.agent.attempt_spec import Env
 from hpd.protocol import async_framing, framing
 from hpd.protocol.units import format_duration
 from hpd.protocol.wire_structs import Order, Ready, Unsafe
+from hpd.trial import sockets
 from hpd.trial.forkserver import stamp
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,9 @@ CommandFor = Callable[[int], tuple[list[str], Env]]
 
 
 class Template:
-    def __init__(self, command_for: CommandFor, cwd: str, umask: int, timeout: float) -> None:
+    def __init__(
+        self, command_for: CommandFor, cwd: str, umask: int, timeout: float | None
+    ) -> None:
         self._command_for, self._cwd, self._umask, self._timeout = command_for, cwd, umask, timeout
         self._answer: Ready | Unsafe = Unsafe("its template was closed")
         self._answered = anyio.Event()
@@ -96,7 +99,7 @@ class Template:
         self._closing.cancel()
 
     async def _read_answer(self, stream: UNIXSocketStream) -> None:
-        self._answer = Unsafe(f"its imports take more than {format_duration(self._timeout)}")
+        self._answer = Unsafe(f"its imports take more than {format_duration(self._timeout or 0)}")
         with anyio.move_on_after(self._timeout):
             try:
                 buffered = BufferedByteReceiveStream(stream)
@@ -131,6 +134,20 @@ class Template:
                     await anyio.sleep(0.005)
             assert self._process.stdout is not None
             self._process.stdout.close()
+
+
+class ScriptTemplate:
+    """One that a script keeps for its own search. It outlives the daemon, and listens at a path."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    async def send(self, order: Order, listener: socket.socket) -> None:
+        """If it has gone, the attempt's socket closes, which is how that is noticed."""
+        with contextlib.suppress(*async_framing.GONE, FileNotFoundError, ConnectionRefusedError):
+            connection = sockets.connect(self._path, timeout=0)
+            async with await UNIXSocketStream.from_socket(connection) as stream:
+                await _send(stream, framing.encode(order), listener)
 
 
 async def _send(stream: UNIXSocketStream, data: bytes, passed: socket.socket) -> None:

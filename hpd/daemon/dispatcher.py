@@ -47,8 +47,7 @@ class Dispatcher(Engine):
         self._ledgers = SharedLedgers(self.folders)
         for study in self.state.studies.values():
             if study.record.has_files_to_place:
-                program = study.controller and study.controller.program
-                self._ledgers.join(study.id, (program or db.submitter(study.id)).cwd)
+                self._ledgers.join(study.id, db.submitter(study.id).cwd)
         #: Attempts that were given the path that the home had before.
         self._displaced = {x.attempt_id for _, x in self.state.running() if watch.had_moved}
         for id in db.owed_notices():
@@ -160,8 +159,6 @@ class Dispatcher(Engine):
     def _job(self, launch: actions.Launch) -> Job:
         attempt, lease, spec = launch.attempt, launch.lease, launch.spec
         submitter = self.db.submitter(attempt.study)
-        if launch.program:
-            submitter = replace(submitter, cwd=launch.program.cwd, env=launch.program.env)
         cards = {card.uuid: card for card in self.state.machines[lease.node].gpus.cards}
         leased = [(x, cards.get(x.uuid) or Card(x.uuid, x.index, "", x.uuid)) for x in lease.cards]
         moved = functools.partial(self.db.relocation.text, launch.borrowed)

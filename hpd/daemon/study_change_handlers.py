@@ -46,11 +46,11 @@ class Changes:
             return  # a launch may install the runtime at any moment
         async with self._installing:
             with contextlib.suppress(OSError):
-                await anyio.to_thread.run_sync(runtimes.path, runtimes.current)
+                await anyio.to_thread.run_sync(runtimes.path)
 
     async def install_runtime(self) -> None:
         async with self._installing:
-            self._runtimes.path(self._runtimes.current)
+            self._runtimes.path()
 
     async def answer(self, request: messages.Change, key: bytes) -> Studies:
         engine = self._engine
@@ -184,6 +184,10 @@ class Changes:
                 trial = find_trial(self._engine, study, number)
                 if trial.number in study.live or trial.state == "cancelled":
                     return events.CancelAsked(study, trial.number)
+                if trial.state == "running":
+                    raise Refusal(
+                        f"Trial {number} runs in its script. To stop both: hpctl cancel {study.id}"
+                    )
                 raise Refusal(
                     f"Trial {number} has already {trial.state}. There is nothing to stop."
                 )

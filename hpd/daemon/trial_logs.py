@@ -61,7 +61,8 @@ async def _choose_trial(engine: Engine, study: Study, request: GetLog) -> Trial 
     """By default it is the study's script, or else the newest trial that has started."""
     number = request.resume.trial if request.resume else request.trial
     if number is not None and number != JOB:
-        return find_trial(engine, study, number)
+        trial = find_trial(engine, study, number)
+        return engine.db.trial(study.id, JOB) if trial.is_in_place else trial
     if request.follow:
         await engine.until(lambda: _has_begun(study))
         study = refresh(engine, study)

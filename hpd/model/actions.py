@@ -7,7 +7,6 @@ from msgspec import Struct
 from hpd.model.attempt import Attempt
 from hpd.model.checkpoint import Outputs
 from hpd.model.lease import Lease
-from hpd.model.search_controller import Program
 from hpd.model.study_record import Borrowed, StudyRecord
 from hpd.model.trial import Trial
 from hpd.protocol.hardware import AttemptId
@@ -140,7 +139,6 @@ class Launch(Effect, frozen=True):
     is_fresh: bool = False  # it must find none of the trial's progress
     is_one_of_several: bool = False
     may_search: bool = False  # it is part of a search that a script runs, or may begin one
-    program: Program | None = None
     code: str = ""  # the digest of its snapshot, if it has one
     inputs_version: int = 0  # how often its study has gone on after a change to its inputs
     borrowed: Borrowed | None = None

@@ -59,6 +59,7 @@ class Attempt(Struct, omit_defaults=True):
     code: str = ""  # the digest of the snapshot that it ran
     inputs_version: int = 0
     changed_inputs: list[str] = []  # those that were not as for the study's first trials
+    is_in_place: bool = False  # its study's script runs it, so it has no process or lease
     is_resumable: bool = False
     resumed: bool = False
     pause_reason: str | None = None  # why it has been asked to pause

@@ -29,6 +29,7 @@ class Need(Struct, frozen=True, cache_hash=True):
     card_indices: tuple[int, ...] = ()  # the cards that it will take, whatever it is leased
     preferred_node: str | None = None  # which has the checkpoint that it goes on from
     excluded_nodes: tuple[tuple[str, str], ...] = ()  # those that lack something, and what
+    only_node: tuple[str, str] | None = None  # and why no other will do
     study: int = -1  # only if that has a controller, whose memory is then its own
     ignores_drain: bool = False  # its controller is running, and a drain lets that finish
     pinned_cards: tuple[str, ...] | None = None  # those that a returning controller has open

@@ -8,16 +8,6 @@ from hpd.model.lease import Lease
 from hpd.protocol.spec import StudySpec
 
 
-class Program(Struct, frozen=True):
-    """Where and how a controller's trials run, if not as the study was submitted."""
-
-    cwd: str
-    env: dict[bytes, bytes]
-
-    def __repr__(self) -> str:
-        return f"Program(cwd={self.cwd!r})"  # the variables may hold tokens
-
-
 class Controller(Struct):
     """It gives up its lease while its trials run, and needs one again before it goes on."""
 
@@ -25,5 +15,6 @@ class Controller(Struct):
     lease: Lease  # the last that it held
     stage: Literal["outside", "searching", "returning"] = "outside"
     held: int = 0  # memory that it keeps on each card meanwhile, as far as it can tell
-    program: Program | None = None
+    has_fork_point: bool = False  # else no trial can start while it waits
+    why_local: str | None = None  # why its trials stay on its node
     behind: int | None = None  # the study whose controller it has made room for

@@ -149,9 +149,9 @@ class Study(Struct):
     outbox: Outbox = field(default_factory=Outbox)  # the scheduler's, once it has the study
 
     def admit(self, trial: Trial) -> None:
-        """Takes in a trial that is already counted, if it is not over."""
+        """Takes in a trial that is already counted, unless it is over or its source runs it."""
         by_state = {"waiting": self.waiting, "running": self.running, "paused": self.paused}
-        if trial.state in by_state:
+        if trial.state in by_state and not trial.is_in_place:
             by_state[trial.state][trial.number] = trial
 
     @property

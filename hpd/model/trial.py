@@ -73,6 +73,10 @@ class Trial(Struct, omit_defaults=True):
         return self.phase == Running()
 
     @property
+    def is_in_place(self) -> bool:
+        return bool(self.attempts) and self.attempt.is_in_place
+
+    @property
     def shown_number(self) -> int:
         return max(self.number, 0)
 

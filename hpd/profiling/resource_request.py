@@ -62,6 +62,7 @@ def need_of(study: Study, trial: Trial | None) -> Need:
         card_indices=tuple(footprint.cards) if len(footprint.cards) == ask.gpus else (),
         preferred_node=trial.resume.node if trial and trial.resume else None,
         excluded_nodes=tuple(study.unfit_nodes.items()),
+        only_node=_only_node(study),
         study=study.id if study.controller else -1,
         ignores_drain=study.idle_controller is not None,
     )
@@ -81,6 +82,13 @@ def need_to_return(study: Study, held: int) -> Need:
         card_indices=(),
         excluded_nodes=(),
     )
+
+
+def _only_node(study: Study) -> tuple[str, str] | None:
+    script = study.controller
+    if not (script and script.why_local and study.idle_controller):
+        return None
+    return script.lease.node, f"cannot run the script up to its search, as {script.why_local}"
 
 
 def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> int | None:

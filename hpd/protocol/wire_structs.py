@@ -63,6 +63,7 @@ Entry = (
     | OfDriver
     | Chosen
     | Concluded
+    | InPlace
     | Resumed
     | Pausing
     | Asking

@@ -229,7 +229,8 @@ def _start(state: State, study: Study, trial: Trial, lease: Lease) -> None:
     usage = ObservedUsage(load=load, load_samples=_INHERITED_SAMPLES if load else 0)
     usage.is_alone = bool(lease.cards) and all(share.whole for share in lease.cards)
     _tell_neighbours(state, trial, lease)
-    transitions.start_attempt(state, study, trial, Attempt(len(trial.attempts), lease, usage=usage))
+    transitions.start_attempt(study, trial, Attempt(len(trial.attempts), lease, usage=usage))
+    transitions.set_lease(state, study, trial, lease)
     changed_inputs.on_launch(study, trial)
     record.has_files_to_place |= study.is_one_of_several(trial.number)
     checkpoint_retention.discard(study)  # before a fresh start moves the trial's folder
@@ -250,7 +251,6 @@ def launch_of(study: Study, trial: Trial) -> Launch:
         is_fresh=trial.is_fresh,
         is_one_of_several=study.is_one_of_several(trial.number),
         may_search=trial.number == JOB or study.controller is not None,
-        program=study.controller.program if study.controller and not is_controller else None,
         opened=record.opened,
         code=trial.attempt.code,
         inputs_version=record.inputs.version,

@@ -54,6 +54,8 @@ def _never_freed(card: CardAccount, need: Need) -> int:
 
 def _other_nodes(account: Account, need: Need) -> Iterator[NodeCapacity]:
     """Those that could take such a trial."""
+    if need.only_node:
+        return
     passed_over = {account.machine.node, *(node for node, _ in need.excluded_nodes)}
     least = need.gpu_memory if need.is_gpu_memory_fixed else need.min_gpu_memory
     for name, node in account.capacities.items():

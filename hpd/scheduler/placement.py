@@ -70,6 +70,8 @@ def _why_node_is_unfit(account: Account, need: Need) -> str | None:
         return "has less RAM than the study asks for"
     if need.ram == ALL_RAM and account.machine.memory < most_ram(account, need) * ALIKE:
         return "has less RAM than another, and the trial has run out of it"
+    if need.only_node and need.only_node[0] != account.machine.node:
+        return need.only_node[1]
     return dict(need.excluded_nodes).get(account.machine.node) if need.excluded_nodes else None
 
 

@@ -37,9 +37,9 @@ def why_nothing_starts(state: State, study: Study) -> Closed | None:
     controller, job = study.controller, study.running.get(JOB)
     assert controller is not None
     if job:
-        is_searching = controller.stage != "outside" and job.runs_on
+        is_searching = controller.stage != "outside" and job.runs_on and controller.has_fork_point
         has_work = study.waiting or results.wants_new_trial(study)
-        return Closed("its script is being run again") if has_work and not is_searching else None
+        return Closed("its script is not ready for it") if has_work and not is_searching else None
     ahead = state.studies.get(controller.behind) if controller.behind is not None else None
     if ahead and JOB in ahead.running and JOB in study.waiting:
         return Closed(f"its script has made room for that of {ahead.spec.name}, and runs after it")
@@ -53,7 +53,7 @@ def why_nothing_starts(state: State, study: Study) -> Closed | None:
 def resolve_deadlock(state: State) -> bool:
     """Says whether it has changed anything."""
     idle = [study for study in state.unqueued.values() if study.idle_controller]  # never queued
-    stranded = [study for study in idle if _has_lost_its_cards(state, study)]
+    stranded = [study for study in idle if _is_stranded(state, study)]
     for study in stranded:
         _queue_again(study, behind=None)
     if stranded or not idle or not _is_at_a_standstill(state, idle):
@@ -113,14 +113,16 @@ def _without_other_people(account: Account) -> Account:
     return replace(account, machine=machine, cards=cards)
 
 
-def _has_lost_its_cards(state: State, study: Study) -> bool:
-    """So it could never return to them."""
+def _is_stranded(state: State, study: Study) -> bool:
+    """It has lost the cards that it would return to, or has nothing to fork trials from."""
     controller = study.controller
     assert controller is not None
     gpus = state.machines[controller.lease.node].gpus
     there = {card.uuid for card in gpus.cards if not card.lost and not card.disabled}
     is_gone = not gpus.fault and any(share.uuid not in there for share in controller.lease.cards)
-    return is_gone and controller.stage == "returning" and study.running[JOB].runs_on
+    cannot_fork = not controller.has_fork_point and len(study.running) == 1
+    is_stuck = is_gone if controller.stage == "returning" else cannot_fork
+    return is_stuck and study.running[JOB].runs_on
 
 
 def _queue_again(study: Study, behind: int | None) -> None:

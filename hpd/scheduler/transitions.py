@@ -172,13 +172,12 @@ def prune(study: Study, trial: Trial, result: Pruned) -> None:
     emit(study, actions.Send(trial.attempt_id, trial.attempt.lease.node, Verdict(is_pruned=True)))
 
 
-def start_attempt(state: State, study: Study, trial: Trial, attempt: Attempt) -> None:
+def start_attempt(study: Study, trial: Trial, attempt: Attempt) -> None:
     if trial.attempts:
         emit(study, actions.SaveAttempt(trial.attempt_id, trial.attempt))
     trial.attempts.append(attempt)
     trial.metrics, trial.step = {}, None
     move(study, trial, Running())
-    set_lease(state, study, trial, attempt.lease)
 
 
 def end_attempt(

@@ -1,10 +1,9 @@
 """Trials that a script asks for, as it runs its own search.
 
-The script is the study's controller. It waits without a lease while each trial runs it again, and
-takes a lease again before it goes on.
+The script is the study's controller. It waits without a lease while trials fork from it, and takes
+a lease again before it goes on. Or it keeps its lease, and runs them in place.
 """
 
-import re
 from typing import ClassVar
 
 import msgspec
@@ -13,27 +12,20 @@ from msgspec.structs import asdict, replace
 from hpd.model.actions import Send
 from hpd.model.footprint import Footprint
 from hpd.model.phase import Completed, Failed, Live, Pruned, Waiting
-from hpd.model.search_controller import Controller, Program
+from hpd.model.search_controller import Controller
 from hpd.model.study import Source, Study
 from hpd.model.study_record import Failures, Halt
 from hpd.model.trial import JOB, Trial
 from hpd.policies.registry import policy_for
 from hpd.profiling import timed_metrics
 from hpd.protocol import wire_structs as entries
-from hpd.protocol.command import ENVVAR, escape, macros_in
 from hpd.protocol.errors import Refusal
-from hpd.protocol.launchers import launcher_of
-from hpd.protocol.python_command import is_python
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.wire_structs import Ended, Entry, News, Searching
 from hpd.scheduler import commands, results, transitions
+from hpd.sources import in_place
 
-_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)")
-_SHORTEST_SECRET = 8
-_NEVER_CALLED = (
-    "the script ended without running this trial. Each trial runs it from the top, and must reach "
-    "the same search: see that nothing above it depends on an earlier run, or use --no-intercept"
-)
+_NO_RESULT = "its process ended before the objective returned"
 
 
 class Script(Source, tag="script"):
@@ -48,6 +40,9 @@ class Script(Source, tag="script"):
     #: Ends of trials that the script has yet to acknowledge.
     unheard: dict[int, Ended] = msgspec.field(default_factory=dict)
     fault: str | None = None  # why the search cannot go on
+    in_place: dict[int, Trial] = msgspec.field(default_factory=dict)  # those that the script runs
+    last_failure: str = ""
+    all_failed: str | None = None  # why, if every trial of one of its searches has
 
     @property
     def controller(self) -> Controller:
@@ -77,19 +72,31 @@ class Script(Source, tag="script"):
                 for number in entry.heard:
                     self.unheard.pop(number, None)
                 self._set_limit(study, entry.limit)
-            case entries.Returning() if stage == "searching":
+            case entries.Returning(in_place=True) if stage == "searching":
                 self.process.stage = "returning"
-                _end_search(study)
+                _interrupt_trials(study)
+            case entries.Returning() if stage in ("searching", "outside"):
+                self.process.stage = "returning" if stage == "searching" else "outside"
+                self._end_search(study)
+                if 0 < study.record.created - self.first <= study.record.failures.count:
+                    self.all_failed = f"no trial completed; {study.record.failures.latest}"
+            case entries.InPlace() if trial.number == JOB:
+                number, node = self.first + entry.index, trial.attempt.lease.node
+                in_place.take(study, self.in_place, number, node, entry)
 
     def on_silent_exit(self, study: Study, trial: Trial) -> Failed | None:
         if trial.number == JOB:
             return None
         concluded = trial.attempt.concluded
-        return Failed(concluded.reason or "" if concluded else _NEVER_CALLED)
+        return Failed(concluded.reason or "" if concluded else _NO_RESULT)
 
     def on_moved(self, study: Study, trial: Trial) -> None:
         self.unheard.pop(trial.number, None)
-        if trial.number != JOB and not isinstance(phase := trial.phase, Live):
+        if trial.number == JOB or isinstance(phase := trial.phase, Live):
+            return
+        if isinstance(phase, Failed):
+            self.last_failure = f"trial {trial.number}: {phase.reason}"
+        if not trial.is_in_place:
             reason = phase.reason[:500] if isinstance(phase, Failed | Pruned) else trial.state
             ended = Ended(trial.number, trial.attempt_id.number, trial.state, reason)
             self.unheard[trial.number] = ended
@@ -100,17 +107,22 @@ class Script(Source, tag="script"):
             return
         record, phase = study.record, trial.phase
         self.process.stage, record.planned = "outside", record.created
+        in_place.interrupt(study, self.in_place, trial.attempt.ended)
         if isinstance(phase, Waiting):
-            for other in study.running.values():
-                if other.runs_on:
-                    transitions.stop(study, other, "script restarts")
+            _interrupt_trials(study)
             return
         if isinstance(phase, Failed):
             why = f"the script failed: {phase.reason}\n{phase.output}".rstrip()
             record.halt = Halt("failed", why)
+        elif not isinstance(phase, Completed):
+            record.halt = Halt("cancelled", None)
+        elif self.all_failed:
+            record.halt = Halt("failed", self.all_failed)
         else:
-            record.halt = Halt("completed" if isinstance(phase, Completed) else "cancelled", None)
-        _end_search(study)
+            failed = record.counts.get("failed")
+            why = f"{failed} of {record.created} trials failed; the last was {self.last_failure}"
+            record.halt = Halt("completed", why if failed else None)
+        self._end_search(study)
 
     def send_news(self, study: Study, again: bool = False) -> None:
         job = study.running.get(JOB)
@@ -135,7 +147,7 @@ class Script(Source, tag="script"):
     def abort(self, study: Study, why: str) -> None:
         """The script hears of it as an exception from its call."""
         self.fault = why
-        _end_search(study)
+        self._end_search(study)
 
     def trials_to_retry(self, study: Study, asked: list[Trial], whole: bool) -> list[Trial]:
         """What the script has been told is final."""
@@ -157,7 +169,9 @@ class Script(Source, tag="script"):
         record, process = study.record, self.process
         self.attempt, self.serial, self.fault = job.attempt.number, 0, None
         self.method_name, record.failures = entry.method, Failures()
-        process.stage, process.lease, process.held = "searching", job.attempt.lease, entry.held
+        process.stage = "outside" if entry.runs == "in place" else "searching"
+        process.lease, process.held = job.attempt.lease, entry.held
+        process.has_fork_point, process.why_local = entry.runs == "forked", entry.why_local
         try:
             schedule = msgspec.json.decode(entry.policy, type=entries.Policy)
         except msgspec.DecodeError as error:
@@ -165,12 +179,15 @@ class Script(Source, tag="script"):
             self.fault = f"its scheduler cannot be carried over: {error}"
         transitions.set_spec(study, replace(_trials_spec(process, entry), **asdict(schedule)))
         transitions.take_note(study, timed_metrics.note(study.spec))
-        policy, is_new = policy_for(study.spec), entry.search != self.search
+        policy, is_new = policy_for(study.spec), entry.search != self.search or entry.is_fresh
         if is_new or type(policy) is not type(study.policy):
             transitions.set_policy(study, policy)
         if is_new:
+            starts_over = entry.search <= self.search
+            self._end_search(study)  # an earlier attempt's trials may be waiting
             self.search, self.first, self.unheard = entry.search, record.created, {}
-            if not entry.continues:
+            self.all_failed = None if starts_over else self.all_failed
+            if starts_over or not entry.continues:
                 record.front, record.footprint = [], Footprint()
         self._set_limit(study, entry.limit)
 
@@ -179,11 +196,17 @@ class Script(Source, tag="script"):
         wanted = None if limit is None else max(self.first + limit, created)
         study.record.planned = created if self.fault else wanted
 
+    def _end_search(self, study: Study) -> None:
+        study.record.planned = study.record.created
+        commands.cancel_trials(study, [x for x in study.live.values() if x.number != JOB])
+        in_place.interrupt(study, self.in_place, None)
+        transitions.save(study)
 
-def _end_search(study: Study) -> None:
-    study.record.planned = study.record.created
-    commands.cancel_trials(study, [x for x in study.live.values() if x.number != JOB])
-    transitions.save(study)
+
+def _interrupt_trials(study: Study) -> None:
+    for trial in study.running.values():
+        if trial.number != JOB and trial.runs_on:
+            transitions.stop(study, trial, "script restarts")
 
 
 def _why_hopeless(study: Study) -> str | None:
@@ -195,25 +218,9 @@ def _why_hopeless(study: Study) -> str | None:
 def _trials_spec(script: Controller, entry: Searching) -> StudySpec:
     """The script's options now apply to each trial."""
     spec, ask = script.spec, script.spec.resources
-    if not is_python(spec.command) or launcher_of(spec.command) or not entry.is_command:
-        # Only the process that searches runs again, and not whatever started it.
-        spec = replace(spec, command=_without_secrets(entry, spec))
-        script.program, ask = Program(entry.cwd, entry.env), replace(ask, ranks=entry.ranks)
+    ask = replace(ask, ranks=entry.ranks or ask.ranks)
     if entry.gpus is not None:
         ask = replace(ask, gpus=entry.gpus, ranks=entry.gpus or ask.ranks)
     at_once = min(filter(None, [spec.max_concurrent, entry.at_once]), default=None)
     ask = replace(ask, cpus=entry.cpus or ask.cpus)
     return replace(spec, objectives=entry.objectives, resources=ask, max_concurrent=at_once)
-
-
-def _without_secrets(entry: Searching, job: StudySpec) -> list[str]:
-    """A study's command is shown, so variables that a wrapper has filled in are named again."""
-    words, cited = [escape(word) for word in entry.argv], macros_in(job.command)
-    variables = {
-        x.decode(errors="replace"): y.decode(errors="replace") for x, y in entry.env.items()
-    }
-    for name, value in sorted(variables.items(), key=lambda pair: -len(pair[1])):
-        is_secret = _SECRET.search(name) or (ENVVAR + name in cited and not name.startswith("HPD_"))
-        if is_secret and name.isidentifier() and len(value) >= _SHORTEST_SECRET:
-            words[1:] = [x.replace(escape(value), f"${{{ENVVAR}{name}}}") for x in words[1:]]
-    return words

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
+
+from hpd.trial.files.path_classification import is_users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,3 +49,33 @@ def stack() -> list[FrameType]:
             frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def before_reading_variables(names: tuple[str, ...], on_read: Callable[[], None]) -> None:
+    """Calls back once, just before the script's own code first reads one of them."""
+    environ: Any = type(os.environ)
+    get, is_due = environ.__getitem__, True
+
+    def get_noting(self: Any, name: Any) -> Any:
+        nonlocal is_due
+        if is_due and name in names:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_name in ("get", "getenv", "get_noting"):
+                frame = frame.f_back
+            # A copy of all the variables names none. Libraries ask just to keep their logs quiet.
+            if _names(frame.f_code.co_consts, name) and _is_the_scripts(frame):
+                is_due = False
+                on_read()
+        return get(self, name)
+
+    environ.__getitem__ = get_noting
+
+
+def _names(constants: Any, name: str) -> bool:
+    return any(_names(x, name) if isinstance(x, tuple) else x == name for x in constants)
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    main = str(getattr(sys.modules["__main__"], "__package__", "")).partition(".")[0]
+    return package in ("__main__", main) or is_users(frame.f_code.co_filename)

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
-import sys
-from types import FrameType
-from typing import Any
 
-from hpd.trial import channel, wire
+from hpd.trial import channel, intercept, wire
 from hpd.trial.constants import ALL_STACKS, OWN_STACK
-from hpd.trial.files.path_classification import is_users
+from hpd.trial.patching import before_reading_variables
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
 
@@ -24,36 +21,13 @@ def join(group: str, rank: str) -> None:
         faulthandler.register(OWN_STACK, stacks, all_threads=False)
         if rank != "0":
             _divert_output(group)
-    _watch_rank_variables()
+    before_reading_variables(_RANK_VARIABLES, _on_reading_rank)
 
 
-def _watch_rank_variables() -> None:
+def _on_reading_rank() -> None:
     """A script that looks up its rank may share out its work without a process group."""
-    environ: Any = type(os.environ)
-    get = environ.__getitem__
-
-    def get_noting_rank(self: Any, name: Any) -> Any:
-        if name in _RANK_VARIABLES:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_name in ("get", "getenv"):
-                frame = frame.f_back
-            # A copy of all the variables names none. Libraries ask just to keep their logs quiet.
-            if _names(frame.f_code.co_consts, name) and _is_the_scripts(frame):
-                environ.__getitem__ = get
-                channel.tell(wire.Grouped())
-        return get(self, name)
-
-    environ.__getitem__ = get_noting_rank
-
-
-def _names(constants: Any, name: str) -> bool:
-    return any(_names(x, name) if isinstance(x, tuple) else x == name for x in constants)
-
-
-def _is_the_scripts(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    main = str(getattr(sys.modules["__main__"], "__package__", "")).partition(".")[0]
-    return package in ("__main__", main) or is_users(frame.f_code.co_filename)
+    intercept.mark("read its rank", diverges=True)
+    channel.tell(wire.Grouped())
 
 
 def _divert_output(group: str) -> None:

@@ -10,21 +10,23 @@ _NAME = "CUDA_VISIBLE_DEVICES"
 
 def confine() -> None:
     """Mends what a shell script has set, and whatever this process sets from now on."""
-    leased = os.environ["HPD_GPUS"].split(",")
     environ: Any = type(os.environ)
-    put = environ.__setitem__
+    put, given_at_start = environ.__setitem__, os.environ["HPD_GPUS"]
 
     def put_within_lease(self: Any, name: Any, value: Any) -> None:
         is_text = isinstance(name, str)
         if name == (_NAME if is_text else _NAME.encode()) and isinstance(value, type(name)):
-            asked = os.fsdecode(value)
+            asked, leased = (
+                os.fsdecode(value),
+                os.environ.get("HPD_GPUS", given_at_start).split(","),
+            )
             if (given := within(leased, asked)) != asked:
                 _tell(asked)
                 value = given if is_text else os.fsencode(given)
         put(self, name, value)
 
     environ.__setitem__ = put_within_lease
-    os.environ[_NAME] = os.environ.get(_NAME, ",".join(leased))
+    os.environ[_NAME] = os.environ.get(_NAME, given_at_start)
 
 
 def within(leased: list[str], asked: str) -> str:

@@ -36,7 +36,7 @@ class Order(Record, frozen=True):
     title: str
     argv: list[str]
     arguments: int  # how many words at the end of argv are the script's own
-    env: dict[bytes, bytes]  # for a cold start: what a template would have had
+    env: dict[bytes, bytes]  # what a template lacks: all for a cold start, ranks' for a script's
     overlay: dict[bytes, bytes]  # the variables of this attempt
     cwd: str
     umask: int
@@ -55,6 +55,7 @@ class Order(Record, frozen=True):
     folder: str = ""  # the trial's own, which is synced before its end counts
     program: str = ""  # for messages, with no variable filled in
     command: list[str] = []  # `argv` before it was changed to run frozen shell scripts
+    shares_ram: bool = False  # with the script that it forks from, which is charged for that
     is_fresh: bool = False  # it must find nothing that the trial's earlier attempts have left
 
 
@@ -94,17 +95,6 @@ class Verdict(Message, frozen=True):
 
 class Busy(Message, frozen=True):
     """The attempt is at work on a card, so it has not stalled, however quiet it is."""
-
-
-class Disclose(Message, frozen=True):
-    """Asks, on a connection of its own, for what is `Withheld`."""
-
-
-class Withheld(Record, frozen=True):
-    """The fields of the latest `Searching` that may hold tokens, and so stay out of the journal."""
-
-    argv: list[str]
-    env: dict[bytes, bytes]
 
 
 class Ended(Record, frozen=True):
@@ -230,7 +220,7 @@ class OutOfMemory(Message, frozen=True):
 
 
 class Searching(Message, frozen=True):
-    """The job's script has reached a search, and waits while trials run."""
+    """The job's script has reached a search. Unless that runs in place, it waits for its trials."""
 
     search: Count  # counts its searches
     limit: Count | None  # of trials in this search
@@ -238,15 +228,14 @@ class Searching(Message, frozen=True):
     method: str = ""
     continues: bool = False  # the study of the search before
     held: Count = 0  # on each card, as far as the script can tell
-    is_command: bool = True  # else the command started the process that searches, which is this:
-    argv: list[str] = []
-    cwd: str = ""
-    env: dict[bytes, bytes] = {}  # this and `argv` are `Withheld`
-    ranks: Count = 1
+    ranks: Count | None = None  # of the script, unless the command is the script itself
     gpus: Count | None = None  # what the call itself asks for
     cpus: Cores | None = None
     at_once: Count | None = None
     policy: str = "{}"  # JSON of a `Policy`
+    runs: Literal["forked", "in place"] | None = None  # None if its trials can be neither
+    is_fresh: bool = False  # it takes up none of an earlier attempt's trials
+    why_local: Text | None = None  # why no other node can run the script up to its search
 
 
 class Wanted(Message, frozen=True):
@@ -259,6 +248,8 @@ class Wanted(Message, frozen=True):
 
 class Returning(Message, frozen=True):
     """The search is over, and the script wants a lease to go on with."""
+
+    in_place: bool = False  # or rather it goes on there, beginning with the trials that have begun
 
 
 class Chosen(Message, frozen=True):
@@ -274,6 +265,16 @@ class Concluded(Message, frozen=True):
     values: list[float] = []
     reason: Text | None = None
     expected: bool = False  # the script's `catch` names this failure
+
+
+class InPlace(Message, frozen=True):
+    """How far a trial has got that the script runs in its own process."""
+
+    index: Count  # in its search
+    at: float
+    chosen: Chosen | None = None
+    report: Report | None = None
+    concluded: Concluded | None = None
 
 
 class Exit(Message, frozen=True):

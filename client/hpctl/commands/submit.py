@@ -52,6 +52,11 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
     is_flag=True,
     help="A job's own Optuna or Trainer search runs in place, in one process.",
 )
+@click.option(
+    "--isolate",
+    is_flag=True,
+    help="A job's own trials stay in processes of their own, even if they change its state.",
+)
 @json_option
 def submit(files: tuple[str, ...], wait: bool, dry_run: bool, as_json: bool, **keys: Any) -> None:
     """Submit a study file, a command or a notebook.

@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `submit` and `dry_run`. None is the same as leaving one out."""
 
     intercept: bool | None
+    isolate: bool | None
     # Type checkers can't follow the keys' declarations, so scripts/study-keys writes the rest.
     name: str | None
     max_concurrent: int | None
@@ -42,7 +43,7 @@ OPTIONS = {
     for name, field in fields_of(block).items()
     if field.key.is_option
 }
-_FIELDS = OPTIONS | {"intercept": Field(Key(""), "boolean")}
+_FIELDS = OPTIONS | dict.fromkeys(("intercept", "isolate"), Field(Key(""), "boolean"))
 
 
 def read_options(given: Mapping[str, object]) -> dict[str, Any]:

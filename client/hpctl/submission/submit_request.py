@@ -54,7 +54,11 @@ def of_command(command: list[str], settings: Mapping[str, Any]) -> Submit:
     spec = StudySpec(_name_of(command), [escape(word) for word in command])
     is_off = os.environ.get("HPD_INTERCEPT", "").strip().lower() in _OFF
     intercept = settings.get("intercept", True) and not is_off
-    return replace(_request(spec, [], settings), intercept=intercept)
+    request = _request(spec, [], settings)
+    request.submitter.env.pop(b"HPD_ISOLATE", None)  # of a job from which this one is submitted
+    if settings.get("isolate"):
+        request.submitter.env[b"HPD_ISOLATE"] = b"1"
+    return replace(request, intercept=intercept)
 
 
 def of_file(path: str, settings: Mapping[str, Any]) -> Submit:

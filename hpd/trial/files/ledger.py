@@ -42,6 +42,7 @@ class Ledger:
         self.members: dict[int, Member] = {}
         self.children: dict[str, set[str]] = {}
         self.turns: set[str] = set()  # the paths at which trials take turns
+        self.is_released = False  # a script's search is over, and no trial has begun since
         self.layout = 0  # rises whenever what holds for a whole folder may have changed
         self.renew_lock()
 
@@ -224,6 +225,7 @@ class Ledger:
         elif kind == "turns":
             self.turns = self.turns | {path} if detail else self.turns - {path}
         elif kind == "released":  # a script's search is over, and the script may use its files
+            self.is_released = True
             for entry in (x for x in self.entries.values() if x.study == study):
                 entry.is_shared |= entry.maker is not None
                 entry.is_output = entry.has_outputs = False
@@ -238,12 +240,12 @@ class Ledger:
                 folder = self.entries[member.filling.pop()]
                 folder.is_unfinished = folder.is_abandoned = False
         elif kind == "objective":
-            member.is_in_objective = True
+            self.is_released = False
         elif kind == "turn":
             member.has_turn = True
         elif kind == "ended":
             member.is_live = member.is_training = member.is_held = False
-            member.has_turn = member.is_in_objective = False
+            member.has_turn = False
             member.borrowed, member.preparing, member.filling = set(), set(), set()
 
     def _apply_to_path(self, kind: str, trial: int, detail: str, path: str, entry: Entry) -> None:
@@ -282,7 +284,6 @@ class Ledger:
             if kind == "private":
                 entry.is_reloaded |= detail == RELOADED
                 member.unsettled.setdefault(path, set()).update(filter(None, detail.split(",")))
-                member.results.update([path] if member.is_in_objective else [])
                 member.is_live = True
         elif kind in ("settled", "duplicate", "dropped"):
             member.unsettled.pop(path, None)

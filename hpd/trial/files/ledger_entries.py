@@ -91,14 +91,12 @@ class Member:
         self.is_writing = False  # it has yet to read anything that it made
         self.has_turn = False
         self.is_held = False  # its attempt waits to start
-        self.is_in_objective = False  # of a script that runs its own search
         self.pid = 0  # of its shim
         self.written_at = 0.0
         self.paths: set[str] = set()  # all that it has made, or has a private version of
         #: Its private versions that have yet to be compared with those at their paths, each with
         #: what it has done there, such as FOUND_MISSING.
         self.unsettled: dict[str, set[str]] = {}
-        self.results: set[str] = set()  # its private versions that a script's objective wrote
         self.borrowed: set[str] = set()  # in this attempt
         self.preparing: set[str] = set()  # what its programs are making, as it was missing
         self.filling: set[str] = set()  # the unfinished folders that this attempt is filling

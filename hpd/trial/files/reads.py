@@ -17,6 +17,7 @@ from hpd.trial.snapshot import inputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, Literal
 
     #: A path's absolute form, which is None in hpd's own folders; its name in the ledger, which is
@@ -43,6 +44,8 @@ class View(Visibility):
         self.tables: dict[str, bytes | None] = {}
         self.reloaded: set[str] = set()  # its own tables that it has read since it wrote them
         self.last_missed: list[str] = []
+        #: For a script's own search, this hears what is about to be done, and to what.
+        self.observer: Callable[[str, Any], None] | None = None
 
     def resolve(self, given: Any) -> Resolved:
         if type(given) is not str:
@@ -68,6 +71,10 @@ class View(Visibility):
             return absolute and absolute + name, None, False
         path = known + name
         return absolute + name, path, is_covered or path in ledger.entries
+
+    def is_for_all(self, absolute: str) -> bool:
+        """Whether it lies where programs see to their own sharing, as in a cache's folder."""
+        return self._places.name(path_classification.real_folder(os.path.dirname(absolute))) is None
 
     def forget_folders(self) -> None:
         self._folders = {}
@@ -110,6 +117,8 @@ class View(Visibility):
         if own_checkpoints.earlier and isinstance(given, _PATH_TYPES):
             own_checkpoints.reading(given)
         absolute, path, is_known = self.resolve(given)
+        if self.observer and absolute:
+            self.observer("read", absolute)
         is_intact = False
         if path is not None:
             if is_known:
@@ -156,6 +165,8 @@ class View(Visibility):
 
     def _after_a_miss(self, given: Any, is_opening: bool) -> Any:
         absolute, path, _ = self.resolve(given)
+        if self.observer and absolute:
+            self.observer("miss", absolute)
         if path is not None:
             self.missed.add(path)
             self.last_missed = [*self.last_missed[-4:], path]

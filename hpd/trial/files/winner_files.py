@@ -1,4 +1,4 @@
-"""Puts the best trial's files at their paths, after a script's search and at a study's end."""
+"""Puts trials' files at their paths, after a script's search and at a study's end."""
 
 from __future__ import annotations
 
@@ -12,36 +12,52 @@ from hpd.trial.files.attempt_end import give_maker_a_copy, restore
 from hpd.trial.files.copying import back_up, copy, files_in, is_same, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
+from hpd.trial.files.path_classification import is_within
 from hpd.trial.files.unwrapped import read_table, write
 
 
-def give_to_script(ledger: Ledger, trials: list[int]) -> None:
-    """After its search, a script finds what its objective wrote. The last of `trials` prevails."""
+def give_to_script(ledger: Ledger, trials: list[int], removed: list[tuple[int, str]]) -> None:
+    """Leaves each path as if the trials had written and removed their files in this order."""
     with attempt_end.copy_lock(ledger):
-        versions = {
-            path + rest: ledger.place(trial, path) + rest
-            for trial in trials
-            for path in sorted(ledger.member(trial).results | _made_results(ledger, trial))
-            for rest in files_in(ledger.place(trial, path))
-        }
+        versions: dict[str, str] = {}
+        gone: set[str] = set()
+        for trial in trials:
+            for root in (path for remover, path in removed if remover == trial):
+                versions = {x: y for x, y in versions.items() if not is_within(x, root)}
+                gone.add(root)
+            versions.update(_left_by(ledger, trial))
+        for root in gone:
+            needed = any(is_within(x, root) for x in versions)
+            for path in [root + x for x in files_in(root)] if needed else [root]:
+                if path not in versions:
+                    remove(path)
         for path, own in versions.items():
             entry = ledger.entry(path)
-            if not entry.is_table and not is_same(own, path):
+            if own != path and not entry.is_table and not is_same(own, path):
                 if os.path.lexists(path) and entry.maker is None:
                     back_up(ledger, path)
                 _put(ledger, own, path)
         ledger.add("released", NOBODY)
 
 
-def _made_results(ledger: Ledger, trial: int) -> set[str]:
-    """The paths that the trial made, and that other trials' objectives wrote too."""
-    results = {x for member in ledger.members.values() for x in member.results}
-    return {x for x in ledger.member(trial).paths & results if trial in ledger.entries[x].private}
+def _left_by(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
+    """Each path at which the trial has left a file, and where that lies."""
+    for path in sorted(ledger.member(trial).paths):
+        entry, place = ledger.entries[path], ledger.place(trial, path)
+        if trial in entry.private:
+            yield from ((path + rest, place + rest) for rest in files_in(place))
+        elif entry.is_cache or (
+            entry.maker == trial and (entry.covers_files or not entry.is_folder)
+        ):
+            yield from ((path + rest, path + rest) for rest in files_in(path))
 
 
 def end_study(study: str, winner: int | None) -> None:
     """Each path then holds the user's earlier file, or else the winner's."""
     with contextlib.closing(Ledger(study)) as ledger, attempt_end.copy_lock(ledger):
+        if ledger.is_released:  # they are a script's, which has had the last word
+            ledger.add("closed", NOBODY)
+            return
         for trial in [x for x in ledger.members if ledger.is_own(x) and ledger.is_live(x)]:
             attempt_end.end_attempt(ledger, trial)  # its shim was killed
             attempt_end.claim_for_lost_attempt(ledger)

@@ -17,7 +17,14 @@ import sys
 from hpd.trial.files import path_classification, script_locks
 from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.reads import View
-from hpd.trial.files.unwrapped import bypassing, link_at, make_parents, spelt_as, tell_shim
+from hpd.trial.files.unwrapped import (
+    bypassed,
+    bypassing,
+    link_at,
+    make_parents,
+    spelt_as,
+    tell_shim,
+)
 from hpd.trial.files.writes import Writer
 from hpd.trial.randomness import own_checkpoints
 from hpd.trial.snapshot import inputs
@@ -73,7 +80,7 @@ def enter_trial() -> None:
     global view, writer
     folder, has_shim = os.environ.get("HPD_TRIAL_DIR", ""), "HPD_CHANNEL" in os.environ
     is_apart = os.environ.get("HPD_REDIRECT_OUTPUT") == "1" and os.path.isdir(folder)
-    if has_shim:
+    if has_shim or "HPD_SEARCH" in os.environ:
         study, _, number = folder.rpartition("/trials/")
         ledger = open_for(study) if is_apart else Ledger("")
         ours = path_classification.hpd_folders(folder)
@@ -115,7 +122,7 @@ def begin_training() -> None:
 
 
 def begin_objective() -> None:
-    """What the trial writes from here on, the script that runs the search may read."""
+    """The files of a script's search are its trials' again."""
     if view and view.ledger.study:
         view.ledger.add("objective", view.trial)
 
@@ -157,8 +164,13 @@ def for_reading(given: Any) -> Any:
     return active.for_reading(given) if (active := _active_view()) else given
 
 
-def for_writing(given: Any, decide: Callable[[Writer, str], str]) -> Any:
-    path = changing(given, {})
+def observe(how: str, what: Any) -> None:
+    if (active := _active_view()) and active.observer:
+        active.observer(how, what)
+
+
+def for_writing(given: Any, decide: Callable[[Writer, str], str], how: str = "update") -> Any:
+    path = changing(given, {}, how)
     if view is None or writer is None or path is None:
         return given
     found = decide(writer, path)
@@ -171,7 +183,7 @@ def for_writing(given: Any, decide: Callable[[Writer, str], str]) -> Any:
 def for_replacing(given: Any, is_exclusive: bool = False) -> Any:
     if _active_view():
         own_checkpoints.writing(given)
-    return for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive))
+    return for_writing(given, lambda by, path: by.for_replacing(path, is_exclusive), "replace")
 
 
 def for_mode(given: Any, mode: object) -> Any:
@@ -186,6 +198,7 @@ def for_mode(given: Any, mode: object) -> Any:
 
 def for_running(command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
     inputs.running(str(command))
+    observe("run", command if isinstance(command, str) else " ".join(map(str, _words(command))))
     if view is None or writer is None:
         return command
     from hpd.trial.files import child_commands
@@ -193,7 +206,11 @@ def for_running(command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
     return child_commands.redirect(view, command, is_for_shell, cwd)
 
 
-def changing(given: Any, named: dict[str, Any]) -> str | None:
+def _words(command: Any) -> Any:
+    return command if isinstance(command, (list, tuple)) else [command]
+
+
+def changing(given: Any, named: dict[str, Any], how: str) -> str | None:
     """The ledger's name for a path that a call is about to change, unless trials just share it."""
     has_fd = any(x is not None for name, x in named.items() if name.endswith("dir_fd"))
     if has_fd or (active := _active_view()) is None:
@@ -201,6 +218,7 @@ def changing(given: Any, named: dict[str, Any]) -> str | None:
     absolute, path, is_known = active.resolve(given)
     active.polls.clear()
     if absolute:
+        observe(how, absolute)
         inputs.writing(absolute)
     if path is None or (is_known and active.own_place(path)):
         return path
@@ -228,7 +246,10 @@ def _open_file(file: Any, mode: Any = "r", *rest: Any, **named: Any) -> Any:
         if active is None or named.get("opener"):
             return _open(file, mode, *rest, **named)
         if type(mode) is not str or mode not in _READ_MODES:
-            return _open(for_mode(file, mode), mode, *rest, **named)
+            opened = _open(for_mode(file, mode), mode, *rest, **named)
+            if "a" in mode:
+                observe("opened", opened)
+            return opened
         return active.consult(file, active.for_reading, _open, (mode, *rest), named, "open")
     except OSError as error:
         _as_if_direct(error, file)
@@ -326,18 +347,24 @@ def _truncate(path: Any, length: int) -> None:
 
 def _chdir(path: Any) -> None:
     """Only from the real folder do relative paths lead where the script expects."""
-    posix.chdir(for_writing(path, Writer.for_entering))
+    posix.chdir(for_writing(path, Writer.for_entering, "enter"))
 
 
 def _system(command: Any) -> int:
     return posix.system(for_running(command, is_for_shell=True))
 
 
+def _as_a_guest(path: Any) -> Any:
+    """A callback that moves or removes its trial's file must not take another's."""
+    return view.for_stat(path, follows=False) if view and view.ledger.study else path
+
+
 def _making_or_removing(original: Callable[..., None]) -> Callable[..., None]:
     def change(path: Any, *rest: Any, **named: Any) -> None:
         try:
-            if not (name := changing(path, named)) or writer is None:
-                original(path, *rest, **named)
+            name = changing(path, named, "folder" if original is posix.mkdir else "remove")
+            if not name or writer is None:
+                original(_as_a_guest(path) if name else path, *rest, **named)
             elif original is posix.mkdir:
                 writer.make_folder(name, lambda found: original(found, *rest, **named))
             else:
@@ -353,8 +380,14 @@ def _renaming(original: Callable[..., None]) -> Callable[..., None]:
     def rename(src: Any, dst: Any, **named: Any) -> None:
         if _active_view():
             own_checkpoints.writing(dst)
-        old, new = changing(src, named), changing(dst, named)
+        old, new = changing(src, named, "remove"), changing(dst, named, "replace")
         if not writer or not view or not (old or new):
+            if old and (own := _as_a_guest(src)) is not src:
+                import shutil  # the trial's folder may be on another disk
+
+                with bypassed():
+                    shutil.move(own, dst)
+                return None
             return original(src, dst, **named)
         view.forget_folders()
         is_for_a_library = not new and path_classification.is_for_a_library()

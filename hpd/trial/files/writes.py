@@ -73,8 +73,7 @@ class Writer:
 
     def _record_private_rewrite(self, path: str) -> None:
         me = self._me
-        is_new_result = me.is_in_objective and path not in me.results
-        if is_new_result or (path in me.paths and path not in me.unsettled):
+        if path in me.paths and path not in me.unsettled:
             self._ledger.add("private", self._trial, path)
         was_missing = ledger_entries.FOUND_MISSING in me.unsettled.get(path, ())
         if was_missing and path in self._view.reloaded:

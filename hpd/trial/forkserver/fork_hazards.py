@@ -51,7 +51,7 @@ def check(files_before: dict[int, str], settings_before: dict[str, object]) -> N
     for name, value in settings().items():
         if value != settings_before[name]:
             raise Unsafe(f"an import changes {name}")
-    if _cuda_is_initialised():
+    if cuda_is_initialised():
         raise Unsafe("an import initialises CUDA")
     if len(sys._current_frames()) > 1:
         raise Unsafe("an import starts a thread")
@@ -84,7 +84,7 @@ def is_held(word: str) -> bool:
     return False
 
 
-def _cuda_is_initialised() -> bool:
+def cuda_is_initialised() -> bool:
     """Asks the driver itself, so it holds for any library. The call does not initialise it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
@@ -108,12 +108,16 @@ def _rehearse_fork() -> None:
     raise Unsafe("an import computes on a thread pool")
 
 
-def _foreign_threads() -> bool:
+def thread_names() -> Iterator[str]:
+    """Of all but the main one."""
     for task in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
-            if int(task) != os.getpid() and file.read().strip() not in _HARMLESS_THREADS:
-                return True
-    return False
+            if int(task) != os.getpid():
+                yield file.read().strip()
+
+
+def _foreign_threads() -> bool:
+    return not _HARMLESS_THREADS.issuperset(thread_names())
 
 
 class TempFiles:

@@ -63,6 +63,15 @@ _HOOKS = {
     "c_files.watch": list(c_file_openers.FUNCTIONS),
     "data_reads.watch_sqlite": ["sqlite3"],
 }
+#: These are only for a job, which may turn out to run a search of its own.
+_HOOKS_OF_JOBS = {
+    "fork_points.watch_variables": ["os"],
+    "fork_points.watch_connections": ["socket"],
+    "fork_points.watch_driver": ["ctypes"],
+    "fork_points.watch_torch": ["torch.cuda"],
+    "fork_points.watch_accelerate": ["accelerate.state"],
+    "fork_points.after_import": ["tensorflow", "jax", "polars", "cupy"],
+}
 _by_module: dict[str, list[str]] = {}
 #: Notes on hooks that do not fit the installed version of their library.
 _incompatible: list[str] = []
@@ -78,7 +87,7 @@ def install() -> None:
         from hpd.trial.integrations import source_lines
 
         source_lines.wrap_printers()
-    atexit.register(_send_uncaught_exception)
+    atexit.register(send_uncaught_exception)
 
 
 def _register(hook: str, name: str) -> None:
@@ -116,6 +125,9 @@ def enter_trial() -> None:
         from hpd.trial import intercept
 
         intercept.enter()
+        for hook, modules in _HOOKS_OF_JOBS.items():
+            for name in modules:
+                _register(hook, name)
     _is_in_trial = True
     _note_incompatible()
 
@@ -128,7 +140,7 @@ def _note_incompatible() -> None:
         channel.note(text, text)
 
 
-def _send_uncaught_exception() -> None:
+def send_uncaught_exception() -> None:
     """The output would not do, as it may hold handled tracebacks, or a message of many pages."""
     error = getattr(sys, "last_value", None)
     if error is None:

@@ -20,7 +20,7 @@ def watch_rmtree(shutil: Any) -> None:
             with bypassed():
                 original(found, *rest, **named)
 
-        name, writer = wrappers.changing(path, named), wrappers.writer
+        name, writer = wrappers.changing(path, named, "remove"), wrappers.writer
         return writer.remove_tree(name, remove) if name and writer else remove(path)
 
 

@@ -1,7 +1,7 @@
 """Scripts that run their own search.
 
-The submitted script is the driver. At its call it waits, while each trial runs the script again
-from the top, replays the searches before its own from the driver's record, and runs one trial.
+The submitted script runs once, and is the driver. At its call it waits while trials fork from it,
+and answers them. Where a fork would be unsafe or lose something, the search runs in place.
 """
 
 from __future__ import annotations
@@ -9,41 +9,64 @@ from __future__ import annotations
 import os
 import sys
 
-#: "job" in a process that may become the driver, "trial" in one that is to run a trial. None in any
-#: other, and once there is nothing more to intercept.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+#: "job" in a process that may become the driver, "node" in one that runs the script's set-up on
+#: another node, and "trial" in a fork of either. None in any other, and inside a search.
 role: str | None = None
 folder = ""
-#: How this process was started: its pid, directory and variables.
-start: tuple[int, str, dict[str, str]] = (0, "", {})
+pid = 0
+_cwd = ""
+#: On another node, the socket to its agent.
+control: Any = None
 has_trained = False
 
 
 def enter() -> None:
     """Before the script's first line."""
-    global role, folder, start
-    if "HPD_SEARCH" not in os.environ:
-        return
-    from hpd.trial.intercept import rng_state
+    global role, folder, pid, _cwd, control
+    from hpd.trial.intercept import rng_state, side_effects
 
-    role, _, folder = os.environ["HPD_SEARCH"].partition(":")
-    if role == "trial":
-        del os.environ["HPD_SEARCH"]  # what the script starts is not the trial
+    words, _, folder = os.environ["HPD_SEARCH"].partition(":")
+    role, _, fd = words.partition(" ")
     try:
-        start = os.getpid(), os.getcwd(), dict(os.environ)
+        pid, _cwd = os.getpid(), os.getcwd()
     except OSError:
         role = None
         return
-    rng_state.fix(f"{folder}/seed" if role == "trial" or may_own_the_record() else None)
-    if role == "trial":
-        from hpd.trial.intercept import file_appends
+    is_again = role == "node" or may_own_the_record()
+    rng_state.fix(f"{folder}/seed" if is_again else None)
+    if role == "node":
+        import socket
 
-        file_appends.watch()
+        from hpd.trial.intercept import fork_point
+
+        del os.environ["HPD_SEARCH"]  # what the script starts is no template
+        control = socket.socket(fileno=int(fd))
+        control.set_inheritable(False)
+        side_effects.watch(fork_point.refuse)
+        return
+    if is_again and not rank() and os.path.exists(f"{folder}/files-0"):
+        from hpd.trial.intercept import trial_files
+
+        trial_files.keep_safe()
+    side_effects.watch()
+
+
+def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
+    """See `fork_point.mark`."""
+    if current_role() in ("job", "node"):
+        from hpd.trial.intercept import fork_point
+
+        fork_point.mark(before, is_final, diverges)
 
 
 def current_role() -> str | None:
-    """Only the main thread of the process itself can be run again from the top."""
+    """Only the main thread of the process itself can be forked."""
     threads, processes = sys.modules.get("threading"), sys.modules.get("multiprocessing")
-    if os.getpid() != start[0] or (processes and processes.parent_process()):
+    if os.getpid() != pid or (processes and processes.parent_process()):
         return None
     return None if threads and threads.current_thread() is not threads.main_thread() else role
 
@@ -65,11 +88,11 @@ def identity() -> bytes:
         return b""
     import hashlib  # it goes to the disk, and an argument may be a token
 
-    return hashlib.sha256(ascii([start[1], arguments()]).encode()).hexdigest().encode()
+    return hashlib.sha256(ascii([_cwd, arguments()]).encode()).hexdigest().encode()
 
 
 def claim() -> str:
-    return f"{folder}/claimed-{start[2].get('HPD_ATTEMPT')}"
+    return f"{folder}/claimed-{os.environ.get('HPD_ATTEMPT')}"
 
 
 def may_own_the_record() -> bool:

@@ -6,20 +6,30 @@ import contextlib
 import functools
 import gc
 import os
-import re
 import selectors
+import signal
 import sys
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any, NoReturn, Protocol
 
-from hpd.trial import intercept, oom, sockets, wire
+from hpd.trial import channel, intercept, oom, sockets, wire
 from hpd.trial.constants import CONTEXT
-from hpd.trial.intercept import rng_state, search_calls, search_record, serialization
+from hpd.trial.intercept import (
+    fork_point,
+    rng_state,
+    script_state,
+    search_calls,
+    search_record,
+    serialization,
+    trial_files,
+    trial_run,
+)
 from hpd.trial.intercept.connection import Line
-from hpd.trial.intercept.trial_files import TrialFiles
 from hpd.trial.timeout_clock import TICK, RunningClock
 
-#: A launcher's, which would mislead ranks that hpd starts.
-_OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
+
+class NotYet(Exception):
+    """The answer to a trial's question awaits an earlier trial's end."""
 
 
 class TrialFailed(Exception):
@@ -33,7 +43,17 @@ class TrialStopped(TrialFailed):
 class Conductor(Protocol):
     """A library's side of a search. Trials are known by their index in it."""
 
-    objective: object
+    objective: object  # or whatever else leads to the script's code that trials run
+    is_isolated: bool  # its trials would lose what they change without hpd too
+    has_callbacks: bool
+
+    def run_trial(self) -> NoReturn:
+        """Called in a fork."""
+
+    def finish_in_place(self, unfinished: list[int], timeout: float | None) -> None: ...
+
+    def fail_unfinished(self) -> None:
+        """The script is being ended."""
 
     def describe(self) -> dict[str, Any]:
         """Fields of the `searching` entry."""
@@ -41,7 +61,7 @@ class Conductor(Protocol):
     def limit(self, begun: int) -> int | None:
         """How many trials are wanted in all."""
 
-    def resume(self, start: Any, saved: dict[int, Any]) -> None:
+    def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:
         """From what `save` gave in an earlier run."""
 
     def save(self, index: int | None) -> Any:
@@ -54,27 +74,71 @@ class Conductor(Protocol):
     def tell(self, index: int, values: Any, error: Exception | None) -> None: ...
 
 
-def drive(conductor: Conductor, timeout: float | None) -> None:
+def drive(conductor: Conductor, timeout: float | None, why_in_place: str | None = None) -> None:
     """Returns, or raises, once the search is over and the script has a lease again."""
-    path = f"{intercept.folder}/driver.sock"
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-        listener = stack.enter_context(sockets.listen(path))
-        stack.callback(os.unlink, path)
-        shim = Line(stack.enter_context(sockets.connect(os.environ["HPD_CHANNEL"])))
-        loop = _Loop(conductor, timeout, shim, stack)
-        loop.watch(listener, lambda: loop.welcome(listener.accept()[0]))
-        opening = _opening(conductor, loop.limit)
-        loop.files = stack.enter_context(contextlib.closing(TrialFiles(opening["objectives"])))
-        shim.post(wire.Searching(**opening))
+    opening, unfinished, begun = _opening(conductor), [], 0
+    point = why_in_place or _fork(conductor, has_other_ranks=(opening.get("gpus") or 0) > 1)
+    with _failing_trials_if_ended(conductor):
+        if isinstance(point, str):
+            search_calls.catch_up()
+            limit, why = conductor.limit(0), point
+            channel.ask(wire.Searching(**opening, limit=limit, runs="in place", is_fresh=True))
+        else:
+            loop = _Loop(conductor, timeout, point)
+            loop.run(opening)
+            if loop.why_in_place is None:
+                return
+            why, unfinished, begun, timeout = loop.why_in_place, *loop.what_is_left()
+        _explain(why, unfinished)
+        limit = conductor.limit(begun)
+        search_calls.note_in_place(limit and limit - begun + len(unfinished))
         try:
-            loop.run()
-        except Exception:
-            loop.come_back()
-            loop.abandon()
-            raise
-        loop.come_back()
+            conductor.finish_in_place(unfinished, timeout)
+        finally:
+            channel.ask(wire.Returning())
+
+
+def _fork(conductor: Conductor, has_other_ranks: bool) -> fork_point.ForkPoint | str:
+    """Or says why trials can't."""
+    is_isolated = conductor.is_isolated or trial_run.may_lose_state()
+    if not is_isolated and (name := script_state.foresee(conductor.objective)):
+        fork_point.give_up()
+        return trial_run.for_changing(name)
+    point = fork_point.choose(script_state.Watch(conductor.objective).libraries, has_other_ranks)
+    return point or conductor.run_trial()
+
+
+def _explain(why: str, begun: list[int]) -> None:
+    text = f"The script's search runs in place, one trial after another, because {why}."
+    if why.startswith("its objective"):
+        text += " To run trials side by side, keep that in trial.set_user_attr or a file of each "
+        text += "trial's own, or submit with --isolate and lose it."
+    if begun:
+        text += " The trials that had begun start again. Their files are undone, but anything else "
+        text += "that they did happens twice."
+    channel.note("in place", text)
+
+
+@contextlib.contextmanager
+def _failing_trials_if_ended(conductor: Conductor) -> Iterator[None]:
+    """Else they would stay running in the script's storage."""
+
+    def on_signal(number: int, _: object) -> None:
+        if os.getpid() == intercept.pid:
+            conductor.fail_unfinished()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_signal)
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt):
+        conductor.fail_unfinished()
+        raise
+    finally:
+        if signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def give_back_memory() -> int:
@@ -89,18 +153,11 @@ def give_back_memory() -> int:
     return CONTEXT
 
 
-def _opening(conductor: Conductor, limit: int | None) -> dict[str, Any]:
-    _, cwd, env = intercept.start
-    ranks = env.get("WORLD_SIZE", "") if env.get("HPD_GROUP") else ""
+def _opening(conductor: Conductor) -> dict[str, Any]:
+    ranks = os.environ.get("WORLD_SIZE", "") if os.environ.get("HPD_GROUP") else ""
     return {
         "search": search_calls.count,
-        "limit": limit,
-        "held": give_back_memory(),
-        "is_command": intercept.is_the_command(),
-        "argv": intercept.arguments(),
-        "cwd": cwd,
-        "env": {os.fsencode(k): os.fsencode(x) for k, x in env.items() if not _OF_RANKS.match(k)},
-        "ranks": int(ranks) if ranks.isdigit() else 1,
+        "ranks": None if intercept.is_the_command() else int(ranks) if ranks.isdigit() else 1,
         **conductor.describe(),
     }
 
@@ -124,13 +181,11 @@ class _Past:
 
 
 class _Loop:
-    files: TrialFiles
-
     def __init__(
-        self, conductor: Conductor, timeout: float | None, shim: Line, stack: contextlib.ExitStack
+        self, conductor: Conductor, timeout: float | None, point: fork_point.ForkPoint
     ) -> None:
-        self._conductor, self._timeout, self._shim = conductor, timeout, shim
-        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._conductor, self._timeout, self._point = conductor, timeout, point
+        self._selector = selectors.DefaultSelector()
         self._log = f"log-{search_calls.count}"
         self._peers: list[_Peer] = []
         self._news: dict[str, Any] | None = None
@@ -138,22 +193,50 @@ class _Loop:
         self._told: set[int] = set()
         self._results: dict[int, dict[str, Any]] = {}
         self._verdicts: dict[tuple[int, int], list[Any]] = {}  # on pruning, by index and attempt
-        self._pasts: dict[tuple[int, int, int], _Past] = {}  # by index, attempt and rank
+        self._pasts: dict[tuple[int, ...], _Past] = {}  # by index, attempt, rank and process
         self._borrower: int | None = None  # the trial that goes on with the script's generators
         self._clock, self._spent = RunningClock(), 0.0
         self._since: float | None = None
-        self._warned = False
-        if search_record.has(self._log):
-            self._resume()
-        else:
-            search_record.write(self._log, conductor.save(None))
-        self.limit = self._wanted()
-        stack.callback(self._hang_up)
+        self._is_returning = self._may_return = False
+        self.why_in_place: str | None = None
+        self._watch_callbacks()
 
-    def run(self) -> None:
-        self.watch(self._shim.socket, self._read_news)
-        self._shim.post(wire.Listen())
-        while not self._is_over():
+    def run(self, opening: dict[str, Any]) -> None:
+        path = f"{intercept.folder}/driver.sock"
+        self._files = trial_files.TrialFiles(search_calls.count, opening["objectives"][0]["goal"])
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            search_record.remove("driver.sock")
+            listener = stack.enter_context(sockets.listen(path))
+            self._shim = Line(stack.enter_context(sockets.connect(os.environ["HPD_CHANNEL"])))
+            self._watch(listener, lambda: self._welcome(listener.accept()[0]))
+            self._watch(self._shim.socket, self._read_news)
+            self._watch(self._point.lifeline, self._fork_again)
+            if is_fresh := not search_record.has(self._log):
+                search_record.write(self._log, self._conductor.save(None))
+            else:
+                self._resume()
+            self.limit = self._wanted()
+            why_local = fork_point.why_local(is_first_search=not search_calls.count)
+            opening.update(runs="forked", is_fresh=is_fresh, why_local=why_local)
+            self._shim.post(wire.Searching(**opening, limit=self.limit, held=give_back_memory()))
+            self._shim.post(wire.Listen())
+            try:
+                self._serve()
+            except Exception:
+                self.why_in_place = None
+                self._come_back()
+                self._abandon()
+                raise
+            self._come_back()
+
+    def what_is_left(self) -> tuple[list[int], int, float | None]:
+        """The trials that are void, how many have begun, and what remains of the timeout."""
+        left = None if self._timeout is None else max(self._timeout - self._elapsed(), 0)
+        return sorted(set(range(self._begun)) - self._told), self._begun, left
+
+    def _serve(self) -> None:
+        while not (self._is_over() or self.why_in_place):
             left = None
             if self._timeout is not None and self._since is not None and self.limit != 0:
                 left = min(max(self._timeout - self._elapsed(), 0), TICK)
@@ -166,32 +249,56 @@ class _Loop:
             fault = oom.HOST.sub(b"no RAM", fault)
             raise RuntimeError(f"hpd ended this search: {fault.decode()}")
 
-    def come_back(self) -> None:
-        self._shim.post(wire.Returning())
-        while True:
-            self._shim.post(wire.Listen())
-            news = self._shim.receive()
-            if news["search"] == search_calls.count and news["may_return"]:
-                with contextlib.suppress(Exception):
-                    sys.stdout.flush()
-                self._shim.post(wire.Returned())
-                return
+    def _come_back(self) -> None:
+        self._shim.post(wire.Returning(in_place=bool(self.why_in_place)))
+        self._shim.post(wire.Listen())
+        self._is_returning = True
+        while not self._may_return:
+            self._read_news()
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        self._shim.post(wire.Returned())
+        kept = self._told if self.why_in_place else set(range(self._begun))
+        self._files.settle(self._news["first"] if self._news else 0, kept, self._begun)
 
-    def abandon(self) -> None:
+    def _watch_callbacks(self) -> None:
+        objective = self._conductor.objective
+        self._reached = script_state.Watch(objective) if self._conductor.has_callbacks else None
+
+    def _fork_again(self, changed: str | None = None) -> None:
+        """The template has died, or a callback has changed what the next trials are to find."""
+        self._selector.unregister(self._point.lifeline)
+        old, new = self._point, fork_point.choose({}, False)
+        old.close()
+        if new is None:
+            self._conductor.run_trial()
+        if isinstance(new, str):
+            cause = f"a callback changes `{changed}`" if changed else "its template has died"
+            self.why_in_place = f"{cause}, and {new}"
+        else:
+            self._point = new
+            self._watch(new.lifeline, self._fork_again)
+            self._watch_callbacks()
+
+    def _abandon(self) -> None:
         """The trials that were running have been cancelled."""
         for index in set(range(self._begun)) - self._told:
             with contextlib.suppress(Exception):
                 self._conductor.answer(index, "abandon", ())
                 self._note_down(index, told=True)
 
-    def watch(self, source: Any, action: Any) -> None:
+    def _watch(self, source: Any, action: Any) -> None:
         self._selector.register(source, selectors.EVENT_READ, action)
 
-    def welcome(self, sock: Any) -> None:
+    def _welcome(self, sock: Any) -> None:
         self._peers.append(_Peer(Line(sock)))
-        self.watch(sock, functools.partial(self._read_peer, self._peers[-1]))
+        self._watch(sock, functools.partial(self._read_peer, self._peers[-1]))
 
-    def _hang_up(self) -> None:
+    def _close(self) -> None:
+        self._point.close()
+        self._selector.close()
+        for name in ("driver.sock", "fork.sock"):
+            search_record.remove(name)
         for peer in self._peers:
             peer.line.socket.close()
 
@@ -203,10 +310,12 @@ class _Loop:
             if entry.get("told"):
                 self._told.add(entry["index"])
             elif "result" in entry:
-                self._results[entry["index"]] = entry["result"]
+                result = self._results[entry["index"]] = entry["result"]
+                self._files.take(entry["index"], result, serialization.decode(result["values"]))
         saved = {entry["index"]: entry["saved"] for entry in entries}
         self._begun = len(saved)
-        self._conductor.resume(start, saved)
+        trial_files.put_back(search_calls.count)
+        self._conductor.resume(start, saved, self._told)
         if saved:
             rng_state.branch(-self._begun, self._conductor.objective)
 
@@ -236,7 +345,11 @@ class _Loop:
     def _read_news(self) -> None:
         for news in self._shim.read_some():
             self._shim.post(wire.Listen())
-            if news["search"] == search_calls.count and not news["may_return"]:
+            if news["search"] != search_calls.count:
+                continue
+            self._may_return |= self._is_returning and news["may_return"]
+            # A trial may have finished just as the search turned to going on in place.
+            if self.why_in_place if self._is_returning else not news["may_return"]:
                 self._take(news)
 
     def _take(self, news: dict[str, Any]) -> None:
@@ -250,7 +363,9 @@ class _Loop:
         for ended in news["ended"]:
             if ended["trial"] - news["first"] not in self._told:
                 self._finish(ended["trial"] - news["first"], ended)
-        if news["serial"] == self._serial:
+        if self._reached and not self.why_in_place and (name := self._reached.changed()):
+            self._fork_again(name)
+        if news["serial"] == self._serial and not self.why_in_place:
             self._ask_for([ended["trial"] for ended in news["ended"]])
         self._serve_those_waiting()
 
@@ -271,9 +386,10 @@ class _Loop:
         error = serialization.decode_error(result["error"]) if result["error"] else None
         self._told.add(index)
         try:
-            values = serialization.decode(result.get("values"))
-            with self.files.of(ended["trial"], values):
-                self._conductor.tell(index, values, error)
+            if result.get("stops"):
+                self._conductor.answer(index, "stop", ())
+            with self._files.of(ended["trial"]):
+                self._conductor.tell(index, serialization.decode(result.get("values")), error)
         finally:
             self._note_down(index, told=True)
 
@@ -290,10 +406,7 @@ class _Loop:
                 stream: Any = sys.__stdout__
                 with contextlib.suppress(ValueError, OSError):
                     stream.write(message["text"])
-            elif message["type"] == "warn" and not self._warned:
-                self._warned = True
-                print(f"hpd: {message['text']}", file=sys.stderr)
-            elif message["type"] != "warn":
+            else:
                 peer.waits_with = message
                 self._serve_those_waiting()
 
@@ -306,11 +419,11 @@ class _Loop:
 
     def _reply(self, peer: _Peer, message: dict[str, Any]) -> dict[str, Any] | None:
         """None for not yet."""
-        trial, peer.attempt, peer.rank = message["who"]
+        trial, peer.attempt, peer.rank, pid = message["who"]
         peer.index = trial - self._news["first"] if self._news else -1
         if not 0 <= peer.index < self._begun or peer.index in self._told:
             return None
-        past = self._pasts.setdefault((peer.index, peer.attempt, peer.rank), _Past())
+        past = self._pasts.setdefault((peer.index, peer.attempt, peer.rank, pid), _Past())
         if message["serial"] > past.serial:  # else it asks again, as its line broke
             reply = self._first_reply(peer, past, message)
             if reply is None:
@@ -322,17 +435,25 @@ class _Loop:
         self, peer: _Peer, past: _Past, message: dict[str, Any]
     ) -> dict[str, Any] | None:
         index = peer.index
+        if message["type"] == "void":
+            self.why_in_place = self.why_in_place or message["why"]
+        if self.why_in_place:
+            return None
         if message["type"] == "hello":
             if self._borrower is None and self._begun - len(self._told) == 1 and not peer.rank:
                 self._borrower = index
-            states = serialization.encode(rng_state.states(self._conductor.objective))
-            is_only = self._borrower == index and not os.environ.get("HPD_GROUP")
-            return {"index": index, "states": states, "goes_on": is_only}
+            goes_on = self._borrower == index and not message["is_in_a_group"]
+            states = serialization.encode(goes_on and rng_state.states(self._conductor.objective))
+            trial = serialization.encode(self._conductor.answer(index, "trial", ()))
+            return {"index": index, "states": states, "goes_on": goes_on, "trial": trial}
         if message["type"] == "result":
+            if path := self._files.take(index, message, serialization.decode(message["values"])):
+                self.why_in_place = trial_run.for_changing(path)
+                return None
             self._results[index] = {**message, "attempt": peer.attempt}
             self._note_down(index, result={**self._results[index], "states": None})
             return {}
-        return self._answer(peer, past, message["method"], message["arguments"])
+        return self._answer(peer, past, message["method"], message["given"])
 
     def _answer(
         self, peer: _Peer, past: _Past, method: str, arguments: Any
@@ -345,10 +466,12 @@ class _Loop:
             return {"value": verdicts[past.asked - 1]}
         try:
             value = self._conductor.answer(peer.index, method, serialization.decode(arguments))
+        except NotYet:
+            return None
         except Exception as error:
             return {"error": serialization.encode_error(error)}
         if method == "should_prune":
             verdicts.append(bool(value))
-        elif method.startswith("suggest"):
+        elif method == "suggest":
             self._note_down(peer.index)
         return {"value": serialization.encode(value)}

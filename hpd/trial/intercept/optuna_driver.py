@@ -1,14 +1,18 @@
-"""The script's own Optuna study, sampler, pruner and callbacks, in charge of trials elsewhere."""
+"""The script's own Optuna study, sampler, pruner and callbacks, in charge of its trials."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
+from hpd.trial.intercept import in_place, search_calls
 from hpd.trial.intercept import optuna_studies as studies
-from hpd.trial.intercept import search_calls
+from hpd.trial.intercept.driver import NotYet
+from hpd.trial.intercept.optuna_trial import remote_trial
+from hpd.trial.intercept.trial_run import Run
 
 _last_study: Any = None
 
@@ -22,23 +26,32 @@ def numbered(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}_{at}" for at in range(count)]
 
 
+def classes(catch: Any) -> tuple[Any, ...]:
+    return tuple(catch) if isinstance(catch, Iterable) else (catch,)
+
+
+def run_objective(study: Any, objective: Any, catch: Any) -> NoReturn:
+    run = Run(objective, objective_names(study))
+    trial, pruned = remote_trial(run, study), sys.modules["optuna"].TrialPruned
+    run.complete(lambda: objective(trial), (pruned,), classes(catch))
+
+
 class OptunaConductor:
+    is_isolated = False
+
     def __init__(
-        self,
-        study: Any,
-        objective: object,
-        n_trials: int | None,
-        optimize: Callable[..., None],
-        names: list[str],
-        callbacks: list[Any],
+        self, optimize: Callable[..., None], study: Any, objective: Any, options: dict[str, Any]
     ) -> None:
-        """`optimize` is Optuna's own."""
-        self._callbacks = callbacks
-        self._study, self.objective, self._optimize, self._names = study, objective, optimize, names
-        self._n_trials = n_trials
+        """`optimize` is Optuna's own, and the rest are its arguments."""
+        self._optimize, self._study, self._function = optimize, study, objective
+        self._options, self._n_trials = options, options.get("n_trials")
+        self._callbacks = list(options.get("callbacks") or ())
+        self.objective, self.names = objective, objective_names(study)
+        self.has_callbacks = bool(self._callbacks)
+        self.run_trial = lambda: run_objective(study, objective, options.get("catch", ()))
         self._trials: dict[int, Any] = {}
         self._is_stopped = False
-        self._version = 0
+        self._stale: set[int] = set()  # trials that have been written to past their caches
         self.on_folder: Callable[[Any], None] = lambda _: None
         self._grid_left = self._count_grid()
         self._most = self._count_allowed()
@@ -48,7 +61,7 @@ class OptunaConductor:
         study, continues, _last_study = self._study, _last_study is self._study, self._study
         goals = [direction.name.lower() for direction in study.directions]
         return {
-            "objectives": [{"name": x, "goal": goal} for x, goal in zip(self._names, goals)],
+            "objectives": [{"name": x, "goal": goal} for x, goal in zip(self.names, goals)],
             "method": type(study.sampler).__name__,
             "continues": continues,
             # It knows which points there are only from the trials that have drawn them.
@@ -65,7 +78,7 @@ class OptunaConductor:
         frozen = self._study._storage.get_trial(self._trials[index]._trial_id)
         return {"trial": studies.save_trial(frozen), "stopped": self._is_stopped}
 
-    def resume(self, start: Any, saved: dict[int, Any]) -> None:
+    def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:
         study, optuna = self._study, sys.modules["optuna"]
         trials = {x["number"]: x for x in [*start["trials"], *(x["trial"] for x in saved.values())]}
         # Only a storage that others share leaves gaps, and that one is about to take over.
@@ -76,67 +89,132 @@ class OptunaConductor:
             self._is_stopped |= entry["stopped"]
             trial = self._trials[index] = object.__new__(optuna.Trial)
             trial._trial_id = ids[entry["trial"]["number"]]
-            if not study._storage.get_trial(trial._trial_id).state.is_finished():
+            if index not in told and self._state_of(trial).name == "FAIL":
+                self._trials[index] = self._revived(trial._trial_id)
+            elif not self._state_of(trial).is_finished():
                 trial.__init__(study, trial._trial_id)
         self._most = self._count_allowed()
         if saved:
             study.sampler.reseed_rng()  # or a seeded one would draw its first points again
 
+    def _revived(self, id: int) -> Any:
+        """It was failed as the script was ended. Where a storage can't take that back, another
+        trial gets its parameters."""
+        study, optuna = self._study, sys.modules["optuna"]
+        database: Any = getattr(study._storage, "_backend", None)
+        if not hasattr(database, "engine"):
+            study.enqueue_trial(study._storage.get_trial(id).params)
+            return study.ask()
+        database.check_trial_is_updatable = lambda *_: None
+        try:
+            for state in (optuna.trial.TrialState.WAITING, optuna.trial.TrialState.RUNNING):
+                database.set_trial_state_values(id, state)
+        finally:
+            del database.check_trial_is_updatable
+        study._storage = type(study._storage)(database)  # it caches finished trials
+        return optuna.Trial(study, id)
+
     def begin(self, index: int) -> None:
         self._trials[index] = self._study.ask()
-        self._version += 1
 
     def answer(self, index: int, method: str, arguments: Any) -> Any:
         study, trial = self._study, self._trials[index]
-        if method == "mirror":
-            is_new = arguments[0] != self._version
-            return self._version, studies.snapshot(study)() if is_new else None
-        if method == "get":
-            return getattr(trial, arguments[0])
-        self._version += 1
+        if method == "trial":
+            return study._study_id, trial._trial_id, study._storage.get_trial(trial._trial_id)
+        if method == "identity":
+            return study._study_id, study.study_name
         if method == "folder":
             return self.on_folder(arguments)
         if method == "abandon":
             return study.tell(trial, state=sys.modules["optuna"].trial.TrialState.FAIL)
-        if method == "study.stop":
+        if method == "stop":
             self._is_stopped = True
             return None
-        if method == "add":
-            return study.add_trial(studies.load_trial(arguments[0][0]))
-        if method.startswith("storage."):  # a trial's view goes by numbers, and this by ids
-            (place, *rest), id = arguments[0], study._study_id
-            if "_trial_" in method:
-                id = study._storage.get_trial_id_from_study_id_trial_number(id, place)
-            return getattr(study._storage, method.partition(".")[2])(id, *rest, **arguments[1])
-        target = study if method.startswith("study.") else trial
-        value = getattr(target, method.rpartition(".")[2])(*arguments[0], **arguments[1])
-        if method != "suggest_categorical":
-            return value
-        with contextlib.suppress(ValueError):
-            return value, int(trial.distributions[arguments[0][0]].to_internal_repr(value))
-        return value, None
+        if method == "storage":
+            return self._ask_storage(index, *arguments)
+        self._refresh(index)
+        if method == "get":
+            trial.relative_params  # noqa: B018  (which also works out their space)
+            return getattr(trial, arguments[0])
+        if method == "should_prune":
+            return trial.should_prune()
+        value = trial._suggest(*arguments)
+        return value, arguments[1].to_internal_repr(value)
+
+    def _ask_storage(self, index: int, method: str, given: Any, named: Any) -> Any:
+        self._stale.update([index] if method.startswith("set_trial") else [])
+        try:
+            return getattr(self._study._storage, method)(*given, **named)
+        except ValueError:
+            # One after another, the trials before it would have given a best one by now.
+            earlier = (self._state_of(self._trials[x]) for x in range(index))
+            if method == "get_best_trial" and not all(x.is_finished() for x in earlier):
+                raise NotYet from None
+            raise
+
+    def _refresh(self, index: int) -> None:
+        if index in self._stale:
+            self._stale.remove(index)
+            trial = self._trials[index]
+            trial._cached_frozen_trial = self._study._storage.get_trial(trial._trial_id)
+
+    def _state_of(self, trial: Any) -> Any:
+        return self._study._storage.get_trial(trial._trial_id).state
 
     def tell(self, index: int, values: Any, error: Exception | None) -> None:
-        """Optuna's own loop runs for one trial, so that it logs, checks and calls back as ever."""
-        study, trial = self._study, self._trials[index]
-        self._version += 1
-        if study._storage.get_trial(trial._trial_id).state.is_finished():
-            return  # in an earlier run, which ended just after
-
-        def ask(*_: object) -> Any:
-            del study.ask
-            return trial
-
         def result(given: Any) -> Any:
-            if given is not trial:
+            if given is not self._trials[index]:
                 raise _Unfit
             if error is not None:
                 raise error
             return values
 
+        if not self._state_of(self._trials[index]).is_finished():  # as an earlier run ended
+            self._run_one(index, result, self._callbacks)
+
+    def finish_in_place(self, unfinished: list[int], timeout: float | None) -> None:
+        indices = {trial._trial_id: index for index, trial in self._trials.items()}
+        began = time.monotonic()
+
+        def index_of(trial: Any) -> int:
+            index = indices.setdefault(trial._trial_id, len(indices))
+            self._trials[index] = trial
+            return index
+
+        caught = classes(self._options.get("catch", ()))
+        recorder = in_place.Recorder(self._function, self.names, caught, index_of)
+        recorder.has_worked = len(unfinished) < len(indices)
+        callbacks = [*self._callbacks, recorder.stop_if_hopeless]
+        for index in unfinished:
+            self._refresh(index)
+            if self._is_stopped:
+                self.answer(index, "abandon", ())
+            else:
+                self._run_one(index, recorder, callbacks)
+        if not self._is_stopped:
+            rest = {**self._options, "catch": (Exception,), "callbacks": callbacks}
+            rest["n_trials"] = self._n_trials and self._n_trials - len(indices)
+            rest["timeout"] = timeout and max(timeout - (time.monotonic() - began), 0)
+            self._optimize(self._study, recorder, **rest)
+
+    def fail_unfinished(self) -> None:
+        failed = sys.modules["optuna"].trial.TrialState.FAIL
+        for trial in list(self._trials.values()):
+            with contextlib.suppress(Exception):
+                if not self._state_of(trial).is_finished():
+                    self._study._storage.set_trial_state_values(trial._trial_id, failed)
+
+    def _run_one(self, index: int, objective: Any, callbacks: list[Any]) -> None:
+        """Optuna's own loop runs for one trial, so that it logs, checks and calls back as ever."""
+        study = self._study
+
+        def ask(*_: object) -> Any:
+            del study.ask
+            return self._trials[index]
+
         study.ask = ask
         try:
-            self._optimize(study, result, n_trials=1, catch=(Exception,), callbacks=self._callbacks)
+            self._optimize(study, objective, n_trials=1, catch=(Exception,), callbacks=callbacks)
         except _Unfit:
             raise RuntimeError(
                 "hpd does not fit this Optuna. Submit with --no-intercept."

@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from hpd.trial.intercept import driver, search_calls
 from hpd.trial.intercept import optuna_studies as studies
-from hpd.trial.intercept.optuna_driver import OptunaConductor, objective_names
-from hpd.trial.intercept.optuna_trial import remote_trial
-from hpd.trial.intercept.trial_run import Run
+from hpd.trial.intercept.fork_safety import has_process_group
+from hpd.trial.intercept.optuna_driver import OptunaConductor, run_objective
 
 #: Set by a Trainer, whose own search is under way, to be given the conductor.
 adopt: Callable[[OptunaConductor], None] | None = None
-names: list[str] | None = None
+_LEADS_RANKS = "it has formed a process group, and so leads its ranks through the search itself"
 
 
 def unfit(study: Any = None) -> str | None:
@@ -33,43 +32,27 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
     study, objective = given.pop("self"), given.pop("func")
     if adopt is not None:
         taker, adopt = adopt, None
-        conductor = _conductor(original, study, None, given)
-        taker(conductor)
-        driver.drive(conductor, given.get("timeout"))
-        return
-    obstacle = unfit(study)
+        taker(conductor := OptunaConductor(original, study, objective, given))
+        return driver.drive(conductor, given.get("timeout"))
     # SetFit has a Trainer of its own, which forms a group but whose ranks all come here.
     is_setfit = str(getattr(objective, "__module__", "")).startswith("setfit.")
-    if studies.has_process_group() and not is_setfit:
-        obstacle = "it has formed a process group, and so leads its ranks through the search itself"
-    meaning = search_calls.meaning(obstacle)
-    if meaning == "in place":
-        original(*arguments, **options)
-    elif meaning == "follow" and not studies.has_process_group():
-        search_calls.leave(0)  # one rank is enough to drive
-    elif meaning in ("replay", "follow"):
-        search_calls.replay(objective, functools.partial(_take_result, study))
-    elif meaning == "trial":
-        run = Run(objective, objective_names(study))
-        trial, pruned = remote_trial(run, study), sys.modules["optuna"].TrialPruned
-        run.complete(lambda: objective(trial), (pruned,), classes(given.get("catch", ())))
-    else:
+    leads_ranks = has_process_group() and not is_setfit
+    meaning = search_calls.meaning(unfit(study))
+    if meaning == "trial":
+        run_objective(study, objective, given.get("catch", ()))
+    if meaning == "drive":
         with search_calls.driving(objective, lambda: studies.snapshot(study)()):
-            driver.drive(_conductor(original, study, objective, given), given.get("timeout"))
-
-
-def classes(catch: Any) -> tuple[Any, ...]:
-    return tuple(catch) if isinstance(catch, Iterable) else (catch,)
-
-
-def _conductor(
-    original: Any, study: Any, objective: object, given: dict[str, Any]
-) -> OptunaConductor:
-    callbacks = list(given.get("callbacks") or ())
-    shown = names if objective is None and names else objective_names(study)
-    return OptunaConductor(study, objective, given.get("n_trials"), original, shown, callbacks)
+            conductor = OptunaConductor(original, study, objective, given)
+            return driver.drive(conductor, given.get("timeout"), _LEADS_RANKS * leads_ranks)
+    if meaning == "follow" and not has_process_group():
+        search_calls.leave(0)  # one rank is enough to drive
+    if meaning == "follow" and not leads_ranks:
+        is_in_place, left = search_calls.wait_for_driver()
+        meaning, given["n_trials"] = "plain" if is_in_place else "replay", left
+    if meaning == "replay":
+        return search_calls.replay(objective, functools.partial(_take_result, study))  # type: ignore[no-any-return]
+    return original(study, objective, **given)
 
 
 def _take_result(study: Any, saved: dict[str, Any]) -> None:
-    unread = [saved]
-    studies.Mirror(lambda: unread.pop() if unread else None).show_in(study)
+    studies.move(study, studies.in_memory(saved))

@@ -1,8 +1,7 @@
-"""Optuna's studies as plain data, and the copies that all but the live driver work on."""
+"""Optuna's studies as plain data, and the copies for a script that is run again."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 from hpd.trial import intercept
 from hpd.trial.intercept import search_calls, search_record, serialization
+from hpd.trial.intercept.fork_safety import has_process_group
 
 _FIELDS = (
     *("number", "values", "datetime_start", "datetime_complete", "params"),
@@ -74,35 +74,20 @@ def in_memory(saved: dict[str, Any], **options: Any) -> Any:
     return study
 
 
+def copy_of(storage: Any, id: int, name: str) -> Any:
+    """A storage in memory that holds one study of this one."""
+    copy = sys.modules["optuna"].storages.InMemoryStorage()
+    copy._max_study_id = id - 1  # so that it keeps its id
+    made = _create(storage=copy, study_name=name, directions=storage.get_study_directions(id))
+    attributes = storage.get_study_user_attrs(id), storage.get_study_system_attrs(id)
+    trials = list(map(save_trial, storage.get_all_trials(id)))
+    fill(copy, made._study_id, {"attributes": serialization.encode(attributes), "trials": trials})
+    return copy
+
+
 def move(study: Any, to: Any) -> None:
     """The script keeps its own object, with its sampler and pruner."""
     study._storage, study._study_id = to._storage, to._study_id
-
-
-class Mirror:
-    """A storage that shows what `fetch` gives, and fetches only when it is looked at."""
-
-    def __init__(self, fetch: Callable[[], dict[str, Any] | None]) -> None:
-        """`fetch` gives None if nothing has changed."""
-        self._fetch, self._copy = fetch, None
-        self.forward: Callable[[str], Any] | None = None  # gives what a write is to call instead
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if self.forward and name.startswith(("set_", "create_", "delete_")):
-            return self.forward(name)
-        if (saved := self._fetch()) is not None:
-            self._copy = in_memory(saved)._storage
-        return getattr(self._copy, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For a script that pickles or copies its study."""
-        self.__getattr__("get_trial")
-        return copy.copy, (self._copy,)
-
-    def show_in(self, study: Any) -> None:
-        study._storage, study._study_id = self, 0
 
 
 def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -122,7 +107,7 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
         if role == "job" and options.get("storage") is not None:
             search_calls.on_caught_up.append(functools.partial(_go_live, study, options["storage"]))
         return study
-    if role == "trial" or (intercept.rank() and not has_process_group()):
+    if role != "job" or (intercept.rank() and not has_process_group()):
         given = {key: options[key] for key in ("direction", "directions") if key in options}
         return _create(study_name=options.get("study_name"), **given, **policies)
     # An earlier run may have made it, and ended before its search.
@@ -139,11 +124,6 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     if (inside or (is_new and intercept.is_the_command())) and not intercept.rank():
         search_record.write(name, search_record.pending.pop(name)())
     return study
-
-
-def has_process_group() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
 def _go_live(study: Any, storage: Any) -> None:

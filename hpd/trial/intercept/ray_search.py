@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from hpd.trial import channel, intercept
 from hpd.trial.intercept import run_folder_links, serialization
@@ -31,6 +31,9 @@ class RaySearch:
     """Draws a trial's configuration from its index alone, so every run of the script agrees."""
 
     objective: object = None
+    is_isolated, has_callbacks = True, False
+    run_trial: Callable[[], NoReturn]
+    finish_in_place: Callable[[list[int], float | None], None]
 
     def __init__(
         self, space: Any, n_trials: int, direction: Any, options: dict[str, Any], scope: str
@@ -152,13 +155,16 @@ class RaySearch:
     def save_all(self) -> list[Any]:
         return [[index, self.save(index)] for index in self._runs]
 
-    def resume(self, start: Any, saved: dict[int, Any]) -> None:
+    def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:
         for index, entry in saved.items():
             value, origin, self._runs[index] = serialization.decode(entry)
             if path := self._runs[index]["path"]:
                 self._runs[index]["path"] = run_folder_links.in_this_home(intercept.folder, path)
             self._values.update({} if value is None else {index: value})
             self.learn(index, *origin)
+
+    def fail_unfinished(self) -> None:
+        """Nothing outlives the script."""
 
     def begin(self, index: int) -> None:
         self._runs[index] = {"path": None, "results": [], "has_failed": False}

@@ -39,13 +39,13 @@ def show(number: int, best: list[str]) -> None:
             _best[number] += [link] * (run in best)
 
 
-def finish() -> None:
-    if not _best or os.getpid() != intercept.start[0]:
+def finish(keeps_all: bool = False) -> None:
+    if not _best or os.getpid() != intercept.pid:
         return
     wanted = {link for links in _best.values() for link in links}
     _best.clear()
     for _, _, link, folder in _recorded(intercept.folder):
-        if link in wanted and _leads_to(link, folder):
+        if (keeps_all or link in wanted) and _leads_to(link, folder):
             _copy(folder, link)
     remove(intercept.folder)
 

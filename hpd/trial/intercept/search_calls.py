@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
 
 from hpd.trial import channel, intercept
-from hpd.trial.intercept import rng_state, search_record, serialization
+from hpd.trial.intercept import fork_point, rng_state, search_record, serialization, trial_files
 from hpd.trial.randomness import seeding
 
 #: How many searches the script has been through.
@@ -22,38 +22,37 @@ _TAKEN = "another process of the job has already run a search"
 on_caught_up: list[Callable[[], None]] = []
 
 
-def meaning(obstacle: str | None) -> Literal["in place", "replay", "trial", "drive", "follow"]:
-    """`obstacle` is whatever the library has against running this search as trials."""
+def meaning(obstacle: str | None) -> Literal["plain", "replay", "trial", "drive", "follow"]:
+    """`obstacle` is whatever rules out that hpd follows this search at all."""
     role = intercept.current_role()
+    if role == "node":
+        fork_point.serve_node()
+    if role in ("node", "trial"):
+        return "trial"
     if role is None:
-        return "in place"
+        return "plain"
     if not is_ours():
         obstacle = _TAKEN
     elif search_record.has(f"done-{count}"):
         return "replay"
-    if role == "trial":
-        return "trial"
-    if intercept.has_trained and not is_replaying():
-        obstacle = obstacle or "it has trained before the call, which each trial would repeat"
     if not obstacle and intercept.rank() == 0 and not _claim():
         obstacle = _TAKEN
     if obstacle:
         catch_up()
-        intercept.role = None  # for good, or trials of a later search would repeat this one
-        text = f"The script's search runs in place, in one process, because {obstacle}."
-        channel.note("in place", text)
-        return "in place"
+        intercept.role = None
+        channel.note("in place", f"The script's search runs without hpd, because {obstacle}.")
+        return "plain"
     return "follow" if intercept.rank() else "drive"
 
 
 def is_replaying() -> bool:
     """Whether the search that comes next has been begun by a run of the driver."""
-    return intercept.role == "trial" or (search_record.has(f"log-{count}") and is_ours())
+    return intercept.role in ("node", "trial") or (search_record.has(f"log-{count}") and is_ours())
 
 
 def is_ours() -> bool:
     """Whether this process may go by the record."""
-    if intercept.role == "trial" or _has_claimed:
+    if intercept.role in ("node", "trial") or _has_claimed:
         return True
     is_free = intercept.may_own_the_record()
     return is_free and (bool(intercept.rank()) or not search_record.has("owner") or _claim())
@@ -64,12 +63,42 @@ def catch_up() -> None:
         on_caught_up.pop(0)()
 
 
-def replay(objective: object, take: Callable[[Any], Any]) -> Any:
-    """Gives what `take` makes of the search's result, once it has one."""
+def _forget_the_rest() -> None:
+    """What an earlier run has on record of later searches followed from other results."""
+    for name in os.listdir(intercept.folder):
+        kind, _, number = name.partition("-")
+        if kind in ("log", "done", "files") and int(number) >= count:
+            search_record.remove(name)
+
+
+def note_in_place(trials_left: int | None) -> None:
+    """Its state lives only in this process, so a later run starts it over."""
+    search_record.write(_in_place_record(), trials_left)
+    _forget_the_rest()
+
+
+def wait_for_driver() -> tuple[bool, int | None]:
+    """For the other ranks. Says whether the search goes on in place, and for how many trials."""
     global count
-    while not search_record.has(f"done-{count}"):
+    while not search_record.has(_in_place_record()):
+        if search_record.has(f"done-{count}"):
+            return False, None
         time.sleep(0.1)
+    (left,) = search_record.read(_in_place_record())
+    count += 1
+    return True, left
+
+
+def _in_place_record() -> str:
+    return f"in-place-{count}-{os.environ.get('HPD_ATTEMPT')}"
+
+
+def replay(objective: object, take: Callable[[Any], Any]) -> Any:
+    """Gives what `take` makes of the result that is on record."""
+    global count
     (done,) = search_record.read(f"done-{count}")
+    if not intercept.rank():
+        trial_files.put_back(count)
     count += 1
     result = take(done["result"])
     rng_state.restore(serialization.decode(done["states"]), objective)
@@ -103,10 +132,12 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
         yield
     except Exception as error:
         # If the script ends of it, `hpctl retry` is to go on with this search.
-        search_record.pending[f"done-{count}"] = done(error)
+        if search_record.has(f"log-{count}"):
+            search_record.pending[f"done-{count}"] = done(error)
         raise
     else:
-        search_record.write(f"done-{count}", done(None))
+        if search_record.has(f"log-{count}"):
+            search_record.write(f"done-{count}", done(None))
     finally:
         count += 1
         intercept.role = "job"
@@ -114,12 +145,16 @@ def driving(objective: object, result: Callable[[], Any]) -> Iterator[None]:
 
 
 def leave(status: int) -> NoReturn:
-    """Ends this run at the call. An exception would set off the script's `finally` blocks, which
-    are meant for the end of the whole search."""
+    """Ends this process at the call. An exception would set off the script's `finally` blocks,
+    which are meant for the end of the whole search."""
     from hpd.trial.forkserver.fast_exit import flush_files_and_find_finalisers
 
     with contextlib.suppress(Exception):
+        if threads := sys.modules.get("threading"):
+            threads._shutdown()  # which also ends pools of workers
         atexit._run_exitfuncs()
+        if fork_point.inherited:
+            fork_point.inherited.flush()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         flush_files_and_find_finalisers(set())

@@ -1,4 +1,4 @@
-"""What a driver writes down, for its trials and for its own next run.
+"""What a driver writes down, for other nodes and for its own next run.
 
 | file | holds |
 | `owner`, `claimed-ATTEMPT` | which process of the job it follows |
@@ -6,9 +6,12 @@
 | `opened-KEY` | a study, as the script found it on opening it |
 | `log-N` | search N as it goes: its start, then each trial's changes |
 | `done-N` | how search N came out |
+| `in-place-N` | that search N runs in place, and how many trials it has left |
+| `files-N`, `kept/` | what its trials did to files; links to those, while the script starts again |
+| `fork-point` | where the latest search's trials fork from |
 | `links` | the links to its trials' folders that it has made |
 
-The last four are each a series of frames. Fields may be added, but never changed.
+Most are a series of frames. Fields may be added, but never changed.
 """
 
 from __future__ import annotations
@@ -26,6 +29,11 @@ pending: dict[str, Any] = {}
 
 def has(name: str) -> bool:
     return os.path.exists(f"{intercept.folder}/{name}")
+
+
+def remove(name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{intercept.folder}/{name}")
 
 
 def read(name: str, folder: str = "") -> list[Any]:

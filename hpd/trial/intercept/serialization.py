@@ -1,7 +1,7 @@
 """Turns a script's values into plain data and back. Nothing is pickled, imported or called.
 
-A class or a function goes by its name, which the other run of the script also has. Any other
-object becomes a stand-in that shows its text.
+A class or a function goes by its name, and Optuna's records by their fields. Any other object
+becomes a stand-in that shows its text.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 _LARGEST_ARRAY = 2**22  # bytes
 _DEEPEST = 20
+_RECORDS = ("optuna.distributions", "optuna.trial._frozen", "optuna.study._frozen")
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
@@ -47,10 +48,12 @@ def encode(value: Any, depth: int = 0, place: int = 0) -> Any:
             shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
             return ["numpy", value.dtype.str, shape, value.tobytes()]
     elif isinstance(value, dict) and depth < _DEEPEST:
-        return ["dict", *(encode(x, depth + 1) for pair in value.items() for x in pair)]
+        pairs = ["dict", *(encode(x, depth + 1) for pair in value.items() for x in pair)]
+        return pairs if kind is dict else ["like", pairs]
     for name, collection in _COLLECTIONS.items():
         if isinstance(value, collection) and depth < _DEEPEST:
-            return [name, *(encode(x, depth + 1, at) for at, x in enumerate(value))]
+            items = [name, *(encode(x, depth + 1, at) for at, x in enumerate(value))]
+            return items if kind is collection else ["like", items]
     for scalar in (int, float, str):
         if isinstance(value, scalar):
             return encode(scalar(value))
@@ -61,7 +64,9 @@ def encode(value: Any, depth: int = 0, place: int = 0) -> Any:
     if isinstance(value, StandIn):
         return ["other", value.text, value.place]
     if kind.__name__ == "Tensor" and value.numel() <= 1000:
-        return encode(value.tolist(), depth)
+        return ["like", encode(value.tolist(), depth)]
+    if kind.__module__ in _RECORDS:
+        return ["record", _name(kind), encode(vars(value), depth + 1)]
     if _find(_name(value)) is value:
         return ["named", *_name(value)]
     return ["other", text_of(value), place]
@@ -75,6 +80,12 @@ def decode(data: Any) -> Any:
         return _COLLECTIONS[kind](map(decode, parts))
     if kind == "dict":
         return dict(zip(map(decode, parts[::2]), map(decode, parts[1::2])))
+    if kind == "like":
+        return decode(parts[0])
+    if kind == "record" and parts[0][0] in _RECORDS:
+        record = object.__new__(_find(parts[0]))
+        vars(record).update(decode(parts[1]))
+        return record
     if kind == "int":
         return int(parts[0], 16)
     if kind == "time":
@@ -90,10 +101,12 @@ def decode(data: Any) -> Any:
 
 
 def is_whole(data: Any) -> bool:
-    """Whether it has no stand-in in it."""
-    if not isinstance(data, list) or data[0] not in (*_COLLECTIONS, "dict", "other"):
+    """Whether it decodes to what it was, with no stand-in or mere likeness in it."""
+    if not isinstance(data, list):
         return True
-    return data[0] != "other" and all(map(is_whole, data[1:]))
+    if data[0] in (*_COLLECTIONS, "dict", "record"):
+        return all(map(is_whole, data[1 + (data[0] == "record") :]))
+    return data[0] not in ("other", "like")
 
 
 def from_numpy(value: Any) -> Any:

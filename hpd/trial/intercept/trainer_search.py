@@ -7,6 +7,7 @@ rank of the script itself waits for the result, so that it can go on to train wi
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 
 from hpd.trial import channel, intercept
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
+from hpd.trial.integrations.transformers import events as trainer_events
 from hpd.trial.integrations.transformers import resume as trainer_resume
 from hpd.trial.intercept import (
     driver,
@@ -24,7 +26,7 @@ from hpd.trial.intercept import (
     search_calls,
     serialization,
 )
-from hpd.trial.intercept.optuna_driver import numbered
+from hpd.trial.intercept.optuna_driver import classes, numbered
 from hpd.trial.intercept.optuna_trial import remote_trial
 from hpd.trial.intercept.ray_search import RaySearch
 from hpd.trial.intercept.trial_run import Run
@@ -41,7 +43,7 @@ def search_with(
     options: dict[str, Any],
 ) -> Any:
     meaning = search_calls.meaning(_obstacle(backend, trainer))
-    if meaning == "in place":
+    if meaning == "plain":
         run_folder_links.finish()  # it would write through those of an earlier search
         return original(trainer, n_trials, direction, **options)
     ray = None
@@ -50,30 +52,52 @@ def search_with(
         scope = getattr(trainer.args, "ray_scope", None) or os.environ.get("RAY_SCOPE", "last")
         ray = RaySearch(_ray_space(trainer), n_trials, direction, options, scope)
     names = numbered("objective", len(direction) if isinstance(direction, list) else 1)
+    run_trial = functools.partial(_run_trial, trainer, ray, names, direction, options)
     if meaning == "trial":
-        _run_trial(trainer, ray, names, direction, options)
+        run_trial()
     number = search_calls.count
     if meaning == "replay":
         found = search_calls.replay(None, lambda saved: _load_best(saved, ray))
-        if intercept.role == "job" and not intercept.rank():
+        if not intercept.rank():
             run_folder_links.show(number, _ids(found))
         return found
-    with _model_set_aside(trainer):
-        if meaning == "follow":
+    if meaning == "follow":
+        with _model_set_aside(trainer):
             driver.give_back_memory()
-            return search_calls.replay(None, lambda saved: _load_best(saved, ray))
-        best: list[Any] = []
-        run_folder_links.show(number, [])
-        with search_calls.driving(None, lambda: _save_best(best[0], ray) if best else None):
-            if ray:
-                ray.on_folder = lambda arguments: _link(trainer, *arguments)
-                driver.drive(ray, ray.timeout)
-                best.append(_best_run(*ray.best()))
-            else:
-                with _as_the_trainers_study(trainer, names):
-                    best.append(original(trainer, n_trials, direction, **options))
-            run_folder_links.show(number, _ids(best[0]))
-        return best[0]
+            is_in_place, left = search_calls.wait_for_driver()
+        if is_in_place:
+            return original(trainer, n_trials if ray else left, direction, **options)
+        return search_calls.replay(None, lambda saved: _load_best(saved, ray))
+    best: list[Any] = []
+
+    def on_ray(*_: object) -> None:
+        run_folder_links.finish()
+        best.append(original(trainer, n_trials, direction, **options))
+
+    run_folder_links.show(number, [])
+    recording = search_calls.driving(None, lambda: _save_best(best[0], ray) if best else None)
+    with _model_set_aside(trainer), recording:
+        if ray:
+            ray.on_folder = lambda arguments: _link(trainer, *arguments)
+            ray.objective, ray.run_trial, ray.finish_in_place = (
+                _own_code(trainer),
+                run_trial,
+                on_ray,
+            )
+            driver.drive(ray, ray.timeout)
+            best += [] if best else [_best_run(*ray.best())]
+        else:
+            with _as_the_trainers_study(trainer, names, run_trial):
+                best.append(original(trainer, n_trials, direction, **options))
+        run_folder_links.show(number, _ids(best[0]))
+    return best[0]
+
+
+def _own_code(trainer: Any) -> dict[str, Any]:
+    """What a Trainer calls of the script's, and so stands for its objective."""
+    hooks = ("model_init", "hp_space", "compute_objective", "compute_metrics", "data_collator")
+    callbacks = list(trainer.callback_handler.callbacks)
+    return {"trainer": trainer, "callbacks": callbacks, **{x: getattr(trainer, x) for x in hooks}}
 
 
 def _obstacle(backend: str, trainer: Any) -> str | None:
@@ -95,13 +119,20 @@ def _ray_space(trainer: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _as_the_trainers_study(trainer: Any, names: list[str]) -> Iterator[None]:
+def _as_the_trainers_study(trainer: Any, names: list[str], run_trial: Any) -> Iterator[None]:
     def adopt(conductor: Any) -> None:
         optuna_studies.inside = None
         conductor.on_folder = lambda arguments: _link(trainer, *arguments)
+        conductor.objective, conductor.names = _own_code(trainer), names
+        conductor.run_trial, finish = run_trial, conductor.finish_in_place
+
+        def finish_in_place(unfinished: list[int], timeout: float | None) -> None:
+            run_folder_links.finish(keeps_all=True)  # it would write through them
+            finish(unfinished, timeout)
+
+        conductor.finish_in_place = finish_in_place
 
     optuna_studies.inside, optuna_search.adopt = f"for-{search_calls.count}", adopt
-    optuna_search.names = names
     try:
         yield
         if optuna_search.adopt is not None:
@@ -121,14 +152,15 @@ def _model_set_aside(trainer: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        if home is not None:
+        if home is not None and trainer.model is model:
             model.to(home)
 
 
 def _run_trial(
     trainer: Any, ray: RaySearch | None, names: list[str], direction: Any, options: dict[str, Any]
 ) -> NoReturn:
-    run, pruned = Run(None, names), ()
+    run, pruned = Run(_own_code(trainer), names, is_isolated=bool(ray)), ()
+    trainer_events.adopt(trainer.args)
     if ray:
         trial = _as_rays_trial(run, ray, trainer)
     else:
@@ -158,7 +190,7 @@ def _run_trial(
             trainer.objective = trainer.compute_objective(trainer.evaluate())
         return trainer.objective
 
-    run.complete(work, pruned, optuna_search.classes(options.get("catch", ())))
+    run.complete(work, pruned, classes(options.get("catch", ())))
 
 
 def _as_rays_trial(run: Run, ray: RaySearch, trainer: Any) -> Any:
@@ -269,7 +301,7 @@ def _load_best(saved: Any, ray: RaySearch | None) -> Any:
     if saved is None:
         return None
     if ray:
-        ray.resume(None, dict(saved["trials"]))
+        ray.resume(None, dict(saved["trials"]), set())
         return _best_run(*ray.best())
     runs = [_best_run(*serialization.decode(run)) for run in saved["runs"]]
     return runs if saved["is_list"] else runs[0]

@@ -1,4 +1,4 @@
-"""One trial, in a run of the script that has reached its search."""
+"""One trial, in a fork of the script that has reached its search."""
 
 from __future__ import annotations
 
@@ -15,48 +15,103 @@ from typing import Any, Literal, NoReturn
 from hpd.trial import channel, early_exit, intercept, sockets, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
-from hpd.trial.intercept import file_appends, rng_state, search_calls, serialization
+from hpd.trial.intercept import fork_point, rng_state, script_state, search_calls, serialization
 from hpd.trial.intercept.connection import Line
+from hpd.trial.intercept.trial_files import FileWatch
 from hpd.trial.randomness import seeding
 
 
+def may_lose_state() -> bool:
+    """Whether the job was submitted with --isolate."""
+    return os.environ.get("HPD_ISOLATE") == "1"
+
+
+def for_changing(name: str) -> str:
+    return f"its objective changes `{name}`, which a process of its own would not hand back"
+
+
+class Link:
+    """To the driver. Each process of a trial has a line of its own."""
+
+    def __init__(self) -> None:
+        self._path = os.environ.get("HPD_DRIVER") or f"{intercept.folder}/driver.sock"
+        self._who = [int(os.environ["HPD_TRIAL"]), int(os.environ["HPD_ATTEMPT"]), intercept.rank()]
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self.lock, self._serial = threading.RLock(), 0
+        self._line: Line | None = None
+
+    def void(self, why: str) -> NoReturn:
+        """The search must go on in place. There is no answer, as hpd ends this process."""
+        self.converse("void", why=why)
+        os._exit(1)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with self.lock, contextlib.suppress(OSError):
+            if self._line:
+                self._line.send(kind, **fields)
+
+    def converse(self, kind: str, **fields: Any) -> dict[str, Any]:
+        """A line to another node breaks whenever the daemon restarts, so it asks until it is
+        answered. If the driver has gone, hpd stops this trial: ending would count as a failure."""
+        with self.lock:
+            self._serial += 1
+            while True:
+                try:
+                    self._line = self._line or Line(sockets.connect(self._path))
+                    who = [*self._who, os.getpid()]
+                    self._line.send(kind, who=who, serial=self._serial, **fields)
+                    return self._line.receive()
+                except OSError:
+                    if self._line:
+                        self._line.socket.close()
+                    self._line = None
+                    time.sleep(0.2)
+
+
 class Run:
-    def __init__(self, objective: object, names: list[str]) -> None:
-        """`names` are those of the objectives."""
+    def __init__(self, objective: object, names: list[str], is_isolated: bool = False) -> None:
+        """`names` are those of the objectives. An isolated trial may lose what it changes."""
+        fork_point.reach_call()
         intercept.role = None
-        self._objective, self._names = objective, names
-        self._lock = threading.RLock()
+        self._objective, self._names, self._link = objective, names, Link()
+        self._is_isolated = is_isolated or may_lose_state()
         self._unsent = ""
         self.is_spokesman = intercept.rank() == 0
-        number = int(os.environ["HPD_TRIAL"])
-        self._who = [number, int(os.environ["HPD_ATTEMPT"]), intercept.rank()]
-        self._path = os.environ.get("HPD_DRIVER") or f"{intercept.folder}/driver.sock"
-        self._line: Line | None = None
-        self._serial = 0
-        welcome = self._converse("hello")
-        self.index: int = welcome["index"]
-        if warning := file_appends.finish():
-            self._send("warn", text=warning)
+        self.has_seen_others = False
+        self.is_stopping: Callable[[], bool] = lambda: False
+        self.welcome = self._link.converse("hello", is_in_a_group=bool(os.environ.get("HPD_GROUP")))
+        self.index: int = self.welcome["index"]
         wrappers.begin_objective()
+        assert fork_point.inherited is not None
+        self._files = FileWatch(search_calls.count, fork_point.inherited.files)
         founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
         seeding.advance(founder)
         # A trial that runs alone goes on with the script's random numbers, as in one process.
-        self._goes_on = welcome["goes_on"]
+        self._goes_on = self.welcome["goes_on"]
         if self._goes_on:
-            rng_state.restore(serialization.decode(welcome["states"]), objective)
+            rng_state.restore(serialization.decode(self.welcome["states"]), objective)
         rng_state.branch(founder, objective, only_cuda=self._goes_on)
 
+    def require_plain(self, value: object, deed: str) -> None:
+        """Only plain data gets from one process to another."""
+        if serialization.is_whole(serialization.encode(value)):
+            return
+        if not self._is_isolated:
+            self._link.void(f"its objective {deed}, which cannot leave its process")
+        channel.note("not plain", f"The objective {deed}, so the script's study holds only text.")
+
     def call(self, method: str, *arguments: Any) -> Any:
-        if os.getpid() != intercept.start[0]:
-            raise RuntimeError("a trial can be used only in the process of its objective")
-        reply = self._converse("call", method=method, arguments=serialization.encode(arguments))
+        reply = self._link.converse("call", method=method, given=serialization.encode(arguments))
         if "error" in reply:
             raise serialization.decode_error(reply["error"])
         return serialization.decode(reply["value"])
 
     def show(self, params: dict[str, Any]) -> None:
         if self.is_spokesman:
-            channel.tell(wire.Chosen(_shown(params)))
+            channel.tell(wire.Chosen(shown(params)))
 
     def report(self, step: Any, value: Any) -> None:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -67,16 +122,16 @@ class Run:
     ) -> NoReturn:
         """Does the trial's work, tells the driver and hpd how it came out, and ends the process."""
         self._pass_on_output()
-        variables = getattr(self._objective, "__globals__", {})
-        before = dict(variables)
+        is_watched = self.is_spokesman and not self._is_isolated
+        state_before = script_state.Watch(self._objective) if is_watched else None
         values: Any = None
         error: BaseException | None = None
         state: Literal["completed", "pruned", "failed"] = "completed"
         reason = None
         try:
-            values = _as_numbers(work())
+            values = as_numbers(work())
             trainer_arguments.conclude()
-            reason = self._objection(values)
+            reason = objection(values, len(self._names))
             state = "failed" if reason else state
         except early_exit.Leaving:
             search_calls.leave(0)
@@ -90,34 +145,25 @@ class Run:
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
         channel.run_watchers()
-        changed = [x for x, old in before.items() if variables.get(x) is not old and x[0] != "_"]
-        if changed:
-            text = (
-                f"The objective sets the global `{changed[0]}`, which no other trial will see, nor "
-                "the script. To keep a best model, save each under $HPD_TRIAL_DIR, or submit with "
-                "--no-intercept."
-            )
-            channel.note("globals", text)
+        if state_before and (name := state_before.changed() or self._files.carried):
+            self._link.void(for_changing(name))
         if self.is_spokesman:
-            self._send("print", text=self._unsent)
-            states = rng_state.states(self._objective) if self._goes_on else None
-            failure = serialization.encode_error(error) if error else None
-            encode = serialization.encode
-            self._converse("result", values=encode(values), error=failure, states=encode(states))
-            numbers = _listed(values) if state == "completed" else []
+            self._link.send("print", text=self._unsent)
+            self._link.converse(
+                "result",
+                values=serialization.encode(values),
+                error=serialization.encode_error(error) if error else None,
+                states=serialization.encode(self._goes_on and rng_state.states(self._objective)),
+                stops=self.is_stopping(),
+                has_seen_others=self.has_seen_others,
+                made_if_missing=self._files.made_if_missing() if is_watched else {},
+            )
+            numbers = listed(values) if state == "completed" else []
             if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
                 channel.report(None, dict(zip(self._names, numbers)))
             expected = isinstance(error, caught)
             channel.tell(wire.Concluded(state, numbers, reason, expected))
         search_calls.leave(int(state == "failed" and error is not None))
-
-    def _objection(self, values: Any) -> str | None:
-        numbers = _listed(values)
-        if any(type(x) is not float for x in numbers):
-            return f"the objective returned {serialization.text_of(values)}. Return a number"
-        if len(numbers) != len(self._names):
-            return f"the objective returned {len(numbers)} values for {len(self._names)} directions"
-        return "the objective returned NaN" if any(map(math.isnan, numbers)) else None
 
     def _pass_on_output(self) -> None:
         """What the objective prints is also the script's output, as it is in one process."""
@@ -126,43 +172,32 @@ class Run:
 
         def write_twice(text: str) -> Any:
             written = write(text)
-            if os.getpid() == intercept.start[0]:
-                with self._lock:
+            if os.getpid() == intercept.pid:
+                with self._link.lock:
                     lines, end, rest = (self._unsent + text).rpartition("\n")
                     due, self._unsent = lines + end, rest
                     if len(rest) > 2**16:
                         due, self._unsent = due + rest, ""
                     for at in range(0, len(due), 2**20):
-                        self._send("print", text=due[at : at + 2**20])
+                        self._link.send("print", text=due[at : at + 2**20])
             return written
 
         if self.is_spokesman:
             with contextlib.suppress(AttributeError):
                 stream.write = write_twice
 
-    def _send(self, kind: str, **fields: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if self._line:
-                self._line.send(kind, **fields)
 
-    def _converse(self, kind: str, **fields: Any) -> dict[str, Any]:
-        """A line to another node breaks whenever the daemon restarts, so it asks until it is
-        answered. If the driver has gone, hpd stops this trial: ending would count as a failure."""
-        with self._lock:
-            self._serial += 1
-            while True:
-                try:
-                    self._line = self._line or Line(sockets.connect(self._path))
-                    self._line.send(kind, who=self._who, serial=self._serial, **fields)
-                    return self._line.receive()
-                except OSError:
-                    if self._line:
-                        self._line.socket.close()
-                    self._line = None
-                    time.sleep(0.2)
+def objection(values: Any, wanted: int) -> str | None:
+    """Why what an objective has returned is no result."""
+    numbers = listed(values)
+    if any(type(x) is not float for x in numbers):
+        return f"the objective returned {serialization.text_of(values)}. Return a number"
+    if len(numbers) != wanted:
+        return f"the objective returned {len(numbers)} values for {wanted} directions"
+    return "the objective returned NaN" if any(map(math.isnan, numbers)) else None
 
 
-def _as_numbers(result: Any) -> Any:
+def as_numbers(result: Any) -> Any:
     def number(value: Any) -> Any:
         with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
             return float(value.item() if hasattr(value, "item") else value)
@@ -171,13 +206,13 @@ def _as_numbers(result: Any) -> Any:
     return [number(x) for x in result] if isinstance(result, (list, tuple)) else number(result)
 
 
-def _listed(values: Any) -> list[Any]:
+def listed(values: Any) -> list[Any]:
     return values if isinstance(values, list) else [values]
 
 
-def _shown(value: Any) -> Any:
+def shown(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(name): _shown(inner) for name, inner in value.items()}
+        return {str(name): shown(inner) for name, inner in value.items()}
     value = serialization.from_numpy(value)
     if value is None or isinstance(value, (bool, float, str)):
         return value

@@ -50,7 +50,7 @@ def enter(is_first: bool = False) -> None:
 
 def start(given: bytes) -> None:
     global is_fixed
-    _take(given)
+    take(given)
     is_fixed = True
     for name, sign in SIGNS.items():
         if hasattr(sys.modules.get(name), sign):
@@ -61,7 +61,7 @@ def start(given: bytes) -> None:
 
 def advance(*cause: object) -> None:
     """Generators and processes that are made from now on get other seeds than they would have."""
-    _take(_as_bytes(derive(current, cause)))
+    take(_as_bytes(derive(current, cause)))
 
 
 def derive(*parts: object) -> int:
@@ -93,7 +93,7 @@ def reseed(source: Any, number: int) -> None:
         source.bit_generator.state = type(source.bit_generator)(number).state
 
 
-def _take(given: bytes) -> None:
+def take(given: bytes) -> None:
     global current, _of_next_fork
     current = _of_next_fork = given
     os.environ[_VARIABLE] = given.hex()

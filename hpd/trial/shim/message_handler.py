@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 
 from hpd.trial import codec, wire
 from hpd.trial.shim.connections import Peer
 from hpd.trial.shim.supervisor import Supervisor
 from hpd.trial.structs import Message
 
-_FROM_DAEMON = (wire.Attach, wire.Stop, wire.Verdict, wire.Busy, wire.Disclose, wire.News)
+_FROM_DAEMON = (wire.Attach, wire.Stop, wire.Verdict, wire.Busy, wire.News)
 #: A trial that has stalled may still send these, so they are no sign of progress.
 _INCIDENTAL = (
     *(wire.HasTrained, wire.Waited, wire.Look),
     *(wire.Grouped, wire.OtherRankReport, wire.Uncaught),
 )
-_OF_SEARCHES = (wire.Searching, wire.Wanted, wire.Returning, wire.Listen, wire.Returned)
+_OF_SEARCHES = (
+    *(wire.Searching, wire.Wanted, wire.Returning),
+    *(wire.InPlace, wire.Listen, wire.Returned),
+)
 
 
 class Handler:
@@ -26,7 +28,6 @@ class Handler:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._journal = supervisor, supervisor.journal
         self._torch_peak = 0
-        self._withheld = wire.Withheld([], {})
         self._news: wire.News | None = None  # the latest, until the script has it
         self._listener: Peer | None = None
 
@@ -61,9 +62,6 @@ class Handler:
             supervisor.early_exit.go_on()
         elif isinstance(message, wire.Busy):
             supervisor.on_gpu_work()
-        elif isinstance(message, wire.Disclose):
-            peer.send(codec.encode(self._withheld))
-            peer.socket.shutdown(socket.SHUT_RDWR)
         elif isinstance(message, wire.News):
             self._news = message
             self._deliver_news()
@@ -146,11 +144,13 @@ class Handler:
             self._deliver_news()
         elif isinstance(message, wire.Returned):
             self._supervisor.set_searching(False)
+        elif isinstance(message, wire.InPlace):
+            if not (message.chosen or message.report):  # each trial has the whole timeout
+                self._supervisor.set_searching(False)
+            self._journal.add_in_order(message)
         else:
             if isinstance(message, wire.Searching):
-                fields = vars(message)
-                self._withheld = wire.Withheld(fields.pop("argv"), fields.pop("env"))
-                self._supervisor.set_searching(True)
+                self._supervisor.set_searching(message.runs == "forked")
             self._journal.add_in_order(message)
             self._supervisor.publish()  # trials wait for it
 

@@ -73,6 +73,16 @@ def ram(pids: list[int]) -> int:
     return 1024 * sum(_total("Pss_Anon|Pss_Shmem" if "Pss_Anon" in x else "Pss", x) for x in texts)
 
 
+def added_ram(pids: list[int]) -> int:
+    """What they hold beyond the pages that they were forked with, as this process was."""
+    private = sum(_total("Private_Dirty", _read(pid, "smaps_rollup")) for pid in pids)
+    return max(1024 * private, ram(pids) - len(pids) * ram([os.getpid()]))
+
+
+def resident() -> int:
+    return 1024 * _total("VmRSS", _read(os.getpid(), "status"))
+
+
 def oom_kills(max_age: float = 0) -> int:
     """The count for the whole machine. Short trials share a reading, which is slow to take."""
     global _oom_kills, _oom_kills_at

@@ -16,22 +16,23 @@ import time
 import traceback
 from typing import NoReturn
 
-from hpd.trial import codec, prctl, wire
+from hpd.trial import codec, prctl, sockets, wire
 from hpd.trial.shim.main import Shim, give_up, receive_order, send_order
 from hpd.trial.shim.signals import WATCHED
 
 _SPARE_TIME = 10.0
 
 
-def serve(control: socket.socket) -> wire.Order | None:
-    """Returns an order in the process that is to run it, and None here once the daemon has left."""
+def serve(control: socket.socket, door: socket.socket | None = None) -> wire.Order | None:
+    """Returns an order in the process that is to run it, and None here once `control` has ended.
+    Orders come through that, or each on a connection of its own to `door`."""
     gc.freeze()  # or a child's first collection would copy every page that it shares with us
     gc.collect()  # this only empties the free lists, which each trial would do as it exits
     if hasattr(prctl.libc, "malloc_trim"):
         prctl.libc.malloc_trim(0)  # a fork takes time for each page that is mapped
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the shims
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-    line = _Dispatcher(control).run()
+    line = _Dispatcher(control, door).run()
     if line is None:
         return None
     try:
@@ -57,13 +58,18 @@ def serve_cold(control_fd: int) -> NoReturn:
         give_up(f"cannot run {order.program}", error)
 
 
+def _is_the_owner(caller: socket.socket) -> bool:
+    return sockets.peer(caller)[1] == os.geteuid()
+
+
 class _Dispatcher:
-    def __init__(self, control: socket.socket) -> None:
-        self._control = control
+    def __init__(self, control: socket.socket, door: socket.socket | None) -> None:
+        self._control, self._door = control, door
         self._lines: dict[int, socket.socket] = {}  # to the shims
         self._spares: dict[int, float] = {}  # since when, oldest first
         self._poll = select.poll()
-        self._poll.register(control, select.POLLIN)
+        for source in filter(None, (control, door)):
+            self._poll.register(source, select.POLLIN)
 
     def run(self) -> socket.socket | None:
         """Returns in a new shim, with its line."""
@@ -72,10 +78,15 @@ class _Dispatcher:
             for fd in ready:
                 if fd in self._lines:
                     self._hear(fd)
+            received = None
             if self._control.fileno() in ready:
-                received = receive_order(self._control)
-                if received is None:
+                if (received := receive_order(self._control)) is None:
                     return None
+            elif self._door and self._door.fileno() in ready:
+                with self._door.accept()[0] as caller:
+                    caller.setblocking(True)
+                    received = receive_order(caller) if _is_the_owner(caller) else None
+            if received:
                 try:
                     # If this fails, the daemon sees the socket close, and tries again.
                     with contextlib.suppress(OSError):
@@ -111,7 +122,7 @@ class _Dispatcher:
         except OSError:
             pid = -1
         if pid == 0:
-            for line in (self._control, ours, *self._lines.values()):
+            for line in filter(None, (self._control, self._door, ours, *self._lines.values())):
                 line.close()
             return theirs
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

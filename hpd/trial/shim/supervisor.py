@@ -131,6 +131,9 @@ class Supervisor:
 
     def set_searching(self, is_searching: bool) -> None:
         """A script that waits for the trials of its own search neither times out nor stalls."""
+        if is_searching:  # it may have loaded its data since the last look
+            self._ram = max(self._ram, process_tree.ram(process_tree.descendants()))
+            self.journal.add(wire.Usage(ram=self._ram))
         self._is_searching = self.output.is_of_other_trials = is_searching
         self.loop.cancel(self._time_out)
         if not is_searching and self._order.timeout is not None:
@@ -187,7 +190,8 @@ class Supervisor:
         self.check_parameters()
         fields = self.files.finish(not self._is_cut_short) if self.files else {}
         if not self._ram:  # it was too short to be looked at
-            self.journal.add(wire.Usage(ram=self._largest_child))
+            inherited = process_tree.resident() if self._order.shares_ram else 0
+            self.journal.add(wire.Usage(ram=max(self._largest_child - inherited, 2**20)))
         self.journal.flush(everything=True)
         self._wait_for_own_signal()
         try:
@@ -234,7 +238,9 @@ class Supervisor:
                 self.stop()
         pids = process_tree.descendants()
         self.outcome.look()
-        if (ram := process_tree.ram(pids)) > self._ram * 1.05:
+        measure = process_tree.added_ram if self._order.shares_ram else process_tree.ram
+        # While a script searches, its trials are among its descendants.
+        if not self._is_searching and (ram := measure(pids)) > self._ram * 1.05:
             self._ram = ram
             self.journal.add(wire.Usage(ram=ram))
             self._publish_soon()

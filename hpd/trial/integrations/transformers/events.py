@@ -37,8 +37,7 @@ def watch(module: ModuleType) -> None:
         training = resume.current
         training = training if training and training.trainer.callback_handler is self else None
         if event == "on_init_end":
-            _redirect(args)  # the script may have set output_dir after making the arguments
-            channel.tell(wire.Stage("training"))
+            adopt(args)  # the script may have set output_dir after making the arguments
         elif event in ("on_step_end", "on_evaluate"):
             channel.run_watchers()
             if event == "on_evaluate" and state.global_step:
@@ -62,9 +61,16 @@ def watch(module: ModuleType) -> None:
             _saved_in = os.path.dirname(folder)
 
 
+def adopt(args: Any) -> None:
+    """For the arguments of a Trainer that this attempt has made, or has been forked with."""
+    _redirect(args)
+    channel.tell(wire.Stage("training"))
+
+
 def redirect_output(module: ModuleType) -> None:
     @around(module.TrainingArguments, "__post_init__")
     def post_init(original: Any, self: Any) -> None:
+        intercept.mark("make TrainingArguments")
         _redirect(self)  # first, as other folders are derived from it
         original(self)
 
