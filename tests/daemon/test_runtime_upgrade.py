@@ -74,7 +74,7 @@ def test_a_new_copy_needs_no_compiling_and_replaces_a_link_of_its_name(tmp_path,
     monkeypatch.setattr("hpd.__file__", str(installed / "__init__.py"))
     runtimes = Runtimes(str(tmp_path))
     (tmp_path / runtimes.current).symlink_to("site")
-    copy = runtimes.path(runtimes.current)
+    copy = runtimes.path()
     code = f"import sys; sys.path.insert(0, {copy!r}); import hpd.trial.timeout_clock"
     log = subprocess.run([sys.executable, "-ISvc", code], capture_output=True, text=True).stderr
     assert f"matches {copy}/hpd/trial/timeout_clock.py" in log

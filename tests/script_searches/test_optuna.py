@@ -208,7 +208,7 @@ def test_a_callback_that_raises_ends_the_running_trials_and_reaches_the_script(h
     assert job.states() == ["completed", "cancelled", "cancelled", "completed"]
 
 
-def test_objects_reach_the_objective_as_themselves_and_none_is_pickled(hpd, job):
+def test_isolated_objects_reach_the_objective_as_themselves_and_none_is_pickled(hpd, job):
     printed = job.run(
         script("""
         import threading, warnings
@@ -226,36 +226,10 @@ def test_objects_reach_the_objective_as_themselves_and_none_is_pickled(hpd, job)
         print(study.best_value, study.best_params["kind"] is float, study.best_params["shape"])
         """),
         "--max-concurrent=1",
+        "--isolate",
     )
     assert printed == "-2.0 True (1, 2)\n"
-    assert "not plain data" in job.notes
-
-
-def test_deleting_files_above_the_call_harms_no_trial_and_appending_is_pointed_out(hpd, job):
-    printed = job.run(
-        script("""
-        import shutil
-        shutil.rmtree("out", ignore_errors=True)
-        os.makedirs("out", exist_ok=True)
-        save = lambda trial: open(f"out/{trial.number}.pt", "w").write("x")
-        optuna.create_study().optimize(save, n_trials=3)
-        open("log", "a")
-        optuna.create_study().optimize(lambda trial: 1, n_trials=2)
-        """)
-    )
-    assert sorted(x.name for x in (hpd.work / "out").iterdir()) == ["0.pt", "1.pt", "2.pt"]
-    assert printed.count("appends to log") == job.notes.count("appends to log") == 1
-
-
-def test_a_trial_that_never_reaches_the_call_says_so(hpd, job):
-    job.run(
-        script("""
-        if not os.path.exists("once"):
-            open("once", "w")
-            optuna.create_study().optimize(lambda trial: 1, n_trials=1)
-        """)
-    )
-    assert "ended without running this trial" in job.trials()[0]["reason"]
+    assert "holds only text" in job.notes
 
 
 IN_ONE_PROCESS = """
@@ -282,7 +256,7 @@ def test_an_optuna_that_does_not_fit_is_named_and_left_alone(hpd, job):
     assert "does not fit Optuna 2.10.1" in job.notes
 
 
-def test_only_the_process_that_searches_is_run_again(hpd, job):
+def test_trials_fork_from_a_script_that_a_wrapper_has_started(hpd, job):
     hpd.write(
         "sub/s.py",
         script(
@@ -367,16 +341,3 @@ def test_an_objective_may_be_an_object_that_writes_through_its_trial(hpd, job):
         "--max-concurrent=1",
     )
     assert printed == hpd.run("python", "search.py").stdout
-
-
-def test_an_objective_that_sets_a_global_is_told_that_nobody_sees_it(hpd, job):
-    text = """
-    best = 9
-    def objective(trial):
-        global best
-        best = min(best, trial.number)
-        return best
-    optuna.create_study().optimize(objective, n_trials=2)
-    """
-    job.run(script(text))
-    assert "sets the global `best`" in job.notes

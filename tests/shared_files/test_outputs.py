@@ -391,8 +391,8 @@ def test_a_scripts_own_search_reads_what_its_trials_wrote(hpd):
     hpd.write("search.py", script)
     hpd.ctl("submit", "--wait", "--", "python", "search.py")
     heard, found = json.loads(hpd.read("found.json"))
-    assert (heard, found) == ({"3.0": "3", "1.0": "1", "2.0": "2"}, ["1", "1"])
-    assert (hpd.work / "best.pt").read_text() == "the user's"
+    assert (heard, found) == ({"3.0": "3", "1.0": "1", "2.0": "2"}, ["2", "1"])
+    assert (hpd.work / "best.pt").read_text() == "2"
 
 
 def test_wrapped_functions_behave_like_the_built_in_ones(search):

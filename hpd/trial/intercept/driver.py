@@ -111,8 +111,8 @@ def _fork(conductor: Conductor, has_other_ranks: bool) -> fork_point.ForkPoint |
 def _explain(why: str, begun: list[int]) -> None:
     text = f"The script's search runs in place, one trial after another, because {why}."
     if why.startswith("its objective"):
-        text += " To run trials side by side, keep that in trial.set_user_attr or a file of each "
-        text += "trial's own, or submit with --isolate and lose it."
+        text += " For trials side by side, hand results back as plain data in trial.set_user_attr "
+        text += "or in a file for each trial, or submit with --isolate and lose the change."
     if begun:
         text += " The trials that had begun start again. Their files are undone, but anything else "
         text += "that they did happens twice."
@@ -219,8 +219,8 @@ class _Loop:
             self.limit = self._wanted()
             why_local = fork_point.why_local(is_first_search=not search_calls.count)
             opening.update(runs="forked", is_fresh=is_fresh, why_local=why_local)
+            self._shim.post(wire.Listen())  # first, or the news might go to an earlier line
             self._shim.post(wire.Searching(**opening, limit=self.limit, held=give_back_memory()))
-            self._shim.post(wire.Listen())
             try:
                 self._serve()
             except Exception:
@@ -251,7 +251,6 @@ class _Loop:
 
     def _come_back(self) -> None:
         self._shim.post(wire.Returning(in_place=bool(self.why_in_place)))
-        self._shim.post(wire.Listen())
         self._is_returning = True
         while not self._may_return:
             self._read_news()

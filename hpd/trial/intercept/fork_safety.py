@@ -13,6 +13,7 @@ import re
 import socket
 import stat
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from hpd.trial.files.path_classification import is_installed
@@ -28,6 +29,13 @@ _NATIVE_POOLS = {
 }
 #: A fork does without their threads.
 _SURVIVE_FORKS = {"tqdm", "transformers", "huggingface_hub", "wandb", "mlflow", "joblib", "ray"}
+#: By class, what a fork does to each object so as to use it as the script would have.
+_REPAIRS: dict[str, Callable[[Any], object]] = {
+    "sqlalchemy.engine.base.Engine": lambda x: setattr(x, "pool", x.pool.recreate()),
+    "torch.utils.data.dataloader.DataLoader": lambda x: setattr(x, "_iterator", None),
+    # It holds the active run, which it would forget in another process.
+    "mlflow.utils.thread_utils.ThreadLocalVariable": lambda x: x.set(x.thread_local.value[0]),
+}
 
 
 def has_process_group() -> bool:
@@ -82,13 +90,10 @@ class Inheritance:
             for path in set(_OPENMP.findall(maps.read())):
                 with contextlib.suppress(OSError, AttributeError):
                     ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(1)
-        wanted = {
-            *_FILES,
-            *_classes("sqlalchemy.engine.base.Engine", "torch.utils.data.DataLoader"),
-        }
-        found = [x for x in gc.get_objects() if type(x) in wanted]
+        repairs = {kind: x for name, x in _REPAIRS.items() if (kind := _loaded(name))}
+        found = [x for x in gc.get_objects() if type(x) in _FILES or type(x) in repairs]
         self.files = [x for x in found if type(x) in _FILES and _is_written(x)]
-        self._with_connections = [x for x in found if type(x) not in _FILES]
+        self._repairs = [(repairs[type(x)], x) for x in found if type(x) in repairs]
         self._kept: list[object] = []  # freeing these would end what the script still uses
         self.flush()
         libc.fflush(None)
@@ -101,13 +106,10 @@ class Inheritance:
     def separate(self) -> None:
         """Called in the fork. What is open for writing stays shared, so that all add to it."""
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its pool would hang, if it has one
-        for item in self._with_connections:
-            if hasattr(item, "pool"):
-                self._kept.append(item.pool)
-                item.pool = item.pool.recreate()
-            else:  # its workers are the script's
-                self._kept.append(item._iterator)
-                item._iterator = None
+        for repair, item in self._repairs:
+            self._kept.append(dict(vars(item)))
+            with contextlib.suppress(AttributeError):
+                repair(item)
         for fd in fork_hazards.open_files():
             with contextlib.suppress(OSError):
                 if (own := _own_copy(fd)) is not None:
@@ -138,8 +140,6 @@ def _is_written(file: Any) -> bool:
     return False
 
 
-def _classes(*names: str) -> list[type]:
-    parts = (name.rpartition(".") for name in names)
-    return [
-        getattr(sys.modules[x], name) for x, _, name in parts if hasattr(sys.modules.get(x), name)
-    ]
+def _loaded(name: str) -> type | None:
+    module, _, kind = name.rpartition(".")
+    return getattr(sys.modules.get(module), kind, None)

@@ -29,7 +29,8 @@ class Recorder:
         """`index` gives a trial's place in the search."""
         self._objective, self._names, self._caught, self._index = objective, names, caught, index
         self._lock = threading.Lock()  # `n_jobs` runs trials in threads
-        self._failures: list[tuple[type, str]] = []
+        self._failures: list[type] = []
+        self.fault: str | None = None  # why it has stopped the search
         self.has_worked = False
         _watch_trials()
 
@@ -48,7 +49,8 @@ class Recorder:
         except Exception as error:
             is_expected = isinstance(error, self._caught)
             reason = traceback.format_exception_only(type(error), error)[-1].strip()
-            self._failures += [] if is_expected else [(type(error), reason)]
+            if not is_expected:
+                self._on_failure(trial, type(error), reason)
             self._conclude(index, wire.Concluded("failed", [], reason, is_expected))
             raise
         finally:
@@ -62,13 +64,13 @@ class Recorder:
             self._conclude(index, wire.Concluded("completed", numbers))
         return result
 
-    def stop_if_hopeless(self, study: object, trial: object) -> None:
-        """One of the search's callbacks."""
-        count, is_alike = len(self._failures), len({kind for kind, _ in self._failures}) == 1
+    def _on_failure(self, trial: Any, kind: type, reason: str) -> None:
+        self._failures.append(kind)
+        count, is_alike = len(self._failures), len(set(self._failures)) == 1
         if count >= (_ALIKE_FAILURES if is_alike and not self.has_worked else _ENDLESS_FAILURES):
             how = "alike" if is_alike else "in a row"
-            why = f"stopped early, as {count} trials failed {how}; {self._failures[-1][1]}"
-            raise RuntimeError(f"hpd ended this search: {why}")
+            self.fault = f"stopped early, as {count} trials failed {how}; {reason}"
+            trial.study.stop()
 
     def _conclude(self, index: int, concluded: wire.Concluded) -> None:
         if concluded.state != "failed":

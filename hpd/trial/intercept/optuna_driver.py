@@ -170,7 +170,7 @@ class OptunaConductor:
             return values
 
         if not self._state_of(self._trials[index]).is_finished():  # as an earlier run ended
-            self._run_one(index, result, self._callbacks)
+            self._run_one(index, result)
 
     def finish_in_place(self, unfinished: list[int], timeout: float | None) -> None:
         indices = {trial._trial_id: index for index, trial in self._trials.items()}
@@ -184,18 +184,19 @@ class OptunaConductor:
         caught = classes(self._options.get("catch", ()))
         recorder = in_place.Recorder(self._function, self.names, caught, index_of)
         recorder.has_worked = len(unfinished) < len(indices)
-        callbacks = [*self._callbacks, recorder.stop_if_hopeless]
         for index in unfinished:
             self._refresh(index)
             if self._is_stopped:
                 self.answer(index, "abandon", ())
             else:
-                self._run_one(index, recorder, callbacks)
+                self._run_one(index, recorder)
         if not self._is_stopped:
-            rest = {**self._options, "catch": (Exception,), "callbacks": callbacks}
+            rest = {**self._options, "catch": (Exception,), "callbacks": self._callbacks or None}
             rest["n_trials"] = self._n_trials and self._n_trials - len(indices)
             rest["timeout"] = timeout and max(timeout - (time.monotonic() - began), 0)
             self._optimize(self._study, recorder, **rest)
+        if recorder.fault:
+            raise RuntimeError(f"hpd ended this search: {recorder.fault}")
 
     def fail_unfinished(self) -> None:
         failed = sys.modules["optuna"].trial.TrialState.FAIL
@@ -204,9 +205,9 @@ class OptunaConductor:
                 if not self._state_of(trial).is_finished():
                     self._study._storage.set_trial_state_values(trial._trial_id, failed)
 
-    def _run_one(self, index: int, objective: Any, callbacks: list[Any]) -> None:
+    def _run_one(self, index: int, objective: Any) -> None:
         """Optuna's own loop runs for one trial, so that it logs, checks and calls back as ever."""
-        study = self._study
+        study, callbacks = self._study, self._callbacks or None
 
         def ask(*_: object) -> Any:
             del study.ask

@@ -243,6 +243,8 @@ def _content_checks(item: Any) -> Iterator[Callable[[], bool]]:
         yield lambda: item.shape != shape or not rows.equals(item.iloc[::step])
         for block in item._mgr.blocks if step > 1 else ():
             yield from _content_checks(block.values)
+    elif item is sys.modules.get("matplotlib.pyplot", _UNSET) or _has_base(item, "Artist"):
+        yield _differs(_open_figures)
     elif _has_base(item, "Study"):
         yield _differs(lambda: (id(item.sampler), id(item.pruner)))
     elif _has_base(item, "bytearray", "array"):
@@ -255,6 +257,12 @@ def _content_checks(item: Any) -> Iterator[Callable[[], bool]]:
     elif kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
         head = object.__basicsize__  # its position lies in the bytes after this
         yield _differs(lambda: ctypes.string_at(id(item) + head, kind.__basicsize__ - head))
+
+
+def _open_figures() -> list[int]:
+    """How much has been drawn on each."""
+    windows = sys.modules["matplotlib._pylab_helpers"].Gcf.get_all_fig_managers()
+    return [sum(len(axes.get_children()) for axes in x.canvas.figure.axes) for x in windows]
 
 
 def _plain(variables: Any) -> list[object]:
