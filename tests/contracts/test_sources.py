@@ -32,7 +32,7 @@ class Search(Scheduler):
         self.script = self.launches.pop().attempt if source == "script" else None
         self.heard = set()
         if self.script:
-            self.write(self.script, Searching(0, self.count, METRIC))
+            self.write(self.script, Searching(0, self.count, METRIC, runs="forked"))
 
     def run(self, *entries, after_each_trial=lambda: None):
         """Each trial writes these entries, and exits."""

@@ -44,10 +44,7 @@ def test_nothing_counts_after_a_torn_entry(tmp_path, caplog):
     assert "cannot be read past its entry 1" in caplog.text
 
 
-def test_an_older_journal_gives_its_environment_and_a_newer_one_begins_no_search(tmp_path):
+def test_an_older_journals_search_has_nothing_to_fork_from(tmp_path):
     events = []
-    follow(tmp_path, [SEARCHING | {"env": {b"A": b"1"}}, SEARCHING, EXIT], events.append)
-    assert [(x.number, x.entry) for x in events] == [
-        (0, Searching(0, 2, [], env={b"A": b"1"})),
-        (2, Exit(2.0, 0, None, b"")),
-    ]
+    follow(tmp_path, [SEARCHING | {"env": {b"A": b"1"}}, EXIT], events.append)
+    assert [x.entry for x in events] == [Searching(0, 2, [], runs=None), Exit(2.0, 0, None, b"")]

@@ -41,13 +41,13 @@ def test_a_trial_that_is_retried_after_its_script_has_taken_up_pbt_joins_the_pop
     pool = Scheduler(cpu_machine(1))
     study = pool.submit(StudySpec("s", ["python", "search.py"]), may_search=True)
     script = pool.launches.pop().attempt
-    pool.write(script, Searching(0, 1, METRIC), Exit(1, 1, None, b""))
+    pool.write(script, Searching(0, 1, METRIC, runs="forked"), Exit(1, 1, None, b""))
     pool.write(pool.launches.pop().attempt, Exit(1, -15, "request", b""))
 
     study = pool.store.study(study.id)
     pool.post(events.RetryAsked(study, [pool.store.trial(1, x) for x in (JOB, 0)], whole=True))
     pbt = msgspec.json.encode(Policy(pbt=Pbt(2, 3, []))).decode()
-    pool.write(pool.launches.pop().attempt, Searching(0, 1, METRIC, policy=pbt))
+    pool.write(pool.launches.pop().attempt, Searching(0, 1, METRIC, policy=pbt, runs="forked"))
     pool.write(
         pool.launches.pop().attempt, Report(3, {"y": 1}), saved_at(3), Pausing(3, True), SUCCESS
     )

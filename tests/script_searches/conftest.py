@@ -28,6 +28,16 @@ class Job:
     def trials(self):
         return self.bench.json("trials", "search")
 
+    def plain(self, script):
+        """Runs it without hpd, in a folder of its own. Gives its output."""
+        path = self.bench.write("../plain/search.py", script)
+        return self.bench.run("python", "search.py", cwd=path.parent).stdout
+
+    def files(self, folder="."):
+        root = self.bench.work / folder
+        found = (x for x in root.rglob("*") if x.is_file() and x.suffix != ".py")
+        return {str(x.relative_to(root)): sorted(x.read_bytes().splitlines()) for x in found}
+
     def states(self):
         return [trial["state"] for trial in self.trials()]
 

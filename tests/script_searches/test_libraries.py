@@ -87,24 +87,24 @@ def test_a_keras_script_that_leaks_has_its_memory_back_for_each_trial(bench, job
         os.environ["KERAS_BACKEND"] = "torch"
         import card, keras, numpy, optuna
 
-        leaked = []
+        card.leaked = []  # as a library keeps what it has built
 
         def objective(trial):
             model = keras.Sequential([keras.layers.Dense(trial.suggest_int("units", 1, 4))])
-            leaked.append(model)
-            card.hold(3000 * len(leaked))
+            card.leaked.append(model)
+            card.hold(3000 * len(card.leaked))
             model.compile("sgd", "mse")
             return model.fit(numpy.ones((4, 2)), numpy.ones((4, 1)), verbose=0).history["loss"][0]
 
         study = optuna.create_study()
         study.optimize(objective, n_trials=4)
         objective(optuna.trial.FixedTrial(study.best_params))
-        study.optimize(lambda trial: len(leaked), n_trials=1)
+        study.optimize(lambda trial: len(card.leaked), n_trials=1)
         print(len(study.trials), study.trials[-1].value)
         """,
         "--gpu-memory=3200MiB",  # a trial is so short that its peak may fall between two readings
         env={"KERAS_HOME": str(bench.work)},
     )
     assert printed.endswith("5 1.0\n")
-    assert [[x["outcome"] for x in t["attempts"]] for t in job.trials()] == [["completed"]] * 4
-    assert "trained before the call" in job.notes
+    assert [[x["outcome"] for x in t["attempts"]] for t in job.trials()] == [["completed"]] * 5
+    assert "in place" not in job.notes

@@ -181,11 +181,43 @@ def test_slips_in_the_space_are_named_with_their_remedy(hpd, job):
 
 
 @pytest.mark.long
-def test_a_script_that_has_trained_searches_in_place(hpd, job):
-    job.run(script("make().train()\ntell(best=make().hyperparameter_search(space, n_trials=2)[1])"))
-    assert told(hpd)["best"] > 0
-    assert job.states() == ["completed"]
-    assert "trained before the call" in job.notes
+def test_a_baseline_above_the_call_is_trained_once(hpd, job):
+    printed = job.run(
+        script("""
+        make().train()
+        print("baseline")
+        tell(best=make().hyperparameter_search(space, n_trials=2)[1])
+        """)
+    )
+    assert told(hpd)["best"] == hpd.json("best", "search")["value"]
+    assert [list(t["metrics"]).count("eval_loss") for t in job.trials()] == [1, 1]
+    assert (printed.count("baseline"), job.notes.count("in place")) == (1, 0)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_callback_that_keeps_what_it_sees_has_it_after_the_search(bench, job, ranks):
+    bench.start("--simulate-gpus=2x8GiB")
+    job.run(
+        script("""
+        from transformers import TrainerCallback
+
+        class Keeper(TrainerCallback):
+            def __init__(self):
+                self.rates = []
+
+            def on_train_end(self, args, *_, **__):
+                self.rates.append(args.learning_rate)
+
+        trainer, keeper = make(), Keeper()
+        trainer.add_callback(keeper)
+        trainer.hyperparameter_search(space, n_trials=3)
+        tell(rates=keeper.rates, runs=sorted(os.listdir("out")))
+        """),
+        f"--gpus={ranks}",
+    )
+    rates = [trial["params"]["learning_rate"] for trial in job.trials()]
+    assert told(bench) == {"rates": rates, "runs": ["run-0", "run-1", "run-2"]}
+    assert "changes `callbacks.rates`" in job.notes
 
 
 def test_a_trainer_that_does_not_fit_says_so(hpd, job):

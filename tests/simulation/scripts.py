@@ -68,7 +68,10 @@ class ScriptWorld(World):
         heard = self.heard.setdefault(attempt.study, set())
         if attempt not in self.serials:
             self.serials[attempt], process.truth = 0, replace(process.truth, busy=0)
-            self.write(attempt, Searching(0, spec.run_cap, spec.objectives, held=process.memory))
+            self.write(
+                attempt,
+                Searching(0, spec.run_cap, spec.objectives, held=process.memory, runs="forked"),
+            )
         elif news is None or news.serial != self.serials[attempt]:
             return
         elif news.may_return:

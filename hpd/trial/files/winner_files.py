@@ -16,8 +16,11 @@ from hpd.trial.files.path_classification import is_within
 from hpd.trial.files.unwrapped import read_table, write
 
 
-def give_to_script(ledger: Ledger, trials: list[int], removed: list[tuple[int, str]]) -> None:
-    """Leaves each path as if the trials had written and removed their files in this order."""
+def give_to_script(
+    ledger: Ledger, trials: list[int], removed: list[tuple[int, str]], best: dict[str, int]
+) -> None:
+    """Leaves each path as if the trials had written and removed their files in this order. At
+    a path in `best`, only that trial counts."""
     with attempt_end.copy_lock(ledger):
         versions: dict[str, str] = {}
         gone: set[str] = set()
@@ -25,7 +28,7 @@ def give_to_script(ledger: Ledger, trials: list[int], removed: list[tuple[int, s
             for root in (path for remover, path in removed if remover == trial):
                 versions = {x: y for x, y in versions.items() if not is_within(x, root)}
                 gone.add(root)
-            versions.update(_left_by(ledger, trial))
+            versions.update(x for x in _left_by(ledger, trial) if best.get(x[0], trial) == trial)
         for root in gone:
             needed = any(is_within(x, root) for x in versions)
             for path in [root + x for x in files_in(root)] if needed else [root]:

@@ -62,7 +62,7 @@ def watch_torch(cuda: Any) -> None:
 
     @around(native, "_cuda_getDeviceCount")
     def count_cards(original: Any) -> Any:
-        if intercept.current_role() not in ("job", "node") or cuda.is_initialized():
+        if cuda.is_initialized() or not intercept.may_search():
             return original()
         from hpd.trial.intercept import fork_point
 

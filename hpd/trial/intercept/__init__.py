@@ -9,6 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
+from hpd.trial.files.path_classification import is_users
+from hpd.trial.snapshot import reader
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -21,7 +24,8 @@ pid = 0
 _cwd = ""
 #: On another node, the socket to its agent.
 control: Any = None
-has_trained = False
+has_trained = _speaks_of_a_search = False
+_looked_at: object = None
 
 
 def enter() -> None:
@@ -57,10 +61,31 @@ def enter() -> None:
 
 def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
     """See `fork_point.mark`."""
-    if current_role() in ("job", "node"):
+    if may_search():
         from hpd.trial.intercept import fork_point
 
         fork_point.mark(before, is_final, diverges)
+
+
+def may_search() -> bool:
+    """Whether the script's own code speaks of a search. Other jobs pay nothing for a fork point."""
+    global _looked_at, _speaks_of_a_search
+    if current_role() not in ("job", "node"):
+        return False
+    if not _speaks_of_a_search and _looked_at != (now := (len(sys.modules), _main_file())):
+        modules, _looked_at = [x for x in list(sys.modules.values()) if type(x) is type(sys)], now
+        for file in {_main_file(), *(vars(x).get("__file__") for x in modules)}:
+            try:
+                source = reader.current.source(file) if file and is_users(file) else b""
+            except OSError:
+                continue
+            _speaks_of_a_search |= b"optuna" in source or b"hyperparameter_search" in source
+    return _speaks_of_a_search
+
+
+def _main_file() -> str:
+    """A warm script has yet to start when its libraries are first looked at."""
+    return str(vars(sys.modules["__main__"]).get("__file__") or sys.argv[0])
 
 
 def current_role() -> str | None:

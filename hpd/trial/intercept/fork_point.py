@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, integrations, intercept, oom, prctl, snapshot, sockets, wire
 from hpd.trial.files import wrappers
-from hpd.trial.files.path_classification import is_users
 from hpd.trial.forkserver import fork_hazards
 from hpd.trial.intercept import fork_safety, rng_state, search_record, side_effects
 from hpd.trial.randomness import seeding
@@ -26,7 +25,6 @@ from hpd.trial.shim import spare_shims
 
 #: A launcher's, which would mislead ranks that hpd starts.
 _OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
-_SEARCHES = re.compile(rb"optuna|hyperparameter_search")
 #: What hpd has counted of the script's own attempt, with the values that a trial starts from.
 _OF_ONE_ATTEMPT: dict[str, dict[str, Any]] = {
     "channel": {"_objective_reports": 0},
@@ -74,7 +72,7 @@ def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
     role = intercept.current_role()
     if role == "node" and search_record.read(_RECORD) == [before]:
         serve_node()
-    elif role == "job" and not (_is_final or intercept.rank()) and may_search():
+    elif role == "job" and not (_is_final or intercept.rank()):
         _is_final = is_final
         new_threads = _early and fork_safety.with_threads() - _early.lacks_threads_of
         if not (fork_safety.hazard({}) or new_threads):
@@ -88,19 +86,9 @@ def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
         _divergence = _divergence or before
 
 
-def may_search() -> bool:
-    """Whether the script's own code speaks of a search. Other jobs pay nothing for a fork point."""
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if type(module) is type(sys) else None
-        with contextlib.suppress(OSError):
-            if file and is_users(file) and _SEARCHES.search(snapshot.reader.current.source(file)):
-                return True
-    return False
-
-
 def ask_a_fork(count: Callable[[], int]) -> int | None:
     """What `count` gives in a process that then ends. None where this one may as well call it."""
-    if not may_search() or fork_hazards.cuda_is_initialised():
+    if fork_hazards.cuda_is_initialised():
         return None
     reader, writer = os.pipe()
     settings = _Settings()

@@ -121,6 +121,10 @@ class OptunaConductor:
         study, trial = self._study, self._trials[index]
         if method == "trial":
             return study._study_id, trial._trial_id, study._storage.get_trial(trial._trial_id)
+        if method == "best value":
+            with contextlib.suppress(ValueError, RuntimeError):  # there is none, or are several
+                return study.best_value
+            return None
         if method == "identity":
             return study._study_id, study.study_name
         if method == "folder":

@@ -25,7 +25,8 @@ class ForwardingStorage:
         run = self._run
 
         def forward(*given: Any, **named: Any) -> Any:
-            run.has_seen_others |= method in _OF_OTHER_TRIALS
+            if method in _OF_OTHER_TRIALS:
+                run.on_looking()
             if method.startswith("get_"):
                 return run.call("storage", method, given, named)
             key = next((x for x in given if isinstance(x, str)), method)

@@ -7,7 +7,6 @@ removed and appended, so that this can be undone if it is void, and redone after
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import posix
 import stat
@@ -34,6 +33,8 @@ class FileWatch:
         self._view, self._record, self._room = wrappers.view, f"files-{search}", _MOST_RECORDED
         self._first_use: dict[str, str] = {}
         self._written: set[str] = set()
+        #: What it has written since it looked at other trials' results, if it has.
+        self.after_looking: list[str] | None = None
         #: A file that the objective has read and then replaced, for the next trial to build on.
         self.carried: str | None = None
         for file in inherited:
@@ -63,6 +64,8 @@ class FileWatch:
             first = self._first_use.setdefault(path, how)
             if how == "replace" and not is_for_a_library():
                 self._written.add(path)
+                if self.after_looking is not None and path not in self.after_looking[-99:]:
+                    self.after_looking.append(path)
                 self.carried = (
                     self.carried or (first == "read" and self._view.ledger.shown(path)) or None
                 )
@@ -102,16 +105,16 @@ class TrialFiles:
     def __init__(self, search: int, goal: str) -> None:
         self._search, self._sign = search, -1 if goal == "maximize" else 1
         self._study = os.path.dirname(intercept.folder)
-        self._costs: dict[int, float] = {}
         self._checksums: dict[str, tuple[int, int | None]] = {}
-        self._goes_by_results = False
+        #: For each path, the cost of each trial that wrote it after beating the best that it knew.
+        self._if_better: dict[str, dict[int, float]] = {}
 
     def take(self, index: int, result: dict[str, Any], values: Any) -> str | None:
         """Names a file in which this trial should have found what an earlier one left."""
-        first = values[0] if isinstance(values, list) and values else values
-        if isinstance(first, float) and not math.isnan(first):
-            self._costs[index] = self._sign * first
-        self._goes_by_results |= bool(result.get("has_seen_others"))
+        value, bar = values[0] if isinstance(values, list) and values else values, result.get("bar")
+        if isinstance(value, float) and (bar is None or self._sign * value <= self._sign * bar):
+            for path in result.get("after_looking") or ():
+                self._if_better.setdefault(path, {})[index] = self._sign * value
         for path, checksum in (result.get("made_if_missing") or {}).items():
             maker, known = self._checksums.setdefault(path, (index, checksum))
             if maker != index and (checksum is None or checksum != known):
@@ -123,20 +126,27 @@ class TrialFiles:
         return wrappers.reading_as(self._ledger(), trial)
 
     def settle(self, first: int, kept: set[int], begun: int) -> None:
-        """Where several trials wrote one path, it holds the last one's file. If they looked at each
-        other's results, as to save only a better model, it holds the best one's."""
+        """Where several trials wrote one path, it holds the last one's file. If each wrote it only
+        after finding itself the best so far, it holds the best one's."""
         if not (begun and os.path.exists(f"{self._study}/files.ledger")):
             return
-        costs = self._costs if self._goes_by_results else {}
-        order = [first + x for x in sorted(kept, key=lambda x: (-costs.get(x, math.inf), x))]
-        entries, ledger = _entries(self._search), self._ledger()
+        order, entries, ledger = (
+            [first + x for x in sorted(kept)],
+            _entries(self._search),
+            self._ledger(),
+        )
         removed = [(trial, path) for trial, kind, path, _, _ in entries if kind == "removed"]
+        best = {}
+        for path, costs in self._if_better.items():
+            writers = [x for x in order if path in ledger.member(x).paths]
+            if writers and all(x - first in costs for x in writers):
+                best[path] = min(writers, key=lambda x: costs[x - first])
         with bypassed():
             void = {first + x for x in range(begun)}.difference(order)
             for trial in void:
                 attempt_end.undo(ledger, trial)
             _undo(entries, void)
-            winner_files.give_to_script(ledger, order, removed)
+            winner_files.give_to_script(ledger, order, removed, best)
 
     def _ledger(self) -> Ledger:
         (ledger := open_for(self._study)).read()

@@ -80,7 +80,7 @@ class Run:
         self._is_isolated = is_isolated or may_lose_state()
         self._unsent = ""
         self.is_spokesman = intercept.rank() == 0
-        self.has_seen_others = False
+        self._bar: float | None = None  # the best value when it looked at other trials
         self.is_stopping: Callable[[], bool] = lambda: False
         self.welcome = self._link.converse("hello", is_in_a_group=bool(os.environ.get("HPD_GROUP")))
         self.index: int = self.welcome["index"]
@@ -94,6 +94,12 @@ class Run:
         if self._goes_on:
             rng_state.restore(serialization.decode(self.welcome["states"]), objective)
         rng_state.branch(founder, objective, only_cuda=self._goes_on)
+
+    def on_looking(self) -> None:
+        """The objective is about to learn how other trials have done."""
+        if self._files.after_looking is None:
+            self._files.after_looking = []
+        self._bar = self.call("best value")
 
     def require_plain(self, value: object, deed: str) -> None:
         """Only plain data gets from one process to another."""
@@ -155,7 +161,8 @@ class Run:
                 error=serialization.encode_error(error) if error else None,
                 states=serialization.encode(self._goes_on and rng_state.states(self._objective)),
                 stops=self.is_stopping(),
-                has_seen_others=self.has_seen_others,
+                bar=self._bar,
+                after_looking=self._files.after_looking,
                 made_if_missing=self._files.made_if_missing() if is_watched else {},
             )
             numbers = listed(values) if state == "completed" else []
