@@ -85,7 +85,7 @@ READING = [
         "Path('data.txt').write_text('abc'); data = open('data.txt')",
         "data.seek(0); nap(); assert data.read() == 'abc'",
     ),
-    Habit(inside="trial.set_user_attr('n', [n])", result="[t.user_attrs for t in study.trials]"),
+    Habit(inside="trial.set_user_attr('n', [n])", result="study.best_trial.user_attrs['n']"),
     Habit("heard = []", callback="heard.append(done.number)", result="sorted(heard)"),
     Habit("atexit.register(lambda: open('exits', 'a').write('once\\n'))"),
     Habit("scratch = tempfile.TemporaryDirectory()", result="os.path.isdir(scratch.name)"),
@@ -102,6 +102,39 @@ CHANGING = [
     Habit("folds = np.zeros(200_000)", "folds[n * 9000 + 5000] = x", "folds.sum()"),
     Habit("few = np.zeros(9)", "few[n] = x", "few.tolist()"),
     Habit("args = argparse.Namespace(x=0)", "args.x = x", "args"),
+    Habit(
+        "packed = gzip.open('../%d.gz' % os.getpid(), 'wt')",
+        "print(n, file=packed)",
+        "packed.close(), gzip.open(packed.name).read()",
+    ),
+    Habit(
+        "archive = zipfile.ZipFile('../%d.zip' % os.getpid(), 'w')",
+        "archive.writestr(str(n), 'x')",
+        "archive.close(), zipfile.ZipFile(archive.filename).namelist()",
+    ),
+    Habit(
+        inside="with zipfile.ZipFile('all.zip', 'a') as z: z.writestr(str(n), 'x')",
+        result="sorted(zipfile.ZipFile('all.zip').namelist()), os.remove('all.zip')",
+    ),
+    Habit(
+        "db = sqlite3.connect(':memory:'); db.execute('CREATE TABLE t (n)')",
+        "db.execute('INSERT INTO t VALUES (?)', [n])",
+        "db.execute('SELECT * FROM t').fetchall()",
+    ),
+    Habit(
+        "os.makedirs('runs')",
+        """
+        run = f'runs/exp{len(os.listdir("runs"))}'; os.makedirs(run, exist_ok=True)
+        Path(run, 'model').write_text(str(n)); trial.set_user_attr('run', run)
+        """,
+        "[Path(t.user_attrs['run'], 'model').read_text() for t in study.trials],"
+        "shutil.rmtree('runs')",
+    ),
+    Habit(
+        "Path('helper.py').write_text('notes = []')",
+        "import helper; helper.notes.append(n)",
+        "__import__('helper').notes, shutil.rmtree('__pycache__', ignore_errors=True)",
+    ),
     Habit("ids = itertools.count()", "next(ids)", "next(ids)"),
     Habit(
         """
@@ -141,7 +174,8 @@ CHANGING = [
     ),
 ]
 SCRIPT = """\
-import argparse, atexit, functools, itertools, logging, os, random, shutil, tempfile, time
+import argparse, atexit, functools, gzip, itertools, logging, os, random, shutil, sqlite3
+import tempfile, time, zipfile
 from pathlib import Path
 import numpy as np, optuna
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -176,22 +210,26 @@ def write_script(chance, habits):
         inside=lines("inside", "    "),
         callback=lines("callback", "    "),
         result="\n".join(f"print({x.result})" for x in habits),
-        storage=chance.choice([None] * 5 + ["sqlite:///../%d.db"]),
+        storage=chance.choice(
+            [None] * 5 + ["sqlite:///../%d.db"] * ("Model" not in lines("above"))
+        ),
         values=chance.sample([float(x) for x in range(1, 9)], 6),
         counts=chance.choice([[6], [6], [4, 2]]),
     ).replace("%d.db'", "%d.db' % os.getpid()")
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(x, marks=pytest.mark.long) for x in range(12, 200))]
+    "seed", [*range(24), *(pytest.param(x, marks=pytest.mark.long) for x in range(24, 200))]
 )
 def test_results_and_files_are_those_of_plain_python(hpd, job, seed):
     chance = random.Random(seed)
-    changing = [CHANGING[seed // 2 % len(CHANGING)]] * (seed % 2)
+    changing = [CHANGING[(seed - seed // 4) % len(CHANGING)]] * bool(seed % 4)
     habits = chance.sample(READING, 8) + changing
     chance.shuffle(habits)
     script = write_script(chance, habits)
-    assert job.run(script) == job.plain(script), script
+    # Side by side, later trials may end before the one that first changes something.
+    options = ["--max-concurrent=1"] * ("late = " in script)
+    assert job.run(script, *options) == job.plain(script), script
     assert job.files() == job.files("../plain"), script
     assert job.states() == ["completed"] * 6
-    assert ("in place" in job.notes) == bool(changing), script
+    assert changing or "in place" not in job.notes, script

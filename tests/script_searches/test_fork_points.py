@@ -64,8 +64,8 @@ def test_trials_fork_from_just_before_cuda_and_a_later_search_runs_in_place(card
         ("open('rows', 'a').write('x')", "there it writes rows"),
         ("os.makedirs(f'run-{time.time_ns()}')", "there it makes run-"),
         ("os.system('echo x >> rows')", "there it runs echo"),
-        ("os.mkdir('exp')", "ends with FileExistsError"),
-        ("os.path.isdir('exp') and os.rmdir('exp'); os.mkdir('exp')", "removes exp"),
+        ("os.mkdir('kept')", "ends with FileExistsError"),
+        ("os.path.isdir('kept') and os.rmdir('kept'); os.mkdir('kept')", "removes kept"),
     ],
 )
 def test_what_must_not_be_repeated_after_cuda_happens_once(cards, job, between, cause):
@@ -133,7 +133,7 @@ def test_trials_are_not_charged_for_the_data_that_they_share(hpd, job):
 
 def test_a_template_that_is_killed_is_made_again(hpd, job):
     text = "optuna.create_study().optimize(lambda t: wait_for('go') or 1, n_trials=3)"
-    study = job.submit(script(GATE, text), "--max-concurrent=1", "--warm-start=false")
+    study = job.submit(script(GATE, text), "--max-concurrent=1", "--no-warm-start")
     until(lambda: hpd.titled("hpd shim 1.0"))
     (template,) = hpd.titled("hpd template")
     template.kill()

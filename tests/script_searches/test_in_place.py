@@ -39,8 +39,8 @@ def test_each_trial_is_on_record_while_it_runs_and_afterwards(hpd, job):
     best = hpd.json("best", "search")
     assert hpd.log(study, 0).endswith(f"5 {best['number']}\n")
     assert best["value"] == 1 - best["params"]["x"]
-    hpd.ctl("report", "search")
-    assert "<html" in next(hpd.work.glob("*.html")).read_text()
+    hpd.ctl("report", "search", "-o", "report.html")
+    assert "<html" in hpd.read("report.html")
 
 
 def test_after_a_power_cut_it_starts_over(hpd, job):
@@ -113,7 +113,7 @@ def train():
 
 for code in sys.argv[1:]:
     if not os.fork():
-        watch = Watch(objective := eval(f"lambda: {code}"))
+        watch = Watch(objective := eval(f"lambda: ({code})"))
         objective()
         print(watch.changed(), flush=True)
         os._exit(0)
@@ -129,7 +129,7 @@ CHANGES = {
     "frame.iat.__setitem__((7777, 1), 5.0)": "frame",
     "X.__setitem__((9999, 2), 5)": "X",
     "train()": "net",
-    "jobs.put(1)": "jobs.queue",
+    "jobs.put(1)": "jobs.unfinished_tasks",
     "text.write('a')": "text",
     "next(words)": "words",
 }
@@ -137,7 +137,9 @@ CHANGES = {
 
 def test_libraries_objects_count_as_changed_only_if_they_hold_a_result(bench):
     path = bench.write("look.py", script(LIBRARIES))
-    found = bench.run("python", path, *CHANGES, env={"OMP_NUM_THREADS": "1"}).stdout.split()
+    found = bench.run("python", path, *CHANGES, env={"OMP_NUM_THREADS": "1"})
+    assert found.stderr == ""
+    found = found.stdout.split()
     assert dict(zip(CHANGES, found, strict=True)) == {x: str(y) for x, y in CHANGES.items()}
 
 

@@ -220,6 +220,24 @@ def test_a_callback_that_keeps_what_it_sees_has_it_after_the_search(bench, job, 
     assert "changes `callbacks.rates`" in job.notes
 
 
+def test_a_trainer_inside_an_objective_leaves_its_output_where_the_script_looks(hpd, job):
+    job.run(
+        script("""
+        def objective(trial):
+            trainer = make(**space(trial), save_strategy="no")
+            trainer.args.output_dir = f"out/trial-{trial.number}"
+            trainer = Trainer(Model(), trainer.args, train_dataset=rows, eval_dataset=rows)
+            trainer.train()
+            trainer.save_model()
+            return trainer.evaluate()["eval_loss"]
+
+        optuna.create_study().optimize(objective, n_trials=2)
+        tell(saved=[os.path.exists(f"out/trial-{n}/model.safetensors") for n in range(2)])
+        """)
+    )
+    assert (told(hpd), job.notes.count("in place")) == ({"saved": [True, True]}, 0)
+
+
 def test_a_trainer_that_does_not_fit_says_so(hpd, job):
     hpd.write("site-packages/transformers/__init__.py", "")
     hpd.write("site-packages/transformers/hyperparameter_search.py", "")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -12,15 +14,21 @@ from hpd.trial.files.attempt_end import give_maker_a_copy, restore
 from hpd.trial.files.copying import back_up, copy, files_in, is_same, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
-from hpd.trial.files.path_classification import is_within
+from hpd.trial.files.path_classification import RANDOM_STATE, is_within
 from hpd.trial.files.unwrapped import read_table, write
+
+_VERSION = re.compile(r"(.*/version_)(\d+)/")
 
 
 def give_to_script(
-    ledger: Ledger, trials: list[int], removed: list[tuple[int, str]], best: dict[str, int]
+    ledger: Ledger,
+    trials: list[int],
+    removed: list[tuple[int, str]],
+    best: dict[str, int],
+    with_outputs: bool,
 ) -> None:
     """Leaves each path as if the trials had written and removed their files in this order. At
-    a path in `best`, only that trial counts."""
+    a path in `best`, only that trial counts. `with_outputs` includes moved folders."""
     with attempt_end.copy_lock(ledger):
         versions: dict[str, str] = {}
         gone: set[str] = set()
@@ -28,7 +36,13 @@ def give_to_script(
             for root in (path for remover, path in removed if remover == trial):
                 versions = {x: y for x, y in versions.items() if not is_within(x, root)}
                 gone.add(root)
-            versions.update(x for x in _left_by(ledger, trial) if best.get(x[0], trial) == trial)
+            left = {
+                **dict(_outputs(ledger, trial) if with_outputs else ()),
+                **dict(_left_by(ledger, trial)),
+            }
+            versions.update(
+                x for x in _renumbered(left, versions) if best.get(x[0], trial) == trial
+            )
         for root in gone:
             needed = any(is_within(x, root) for x in versions)
             for path in [root + x for x in files_in(root)] if needed else [root]:
@@ -41,6 +55,25 @@ def give_to_script(
                     back_up(ledger, path)
                 _put(ledger, own, path)
         ledger.add("released", NOBODY)
+
+
+def _outputs(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
+    for path, place in ledger.member(trial).moved.items():
+        own = f"{ledger.folder_of(trial)}/{place}"
+        found = (x for x in files_in(own) if place and RANDOM_STATE not in x)
+        yield from ((path + rest, own + rest) for rest in found)
+
+
+def _renumbered(left: dict[str, str], earlier: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Loggers take the next free `version_N`, which trials side by side all find to be the same."""
+    names: dict[str, str] = {}
+    for path, own in left.items():
+        found = _VERSION.match(path)
+        if found and own != path and found[0] not in names:
+            options = (f"{found[1]}{number}/" for number in itertools.count(int(found[2])))
+            taken = {x[0] for x in map(_VERSION.match, earlier) if x}
+            names[found[0]] = next(x for x in options if x not in taken and not os.path.exists(x))
+        yield (names[found[0]] + path[found.end() :] if found and own != path else path), own
 
 
 def _left_by(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:

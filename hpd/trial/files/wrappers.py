@@ -192,7 +192,11 @@ def for_mode(given: Any, mode: object) -> Any:
     if "w" in text or "x" in text:
         return for_replacing(given, is_exclusive="x" in text or "-" in text)
     if "a" in text or "+" in text:
-        return for_writing(given, lambda by, path: by.for_adding(path, "a" in text))
+        return for_writing(
+            given,
+            lambda by, path: by.for_adding(path, "a" in text),
+            "update" if "a" in text else "edit",
+        )
     return for_reading(given)
 
 
@@ -319,6 +323,9 @@ def _list(path: Any, ask: Any, build: Any) -> Any:
     def locate(given: Any) -> Any:
         names = active.listing("." if given is None else given)
         return given if names is None else names
+
+    if active.observer and not isinstance(path, int):
+        active.observer("list", path or ".")
 
     def answer(found: Any) -> Any:
         return ask(path) if found is path else build(found)

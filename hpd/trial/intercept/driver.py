@@ -28,10 +28,6 @@ from hpd.trial.intercept.connection import Line
 from hpd.trial.timeout_clock import TICK, RunningClock
 
 
-class NotYet(Exception):
-    """The answer to a trial's question awaits an earlier trial's end."""
-
-
 class TrialFailed(Exception):
     """A trial's process ended without a result."""
 
@@ -46,6 +42,7 @@ class Conductor(Protocol):
     objective: object  # or whatever else leads to the script's code that trials run
     is_isolated: bool  # its trials would lose what they change without hpd too
     has_callbacks: bool
+    links_folders: bool  # it shows the script its trials' output folders by itself
 
     def run_trial(self) -> NoReturn:
         """Called in a fork."""
@@ -101,10 +98,11 @@ def drive(conductor: Conductor, timeout: float | None, why_in_place: str | None 
 def _fork(conductor: Conductor, has_other_ranks: bool) -> fork_point.ForkPoint | str:
     """Or says why trials can't."""
     is_isolated = conductor.is_isolated or trial_run.may_lose_state()
-    if not is_isolated and (name := script_state.foresee(conductor.objective)):
+    reached = script_state.Watch(conductor.objective)
+    if not is_isolated and (name := script_state.foresee(conductor.objective) or reached.writer):
         fork_point.give_up()
         return trial_run.for_changing(name)
-    point = fork_point.choose(script_state.Watch(conductor.objective).libraries, has_other_ranks)
+    point = fork_point.choose(reached.libraries, has_other_ranks)
     return point or conductor.run_trial()
 
 
@@ -258,7 +256,12 @@ class _Loop:
             sys.stdout.flush()
         self._shim.post(wire.Returned())
         kept = self._told if self.why_in_place else set(range(self._begun))
-        self._files.settle(self._news["first"] if self._news else 0, kept, self._begun)
+        self._files.settle(
+            self._news["first"] if self._news else 0,
+            kept,
+            self._begun,
+            self._conductor.links_folders,
+        )
 
     def _watch_callbacks(self) -> None:
         objective = self._conductor.objective
@@ -465,8 +468,6 @@ class _Loop:
             return {"value": verdicts[past.asked - 1]}
         try:
             value = self._conductor.answer(peer.index, method, serialization.decode(arguments))
-        except NotYet:
-            return None
         except Exception as error:
             return {"error": serialization.encode_error(error)}
         if method == "should_prune":

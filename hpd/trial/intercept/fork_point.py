@@ -213,6 +213,9 @@ def _serve(
     if (order := spare_shims.serve(control, door)) is None:
         os._exit(0)
     atexit._clear()  # the script's hooks are for its own end
+    if helpers := sys.modules.get("multiprocessing.util"):  # whose hook the trial needs too
+        sys.modules["multiprocessing.process"]._children.clear()
+        atexit.register(helpers._exit_function)
     inherited = inheritance
     inheritance.separate()
     settings.restore(order)

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 from hpd.trial.intercept import in_place, search_calls
 from hpd.trial.intercept import optuna_studies as studies
-from hpd.trial.intercept.driver import NotYet
 from hpd.trial.intercept.optuna_trial import remote_trial
 from hpd.trial.intercept.trial_run import Run
 
@@ -37,7 +36,7 @@ def run_objective(study: Any, objective: Any, catch: Any) -> NoReturn:
 
 
 class OptunaConductor:
-    is_isolated = False
+    is_isolated = links_folders = False
 
     def __init__(
         self, optimize: Callable[..., None], study: Any, objective: Any, options: dict[str, Any]
@@ -51,6 +50,7 @@ class OptunaConductor:
         self.run_trial = lambda: run_objective(study, objective, options.get("catch", ()))
         self._trials: dict[int, Any] = {}
         self._is_stopped = False
+        self._told: set[int] = set()
         self._stale: set[int] = set()  # trials that have been written to past their caches
         self.on_folder: Callable[[Any], None] = lambda _: None
         self._grid_left = self._count_grid()
@@ -79,7 +79,7 @@ class OptunaConductor:
         return {"trial": studies.save_trial(frozen), "stopped": self._is_stopped}
 
     def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:
-        study, optuna = self._study, sys.modules["optuna"]
+        study, optuna, self._told = self._study, sys.modules["optuna"], set(told)
         trials = {x["number"]: x for x in [*start["trials"], *(x["trial"] for x in saved.values())]}
         # Only a storage that others share leaves gaps, and that one is about to take over.
         studies.move(study, studies.in_memory({**start, "trials": [*trials.values()]}))
@@ -121,10 +121,11 @@ class OptunaConductor:
         study, trial = self._study, self._trials[index]
         if method == "trial":
             return study._study_id, trial._trial_id, study._storage.get_trial(trial._trial_id)
-        if method == "best value":
+        if method == "best value":  # and whether trials before this one have yet to end
+            is_early = not self._told.issuperset(range(index))
             with contextlib.suppress(ValueError, RuntimeError):  # there is none, or are several
-                return study.best_value
-            return None
+                return study.best_value, is_early
+            return None, is_early
         if method == "identity":
             return study._study_id, study.study_name
         if method == "folder":
@@ -135,7 +136,9 @@ class OptunaConductor:
             self._is_stopped = True
             return None
         if method == "storage":
-            return self._ask_storage(index, *arguments)
+            name, given, named = arguments
+            self._stale.update([index] if name.startswith("set_trial") else [])
+            return getattr(study._storage, name)(*given, **named)
         self._refresh(index)
         if method == "get":
             trial.relative_params  # noqa: B018  (which also works out their space)
@@ -144,17 +147,6 @@ class OptunaConductor:
             return trial.should_prune()
         value = trial._suggest(*arguments)
         return value, arguments[1].to_internal_repr(value)
-
-    def _ask_storage(self, index: int, method: str, given: Any, named: Any) -> Any:
-        self._stale.update([index] if method.startswith("set_trial") else [])
-        try:
-            return getattr(self._study._storage, method)(*given, **named)
-        except ValueError:
-            # One after another, the trials before it would have given a best one by now.
-            earlier = (self._state_of(self._trials[x]) for x in range(index))
-            if method == "get_best_trial" and not all(x.is_finished() for x in earlier):
-                raise NotYet from None
-            raise
 
     def _refresh(self, index: int) -> None:
         if index in self._stale:
@@ -173,6 +165,7 @@ class OptunaConductor:
                 raise error
             return values
 
+        self._told.add(index)
         if not self._state_of(self._trials[index]).is_finished():  # as an earlier run ended
             self._run_one(index, result)
 

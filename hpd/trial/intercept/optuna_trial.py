@@ -26,7 +26,7 @@ class ForwardingStorage:
 
         def forward(*given: Any, **named: Any) -> Any:
             if method in _OF_OTHER_TRIALS:
-                run.on_looking()
+                run.on_looking(wants_best=method == "get_best_trial")
             if method.startswith("get_"):
                 return run.call("storage", method, given, named)
             key = next((x for x in given if isinstance(x, str)), method)

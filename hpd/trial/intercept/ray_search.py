@@ -31,7 +31,7 @@ class RaySearch:
     """Draws a trial's configuration from its index alone, so every run of the script agrees."""
 
     objective: object = None
-    is_isolated, has_callbacks = True, False
+    is_isolated, has_callbacks, links_folders = True, False, True
     run_trial: Callable[[], NoReturn]
     finish_in_place: Callable[[list[int], float | None], None]
 

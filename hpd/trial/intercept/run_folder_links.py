@@ -48,6 +48,8 @@ def finish(keeps_all: bool = False) -> None:
         if (keeps_all or link in wanted) and _leads_to(link, folder):
             _copy(folder, link)
     remove(intercept.folder)
+    if keeps_all:  # these folders are now the script's own
+        search_record.remove(_RECORD)
 
 
 def remove(search_folder: str) -> None:

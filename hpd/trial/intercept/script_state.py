@@ -23,6 +23,7 @@ from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 from hpd.trial.files.path_classification import is_users
+from hpd.trial.patching import around
 
 _MOST_PARTS = 50_000
 _AT_EACH_END = 500  # of a long container
@@ -67,11 +68,30 @@ class Watch:
         """A dict stands for several objects, by their names."""
         #: For each library's module that the objective can reach, the variable through which.
         self.libraries: dict[str, str] = {}
+        #: A library's object that writes a file in pieces, so that only one process can use it.
+        self.writer: str | None = None
         self._checks: list[tuple[str, Callable[[], object]]] = []
         self._roots = {id(objective), id(getattr(objective, "__self__", None))}
         self._seen: dict[int, object] = {}
-        roots = objective.items() if type(objective) is dict else [("self", objective)]
-        queue, left = collections.deque(roots), _MOST_PARTS
+        self._follow(objective if type(objective) is dict else {"self": objective})
+
+    def follow_imports(self) -> None:
+        """The objective may be the first to import a module of the script's."""
+        depth = 0
+
+        @around(sys.modules["_frozen_importlib"], "_find_and_load")
+        def load(original: Any, *arguments: Any) -> Any:
+            nonlocal depth
+            before, depth = set() if depth else set(sys.modules), depth + 1
+            try:
+                return original(*arguments)
+            finally:
+                depth -= 1
+                new = {x: sys.modules.get(x) for x in (() if depth else set(sys.modules) - before)}
+                self._follow({x: y for x, y in new.items() if _is_module(y) and _is_scripts(y)})
+
+    def _follow(self, roots: dict[str, Any]) -> None:
+        queue, left = collections.deque(roots.items()), _MOST_PARTS
         while queue and left > 0:
             name, item = queue.popleft()
             if id(item) not in self._seen:
@@ -79,11 +99,8 @@ class Watch:
                 with contextlib.suppress(Exception):  # an object may do anything when looked at
                     parts = self._add(name, item)
                     left -= len(parts)
-                    queue += (
-                        (_name_of(name, item, key), x)
-                        for key, x in parts.items()
-                        if type(x) not in _SCALARS
-                    )
+                    inner = (x for x in parts.items() if type(x[1]) not in _SCALARS)
+                    queue += ((_name_of(name, item, key), x) for key, x in inner)
 
     def changed(self) -> str | None:
         """The first variable that is no longer as it was."""
@@ -99,6 +116,8 @@ class Watch:
         self.libraries.setdefault(vars(item)["__name__"] if _is_module(item) else module, name)
         self._checks += ((name, check) for check in _content_checks(item))
         is_root = id(item) in self._roots
+        if self.writer is None and _is_a_writer(item):
+            self.writer = name
         if (before := _parts(item, is_root)) is None:
             return {}
 
@@ -161,13 +180,45 @@ def _parts_of_an_object(item: Any, is_root: bool) -> dict[Any, Any] | None:
         own = {x: y for x, y in _attributes(item).items() if x[0] != "_" and x != "training"}
         return {**own, 0: kind, 1: item._parameters, 2: item._buffers, 3: item._modules}
     is_own = is_root or _is_scripts(sys.modules.get(kind.__module__))
-    if is_own or _has_base(item, *_NAMESPACES):
+    if is_own or _has_base(item, *_NAMESPACES) or _is_a_resource(item):
         return {**_attributes(item), 0: kind}
     if kind.__module__.startswith("omegaconf."):
         return {x: vars(item).get(x) for x in ("_content", "_val")}
     if hasattr(kind, "fit"):
         return {x: y for x, y in _attributes(item).items() if x[0] != "_" and not callable(y)}
     return {"_": vars(item)["__wrapped__"]} if "__wrapped__" in vars(item) else None
+
+
+def _is_a_resource(item: object) -> bool:
+    return hasattr(type(item), "close") and not isinstance(item, io.IOBase)
+
+
+def _is_a_writer(item: Any) -> bool:
+    """Plain files and loggers are not: any process can add whole lines to those."""
+    kind = type(item)
+    if issubclass(kind, io.IOBase):
+        inner = getattr(item, "buffer", item)
+        is_wrapper = type(inner).__module__ != "_io" and not _is_scripts(
+            sys.modules[kind.__module__]
+        )
+        return (
+            is_wrapper
+            and not item.closed
+            and item.writable()
+            and item not in (sys.stdout, sys.stderr)
+        )
+    if _has_base(item, "HLObject"):  # of h5py
+        return bool(item) and item.file.mode != "r"
+    if not _is_a_resource(item) or kind.__module__ == "tempfile":
+        return False
+    if _has_base(item, "Connection") and hasattr(item, "total_changes"):
+        return bool(item.in_transaction)
+    if _is_scripts(sys.modules.get(kind.__module__)):
+        return False
+    files = (
+        x for x in _attributes(item).values() if type(x) in (io.BufferedWriter, io.BufferedRandom)
+    )
+    return kind.__name__.endswith("Writer") or any(not file.closed for file in files)
 
 
 def _variables(function: FunctionType) -> dict[Any, Any]:
@@ -251,9 +302,14 @@ def _content_checks(item: Any) -> Iterator[Callable[[], bool]]:
         yield _differs(lambda: zlib.crc32(item))
     elif kind is GeneratorType:
         yield _differs(lambda: (frame := item.gi_frame) and (frame.f_lasti, _plain(frame.f_locals)))
-    elif isinstance(item, io.IOBase):
-        if not kind.__name__.startswith(("TextIO", "Buffered", "FileIO")) and item.writable():
-            yield _differs(item.tell)  # what it is given stays in memory, as in a GzipFile
+    elif kind in (io.StringIO, io.BytesIO):
+        yield _differs(lambda: len(item.getvalue()))
+    elif _has_base(item, "Logger"):
+        for handler in getattr(item, "handlers", ()):
+            yield from _content_checks(getattr(handler, "stream", None))
+    elif _has_base(item, "Connection") and hasattr(item, "total_changes"):  # of SQLite
+        count, file = item.total_changes, item.execute("PRAGMA database_list").fetchone()[2]
+        yield lambda: item.total_changes != count and (item.in_transaction or not file)
     elif kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
         head = object.__basicsize__  # its position lies in the bytes after this
         yield _differs(lambda: ctypes.string_at(id(item) + head, kind.__basicsize__ - head))

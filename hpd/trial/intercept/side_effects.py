@@ -11,6 +11,7 @@ import sys
 
 from hpd.trial.files import path_classification, wrappers
 from hpd.trial.files.unwrapped import exists
+from hpd.trial.patching import stack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _TRACKERS = ("mlflow.", "wandb.")
-_DOWNLOADERS = ("huggingface_hub.", "transformers.", "torchvision.", "sklearn.datasets.", "optuna.")
+_DOWNLOADERS = ("huggingface_hub.", "transformers.", "torchvision.", "sklearn.datasets.")
 _VERBS = {"remove": "removes", "folder": "makes", "run": "runs", "connect": "connects to"}
 
 #: The script's first effect, and its first since its fork point.
@@ -32,7 +33,7 @@ def watch(on_effect: Callable[[str], object] | None = None) -> None:
         global first, since_fork_point
         if how == "miss":
             _missed.add(what)
-        is_open = how not in ("miss", "read", "enter", "opened") and (
+        is_open = how not in ("miss", "read", "list", "enter", "opened") and (
             on_effect or not since_fork_point
         )
         if is_open and (effect := _describe(how, what)):
@@ -50,16 +51,22 @@ def callers() -> list[str]:
     """The modules through which the script has come here, other than hpd's and Python's own."""
     frame: Any = sys._getframe(1)
     found = []
-    while frame and not path_classification.is_users(file := frame.f_code.co_filename):
+    while frame:
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if file.startswith("<") and not file.startswith("<frozen"):  # code that has been generated
+            file = frame.f_globals.get("__file__") or ""
+        if file and path_classification.is_users(file):
+            break
         if path_classification.is_installed(file) or file.startswith("<frozen importlib"):
-            found.append(str(frame.f_globals.get("__name__")))
+            found.append(module)
         frame = frame.f_back
     return found
 
 
 def _describe(how: str, what: Any) -> str | None:
     libraries = callers()
-    if any("importlib" in name for name in libraries):
+    # A repeat is given a copy of the script's study, and never opens its storage.
+    if any("importlib" in name or name.startswith("optuna.storages") for name in libraries):
         return None
     if tracker := next((x for x in libraries if x.startswith(_TRACKERS)), None):
         return f"uses {tracker.partition('.')[0]}"
@@ -80,13 +87,11 @@ def _is_repeatable(how: str, path: str) -> bool:
     if path_classification.is_a_lock(path) or wrappers.view.is_for_all(path):
         return True
     if how == "folder":  # a second run would choose another such name
-        is_unique = path_classification.is_for_one_run(path) or _is_in("mkdtemp")
+        is_unique = path_classification.is_for_one_run(path) or is_within_call("mkdtemp")
         return exists(path) or not is_unique
     is_a_cache = any(path_classification.is_within(path, x) for x in _missed)
     return not exists(path) if how == "remove" else is_a_cache
 
 
-def _is_in(function: str) -> bool:
-    from hpd.trial.patching import stack
-
-    return any(frame.f_code.co_name == function for frame in stack())
+def is_within_call(*functions: str) -> bool:
+    return any(frame.f_code.co_name in functions for frame in stack())

@@ -124,6 +124,7 @@ def _as_the_trainers_study(trainer: Any, names: list[str], run_trial: Any) -> It
         optuna_studies.inside = None
         conductor.on_folder = lambda arguments: _link(trainer, *arguments)
         conductor.objective, conductor.names = _own_code(trainer), names
+        conductor.links_folders = True
         conductor.run_trial, finish = run_trial, conductor.finish_in_place
 
         def finish_in_place(unfinished: list[int], timeout: float | None) -> None:

@@ -7,16 +7,18 @@ removed and appended, so that this can be undone if it is void, and redone after
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import posix
 import stat
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hpd.trial import intercept
 from hpd.trial.files import attempt_end, copying, winner_files, wrappers
 from hpd.trial.files.ledger import Ledger, open_for
-from hpd.trial.files.path_classification import is_for_a_library, is_within
+from hpd.trial.files.path_classification import is_a_lock, is_for_a_library, is_within
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, link_at
 from hpd.trial.intercept import search_record, side_effects
 
@@ -28,53 +30,82 @@ _LEAST_CACHE = 64
 class FileWatch:
     """Observes an objective, in its trial's process."""
 
-    def __init__(self, search: int, inherited: list[Any]) -> None:
+    def __init__(
+        self, search: int, inherited: list[Any], on_carrying: Callable[[str], None]
+    ) -> None:
+        """`on_carrying` is told of a file in which the objective builds on other trials' work."""
         assert wrappers.view is not None
-        self._view, self._record, self._room = wrappers.view, f"files-{search}", _MOST_RECORDED
-        self._first_use: dict[str, str] = {}
-        self._written: set[str] = set()
+        self._view, self._search, self._room = wrappers.view, search, _MOST_RECORDED
+        self._on_carrying = on_carrying
+        self._read: set[str] = set()
+        self._changed: set[str] = set()
+        #: What it has missed or listed so far, each with whether the script's own code did.
+        self._looked_at: dict[str, bool] = {}
+        self._chosen: dict[str, bool] = {}  # likewise, the files that it wrote after such a look
         #: What it has written since it looked at other trials' results, if it has.
-        self.after_looking: list[str] | None = None
-        #: A file that the objective has read and then replaced, for the next trial to build on.
-        self.carried: str | None = None
+        self.after_looking: set[str] | None = None
+        self.handed_back = ""  # the text of its attributes, which may name files
         for file in inherited:
             self._record_appends(file)
         self._view.observer = self._observe
 
     def made_if_missing(self) -> dict[str, int | None]:
-        """The checksum of each file that it wrote after looking for it. None matches no other."""
+        """The checksum of each file that it would have kept or named otherwise, had it found an
+        earlier trial's. None matches no other. Libraries also look just before they overwrite."""
         found: dict[str, int | None] = {}
-        for path in [x for x in self._written if self._first_use[x] == "miss"]:
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                if size := len(head := file.read(2**20)):
-                    found[self._view.ledger.shown(path)] = (
-                        zlib.crc32(head) if size >= _LEAST_CACHE else None
-                    )
+        for path, is_by_script in list(self._chosen.items()):
+            if is_by_script or os.path.basename(path) in self.handed_back:
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    if head := file.read(2**20):
+                        checksum = zlib.crc32(head) if len(head) >= _LEAST_CACHE else None
+                        found[self._view.ledger.shown(path)] = checksum
         return found
 
     def _observe(self, how: str, what: Any) -> None:
         if how == "opened":
-            return self._record_appends(what)
-        if how in ("run", "connect", "enter") or (path := self._view.resolve(what)[1]) is None:
-            return None
-        if how == "miss" and side_effects.callers():
-            return None  # a library looks before it saves
-        is_new = path not in self._first_use
-        if how != "read" or exists(self._view.find(path) or path):
-            first = self._first_use.setdefault(path, how)
-            if how == "replace" and not is_for_a_library():
-                self._written.add(path)
-                if self.after_looking is not None and path not in self.after_looking[-99:]:
-                    self.after_looking.append(path)
-                self.carried = (
-                    self.carried or (first == "read" and self._view.ledger.shown(path)) or None
-                )
-            elif how == "remove":
-                self._first_use[path] = how
-                self._note("removed", path)
-        if how in ("replace", "update", "folder") and (is_new or self._first_use[path] == "miss"):
-            self._note("used" if exists(path) else "made", path)
-        return None
+            self._record_appends(what)
+        elif how in ("run", "connect", "enter") or (path := self._view.resolve(what)[1]) is None:
+            pass
+        elif how == "read":
+            if path not in self._changed and exists(self._view.find(path) or path):
+                self._read.add(path)
+        elif how in ("miss", "list"):
+            if path not in self._changed and not side_effects.is_within_call(
+                "copy", "copyfile", "copy2", "move"
+            ):
+                name = path + "/" * (how == "list")
+                self._looked_at[name] = self._looked_at.get(name) or not side_effects.callers()
+        elif not (is_a_lock(path) or is_for_a_library()):
+            self._on_change(how, path)
+
+    def _on_change(self, how: str, path: str) -> None:
+        is_first, was_there = path not in self._changed, exists(self._view.find(path) or path)
+        self._changed.add(path)
+        if how == "remove":
+            self._note("removed", path)
+            return
+        if how == "replace" and self.after_looking is not None:
+            self.after_looking.add(path)
+        if not is_first:
+            return
+        if how == "update" and any(x.startswith("h5py") for x in side_effects.callers()):
+            how = "edit"
+        if how == "edit" and (was_there or not self._is_first_to_edit(path)):
+            self._on_carrying(self._view.ledger.shown(path))
+        if how == "replace" and path in self._read:
+            self._on_carrying(self._view.ledger.shown(path))
+        if how == "replace" and (
+            looks := [x for x in _telling_looks(path) if x in self._looked_at]
+        ):
+            self._chosen[path] = any(map(self._looked_at.get, looks))
+        self._note("used" if exists(path) else "made", path)
+
+    def _is_first_to_edit(self, path: str) -> bool:
+        """Two processes can't both change an archive in the middle."""
+        mark = f"{intercept.folder}/edited-{self._search}-{zlib.crc32(os.fsencode(path))}"
+        with contextlib.suppress(FileExistsError):
+            os.symlink(str(self._view.trial), mark)
+        return link_at(mark) == str(self._view.trial)
 
     def _record_appends(self, file: Any) -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -96,7 +127,17 @@ class FileWatch:
     def _note(self, kind: str, path: str, end: int = 0, data: bytes = b"") -> None:
         with contextlib.suppress(OSError):
             entry = [self._view.trial, kind, os.fsencode(path), end, data]
-            search_record.append(self._record, entry, sync=False)
+            search_record.append(f"files-{self._search}", entry, sync=False)
+
+
+def _telling_looks(path: str) -> Iterator[str]:
+    """The path, and for each numbered part of it, that part and the listing of its folder."""
+    yield path
+    while path:
+        folder, _, name = path.rpartition("/")
+        if any(map(str.isdigit, name)):
+            yield from (path, f"{folder}/")
+        path = folder
 
 
 class TrialFiles:
@@ -106,15 +147,17 @@ class TrialFiles:
         self._search, self._sign = search, -1 if goal == "maximize" else 1
         self._study = os.path.dirname(intercept.folder)
         self._checksums: dict[str, tuple[int, int | None]] = {}
-        #: For each path, the cost of each trial that wrote it after beating the best that it knew.
-        self._if_better: dict[str, dict[int, float]] = {}
+        self._costs: dict[int, float] = {}
+        #: For each trial that looked at others, what it wrote after beating the best that it knew.
+        self._if_better: dict[int, list[str]] = {}
 
     def take(self, index: int, result: dict[str, Any], values: Any) -> str | None:
         """Names a file in which this trial should have found what an earlier one left."""
         value, bar = values[0] if isinstance(values, list) and values else values, result.get("bar")
-        if isinstance(value, float) and (bar is None or self._sign * value <= self._sign * bar):
-            for path in result.get("after_looking") or ():
-                self._if_better.setdefault(path, {})[index] = self._sign * value
+        is_number = isinstance(value, float) and not math.isnan(value)
+        cost = self._costs[index] = self._sign * value if is_number else math.inf
+        if (written := result.get("after_looking")) is not None:
+            self._if_better[index] = written if bar is None or cost <= self._sign * bar else []
         for path, checksum in (result.get("made_if_missing") or {}).items():
             maker, known = self._checksums.setdefault(path, (index, checksum))
             if maker != index and (checksum is None or checksum != known):
@@ -125,28 +168,25 @@ class TrialFiles:
         """For the block in which the script hears of a trial's result."""
         return wrappers.reading_as(self._ledger(), trial)
 
-    def settle(self, first: int, kept: set[int], begun: int) -> None:
+    def settle(self, first: int, kept: set[int], begun: int, links_folders: bool) -> None:
         """Where several trials wrote one path, it holds the last one's file. If each wrote it only
         after finding itself the best so far, it holds the best one's."""
         if not (begun and os.path.exists(f"{self._study}/files.ledger")):
             return
-        order, entries, ledger = (
-            [first + x for x in sorted(kept)],
-            _entries(self._search),
-            self._ledger(),
-        )
+        order, ledger = [first + x for x in sorted(kept)], self._ledger()
+        entries = _entries(self._search)
         removed = [(trial, path) for trial, kind, path, _, _ in entries if kind == "removed"]
         best = {}
-        for path, costs in self._if_better.items():
-            writers = [x for x in order if path in ledger.member(x).paths]
-            if writers and all(x - first in costs for x in writers):
-                best[path] = min(writers, key=lambda x: costs[x - first])
+        for path in set().union(*self._if_better.values()):
+            writers = [x - first for x in order if path in ledger.member(x).paths]
+            if writers and all(path in self._if_better.get(x, [path]) for x in writers):
+                best[path] = first + min(writers, key=lambda x: self._costs.get(x, math.inf))
         with bypassed():
             void = {first + x for x in range(begun)}.difference(order)
             for trial in void:
                 attempt_end.undo(ledger, trial)
             _undo(entries, void)
-            winner_files.give_to_script(ledger, order, removed, best)
+            winner_files.give_to_script(ledger, order, removed, best, not links_folders)
 
     def _ledger(self) -> Ledger:
         (ledger := open_for(self._study)).read()

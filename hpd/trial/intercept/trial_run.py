@@ -20,6 +20,8 @@ from hpd.trial.intercept.connection import Line
 from hpd.trial.intercept.trial_files import FileWatch
 from hpd.trial.randomness import seeding
 
+_POLL = 0.02  # seconds
+
 
 def may_lose_state() -> bool:
     """Whether the job was submitted with --isolate."""
@@ -78,7 +80,7 @@ class Run:
         intercept.role = None
         self._objective, self._names, self._link = objective, names, Link()
         self._is_isolated = is_isolated or may_lose_state()
-        self._unsent = ""
+        self._unsent, self._began, self._waited = "", time.monotonic(), 0.0
         self.is_spokesman = intercept.rank() == 0
         self._bar: float | None = None  # the best value when it looked at other trials
         self.is_stopping: Callable[[], bool] = lambda: False
@@ -86,7 +88,7 @@ class Run:
         self.index: int = self.welcome["index"]
         wrappers.begin_objective()
         assert fork_point.inherited is not None
-        self._files = FileWatch(search_calls.count, fork_point.inherited.files)
+        self._files = FileWatch(search_calls.count, fork_point.inherited.files, self._on_change)
         founder = int(os.environ["HPD_FOUNDER"])  # a clone draws as its ancestor did
         seeding.advance(founder)
         # A trial that runs alone goes on with the script's random numbers, as in one process.
@@ -95,15 +97,29 @@ class Run:
             rng_state.restore(serialization.decode(self.welcome["states"]), objective)
         rng_state.branch(founder, objective, only_cuda=self._goes_on)
 
-    def on_looking(self) -> None:
-        """The objective is about to learn how other trials have done."""
+    def _on_change(self, name: str) -> None:
+        if self.is_spokesman and not self._is_isolated:
+            self._link.void(for_changing(name))
+
+    def on_looking(self, wants_best: bool) -> None:
+        """The objective is about to learn how other trials have done. One after another, those
+        before it would have ended, so it waits a little for them, and long if there is no best."""
         if self._files.after_looking is None:
-            self._files.after_looking = []
-        self._bar = self.call("best value")
+            self._files.after_looking = set()
+        took = time.monotonic() - self._began - self._waited
+        while True:
+            self._bar, is_early = self.call("best value")
+            patience = 60 + 10 * took if self._bar is None else 1 + took / 4
+            if not (wants_best and is_early and self._waited < patience):
+                return
+            time.sleep(_POLL)
+            self._waited += _POLL
+            channel.tell(wire.Waited(_POLL))
 
     def require_plain(self, value: object, deed: str) -> None:
         """Only plain data gets from one process to another."""
-        if serialization.is_whole(serialization.encode(value)):
+        if serialization.is_whole(encoded := serialization.encode(value)):
+            self._files.handed_back += repr(encoded)[:10_000]
             return
         if not self._is_isolated:
             self._link.void(f"its objective {deed}, which cannot leave its process")
@@ -130,6 +146,8 @@ class Run:
         self._pass_on_output()
         is_watched = self.is_spokesman and not self._is_isolated
         state_before = script_state.Watch(self._objective) if is_watched else None
+        if state_before:
+            state_before.follow_imports()
         values: Any = None
         error: BaseException | None = None
         state: Literal["completed", "pruned", "failed"] = "completed"
@@ -151,9 +169,10 @@ class Run:
             traceback.print_exception(type(raised), raised, below)
             sys.last_value = raised  # whence it reaches the trial's reason
         channel.run_watchers()
-        if state_before and (name := state_before.changed() or self._files.carried):
-            self._link.void(for_changing(name))
+        if state_before and (name := state_before.changed()):
+            self._on_change(name)
         if self.is_spokesman:
+            looked = self._files.after_looking
             self._link.send("print", text=self._unsent)
             self._link.converse(
                 "result",
@@ -162,7 +181,7 @@ class Run:
                 states=serialization.encode(self._goes_on and rng_state.states(self._objective)),
                 stops=self.is_stopping(),
                 bar=self._bar,
-                after_looking=self._files.after_looking,
+                after_looking=None if looked is None else sorted(looked),
                 made_if_missing=self._files.made_if_missing() if is_watched else {},
             )
             numbers = listed(values) if state == "completed" else []

@@ -49,6 +49,7 @@ class Sharing:
             self._turns.on_program(command, order.cwd, [])
         #: While the attempt is held, its ranks wait on this pipe.
         self._gate = None if self._turns.may_start() else os.pipe()
+        self._is_of_a_script = order.shares_ram  # which sees to files that trials build on
         self._ranks, self._looked = order.ranks, time.monotonic()
 
     def wait_to_start(self) -> None:
@@ -163,7 +164,7 @@ class Sharing:
                 f"hpd could not add every trial's rows to {ledger.shown(path)}, so they are under "
                 "files/ in each trial's own folder. Append a line to a CSV file instead.",
             )
-        for path in rebuilt:
+        for path in [] if self._is_of_a_script else rebuilt:
             if ledger.entries[path].differs and not path_classification.is_model(path):
                 self._journal.note(
                     "rebuilt",
