@@ -6,8 +6,9 @@ import contextlib
 import faulthandler
 import os
 
-from hpd.trial import channel, intercept, wire
+from hpd.trial import channel, wire
 from hpd.trial.constants import ALL_STACKS, OWN_STACK
+from hpd.trial.intercept import script_start
 from hpd.trial.patching import before_reading_variables
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
@@ -26,7 +27,7 @@ def join(group: str, rank: str) -> None:
 
 def _on_reading_rank() -> None:
     """A script that looks up its rank may share out its work without a process group."""
-    intercept.mark("read its rank", diverges=True)
+    script_start.mark("read its rank", diverges=True)
     channel.tell(wire.Grouped())
 
 

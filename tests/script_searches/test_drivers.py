@@ -74,6 +74,61 @@ def test_a_driver_that_runs_again_repeats_no_finished_trial(hpd, job, storage, b
     assert job.states() == ["completed"] * 7
 
 
+HEARD = "heard.append((done.number, study.best_trial.number, len(study.trials)))"
+ROW = "print(done.number, file=open('out/rows', 'a'))"
+BEST = "study.best_trial.number == done.number and shutil.copy('out/model', 'out/best')"
+
+
+@pytest.mark.parametrize(
+    ("callback", "runs_again"),
+    [
+        (f"{HEARD}; heard.append(open('out/model').read())", ""),
+        (f"{ROW}; {BEST}; study.set_user_attr(str(done.number), 1)", ""),
+        (f"{HEARD}; {ROW}", "01"),
+    ],
+    ids=["memory", "files", "both"],
+)
+@pytest.mark.parametrize("place", ["in the search", "after it"])
+def test_a_script_that_runs_again_has_what_its_callbacks_kept(
+    hpd, job, callback, runs_again, place
+):
+    text = f"""
+    import shutil
+    shutil.rmtree("out", ignore_errors=True)
+    os.makedirs("out")
+    heard = []
+
+    def crash_once():
+        if not os.path.exists("crashed"):
+            open("crashed", "w").write("x")
+            wait_for("never")
+
+    def objective(trial):
+        if trial.number == 2:
+            crash_once()
+        print(trial.number, end="", file=open("runs", "a"))
+        open("out/model", "w").write(str(trial.number))
+        return abs(trial.number - 0.9)
+
+    def callback(study, done):
+        {callback}
+
+    study = optuna.create_study()
+    study.optimize(objective, n_trials={2 + (place == "in the search")}, callbacks=[callback])
+    crash_once()
+    print(heard, study.user_attrs)
+    """
+    text = script(GATE, text)
+    study = job.submit(text, "--max-concurrent=1")
+    hpd.read("crashed")
+    hpd.titled("hpd shim 1.job")[0].kill()
+    hpd.ctl("wait", study["id"])
+    hpd.write("../plain/crashed", "x")
+    assert hpd.log(study).endswith(job.plain(text))
+    assert job.files("out") == job.files("../plain/out")
+    assert hpd.read("runs") == runs_again + hpd.read("../plain/runs")
+
+
 def test_a_drain_lets_the_search_end(hpd, job):
     study = hold_two(job)
     stopping = hpd.spawn("hpd", "stop", "--drain")

@@ -122,14 +122,19 @@ def enter_trial() -> None:
         if seeding.current and may_resume:
             _register("torch.resume.watch", "torch")
     if "HPD_SEARCH" in os.environ:
-        from hpd.trial import intercept
+        from hpd.trial.intercept import script_start
 
-        intercept.enter()
+        script_start.enter(_enter_forked_trial)
         for hook, modules in _HOOKS_OF_JOBS.items():
             for name in modules:
                 _register(hook, name)
     _is_in_trial = True
     _note_incompatible()
+
+
+def _enter_forked_trial() -> None:
+    enter_trial()
+    atexit.register(send_uncaught_exception)
 
 
 def _note_incompatible() -> None:

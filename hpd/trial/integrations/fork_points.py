@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from hpd.trial import intercept
 from hpd.trial.files import wrappers
+from hpd.trial.intercept import script_start
 from hpd.trial.patching import around, before_reading_variables
 
 TYPE_CHECKING = False
@@ -17,7 +17,7 @@ _OF_ONE_TRIAL = ("HPD_TRIAL", "HPD_TRIAL_DIR")
 
 def watch_variables(_: Any) -> None:
     def on_read() -> None:
-        intercept.mark("ask which trial it is", diverges=True)
+        script_start.mark("ask which trial it is", diverges=True)
 
     before_reading_variables(_OF_ONE_TRIAL, on_read)
 
@@ -43,7 +43,7 @@ def watch_driver(ctypes: Any) -> None:
         **named: Any,
     ) -> None:
         if "libcuda.so" in str(name) and not mode & os.RTLD_NOLOAD:
-            intercept.mark("load CUDA's driver", is_final=False)
+            script_start.mark("load CUDA's driver", is_final=False)
         original(self, name, mode, *rest, **named)
 
 
@@ -57,12 +57,12 @@ def watch_torch(cuda: Any) -> None:
 
     @around(native, "_cuda_init")
     def initialise(original: Any) -> Any:
-        intercept.mark("initialise CUDA")
+        script_start.mark("initialise CUDA")
         return original()
 
     @around(native, "_cuda_getDeviceCount")
     def count_cards(original: Any) -> Any:
-        if cuda.is_initialized() or not intercept.may_search():
+        if cuda.is_initialized() or not script_start.may_search():
             return original()
         from hpd.trial.intercept import fork_point
 
@@ -75,10 +75,10 @@ def watch_torch(cuda: Any) -> None:
 def watch_accelerate(state: Any) -> None:
     @around(state.PartialState, "__init__")
     def init(original: Any, *arguments: Any, **options: Any) -> None:
-        intercept.mark("set up Accelerate")
+        script_start.mark("set up Accelerate")
         original(*arguments, **options)
 
 
 def after_import(module: Any) -> None:
     """These start CUDA or their threads from C, at no call that could be wrapped."""
-    intercept.mark(f"use {module.__name__}", is_final=False)
+    script_start.mark(f"use {module.__name__}", is_final=False)

@@ -9,11 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
-from hpd.trial.files.path_classification import is_users
-from hpd.trial.snapshot import reader
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 #: "job" in a process that may become the driver, "node" in one that runs the script's set-up on
@@ -21,71 +19,11 @@ if TYPE_CHECKING:
 role: str | None = None
 folder = ""
 pid = 0
-_cwd = ""
+cwd = ""
 #: On another node, the socket to its agent.
 control: Any = None
-has_trained = _speaks_of_a_search = False
-_looked_at: object = None
-
-
-def enter() -> None:
-    """Before the script's first line."""
-    global role, folder, pid, _cwd, control
-    from hpd.trial.intercept import rng_state, side_effects
-
-    words, _, folder = os.environ["HPD_SEARCH"].partition(":")
-    role, _, fd = words.partition(" ")
-    try:
-        pid, _cwd = os.getpid(), os.getcwd()
-    except OSError:
-        role = None
-        return
-    is_again = role == "node" or may_own_the_record()
-    rng_state.fix(f"{folder}/seed" if is_again else None)
-    if role == "node":
-        import socket
-
-        from hpd.trial.intercept import fork_point
-
-        del os.environ["HPD_SEARCH"]  # what the script starts is no template
-        control = socket.socket(fileno=int(fd))
-        control.set_inheritable(False)
-        side_effects.watch(fork_point.refuse)
-        return
-    if is_again and not rank() and os.path.exists(f"{folder}/files-0"):
-        from hpd.trial.intercept import trial_files
-
-        trial_files.keep_safe()
-    side_effects.watch()
-
-
-def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
-    """See `fork_point.mark`."""
-    if may_search():
-        from hpd.trial.intercept import fork_point
-
-        fork_point.mark(before, is_final, diverges)
-
-
-def may_search() -> bool:
-    """Whether the script's own code speaks of a search. Other jobs pay nothing for a fork point."""
-    global _looked_at, _speaks_of_a_search
-    if current_role() not in ("job", "node"):
-        return False
-    if not _speaks_of_a_search and _looked_at != (now := (len(sys.modules), _main_file())):
-        modules, _looked_at = [x for x in list(sys.modules.values()) if type(x) is type(sys)], now
-        for file in {_main_file(), *(vars(x).get("__file__") for x in modules)}:
-            try:
-                source = reader.current.source(file) if file and is_users(file) else b""
-            except OSError:
-                continue
-            _speaks_of_a_search |= b"optuna" in source or b"hyperparameter_search" in source
-    return _speaks_of_a_search
-
-
-def _main_file() -> str:
-    """A warm script has yet to start when its libraries are first looked at."""
-    return str(vars(sys.modules["__main__"]).get("__file__") or sys.argv[0])
+on_fork: Callable[[], None]
+has_trained = False
 
 
 def current_role() -> str | None:
@@ -113,7 +51,7 @@ def identity() -> bytes:
         return b""
     import hashlib  # it goes to the disk, and an argument may be a token
 
-    return hashlib.sha256(ascii([_cwd, arguments()]).encode()).hexdigest().encode()
+    return hashlib.sha256(ascii([cwd, arguments()]).encode()).hexdigest().encode()
 
 
 def claim() -> str:

@@ -9,7 +9,7 @@ import os
 import selectors
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 from hpd.trial import channel, intercept, oom, sockets, wire
@@ -41,7 +41,7 @@ class Conductor(Protocol):
 
     objective: object  # or whatever else leads to the script's code that trials run
     is_isolated: bool  # its trials would lose what they change without hpd too
-    has_callbacks: bool
+    callbacks: Sequence[object]  # which the script runs itself, after each trial
     links_folders: bool  # it shows the script its trials' output folders by itself
 
     def run_trial(self) -> NoReturn:
@@ -198,6 +198,7 @@ class _Loop:
         self._is_returning = self._may_return = False
         self.why_in_place: str | None = None
         self._watch_callbacks()
+        self._heard = script_state.Watch({"callbacks": conductor.callbacks})
 
     def run(self, opening: dict[str, Any]) -> None:
         path = f"{intercept.folder}/driver.sock"
@@ -211,6 +212,7 @@ class _Loop:
             self._watch(self._shim.socket, self._read_news)
             self._watch(self._point.lifeline, self._fork_again)
             if is_fresh := not search_record.has(self._log):
+                search_calls.forget_the_rest()
                 search_record.write(self._log, self._conductor.save(None))
             else:
                 self._resume()
@@ -265,7 +267,7 @@ class _Loop:
 
     def _watch_callbacks(self) -> None:
         objective = self._conductor.objective
-        self._reached = script_state.Watch(objective) if self._conductor.has_callbacks else None
+        self._reached = script_state.Watch(objective) if self._conductor.callbacks else None
 
     def _fork_again(self, changed: str | None = None) -> None:
         """The template has died, or a callback has changed what the next trials are to find."""
@@ -311,6 +313,7 @@ class _Loop:
             self._spent = entry["elapsed"]
             if entry.get("told"):
                 self._told.add(entry["index"])
+                self._files.effect = self._files.effect or entry.get("effect")
             elif "result" in entry:
                 result = self._results[entry["index"]] = entry["result"]
                 self._files.take(entry["index"], result, serialization.decode(result["values"]))
@@ -336,8 +339,9 @@ class _Loop:
         return is_closed and self._told.issuperset(range(news["made"] - news["first"]))
 
     def _note_down(self, index: int, **more: Any) -> None:
-        entry = {"index": index, "saved": self._conductor.save(index), "elapsed": self._elapsed()}
-        search_record.append(self._log, {**entry, **more}, sync=bool(more))
+        if search_record.has(self._log):
+            entry = {"index": index, "saved": self._conductor.save(index), **more}
+            search_record.append(self._log, {**entry, "elapsed": self._elapsed()}, sync=bool(more))
 
     def _ask_for(self, heard: list[int]) -> None:
         if heard or self._wanted() != self.limit:
@@ -387,13 +391,18 @@ class _Loop:
                 rng_state.branch(index, objective)
         error = serialization.decode_error(result["error"]) if result["error"] else None
         self._told.add(index)
+        number = None  # if the callbacks raise, they are not to be called again
         try:
             if result.get("stops"):
                 self._conductor.answer(index, "stop", ())
             with self._files.of(ended["trial"]):
                 self._conductor.tell(index, serialization.decode(result.get("values")), error)
+            number = ended["trial"]
         finally:
-            self._note_down(index, told=True)
+            if (effect := self._files.effect) and self._heard.changed():
+                # Only calling them again would bring that state back, so a later run starts over.
+                search_record.remove(self._log)
+            self._note_down(index, told=True, number=number, effect=effect)
 
     def _read_peer(self, peer: _Peer) -> None:
         try:

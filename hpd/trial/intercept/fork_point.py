@@ -16,10 +16,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hpd.trial import codec, integrations, intercept, oom, prctl, snapshot, sockets, wire
+from hpd.trial import codec, intercept, oom, prctl, snapshot, sockets, wire
 from hpd.trial.files import wrappers
 from hpd.trial.forkserver import fork_hazards
 from hpd.trial.intercept import fork_safety, rng_state, search_record, side_effects
+from hpd.trial.intercept.connection import Link
 from hpd.trial.randomness import seeding
 from hpd.trial.shim import spare_shims
 
@@ -225,8 +226,7 @@ def _serve(
     intercept.role, intercept.pid = "trial", os.getpid()
     snapshot.enter_trial()
     wrappers.enter_trial()
-    integrations.enter_trial()
-    atexit.register(integrations.send_uncaught_exception)
+    intercept.on_fork()
 
 
 class _Settings:
@@ -283,7 +283,5 @@ def _on_early_exit() -> None:
 
 
 def _give_up(effect: str) -> NoReturn:
-    from hpd.trial.intercept.trial_run import Link
-
     why = f"a trial that repeats the script's last steps before the call {effect}"
     Link().void(f"{why}. Move those above its first use of CUDA")

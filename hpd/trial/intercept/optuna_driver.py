@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from hpd.trial.intercept import in_place, search_calls
@@ -14,6 +15,7 @@ from hpd.trial.intercept.optuna_trial import remote_trial
 from hpd.trial.intercept.trial_run import Run
 
 _last_study: Any = None
+_first = operator.itemgetter(0)
 
 
 def objective_names(study: Any) -> list[str]:
@@ -44,9 +46,8 @@ class OptunaConductor:
         """`optimize` is Optuna's own, and the rest are its arguments."""
         self._optimize, self._study, self._function = optimize, study, objective
         self._options, self._n_trials = options, options.get("n_trials")
-        self._callbacks = list(options.get("callbacks") or ())
+        self.callbacks: Sequence[Any] = list(options.get("callbacks") or ())
         self.objective, self.names = objective, objective_names(study)
-        self.has_callbacks = bool(self._callbacks)
         self.run_trial = lambda: run_objective(study, objective, options.get("catch", ()))
         self._trials: dict[int, Any] = {}
         self._is_stopped = False
@@ -76,11 +77,17 @@ class OptunaConductor:
         if index is None:
             return studies.snapshot(self._study)()
         frozen = self._study._storage.get_trial(self._trials[index]._trial_id)
-        return {"trial": studies.save_trial(frozen), "stopped": self._is_stopped}
+        saved = {"trial": studies.save_trial(frozen), "stopped": self._is_stopped}
+        if index in self._told:
+            saved["study"] = [len(self._told), studies.save_attributes(self._study)]
+        return saved
 
     def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:
         study, optuna, self._told = self._study, sys.modules["optuna"], set(told)
         trials = {x["number"]: x for x in [*start["trials"], *(x["trial"] for x in saved.values())]}
+        studies.call_back_again(study, self.callbacks)
+        latest = max((x["study"] for x in saved.values() if "study" in x), key=_first, default=None)
+        start = {**start, "attributes": latest[1]} if latest else start
         # Only a storage that others share leaves gaps, and that one is about to take over.
         studies.move(study, studies.in_memory({**start, "trials": [*trials.values()]}))
         search_calls.catch_up()
@@ -188,7 +195,7 @@ class OptunaConductor:
             else:
                 self._run_one(index, recorder)
         if not self._is_stopped:
-            rest = {**self._options, "catch": (Exception,), "callbacks": self._callbacks or None}
+            rest = {**self._options, "catch": (Exception,), "callbacks": self.callbacks or None}
             rest["n_trials"] = self._n_trials and self._n_trials - len(indices)
             rest["timeout"] = timeout and max(timeout - (time.monotonic() - began), 0)
             self._optimize(self._study, recorder, **rest)
@@ -204,7 +211,7 @@ class OptunaConductor:
 
     def _run_one(self, index: int, objective: Any) -> None:
         """Optuna's own loop runs for one trial, so that it logs, checks and calls back as ever."""
-        study, callbacks = self._study, self._callbacks or None
+        study, callbacks = self._study, self.callbacks or None
 
         def ask(*_: object) -> Any:
             del study.ask
@@ -224,7 +231,7 @@ class OptunaConductor:
 
     def _count_allowed(self) -> int | None:
         """Under a MaxTrialsCallback, which itself would not count the trials that are running."""
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             if type(callback).__name__ == "MaxTrialsCallback":
                 counted = self._study.get_trials(deepcopy=False, states=callback._states)
                 ours = {trial._trial_id for trial in self._trials.values()}

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hpd.trial import intercept
 from hpd.trial.intercept import driver, search_calls
 from hpd.trial.intercept import optuna_studies as studies
 from hpd.trial.intercept.fork_safety import has_process_group
@@ -50,9 +51,11 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
         is_in_place, left = search_calls.wait_for_driver()
         meaning, given["n_trials"] = "plain" if is_in_place else "replay", left
     if meaning == "replay":
-        return search_calls.replay(objective, functools.partial(_take_result, study))  # type: ignore[no-any-return]
+        callbacks = None if intercept.rank() else given.get("callbacks")
+        return search_calls.replay(objective, functools.partial(_take_result, study, callbacks))  # type: ignore[no-any-return]
     return original(study, objective, **given)
 
 
-def _take_result(study: Any, saved: dict[str, Any]) -> None:
+def _take_result(study: Any, callbacks: Any, saved: dict[str, Any]) -> None:
+    studies.call_back_again(study, callbacks)
     studies.move(study, studies.in_memory(saved))

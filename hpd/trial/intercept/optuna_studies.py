@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from hpd.trial import intercept
-from hpd.trial.intercept import search_calls, search_record, serialization
+from hpd.trial.files import wrappers
+from hpd.trial.intercept import search_calls, search_record, serialization, trial_files
 from hpd.trial.intercept.fork_safety import has_process_group
 
 _FIELDS = (
@@ -56,6 +57,37 @@ def snapshot(study: Any) -> Callable[[], dict[str, Any]]:
         "attributes": serialization.encode(attributes),
         "trials": [save_trial(frozen) for frozen in trials],
     }
+
+
+def save_attributes(study: Any) -> Any:
+    storage, id = study._storage, study._study_id
+    return serialization.encode(
+        (storage.get_study_user_attrs(id), storage.get_study_system_attrs(id))
+    )
+
+
+def call_back_again(study: Any, callbacks: Iterable[Any] | None) -> None:
+    """Brings back what they had kept in memory, unless more than that would happen twice. They see
+    the study as it stood after each trial."""
+    start, *entries = search_record.read(f"log-{search_calls.count}")
+    if not callbacks or any(entry.get("effect") for entry in entries):
+        return
+    move(study, in_memory(start))
+    storage, id, ledger = study._storage, study._study_id, trial_files.study_ledger()
+    ids = {frozen.number: frozen._trial_id for frozen in study.get_trials(deepcopy=False)}
+    study.stop = lambda: None  # the record knows of it
+    for entry in entries:
+        frozen = load_trial(entry["saved"]["trial"])
+        if frozen.number not in ids:
+            ids[frozen.number] = storage.create_new_trial(id)
+        frozen._trial_id = ids[frozen.number]
+        storage._set_trial(frozen._trial_id, frozen)
+        if entry.get("number") is not None:
+            storage._update_cache(frozen._trial_id, id)
+            with wrappers.reading_as(ledger, entry["number"]):
+                for callback in callbacks:
+                    callback(study, frozen)
+    del study.stop
 
 
 def fill(storage: Any, id: int, saved: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from hpd.trial import channel, intercept
@@ -31,7 +31,8 @@ class RaySearch:
     """Draws a trial's configuration from its index alone, so every run of the script agrees."""
 
     objective: object = None
-    is_isolated, has_callbacks, links_folders = True, False, True
+    is_isolated = links_folders = True
+    callbacks: Sequence[object] = ()
     run_trial: Callable[[], NoReturn]
     finish_in_place: Callable[[list[int], float | None], None]
 

@@ -63,7 +63,7 @@ def catch_up() -> None:
         on_caught_up.pop(0)()
 
 
-def _forget_the_rest() -> None:
+def forget_the_rest() -> None:
     """What an earlier run has on record of later searches followed from other results."""
     for name in os.listdir(intercept.folder):
         kind, _, number = name.partition("-")
@@ -74,7 +74,7 @@ def _forget_the_rest() -> None:
 def note_in_place(trials_left: int | None) -> None:
     """Its state lives only in this process, so a later run starts it over."""
     search_record.write(_in_place_record(), trials_left)
-    _forget_the_rest()
+    forget_the_rest()
 
 
 def wait_for_driver() -> tuple[bool, int | None]:
@@ -99,8 +99,8 @@ def replay(objective: object, take: Callable[[Any], Any]) -> Any:
     (done,) = search_record.read(f"done-{count}")
     if not intercept.rank():
         trial_files.put_back(count)
-    count += 1
     result = take(done["result"])
+    count += 1
     rng_state.restore(serialization.decode(done["states"]), objective)
     if not is_replaying():
         catch_up()

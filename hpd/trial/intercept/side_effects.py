@@ -33,10 +33,7 @@ def watch(on_effect: Callable[[str], object] | None = None) -> None:
         global first, since_fork_point
         if how == "miss":
             _missed.add(what)
-        is_open = how not in ("miss", "read", "list", "enter", "opened") and (
-            on_effect or not since_fork_point
-        )
-        if is_open and (effect := _describe(how, what)):
+        if (on_effect or not since_fork_point) and (effect := describe(how, what)):
             first, since_fork_point = first or effect, effect
             if on_effect:
                 on_effect(effect)
@@ -63,7 +60,10 @@ def callers() -> list[str]:
     return found
 
 
-def _describe(how: str, what: Any) -> str | None:
+def describe(how: str, what: Any) -> str | None:
+    """None for what may be repeated."""
+    if how in ("miss", "read", "list", "enter", "opened"):
+        return None
     libraries = callers()
     # A repeat is given a copy of the script's study, and never opens its storage.
     if any("importlib" in name or name.startswith("optuna.storages") for name in libraries):

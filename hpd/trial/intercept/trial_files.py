@@ -47,7 +47,7 @@ class FileWatch:
         self.handed_back = ""  # the text of its attributes, which may name files
         for file in inherited:
             self._record_appends(file)
-        self._view.observer = self._observe
+        self._view.observer = self.observe
 
     def made_if_missing(self) -> dict[str, int | None]:
         """The checksum of each file that it would have kept or named otherwise, had it found an
@@ -61,9 +61,10 @@ class FileWatch:
                         found[self._view.ledger.shown(path)] = checksum
         return found
 
-    def _observe(self, how: str, what: Any) -> None:
+    def observe(self, how: str, what: Any) -> None:
         if how == "opened":
-            self._record_appends(what)
+            if not is_for_a_library():
+                self._record_appends(what)
         elif how in ("run", "connect", "enter") or (path := self._view.resolve(what)[1]) is None:
             pass
         elif how == "read":
@@ -148,6 +149,7 @@ class TrialFiles:
         self._study = os.path.dirname(intercept.folder)
         self._checksums: dict[str, tuple[int, int | None]] = {}
         self._costs: dict[int, float] = {}
+        self.effect: str | None = None  # the first that a callback has had beyond its process
         #: For each trial that looked at others, what it wrote after beating the best that it knew.
         self._if_better: dict[int, list[str]] = {}
 
@@ -164,16 +166,26 @@ class TrialFiles:
                 return str(path)
         return None
 
-    def of(self, trial: int) -> wrappers.reading_as:
+    @contextlib.contextmanager
+    def of(self, trial: int) -> Iterator[None]:
         """For the block in which the script hears of a trial's result."""
-        return wrappers.reading_as(self._ledger(), trial)
+        with wrappers.reading_as(study_ledger(), trial):
+            assert wrappers.view is not None
+            watch = FileWatch(self._search, [], lambda _: None)
+
+            def observe(how: str, what: Any) -> None:
+                self.effect = self.effect or side_effects.describe(how, what)
+                watch.observe(how, what)
+
+            wrappers.view.observer = observe
+            yield
 
     def settle(self, first: int, kept: set[int], begun: int, links_folders: bool) -> None:
         """Where several trials wrote one path, it holds the last one's file. If each wrote it only
         after finding itself the best so far, it holds the best one's."""
         if not (begun and os.path.exists(f"{self._study}/files.ledger")):
             return
-        order, ledger = [first + x for x in sorted(kept)], self._ledger()
+        order, ledger = [first + x for x in sorted(kept)], study_ledger()
         entries = _entries(self._search)
         removed = [(trial, path) for trial, kind, path, _, _ in entries if kind == "removed"]
         best = {}
@@ -188,9 +200,10 @@ class TrialFiles:
             _undo(entries, void)
             winner_files.give_to_script(ledger, order, removed, best, not links_folders)
 
-    def _ledger(self) -> Ledger:
-        (ledger := open_for(self._study)).read()
-        return ledger
+
+def study_ledger() -> Ledger:
+    (ledger := open_for(os.path.dirname(intercept.folder))).read()
+    return ledger
 
 
 def keep_safe() -> None:

@@ -6,17 +6,16 @@ import contextlib
 import math
 import os
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
-from hpd.trial import channel, early_exit, intercept, sockets, wire
+from hpd.trial import channel, early_exit, intercept, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
 from hpd.trial.intercept import fork_point, rng_state, script_state, search_calls, serialization
-from hpd.trial.intercept.connection import Line
+from hpd.trial.intercept.connection import Link
 from hpd.trial.intercept.trial_files import FileWatch
 from hpd.trial.randomness import seeding
 
@@ -30,47 +29,6 @@ def may_lose_state() -> bool:
 
 def for_changing(name: str) -> str:
     return f"its objective changes `{name}`, which a process of its own would not hand back"
-
-
-class Link:
-    """To the driver. Each process of a trial has a line of its own."""
-
-    def __init__(self) -> None:
-        self._path = os.environ.get("HPD_DRIVER") or f"{intercept.folder}/driver.sock"
-        self._who = [int(os.environ["HPD_TRIAL"]), int(os.environ["HPD_ATTEMPT"]), intercept.rank()]
-        self._renew()
-        os.register_at_fork(after_in_child=self._renew)
-
-    def _renew(self) -> None:
-        self.lock, self._serial = threading.RLock(), 0
-        self._line: Line | None = None
-
-    def void(self, why: str) -> NoReturn:
-        """The search must go on in place. There is no answer, as hpd ends this process."""
-        self.converse("void", why=why)
-        os._exit(1)
-
-    def send(self, kind: str, **fields: Any) -> None:
-        with self.lock, contextlib.suppress(OSError):
-            if self._line:
-                self._line.send(kind, **fields)
-
-    def converse(self, kind: str, **fields: Any) -> dict[str, Any]:
-        """A line to another node breaks whenever the daemon restarts, so it asks until it is
-        answered. If the driver has gone, hpd stops this trial: ending would count as a failure."""
-        with self.lock:
-            self._serial += 1
-            while True:
-                try:
-                    self._line = self._line or Line(sockets.connect(self._path))
-                    who = [*self._who, os.getpid()]
-                    self._line.send(kind, who=who, serial=self._serial, **fields)
-                    return self._line.receive()
-                except OSError:
-                    if self._line:
-                        self._line.socket.close()
-                    self._line = None
-                    time.sleep(0.2)
 
 
 class Run:

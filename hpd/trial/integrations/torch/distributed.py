@@ -9,7 +9,8 @@ import time
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, intercept, wire
+from hpd.trial import channel, wire
+from hpd.trial.intercept import script_start
 from hpd.trial.patching import around
 from hpd.trial.prctl import stat_fields
 
@@ -17,7 +18,7 @@ from hpd.trial.prctl import stat_fields
 def watch(module: ModuleType) -> None:
     @around(module, "init_process_group")
     def init_process_group(original: Any, *arguments: Any, **keywords: Any) -> Any:
-        intercept.mark("form a process group")
+        script_start.mark("form a process group")
         channel.tell(wire.Grouped())
         if "HPD_CHANNEL" in os.environ:
             atexit.register(_let_threads_settle)

@@ -11,6 +11,7 @@ from typing import Any
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import metric_series, resume
+from hpd.trial.intercept import script_start
 from hpd.trial.patching import around
 
 #: Where the last checkpoint went. In a search that is a folder inside `output_dir`.
@@ -70,7 +71,7 @@ def adopt(args: Any) -> None:
 def redirect_output(module: ModuleType) -> None:
     @around(module.TrainingArguments, "__post_init__")
     def post_init(original: Any, self: Any) -> None:
-        intercept.mark("make TrainingArguments")
+        script_start.mark("make TrainingArguments")
         _redirect(self)  # first, as other folders are derived from it
         original(self)
 
