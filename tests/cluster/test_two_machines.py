@@ -165,24 +165,24 @@ def test_the_trials_of_a_dead_node_resume_elsewhere(lab):
     assert lab.nodes()[far.name]
 
 
-def run_search(lab, above):
-    """Gives where the set-up ran, what `why` said meanwhile, and the nodes that the trials had."""
-    script = f"{work.PRELUDE}\nimport socket\n{above}\nplace = socket.gethostname(), os.getpid()\n"
-    script += work.SEARCH.replace('tell("held", trial.number)', 'tell("held", *place)')
+def run_search(lab, above, at_once):
+    """Gives a mark for each run of the set-up, what `why` said meanwhile, and the nodes that the trials had."""
+    script = f"{work.PRELUDE}\n{above}\nplace = os.urandom(8).hex()\n"
+    script += work.SEARCH.replace('tell("held", trial.number)', 'tell("held", place)')
     lab.bench.write("search.py", script)
     study = lab.bench.json("submit", "--gpu-memory=exclusive", "--", "python", "search.py")
-    until(lambda: len(seen(lab, "held")) >= (3 if "open" in above else 4))
+    until(lambda: len(seen(lab, "held")) == 2 + at_once)
     why = lab.bench.ctl("why", study["id"]).stdout
     nodes = {node for trial in work.finish_search(lab, study) for node in nodes_of(trial)}
-    return {tuple(place) for _, _, *place in seen(lab, "held")}, why, nodes
+    return {place for _, _, place in seen(lab, "held")}, why, nodes
 
 
 def test_each_node_runs_a_searchs_set_up_once(lab):
-    places, _, nodes = run_search(lab, "os.makedirs('out', exist_ok=True)")
+    places, _, nodes = run_search(lab, "os.makedirs('out', exist_ok=True)", at_once=2)
     assert len(places) == len(nodes) == 2
 
 
 def test_a_search_whose_set_up_writes_stays_on_its_node_and_says_why(lab):
-    places, why, nodes = run_search(lab, "open('header', 'w').write('x')")
+    places, why, nodes = run_search(lab, "open('header', 'w').write('x')", at_once=1)
     assert len(places) == len(nodes) == 1
     assert "cannot run the script up to its search, as it writes header there" in why

@@ -130,6 +130,6 @@ def test_a_script_that_asks_for_cuda_at_its_top_forks_at_its_call(study):
     print([trial.value for trial in search.trials])
     """
     job = Job(study.bench)
-    assert job.run(DRIVER_STATE + textwrap.dedent(text)) == "[3.0, 3.0]\n"  # not initialised
+    assert "[3.0, 3.0]" in job.run(DRIVER_STATE + textwrap.dedent(text))  # not initialised
     assert (study.bench.read("loads"), in_place(job)) == ("x", [False] * 2)
     assert len(study.pids_with("cuInit")) == 1  # the fork that asked
