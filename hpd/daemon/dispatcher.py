@@ -15,7 +15,7 @@ from hpd.agent.snapshot import create
 from hpd.daemon.disk_quotas import DiskShares
 from hpd.daemon.engine import Engine
 from hpd.daemon.on_end import OnEnd
-from hpd.daemon.removal import Removals, unlink_runs
+from hpd.daemon.removal import Removals
 from hpd.daemon.shared_file_ledger import SharedLedgers
 from hpd.model import actions, events
 from hpd.protocol.hardware import LOCAL, AttemptId, Card
@@ -122,7 +122,6 @@ class Dispatcher(Engine):
                 for each in self.agents.values():
                     each.perform(effect)
                 self._tasks.start_soon(self.samplers.retire, study)
-                self._tasks.start_soon(unlink_runs, self.folders, study)
 
     async def _discard(self, order: actions.Discard, bin: str) -> None:
         await anyio.to_thread.run_sync(self.folders.empty_bin, bin)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sqlite3
 import time
 
@@ -12,21 +11,12 @@ from anyio.abc import TaskGroup
 from hpd import failpoints
 from hpd.daemon.engine import Engine
 from hpd.protocol.errors import Refusal
-from hpd.store.folders import Folders
 from hpd.store.writes import Receipt
 
 log = logging.getLogger(__name__)
 
 #: Seconds that an answer waits for the deletion, so that most studies have left the disk by then.
 _WAIT = 2.0
-
-
-async def unlink_runs(folders: Folders, study: int) -> None:
-    """Removes the links to its trials that a script's own search has left in the project."""
-    if os.path.exists(folder := folders.search(study)):
-        from hpd.trial.intercept import run_folder_links
-
-        await anyio.to_thread.run_sync(run_folder_links.remove, folder, abandon_on_cancel=True)
 
 
 class Removals:
@@ -86,7 +76,6 @@ class Removals:
         return None
 
     async def _delete_folder(self, study: int) -> None:
-        await unlink_runs(self._engine.folders, study)
         await anyio.to_thread.run_sync(self._engine.folders.remove, study, abandon_on_cancel=True)
 
     async def _delete_rows(self, study: int) -> None:

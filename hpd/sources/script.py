@@ -184,10 +184,11 @@ class Script(Source, tag="script"):
             transitions.set_policy(study, policy)
         if is_new:
             starts_over = entry.search <= self.search
+            keeps_best = entry.has_earlier_trials and entry.search == self.search
             self._end_search(study)  # an earlier attempt's trials may be waiting
             self.search, self.first, self.unheard = entry.search, record.created, {}
             self.all_failed = None if starts_over else self.all_failed
-            if starts_over or not entry.continues:
+            if (starts_over or not entry.continues) and not keeps_best:
                 record.front, record.footprint = [], Footprint()
         self._set_limit(study, entry.limit)
 

@@ -235,6 +235,7 @@ class Searching(Message, frozen=True):
     policy: str = "{}"  # JSON of a `Policy`
     runs: Literal["forked", "in place"] | None = None  # None if its trials can be neither
     is_fresh: bool = False  # it takes up none of an earlier attempt's trials
+    has_earlier_trials: bool = False  # yet the script's storage does, so one may be its best
     why_local: Text | None = None  # why no other node can run the script up to its search
 
 

@@ -166,7 +166,7 @@ def test_the_trials_of_a_dead_node_resume_elsewhere(lab):
 
 
 def run_search(lab, above, at_once):
-    """Gives a mark for each run of the set-up, what `why` said meanwhile, and the nodes that the trials had."""
+    """Gives a mark for each run of the set-up, what `why` said, and the trials' nodes."""
     script = f"{work.PRELUDE}\n{above}\nplace = os.urandom(8).hex()\n"
     script += work.SEARCH.replace('tell("held", trial.number)', 'tell("held", place)')
     lab.bench.write("search.py", script)

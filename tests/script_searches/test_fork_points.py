@@ -142,30 +142,32 @@ def test_a_template_that_is_killed_is_made_again(hpd, job):
     until(lambda: not hpd.titled("hpd template"))
 
 
-def test_a_script_that_starts_again_keeps_its_finished_trials_files(hpd, job):
+@pytest.mark.parametrize("folder", ["'out'", "f'out/{time.time_ns()}'"])
+def test_a_script_that_starts_again_keeps_its_finished_trials_files(hpd, job, folder):
     text = """
-    import shutil
+    import shutil, time
     shutil.rmtree("out", ignore_errors=True)
-    os.makedirs("out")
-    open("out/rows", "w").write("n\\n")
+    os.makedirs(out := FOLDER)
+    open(f"{out}/rows", "w").write("n\\n")
 
     def objective(trial):
         if trial.number == 2:
             wait_for("go")
-        open(f"out/{trial.number}.pt", "w").write("x")
-        return open("out/rows", "a").write(f"{trial.number}\\n")
+        open(f"{out}/{trial.number}.pt", "w").write("x")
+        return open(f"{out}/rows", "a").write(f"{trial.number}\\n")
 
     optuna.create_study().optimize(objective, n_trials=3)
     """
-    study = job.submit(script(GATE, text), "--max-concurrent=1")
+    study = job.submit(script(GATE, text.replace("FOLDER", folder)), "--max-concurrent=1")
     until(lambda: job.states() == ["completed", "completed", "running"])
     hpd.daemon().suspend()
     hpd.close()
     hpd.touch("go")
     hpd.start()
     hpd.ctl("wait", study["id"])
-    assert sorted(x.name for x in hpd.work.glob("out/*.pt")) == ["0.pt", "1.pt", "2.pt"]
-    assert hpd.read("out/rows") == "n\n0\n1\n2\n"
+    (rows,) = hpd.work.glob("out/**/rows")
+    assert sorted(x.name for x in rows.parent.glob("*.pt")) == ["0.pt", "1.pt", "2.pt"]
+    assert rows.read_text() == "n\n0\n1\n2\n"
 
 
 @pytest.mark.parametrize("deed", ["wait_for('never')", "rows.append(wait_for('never'))"])

@@ -55,6 +55,38 @@ def test_after_a_power_cut_it_starts_over(hpd, job):
     assert hpd.log(study).endswith(f"5 {hpd.json('best', 'search')['number'] - first}\n")
 
 
+@pytest.mark.parametrize(
+    ("goes_on", "printed", "best"),
+    [
+        (False, "['COMPLETE', 'COMPLETE'] 5.0 ['s', 's.before-attempt-1']", 5),
+        (True, "['COMPLETE', 'FAIL', 'COMPLETE', 'COMPLETE'] 1.0 ['s']", 1),
+    ],
+)
+def test_starting_over_loses_no_stored_trial_and_hpd_has_the_scripts_best(
+    hpd, job, goes_on, printed, best
+):
+    text = f"""
+    rows, storage = [], "sqlite:///s.db"
+    def objective(trial):
+        rows.append(trial.number == 1 and wait_for("go"))
+        return 5 if os.path.exists("go") else 1
+
+    study = optuna.create_study(study_name="s", storage=storage, load_if_exists={goes_on})
+    study.optimize(objective, n_trials=2)
+    names = sorted(x.study_name for x in optuna.get_all_study_summaries(storage))
+    print([trial.state.name for trial in study.trials], study.best_value, names)
+    """
+    study = job.submit(script(GATE, text))
+    until(lambda: job.states() == ["completed", "running"])
+    hpd.daemon().suspend()
+    hpd.close()
+    hpd.touch("go")
+    hpd.start()
+    hpd.ctl("wait", study["id"])
+    assert hpd.log(study).endswith(f"{printed}\n")
+    assert hpd.json("best", "search")["value"] == best
+
+
 def test_isolate_keeps_trials_apart_and_loses_the_change(hpd, job):
     hpd.touch("go")
     assert job.run(script(GATE, KEEPING), "--isolate").startswith("0 ")

@@ -7,8 +7,6 @@ import textwrap
 
 import pytest
 
-from tests.support.bench import until
-
 HEAD = """
 import json, os, threading
 import optuna, torch
@@ -25,10 +23,10 @@ class Model(torch.nn.Module):
 
 rows = [{"x": torch.tensor([i / 16, 1.0]), "labels": i / 8} for i in range(16)]
 
-def make(kind=Trainer, model_init=lambda: Model(), metrics=None, **settings):
+def make(kind=Trainer, model_init=lambda: Model(), metrics=None, out="out", **settings):
     steps = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     quiet = {"disable_tqdm": True, "report_to": [], "per_device_train_batch_size": 4}
-    args = TrainingArguments("out", **{**steps, **quiet, **settings})
+    args = TrainingArguments(out, **{**steps, **quiet, **settings})
     data = {"train_dataset": rows, "eval_dataset": rows}
     return kind(model_init=model_init, args=args, compute_metrics=metrics, **data)
 
@@ -96,9 +94,10 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
             "world": ranks,
         }
     assert best["checkpoint"].startswith(best["dir"])
-    # A later run without hpd finds no link to write through.
-    (copy,) = bench.work.glob("out/run-*")
-    assert (copy.name, copy.is_symlink()) == (f"run-{best['number']}", False)
+    runs = sorted(bench.work.glob("out/run-*"))
+    assert [(x.name, x.is_symlink()) for x in runs] == [("run-0", False), ("run-2", False)]
+    # A later run without hpd can't write over hpd's copy of the best.
+    copy = bench.work / f"out/run-{best['number']}"
     ours, theirs = (f"{x}/model.safetensors" for x in (best["checkpoint"], copy / "checkpoint-6"))
     assert filecmp.cmp(ours, theirs, shallow=False)
     assert not os.path.samefile(ours, theirs)
@@ -107,25 +106,37 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
     assert job.notes.count("note") == 1
 
 
-@pytest.mark.long
-def test_links_to_trials_go_with_a_cancelled_script_and_are_back_for_its_retry(hpd, job):
-    job.submit(
-        script("""
-        best = make().hyperparameter_search(space, n_trials=2, backend="optuna")
-        open("searched", "w").write("1")
-        wait_for("go")
-        tell(runs=[len(os.listdir(f"out/run-{n}")) for n in range(2)])
-        """)
-    )
-    hpd.read("searched")
-    hpd.ctl("cancel", 1)
-    until(lambda: not list(hpd.work.glob("out/run-*")))
-    hpd.touch("go")
+@pytest.mark.parametrize("early", ["", "os.environ['HPD_TRIAL']"], ids=["at the call", "earlier"])
+def test_the_script_finds_real_folders_and_what_callbacks_wrote_beside_them(hpd, job, early):
+    text = f"""
+    import shutil, time
+    from transformers import TrainerCallback
+
+    class Saver(TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            torch.save(model.state_dict(), f"{{args.output_dir}}/{{args.learning_rate}}.pt")
+            print(args.learning_rate, file=open(f"{{args.output_dir}}/rates", "a"))
+
+    out = f"out/{{time.time_ns()}}"
+    os.makedirs(out)
+    {early}
+    trainer = make(out=out)
+    trainer.add_callback(Saver())
+    best = trainer.hyperparameter_search(space, n_trials=2, backend="optuna")
+    shutil.move(f"{{out}}/run-{{best.run_id}}", kept := f"{{out}}-best")
+    shutil.rmtree(f"{{out}}/run-{{1 - int(best.run_id)}}")
+    models = [f"{{rate}}.pt" for rate in open(f"{{out}}/rates").read().split()]
+    assert len(models) == 2 and sorted(os.listdir(out)) == sorted([*models, "rates"])
+    tell(kept=kept)
+    assert os.environ["HPD_ATTEMPT"] == "1", "a slip after the search"
+    """
+    job.run(script(text), status=1)
+    assert "a slip" in job.notes
     hpd.ctl("retry", 1)
-    hpd.ctl("wait", 1)
-    assert told(hpd) == {"runs": [3, 3]}
+    assert hpd.json("wait", 1)["counts"] == {"completed": 2}
+    assert [trial["attempts"][0]["cpus"] > 0 for trial in job.trials()] == [True] * 2
     hpd.ctl("rm", 1)
-    assert [x.is_symlink() for x in hpd.work.glob("out/run-*")] == [False]
+    assert (hpd.work / told(hpd)["kept"] / "checkpoint-6/model.safetensors").exists()
 
 
 def test_suggested_values_are_in_force_for_their_own_trial(hpd, job):
@@ -225,17 +236,34 @@ def test_a_trainer_inside_an_objective_leaves_its_output_where_the_script_looks(
         script("""
         def objective(trial):
             trainer = make(**space(trial), save_strategy="no")
-            trainer.args.output_dir = f"out/trial-{trial.number}"
+            trainer.args.output_dir = f"out/run-{trial.number}"
             trainer = Trainer(Model(), trainer.args, train_dataset=rows, eval_dataset=rows)
             trainer.train()
             trainer.save_model()
+            open(f"out/run-{trial.number}/scores.csv", "w").write("1")
             return trainer.evaluate()["eval_loss"]
 
         optuna.create_study().optimize(objective, n_trials=2)
-        tell(saved=[os.path.exists(f"out/trial-{n}/model.safetensors") for n in range(2)])
+        wanted = {"model.safetensors", "scores.csv"}
+        tell(saved=[wanted <= set(os.listdir(f"out/run-{n}")) for n in range(2)])
         """)
     )
     assert (told(hpd), job.notes.count("in place")) == ({"saved": [True, True]}, 0)
+
+
+@pytest.mark.long
+def test_rows_that_an_objective_adds_in_its_trainers_folder_are_all_kept(hpd, job):
+    text = """
+    def objective(trial):
+        trainer = make(save_strategy="no")
+        trainer.train()
+        print(trial.number, file=open(f"{trainer.args.output_dir}/rows", "a"))
+        return 1
+
+    optuna.create_study().optimize(objective, n_trials=3)
+    """
+    job.run(script(text), "--max-concurrent=1")
+    assert hpd.read("out/rows").split() == ["0", "1", "2"]
 
 
 def test_a_trainer_that_does_not_fit_says_so(hpd, job):

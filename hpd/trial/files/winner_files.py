@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hpd.trial.files import attempt_end, table_merging
 from hpd.trial.files.attempt_end import give_maker_a_copy, restore
-from hpd.trial.files.copying import back_up, copy, files_in, is_same, remove
+from hpd.trial.files.copying import back_up, copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.path_classification import RANDOM_STATE, is_within
@@ -25,10 +26,11 @@ def give_to_script(
     trials: list[int],
     removed: list[tuple[int, str]],
     best: dict[str, int],
-    with_outputs: bool,
-) -> None:
+    winner: int,
+    rename: Callable[[str], str],
+) -> dict[str, str]:
     """Leaves each path as if the trials had written and removed their files in this order. At
-    a path in `best`, only that trial counts. `with_outputs` includes moved folders."""
+    a path in `best`, only that trial counts. Returns the source of each copy."""
     with attempt_end.copy_lock(ledger):
         versions: dict[str, str] = {}
         gone: set[str] = set()
@@ -36,10 +38,8 @@ def give_to_script(
             for root in (path for remover, path in removed if remover == trial):
                 versions = {x: y for x, y in versions.items() if not is_within(x, root)}
                 gone.add(root)
-            left = {
-                **dict(_outputs(ledger, trial) if with_outputs else ()),
-                **dict(_left_by(ledger, trial)),
-            }
+            outputs = {rename(path): own for path, own in _outputs(ledger, trial)}
+            left = {**outputs, **dict(_left_by(ledger, trial))}
             versions.update(
                 x for x in _renumbered(left, versions) if best.get(x[0], trial) == trial
             )
@@ -48,13 +48,23 @@ def give_to_script(
             for path in [root + x for x in files_in(root)] if needed else [root]:
                 if path not in versions:
                     remove(path)
-        for path, own in versions.items():
-            entry = ledger.entry(path)
-            if own != path and not entry.is_table and not is_same(own, path):
-                if os.path.lexists(path) and entry.maker is None:
+        given = {x: y for x, y in versions.items() if x != y and not ledger.entry(x).is_table}
+        for path, own in given.items():
+            if not is_same(own, path):
+                if os.path.lexists(path) and ledger.entry(path).maker is None:
                     back_up(ledger, path)
-                _put(ledger, own, path)
+                _put(ledger, own, path, functools.partial(give, winner=winner))
         ledger.add("released", NOBODY)
+    return given
+
+
+def give(own: str, path: str, winner: int) -> None:
+    """A Trainer's checkpoints are large, so they are linked. A later run without hpd may write over
+    those, so the winner's are copied."""
+    trial, _, rest = own.rpartition("/trials/")[2].partition("/")
+    is_linked = "/checkpoint-" in rest and trial != str(winner) and not os.path.lexists(path)
+    with contextlib.suppress(FileNotFoundError):  # the disk budget has just taken it
+        (link_or_copy if is_linked else copy)(own, path)
 
 
 def _outputs(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
@@ -185,8 +195,8 @@ def _has_weights(folder: str) -> bool:
     return any(x.endswith((".safetensors", "model.bin")) for x in os.listdir(folder))
 
 
-def _put(ledger: Ledger, own: str, path: str) -> None:
+def _put(ledger: Ledger, own: str, path: str, how: Callable[[str, str], None] = copy) -> None:
     give_maker_a_copy(ledger, path)
-    copy(own, path)
+    how(own, path)
     ledger.add_stamp(NOBODY, path)
     ledger.add("differs", NOBODY, path)

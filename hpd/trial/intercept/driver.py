@@ -42,7 +42,6 @@ class Conductor(Protocol):
     objective: object  # or whatever else leads to the script's code that trials run
     is_isolated: bool  # its trials would lose what they change without hpd too
     callbacks: Sequence[object]  # which the script runs itself, after each trial
-    links_folders: bool  # it shows the script its trials' output folders by itself
 
     def run_trial(self) -> NoReturn:
         """Called in a fork."""
@@ -214,7 +213,8 @@ class _Loop:
             if is_fresh := not search_record.has(self._log):
                 search_calls.forget_the_rest()
                 search_record.write(self._log, self._conductor.save(None))
-            else:
+            self._files.rename = trial_files.put_back(search_calls.count, self._conductor.objective)
+            if not is_fresh:
                 self._resume()
             self.limit = self._wanted()
             why_local = fork_point.why_local(is_first_search=not search_calls.count)
@@ -258,12 +258,7 @@ class _Loop:
             sys.stdout.flush()
         self._shim.post(wire.Returned())
         kept = self._told if self.why_in_place else set(range(self._begun))
-        self._files.settle(
-            self._news["first"] if self._news else 0,
-            kept,
-            self._begun,
-            self._conductor.links_folders,
-        )
+        self._files.settle(self._news["first"] if self._news else 0, kept, self._begun)
 
     def _watch_callbacks(self) -> None:
         objective = self._conductor.objective
@@ -319,7 +314,6 @@ class _Loop:
                 self._files.take(entry["index"], result, serialization.decode(result["values"]))
         saved = {entry["index"]: entry["saved"] for entry in entries}
         self._begun = len(saved)
-        trial_files.put_back(search_calls.count)
         self._conductor.resume(start, saved, self._told)
         if saved:
             rng_state.branch(-self._begun, self._conductor.objective)

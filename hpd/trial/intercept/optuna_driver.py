@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from hpd.trial.intercept import in_place, search_calls
+from hpd.trial.intercept import in_place, search_calls, search_record
 from hpd.trial.intercept import optuna_studies as studies
 from hpd.trial.intercept.optuna_trial import remote_trial
 from hpd.trial.intercept.trial_run import Run
@@ -27,6 +27,10 @@ def numbered(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}_{at}" for at in range(count)]
 
 
+def _state(name: str) -> Any:
+    return sys.modules["optuna"].trial.TrialState[name]
+
+
 def classes(catch: Any) -> tuple[Any, ...]:
     return tuple(catch) if isinstance(catch, Iterable) else (catch,)
 
@@ -38,7 +42,7 @@ def run_objective(study: Any, objective: Any, catch: Any) -> NoReturn:
 
 
 class OptunaConductor:
-    is_isolated = links_folders = False
+    is_isolated = False
 
     def __init__(
         self, optimize: Callable[..., None], study: Any, objective: Any, options: dict[str, Any]
@@ -50,10 +54,9 @@ class OptunaConductor:
         self.objective, self.names = objective, objective_names(study)
         self.run_trial = lambda: run_objective(study, objective, options.get("catch", ()))
         self._trials: dict[int, Any] = {}
-        self._is_stopped = False
+        self._is_stopped, self._record = False, f"began-{search_calls.count}"
         self._told: set[int] = set()
         self._stale: set[int] = set()  # trials that have been written to past their caches
-        self.on_folder: Callable[[Any], None] = lambda _: None
         self._grid_left = self._count_grid()
         self._most = self._count_allowed()
 
@@ -65,9 +68,26 @@ class OptunaConductor:
             "objectives": [{"name": x, "goal": goal} for x, goal in zip(self.names, goals)],
             "method": type(study.sampler).__name__,
             "continues": continues,
+            "has_earlier_trials": self._take_over(),
             # It knows which points there are only from the trials that have drawn them.
             "at_once": 1 if type(study.sampler).__name__ == "BruteForceSampler" else None,
         }
+
+    def _take_over(self) -> bool:
+        """Whether a search that starts over still has the trials of the script's earlier run. Those
+        that were running have failed."""
+        if search_record.has(f"log-{search_calls.count}") or not search_record.has(self._record):
+            return False
+        numbers, failed = set(search_record.read(self._record)), _state("FAIL")
+        ours = [x for x in self._study.get_trials(deepcopy=False) if x.number in numbers]
+        for frozen in (x for x in ours if x.state.name == "RUNNING"):
+            self._study._storage.set_trial_state_values(frozen._trial_id, failed)
+        return any(x.state.is_finished() for x in ours)
+
+    def _note_begun(self, index: int, trial: Any) -> None:
+        self._trials[index] = trial
+        if type(self._study._storage).__name__ != "InMemoryStorage":
+            search_record.append(self._record, trial.number, sync=False)
 
     def limit(self, begun: int) -> int | None:
         limits = [x for x in (self._n_trials, self._grid_left, self._most) if x is not None]
@@ -122,7 +142,7 @@ class OptunaConductor:
         return optuna.Trial(study, id)
 
     def begin(self, index: int) -> None:
-        self._trials[index] = self._study.ask()
+        self._note_begun(index, self._study.ask())
 
     def answer(self, index: int, method: str, arguments: Any) -> Any:
         study, trial = self._study, self._trials[index]
@@ -135,10 +155,8 @@ class OptunaConductor:
             return None, is_early
         if method == "identity":
             return study._study_id, study.study_name
-        if method == "folder":
-            return self.on_folder(arguments)
         if method == "abandon":
-            return study.tell(trial, state=sys.modules["optuna"].trial.TrialState.FAIL)
+            return study.tell(trial, state=_state("FAIL"))
         if method == "stop":
             self._is_stopped = True
             return None
@@ -182,7 +200,7 @@ class OptunaConductor:
 
         def index_of(trial: Any) -> int:
             index = indices.setdefault(trial._trial_id, len(indices))
-            self._trials[index] = trial
+            self._note_begun(index, trial)
             return index
 
         caught = classes(self._options.get("catch", ()))
@@ -203,7 +221,7 @@ class OptunaConductor:
             raise RuntimeError(f"hpd ended this search: {recorder.fault}")
 
     def fail_unfinished(self) -> None:
-        failed = sys.modules["optuna"].trial.TrialState.FAIL
+        failed = _state("FAIL")
         for trial in list(self._trials.values()):
             with contextlib.suppress(Exception):
                 if not self._state_of(trial).is_finished():

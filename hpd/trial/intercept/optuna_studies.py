@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -142,10 +144,12 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     if role != "job" or (intercept.rank() and not has_process_group()):
         given = {key: options[key] for key in ("direction", "directions") if key in options}
         return _create(study_name=options.get("study_name"), **given, **policies)
-    # An earlier run may have made it, and ended before its search.
+    # An earlier run may have made it.
     if search_record.has(name) and (inside or intercept.is_the_command()):
-        options.update(study_name=search_record.read(name)[0].get("name"), load_if_exists=True)
-        original = _create
+        made = search_record.read(name)[0].get("name")
+        wants_new = original.__name__ == "create_study" and not options.get("load_if_exists")
+        if wants_new and made and made == options.get("study_name"):
+            _set_aside(made, options.get("storage"))
     try:
         study = original(**options)
     except Exception as error:
@@ -156,6 +160,19 @@ def open_study(original: Callable[..., Any], *arguments: Any, **options: Any) ->
     if (inside or (is_new and intercept.is_the_command())) and not intercept.rank():
         search_record.write(name, search_record.pending.pop(name)())
     return study
+
+
+def _set_aside(name: str, storage: Any) -> None:
+    """The search starts over. Its trials so far stay in the storage, under another name."""
+    optuna = sys.modules["optuna"]
+    with contextlib.suppress(KeyError):  # it has gone
+        id = (storage := optuna.storages.get_storage(storage)).get_study_id_from_name(name)
+        if storage.get_all_trials(id, deepcopy=False):
+            aside = f"{name}.before-attempt-{os.environ.get('HPD_ATTEMPT')}"
+            saved = snapshot(optuna.Study(name, storage))()
+            copy = _create(storage=storage, study_name=aside, directions=saved["directions"])
+            fill(storage, copy._study_id, saved)
+        storage.delete_study(id)
 
 
 def _go_live(study: Any, storage: Any) -> None:

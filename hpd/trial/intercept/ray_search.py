@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from hpd.trial import channel, intercept
-from hpd.trial.intercept import run_folder_links, serialization
+from hpd.trial.intercept import serialization
 from hpd.trial.intercept.driver import TrialStopped
 from hpd.trial.intercept.ray_schedulers import KNOWN, Schedule, refuse
 from hpd.trial.intercept.ray_schedulers import draw as draw_first
@@ -31,7 +32,7 @@ class RaySearch:
     """Draws a trial's configuration from its index alone, so every run of the script agrees."""
 
     objective: object = None
-    is_isolated = links_folders = True
+    is_isolated = True
     callbacks: Sequence[object] = ()
     run_trial: Callable[[], NoReturn]
     finish_in_place: Callable[[list[int], float | None], None]
@@ -52,7 +53,6 @@ class RaySearch:
         self._changes: dict[int, tuple[int, Any]] = {}  # for each clone: its founder and values
         #: For each trial that has begun: its folder, its evaluations, and whether it failed.
         self._runs: dict[int, dict[str, Any]] = {}
-        self.on_folder: Callable[[Any], None] = lambda _: None
 
     @property
     def timeout(self) -> float | None:
@@ -160,7 +160,7 @@ class RaySearch:
         for index, entry in saved.items():
             value, origin, self._runs[index] = serialization.decode(entry)
             if path := self._runs[index]["path"]:
-                self._runs[index]["path"] = run_folder_links.in_this_home(intercept.folder, path)
+                self._runs[index]["path"] = _in_this_home(path)
             self._values.update({} if value is None else {index: value})
             self.learn(index, *origin)
 
@@ -177,8 +177,7 @@ class RaySearch:
             first, results = arguments
             self._runs[index]["results"][first:] = results
         elif method == "folder":
-            self._runs[index]["path"] = arguments[1]
-            self.on_folder(arguments)
+            self._runs[index]["path"] = arguments[0]
 
     def tell(self, index: int, values: Any, error: Exception | None) -> None:
         if error is None and isinstance(values, float) and not math.isnan(values):
@@ -187,6 +186,13 @@ class RaySearch:
         self._runs[index]["has_failed"] = index not in self._values and not was_stopped
         outcome = f"objective {values}" if error is None else str(error) or repr(error)
         print(f"Trial {index} ended: {outcome}. {self.config(index)}", file=sys.stderr)
+
+
+def _in_this_home(folder: str) -> str:
+    """A trial's folder on record is from before the home was moved or copied, if it has been."""
+    study = os.path.dirname(intercept.folder)
+    _, found, rest = folder.partition(f"/studies/{os.path.basename(study)}/trials/")
+    return f"{study}/trials/{rest}" if found else folder
 
 
 def _refuse_unsupported(space: Any, direction: Any, options: dict[str, Any]) -> None:

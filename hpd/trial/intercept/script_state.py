@@ -19,6 +19,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
+from pathlib import PurePath
 from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
@@ -70,6 +71,8 @@ class Watch:
         self.libraries: dict[str, str] = {}
         #: A library's object that writes a file in pieces, so that only one process can use it.
         self.writer: str | None = None
+        #: The variables that may be parts of paths.
+        self.texts: dict[str, str] = {}
         self._checks: list[tuple[str, Callable[[], object]]] = []
         self._roots = {id(objective), id(getattr(objective, "__self__", None))}
         self._seen: dict[int, object] = {}
@@ -92,6 +95,7 @@ class Watch:
 
     def _follow(self, roots: dict[str, Any]) -> None:
         queue, left = collections.deque(roots.items()), _MOST_PARTS
+        self._note_texts("", roots)
         while queue and left > 0:
             name, item = queue.popleft()
             if id(item) not in self._seen:
@@ -99,8 +103,14 @@ class Watch:
                 with contextlib.suppress(Exception):  # an object may do anything when looked at
                     parts = self._add(name, item)
                     left -= len(parts)
+                    self._note_texts(name, parts)
                     inner = (x for x in parts.items() if type(x[1]) not in _SCALARS)
                     queue += ((_name_of(name, item, key), x) for key, x in inner)
+
+    def _note_texts(self, name: str, parts: dict[Any, Any]) -> None:
+        for key, part in parts.items():
+            if type(key) is str and issubclass(type(part), (str, int, PurePath)):
+                self.texts[f"{name}.{key}"] = str(part)[:4096]
 
     def changed(self) -> str | None:
         """The first variable that is no longer as it was."""

@@ -98,7 +98,7 @@ def replay(objective: object, take: Callable[[Any], Any]) -> Any:
     global count
     (done,) = search_record.read(f"done-{count}")
     if not intercept.rank():
-        trial_files.put_back(count)
+        trial_files.put_back(count, objective)
     result = take(done["result"])
     count += 1
     rng_state.restore(serialization.decode(done["states"]), objective)

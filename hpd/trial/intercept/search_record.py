@@ -9,7 +9,7 @@
 | `in-place-N` | that search N runs in place, and how many trials it has left |
 | `files-N`, `kept/` | what its trials did to files; links to those, while the script starts again |
 | `fork-point` | where the latest search's trials fork from |
-| `links` | the links to its trials' folders that it has made |
+| `began-N` | the trials that search N has put in the script's storage |
 
 Most are a series of frames. Fields may be added, but never changed.
 """
@@ -36,9 +36,9 @@ def remove(name: str) -> None:
         os.unlink(f"{intercept.folder}/{name}")
 
 
-def read(name: str, folder: str = "") -> list[Any]:
+def read(name: str) -> list[Any]:
     """Up to where a power cut may have torn it."""
-    with open(f"{folder or intercept.folder}/{name}", "rb") as file:
+    with open(f"{intercept.folder}/{name}", "rb") as file:
         data = file.read()
     entries, at = [], 0
     with contextlib.suppress(ValueError, struct.error):

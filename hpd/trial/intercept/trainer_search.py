@@ -14,15 +14,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from hpd.trial import channel, intercept
+from hpd.trial import channel, wire
+from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import arguments as trainer_arguments
-from hpd.trial.integrations.transformers import events as trainer_events
 from hpd.trial.integrations.transformers import resume as trainer_resume
 from hpd.trial.intercept import (
     driver,
     optuna_search,
     optuna_studies,
-    run_folder_links,
     search_calls,
     serialization,
 )
@@ -44,7 +43,6 @@ def search_with(
 ) -> Any:
     meaning = search_calls.meaning(_obstacle(backend, trainer))
     if meaning == "plain":
-        run_folder_links.finish()  # it would write through those of an earlier search
         return original(trainer, n_trials, direction, **options)
     ray = None
     if backend == "ray":
@@ -55,49 +53,40 @@ def search_with(
     run_trial = functools.partial(_run_trial, trainer, ray, names, direction, options)
     if meaning == "trial":
         run_trial()
-    number = search_calls.count
+    place = {"output_dir": trainer.args.output_dir}
     if meaning == "replay":
-        found = search_calls.replay(None, lambda saved: _load_best(saved, ray))
-        if not intercept.rank():
-            run_folder_links.show(number, _ids(found))
-        return found
+        return search_calls.replay(place, lambda saved: _load_best(saved, ray))
     if meaning == "follow":
         with _model_set_aside(trainer):
             driver.give_back_memory()
             is_in_place, left = search_calls.wait_for_driver()
         if is_in_place:
             return original(trainer, n_trials if ray else left, direction, **options)
-        return search_calls.replay(None, lambda saved: _load_best(saved, ray))
+        return search_calls.replay(place, lambda saved: _load_best(saved, ray))
     best: list[Any] = []
 
     def on_ray(*_: object) -> None:
-        run_folder_links.finish()
         best.append(original(trainer, n_trials, direction, **options))
 
-    run_folder_links.show(number, [])
-    recording = search_calls.driving(None, lambda: _save_best(best[0], ray) if best else None)
+    recording = search_calls.driving(place, lambda: _save_best(best[0], ray) if best else None)
     with _model_set_aside(trainer), recording:
         if ray:
-            ray.on_folder = lambda arguments: _link(trainer, *arguments)
-            ray.objective, ray.run_trial, ray.finish_in_place = (
-                _own_code(trainer),
-                run_trial,
-                on_ray,
-            )
+            ray.objective, ray.run_trial = _own_code(trainer), run_trial
+            ray.finish_in_place = on_ray
             driver.drive(ray, ray.timeout)
             best += [] if best else [_best_run(*ray.best())]
         else:
             with _as_the_trainers_study(trainer, names, run_trial):
                 best.append(original(trainer, n_trials, direction, **options))
-        run_folder_links.show(number, _ids(best[0]))
     return best[0]
 
 
 def _own_code(trainer: Any) -> dict[str, Any]:
     """What a Trainer calls of the script's, and so stands for its objective."""
     hooks = ("model_init", "hp_space", "compute_objective", "compute_metrics", "data_collator")
-    callbacks = list(trainer.callback_handler.callbacks)
-    return {"trainer": trainer, "callbacks": callbacks, **{x: getattr(trainer, x) for x in hooks}}
+    found = {x: getattr(trainer, x) for x in hooks}
+    found["callbacks"] = list(trainer.callback_handler.callbacks)
+    return {"trainer": trainer, "output_dir": trainer.args.output_dir, **found}
 
 
 def _obstacle(backend: str, trainer: Any) -> str | None:
@@ -122,16 +111,8 @@ def _ray_space(trainer: Any) -> Any:
 def _as_the_trainers_study(trainer: Any, names: list[str], run_trial: Any) -> Iterator[None]:
     def adopt(conductor: Any) -> None:
         optuna_studies.inside = None
-        conductor.on_folder = lambda arguments: _link(trainer, *arguments)
         conductor.objective, conductor.names = _own_code(trainer), names
-        conductor.links_folders = True
-        conductor.run_trial, finish = run_trial, conductor.finish_in_place
-
-        def finish_in_place(unfinished: list[int], timeout: float | None) -> None:
-            run_folder_links.finish(keeps_all=True)  # it would write through them
-            finish(unfinished, timeout)
-
-        conductor.finish_in_place = finish_in_place
+        conductor.run_trial = run_trial
 
     optuna_studies.inside, optuna_search.adopt = f"for-{search_calls.count}", adopt
     try:
@@ -161,7 +142,7 @@ def _run_trial(
     trainer: Any, ray: RaySearch | None, names: list[str], direction: Any, options: dict[str, Any]
 ) -> NoReturn:
     run, pruned = Run(_own_code(trainer), names, is_isolated=bool(ray)), ()
-    trainer_events.adopt(trainer.args)
+    channel.tell(wire.Stage("training"))
     if ray:
         trial = _as_rays_trial(run, ray, trainer)
     else:
@@ -178,11 +159,11 @@ def _run_trial(
         trainer.hp_space = lambda _: params
         id = str(run.index if ray else trial.number)
         name = f"run-{id}" if trainer.hp_name is None else trainer.hp_name(trial)
-        folder = os.path.join(os.path.abspath(trainer.args.output_dir), name)
-        os.makedirs(folder, exist_ok=True)
+        folder = wrappers.move_folder(os.path.join(trainer.args.output_dir, name))
+        os.makedirs(folder := os.path.abspath(folder), exist_ok=True)
         trainer._get_output_dir = lambda trial=None: folder
-        if run.is_spokesman:
-            run.call("folder", name, folder, id)
+        if ray and run.is_spokesman:
+            run.call("folder", folder)
         trainer.objective = None
         trainer.train(resume_from_checkpoint=None, trial=trial)
         if ray:
@@ -274,16 +255,6 @@ def _watch_arguments(trainer: Any, params: dict[str, Any], searched: list[str]) 
         text = "max_steps overrules num_train_epochs, so ignore that in the default space's result."
         channel.note("epochs", text)
     trainer_arguments.drawn, trainer_arguments.is_only_training = drawn, True
-
-
-def _link(trainer: Any, name: str, folder: str, id: str) -> None:
-    """Scripts look for a trial's checkpoints in `output_dir/run-N`."""
-    link = os.path.join(trainer.args.output_dir, name)
-    run_folder_links.add(search_calls.count, id, link, folder)
-
-
-def _ids(best: Any) -> list[str]:
-    return [str(run.run_id) for run in (best if isinstance(best, list) else [best]) if run]
 
 
 def _best_run(*fields: Any) -> Any:

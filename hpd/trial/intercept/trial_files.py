@@ -11,20 +11,23 @@ import math
 import os
 import posix
 import stat
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hpd.trial import intercept
+from hpd.trial import channel, intercept
 from hpd.trial.files import attempt_end, copying, winner_files, wrappers
 from hpd.trial.files.ledger import Ledger, open_for
+from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.path_classification import is_a_lock, is_for_a_library, is_within
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, link_at
-from hpd.trial.intercept import search_record, side_effects
+from hpd.trial.intercept import script_state, search_record, side_effects
 
 _MOST_RECORDED = 2**22  # bytes that one attempt has appended
 #: Bytes. Trials that each find such a small file missing may be counting in it, though they agree.
 _LEAST_CACHE = 64
+_LEAST_NAME = 6  # characters, as in a time of day
 
 
 class FileWatch:
@@ -39,6 +42,7 @@ class FileWatch:
         self._on_carrying = on_carrying
         self._read: set[str] = set()
         self._changed: set[str] = set()
+        self._extended: set[str] = set()
         #: What it has missed or listed so far, each with whether the script's own code did.
         self._looked_at: dict[str, bool] = {}
         self._chosen: dict[str, bool] = {}  # likewise, the files that it wrote after such a look
@@ -52,7 +56,7 @@ class FileWatch:
     def made_if_missing(self) -> dict[str, int | None]:
         """The checksum of each file that it would have kept or named otherwise, had it found an
         earlier trial's. None matches no other. Libraries also look just before they overwrite."""
-        found: dict[str, int | None] = {}
+        found: dict[str, int | None] = dict.fromkeys(self._extended)
         for path, is_by_script in list(self._chosen.items()):
             if is_by_script or os.path.basename(path) in self.handed_back:
                 with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -65,6 +69,7 @@ class FileWatch:
         if how == "opened":
             if not is_for_a_library():
                 self._record_appends(what)
+                self._watch_moved(what)
         elif how in ("run", "connect", "enter") or (path := self._view.resolve(what)[1]) is None:
             pass
         elif how == "read":
@@ -78,6 +83,14 @@ class FileWatch:
                 self._looked_at[name] = self._looked_at.get(name) or not side_effects.callers()
         elif not (is_a_lock(path) or is_for_a_library()):
             self._on_change(how, path)
+
+    def _watch_moved(self, file: Any) -> None:
+        """What it appends to in a moved output folder is its own, and lacks other trials' rows."""
+        own = os.path.abspath(file.name) if isinstance(file.name, str) else ""
+        for path, place in self._view.me.moved.items():
+            folder = f"{self._view.ledger.folder_of(self._view.trial)}/{place}"
+            if place and is_within(own, folder) and not side_effects.callers():
+                self._extended.add(self._view.ledger.shown(path + own[len(folder) :]))
 
     def _on_change(self, how: str, path: str) -> None:
         is_first, was_there = path not in self._changed, exists(self._view.find(path) or path)
@@ -126,9 +139,13 @@ class FileWatch:
             raw.write = write
 
     def _note(self, kind: str, path: str, end: int = 0, data: bytes = b"") -> None:
-        with contextlib.suppress(OSError):
-            entry = [self._view.trial, kind, os.fsencode(path), end, data]
-            search_record.append(f"files-{self._search}", entry, sync=False)
+        _note(self._search, self._view.trial, kind, path, end, data)
+
+
+def _note(search: int, trial: int, kind: str, path: str, end: int, data: Any) -> None:
+    with contextlib.suppress(OSError):
+        entry = [trial, kind, os.fsencode(path), end, data]
+        search_record.append(f"files-{search}", entry, sync=False)
 
 
 def _telling_looks(path: str) -> Iterator[str]:
@@ -149,6 +166,7 @@ class TrialFiles:
         self._study = os.path.dirname(intercept.folder)
         self._checksums: dict[str, tuple[int, int | None]] = {}
         self._costs: dict[int, float] = {}
+        self.rename: Callable[[str], str] = str  # see `put_back`
         self.effect: str | None = None  # the first that a callback has had beyond its process
         #: For each trial that looked at others, what it wrote after beating the best that it knew.
         self._if_better: dict[int, list[str]] = {}
@@ -180,7 +198,7 @@ class TrialFiles:
             wrappers.view.observer = observe
             yield
 
-    def settle(self, first: int, kept: set[int], begun: int, links_folders: bool) -> None:
+    def settle(self, first: int, kept: set[int], begun: int) -> None:
         """Where several trials wrote one path, it holds the last one's file. If each wrote it only
         after finding itself the best so far, it holds the best one's."""
         if not (begun and os.path.exists(f"{self._study}/files.ledger")):
@@ -198,7 +216,24 @@ class TrialFiles:
             for trial in void:
                 attempt_end.undo(ledger, trial)
             _undo(entries, void)
-            winner_files.give_to_script(ledger, order, removed, best, not links_folders)
+            self._set_earlier_runs_aside(ledger, order)
+            winner = first + min(self._costs, key=self._costs.__getitem__, default=0)
+            given = winner_files.give_to_script(ledger, order, removed, best, winner, self.rename)
+        for path, own in given.items():
+            source = os.fsencode(os.path.relpath(own, self._study))
+            _note(self._search, winner, "given", path, 0, source)
+
+    def _set_earlier_runs_aside(self, ledger: Ledger, order: list[int]) -> None:
+        """The script would take a Trainer's checkpoints in them for those of its own trials."""
+        aside = time.strftime("earlier-%Y%m%d-%H%M%S")
+        ours = {path for _, _, path, _, _ in _entries(self._search)}
+        for run in {self.rename(x) for trial in order for x in ledger.member(trial).moved}:
+            folder, name = os.path.split(run)
+            files = [run + x for x in copying.files_in(run)] if name.startswith("run-") else []
+            if files and ours.isdisjoint(files):
+                os.renames(run, f"{folder}/{aside}/{name}")
+                text = f"What an earlier search left in {folder} is now in {aside}."
+                channel.note("earlier runs", text)
 
 
 def study_ledger() -> Ledger:
@@ -217,19 +252,45 @@ def keep_safe() -> None:
         search += 1
 
 
-def put_back(search: int) -> None:
-    """Redoes what the search's trials did, where the script's new run has cleared it away."""
-    entries = _entries(search)
+def put_back(search: int, objective: object) -> Callable[[str], str]:
+    """Redoes what the search's trials did, where the script's new run has cleared it away or looks
+    elsewhere. Returns what gives this run's name for an earlier run's path."""
+    entries, study = _entries(search), os.path.dirname(intercept.folder)
+    rename = _renamer(search, entries, script_state.Watch(objective).texts)
     with bypassed():
-        for _, kind, path, _, _ in entries:
-            if kind == "made" and exists(_kept(search, path)) and not exists(path):
-                copying.link_or_copy(_kept(search, path), path)
+        for winner, kind, old, _, own in reversed(entries):
+            if kind in ("made", "given") and not exists(path := rename(old)):
+                if own:
+                    winner_files.give(f"{study}/{os.fsdecode(own)}", path, winner)
+                elif exists(_kept(search, old)):
+                    copying.link_or_copy(_kept(search, old), path)
         copying.remove(_kept(search, ""))
-        for path, spans in _appends(entries).items():
-            if os.path.isfile(path) and os.path.getsize(path) < spans[0][0]:
+        for old, spans in _appends(entries).items():
+            if os.path.isfile(path := rename(old)) and os.path.getsize(path) < spans[0][0]:
                 with open(path, "ab") as file:
                     file.writelines(data for _, data, _ in spans)
                 _move_to_the_end(path)
+    return rename
+
+
+def _renamer(search: int, entries: list[Any], texts: dict[str, str]) -> Callable[[str], str]:
+    """A folder that is named by the clock has another name in each run, and so has a variable that
+    the objective reaches. As one may be a token, only lengths and checksums go on record."""
+    parts = {x: os.fsencode(os.path.normpath(y)) for x, y in texts.items() if len(y) >= _LEAST_NAME}
+    marks = {name: [len(part), zlib.crc32(part)] for name, part in parts.items()}
+    _note(search, NOBODY, "names", "", 0, marks)
+    earlier = (x for _, kind, _, _, found in entries if kind == "names" for x in found.items())
+    changes = [(mark, parts[name]) for name, mark in earlier if marks.get(name, mark) != mark]
+
+    def rename(given: str) -> str:
+        path = os.fsencode(given)
+        for (size, checksum), part in sorted(changes, reverse=True):
+            for at in range(len(path) - size + 1):
+                if zlib.crc32(path[at : at + size]) == checksum:
+                    return os.fsdecode(path[:at] + part + path[at + size :])
+        return given
+
+    return rename
 
 
 def _undo(entries: list[Any], void: set[int]) -> None:

@@ -38,7 +38,8 @@ def watch(module: ModuleType) -> None:
         training = resume.current
         training = training if training and training.trainer.callback_handler is self else None
         if event == "on_init_end":
-            adopt(args)  # the script may have set output_dir after making the arguments
+            _redirect(args)  # the script may have set output_dir after making the arguments
+            channel.tell(wire.Stage("training"))
         elif event in ("on_step_end", "on_evaluate"):
             channel.run_watchers()
             if event == "on_evaluate" and state.global_step:
@@ -60,12 +61,6 @@ def watch(module: ModuleType) -> None:
         if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
             _is_synced(folder)
             _saved_in = os.path.dirname(folder)
-
-
-def adopt(args: Any) -> None:
-    """For the arguments of a Trainer that this attempt has made, or has been forked with."""
-    _redirect(args)
-    channel.tell(wire.Stage("training"))
 
 
 def redirect_output(module: ModuleType) -> None:
@@ -123,14 +118,15 @@ def _is_synced(folder: str) -> bool:
 def _redirect(args: Any) -> None:
     """Keeps trials from overwriting, or resuming from, each other's checkpoints."""
     asked = os.fspath(args.output_dir or "trainer_output")
-    if not wrappers.writer or (moved := wrappers.move_folder(asked)) == asked:
+    is_repeating = intercept.role == "trial"  # the lines above a script's search
+    if not wrappers.writer or is_repeating or (moved := wrappers.move_folder(asked)) == asked:
         return
     # Trainer would have made this folder, and the script may write files of its own there.
     with contextlib.suppress(OSError):
         os.makedirs(os.path.expanduser(asked), exist_ok=True)
     args.output_dir = moved
     if intercept.folder:
-        return  # the script's own run keeps its folder, with links to the trials'
+        return  # the script gets these files after its search
     channel.note(
         "output_dir",
         f"Trainer's output_dir ({asked}) is redirected into each trial's own folder, so that "
