@@ -76,6 +76,7 @@ def test_a_subclass_that_cannot_be_pickled_searches_prunes_and_then_trains(bench
         trainer = make(Own, model_init, closing_over(threading.Lock()))
         best = trainer.hyperparameter_search(space, n_trials=4, pruner=Odd(), backend="optuna")
         assert sorted(os.listdir(f"out/run-{best.run_id}")) == [f"checkpoint-{n}" for n in "246"]
+        assert trainer.model is None
         trainer.args.learning_rate = best.hyperparameters["learning_rate"]
         trainer.train()
         again = trainer.evaluate()["eval_error"]

@@ -15,7 +15,7 @@ from hpd.trial.files.attempt_end import give_maker_a_copy, restore
 from hpd.trial.files.copying import back_up, copy, files_in, is_same, link_or_copy, remove
 from hpd.trial.files.ledger import Ledger, stamp
 from hpd.trial.files.ledger_entries import NOBODY
-from hpd.trial.files.path_classification import RANDOM_STATE, is_within
+from hpd.trial.files.path_classification import MARK, RANDOM_STATE, is_within
 from hpd.trial.files.unwrapped import read_table, write
 
 _VERSION = re.compile(r"(.*/version_)(\d+)/")
@@ -70,7 +70,7 @@ def give(own: str, path: str, winner: int) -> None:
 def _outputs(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
     for path, place in ledger.member(trial).moved.items():
         own = f"{ledger.folder_of(trial)}/{place}"
-        found = (x for x in files_in(own) if place and RANDOM_STATE not in x)
+        found = (x for x in files_in(own) if place and RANDOM_STATE not in x and MARK not in x)
         yield from ((path + rest, own + rest) for rest in found)
 
 

@@ -54,15 +54,16 @@ def search_with(
     if meaning == "trial":
         run_trial()
     place = {"output_dir": trainer.args.output_dir}
+    replay = functools.partial(search_calls.replay, place, lambda saved: _load_best(saved, ray))
     if meaning == "replay":
-        return search_calls.replay(place, lambda saved: _load_best(saved, ray))
+        return _without_model(trainer, replay())
     if meaning == "follow":
         with _model_set_aside(trainer):
             driver.give_back_memory()
             is_in_place, left = search_calls.wait_for_driver()
         if is_in_place:
             return original(trainer, n_trials if ray else left, direction, **options)
-        return search_calls.replay(place, lambda saved: _load_best(saved, ray))
+        return _without_model(trainer, replay())
     best: list[Any] = []
 
     def on_ray(*_: object) -> None:
@@ -78,7 +79,13 @@ def search_with(
         else:
             with _as_the_trainers_study(trainer, names, run_trial):
                 best.append(original(trainer, n_trials, direction, **options))
-    return best[0]
+    return _without_model(trainer, best[0])
+
+
+def _without_model(trainer: Any, best: Any) -> Any:
+    """As Transformers leaves it. The script could else save or score a model that is untrained."""
+    trainer.model = trainer.model_wrapped = None
+    return best
 
 
 def _own_code(trainer: Any) -> dict[str, Any]:

@@ -18,11 +18,11 @@ from typing import Any
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
 from hpd.trial.files import copying
+from hpd.trial.files.path_classification import MARK
 from hpd.trial.patching import around, stack
 from hpd.trial.randomness import resume as random_state
 
 #: Written last, once the rest of a checkpoint is synced.
-MARK = "hpd-complete.json"
 #: A checkpoint is of no use to a run that differs in these.
 _MUST_MATCH = (*POSITIONING, "world_size")
 #: Only a PBT clone may differ from its checkpoint in these.
