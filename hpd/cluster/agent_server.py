@@ -3,6 +3,7 @@
 The process ends when the link breaks. Trials outlive it, as they outlive a daemon.
 """
 
+import collections
 import contextlib
 import errno
 import functools
@@ -33,13 +34,13 @@ from hpd.cluster.link import Link
 from hpd.cluster.messages import Hello, Message, Question, Setup, StartAttempt
 from hpd.cluster.missing_inputs import MissingInputs
 from hpd.cluster.script_relay import Relay
-from hpd.model.actions import Discard, Release, Retire
+from hpd.model.actions import Discard, Release, Retire, Send
 from hpd.model.events import Journaled, Seen
 from hpd.protocol import async_framing, framing
 from hpd.protocol.errors import Refusal
 from hpd.protocol.hardware import LOCAL, AttemptId
 from hpd.protocol.home import Home, take_lock
-from hpd.protocol.wire_structs import Exit, Start
+from hpd.protocol.wire_structs import Exit, News, Start
 from hpd.store.disk_space import Disk
 from hpd.store.folders import Folders
 from hpd.trial.logfile import read_log
@@ -69,6 +70,7 @@ class AgentServer:
         self._agent = LocalAgent(node, home, runtimes, gpus, disk, options, tasks, self)
         self._before_adoption: list[Message] | None = []
         self._seen: Seen | None = None
+        self._news_locks = collections.defaultdict[int, anyio.Lock](anyio.Lock)
 
     @property
     def _has_copies(self) -> bool:
@@ -125,12 +127,25 @@ class AgentServer:
                 self._missing.forget(study)
                 self._agent.perform(message)
                 self._tasks.start_soon(self._delete_copies, study)
+            case Send(message=News() as news) if self._has_copies:
+                self._tasks.start_soon(self._bring_news, message, news)
             case messages.RelayOpen() | messages.RelayData():
                 self._relay.on_message(message)
             case _ if isinstance(message, AgentAction):
                 if isinstance(message, Release):
                     self._relay.close(message.attempt)
                 self._agent.perform(message)
+
+    async def _bring_news(self, order: Send, news: News) -> None:
+        """A script hears of a trial's end once it can read that trial's files."""
+        study = order.attempt.study
+        async with self._news_locks[study]:  # which keeps them in order
+            for ended in news.ended:
+                attempt = AttemptId(study, ended.trial, ended.attempt)
+                if not os.path.exists(self._folders.log(attempt)):  # else it has run here
+                    with contextlib.suppress(OSError):
+                        await self._sync.pull(self.link, self._folders.trial(study, ended.trial))
+            self._agent.perform(order)
 
     async def _fetch(self, start: StartAttempt) -> None:
         """Gets what the attempt needs from the daemon. Raises Unfit."""

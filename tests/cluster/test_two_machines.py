@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster import work
 from tests.cluster.work import finish, finish_steps, nodes_of, outcomes, seen, submit
+from tests.script_searches import test_trainer
 from tests.support.bench import is_alive, until
 
 OPTIONS = ["--node-timeout=9s"]
@@ -186,3 +187,56 @@ def test_a_search_whose_set_up_writes_stays_on_its_node_and_says_why(lab):
     places, why, nodes = run_search(lab, "open('header', 'w').write('x')", at_once=1)
     assert len(places) == len(nodes) == 1
     assert "cannot run the script up to its search, as it writes header there" in why
+
+
+FILES = """
+import optuna
+def objective(trial):
+    tell("held")
+    gate("go")
+    for name in (f"{trial.number}.json", "last.pt"):
+        open(name, "w").write(str(trial.number))
+    with open("rows", "a") as file:
+        file.write("number\\n" * (file.tell() == 0) + f"{trial.number}\\n")
+    return 1
+
+read = lambda study, trial: print("heard", open("last.pt").read() == str(trial.number))
+optuna.create_study().optimize(objective, n_trials=2, callbacks=[read])
+print(*(open(name).read() for name in ("0.json", "1.json", "last.pt")), *sorted(open("rows")))
+"""
+
+
+def search_on_both(lab, script, place):
+    """The script runs at that place, in a folder of that name. Gives its log."""
+    enter = f"os.makedirs('{place}', exist_ok=True); os.chdir('{place}')"
+    lab.bench.write("search.py", f"{work.PRELUDE}\n{enter}\n{script}")
+    with lab.machines[place == "head"].taken():
+        study = lab.bench.json("submit", "--gpu-memory=exclusive", "--", "python", "search.py")
+        until(lambda: seen(lab, "held"))
+    until(lambda: len(seen(lab, "held")) == 2)
+    assert len({nodes_of(trial)[0] for trial in finish(lab, study, 2)}) == 2
+    return lab.bench.log(study)
+
+
+@pytest.mark.parametrize("place", ["far", "head"])
+def test_a_script_finds_the_files_of_its_trials_on_other_nodes(lab, place):
+    log = search_on_both(lab, FILES, place)
+    assert log.count("heard True") == 2
+    assert log.split()[-6:] == ["0", "1", "1", "0", "1", "number"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("place", ["far", "head"])
+def test_a_trainer_finds_the_runs_of_its_trials_on_other_nodes(lab, place):
+    text = """
+    def model_init(trial):
+        if trial:
+            note("held")
+            gate("go")
+        return Model()
+
+    make(model_init=model_init).hyperparameter_search(space, n_trials=2, backend="optuna")
+    print([os.path.exists(f"out/run-{n}/checkpoint-6/model.safetensors") for n in range(2)])
+    """
+    script = "note = tell" + test_trainer.script(text)
+    assert search_on_both(lab, script, place).endswith("[True, True]\n")

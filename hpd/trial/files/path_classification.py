@@ -39,7 +39,7 @@ _SHARING_LIBRARIES = words(
 _SAVING = words("save_to_disk _save_to_disk_single to_csv to_json to_parquet")
 #: hpd's file in a checkpoint or a trial's folder. The script's listings leave it out.
 RANDOM_STATE = ".hpd-random-state"
-#: hpd's file in a Trainer's checkpoint that is whole.
+#: Written last into a Trainer's checkpoint, once the rest is synced.
 MARK = "hpd-complete.json"
 TABLES = words(
     ".csv .tsv .json .jsonl .txt .md .pkl .pickle .xlsx .parquet .feather .yaml .yml .npy"

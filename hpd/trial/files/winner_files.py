@@ -39,7 +39,7 @@ def give_to_script(
                 versions = {x: y for x, y in versions.items() if not is_within(x, root)}
                 gone.add(root)
             outputs = {rename(path): own for path, own in _outputs(ledger, trial)}
-            left = {**outputs, **dict(_left_by(ledger, trial))}
+            left = {**outputs, **dict(left_by(ledger, trial))}
             versions.update(
                 x for x in _renumbered(left, versions) if best.get(x[0], trial) == trial
             )
@@ -86,7 +86,7 @@ def _renumbered(left: dict[str, str], earlier: dict[str, str]) -> Iterator[tuple
         yield (names[found[0]] + path[found.end() :] if found and own != path else path), own
 
 
-def _left_by(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
+def left_by(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
     """Each path at which the trial has left a file, and where that lies."""
     for path in sorted(ledger.member(trial).paths):
         entry, place = ledger.entries[path], ledger.place(trial, path)

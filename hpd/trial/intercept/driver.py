@@ -455,6 +455,8 @@ class _Loop:
             if path := self._files.take(index, message, serialization.decode(message["values"])):
                 self.why_in_place = trial_run.for_changing(path)
                 return None
+            if handed := message.pop("handed", None):
+                self._files.take_over(message["who"][0], handed)
             self._results[index] = {**message, "attempt": peer.attempt}
             self._note_down(index, result={**self._results[index], "states": None})
             return {}

@@ -22,7 +22,7 @@ from hpd.trial.files.ledger import Ledger, open_for
 from hpd.trial.files.ledger_entries import NOBODY
 from hpd.trial.files.path_classification import is_a_lock, is_for_a_library, is_within
 from hpd.trial.files.unwrapped import bypassed, exists, file_type, link_at
-from hpd.trial.intercept import script_state, search_record, side_effects
+from hpd.trial.intercept import far_files, script_state, search_record, side_effects
 
 _MOST_RECORDED = 2**22  # bytes that one attempt has appended
 #: Bytes. Trials that each find such a small file missing may be counting in it, though they agree.
@@ -43,6 +43,8 @@ class FileWatch:
         self._read: set[str] = set()
         self._changed: set[str] = set()
         self._extended: set[str] = set()
+        #: Kept only on a node other than the script's.
+        self._notes: list[Any] | None = [] if "HPD_DRIVER" in os.environ else None
         #: What it has missed or listed so far, each with whether the script's own code did.
         self._looked_at: dict[str, bool] = {}
         self._chosen: dict[str, bool] = {}  # likewise, the files that it wrote after such a look
@@ -139,7 +141,14 @@ class FileWatch:
             raw.write = write
 
     def _note(self, kind: str, path: str, end: int = 0, data: bytes = b"") -> None:
+        if self._notes is not None:
+            self._notes.append([kind, path, end, data])
         _note(self._search, self._view.trial, kind, path, end, data)
+
+    def hand_over(self) -> dict[str, Any] | None:
+        if self._notes is None:
+            return None
+        return far_files.hand_over(self._view.ledger, self._view.trial, self._notes)
 
 
 def _note(search: int, trial: int, kind: str, path: str, end: int, data: Any) -> None:
@@ -183,6 +192,10 @@ class TrialFiles:
             if maker != index and (checksum is None or checksum != known):
                 return str(path)
         return None
+
+    def take_over(self, trial: int, handed: dict[str, Any]) -> None:
+        for note in far_files.take(study_ledger(), trial, handed):
+            _note(self._search, trial, *note)
 
     @contextlib.contextmanager
     def of(self, trial: int) -> Iterator[None]:

@@ -139,6 +139,7 @@ class Run:
                 states=serialization.encode(self._goes_on and rng_state.states(self._objective)),
                 stops=self.is_stopping(),
                 bar=self._bar,
+                handed=self._files.hand_over(),
                 after_looking=None if looked is None else sorted(looked),
                 made_if_missing=self._files.made_if_missing() if is_watched else {},
             )

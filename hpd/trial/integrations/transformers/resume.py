@@ -22,7 +22,6 @@ from hpd.trial.files.path_classification import MARK
 from hpd.trial.patching import around, stack
 from hpd.trial.randomness import resume as random_state
 
-#: Written last, once the rest of a checkpoint is synced.
 #: A checkpoint is of no use to a run that differs in these.
 _MUST_MATCH = (*POSITIONING, "world_size")
 #: Only a PBT clone may differ from its checkpoint in these.
