@@ -22,7 +22,7 @@ import optuna
 spin(20)
 optuna.create_study().optimize(lambda t: spin(2) or t.suggest_float("x", 0, 1), n_trials=16)
 """
-#: The amounts of text and of training are chosen to take about 20 s and 2 s on one core.
+#: The amounts of text and of training are chosen to take plain Python about 20 s and 2 s.
 TRAINER = """
 import random
 from datasets import Dataset

@@ -85,7 +85,9 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
     if spec.parameters:
         env[_SWEEP_VARIABLE] = os.fsencode(sweep_file(job.params_file))
     if job.search:
-        env |= {} if job.is_trial else _encoded(HPD_SEARCH=f"job:{job.search}")
+        if not job.is_trial:
+            own_pool = int(b"RAYON_NUM_THREADS" in job.submitter.env)
+            env |= _encoded(HPD_SEARCH=f"job:{job.search}", HPD_OWN_POOL=own_pool)
     elif spec.parameters:
         env |= _encoded(HPD_ROUTES=routes(spec))
     if job.relay:

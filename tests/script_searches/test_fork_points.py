@@ -1,5 +1,6 @@
 """Where trials fork from, and what a fork must not share with its script."""
 
+import os
 import sqlite3
 
 import pytest
@@ -119,6 +120,13 @@ def test_pools_that_the_script_has_used_work_in_its_trials_and_after_them(hpd, j
     """
     assert job.run(script(text), "--cpus=2", "--stall-timeout=20") == "{360003.0}\n"
     assert in_place(job) == [False] * 2
+
+
+@pytest.mark.parametrize("given", [None, "1"])
+def test_the_set_up_tokenizes_on_all_cores_unless_told_otherwise(hpd, job, given):
+    text = script("import tokenizers; print(os.environ['RAYON_NUM_THREADS'])")
+    printed = job.run(text, env=given and {"RAYON_NUM_THREADS": given})
+    assert printed.strip() == (given or str(len(os.sched_getaffinity(0))))
 
 
 def test_trials_are_not_charged_for_the_data_that_they_share(hpd, job):

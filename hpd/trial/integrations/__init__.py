@@ -70,6 +70,7 @@ _HOOKS_OF_JOBS = {
     "fork_points.watch_driver": ["ctypes"],
     "fork_points.watch_torch": ["torch.cuda"],
     "fork_points.watch_accelerate": ["accelerate.state"],
+    "searches.widen_tokenizers_pool": ["tokenizers"],
     "fork_points.after_import": ["tensorflow", "jax", "polars", "cupy"],
 }
 _by_module: dict[str, list[str]] = {}

@@ -51,6 +51,14 @@ def _open_study(original: Any, *arguments: Any, **options: Any) -> Any:
     return optuna_studies.open_study(original, *arguments, **options)
 
 
+def widen_tokenizers_pool(_: ModuleType) -> None:
+    """All of a search's trials wait for its set-up, and none of them uses this pool."""
+    from hpd.trial.intercept import script_start
+
+    if os.environ.get("HPD_OWN_POOL") == "0" and script_start.may_search():
+        os.environ["RAYON_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+
+
 def watch_trainer(module: ModuleType) -> None:
     for backend in module.ALL_HYPERPARAMETER_SEARCH_BACKENDS.values():
         wrap(backend, "run", _search)
