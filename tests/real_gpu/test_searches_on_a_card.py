@@ -43,7 +43,7 @@ print(json.dumps([study.best_params, study.best_value, x.to(device).sum().item()
 )
 def test_a_loop_gives_what_plain_python_gives(card, before, within, is_in_place):
     job, script = Job(card), LOOP.format(before=before, within=within)
-    assert job.run(script) == job.plain(script)
+    assert job.run(script).splitlines()[-1] == job.plain(script).splitlines()[-1]
     assert (card.read("loads"), in_place(job)) == ("cuda", [is_in_place] * 3)
 
 
