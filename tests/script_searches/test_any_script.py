@@ -15,6 +15,8 @@ class Habit(NamedTuple):
     inside: str = ""  # the objective, which has `trial`, its `n`, and its value `x`
     result: str = "0"  # what the script prints afterwards
     callback: str = ""
+    keeps_last: bool = False  # a file ends as that of the last trial to run
+    shows_late: bool = False  # a trial may finish before an earlier one is found to have changed it
 
 
 #: Their objectives leave the script's memory alone.
@@ -45,11 +47,13 @@ READING = [
     Habit(
         inside="Path('ckpt.pt').write_text(str(x)); nap(); x = float(Path('ckpt.pt').read_text())",
         result="Path('ckpt.pt').read_text()",
+        keeps_last=True,
     ),
     Habit(
         "Path('init.pt').write_text('0')",
         "Path('init.pt').write_text(str(x))",
         "Path('init.pt').read_text()",
+        keeps_last=True,
     ),
     Habit(inside="os.mkdir(f'trial-{n}'); open(f'trial-{n}/done', 'x').close()"),
     Habit(
@@ -58,6 +62,7 @@ READING = [
         Path(f'work/{n}').write_text('1')
         """,
         result="os.listdir('work')",
+        keeps_last=True,
     ),
     Habit(inside="Path('tmp.bin').write_text(str(n)); nap(); os.remove('tmp.bin')"),
     Habit(
@@ -70,6 +75,7 @@ READING = [
         inside="Path('model.bin').write_text(str(x))",
         callback="if study.best_trial.number == done.number: shutil.copy('model.bin', 'kept.bin')",
         result="Path('kept.bin').read_text()",
+        keeps_last=True,
     ),
     Habit(
         inside="""
@@ -98,7 +104,7 @@ CHANGING = [
     ),
     Habit("seen = []", "seen.append(n)", "seen"),
     Habit("by_number = {}", "by_number[n] = x", "by_number"),
-    Habit("late = {}", "if n == 3: late['at'] = n", "late"),
+    Habit("late = {}", "if n == 3: late['at'] = n", "late", shows_late=True),
     Habit("folds = np.zeros(200_000)", "folds[n * 9000 + 5000] = x", "folds.sum()"),
     Habit("few = np.zeros(9)", "few[n] = x", "few.tolist()"),
     Habit("args = argparse.Namespace(x=0)", "args.x = x", "args"),
@@ -128,7 +134,7 @@ CHANGING = [
         Path(run, 'model').write_text(str(n)); trial.set_user_attr('run', run)
         """,
         "[Path(t.user_attrs['run'], 'model').read_text() for t in study.trials],"
-        "shutil.rmtree('runs')",
+        "sorted(t.user_attrs['run'] for t in study.trials)",
     ),
     Habit(
         "Path('helper.py').write_text('notes = []')",
@@ -171,6 +177,7 @@ CHANGING = [
         if x < record: Path('record').write_text(str(x))
         """,
         result="Path('record').read_text()",
+        shows_late=True,
     ),
 ]
 SCRIPT = """\
@@ -227,9 +234,16 @@ def test_results_and_files_are_those_of_plain_python(hpd, job, seed):
     habits = chance.sample(READING, 8) + changing
     chance.shuffle(habits)
     script = write_script(chance, habits)
-    # Side by side, later trials may end before the one that first changes something.
-    options = ["--max-concurrent=1"] * ("late = " in script)
+    # Side by side, a trial that starts again in place would then run after later ones.
+    is_in_order = any(x.shows_late for x in habits) and any(x.keeps_last for x in habits)
+    options = ["--max-concurrent=1"] * is_in_order
     assert job.run(script, *options) == job.plain(script), script
     assert job.files() == job.files("../plain"), script
     assert job.states() == ["completed"] * 6
     assert changing or "in place" not in job.notes, script
+
+
+@pytest.mark.parametrize("habit", [x for x in CHANGING if x.shows_late], ids=lambda x: x.result[:9])
+def test_a_change_that_shows_late_is_not_lost_side_by_side(hpd, job, habit):
+    script = write_script(random.Random(0), [habit])
+    assert job.run(script) == job.plain(script), script

@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import posix
+import re
 import stat
 import time
 import zlib
@@ -27,6 +28,7 @@ from hpd.trial.intercept import far_files, script_state, search_record, side_eff
 _MOST_RECORDED = 2**22  # bytes that one attempt has appended
 #: Bytes. Trials that each find such a small file missing may be counting in it, though they agree.
 _LEAST_CACHE = 64
+_NUMBER = re.compile("[0-9]+")
 _LEAST_NAME = 6  # characters, as in a time of day
 
 
@@ -108,6 +110,8 @@ class FileWatch:
             how = "edit"
         if how == "edit" and (was_there or not self._is_first_to_edit(path)):
             self._on_carrying(self._view.ledger.shown(path))
+        if self._looked_at.get(f"{os.path.dirname(path)}/") and _is_next_in_line(path):
+            self._on_carrying(self._view.ledger.shown(os.path.dirname(path)))
         if how == "replace" and path in self._read:
             self._on_carrying(self._view.ledger.shown(path))
         if how == "replace" and (
@@ -155,6 +159,17 @@ def _note(search: int, trial: int, kind: str, path: str, end: int, data: Any) ->
     with contextlib.suppress(OSError):
         entry = [trial, kind, os.fsencode(path), end, data]
         search_record.append(f"files-{search}", entry, sync=False)
+
+
+def _is_next_in_line(path: str) -> bool:
+    """Whether its number may be the count of a folder that holds only its like. Undoing a trial
+    would leave a gap there, and the count would then name another trial's files."""
+    folder, name = os.path.split(path)
+    with bypassed(), contextlib.suppress(OSError, IndexError):
+        number, names = int(_NUMBER.findall(name)[-1]), os.listdir(folder)
+        shapes = {_NUMBER.sub("0", x) for x in [name, *names]}
+        return len(shapes) == 1 and number <= len(names) + 1
+    return False
 
 
 def _telling_looks(path: str) -> Iterator[str]:
