@@ -16,9 +16,11 @@ from hpd.trial.files.ledger import Ledger
 from hpd.trial.files.unwrapped import bypassed, make_parents
 
 
-def hand_over(ledger: Ledger, trial: int, notes: list[Any]) -> dict[str, Any]:
-    """`notes` are the kind, path, end and data of what the trial has done to files."""
-    appended, paths, rows = {path for kind, path, _, _ in notes if kind == "appended"}, [], []
+def hand_over(
+    ledger: Ledger, trial: int, appended: dict[str, list[Any]], removed: list[str]
+) -> dict[str, Any]:
+    """`appended` has the end and the data of each write, by path."""
+    paths, rows = [], []
     ledger.read()
     with bypassed():
         for path, own in list(winner_files.left_by(ledger, trial)):
@@ -28,13 +30,13 @@ def hand_over(ledger: Ledger, trial: int, notes: list[Any]) -> dict[str, Any]:
                 if own == path and not os.path.lexists(place := ledger.place(trial, path)):
                     copying.link_or_copy(path, place)
         for path in filter(os.path.isfile, appended):
-            spans = [x[2:] for x in notes if x[:2] == ["appended", path]]
+            spans = [list(x[:2]) for x in appended[path]]
             rows.append([os.fsencode(path), os.stat(path).st_ino, spans])
     return {
         "root": os.fsencode(ledger.root),
         "paths": list(map(os.fsencode, paths)),
         "moved": [list(map(os.fsencode, x)) for x in ledger.member(trial).moved.items()],
-        "removed": [os.fsencode(path) for kind, path, _, _ in notes if kind == "removed"],
+        "removed": list(map(os.fsencode, removed)),
         "rows": rows,
     }
 

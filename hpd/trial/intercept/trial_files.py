@@ -135,24 +135,32 @@ class FileWatch:
                 return
 
             def write(data: Any) -> int:  # it must not refer to the file, which closes when freed
-                count = posix.write(fd, data)
-                self._room -= count
-                if self._room >= 0:
-                    end = posix.lseek(fd, 0, os.SEEK_CUR)
-                    self._note("appended", path, end, bytes(memoryview(data).cast("B")[:count]))
+                data = memoryview(data).cast("B")
+                self._room -= len(data)
+                if self._room < 0:
+                    return posix.write(fd, data)
+                # The note comes first, as the trial may be killed between the two.
+                likely_end = posix.fstat(fd).st_size + len(data)
+                self._note("appended", path, likely_end, bytes(data))
+                count, end = posix.write(fd, data), posix.lseek(fd, 0, os.SEEK_CUR)
+                if end != likely_end or count != len(data):
+                    self._note("withdrawn", path, likely_end)
+                    self._note("appended", path, end, bytes(data[:count]))
                 return count
 
             raw.write = write
 
     def _note(self, kind: str, path: str, end: int = 0, data: bytes = b"") -> None:
         if self._notes is not None:
-            self._notes.append([kind, path, end, data])
+            self._notes.append([self._view.trial, kind, path, end, data])
         _note(self._search, self._view.trial, kind, path, end, data)
 
     def hand_over(self) -> dict[str, Any] | None:
         if self._notes is None:
             return None
-        return far_files.hand_over(self._view.ledger, self._view.trial, self._notes)
+        removed = [path for _, kind, path, _, _ in self._notes if kind == "removed"]
+        view = self._view
+        return far_files.hand_over(view.ledger, view.trial, _appends(self._notes), removed)
 
 
 def _note(search: int, trial: int, kind: str, path: str, end: int, data: Any) -> None:
@@ -350,10 +358,15 @@ def _move_to_the_end(path: str) -> None:
 
 def _appends(entries: list[Any]) -> dict[str, list[tuple[int, bytes, int]]]:
     found: dict[str, list[tuple[int, bytes, int]]] = {}
-    for trial, kind, path, end, data in sorted(entries, key=lambda entry: entry[3]):
+    for trial, kind, path, end, data in entries:
         if kind == "appended":
             found.setdefault(path, []).append((end, data, trial))
-    return found
+        elif kind == "withdrawn":  # another trial's row came first
+            spans = found.get(path, [])
+            places = (at for at in reversed(range(len(spans))) if spans[at][::2] == (end, trial))
+            if (place := next(places, None)) is not None:
+                del spans[place]
+    return {path: sorted(spans) for path, spans in found.items() if spans}
 
 
 def _entries(search: int) -> list[Any]:
