@@ -99,7 +99,8 @@ class OptunaConductor:
         frozen = self._study._storage.get_trial(self._trials[index]._trial_id)
         saved = {"trial": studies.save_trial(frozen), "stopped": self._is_stopped}
         if index in self._told:
-            saved["study"] = [len(self._told), studies.save_attributes(self._study)]
+            attributes = studies.save_attributes(self._study._storage, self._study._study_id)
+            saved["study"] = [len(self._told), attributes]
         return saved
 
     def resume(self, start: Any, saved: dict[int, Any], told: set[int]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hpd.trial import intercept
-from hpd.trial.intercept import driver, search_calls
+from hpd.trial.intercept import fork_or_in_place, search_calls
 from hpd.trial.intercept import optuna_studies as studies
 from hpd.trial.intercept.fork_safety import has_process_group
 from hpd.trial.intercept.optuna_driver import OptunaConductor, run_objective
@@ -34,7 +34,7 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
     if adopt is not None:
         taker, adopt = adopt, None
         taker(conductor := OptunaConductor(original, study, objective, given))
-        return driver.drive(conductor, given.get("timeout"))
+        return fork_or_in_place.drive(conductor, given.get("timeout"))
     # SetFit has a Trainer of its own, which forms a group but whose ranks all come here.
     is_setfit = str(getattr(objective, "__module__", "")).startswith("setfit.")
     leads_ranks = has_process_group() and not is_setfit
@@ -44,7 +44,9 @@ def optimize(original: Callable[..., None], *arguments: Any, **options: Any) -> 
     if meaning == "drive":
         with search_calls.driving(objective, lambda: studies.snapshot(study)()):
             conductor = OptunaConductor(original, study, objective, given)
-            return driver.drive(conductor, given.get("timeout"), _LEADS_RANKS * leads_ranks)
+            return fork_or_in_place.drive(
+                conductor, given.get("timeout"), _LEADS_RANKS * leads_ranks
+            )
     if meaning == "follow" and not has_process_group():
         search_calls.leave(0)  # one rank is enough to drive
     if meaning == "follow" and not leads_ranks:

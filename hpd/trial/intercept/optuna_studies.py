@@ -61,11 +61,9 @@ def snapshot(study: Any) -> Callable[[], dict[str, Any]]:
     }
 
 
-def save_attributes(study: Any) -> Any:
-    storage, id = study._storage, study._study_id
-    return serialization.encode(
-        (storage.get_study_user_attrs(id), storage.get_study_system_attrs(id))
-    )
+def save_attributes(storage: Any, id: int) -> Any:
+    attributes = storage.get_study_user_attrs(id), storage.get_study_system_attrs(id)
+    return serialization.encode(attributes)
 
 
 def call_back_again(study: Any, callbacks: Iterable[Any] | None) -> None:
@@ -113,9 +111,8 @@ def copy_of(storage: Any, id: int, name: str) -> Any:
     copy = sys.modules["optuna"].storages.InMemoryStorage()
     copy._max_study_id = id - 1  # so that it keeps its id
     made = _create(storage=copy, study_name=name, directions=storage.get_study_directions(id))
-    attributes = storage.get_study_user_attrs(id), storage.get_study_system_attrs(id)
     trials = list(map(save_trial, storage.get_all_trials(id)))
-    fill(copy, made._study_id, {"attributes": serialization.encode(attributes), "trials": trials})
+    fill(copy, made._study_id, {"attributes": save_attributes(storage, id), "trials": trials})
     return copy
 
 

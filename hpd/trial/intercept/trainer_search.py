@@ -20,6 +20,7 @@ from hpd.trial.integrations.transformers import arguments as trainer_arguments
 from hpd.trial.integrations.transformers import resume as trainer_resume
 from hpd.trial.intercept import (
     driver,
+    fork_or_in_place,
     optuna_search,
     optuna_studies,
     search_calls,
@@ -74,7 +75,7 @@ def search_with(
         if ray:
             ray.objective, ray.run_trial = _own_code(trainer), run_trial
             ray.finish_in_place = on_ray
-            driver.drive(ray, ray.timeout)
+            fork_or_in_place.drive(ray, ray.timeout)
             best += [] if best else [_best_run(*ray.best())]
         else:
             with _as_the_trainers_study(trainer, names, run_trial):
