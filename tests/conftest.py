@@ -1,12 +1,18 @@
 import compileall
 import gc
 import signal
+import subprocess
+import venv
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support.bench import ROOT, Bench
 from tests.support.gpus import StandInGpus, compile_libraries
+from tests.support.rays import Island, NoNamespace
+
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_OFFLINE": "1"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,6 +45,34 @@ def hpd(bench):
     """A running daemon with 8 cores and no cards."""
     bench.start()
     return bench
+
+
+@pytest.fixture(scope="session")
+def python_without_hpd(tmp_path_factory):
+    """An environment that borrows the tests' libraries, but not hpd's editable install."""
+    folder = tmp_path_factory.mktemp("environment")
+    venv.create(folder, symlinks=True)
+    (site_packages,) = folder.glob("lib/*/site-packages")
+    libraries = Path(pytest.__file__).parents[1]
+    (site_packages / "libraries.pth").write_text(str(libraries))
+    found = subprocess.run([folder / "bin/python", "-Ic", "import hpd"], capture_output=True)
+    assert b"No module named 'hpd'" in found.stderr
+    return folder / "bin/python"
+
+
+@pytest.fixture
+def offline(bench, python_without_hpd):
+    """Like `hpd`, but trials can reach only loopback, and their `python` has no hpd installed."""
+    try:
+        island = Island()
+    except NoNamespace as error:
+        pytest.skip(str(error))
+    with island:
+        bench.env |= {"PATH": f"{python_without_hpd.parent}:{bench.env['PATH']}", **NO_TELEMETRY}
+        bench.prefix = island.prefix
+        bench.start()
+        bench.prefix = []
+        yield bench
 
 
 @pytest.fixture(scope="session")
