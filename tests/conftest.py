@@ -1,5 +1,6 @@
 import compileall
 import gc
+import os
 import signal
 import subprocess
 import venv
@@ -49,12 +50,13 @@ def hpd(bench):
 
 @pytest.fixture(scope="session")
 def python_without_hpd(tmp_path_factory):
-    """An environment that borrows the tests' libraries, but not hpd's editable install."""
-    folder = tmp_path_factory.mktemp("environment")
-    venv.create(folder, symlinks=True)
-    (site_packages,) = folder.glob("lib/*/site-packages")
-    libraries = Path(pytest.__file__).parents[1]
-    (site_packages / "libraries.pth").write_text(str(libraries))
+    """It borrows the tests' libraries. `scripts/old-versions` names other environments."""
+    folder = Path(os.environ.get("USERS_ENVIRONMENT") or tmp_path_factory.mktemp("user"))
+    if not (folder / "bin").exists():
+        venv.create(folder, symlinks=True)
+        # A folder that is named in a .pth file has its own ignored, and so the checkout's hpd.
+        (packages,) = folder.glob("lib/python*/site-packages")
+        (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parents[1]))
     found = subprocess.run([folder / "bin/python", "-Ic", "import hpd"], capture_output=True)
     assert b"No module named 'hpd'" in found.stderr
     return folder / "bin/python"

@@ -15,6 +15,7 @@ from hpd.model.trial import Trial
 from hpd.protocol.errors import Refusal
 from hpd.protocol.params import leaves
 from hpd.protocol.views import BestView
+from hpd.sources import result_goal
 
 _MOST_LISTED = 1000
 
@@ -23,6 +24,11 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     name = study.spec.name
     if not study.spec.objectives:
         raise Refusal(f"{name} has no metric, so no trial is best. See: hpctl trials {study.id}")
+    if not study.record.front and study.record.counts.get("completed") and study.controller:
+        raise Refusal(
+            f"No trial of {name} has returned a number, so none is best. Return one from the "
+            f"script's function, or compare their metrics with: hpctl trials {study.id}"
+        )
     if not study.record.front:
         raise Refusal(f"No trial of {name} has completed. See: hpctl status {study.id}")
     stored = (engine.db.trial(study.id, x.trial) for x in study.record.front[:_MOST_LISTED])
@@ -54,6 +60,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
         made_no_difference=differing,
         tie_read=dict(list(borrowed.items())[:_MOST_LISTED]),
         edited_since=edited,
+        goal_is_assumed=result_goal.ASSUMED in study.record.notes,
         model=model,
         model_may_differ=file is not None and saved_model.may_differ(file, objective, trial),
     )

@@ -41,7 +41,8 @@ def find(study: str, trial: int, tied: list[int]) -> tuple[set[str], dict[str, i
         path
         for path, entry in own
         if entry.maker == trial and entry.stamp and entry.stamp == stamp(path)
-        if not (entry.borrowers or entry.is_cache or entry.is_shared)
+        if not (entry.borrowers or entry.is_cache)
+        if ledger.is_released or not entry.is_shared  # a script shares all that its search leaves
     }
     equals = {trial, *tied}
     return written, {

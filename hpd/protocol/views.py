@@ -76,6 +76,7 @@ class BestView(TrialView, kw_only=True):
     model: str | None = None  # the weights that it saved last, apart from checkpoints
     model_may_differ: bool = False  # it may be from another step than the value
     edited_since: list[str] = []  # files of its code that now differ from what it ran
+    goal_is_assumed: bool = False  # nothing showed that a lower value is better
 
 
 class StudyView(Struct):

@@ -116,8 +116,8 @@ def conclude(study: Study, trial: Trial) -> None:
     is_finished = isinstance(phase, Completed | Pruned)
     with _changing(study, trial.number) as outputs:
         outputs.ending = None if isinstance(phase, Live) else trial.state
-        if isinstance(phase, Completed) and (objectives := study.spec_of(trial).objectives):
-            outputs.cost = metric_series.cost(objectives[0], phase.values[0])
+        if isinstance(phase, Completed) and phase.values:
+            outputs.cost = metric_series.cost(study.spec.objectives[0], phase.values[0])
         final = _of_other_trainings(study, trial) | {None if is_finished else resumes_from}
         for path, stored in list(outputs.checkpoints.items()):
             stored.is_final = trial.checkpoint in (path, stored.twin) or path in final

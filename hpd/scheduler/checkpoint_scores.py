@@ -71,8 +71,7 @@ def take_resume(study: Study, trial: Trial, resume: ResumePoint) -> None:
 
 def choose_final(study: Study, trial: Trial) -> None:
     """A completed trial's checkpoint is the last one whose model scored the trial's value."""
-    has_metric = bool(study.spec_of(trial).objectives)
-    if not (isinstance(trial.phase, Completed) and has_metric and trial.checkpoint):
+    if not (isinstance(trial.phase, Completed) and trial.phase.values and trial.checkpoint):
         return
     own = study.outputs.checkpoints_of(trial.number)
     values = {path: x.value for path, x in own.items()}

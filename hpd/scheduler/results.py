@@ -18,7 +18,7 @@ def count_in(study: Study, trial: Trial) -> None:
     record, phase, concluded = study.record, trial.phase, trial.attempt.concluded
     if isinstance(phase, Completed | Pruned | Paused):
         record.failures, record.has_worked = Failures(), True
-    if isinstance(phase, Completed) and study.spec.objectives:
+    if isinstance(phase, Completed) and phase.values:
         _update_front(study, trial.number, phase.values)
     if isinstance(phase, Failed) and not (concluded and concluded.expected):
         failures, signature = record.failures, exit_classification.signature(phase)

@@ -20,10 +20,10 @@ from hpd.policies.registry import policy_for
 from hpd.profiling import timed_metrics
 from hpd.protocol import wire_structs as entries
 from hpd.protocol.errors import Refusal
-from hpd.protocol.spec import StudySpec
+from hpd.protocol.spec import Goal, StudySpec
 from hpd.protocol.wire_structs import Ended, Entry, News, Searching
 from hpd.scheduler import commands, results, transitions
-from hpd.sources import in_place
+from hpd.sources import in_place, result_goal
 
 _NO_RESULT = "its process ended before the objective returned"
 
@@ -43,6 +43,9 @@ class Script(Source, tag="script"):
     in_place: dict[int, Trial] = msgspec.field(default_factory=dict)  # those that the script runs
     last_failure: str = ""
     all_failed: str | None = None  # why, if every trial of one of its searches has
+    #: The script's names for a result that it gives no goal, and the goal that a trial has shown.
+    returns: list[str] | None = None
+    goal: Goal | None = None
 
     @property
     def controller(self) -> Controller:
@@ -65,6 +68,7 @@ class Script(Source, tag="script"):
                 trial.params = params
             case entries.Concluded():
                 trial.attempt.concluded = entry
+                self._find_goal(study, trial, entry)
             case Searching() if stage == "outside":
                 self._begin_search(study, trial, entry)
             case entries.Wanted() if stage == "searching":
@@ -78,10 +82,13 @@ class Script(Source, tag="script"):
             case entries.Returning() if stage in ("searching", "outside"):
                 self.process.stage = "returning" if stage == "searching" else "outside"
                 self._end_search(study)
-                if 0 < study.record.created - self.first <= study.record.failures.count:
+                is_all = 0 < study.record.created - self.first <= study.record.failures.count
+                if is_all and not study.record.front:
                     self.all_failed = f"no trial completed; {study.record.failures.latest}"
             case entries.InPlace() if trial.number == JOB:
                 number, node = self.first + entry.index, trial.attempt.lease.node
+                if entry.concluded and number in self.in_place:
+                    self._find_goal(study, self.in_place[number], entry.concluded)
                 in_place.take(study, self.in_place, number, node, entry)
 
     def on_silent_exit(self, study: Study, trial: Trial) -> Failed | None:
@@ -178,19 +185,40 @@ class Script(Source, tag="script"):
             schedule = entries.Policy()
             self.fault = f"its scheduler cannot be carried over: {error}"
         transitions.set_spec(study, replace(_trials_spec(process, entry), **asdict(schedule)))
+        self.returns = entry.returns
+        self._apply_goal(study)
         transitions.take_note(study, timed_metrics.note(study.spec))
         policy, is_new = policy_for(study.spec), entry.search != self.search or entry.is_fresh
         if is_new or type(policy) is not type(study.policy):
             transitions.set_policy(study, policy)
         if is_new:
             starts_over = entry.search <= self.search
-            keeps_best = entry.has_earlier_trials and entry.search == self.search
+            is_same = entry.continues or entry.search == self.search
+            keeps_best = entry.has_earlier_trials and is_same
             self._end_search(study)  # an earlier attempt's trials may be waiting
             self.search, self.first, self.unheard = entry.search, record.created, {}
-            self.all_failed = None if starts_over else self.all_failed
+            self.all_failed = None if starts_over or entry.continues else self.all_failed
             if (starts_over or not entry.continues) and not keeps_best:
                 record.front, record.footprint = [], Footprint()
         self._set_limit(study, entry.limit)
+
+    def _find_goal(self, study: Study, trial: Trial, concluded: entries.Concluded) -> None:
+        """The first result decides, before any is ranked."""
+        if self.returns is None or self.goal or not concluded.values:
+            return
+        found = result_goal.find(self.returns, trial, concluded.values[0])
+        self.goal, name = found or ("minimize", None)
+        if name:
+            text = f"The function's result is its `{name}`, and so is {self.goal}d."
+            transitions.add_note(study, "goal", f"{text} If that is wrong, submit with --goal.")
+        else:
+            transitions.add_note(study, result_goal.ASSUMED, result_goal.ASSUMED_TEXT)
+        self._apply_goal(study)
+
+    def _apply_goal(self, study: Study) -> None:
+        if self.goal and self.returns is not None:
+            objectives = [replace(x, goal=self.goal) for x in study.spec.objectives]
+            transitions.set_spec(study, replace(study.spec, objectives=objectives))
 
     def _set_limit(self, study: Study, limit: int | None) -> None:
         created = study.record.created

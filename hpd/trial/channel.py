@@ -141,6 +141,15 @@ def numbers_in(values: Mapping[Any, object]) -> dict[str, float]:
     return {str(name): x for name, value in values.items() if (x := as_number(value)) is not None}
 
 
+def numbers_by_name(name: str, value: object) -> dict[str, float]:
+    """A number goes by `name`, and those in a mapping or a sequence by `name.KEY`."""
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value[:100]))
+    if not isinstance(value, Mapping):
+        return numbers_in({name: value})
+    return numbers_in({f"{name}.{key}": x for key, x in value.items()})
+
+
 def _forget_connection() -> None:
     """A forked child connects for itself, or its frames would mix with its parent's."""
     global _fd, _lock

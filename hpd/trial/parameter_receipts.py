@@ -95,8 +95,6 @@ def dropped(
         text += f". It has {', '.join(names[:12])}{', ...' * (len(names) > 12)}"
     if option in names:
         text = f"{option} belongs before the subcommand. Move ${{args}} there in `command`"
-    if "--hydra-help" in names:
-        text = f"Hydra takes no {option}. Write ${{args_no_hyphens}} in `command`"
     if is_strict:
         _tell_doubt(parameter, text, "refusal")
     else:

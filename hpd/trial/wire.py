@@ -237,6 +237,7 @@ class Searching(Message, frozen=True):
     is_fresh: bool = False  # it takes up none of an earlier attempt's trials
     has_earlier_trials: bool = False  # yet the script's storage does, so one may be its best
     why_local: Text | None = None  # why no other node can run the script up to its search
+    returns: list[Name] | None = None  # its names for its result, if it gives that no goal
 
 
 class Wanted(Message, frozen=True):

@@ -1,9 +1,3 @@
-import os
-import subprocess
-import venv
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
 
 
@@ -42,22 +36,8 @@ class Job:
         return [trial["state"] for trial in self.trials()]
 
 
-@pytest.fixture(scope="session")
-def users_environment(tmp_path_factory):
-    """One that lacks hpd. `scripts/old-versions` names others."""
-    folder = Path(os.environ.get("USERS_ENVIRONMENT") or tmp_path_factory.mktemp("user"))
-    if not (folder / "bin").exists():
-        venv.create(folder, symlinks=True)
-        # A folder that is named in a .pth file has its own ignored, and so the checkout's hpd.
-        (packages,) = folder.glob("lib/python*/site-packages")
-        (packages / "borrowed.pth").write_text(str(Path(find_spec("optuna").origin).parents[1]))
-    probe = subprocess.run([folder / "bin/python", "-I", "-c", "import hpd"], capture_output=True)
-    assert b"No module named 'hpd'" in probe.stderr
-    return folder
-
-
 @pytest.fixture
-def job(bench, users_environment):
+def job(bench, python_without_hpd):
     """No daemon is running yet, unless the test also takes `hpd`."""
-    bench.env["PATH"] = f"{users_environment}/bin:{bench.env['PATH']}"
+    bench.env["PATH"] = f"{python_without_hpd.parent}:{bench.env['PATH']}"
     return Job(bench)

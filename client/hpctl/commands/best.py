@@ -24,9 +24,11 @@ def best(study: str, as_json: bool) -> None:
         return
     edited = ", ".join(map(one_line, trial.edited_since))
     see_ancestry = f"these are its last parameters; see: hpctl ancestry {view.id}"
+    assumed = f"assumed to be the lowest. If higher is better, see: hpctl trials {view.id}"
     print_fields(
         ("trial", f"{trial.number} of {phrases.title(view)}"),
         ("value", phrases.score(view, trial)),
+        ("goal", assumed if trial.goal_is_assumed else None),
         ("tie", phrases.tie(trial)),
         ("params", "\n".join(one_line(f"{name}={x}") for name, x in trial.params.items())),
         ("checkpoint", trial.checkpoint),

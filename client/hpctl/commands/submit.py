@@ -57,6 +57,11 @@ def _key_options(command: Callable[..., None]) -> Callable[..., None]:
     is_flag=True,
     help="A job's own trials stay in processes of their own, even if they change its state.",
 )
+@click.option(
+    "--goal",
+    metavar="minimize|maximize",
+    help="For what the function of a Hydra multirun returns.",
+)
 @json_option
 def submit(files: tuple[str, ...], wait: bool, dry_run: bool, as_json: bool, **keys: Any) -> None:
     """Submit a study file, a command or a notebook.
@@ -70,6 +75,7 @@ def submit(files: tuple[str, ...], wait: bool, dry_run: bool, as_json: bool, **k
       hpctl submit study.yaml --on-end 'notify-send "Search over"'
       hpctl submit --gpus 1 --timeout 2h -- python train.py --lr 3e-4
       hpctl submit --wait -- python my_optuna_search.py
+      hpctl submit --wait -- python train.py -m lr=0.1,0.01
       hpctl submit search.ipynb
     """
     intercept = not keys.pop("no_intercept")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hpctl.studyfile.keys import Field, blocks, fields_of, read_value
 from hpctl.studyfile.node import Node, Place, Source
 from hpd.protocol.errors import Refusal
-from hpd.protocol.spec import Key, StudySpec
+from hpd.protocol.spec import Key, Objective, StudySpec
 
 _S = TypeVar("_S", bound=Struct)
 
@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
 
     intercept: bool | None
     isolate: bool | None
+    goal: str | None
     # Type checkers can't follow the keys' declarations, so scripts/study-keys writes the rest.
     name: str | None
     max_concurrent: int | None
@@ -44,6 +45,7 @@ OPTIONS = {
     if field.key.is_option
 }
 _FIELDS = OPTIONS | dict.fromkeys(("intercept", "isolate"), Field(Key(""), "boolean"))
+_FIELDS["goal"] = fields_of(Objective)["goal"]
 
 
 def read_options(given: Mapping[str, object]) -> dict[str, Any]:

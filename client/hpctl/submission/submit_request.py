@@ -55,9 +55,9 @@ def of_command(command: list[str], settings: Mapping[str, Any]) -> Submit:
     is_off = os.environ.get("HPD_INTERCEPT", "").strip().lower() in _OFF
     intercept = settings.get("intercept", True) and not is_off
     request = _request(spec, [], settings)
-    request.submitter.env.pop(b"HPD_ISOLATE", None)  # of a job from which this one is submitted
-    if settings.get("isolate"):
-        request.submitter.env[b"HPD_ISOLATE"] = b"1"
+    # These replace those of a job from which this one is submitted.
+    request.submitter.env[b"HPD_ISOLATE"] = b"1" if settings.get("isolate") else b""
+    request.submitter.env[b"HPD_GOAL"] = settings.get("goal", "").encode()
     return replace(request, intercept=intercept)
 
 
@@ -82,6 +82,8 @@ def _name_of(command: list[str]) -> str:
 
 
 def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> Submit:
+    if "goal" in settings and spec.objectives:
+        raise Refusal("The option `goal` is for a Hydra multirun. In a study, write `metric.goal`.")
     here = capture()
     options = dict(settings)
     if options.get("on_end") in ("", []):  # an empty one removes the file's

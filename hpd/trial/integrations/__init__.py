@@ -26,6 +26,9 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 _HOOKS = {
     "argparse.watch": ["argparse"],
     "click.watch": ["click.core", "typer._click.core"],
+    "hydra.watch_arguments": ["hydra._internal.utils"],
+    "hydra.watch_run": ["hydra._internal.hydra"],
+    "hydra.watch_launchers": ["hydra.core.plugins"],
     "hydra.watch_overrides": ["hydra.core.override_parser.overrides_parser"],
     "hydra.watch_omegaconf": ["omegaconf.basecontainer"],
     "hydra.redirect_output": ["hydra.core.utils"],

@@ -1,14 +1,60 @@
-"""Spells parameters as Hydra and OmegaConf read them, and keeps trials' run folders apart."""
+"""Gives Hydra and OmegaConf their parameters, keeps run folders apart, and follows a multirun."""
 
 from __future__ import annotations
 
+import functools
 import os
+import re
+import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import parameter_receipts
+from hpd.trial import channel, intercept, parameter_receipts, wire
 from hpd.trial.files import wrappers
-from hpd.trial.patching import around
+from hpd.trial.patching import around, wrap
+
+
+def watch_arguments(module: ModuleType) -> None:
+    """Hydra refuses `--lr=0.1`, so each parameter is taken out, and comes back as an override."""
+
+    def parse_args(original: Any, args: Any = None, namespace: Any = None) -> Any:
+        words, overrides = list(sys.argv[1:] if args is None else args), []
+        for parameter in parameter_receipts.parameters():
+            if found := parameter.find(words):
+                del words[found[1]]
+                overrides += _overrides(re.sub("^--?", "", found[0]), parameter.value)
+                parameter_receipts.arrive([parameter])
+                parameter_receipts.tell_adapted()
+        parsed = original(words, namespace)
+        parsed.overrides += overrides
+        return parsed
+
+    @around(module, "get_args_parser")
+    def get_args_parser(original: Any) -> Any:
+        parser = original()
+        wrap(parser, "parse_args", parse_args)
+        wrap(parser, "parse_intermixed_args", parse_args)  # from Hydra 1.4 on
+        return parser
+
+
+def _overrides(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict) and value:
+        return [x for name, inner in value.items() for x in _overrides(f"{key}.{name}", inner)]
+    return [f"{key}={_in_hydras_grammar(value)}"]
+
+
+def _in_hydras_grammar(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_hydras_grammar, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{x}:{_in_hydras_grammar(y)}" for x, y in value.items()) + "}"
+    if not isinstance(value, str):
+        return "null" if value is None else f"{value}"
+    # Bare where it can be, as scripts name folders after their overrides.
+    if re.fullmatch(r"(?ia)(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", value):
+        return value
+    types = sys.modules["hydra.core.override_parser.types"]
+    return str(types.QuotedString(value, types.Quote.single).with_quotes())
 
 
 def watch_overrides(module: ModuleType) -> None:
@@ -36,6 +82,48 @@ def _respelt(word: Any) -> Any:
                     parameter_receipts.tell_adapted()
                 return fitted
     return word
+
+
+def watch_run(module: ModuleType) -> None:
+    """What a single run's function returns is the metric `result`."""
+
+    @around(module.Hydra, "run")
+    def run(original: Any, *arguments: Any, **options: Any) -> Any:
+        intercept.may_sweep = False
+        try:
+            ended = original(*arguments, **options)
+        except sys.modules["hydra.errors"].ConfigCompositionException as error:
+            _refuse_unknown_key(error)
+            raise
+        channel.report(None, channel.numbers_by_name("result", ended.return_value))
+        return ended
+
+
+def _refuse_unknown_key(error: Exception) -> None:
+    from difflib import get_close_matches
+
+    found = re.match("Could not override '(.+?)'", str(error))
+    key = found[1] if found else ""
+    if any(f"{key}.".startswith(f"{x.name}.") for x in parameter_receipts.parameters()):
+        text = f"the parameter {key} has no effect: Hydra's config has no such key"
+        cause: Any = error.__cause__
+        beside = list(map(str, getattr(cause, "parent_node", None) or ()))
+        if close := get_close_matches(str(getattr(cause, "key", "")), beside, 1):
+            text += f" (the nearest to {cause.key} is {close[0]})"
+        text += f". Name the parameter as the config does, or name it +{key} to add the key"
+        channel.ask(wire.Fault("setup", text))
+
+
+def watch_launchers(module: ModuleType) -> None:
+    @around(module.Plugins, "instantiate_launcher")
+    def instantiate_launcher(original: Any, self: Any, *arguments: Any, **setup: Any) -> Any:
+        launcher = original(self, *arguments, **setup)
+        if intercept.current_role():
+            from hpd.trial.intercept import hydra_sweep
+
+            setup.update(zip(("hydra_context", "task_function", "config"), arguments))
+            launcher.launch = functools.partial(hydra_sweep.launch, launcher, setup)
+        return launcher
 
 
 def redirect_output(module: ModuleType) -> None:

@@ -24,6 +24,8 @@ cwd = ""
 control: Any = None
 on_fork: Callable[[], None]
 has_trained = False
+#: False once Hydra has begun a single run.
+may_sweep = True
 
 
 def current_role() -> str | None:

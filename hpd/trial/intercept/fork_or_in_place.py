@@ -51,8 +51,9 @@ def _fork(conductor: Conductor, has_other_ranks: bool) -> fork_point.ForkPoint |
 def _explain(why: str, begun: list[int]) -> None:
     text = f"The script's search runs in place, one trial after another, because {why}."
     if why.startswith("its objective"):
-        text += " For trials side by side, hand results back as plain data in trial.set_user_attr "
-        text += "or in a file for each trial, or submit with --isolate and lose the change."
+        text += " For trials side by side, hand results back in a file for each trial or, with "
+        text += "Optuna, as plain data in trial.set_user_attr. Or submit with --isolate, and lose "
+        text += "the change."
     if begun:
         text += " The trials that had begun start again. Their files are undone, but anything else "
         text += "that they did happens twice."

@@ -38,30 +38,27 @@ class Recorder:
         with self._lock:
             index = self._index(trial)
             _running[id(trial)] = index, self._names[0]
-            _tell(index)
+            tell(index)
         try:
             if trial.params:
-                _tell(index, chosen=wire.Chosen(trial_run.shown(trial.params)))
+                tell(index, chosen=wire.Chosen(trial_run.shown(trial.params)))
             result = self._objective(trial)
         except sys.modules["optuna"].TrialPruned as pruned:
             self._conclude(index, wire.Concluded("pruned", [], str(pruned) or None))
             raise
         except Exception as error:
             is_expected = isinstance(error, self._caught)
-            reason = traceback.format_exception_only(type(error), error)[-1].strip()
+            reason = reason_of(error)
             if not is_expected:
                 self._on_failure(trial, type(error), reason)
             self._conclude(index, wire.Concluded("failed", [], reason, is_expected))
             raise
         finally:
             del _running[id(trial)]
-        values = trial_run.as_numbers(result)
-        if objection := trial_run.objection(values, len(self._names)):
-            self._conclude(index, wire.Concluded("failed", [], objection))
-        else:
-            numbers = trial_run.listed(values)
-            _tell(index, report=wire.Report(None, dict(zip(self._names, numbers))))
-            self._conclude(index, wire.Concluded("completed", numbers))
+        concluded = trial_run.conclusion(trial_run.as_numbers(result), len(self._names))
+        if concluded.values:
+            tell(index, report=wire.Report(None, dict(zip(self._names, concluded.values))))
+        self._conclude(index, concluded)
         return result
 
     def _on_failure(self, trial: Any, kind: type, reason: str) -> None:
@@ -75,10 +72,14 @@ class Recorder:
     def _conclude(self, index: int, concluded: wire.Concluded) -> None:
         if concluded.state != "failed":
             self.has_worked, self._failures = True, []
-        _tell(index, concluded=concluded)
+        tell(index, concluded=concluded)
 
 
-def _tell(index: int, **fields: Any) -> None:
+def reason_of(error: Exception) -> str:
+    return traceback.format_exception_only(type(error), error)[-1].strip()
+
+
+def tell(index: int, **fields: Any) -> None:
     channel.tell(wire.InPlace(index, time.time(), **fields))
 
 
@@ -92,11 +93,11 @@ def _watch_trials() -> None:
     def suggest(original: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
         value = original(trial, *arguments, **options)
         if found := _running.get(id(trial)):
-            _tell(found[0], chosen=wire.Chosen(trial_run.shown(trial.params)))
+            tell(found[0], chosen=wire.Chosen(trial_run.shown(trial.params)))
         return value
 
     @around(sys.modules["optuna"].Trial, "report")
     def report(original: Any, trial: Any, value: Any, step: Any) -> None:
         original(trial, value, step)
         if found := _running.get(id(trial)):
-            _tell(found[0], report=wire.Report(int(step), {found[1]: float(value)}))
+            tell(found[0], report=wire.Report(int(step), {found[1]: float(value)}))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from hpd.trial.intercept import in_place, search_calls, search_record
 from hpd.trial.intercept import optuna_studies as studies
 from hpd.trial.intercept.optuna_trial import remote_trial
-from hpd.trial.intercept.trial_run import Run
+from hpd.trial.intercept.trial_run import Run, numbered
 
 _last_study: Any = None
 _first = operator.itemgetter(0)
@@ -21,10 +21,6 @@ _first = operator.itemgetter(0)
 def objective_names(study: Any) -> list[str]:
     names = getattr(study, "metric_names", None)
     return list(names) if names else numbered("value", len(study.directions))
-
-
-def numbered(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}_{at}" for at in range(count)]
 
 
 def _state(name: str) -> Any:

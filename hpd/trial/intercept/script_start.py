@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_speaks_of_a_search = False
+_speaks_of_a_search = _speaks_of_hydra = False
 _looked_at: object = None
 
 
@@ -57,7 +57,7 @@ def mark(before: str, is_final: bool = True, diverges: bool = False) -> None:
 
 def may_search() -> bool:
     """Whether the script's own code speaks of a search. Other jobs pay nothing for a fork point."""
-    global _looked_at, _speaks_of_a_search
+    global _looked_at, _speaks_of_a_search, _speaks_of_hydra
     if intercept.current_role() not in ("job", "node"):
         return False
     if not _speaks_of_a_search and _looked_at != (now := (len(sys.modules), _main_file())):
@@ -68,7 +68,8 @@ def may_search() -> bool:
             except OSError:
                 continue
             _speaks_of_a_search |= b"optuna" in source or b"hyperparameter_search" in source
-    return _speaks_of_a_search
+            _speaks_of_hydra |= b"hydra" in source
+    return _speaks_of_a_search or (_speaks_of_hydra and intercept.may_sweep)
 
 
 def _main_file() -> str:

@@ -26,10 +26,10 @@ from hpd.trial.intercept import (
     search_calls,
     serialization,
 )
-from hpd.trial.intercept.optuna_driver import classes, numbered
+from hpd.trial.intercept.optuna_driver import classes
 from hpd.trial.intercept.optuna_trial import remote_trial
 from hpd.trial.intercept.ray_search import RaySearch
-from hpd.trial.intercept.trial_run import Run
+from hpd.trial.intercept.trial_run import Run, numbered
 
 _NEEDED = ("_hp_search_setup", "_report_to_hp_search", "_get_output_dir", "hp_space")
 

@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from hpd.trial import channel, early_exit, intercept, wire
 from hpd.trial.files import wrappers
@@ -98,7 +98,11 @@ class Run:
             early_exit.report(max(int(step), 0), {self._names[0]: float(value)})
 
     def complete(
-        self, work: Callable[[], Any], pruned: tuple[Any, ...] = (), caught: tuple[Any, ...] = ()
+        self,
+        work: Callable[[], Any],
+        pruned: tuple[Any, ...] = (),
+        caught: tuple[Any, ...] = (),
+        needs_value: bool = True,
     ) -> NoReturn:
         """Does the trial's work, tells the driver and hpd how it came out, and ends the process."""
         self._pass_on_output()
@@ -108,19 +112,17 @@ class Run:
             state_before.follow_imports()
         values: Any = None
         error: BaseException | None = None
-        state: Literal["completed", "pruned", "failed"] = "completed"
-        reason = None
         try:
             values = as_numbers(work())
             trainer_arguments.conclude()
-            reason = objection(values, len(self._names))
-            state = "failed" if reason else state
+            concluded = conclusion(values, len(self._names), needs_value)
         except early_exit.Leaving:
             search_calls.leave(0)
         except pruned as raised:
-            state, reason, error = "pruned", str(raised) or None, raised
+            concluded, error = wire.Concluded("pruned", [], str(raised) or None), raised
         except BaseException as raised:
-            state, error = "failed", raised
+            error = raised
+            concluded = wire.Concluded("failed", expected=isinstance(error, caught))
             below, ours = raised.__traceback__, os.path.dirname(__file__)
             while below and below.tb_frame.f_code.co_filename.startswith(ours):
                 below = below.tb_next
@@ -143,12 +145,10 @@ class Run:
                 after_looking=None if looked is None else sorted(looked),
                 made_if_missing=self._files.made_if_missing() if is_watched else {},
             )
-            numbers = listed(values) if state == "completed" else []
             if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
-                channel.report(None, dict(zip(self._names, numbers)))
-            expected = isinstance(error, caught)
-            channel.tell(wire.Concluded(state, numbers, reason, expected))
-        search_calls.leave(int(state == "failed" and error is not None))
+                channel.report(None, dict(zip(self._names, concluded.values)))
+            channel.tell(concluded)
+        search_calls.leave(int(concluded.state == "failed" and error is not None))
 
     def _pass_on_output(self) -> None:
         """What the objective prints is also the script's output, as it is in one process."""
@@ -172,14 +172,22 @@ class Run:
                 stream.write = write_twice
 
 
-def objection(values: Any, wanted: int) -> str | None:
-    """Why what an objective has returned is no result."""
-    numbers = listed(values)
+def conclusion(values: Any, wanted: int, needs_value: bool = True) -> wire.Concluded:
+    """How a trial comes out whose objective has returned this."""
+    numbers = values if isinstance(values, list) else [values]
     if any(type(x) is not float for x in numbers):
-        return f"the objective returned {serialization.text_of(values)}. Return a number"
-    if len(numbers) != wanted:
-        return f"the objective returned {len(numbers)} values for {wanted} directions"
-    return "the objective returned NaN" if any(map(math.isnan, numbers)) else None
+        reason = f"the objective returned {serialization.text_of(values)}. Return a number"
+    elif len(numbers) != wanted:
+        reason = f"the objective returned {len(numbers)} values for {wanted} directions"
+    elif any(map(math.isnan, numbers)):
+        return wire.Concluded("failed", [], "the objective returned NaN")
+    else:
+        return wire.Concluded("completed", numbers)
+    return wire.Concluded("failed", [], reason) if needs_value else wire.Concluded("completed")
+
+
+def numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}_{at}" for at in range(count)]
 
 
 def as_numbers(result: Any) -> Any:
@@ -189,10 +197,6 @@ def as_numbers(result: Any) -> Any:
         return value
 
     return [number(x) for x in result] if isinstance(result, (list, tuple)) else number(result)
-
-
-def listed(values: Any) -> list[Any]:
-    return values if isinstance(values, list) else [values]
 
 
 def shown(value: Any) -> Any:
