@@ -145,7 +145,7 @@ def _take_exit(state: State, study: Study, trial: Trial, exit: entries.Exit, now
         transitions.set_spec(study, replace(study.spec, resources=one_rank))
         text = f"Trials now run as one process, as {retry.RAN_TWICE}. Those runs do not count."
         transitions.add_note(study, "ranks", text)
-    elif exit.is_duplicated and outcome == "completed":
+    elif exit.is_duplicated and outcome == "completed" and not study.is_controller(trial):
         transitions.add_note(study, "ranks", f"{retry.RAN_TWICE.capitalize()}.")
     _close(state, study, trial, outcome, phase, now)
 

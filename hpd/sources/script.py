@@ -20,10 +20,11 @@ from hpd.policies.registry import policy_for
 from hpd.profiling import timed_metrics
 from hpd.protocol import wire_structs as entries
 from hpd.protocol.errors import Refusal
-from hpd.protocol.spec import Goal, StudySpec
+from hpd.protocol.spec import StudySpec
 from hpd.protocol.wire_structs import Ended, Entry, News, Searching
 from hpd.scheduler import commands, results, transitions
-from hpd.sources import in_place, result_goal
+from hpd.sources import in_place
+from hpd.sources.result_goal import ResultGoal
 
 _NO_RESULT = "its process ended before the objective returned"
 
@@ -43,9 +44,7 @@ class Script(Source, tag="script"):
     in_place: dict[int, Trial] = msgspec.field(default_factory=dict)  # those that the script runs
     last_failure: str = ""
     all_failed: str | None = None  # why, if every trial of one of its searches has
-    #: The script's names for a result that it gives no goal, and the goal that a trial has shown.
-    returns: list[str] | None = None
-    goal: Goal | None = None
+    result_goal: ResultGoal | None = None  # if the script gives its result no goal
 
     @property
     def controller(self) -> Controller:
@@ -118,6 +117,8 @@ class Script(Source, tag="script"):
         if isinstance(phase, Waiting):
             _interrupt_trials(study)
             return
+        if self.result_goal and record.front:
+            self.result_goal.assume(study)
         if isinstance(phase, Failed):
             why = f"the script failed: {phase.reason}\n{phase.output}".rstrip()
             record.halt = Halt("failed", why)
@@ -185,8 +186,11 @@ class Script(Source, tag="script"):
             schedule = entries.Policy()
             self.fault = f"its scheduler cannot be carried over: {error}"
         transitions.set_spec(study, replace(_trials_spec(process, entry), **asdict(schedule)))
-        self.returns = entry.returns
-        self._apply_goal(study)
+        if entry.returns is None:
+            self.result_goal = None
+        else:
+            self.result_goal = self.result_goal or ResultGoal(entry.returns)
+            self.result_goal.apply(study)
         transitions.take_note(study, timed_metrics.note(study.spec))
         policy, is_new = policy_for(study.spec), entry.search != self.search or entry.is_fresh
         if is_new or type(policy) is not type(study.policy):
@@ -203,22 +207,8 @@ class Script(Source, tag="script"):
         self._set_limit(study, entry.limit)
 
     def _find_goal(self, study: Study, trial: Trial, concluded: entries.Concluded) -> None:
-        """The first result decides, before any is ranked."""
-        if self.returns is None or self.goal or not concluded.values:
-            return
-        found = result_goal.find(self.returns, trial, concluded.values[0])
-        self.goal, name = found or ("minimize", None)
-        if name:
-            text = f"The function's result is its `{name}`, and so is {self.goal}d."
-            transitions.add_note(study, "goal", f"{text} If that is wrong, submit with --goal.")
-        else:
-            transitions.add_note(study, result_goal.ASSUMED, result_goal.ASSUMED_TEXT)
-        self._apply_goal(study)
-
-    def _apply_goal(self, study: Study) -> None:
-        if self.goal and self.returns is not None:
-            objectives = [replace(x, goal=self.goal) for x in study.spec.objectives]
-            transitions.set_spec(study, replace(study.spec, objectives=objectives))
+        if self.result_goal and concluded.values:
+            self.result_goal.take(study, trial, concluded.values[0])
 
     def _set_limit(self, study: Study, limit: int | None) -> None:
         created = study.record.created

@@ -108,6 +108,12 @@ def test_a_key_that_the_config_lacks_stops_the_study(offline):
     assert len(offline.trials(study)) == 1
 
 
+def test_a_failure_is_known_by_its_exception(offline):
+    write_app(offline, "raise KeyError(cfg.lr)")
+    (trial,) = offline.trials(offline.submit(wait=True, status=1))
+    assert trial["reason"] == "exit status 1: KeyError: 0.5"
+
+
 @pytest.mark.parametrize("enters", [False, True])
 def test_jobs_run_side_by_side_and_leave_hydras_files(offline, enters):
     body = """
@@ -151,6 +157,10 @@ def test_the_goal_follows_from_what_the_result_is(offline):
         best = offline.json("best", study["id"])
         assert (best["params"]["lr"], best["goal_is_assumed"]) == (winner, "1 - acc" in body), body
 
+    write_app(offline, "x = cfg.lr\nprint(f'acc={x}')\nreturn x")
+    study = multirun(offline, "lr=0,0.5,0.25", options=["--wait", "--max-concurrent=1"])
+    assert study["best"]["value"] == 0.5
+
     write_app(offline, "return cfg.lr")
     study = multirun(offline, "lr=1,2")
     assert study["best"]["value"] == 1
@@ -161,7 +171,10 @@ def test_the_goal_follows_from_what_the_result_is(offline):
 
 
 def test_a_job_that_fails_or_returns_no_number_is_not_ranked(offline):
-    body = "print('f1=0.5')\nreturn [None, 3, float('nan'), {'f1': 1}, 2][cfg.lr]"
+    body = """
+        print("f1=0.5")
+        return [None, 3, float("nan"), {"f1": 1}, 2][cfg.lr] if cfg.lr >= 0 else exit(0)
+    """
     write_app(offline, body)
     study = multirun(offline, "lr=range(6)")
     trials = offline.trials(study)
@@ -172,7 +185,7 @@ def test_a_job_that_fails_or_returns_no_number_is_not_ranked(offline):
     assert study["best"]["number"] == 4
     for command in (["trials"], ["report", "-o", "r.html"], ["export", "-o", "x.db"]):
         offline.ctl(*command, study["id"])
-    assert "has returned a number" in offline.refusal("best", multirun(offline, "lr=0")["id"])
+    assert "has returned a number" in offline.refusal("best", multirun(offline, "lr=-1")["id"])
     assert "no trial completed" in multirun(offline, "lr=5,6", status=1)["reason"]
 
 

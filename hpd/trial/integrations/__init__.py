@@ -27,6 +27,7 @@ _HOOKS = {
     "argparse.watch": ["argparse"],
     "click.watch": ["click.core", "typer._click.core"],
     "hydra.watch_arguments": ["hydra._internal.utils"],
+    "hydra.watch_errors": ["hydra._internal.utils"],
     "hydra.watch_run": ["hydra._internal.hydra"],
     "hydra.watch_launchers": ["hydra.core.plugins"],
     "hydra.watch_overrides": ["hydra.core.override_parser.overrides_parser"],

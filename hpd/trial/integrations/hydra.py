@@ -37,6 +37,19 @@ def watch_arguments(module: ModuleType) -> None:
         return parser
 
 
+def watch_errors(module: ModuleType) -> None:
+    """Hydra prints an exception and exits, so that the last line would be all that hpd knows."""
+
+    @around(module, "run_and_report")
+    def run_and_report(original: Any, function: Any) -> Any:
+        try:
+            return original(function)
+        except SystemExit as exit:
+            if exit.code and exit.__context__:
+                sys.last_value = exit.__context__
+            raise
+
+
 def _overrides(key: str, value: Any) -> list[str]:
     if isinstance(value, dict) and value:
         return [x for name, inner in value.items() for x in _overrides(f"{key}.{name}", inner)]

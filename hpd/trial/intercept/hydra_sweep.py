@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from hpd.trial import channel, intercept, wire
+from hpd.trial import channel, early_exit, intercept, wire
 from hpd.trial.files.path_classification import is_users
 from hpd.trial.intercept import (
     fork_or_in_place,
@@ -108,7 +108,12 @@ class Batch:
         module = sys.modules["hydra._internal.core_plugins.basic_launcher"]
         module.log.addFilter(lambda _: False)  # it lists overrides, which would pass for metrics
         (launcher := module.BasicLauncher()).setup(**self._setup)
-        (ended,) = launcher.launch([self._jobs[index]], self._first + index)
+        try:
+            (ended,) = launcher.launch([self._jobs[index]], self._first + index)
+        except SystemExit as exit:
+            if exit.code or isinstance(exit, early_exit.Leaving):
+                raise
+            return None
         value = ended.return_value  # or it raises the job's exception
         if len(self._names) == 1 and isinstance(value, (dict, list, tuple)):
             report(None, channel.numbers_by_name("result", value))
