@@ -120,7 +120,7 @@ class PopulationBasedTraining(Policy, tag="pbt"):
             vacancies = len(self.vacant) if is_everyone else 0
             for loser in [*group[len(group) - share :], *[None] * vacancies] if donors else ():
                 donor = generator.choice(donors)
-                self._add_clone(study, donor, loser, explore(settings, donor.params, generator))
+                self._add_clone(study, donor, loser, explore(study.spec, donor.params, generator))
 
     def _add_clone(
         self, study: Study, donor: Trial, loser: Trial | None, params: dict[str, Any]

@@ -1,13 +1,14 @@
-"""Computes parameter values, from a quantile in [0, 1] or from a point's number on a grid."""
+"""Computes parameters' values from quantiles in [0, 1]."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from itertools import accumulate
+from random import Random
 from typing import Any
 
-from hpd.protocol.errors import Refusal
+from hpd.protocol.dependencies import params_from
 from hpd.protocol.spec import (
     Beta,
     Choice,
@@ -41,9 +42,17 @@ def value_at(domain: Domain, position: float) -> Any:
 
             point = NormalDist(domain.mu, domain.sigma).inv_cdf(inside)
             point = math.exp(min(point, 700)) if domain.log else point
-            return point if domain.q is None else _times(domain.q, round(point / domain.q))
+            return point if domain.q is None else multiple(domain.q, round(point / domain.q))
         case Beta():
             return snap(FloatRange(0.0, 1.0, q=domain.q), _beta_quantile(domain, inside))
+
+
+def at_random(
+    parameters: Sequence[Parameter], generator: Random, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A trial's parameters, of which those that are not given by dotted name are drawn."""
+    positions = {each.name: generator.random() for each in parameters}
+    return params_from(parameters, lambda name, x: given.get(name, value_at(x, positions[name])))
 
 
 def snap(domain: FloatRange, point: float) -> int | float:
@@ -51,45 +60,13 @@ def snap(domain: FloatRange, point: float) -> int | float:
     if domain.q is None:
         return min(max(point, domain.low), domain.high)
     steps = multiples(domain)
-    return _times(domain.q, min(max(round(point / domain.q), steps[0]), steps[-1]))
+    return multiple(domain.q, min(max(round(point / domain.q), steps[0]), steps[-1]))
 
 
 def multiples(domain: FloatRange) -> range:
     """Each k for which k * q lies in the range. Decimal, since 0.3 / 0.1 is not 3 in floats."""
     low, high, q = (Decimal(repr(x)) for x in (domain.low, domain.high, domain.q))
     return range(math.ceil(low / q), math.floor(high / q) + 1)
-
-
-def grid_size(parameters: Sequence[Parameter]) -> int:
-    return math.prod(_axis(parameter)[0] for parameter in parameters)
-
-
-def grid_point(parameters: Sequence[Parameter], number: int) -> dict[str, Any]:
-    """Point `number` of the grid, computed without listing the others.
-
-    Each axis is shifted by the positions on the faster ones, so that every parameter varies from
-    the start. The first few trials then say something about the whole grid, and one bad value
-    cannot make them all fail.
-    """
-    values = []
-    shift = 0
-    for parameter in reversed(parameters):
-        size, value = _axis(parameter)
-        number, digit = divmod(number, size)
-        values.append(value((digit + shift) % size))
-        shift += digit
-    return nest(parameters, values[::-1])
-
-
-def nest(parameters: Sequence[Parameter], values: Sequence[Any]) -> dict[str, Any]:
-    """The dict that a trial is given: one value for each parameter, with groups nested."""
-    params: dict[str, Any] = {}
-    for parameter, value in zip(parameters, values, strict=True):
-        group = params
-        for part in parameter.path[:-1]:
-            group = group.setdefault(part, {})
-        group[parameter.path[-1]] = value
-    return params
 
 
 def _between(low: float, high: float, log: bool, position: float) -> float:
@@ -128,23 +105,5 @@ def _beta_series(a: float, b: float, x: float) -> float:
     return total
 
 
-def _times(q: int | float, k: int) -> int | float:
+def multiple(q: int | float, k: int) -> int | float:
     return q * k if isinstance(q, int) else float(Decimal(repr(q)) * k)
-
-
-def _axis(parameter: Parameter) -> tuple[int, Callable[[int], Any]]:
-    """How many values a grid has for the parameter, and a function from an index to its value."""
-    match parameter.domain:
-        case Constant(value):
-            return 1, lambda index: value
-        case Choice(values):
-            return len(values), lambda index: values[index]
-        case IntRange(low, high):
-            return high - low + 1, lambda index: low + index
-        case FloatRange(q=int() | float() as q, log=False) as domain:
-            steps = multiples(domain)
-            return steps.stop - steps.start, lambda index: _times(q, steps[index])
-    raise Refusal(
-        f"parameters.{parameter.name}: a grid cannot walk a continuous range. "
-        "List its `values`, or use another method, such as bayes."
-    )

@@ -6,7 +6,8 @@ rebuilt after a restart goes on exactly as it would have, and does not repeat it
 
 import json
 import math
-from typing import cast
+from collections.abc import Container
+from typing import Any, cast
 
 import numpy as np
 import optuna
@@ -29,6 +30,9 @@ class Search:
     def __init__(self, spec: StudySpec, memo: bytes) -> None:
         self._spec = spec
         self._space = {at: _distribution(x, spec.method) for at, x in draws.searched(spec).items()}
+        self._conditions = {at: x for at in self._space if (x := spec.parameters[int(at)].when)}
+        if spec.method == "qmc":
+            self._conditions = {}  # it learns nothing, and its sequence needs every dimension
         self._goals = [objective.goal for objective in spec.objectives] or ["minimize"]
         self._worst = [math.inf if goal == "minimize" else -math.inf for goal in self._goals]
         self._notes = json.loads(memo or b"{}")
@@ -50,14 +54,36 @@ class Search:
     def suggest(self, study_id: int = 0) -> Suggested:
         study = self.prepare()
         study.sampler = self._sampler(self._known)
-        trial = study.ask(self._space)
+        if self._conditions:
+            study.sampler = _Unconditional(study.sampler, self._conditions)
+        trial = study.ask({at: x for at, x in self._space.items() if at not in self._conditions})
         self._places[self._known] = trial.number
+        drawn = trial.params
+
+        def draw(at: str) -> Any:
+            if at not in drawn:
+                drawn.update(self._draw_conditional(study, at))
+            return drawn[at]
+
+        params, _ = draws.params_of(self._spec, draw)
         notes = self._storage.get_trial_system_attrs(self._id_of(self._known))
-        memo = draws.memo_of(trial.params, notes)
+        memo = draws.memo_of(drawn, notes)
         self._notes = self._storage.get_study_system_attrs(self._id)
         self._remember(Past(self._known, memo, False, None))
-        params = draws.params_of(self._spec, trial.params)
         return Suggested(study_id, params, memo, json.dumps(self._notes).encode())
+
+    def _draw_conditional(self, study: optuna.Study, at: str) -> dict[str, Any]:
+        """TPE draws it with the others of its condition, from the trials that had them."""
+        when, id = self._conditions[at], self._id_of(self._known)
+        space = {x: self._space[x] for x, other in self._conditions.items() if other == when}
+        tpe = _Tpe(_seed(self._spec, self._known, 1 + int(at)), self._lasting)
+        trial = self._storage.get_trial(id)
+        drawn = tpe.sample_relative(study, trial, space) or {
+            name: tpe.sample_independent(study, trial, name, x) for name, x in space.items()
+        }
+        for name, x in space.items():
+            self._storage.set_trial_param(id, name, x.to_internal_repr(drawn[name]), x)
+        return drawn
 
     def prepare(self) -> optuna.Study:
         """Does ahead what it can of the next suggestion's work."""
@@ -86,14 +112,15 @@ class Search:
     def _add(self, study: optuna.Study, past: Past) -> None:
         memo = json.loads(past.memo)
         self._places[past.number] = len(self._places)
-        for name, bounds in self._space.items():
+        space = {at: x for at, x in self._space.items() if at in memo["params"]}
+        for name, bounds in space.items():
             if isinstance(bounds, FloatDistribution):  # older versions drew from the tails too
                 memo["params"][name] = min(max(memo["params"][name], bounds.low), bounds.high)
         study.add_trial(
             optuna.trial.create_trial(
                 state=TrialState.RUNNING,
                 params=memo["params"],
-                distributions=self._space,
+                distributions=space,
                 system_attrs=memo["attrs"],
             )
         )
@@ -158,6 +185,28 @@ class _Tpe(samplers.TPESampler):
         return self._lasting.infer_relative_search_space(study, trial)
 
 
+class _Unconditional(samplers.BaseSampler):
+    """Keeps a sampler to the parameters that every trial has.
+
+    It would also take one that all have had so far, and CMA-ES gives up once its space changes.
+    """
+
+    def __init__(self, sampler: samplers.BaseSampler, conditional: Container[str]) -> None:
+        self._sampler, self._conditional = sampler, conditional
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        space = self._sampler.infer_relative_search_space(study, trial)
+        return {at: x for at, x in space.items() if at not in self._conditional}
+
+    def sample_relative(self, *arguments: Any, **more: Any) -> dict[str, Any]:
+        return self._sampler.sample_relative(*arguments, **more)
+
+    def sample_independent(self, *arguments: Any, **more: Any) -> Any:
+        return self._sampler.sample_independent(*arguments, **more)
+
+
 class NSGAIISampler(samplers.NSGAIISampler):
     """Allows for a parent that has been retried since it was chosen, and so has no values.
 
@@ -169,8 +218,8 @@ class NSGAIISampler(samplers.NSGAIISampler):
         return parents if len(parents) > 1 else []  # a crossover takes two
 
 
-def _seed(spec: StudySpec, number: int) -> int:
-    return int(np.random.SeedSequence([(spec.seed or 0) % 2**64, number]).generate_state(1)[0])
+def _seed(spec: StudySpec, *numbers: int) -> int:
+    return int(np.random.SeedSequence([(spec.seed or 0) % 2**64, *numbers]).generate_state(1)[0])
 
 
 def _distribution(domain: Domain, method: Method) -> BaseDistribution:

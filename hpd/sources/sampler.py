@@ -8,7 +8,7 @@ from hpd.model.study import Source, Study
 from hpd.model.study_record import Halt
 from hpd.model.trial import Trial
 from hpd.protocol.errors import Refusal
-from hpd.protocol.space import grid_size
+from hpd.protocol.grid import grid_size
 from hpd.protocol.spec import StudySpec
 from hpd.protocol.units import counted
 from hpd.samplers import draws

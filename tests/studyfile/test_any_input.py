@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hpd.protocol.command import render
+from hpd.protocol.dependencies import params_from
 from hpd.protocol.errors import Refusal
-from hpd.protocol.space import nest, value_at
+from hpd.protocol.space import value_at
 from hpd.protocol.spec import StudySpec
 
 quick = settings(
@@ -67,6 +68,11 @@ populations = st.fixed_dictionaries(
         **dict.fromkeys(("factors", "mutate", "initial"), anything),
     },
 ) | (numbers | anything).map(lambda each: {"interval": 1, "initial": [{"a": each}]})
+formulas = jumble(*"ap029.+-*/%(), #\\é", "1e308", "**", "min(", "round(", "log(")
+dependents = st.fixed_dictionaries(
+    {"formula": formulas | anything},
+    optional={"when": st.dictionaries(words("a p b"), anything, max_size=2) | anything},
+)
 commands = jumble("t", " ", "\n", "\\", "'", '"', "#", "$", "${", "}", "${p}", "${args}", "~/")
 keys = words(
     "name command program method metric parameters run_cap seed resources timeout checkpoints"
@@ -84,6 +90,9 @@ studies = st.one_of(
             "parameters": {"a": each[1]},
         }
     ),
+    st.tuples(dependents, ranges | normals | anything).map(
+        lambda each: {"command": "t ${p}", "parameters": {"p": each[0], "a": each[1]}}
+    ),
     commands.map(lambda each: {"command": each, "parameters": {"p": 1}}),
     st.dictionaries(keys, anything, max_size=2).map(lambda each: {"command": "t"} | each),
 )
@@ -100,8 +109,7 @@ def check(read, text, name):
     else:
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=StudySpec) == spec
         for position in (0, 0.5, 1):
-            values = [value_at(each.domain, position) for each in spec.parameters]
-            params = nest(spec.parameters, values)
+            params = params_from(spec.parameters, lambda _, x, at=position: value_at(x, at))
             msgspec.msgpack.encode(params)
             json.dumps(params, allow_nan=False)
             argv = render(spec.command, params, trial_dir="d", params_file="f", env={})

@@ -84,17 +84,16 @@ name = "loss"
 name = "val_loss"
 unit = "MB"
 [parameters.lr]
-help = {x = 1}
-value = 1
+value = {x = "true"}
 """
 
 
 def test_messages_about_toml_give_the_line(read):
-    assert [note.rsplit(": ", 1)[0] for note in read(TOML_LINES, "s.toml").notes] == [
+    assert [": ".join(note.split(": ")[:2]) for note in read(TOML_LINES, "s.toml").notes] == [
         "s.toml:4: command",
         "s.toml:7: a.b = c",
         "s.toml:12: metric[1].unit",
-        "s.toml:14: parameters.lr.help",
+        "s.toml:14: parameters.lr.value.x",
     ]
 
 

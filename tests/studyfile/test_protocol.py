@@ -8,7 +8,8 @@ from scipy.special import betaincinv
 
 from hpd.protocol import units
 from hpd.protocol.command import escape, render
-from hpd.protocol.space import grid_point, grid_size, value_at
+from hpd.protocol.grid import grid_point, grid_size
+from hpd.protocol.space import value_at
 from hpd.protocol.spec import Beta, Choice, Constant, FloatRange, IntRange, Normal, Parameter
 
 

@@ -84,7 +84,7 @@ def _distribution(node: Node, keys: dict[str, Node]) -> str:
         name = _IMPLIED[chosen_by]
     else:
         raise node.refusal(
-            "this gives no values. Write `values`, `value`, or `min` and `max`; "
+            "this gives no values. Write `values`, `value`, `formula`, or `min` and `max`; "
             "for a group of parameters, put them under an inner `parameters` key."
         )
     needed, optional = (names.split() for names in DISTRIBUTIONS[name])

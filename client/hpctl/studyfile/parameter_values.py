@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from hpctl.studyfile.node import BOOLEAN_WORDS, Node, parse_number
+from hpctl.studyfile.node import BOOLEAN_WORDS, Node, parse_number, shorten
 from hpd.protocol.spec import Choice, Constant
 
 # How a search space is written for Optuna, Ray Tune, Hyperopt, Hydra, SciPy or NumPy.
@@ -15,6 +15,24 @@ _CODE = re.compile(
 )
 _SEPARATOR = re.compile(r"\s*(?:[,;]|\.\.+|\bto\b)\s*|\s+(?:-\s+)?")
 _AS_TEXT = "To keep the text, write `!!str` before it in a YAML file."
+_SEED = re.compile(r"(^|[._-])(seed|random_state)$", re.IGNORECASE)
+#: A mapping with the keys of one of these is a search, unless it has keys of another kind.
+_SEARCHES = ("min max", "low high", "distribution", "values", "formula", "when")
+_BESIDES = ("log", "q", "step", "mu", "sigma", "probabilities", "value")
+_SEARCH_KEYS = {*" ".join(_SEARCHES).split(), *_BESIDES}
+
+
+def as_yaml(value: Any) -> str:
+    """For a message."""
+    return shorten(json.dumps(value, ensure_ascii=False))
+
+
+def check_seed(node: Node, name: str, values: list[Any]) -> None:
+    if _SEED.search(name) and any(isinstance(each, float) for each in values):
+        raise node.refusal(
+            "a seed must be a whole number, and this gives floats. "
+            "List whole `values`, or write `distribution: int_uniform`, or int() in a formula."
+        )
 
 
 def read_shorthand(node: Node) -> Constant:
@@ -47,6 +65,7 @@ def read_constant(node: Node) -> Constant:
 def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Constant:
     items = node.items("a list of at least one value, such as [16, 32]")
     _check_quoted(items)
+    _check_no_range(items)
     weights = _weights(probabilities, len(items)) if probabilities else [1.0] * len(items)
     # Compared as JSON, because Python holds True, 1 and 1.0 equal and programs do not.
     values: dict[str, Any] = {}
@@ -61,6 +80,49 @@ def read_choice(node: Node, probabilities: Node | None = None) -> Choice | Const
     if len(values) == 1:
         return Constant(*values.values())
     return Choice(list(values.values()), list(totals.values()) if probabilities else None)
+
+
+def _check_no_range(items: list[Node]) -> None:
+    """Each item of a choice is passed as it is, so a range would never be searched."""
+    # Inside [...], YAML cuts `range(1, 5)` at its comma.
+    words = [x.text()[:1000] if isinstance(x.value, str | int | float) else "" for x in items]
+    has_numbers = len(items) == 1 or any(isinstance(x.value, int | float) for x in items)
+    for at, item in enumerate(items):
+        if search := _search_in(item):
+            raise search.refusal(
+                "this would be passed as it is, and not searched. Give the range a parameter of "
+                "its own, with `when` if it goes with one choice. For a mapping with just these "
+                "keys, make a group: `{parameters: {min: [0, 1], max: 5}}`."
+            )
+        if not isinstance(item.value, str) or item.is_tagged:
+            continue
+        is_call = "(" in item.value and any(
+            _CODE.match(", ".join(words[at : at + count])) for count in range(1, 5)
+        )
+        if is_call or (has_numbers and _is_a_span(words[at])):
+            raise item.refusal(
+                f"{item.shown()} is text, and no range. List each value, or write "
+                f"`{{min: 1, max: 5}}` in place of the list. {_AS_TEXT}"
+            )
+
+
+def _search_in(node: Node) -> Node | None:
+    match node.value:
+        case dict(entries):
+            keys = entries.keys()
+            if keys <= _SEARCH_KEYS and any(keys >= set(each.split()) for each in _SEARCHES):
+                return node
+            return next(filter(None, map(_search_in, entries.values())), None)
+        case list(items):
+            return next(filter(None, map(_search_in, items)), None)
+    return None
+
+
+def _is_a_span(text: str) -> bool:
+    match list(map(parse_number, re.split(r"\s*(?:\.\.+|\bto\b|(?<=\d)\s*-)\s*", text))):
+        case [int() | float() as low, int() | float() as high]:
+            return low < high
+    return text in ("...", "\N{HORIZONTAL ELLIPSIS}")
 
 
 def _check_quoted(items: list[Node]) -> None:

@@ -74,6 +74,7 @@ def _value(field: Field) -> Schema:
         # Each of the rest has a reader of its own.
         "anything": {},
         "list": _list({}),
+        "mapping": {"type": "object"},
         "mappings": _list({"type": "object"}),
         "names": _either(_TEXT, _list(_TEXT)),
         "command": _either({"type": "string"}, _list(_SCALAR)),

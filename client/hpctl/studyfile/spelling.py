@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
-from hpctl.studyfile.node import Node
+from hpctl.studyfile.node import Node, shorten
+from hpd.protocol.errors import Refusal
 
 
 def squash(word: str) -> str:
@@ -41,3 +42,10 @@ def one_of(node: Node, words: Collection[str], aliases: Mapping[str, str] | None
     guess = nearest(typed, known)
     hint = f" Did you mean `{known[guess]}`?" if guess else ""
     raise node.refusal(f"{node.shown()} is not known.{hint} Write {what}.")
+
+
+def no_such_parameter(node: Node, name: str, names: Collection[str]) -> Refusal:
+    in_a_group = (x for x in names if x.endswith(f".{name}") or x.startswith(f"{name}."))
+    guess = next(in_a_group, None) or nearest(name, names)
+    hint = f"Did you mean `{shorten(guess)}`?" if guess else "Add it under `parameters`."
+    return node.refusal(f"there is no parameter {shorten(repr(name))}. {hint}")

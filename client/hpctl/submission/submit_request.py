@@ -15,9 +15,11 @@ from hpctl.studyfile.script_parsing import interpreter
 from hpctl.submission.options import with_options
 from hpctl.submission.user_environment import capture, check_command, with_kernels_python
 from hpd.protocol import space
+from hpd.protocol.absent_arguments import without_absent
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
 from hpd.protocol.connection import ask
 from hpd.protocol.errors import NoDaemon, Refusal
+from hpd.protocol.grid import grid_point, grid_size
 from hpd.protocol.messages import Studies, Submit
 from hpd.protocol.python_command import parse_python
 from hpd.protocol.spec import StudySpec
@@ -115,19 +117,18 @@ def rehearse(request: Submit) -> DryRun:
     count = min(
         _SAMPLES,
         spec.pbt.population if spec.pbt else spec.run_cap or _SAMPLES,
-        space.grid_size(spec.parameters) if is_grid else _SAMPLES,
+        grid_size(spec.parameters) if is_grid else _SAMPLES,
     )
     names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
     samples = []
     for number in range(count):
         if is_grid:
-            params = space.grid_point(spec.parameters, number)
+            params = grid_point(spec.parameters, number)
         else:
-            values = {x.name: space.value_at(x.domain, rng.random()) for x in spec.parameters}
-            values |= initial[number] if number < len(initial) else {}
-            params = space.nest(spec.parameters, list(values.values()))
+            given = initial[number] if number < len(initial) else {}
+            params = space.at_random(spec.parameters, rng, given)
         words = render(
-            spec.command,
+            without_absent(spec, params),
             params,
             trial_dir="TRIAL_DIR",
             params_file="PARAMS_FILE",
