@@ -10,7 +10,8 @@ and the lower one is taken:
 
 import math
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
+from itertools import chain
 from typing import Any
 
 from hpd.model.footprint import Features, Observation, features_of
@@ -32,13 +33,16 @@ _Shape = tuple[list[float | str | None], list[float]]
 
 
 class MemoryModel:
-    def __init__(self, observations: Iterable[Observation]) -> None:
+    def __init__(self, observations: Iterable[Observation], switches: Container[str] = ()) -> None:
+        """`switches` decide which other parameters a trial has, as one for LoRA does."""
         observations = list(observations)
         self.predictions: dict[int, int | None] = {}  # by trial
-        first = {".".join(path): x for path, x in leaves(observations[0].params)}
+        first: dict[str, Any] = {}
+        for observation in observations if switches else observations[:1]:
+            first = {".".join(path): x for path, x in leaves(observation.params)} | first
         self._sizes = [name for name, x in first.items() if type(x) is int and is_size(name, x)]
         choices = (name for name, x in first.items() if isinstance(x, str | bool))
-        self._kinds = [name for name in choices if _KINDS.search(name)]
+        self._kinds = [name for name in choices if name in switches or _KINDS.search(name)]
         peaks = [observation.peak for observation in observations]
         self._scaling_margin = spread = math.log(max(peaks)) - math.log(min(peaks))
         is_flat = spread <= math.log(_FLAT)
@@ -133,7 +137,7 @@ class MemoryModel:
         self._fit = Fit(self._points, self._peaks)
         self._ranges: dict[str, tuple[float, float]] = {}
         plain: dict[Hashable, tuple[str, Term]] = {}
-        for name in self._points[0]:
+        for name in dict.fromkeys(chain.from_iterable(self._points)):
             values = self._seen(name)
             if numbers := [value for value in values if isinstance(value, float)]:
                 self._ranges[name] = min(numbers), max(numbers)

@@ -100,6 +100,7 @@ def _predict(study: Study, kind: Literal["gpu", "ram"], trial: Trial | None) -> 
         peaks = [observation.peak for observation in observations.values()]
         return min(peaks) if study.source.chooses_params else max(peaks)
     if kind not in footprint.models:
-        footprint.models[kind] = MemoryModel(observations.values())
+        switches = {name for parameter in study.spec.parameters for name in parameter.when}
+        footprint.models[kind] = MemoryModel(observations.values(), switches)
     model: MemoryModel = footprint.models[kind]
     return model.predict_once(trial.number, trial.params)

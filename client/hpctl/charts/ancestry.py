@@ -88,7 +88,8 @@ def _schedule(ranking: Ranking, dimension: Dimension) -> Chart:
     data = [lines("other trials", segments, line={"color": BLUE, "width": 1.5}, opacity=0.5)]
     if ranking.best_ancestry:
         ends = [(x.trial, step) for x in ranking.best_ancestry for step in (x.from_step, x.to_step)]
-        rows = [(step, values[n], n) for n, step in ends if step is not None and n in values]
+        # None leaves a gap in the line, where a stage lacked the parameter.
+        rows = [(step, values.get(n), n) for n, step in ends if step is not None]
         best = {"mode": "lines+markers", "line": {"color": ORANGE, "width": 3}}
         data.append(dots(ranking.ancestry_label, rows, size=5) | best)
     last_step = max((_span(x)[1] for x in trials), default=0)

@@ -22,7 +22,7 @@ _MAX_BARS = 30
 
 
 def draw(ranking: Ranking) -> Section | None:
-    if not ranking.objectives or len(ranking.varying) < 2:
+    if not ranking.objectives or len(ranking.chosen) < 2:
         return None
     section = Section("importance", "Parameter importance", "")
     if ranking.is_pbt:
@@ -51,7 +51,7 @@ def draw(ranking: Ranking) -> Section | None:
     first_bars = "Only the {limit} parameters that matter most are drawn."
     sampled = "It rests on a sample of {limit} of {count} trials."
     section.note_limit(len(judged), _MAX_TRIALS, sampled)
-    section.note_limit(len(ranking.varying), _MAX_BARS, first_bars)
+    section.note_limit(len(ranking.chosen), _MAX_BARS, first_bars)
     return section
 
 
@@ -69,7 +69,7 @@ def importances(ranking: Ranking, numbers: list[int], objective: int) -> dict[st
     with silenced():
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler())
         for number, rank in ranks.items():
-            own = [x for x in ranking.varying if number in x.values]
+            own = [x for x in ranking.chosen if number in x.values]
             params = {x.name: x.values[number] for x in own}
             distributions: dict[str, BaseDistribution] = {x.name: x.distribution for x in own}
             study.add_trial(create_trial(params=params, distributions=distributions, value=rank))

@@ -26,6 +26,8 @@ class Ranking:
         self.ranked = sorted(self.costs, key=self.costs.__getitem__)
         self.dimensions = distributions.dimensions(data)
         self.varying = [x for x in self.dimensions if x.varies]
+        #: Those that the search chose. A formula would take a share of its operands' importance.
+        self.chosen = [x for x in self.varying if x.is_chosen]
         self.is_pbt = any(trial.member is not None for trial in data.trials)
 
     @property

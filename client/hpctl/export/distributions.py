@@ -13,7 +13,7 @@ from hpctl.export.study_data import StudyData
 from hpctl.export.trial_columns import unused_name
 from hpd.protocol.params import leaves
 from hpd.protocol.space import snap
-from hpd.protocol.spec import Beta, Choice, Domain, FloatRange, IntRange, Normal
+from hpd.protocol.spec import Beta, Choice, Constant, Domain, FloatRange, Formula, IntRange, Normal
 
 Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
 _Path = tuple[str, ...]
@@ -26,15 +26,20 @@ class Dimension(Struct):
     name: str
     distribution: Distribution
     values: dict[int, Any]  # by trial, as the distribution takes them; a trial may have none
+    is_chosen: bool = True  # False if it follows from the others
+    is_partial: bool = False  # its `when` left it out of some trials
 
     @property
     def varies(self) -> bool:
-        return len(set(map(repr, self.values.values()))) > 1
+        return self.is_partial or len(set(map(repr, self.values.values()))) > 1
 
 
 def dimensions(data: StudyData) -> list[Dimension]:
     mutations = data.spec.pbt.mutations if data.spec.pbt else []
-    declared = {x.path: x.domain for x in (*mutations, *data.spec.parameters)}
+    parameters = (*mutations, *data.spec.parameters)
+    declared = {x.path: None if isinstance(x.domain, Formula) else x.domain for x in parameters}
+    conditional = {x.path for x in parameters if x.when}
+    derived = {x.path for x in parameters if isinstance(x.domain, Constant | Formula)}
     seen: dict[_Path, dict[int, Any]] = {}
     for trial in data.trials:
         for path, value in leaves(trial.params, whole=declared):
@@ -47,6 +52,8 @@ def dimensions(data: StudyData) -> list[Dimension]:
             found[name] = _choice(name, values, domain.values if isinstance(domain, Choice) else [])
         else:
             found[name] = Dimension(name, _range(list(values.values()), domain), values)
+        found[name].is_chosen = path not in derived
+        found[name].is_partial = path in conditional and len(values) < len(data.trials)
     return list(found.values())
 
 

@@ -77,10 +77,15 @@ class TrialList:
                 self._sort_keys[row.key] = self._sort_key(row)
             may_vary_more = len(self._varied) < len(self._first_values)
             if may_vary_more or row.trial.params.keys() - self._varied:
-                for name, value in parameters(row).items():
-                    if self._first_values.setdefault(name, value) != value:
-                        self._varied.add(name)
+                self._note_what_varies(parameters(row))
         self.shown = sorted(self._sort_keys, key=self._sort_keys.__getitem__)
+
+    def _note_what_varies(self, given: dict[str, Any]) -> None:
+        if given and self._first_values:  # a script's trial has none until it has chosen them
+            self._varied |= given.keys() ^ self._first_values.keys()
+        for name, value in given.items():
+            if self._first_values.setdefault(name, value) != value:
+                self._varied.add(name)
 
     def forget(self, keys: list[int]) -> None:
         for key in keys:
