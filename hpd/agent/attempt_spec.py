@@ -7,7 +7,9 @@ import re
 from itertools import filterfalse
 
 from hpd.model.actions import Launch
+from hpd.protocol.absent_arguments import without_absent
 from hpd.protocol.command import ENVVAR, macros_in, options_for, render
+from hpd.protocol.dependencies import needs
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import launcher_of
 from hpd.protocol.python_command import is_python, without_env
@@ -102,7 +104,11 @@ def routes(spec: StudySpec) -> str:
         domain, name = parameter.domain, parameter.path[0]
         has_one_choice = isinstance(domain, Choice) and len(domain.values) == 1
         varies[name] = varies.get(name) or not (has_one_choice or isinstance(domain, Constant))
-    return json.dumps({name: [options_for(spec.command, name), x] for name, x in varies.items()})
+    needed = {name for parameter in spec.parameters for name in needs(parameter)}
+    places = {name: [options_for(spec.command, name), x] for name, x in varies.items()}
+    for name in {x.path[0] for x in spec.parameters if x.name in needed}:
+        places[name].append(True)  # others depend on it
+    return json.dumps(places)
 
 
 def _is_own_wandb_run(job: Job) -> bool:
@@ -190,7 +196,7 @@ def _inherited(job: Job) -> Env:
 
 
 def arguments(job: Job, env: Env, runtime: str) -> list[str]:
-    command = job.spec.command
+    command = without_absent(job.spec, job.params)
     names = [x.removeprefix(ENVVAR) for x in macros_in(command) if x.startswith(ENVVAR)]
     values = {name: env.get(os.fsencode(name), b"").decode(errors="replace") for name in names}
     argv = render(

@@ -19,6 +19,8 @@ from hpd.agent.snapshot import shell_scripts
 from hpd.agent.template_pool import TemplatePool
 from hpd.agent.template_process import ScriptTemplate, Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
+from hpd.protocol.dependencies import check_formulas
+from hpd.protocol.formula import FormulaError
 from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
 from hpd.protocol.launchers import with_port_option
@@ -95,6 +97,7 @@ class Launcher:
         # The template is held for as long as the attempt runs, since another is likely to follow.
         async with AsyncExitStack() as held:
             try:
+                check_formulas(job.spec.parameters, job.params)
                 changes = []
                 with shim.preparing():
                     await prepare()
@@ -109,6 +112,9 @@ class Launcher:
                     await self._fork(job, blame.inputs, shim, held)
             except Unfit as why:
                 self._post(Lost(job.attempt, str(why), blameless=True))
+                return
+            except FormulaError as why:
+                self._post(Lost(job.attempt, str(why), blameless=False, is_final=True))
                 return
             except (OSError, ValueError) as error:
                 if isinstance(error, OSError) and error.errno in _SHORTAGES:

@@ -8,6 +8,7 @@ from itertools import groupby
 from hpd.agent.attempt_spec import routes, sweep_file, with_runtime_on_path
 from hpd.model.study import Study
 from hpd.model.trial import Trial
+from hpd.protocol.absent_arguments import without_absent
 from hpd.protocol.command import ENVVAR, macros_in, render
 from hpd.protocol.spec import StudySpec
 from hpd.trial.parameter_receipts import ADAPTED
@@ -21,7 +22,8 @@ def words(
     """The submitter's variables may be secrets, so each stays as `${NAME}`, between two `mark`s."""
     names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
     env = {name: f"{mark}${{{name}}}{mark}" for name in names}
-    return render(spec.command, trial.params, trial_dir=folder, params_file=params_file, env=env)
+    command = without_absent(spec, trial.params)
+    return render(command, trial.params, trial_dir=folder, params_file=params_file, env=env)
 
 
 def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -> str:

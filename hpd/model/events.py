@@ -51,6 +51,7 @@ class Lost(AboutAttempt, frozen=True, tag=True):
 
     why: str
     blameless: bool  # it went while no daemon was there, or before it began
+    is_final: bool = False  # its parameters are at fault, so another attempt would fare alike
 
 
 # From the daemon.

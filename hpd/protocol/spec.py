@@ -76,11 +76,19 @@ class Beta(Struct, frozen=True, tag="beta"):
 
 
 Domain = Constant | Choice | IntRange | FloatRange | Normal | Beta
+#: A number, a parameter's dotted name, or an operation with how many arguments it takes.
+Step = int | float | str | tuple[str, int]
 
 
-class Parameter(Struct, frozen=True):
+class Formula(Struct, frozen=True, tag="formula"):
+    text: str
+    steps: tuple[Step, ...]  # in postfix order
+
+
+class Parameter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     path: tuple[str, ...]  # several parts only inside a nested group
-    domain: Domain
+    domain: Domain | Formula
+    when: dict[str, list[Any]] = {}  # it exists only if each of these has one of its values
 
     @property
     def name(self) -> str:

@@ -42,6 +42,8 @@ def after_loss(trial: Trial, event: Lost) -> Result:
             return "pruned", trial.attempt.pruned or Pruned("")
         case "makes room" | "script restarts":
             return "interrupted", Waiting()
+    if event.is_final:
+        return "failed", Failed(event.why)
     return "interrupted", Waiting() if event.blameless else _count_loss(trial, event.why)
 
 

@@ -23,10 +23,13 @@ _arrived: set[str] = set()
 
 
 class Parameter:
-    def __init__(self, name: str, value: Any, options: list[str], is_searched: bool) -> None:
+    def __init__(
+        self, name: str, value: Any, options: list[str], is_searched: bool, is_needed: bool = False
+    ) -> None:
         """`options` are those that the command puts it behind. An empty one is any other place."""
         self.name, self.value, self.text, self.is_searched = name, value, f"{value}", is_searched
         self.options = [option for option in options if option]
+        self.is_needed = is_needed  # by another's `when` or formula
         self.is_placed, self.is_hidden = bool(options), "" in options
 
     def find(self, words: Sequence[str]) -> tuple[str, slice] | None:
@@ -129,6 +132,8 @@ def doubt(parameter: Parameter, text: str, caller: FrameType | None = None, **si
     """Tells the shim, unless the parameter could still arrive unseen. See `_deadline`."""
     if parameter.is_hidden or parameter not in awaited() or "HPD_CHANNEL" not in os.environ:
         return
+    if parameter.is_needed and caller is None:
+        return  # it has its effect through the others, though the script never reads it
     try:
         until = _deadline(parameter, caller, **signs)
     except Exception:  # code that can't be read may do anything
