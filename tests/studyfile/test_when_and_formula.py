@@ -70,7 +70,6 @@ def test_a_formula_has_its_value_and_ints_stay_ints(read, formula, value):
         ("log(lr)", "outside the domain of log where lr is 0.0"),
         ("(-lora.r) ** 0.5", "outside the domain of **"),
         ("2 * opt", "needs numbers, and has no value where opt is 'adam'"),
-        ("1 - momentum", 'Give this the same condition: `when: {"opt": ["sgd"]}`'),
         ("lora.r ^ 2", "For a power, write **"),
         ("2 * ${lora.r}", "bare name"),
         ("0,5 * lr", "Decimals take a point"),
@@ -174,6 +173,20 @@ def test_an_absent_parameter_leaves_the_command_with_its_option(read, command, w
     found = render(without_absent(spec, adam), adam, trial_dir="", params_file="", env={})
     assert "|".join(found) == words
     assert without_absent(spec, sgd) == spec.command
+
+
+def test_a_formula_is_absent_where_its_operand_is(read):
+    spec = read("""
+        command: t
+        method: grid
+        parameters:
+          double: {formula: 2 * rest}
+          rest: {formula: 1 - m}
+          opt: [adam, sgd]
+          m: {value: 0.75, when: {opt: sgd}}
+        """).spec
+    sgd = {"opt": "sgd", "m": 0.75, "rest": 0.25, "double": 0.5}
+    assert sorted(points(spec), key=len) == [{"opt": "adam"}, sgd]
 
 
 PBT = """

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from graphlib import CycleError
 from typing import Any
 
+from msgspec.structs import replace
+
 from hpctl.studyfile.given_values import GivenValues
 from hpctl.studyfile.node import Node, shorten
 from hpctl.studyfile.parameter_values import as_yaml, check_seed
@@ -34,10 +36,8 @@ def read_when(nodes: list[Node], given: GivenValues) -> dict[str, list[Any]]:
     for node in nodes:
         for name, child in given.entries(node, "{optimizer: sgd}").items():
             wanted = _wanted(child, name, given)
-            if name in when:
-                outer = set(map(identity, when[name]))
-                if not (wanted := [x for x in wanted if identity(x) in outer]):
-                    raise child.refusal("the `when` of its group rules this out. Change either.")
+            if name in when and not (wanted := _common(wanted, when[name])):
+                raise child.refusal("the `when` of its group rules this out. Change either.")
             when[name] = wanted
     return when
 
@@ -54,7 +54,8 @@ def _wanted(node: Node, name: str, given: GivenValues) -> list[Any]:
     return [given.read(name, item) for item in items]
 
 
-def check_dependencies(parameters: Sequence[Parameter], nodes: Mapping[str, Node]) -> None:
+def checked(parameters: Sequence[Parameter], nodes: Mapping[str, Node]) -> list[Parameter]:
+    """A formula exists only where its operands do, so it is given their conditions too."""
     try:
         ordered = in_order(parameters)
     except CycleError as error:
@@ -64,10 +65,24 @@ def check_dependencies(parameters: Sequence[Parameter], nodes: Mapping[str, Node
             f"this is a cycle: {shorten(cycle[0])} needs {chain}. "
             "Take one of them out of a `when` or a `formula`."
         ) from None
+    done: dict[str, Parameter] = {}
+    for parameter in ordered:
+        when = dict(parameter.when)
+        for operand in operands(parameter.domain) if isinstance(parameter.domain, Formula) else ():
+            for name, wanted in done[operand].when.items():
+                when[name] = _common(when.get(name, wanted), wanted)
+        done[parameter.name] = replace(parameter, when=when)
+    ordered = list(done.values())
     dependent = [x for x in ordered if x.when or isinstance(x.domain, Formula)]
     for parameter in dependent:
         family = with_ancestors([parameter], ordered)
         _try_out(nodes[parameter.name], family, _MOST_WORK // len(dependent))
+    return [done[x.name] for x in parameters]
+
+
+def _common(some: list[Any], others: list[Any]) -> list[Any]:
+    known = set(map(identity, others))
+    return [x for x in some if identity(x) in known]
 
 
 def _try_out(node: Node, family: list[Parameter], work: int) -> None:
@@ -93,7 +108,7 @@ def _try_out(node: Node, family: list[Parameter], work: int) -> None:
     if not exists:
         raise node.refusal(
             "the conditions of this `when` never hold together, so no trial would get the "
-            "parameter. All of its keys must hold, and so must the `when` of each."
+            "parameter. All of its keys must hold, and so must the `when` of all that it names."
         )
 
 
@@ -112,12 +127,6 @@ def _check_formula(node: Node, family: list[Parameter], values: Values) -> None:
     parameter = family[-1]
     if not isinstance(formula := parameter.domain, Formula):
         return
-    for operand in family:
-        if operand.name in operands(formula) and operand.name not in values and operand.when:
-            raise node.refusal(
-                f"the formula needs {shorten(operand.name)}, which some trials lack. "
-                f"Give this the same condition: `when: {as_yaml(operand.when)}`."
-            )
     try:
         check_seed(node, parameter.name, [evaluate(formula, values)])
     except FormulaError as error:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Struct
 
-from hpctl.studyfile.dependencies import MAX_DEPENDENT, check_dependencies, read_when
+from hpctl.studyfile.dependencies import MAX_DEPENDENT, checked, read_when
 from hpctl.studyfile.distributions import read_domain
 from hpctl.studyfile.formula import read_formula
 from hpctl.studyfile.given_values import GivenValues
@@ -108,7 +108,7 @@ def read_parameters(node: Node, *, grid: bool) -> list[Parameter]:
         Parameter(x.path, domains[name], read_when(x.conditions, given))
         for name, x in entries.items()
     ]
-    check_dependencies(parameters, {name: entry.node for name, entry in entries.items()})
+    parameters = checked(parameters, {name: entry.node for name, entry in entries.items()})
     if grid:
         _check_grid(node, parameters)
     return parameters
