@@ -7,9 +7,12 @@ import re
 import time
 
 from hpd.agent.attempt_spec import Job, sweep_file
+from hpd.protocol.command import config_copy
+from hpd.protocol.spec import Config
 from hpd.trial.files.path_classification import RESUME_POINT
 from hpd.trial.files.unwrapped import make_parents, write
 from hpd.trial.snapshot.input_ledger import Reader, may_hold_data
+from hpd.trial.snapshot.reader import Snapshot
 
 
 def set_progress_aside(job: Job) -> None:
@@ -29,6 +32,8 @@ def prepare_folders(job: Job) -> None:
     make_parents(job.log)
     if any("${args_json_file}" in word for word in job.spec.command):
         write(job.params_file, json.dumps(job.params).encode())
+    if job.spec.config:
+        _write_config(job, job.spec.config)
     if job.spec.parameters:
         import yaml  # it is slow to load, and the daemon starts without it
 
@@ -37,6 +42,14 @@ def prepare_folders(job: Job) -> None:
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
         text = yaml.dump(entries | {"wandb_version": 1}, Dumper=dumper, sort_keys=False)
         write(sweep_file(job.params_file), text.encode())
+
+
+def _write_config(job: Job, config: Config) -> None:
+    from hpd.protocol.config_file import ConfigFile  # it loads yaml
+
+    frozen = Snapshot(job.code_folder or "").source(os.path.join(job.submitter.cwd, config.path))
+    content = ConfigFile(config.path, frozen).for_trial(job.spec.parameters, job.params)
+    write(config_copy(config, job.trial_dir), content)
 
 
 def hide_checkpoints(job: Job, written: str) -> None:

@@ -194,7 +194,12 @@ def arguments(job: Job, env: Env, runtime: str) -> list[str]:
     names = [x.removeprefix(ENVVAR) for x in macros_in(command) if x.startswith(ENVVAR)]
     values = {name: env.get(os.fsencode(name), b"").decode(errors="replace") for name in names}
     argv = render(
-        command, job.params, trial_dir=job.trial_dir, params_file=job.params_file, env=values
+        command,
+        job.params,
+        trial_dir=job.trial_dir,
+        params_file=job.params_file,
+        env=values,
+        config=job.spec.config,
     )
     return with_runtime_on_path(argv, runtime)
 

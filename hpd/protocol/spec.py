@@ -87,6 +87,13 @@ class Parameter(Struct, frozen=True):
         return ".".join(self.path)
 
 
+class Config(Struct, frozen=True):
+    """The script's own file of settings. Its content is frozen with the code."""
+
+    path: str  # from where the study was submitted
+    keeps_path: bool = True  # Python is shown this path for `${config}`, and reads the copy there
+
+
 # The formatter would put each key's name, type and arguments on lines of their own.
 # fmt: off
 class Objective(Struct, frozen=True):
@@ -306,6 +313,11 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         "A command to run [when the study ends](on-end.md).",
         syntax="command", is_option=True, synonyms="on_finish on_complete on_done on_exit notify",
     )] = []
+    config: Annotated[Config | None, Key(
+        "The script's [YAML, JSON or TOML file](config-files.md). Each trial gets a copy with its "
+        "parameters set.",
+        syntax="text", synonyms="config_file config_path base_config",
+    )] = None
 
     @property
     def policy_objective(self) -> Objective | None:

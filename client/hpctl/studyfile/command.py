@@ -53,6 +53,9 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
 
     names = {name for parameter in parameters for name in _macros_of(parameter)}
     fixed = {"env": "/usr/bin/env", "interpreter": interpreter()}
+    if "config" in keys:
+        typed = typed if "command" in keys else typed[:-1]
+        fixed["config"] = "${config}"  # it is filled for each trial
     if "program" in keys:
         fixed["program"] = _program(keys["program"])
     words = []
@@ -65,7 +68,7 @@ def read_command(root: Node, keys: dict[str, Node], parameters: Sequence[Paramet
             fixed.pop("env", None)
 
     macros = set(macros_in(words))
-    if macros & ARGS_MACROS:
+    if macros & ARGS_MACROS or "config" in keys:
         return words
     placed = (macros & names) - BUILT_IN_MACROS
     is_one_string = "command" in keys and not isinstance(node.value, list)
@@ -147,8 +150,8 @@ def _fill_fixed_macros(node: Node, word: str, fixed: dict[str, str], names: set[
         is_filled_for_each_trial = name is None or name in BUILT_IN_MACROS or name in names
         if is_filled_for_each_trial or re.fullmatch(rf"{ENVVAR}[^=\s]+", name):
             return found[0]
-        if name == "program":
-            raise node.refusal("${program} has no value. Add the key: `program: train.py`.")
+        if example := {"program": "train.py", "config": "sft.yaml"}.get(name):
+            raise node.refusal(f"{found[0]} has no value. Add the key: `{name}: {example}`.")
         guess = nearest(name, sorted({*fixed, *BUILT_IN_MACROS, *names}))
         hint = f" Did you mean ${{{guess}}}?" if guess else ""
         variable = name if re.fullmatch(r"\w{1,60}", name) else "NAME"

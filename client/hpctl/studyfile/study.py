@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hpctl.studyfile.boolean_flags import check_boolean_flags
 from hpctl.studyfile.command import read_command, read_on_end
+from hpctl.studyfile.config import with_config
 from hpctl.studyfile.early_terminate import read_early_terminate
 from hpctl.studyfile.keys import build, fields_of, read_keys, read_value
 from hpctl.studyfile.node import MAX_NAME, Node, Source
@@ -59,7 +60,10 @@ def read_study(root: Node, default_name: str) -> StudySpec:
         early_terminate=early_terminate,
         pbt=read_pbt(keys, parameters) if method == "pbt" else None,
         on_end=read_on_end(keys["on_end"]) if "on_end" in keys else [],
+        config=None,
     )
+    if "config" in keys:
+        spec = with_config(spec, keys)
     if spec.resources.gpus == 0 and spec.resources.gpu_memory != "auto":
         raise keys["resources"].refusal("`gpu_memory` does not go with `gpus: 0`. Remove one.")
     if parameters:
