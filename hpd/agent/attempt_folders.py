@@ -7,7 +7,7 @@ import re
 import time
 
 from hpd.agent.attempt_spec import Job, sweep_file
-from hpd.protocol.command import config_copy
+from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Config
 from hpd.trial.files.path_classification import RESUME_POINT
 from hpd.trial.files.unwrapped import make_parents, write
@@ -48,8 +48,11 @@ def _write_config(job: Job, config: Config) -> None:
     from hpd.protocol.config_file import ConfigFile  # it loads yaml
 
     frozen = Snapshot(job.code_folder or "").source(os.path.join(job.submitter.cwd, config.path))
-    content = ConfigFile(config.path, frozen).for_trial(job.spec.parameters, job.params)
-    write(config_copy(config, job.trial_dir), content)
+    try:
+        content = ConfigFile(config.path, frozen).for_trial(job.spec.parameters, job.params)
+    except Refusal as error:  # the file has lost a parameter's place before a retry
+        raise ValueError(error) from None
+    write(job.spec.config_copy(job.trial_dir), content)
 
 
 def hide_checkpoints(job: Job, written: str) -> None:

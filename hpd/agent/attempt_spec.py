@@ -19,6 +19,7 @@ Env = dict[bytes, bytes]
 RANK_VARIABLES = {b"RANK", b"LOCAL_RANK", b"ROLE_RANK", b"MASTER_PORT", b"PET_MASTER_PORT"}
 #: A study that is submitted from inside a trial must not inherit these.
 _NOT_INHERITED = b"HPD_RANK_JOINED HPD_SEARCH HPD_DRIVER HPD_CODE HPD_INPUTS".split()
+_NOT_INHERITED += b"HPD_CONFIG HPD_CONFIG_FILE HPD_CONFIG_SHOWN".split()
 _SWEEP_VARIABLE = b"WANDB_SWEEP_PARAM_PATH"
 _RUN_VARIABLES = b"WANDB_RUN_ID WANDB_NAME WANDB_RESUME WANDB_RESUME_FROM WANDB_FORK_FROM".split()
 
@@ -84,6 +85,7 @@ def own_variables(job: Job, channel: str, group: str) -> Env:
     )
     if spec.parameters:
         env[_SWEEP_VARIABLE] = os.fsencode(sweep_file(job.params_file))
+    env |= _encoded(**config_variables(spec, job.submitter.cwd, job.trial_dir))
     if job.search:
         if not job.is_trial:
             own_pool = int(b"RAYON_NUM_THREADS" in job.submitter.env)
@@ -102,7 +104,20 @@ def routes(spec: StudySpec) -> str:
         domain, name = parameter.domain, parameter.path[0]
         has_one_choice = isinstance(domain, Choice) and len(domain.values) == 1
         varies[name] = varies.get(name) or not (has_one_choice or isinstance(domain, Constant))
-    return json.dumps({name: [options_for(spec.command, name), x] for name, x in varies.items()})
+    in_config = [""] * bool(spec.config)
+    options = {name: options_for(spec.command, name) + in_config for name in varies}
+    return json.dumps({name: [options[name], x] for name, x in varies.items()})
+
+
+def config_variables(spec: StudySpec, cwd: str, trial_dir: str) -> dict[str, str]:
+    """For hpd.trial.snapshot.config_copy."""
+    if not (config := spec.config):
+        return {}
+    return {
+        "HPD_CONFIG": spec.config_copy(trial_dir),
+        "HPD_CONFIG_FILE": os.path.join(cwd, config.path),
+        "HPD_CONFIG_SHOWN": config.path * config.keeps_path,
+    }
 
 
 def _is_own_wandb_run(job: Job) -> bool:
@@ -199,7 +214,7 @@ def arguments(job: Job, env: Env, runtime: str) -> list[str]:
         trial_dir=job.trial_dir,
         params_file=job.params_file,
         env=values,
-        config=job.spec.config,
+        config=job.spec.config_copy(job.trial_dir),
     )
     return with_runtime_on_path(argv, runtime)
 

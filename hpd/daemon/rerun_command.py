@@ -5,7 +5,7 @@ import os
 import shlex
 from itertools import groupby
 
-from hpd.agent.attempt_spec import routes, sweep_file, with_runtime_on_path
+from hpd.agent.attempt_spec import config_variables, routes, sweep_file, with_runtime_on_path
 from hpd.model.study import Study
 from hpd.model.trial import Trial
 from hpd.protocol.command import ENVVAR, macros_in, render
@@ -16,15 +16,17 @@ _NEWLINE = '"${HPD_NEWLINE%.}"'  # a command's output loses the newlines at its 
 
 
 def words(
-    spec: StudySpec, trial: Trial, folder: str, params_file: str, mark: str = ""
+    spec: StudySpec, trial: Trial, own: str, params_file: str, new: str = "", mark: str = ""
 ) -> list[str]:
-    """The submitter's variables may be secrets, so each stays as `${NAME}`, between two `mark`s."""
+    """`own` is the trial's folder, and `new` one to write to instead. The submitter's variables
+    may be secrets, so each stays as `${NAME}`, between two `mark`s."""
     names = [x.removeprefix(ENVVAR) for x in macros_in(spec.command) if x.startswith(ENVVAR)]
     env = {name: f"{mark}${{{name}}}{mark}" for name in names}
-    return render(spec.command, trial.params, trial_dir=folder, params_file=params_file, env=env)
+    paths = {"trial_dir": new or own, "params_file": params_file, "config": spec.config_copy(own)}
+    return render(spec.command, trial.params, **paths, env=env)
 
 
-def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -> str:
+def line(study: Study, trial: Trial, cwd: str, own: str, params_file: str, runtime: str) -> str:
     """The line loads hpd's hooks, which redirect what the script saves to a new folder."""
     folder = f"rerun-{study.id}-{trial.shown_number}"
     variables = {"HPD_PARAMS": json.dumps(trial.params)} if trial.params else {}
@@ -32,10 +34,12 @@ def line(study: Study, trial: Trial, cwd: str, params_file: str, runtime: str) -
         variables["WANDB_SWEEP_PARAM_PATH"] = sweep_file(params_file)
     if ADAPTED in study.record.notes:  # the hooks must fit the values to the script again
         variables["HPD_ROUTES"] = routes(study.spec)
+    variables |= config_variables(study.spec, cwd, own)
     variables["HPD_REDIRECT_OUTPUT"] = "1"
     variables["HPD_TRIAL_DIR"] = f"\0$PWD\0/{folder}"
     variables["PYTHONPATH"] = f"{runtime}\0${{PYTHONPATH:+:$PYTHONPATH}}\0"
-    command = with_runtime_on_path(words(study.spec, trial, folder, params_file, "\0"), runtime)
+    command = words(study.spec, trial, own, params_file, folder, "\0")
+    command = with_runtime_on_path(command, runtime)
     run = [*(f"{name}={_quoted(x)}" for name, x in variables.items()), *map(_quoted, command)]
     start = f"cd {_quoted(cwd)} && mkdir -p {folder} && : > {folder}/files.ledger"
     # No hook keeps a program other than Python from overwriting these.

@@ -4,12 +4,9 @@ No shell is involved, and values are never scanned for macros or split into word
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-
-from hpd.protocol.spec import Config
 
 # `$${` stands for a literal `${`.
 MACRO = re.compile(r"\$\$\{|\$\{([^{}]*)\}")
@@ -61,11 +58,6 @@ def options_for(command: Sequence[str], name: str) -> list[str]:
     return found
 
 
-def config_copy(config: Config, trial_dir: str) -> str:
-    """Its name is not the file's own, under which scripts save their settings with their output."""
-    return f"{trial_dir}/hpd-{os.path.basename(config.path)}"
-
-
 def render(
     command: Iterable[str],
     params: Mapping[str, Any],
@@ -73,7 +65,7 @@ def render(
     trial_dir: str,
     params_file: str,
     env: Mapping[str, str],
-    config: Config | None = None,
+    config: str = "",
 ) -> list[str]:
     values = _by_dotted_name(params) | {
         "trial_dir": trial_dir,
@@ -81,7 +73,7 @@ def render(
         "args_json_file": params_file,
     }
     if config:  # else a parameter may have that name
-        values["config"] = config_copy(config, trial_dir)
+        values["config"] = config
 
     def fill(found: re.Match[str]) -> str:
         name = found[1]

@@ -322,6 +322,10 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     @property
     def policy_objective(self) -> Objective | None:
         return self.judged_by or next(iter(self.objectives), None)
+
+    def config_copy(self, trial_dir: str) -> str:
+        """Its path, if any. Scripts save the file under its own name, so this one differs."""
+        return f"{trial_dir}/hpd-{self.config.path.rpartition('/')[2]}" if self.config else ""
 # fmt: on
 
 

@@ -58,6 +58,15 @@ def spelling(option: str) -> str:
     return option.lstrip("-").replace("-", "_").replace(".", "_")
 
 
+def value_given(name: str, words: Sequence[str]) -> str | None:
+    """What follows `--name` or `name=` among a command's words, if either is there."""
+    for word, following in zip(words, [*words[1:], ""]):
+        option, equals, value = word.partition("=")
+        if spelling(option.lstrip("+")) == spelling(name) and (equals or option[:2] == "--"):
+            return value if equals else following
+    return None
+
+
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
@@ -125,6 +134,28 @@ def check_unplaced() -> None:
     for parameter in awaited():
         if not parameter.is_placed and "wandb.sdk" not in sys.modules:  # which has its own check
             doubt(parameter, text)
+
+
+def check_overruled(words: list[str], wrappers: str) -> None:
+    """This process reads the config file, and parsers let its arguments overrule that. A value that
+    is spelt out in the text of the wrappers can't have come from the parameter."""
+    import re
+
+    for parameter in awaited():
+        value = value_given(parameter.name, words)
+        is_fixed = value and re.search(rf"(?<![\w.$]){re.escape(value)}(?![\w.])", wrappers)
+        if value and is_fixed and not _is_same(value, parameter):
+            text = f"a wrapper passes it as {value}, which overrules the config file. Remove that"
+            _tell_doubt(parameter, text, "end")
+        else:
+            arrive([parameter])
+
+
+def _is_same(word: str, parameter: Parameter) -> bool:
+    try:
+        return bool(float(word) == parameter.value)
+    except ValueError:
+        return word.lower() == parameter.text.lower() or isinstance(parameter.value, (list, dict))
 
 
 def doubt(parameter: Parameter, text: str, caller: FrameType | None = None, **signs: bool) -> None:

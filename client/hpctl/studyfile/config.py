@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -12,8 +11,10 @@ from hpctl.studyfile.node import Node, shorten
 from hpctl.studyfile.parameters import possible_values
 from hpd.protocol.command import escape, macros_in
 from hpd.protocol.config_file import ConfigFile, dotted
+from hpd.protocol.config_file.yaml_text import KeyPath
 from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Config, Parameter, StudySpec
+from hpd.trial.parameter_receipts import value_given
 
 
 def with_config(spec: StudySpec, keys: dict[str, Node]) -> StudySpec:
@@ -26,50 +27,50 @@ def with_config(spec: StudySpec, keys: dict[str, Node]) -> StudySpec:
         raise node.refusal(str(error)) from None
     if spec.parameters:
         _check_parameters(keys["parameters"], file, spec.parameters)
-    for parameter in spec.parameters:
-        _check_not_overruled(keys.get("command", node), spec.command, parameter, path)
+    for name in (parameter.name for parameter in spec.parameters):
+        value = value_given(name, spec.command)
+        if value is not None and not macros_in([value]):
+            raise keys.get("command", node).refusal(
+                f"this gives {name} a fixed value, which would overrule the one in {path}. "
+                f"Remove it, or write ${{{name}}} for the value."
+            )
     command = [_with_macro(word, path) for word in spec.command]
     wants_copy = "config" in macros_in(spec.command) and not _names_neighbours(file)
     return replace(spec, command=command, config=Config(path, keeps_path=not wants_copy))
 
 
 def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Parameter]) -> None:
-    entries, places = node.entries(""), {}
+    entries = node.entries("")
+    places: dict[KeyPath, Parameter] = {}
     for parameter in parameters:
         entry = entries[parameter.path[0]]
         try:
             keys = file.locate(parameter.path)
-            # Of the scalars, only null can be unfit.
-            values = possible_values(parameter.domain)
-            file.with_values({parameter.path: values})
+            file.with_values({parameter.path: possible_values(parameter.domain)})  # all at once
         except Refusal as error:
             raise entry.refusal(str(error)) from None
         if keys in places:
             raise entry.refusal(f"{places[keys].name} sets the same value. Remove one.")
         places[keys] = parameter
-    others = [x for x in file.places() if x not in places]
-    added = [keys for keys in places if not file.has(keys)]
-    for keys in added:
-        if meant := near_miss(keys, others):
-            raise entries[places[keys].path[0]].refusal(
-                f"{file.name} has no {dotted(keys)}. Did you mean `{dotted(meant)}`? "
+    others = {keys: value for keys, value in file.places().items() if keys not in places}
+    added = [keys for keys in places if keys not in file.places()]
+    for keys, parameter in places.items():
+        entry, name = entries[parameter.path[0]], parameter.name
+        is_mapping = any(isinstance(x, dict) for x in possible_values(parameter.domain))
+        alike = [x for x, value in others.items() if is_mapping or not isinstance(value, dict)]
+        if meant := keys in added and near_miss(keys, alike):
+            raise entry.refusal(
+                f"{file.name} has no {name}. Did you mean `{dotted(meant)}`? "
                 "If it is a new key, add it to that file, with any value."
+            )
+        if behind := [dotted(x) for x in file.left_behind(keys) if x in others]:
+            entry.note(
+                f"{shorten(', '.join(behind))} will keep the value in {file.name}, though an alias "
+                f"takes it from {name}. To vary it too, add `{behind[0]}: {{formula: {name}}}`."
             )
     if added:
         names = shorten(", ".join(map(dotted, added)))
-        node.note(f"{file.name} has no {names}, which each trial's copy gets added.")
-
-
-def _check_not_overruled(node: Node, command: list[str], parameter: Parameter, path: str) -> None:
-    """Parsers let the command line overrule the file."""
-    option = re.sub(r"\\-|_", "[-_]", re.escape(parameter.name))
-    for word, following in pairwise([*command[1:], ""]):
-        found = re.fullmatch(rf"--{option}|(?:--|\+*){option}=(.*)", word)
-        if found and not macros_in([following if found[1] is None else word]):
-            raise node.refusal(
-                f"`{shorten(word)}` would overrule the parameter {parameter.name} in {path}. "
-                f"Remove it, or give it the value ${{{parameter.name}}}."
-            )
+        node.note(f"{file.name} has no {names}, so hpd adds that to each trial's copy.")
 
 
 def _with_macro(word: str, path: str) -> str:

@@ -20,7 +20,6 @@ def near_miss(keys: KeyPath, known: Collection[KeyPath]) -> KeyPath | None:
     """The known place that was probably meant: by a typo, or else under another parent."""
     whole, last = _words(dotted(keys)), _words(str(keys[-1]))
     mistyped = (x for x in known if _is_like(whole, _words(dotted(x))))
-    # An index or a class's `name` says nothing without its parent.
     misplaced = (x for x in known if isinstance(x[-1], str) and _words(x[-1]) == last)
     by_likeness = sorted(misplaced, key=lambda x: -len({*x} & {*keys}))
     return next(mistyped, None) or next(iter(by_likeness), None)

@@ -52,7 +52,7 @@ class ConfigFile:
 
     def values(self) -> dict[str, Any]:
         """Every value by its dotted name, in the file's order, with the mappings and lists too."""
-        return {dotted(path): value for path, value in self._places.items() if path}
+        return {dotted(keys): value for keys, value in self.places().items()}
 
     def leaves(self) -> dict[str, Any]:
         """The values that hold no others. A list's are named by index, as in `layers.0`.
@@ -66,26 +66,34 @@ class ConfigFile:
         """The keys that a parameter's name stands for. The last ones may have to be added."""
         return self._locate(self._places, path)
 
-    def places(self) -> list[KeyPath]:
-        return [keys for keys in self._places if keys]
+    def places(self) -> dict[KeyPath, Any]:
+        return {keys: value for keys, value in self._places.items() if keys}
 
-    def has(self, keys: KeyPath) -> bool:
-        return keys in self._places
+    def left_behind(self, keys: KeyPath) -> list[KeyPath]:
+        """The places that an alias of a mapping gives this value, and that would not follow it."""
+        if self._suffix == ".toml" or keys not in self._places:
+            return []
+        nodes = dict(_walk(yaml_text.load(self._text, keeps_nodes=True), ()))
+        source, *others = (x for x, node in nodes.items() if node is nodes[keys])
+        if source != keys or not others:
+            return []
+        after = self._read(yaml_text.with_value(self._text, keys, "\0"))
+        return [x for x in others if after.get(x) != "\0"]
 
     def with_values(self, values: Mapping[tuple[str, ...], Any]) -> bytes:
-        text, places = self._text, self._places
+        text = self._text
         # A mapping goes in before a value that is set inside it.
-        for path in sorted(values, key=lambda path: len(_parts(path)) * _is_inside(path, values)):
-            keys = self._locate(places, path)
+        inner = sorted((x for x in values if _is_inside(x, values)), key=lambda x: len(_parts(x)))
+        for path in [*(x for x in values if x not in inner), *inner]:
+            keys = self._locate(self._read(text) if path in inner else self._places, path)
             if self._suffix == ".toml":
                 text = _set_in_toml(text, keys, values[path])
             else:
                 text = yaml_text.with_value(text, keys, values[path])
-            places = self._read(text)
         return text.encode(self._encoding)
 
     def for_trial(self, parameters: Sequence[Parameter], given: Mapping[str, Any]) -> bytes:
-        """A group sets its own keys and leaves the others, while any other value replaces all."""
+        """A group sets only its own keys, while a mapping that is one value replaces all."""
         return self.with_values(dict(params.leaves(given, whole={x.path for x in parameters})))
 
     def _read(self, text: str) -> dict[KeyPath, Any]:
@@ -165,7 +173,11 @@ def _set_in_toml(text: str, keys: KeyPath, value: Any) -> str:
     document = tomlkit.parse(text)
     table: Any = document
     while keys[1:] and (isinstance(keys[0], int) or keys[0] in table):
-        table, keys = table[keys[0]], keys[1:]
+        if isinstance(at := keys[1], int) and not keys[2:]:  # [[tables]] take no other item
+            items = table[keys[0]].unwrap()
+            keys, value = keys[:1], [*items[:at], value, *items[at + 1 :]]
+        else:
+            table, keys = table[keys[0]], keys[1:]
     # A value that is written inline fits anywhere, which a [table] does not.
     inline = tomlkit.array()
     inline.append(yaml_text.nested(keys[1:], value))

@@ -72,6 +72,8 @@ def parse(text: str) -> Node | None:
     anchors: dict[str, Node] = {}
     unfinished = [top := Node(None, 0, 0)]
     for event in yaml.parse(text, _PARSER):
+        assert event.start_mark
+        assert event.end_mark
         if isinstance(event, yaml.CollectionEndEvent):
             node = unfinished.pop()
             # The parser ends a block where the next thing starts, beyond any comments.
@@ -98,16 +100,19 @@ def parse(text: str) -> Node | None:
     return documents[0] if documents else None
 
 
-def load(text: str) -> Any:
-    """The file's content, in which an alias is the same object as its anchor."""
+def load(text: str, keeps_nodes: bool = False) -> Any:
+    """The file's content, in which an alias is the same object as its anchor. With `keeps_nodes`,
+    a scalar is given as its Node."""
     known: dict[Node, Any] = {}
 
     def value(node: Node) -> Any:
         if (node := node.target or node) not in known:
             if node.is_mapping:
                 known[node] = {key: value(x) for key, x in _entries(node).items()}
+            elif node.is_list:
+                known[node] = list(map(value, node.children))
             else:
-                known[node] = list(map(value, node.children)) if node.is_list else _scalar(node)
+                known[node] = node if keeps_nodes else _scalar(node)
         return known[node]
 
     root = parse(text)
@@ -135,7 +140,7 @@ def with_value(text: str, keys: KeyPath, value: Any) -> str:
         return with_value(_expanded(text, shared), keys, value)
     is_alike = isinstance(value, dict) if node.is_mapping else node.is_list and type(value) is list
     anchor = f"&{node.event.anchor} " if node.aliases else ""
-    return _replaced(text, node, anchor + _tag(node) * is_alike + _literal(value))
+    return _replaced(text, node, anchor + (_tag(node) if is_alike else "") + _literal(value))
 
 
 def nested(keys: KeyPath, value: Any) -> Any:
@@ -148,12 +153,18 @@ def _scalar(node: Node) -> Any:
         return _tag(node) + text
     if tag.endswith("str") or (node.event.style and not tag):
         return text
+    return _plain(text)
+
+
+@lru_cache(maxsize=4096)
+def _plain(text: str) -> Any:
     if _FLOAT.fullmatch(text):
         return float(text.replace("_", ""))
-    kind = yaml.resolver.Resolver().resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
-    if kind.endswith(("int", "float", "bool", "null")):
-        with suppress(ValueError):
-            return yaml.safe_load(text)
+    with suppress(ValueError, yaml.YAMLError):
+        if re.fullmatch(r"[\w.+~-]*", text) and isinstance(
+            value := yaml.safe_load(text), int | float | None
+        ):
+            return value
     return text
 
 
@@ -228,7 +239,10 @@ def _added(text: str, mapping: Node, entry: str) -> str:
         at = mapping.children[-1].end if mapping.children else mapping.end - 1
         return text[:at] + ", " * bool(mapping.children) + entry + text[at:]
     newline = "\r\n" if "\r\n" in text else "\n"
-    if not (at := text.find("\n", mapping.end - 1) + 1):
-        text, at = text + newline, len(text + newline)
-    indent = " " * mapping.children[0].event.start_mark.column
-    return text[:at] + indent + entry + newline + text[at:]
+    indent: str = " " * mapping.children[0].event.start_mark.column
+    if at := text.find("\n", mapping.end - 1) + 1:
+        return text[:at] + indent + entry + newline + text[at:]
+    if getattr([*mapping.descendants()][-1].event, "style", "") not in ("|", ">"):
+        return text + newline + indent + entry
+    at = mapping.children[-2].start  # a line's end would become part of that block of text
+    return text[:at] + entry + newline + indent + text[at:]

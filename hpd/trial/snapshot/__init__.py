@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from hpd.trial.snapshot import reader
+from hpd.trial.snapshot import config_copy, reader
 
 
 def install() -> None:
@@ -35,3 +35,4 @@ def install() -> None:
 def enter_trial() -> None:
     """Is called once the process has the attempt's variables, which a template must not read."""
     reader.current.attempt = ".".join(os.environ.get(x, "") for x in ("HPD_TRIAL", "HPD_ATTEMPT"))
+    config_copy.enter_trial()
