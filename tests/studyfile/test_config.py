@@ -108,6 +108,7 @@ def test_a_name_is_no_near_miss_of_another_parameter(read, study):
         (["model.layers.0", "model.layers[0]"], {}, "sets the same value"),
         (["lora_r"], {"command": "t c.yaml --lora-r 4"}, "gives lora_r a fixed value"),
         (["lora_r"], {"command": "t c.yaml lora_r=4"}, "gives lora_r a fixed value"),
+        (["model.lr"], {"file": "defaults: [_self_, model: small]"}, "after its `_self_`"),
         ([], {"config": "c.ini"}, "ending in .yaml, .yml, .json, .toml"),
         ([], {"file": "#" * 300_000}, "up to 256 KiB"),
         ([], {"config": "c.toml", "file": "", "parameters": {"a": [1, None]}}, "TOML has no null"),

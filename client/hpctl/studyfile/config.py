@@ -54,6 +54,7 @@ def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Paramet
         places[keys] = parameter
     others = {keys: value for keys, value in file.places().items() if keys not in places}
     added = [keys for keys in places if keys not in file.places()]
+    defaults = others.get(("defaults",))
     for keys, parameter in places.items():
         entry, name = entries[parameter.path[0]], parameter.name
         is_mapping = any(isinstance(x, dict) for x in possible_values(parameter.domain))
@@ -62,6 +63,11 @@ def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Paramet
             raise entry.refusal(
                 f"{file.name} has no {name}. Did you mean `{dotted(meant)}`? "
                 "If it is a new key, add it to that file, with any value."
+            )
+        if keys in added and isinstance(defaults, list) and "_self_" in defaults[:-1]:
+            raise entry.refusal(
+                f"{file.name} has no {name}, and the Hydra defaults after its `_self_` could "
+                "overrule one that is added. Remove `config`, and parameters become overrides."
             )
         if behind := [dotted(x) for x in file.left_behind(keys) if x in others]:
             entry.note(
