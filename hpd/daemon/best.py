@@ -37,6 +37,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     trial, best, objective = leaders[0], front[0], study.spec.objectives[0]
     cwd = engine.db.submitter(study.id).cwd
     params_file = engine.folders.params_file(study.id, best.number)
+    rerun = partial(rerun_command.line, study, trial, cwd, best.dir, params_file, runtime)
     # A script's command would run its whole search, and a clone's would start from nothing.
     may_rerun = not (study.controller or best.parent)
     tied, differing = await _ties(engine, trial)
@@ -54,7 +55,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
         **asdict(best),
         command=rerun_command.words(study.spec, trial, best.dir, params_file),
         cwd=cwd,
-        rerun=rerun_command.line(study, trial, cwd, params_file, runtime) if may_rerun else None,
+        rerun=rerun() if may_rerun else None,
         pareto_front=front,
         tied=tied,
         made_no_difference=differing,

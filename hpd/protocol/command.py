@@ -65,12 +65,15 @@ def render(
     trial_dir: str,
     params_file: str,
     env: Mapping[str, str],
+    config: str = "",
 ) -> list[str]:
     values = _by_dotted_name(params) | {
         "trial_dir": trial_dir,
         "args_json": json.dumps(params),
         "args_json_file": params_file,
     }
+    if config:  # else a parameter may have that name
+        values["config"] = config
 
     def fill(found: re.Match[str]) -> str:
         name = found[1]

@@ -95,6 +95,13 @@ class Parameter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         return ".".join(self.path)
 
 
+class Config(Struct, frozen=True):
+    """The script's own file of settings. Its content is frozen with the code."""
+
+    path: str  # from where the study was submitted
+    keeps_path: bool = True  # Python is shown this path for `${config}`, and reads the copy there
+
+
 # The formatter would put each key's name, type and arguments on lines of their own.
 # fmt: off
 class Objective(Struct, frozen=True):
@@ -314,10 +321,19 @@ class StudySpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         "A command to run [when the study ends](on-end.md).",
         syntax="command", is_option=True, synonyms="on_finish on_complete on_done on_exit notify",
     )] = []
+    config: Annotated[Config | None, Key(
+        "The script's [YAML, JSON or TOML file](config-files.md). Each trial gets a copy with its "
+        "parameters set.",
+        syntax="text", synonyms="config_file config_path base_config",
+    )] = None
 
     @property
     def policy_objective(self) -> Objective | None:
         return self.judged_by or next(iter(self.objectives), None)
+
+    def config_copy(self, trial_dir: str) -> str:
+        """Its path, if any. Scripts save the file under its own name, so this one differs."""
+        return f"{trial_dir}/hpd-{self.config.path.rpartition('/')[2]}" if self.config else ""
 # fmt: on
 
 

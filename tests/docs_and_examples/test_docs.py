@@ -15,7 +15,8 @@ from tests.support.bench import Bench, until
 
 #: For pages that don't show their script. It takes any arguments, and can join a population.
 STAND_IN = """
-import hpd, os
+import hpd, os, sys
+[open(word).close() for word in sys.argv if word.endswith(".toml")]
 if not hpd.last_checkpoint() and os.environ.get("RANK", "0") == "0":
     with hpd.checkpoint(1) as folder:
         (folder / "weights").touch()
@@ -61,11 +62,11 @@ def test_a_page_can_be_followed_from_top_to_bottom(shared, tmp_path, page):
         shared.write(script, STAND_IN)
     cell = {"cell_type": "code", "metadata": {}, "source": STAND_IN}
     shared.write("analysis.ipynb", json.dumps({"nbformat": 4, "metadata": {}, "cells": [cell]}))
-    found = blocks(page, "python", "yaml", "sh")
+    found = blocks(page, "python", "toml", "yaml", "sh")
     studies = []
     for at, (language, code) in enumerate(found):
-        named = re.match(r"# (\w+\.(?:py|yaml))\n", code)
-        if language == "python" and named:
+        named = re.match(r"# (\w+\.(?:py|toml|yaml))\n", code)
+        if language in ("python", "toml") and named:
             shared.write(named[1], code)
         elif language == "yaml":
             name = named[1] if named else "study.yaml"

@@ -135,6 +135,7 @@ def rehearse(request: Submit) -> DryRun:
             trial_dir="TRIAL_DIR",
             params_file="PARAMS_FILE",
             env={name: f"${{{name}}}" for name in names},  # they may be secrets
+            config=spec.config_copy("TRIAL_DIR"),
         )
         samples.append(Sample(params, words))
     return DryRun(spec.name, spec.method, notes, samples)

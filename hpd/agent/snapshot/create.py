@@ -77,6 +77,12 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
         for path in named.generated:
             files.pop(path, None)
     notes += _notes_on_limits(found, shallow, named.hides_hook and bool(found.reached))
+    if spec.config:  # each trial's copy is made from this, whatever the limits have left out
+        from hpd.protocol.config_file import ConfigFile  # it loads yaml
+
+        path = located(os.path.join(cwd, spec.config.path))
+        found.configs[path] = ConfigFile.read(path).content
+        found.reached.append(path)
 
     watched = marshal.dumps(_to_watch(named, found, shell, cwd), _MARSHAL_VERSION)
     parts = _lay_out(found, cells, python, shell, cwd) | shell.parts()

@@ -11,6 +11,7 @@ from typing import Any
 from hpd.trial.files.path_classification import PYTHON, is_hpd_or_standard, is_installed
 from hpd.trial.files.reads import View
 from hpd.trial.files.unwrapped import exists, tell_shim
+from hpd.trial.snapshot import config_copy
 
 
 def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
@@ -22,6 +23,8 @@ def redirect(view: View, command: Any, is_for_shell: bool, cwd: Any = None) -> A
     def own_place(word: str) -> str | None:
         path = view.resolve(os.path.join(folder, word))[1] if word else None
         place = view.own_place(path) if path else None
+        if not place and config_copy.stands_for(os.path.join(folder, word)):
+            return config_copy.copy
         # In a private folder every word would name a private path, `echo` and `-f` included.
         is_plain_word = not re.match(r"(?!-).*(/|\w\.[A-Za-z])", word)
         is_in_private = path and view.own_place(path.rpartition("/")[0])

@@ -27,6 +27,7 @@ _HARMLESS = words(
 _READERS = words("cat wc grep head tail cut sort awk jq yq ls find diff md5sum sha256sum")
 _FETCHERS = words("wget curl tar unzip gunzip 7z gdown kaggle aws gsutil hf")
 _OUTPUT_OPTION = re.compile(r"-[oO]|--?(out|output|save)([-_](file|dir|path|model))?")
+_SETTING = re.compile(r"""([\w-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',#{}\[]+)""")
 _LOG = re.compile(r".*(\.out|\.err|log[^/]*)|/dev/.*")
 _PYTHON_SCRIPT = re.compile(r"[\w.-]+\.py\b|(?<=-m )[\w.]+")
 # These read the text of a program in any other language.
@@ -41,7 +42,7 @@ _AFTER_WRITTEN_NAME = re.compile(r"""["']\s*,\s*["']w""")
 
 def named_by(argv: list[str], cwd: str, environ: Mapping[str, str]) -> Names:
     shell = shell_syntax.Shell(environ)
-    names = Names(cwd, shell)
+    names = Names(cwd, shell, environ.get("HPD_CONFIG"))
     names.command(shell.without_prefix(argv), 0)
     names.tested.update(names.made_if_missing)
     names.shared.update(filter(names.used.get, names.tested))
@@ -92,8 +93,8 @@ def _is_written(argv: list[str], at: int) -> bool | None:
 class Names:
     """Collects the paths that commands name, by what is done with them."""
 
-    def __init__(self, cwd: str, shell: shell_syntax.Shell) -> None:
-        self._cwd, self._shell = cwd, shell
+    def __init__(self, cwd: str, shell: shell_syntax.Shell, config: str | None = None) -> None:
+        self._cwd, self._shell, self._config = cwd, shell, config
         #: Each path, with whether the program writes it: yes, no, or None if that is not known.
         self.used: dict[str, bool | None] = {}
         self.shared: set[str] = set()  # it appends to these, or makes them if they are missing
@@ -135,6 +136,9 @@ class Names:
                 return self._script(text, argv[at:], depth)
             if text and (at == 0 or _SOURCE_FILE.fullmatch(word)):
                 self._other_language(text)
+            elif word.rpartition("=")[2] == self._config:
+                for key, value in _SETTING.findall(self._text(self._config)):
+                    self._name(value if _OUTPUT_OPTION.fullmatch(f"--{key}") else "", True)
             elif at and (not word.startswith("-") or "=" in word):
                 self._name(word.rpartition("=")[2], _is_written(argv, at))
         return None

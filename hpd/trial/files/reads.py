@@ -13,7 +13,7 @@ from hpd.trial.files.ledger_entries import Entry
 from hpd.trial.files.unwrapped import exists, link_at, read_table, spelt_as, write
 from hpd.trial.files.visibility import Visibility, has_been_replaced, is_rebuilt_cache
 from hpd.trial.randomness import own_checkpoints
-from hpd.trial.snapshot import inputs
+from hpd.trial.snapshot import config_copy, inputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -119,6 +119,8 @@ class View(Visibility):
         absolute, path, is_known = self.resolve(given)
         if self.observer and absolute:
             self.observer("read", absolute)
+        if config_copy.is_meant(absolute, given) and not (path and self.own_place(path)):
+            return spelt_as(given, config_copy.opening())
         is_intact = False
         if path is not None:
             if is_known:
@@ -250,7 +252,7 @@ class View(Visibility):
         if absolute and not script_locks.guards(f"{absolute}/"):
             inputs.listing(absolute)
         elif not absolute and not isinstance(given, int) and "/trials/" in os.fsdecode(given):
-            return _without_random_state(os.fsdecode(given))
+            return _without_hpds_files(os.fsdecode(given))
         if path in self._links:
             path = str(self.resolve(os.path.join(os.fsdecode(given), "x"))[1]).rpartition("/")[0]
         if path is None or not (is_known or self._links or path in self.ledger.children):
@@ -305,10 +307,11 @@ class View(Visibility):
         }
 
 
-def _without_random_state(folder: str) -> dict[str, str] | None:
-    """A script may count on knowing all that is in a checkpoint of its own making."""
+def _without_hpds_files(folder: str) -> dict[str, str] | None:
+    """A script may count on knowing all that is in its folder, or a checkpoint of its making."""
     names = posix.listdir(folder)
     shown = {x: folder for x in names if not x.startswith(path_classification.RANDOM_STATE)}
+    shown.pop(os.path.basename(config_copy.copy), None)
     return shown if len(shown) < len(names) and "trainer_state.json" not in names else None
 
 

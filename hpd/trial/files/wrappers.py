@@ -27,7 +27,7 @@ from hpd.trial.files.unwrapped import (
 )
 from hpd.trial.files.writes import Writer
 from hpd.trial.randomness import own_checkpoints
-from hpd.trial.snapshot import inputs
+from hpd.trial.snapshot import config_copy, inputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -203,7 +203,7 @@ def for_mode(given: Any, mode: object) -> Any:
 def for_running(command: Any, is_for_shell: bool, cwd: Any = None) -> Any:
     inputs.running(str(command))
     observe("run", command if isinstance(command, str) else " ".join(map(str, _words(command))))
-    if view is None or writer is None:
+    if view is None or not (writer or config_copy.copy):
         return command
     from hpd.trial.files import child_commands
 

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from hpd.trial import codec, prctl, wire
 from hpd.trial.logfile import LogWriter
+from hpd.trial.shim.config_receipt import ConfigReceipt
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.message_handler import Handler
 from hpd.trial.shim.output import Output
@@ -89,6 +90,7 @@ class Shim:
         limits = self._other_limits(order.limits)
         is_one_of_several = order.overlay.get(b"HPD_REDIRECT_OUTPUT") == b"1"
         files = Sharing(order, journal) if is_one_of_several else None
+        config = ConfigReceipt(order) if b"HPD_CONFIG" in order.overlay else None
         order.overlay[b"HPD_GPUS"] = order.overlay.get(b"CUDA_VISIBLE_DEVICES", b"")
         gc.freeze()
         ranks: list[int] = []
@@ -99,7 +101,8 @@ class Shim:
                 os.close(pipes.pop())
             prctl.show_as([f"hpd shim {order.title}"])
             output = Output(log, journal)
-            return Supervisor(order, self._signals, journal, output, files, ranks, pipes, group)
+            signals = self._signals
+            return Supervisor(order, signals, journal, output, files, ranks, pipes, group, config)
 
         kept_frames.append(sys._getframe())
         prctl.die_with_parent()
@@ -115,6 +118,8 @@ class Shim:
         os.dup2(pipes[-1], 2)
         for fd in (listener.detach(), self._line.detach(), journal.fd, log.fd, *pipes):
             os.close(fd)
+        if config:
+            config.close()
         if files:
             files.wait_to_start()
         _take_on_submitters_settings(order, limits)

@@ -15,6 +15,7 @@ from hpd.trial import checkpoints, fsync, wire
 from hpd.trial.constants import base_name
 from hpd.trial.shim import process_tree
 from hpd.trial.shim.background_jobs import Background, Reporters, is_shell_script
+from hpd.trial.shim.config_receipt import ConfigReceipt
 from hpd.trial.shim.connections import Connections, Peer
 from hpd.trial.shim.early_exit import EarlyExit
 from hpd.trial.shim.event_loop import EventLoop
@@ -44,12 +45,16 @@ class Supervisor:
         ranks: list[int],
         pipes: list[int],
         group: Group | None,
+        config: ConfigReceipt | None,
     ) -> None:
         """Metrics are read from the first of the `pipes`. A single job has no `files`."""
         self._order, self._signals, self._ranks, self._group = order, signals, ranks, group
         self.journal, self.output, self.files = journal, output, files
         self._pipes = {pipe: pipe == pipes[0] for pipe in pipes}
         self.loop = loop = EventLoop()
+        self._config = config
+        if config:
+            config.follow(loop)
         self.outcome = Outcome(order, loop.clock.now)
         metric = base_name(order.metrics[-1]) if order.metrics else None
         self.early_exit = EarlyExit(journal, loop, metric, self.stop)
@@ -188,6 +193,9 @@ class Supervisor:
         self.output.finish()
         self.parameters.on_exit(has_finished=not self._is_cut_short)
         self.check_parameters()
+        unread = self._config and self._config.finish()
+        if unread and (self.journal.has_objective or not self._is_cut_short):
+            self.journal.add_in_order(wire.Fault("setup", unread))
         fields = self.files.finish(not self._is_cut_short) if self.files else {}
         if not self._ram:  # it was too short to be looked at
             inherited = process_tree.resident() if self._order.shares_ram else 0
