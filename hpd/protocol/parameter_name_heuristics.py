@@ -8,7 +8,7 @@ SizeKind = Literal["batch", "width", "depth"]
 #: The usual names of the sizes that people search, as a name ends.
 _USUAL_SIZES: dict[SizeKind, str] = {
     "batch": r"batch_?size|batch|bs|bsz",
-    "width": r"(hidden|embed|embedding)(_(size|dim|units|width))?|d_model|width|units|lora_r(ank)?",
+    "width": r"(hidden|embed|embedding)(_(size|dim|units|width))?|d_model|width|units",
     "depth": r"layers?|depth",
 }
 _SIZE = (

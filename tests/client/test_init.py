@@ -129,7 +129,7 @@ def drafted(bench, monkeypatch):
 
     def drafted(source, *given):
         bench.write("train.py", source)
-        made = draft("train.py", list(given))
+        made = draft(["train.py", *given])
         jsonschema.validate(yaml.safe_load(made.text), study_schema())
         bench.write("study.yaml", made.text)
         return made, submit_request.of_file("study.yaml", {}).spec
@@ -162,7 +162,7 @@ def test_ranges_hold_the_defaults(drafted):
         "optimizer": ["sgd", "no", "False", "1e-3"],
     }
     assert "# gamma: {min: 0.8, max: 0.95}" in made.text
-    assert "seed" not in made.text
+    assert "  # seed: 1\n" in made.text
     assert made.notes == [
         "--momentum is left out, as the script would get its value as text. Give it `type=float`."
     ]
@@ -211,7 +211,7 @@ def test_a_script_with_nothing_to_search_runs_once_and_is_told_what_to_change(dr
     made, spec = drafted("import transformers\ntransformers.TrainingArguments(learning_rate=2e-5)")
     assert (spec.parameters, spec.objectives, spec.run_cap) == ([], [], None)
     assert 'line 2, write `learning_rate=hpd.params().get("learning_rate", 2e-5)`' in made.notes[0]
-    assert "no metric" in made.notes[1]
+    assert "No metric" in made.notes[1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`hpctl init` drafts a study file from a script."""
+"""`hpctl init` drafts a study file from a script or a command."""
 
 import contextlib
 import json
@@ -14,29 +14,33 @@ SCHEMA_FILE = ".hpd-schema.json"
 
 
 @click.command()
-@click.argument("script")
-@click.argument("arguments", nargs=-1, metavar="[-- ARGUMENT...]")
+@click.argument("words", nargs=-1, metavar="SCRIPT [-- ARGUMENT...] | -- COMMAND...")
+@click.option("-m", "module", metavar="MODULE", help="Instead of a script, as in python -m.")
 @click.option(
     "-o", "--output", default="study.yaml", metavar="FILE", help="Instead of study.yaml; - prints."
 )
 @json_option
-def init(script: str, arguments: tuple[str, ...], output: str, as_json: bool) -> None:
-    """Draft a study file from a script's options.
+def init(words: tuple[str, ...], module: str | None, output: str, as_json: bool) -> None:
+    """Draft a study file from a script's options or config.
 
-    The script is read, never run. Arguments after two dashes go to every trial, and are not
-    searched. No file is overwritten.
+    Arguments after two dashes go to every trial, and are not searched. A Hydra script runs until
+    its config is composed; any other is only read. No file is overwritten.
 
     \b
     Examples:
       hpctl init train.py
       hpctl init train.py -- --data messages.tsv --epochs 3
-      hpctl init train.py -o wide.yaml
+      hpctl init -m package.train -o wide.yaml
+      hpctl init -- python sft.py --config sft.yaml
+      hpctl init -- axolotl train sft.yaml
     """
     from hpctl.init.study_yaml import draft
 
     if output.lower().endswith((".py", ".json", ".toml")):
         raise Refusal(f"The draft is YAML. Give a name that ends in .yaml, not {output!r}.")
-    drafted = draft(script, list(arguments))
+    if not words and not module:
+        raise click.UsageError("Name a script, as in: hpctl init train.py")
+    drafted = draft(["-m", module, *words] if module else list(words))
     if output != "-":
         _write(Path(output), drafted.text)
     print_notes(drafted.notes)

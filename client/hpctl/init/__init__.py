@@ -1,1 +1,1 @@
-"""Drafts a study file from a script's source, which is never run."""
+"""Drafts a study file from a command: its script's source, its config file, or its Hydra config."""

@@ -2,15 +2,13 @@
 
 import ast
 import re
-import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from hpctl.init.metric import trainer_arguments
+from hpctl.init.invocation import Invocation
 from hpctl.init.options import Option
 from hpctl.init.ranges import words_of
 from hpctl.init.script import Script, dotted, keywords, last_name
-from hpctl.studyfile.script_parsing import interpreter
 from hpd.protocol.command import escape
 from hpd.protocol.errors import Refusal
 
@@ -21,13 +19,19 @@ _LOADERS = ("load", "from_pretrained", "load_model", "load_weights", "load_file"
 
 
 class Command:
-    def __init__(self, script: Script, options: list[Option], given: list[str]) -> None:
-        self._script, self._given = script, given
+    def __init__(
+        self, invocation: Invocation, script: Script, options: list[Option], config: str | None
+    ) -> None:
+        self._invocation, self._config = invocation, config
+        self._given = given = invocation.given
         self._subcommand = _subcommand(options, given)
         options = [x for x in options if x.subcommand in (None, self._subcommand)]
         unset = [x for x in options if x.flag and not self._has(*x.spellings)]
+        #: The options that the user has given.
+        self.fixed = [x for x in options if x.flag and x not in unset]
         positional = [x for x in options if not x.flag]
-        places = [(x, _per_trial_path(script, x)) for x in unset]
+        # A script that takes a config file may take nothing beside it.
+        places = [(x, None if config else _per_trial_path(script, x)) for x in unset]
         self._outputs = [(x, place) for x, place in places if place]
         #: The options that the draft may set.
         self.free = [x for x, place in places if not place]
@@ -39,9 +43,10 @@ class Command:
         if not missing:
             return
         blanks = [f"{x.flag or ''} {words_of(x.name).upper()}".strip() for x in missing]
-        again = shlex.join(["hpctl", "init", self._script.path, "--", *self._given])
+        again = self._invocation.init_command()
+        names = ", ".join(x.flag or x.name for x in missing)
         raise Refusal(
-            f"{self._script.path} needs {', '.join(x.flag or x.name for x in missing)}, which only "
+            f"{self._invocation.target} needs {names}, which only "
             f"you can know. Give {'it' if len(missing) == 1 else 'them'} after two dashes:\n"
             f"  {again} {' '.join(blanks)}"
         )
@@ -51,8 +56,9 @@ class Command:
         fits = (x.flag == f"--{x.name}" and x.subcommand == self._subcommand for x in searched)
         return "--" not in self._given and all(fits)
 
-    def words(self, placed: list[Option]) -> list[str]:
-        given = [escape(word) for word in self._given]
+    def words(self, placed: list[Option], wanted: list[str]) -> list[str]:
+        """`wanted` are options to add, unless the user has given them."""
+        given = list(map(self._word, self._given))
         at = given.index(self._subcommand) if self._subcommand in given else None
         before, after = ([], given) if at is None else (given[:at], given[at + 1 :])
         added: dict[str | None, list[str]] = {None: [], self._subcommand: []}
@@ -62,13 +68,15 @@ class Command:
             if option.flag:
                 joint = "=" if option.flag.startswith("--") else " "
                 added[option.subcommand] += f"{option.flag}{joint}${{{option.name}}}".split(" ")
-        wanted = [x for x in trainer_arguments(self._script) if not self._has(x.partition("=")[0])]
-        path = self._script.path
-        words = [interpreter(), escape(f"./{path}" if path.startswith("-") else path)]
-        words += [*before, *added[None], *wanted]
+        wanted = [x for x in wanted if not self._has(x.partition("=")[0])]
+        words = [*map(escape, self._invocation.head), *before, *added[None], *wanted]
         if self._subcommand:
             words += [escape(self._subcommand), *added[self._subcommand]]
         return [*words, *after]
+
+    def _word(self, word: str) -> str:
+        start, equals, value = word.rpartition("=")
+        return escape(start + equals) + "${config}" if value == self._config else escape(word)
 
     def _has(self, *flags: str) -> bool:
         return any(word.partition("=")[0] in flags for word in self._given)

@@ -3,13 +3,18 @@
 import ast
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from hpctl.init.options import takes_training_arguments
+from msgspec import Struct
+
+from hpctl.init.fine_tuning import Tool, evaluates
 from hpctl.init.ranges import has_word
 from hpctl.init.script import Script, dotted, keywords, last_name
 from hpd.protocol.metric_name_heuristics import goal_of, is_timed
+from hpd.protocol.spec import Goal
 
 _HELD_OUT = r"val|valid|validation|eval|dev"
+_MODES: dict[str, Goal] = {"min": "minimize", "max": "maximize"}
 _COUNTERS = r"epochs?|steps?|iter|iteration|batch|seed|lr|time|size|params|parameters"
 # As hpd reads a printed line: a name, perhaps after the name of a split, and then a number.
 _PRINTED = re.compile(
@@ -18,35 +23,96 @@ _PRINTED = re.compile(
 )
 
 
-def guess_metrics(script: Script) -> list[str]:
+class Metric(Struct):
+    name: str
+    goal: Goal | None
+    context: str = ""  # words from where it is reported, which may say which data it is of
+    is_monitored: bool = False
+
+    @property
+    def is_score(self) -> bool:
+        return has_word(self.name, "score") or (self.goal is not None and not is_timed(self.name))
+
+    @property
+    def split(self) -> int:
+        """0 for validation data, 1 for test data, 2 if nothing says, and 3 for training data."""
+        splits = {_HELD_OUT: 0, "test": 1, "train|training": 3}
+        texts = (self.name, self.context)
+        return next((splits[x] for text in texts for x in splits if has_word(text, x)), 2)
+
+
+def guess_metrics(
+    script: Script, settings: dict[str, Any], tool: Tool | None, result: Metric | None
+) -> list[Metric]:
     """The likeliest first, and then the runners-up."""
-    lines = dict.fromkeys([*_of_trainer(script), *_logged(script)], "")
-    for name, line in _printed(script):
-        lines[name] = f"{lines.get(name, '')} {line}"
-    usable = [x for x in lines if x.isprintable() and 0 < len(x.strip()) <= 200]
-    plausible = [x for x in usable if _is_score(x) or not has_word(x, _COUNTERS)]
-    ranked = sorted(plausible, key=lambda x: _rank(x, lines[x]))
-    return [*ranked[:1], *filter(_is_score, ranked[1:6])]
+    found: dict[str, Metric] = {}
+    for name, mode in _monitored(script, settings):
+        found.setdefault(name, Metric(name, _MODES.get(str(mode), goal_of(name)), "", True))
+    of_trainer = [(name, "") for name in _of_trainer(script, settings, tool)]
+    for name, context in [*of_trainer, *_logged(script), *_printed(script)]:
+        found.setdefault(name, Metric(name, goal_of(name))).context += f" {context}"
+    usable = [x for x in found.values() if x.name.isprintable() and 0 < len(x.name.strip()) <= 200]
+    plausible = [x for x in usable if goal_of(x.name) or not has_word(x.name, _COUNTERS)]
+    ranked = sorted(plausible, key=_rank)
+    if result:
+        # A report wins if it is as good, since trials can be followed and pruned by it.
+        enough = min(result.split, 2) if result.goal else 2
+        is_reported = bool(ranked) and ranked[0].is_score and ranked[0].split <= enough
+        ranked = ranked if is_reported else [result, *(x for x in ranked if x.name != result.name)]
+    return [*ranked[:1], *(x for x in ranked[1:6] if x.is_score)]
 
 
-def trainer_arguments(script: Script) -> list[str]:
+def _rank(metric: Metric) -> tuple[bool, int, int]:
+    kind = 0 if metric.is_monitored else 2 if has_word(metric.name, "loss") else 1
+    return not metric.is_score, metric.split, kind
+
+
+def result_of(function: ast.FunctionDef, direction: str) -> Metric | None:
+    """What a Hydra task function returns, which hpd reports as `result`."""
+    returned = [x for x in _returned(function) if not isinstance(x, ast.Constant | ast.Tuple)]
+    if not returned:
+        return None
+    words = ast.unparse(returned[-1])
+    is_computed = any(isinstance(x, ast.BinOp | ast.UnaryOp) for x in ast.walk(returned[-1]))
+    stated = _MODES.get(direction.rpartition(".")[2][:3].lower())
+    return Metric("result", (None if is_computed else goal_of(words)) or stated, words)
+
+
+def _returned(node: ast.AST) -> Iterator[ast.expr]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Return) and child.value:
+            yield child.value
+        elif not isinstance(child, ast.FunctionDef):
+            yield from _returned(child)
+
+
+def trainer_settings(script: Script, tool: Tool | None) -> dict[str, Any]:
     """What a script that takes all of TrainingArguments needs, so that it trains and evaluates."""
-    if not takes_training_arguments(script):
-        return []
-    words = [f"--{name}" for name in ("do_train", "do_eval") if script.mentions(name)]
-    has_data = any("eval_dataset" in keywords(call) for call in _trainers(script))
-    return words + ["--eval_strategy=epoch"] * (has_data and not script.calls("evaluate"))
+    if not tool:
+        return {}
+    needed: dict[str, Any] = {x: True for x in ("do_train", "do_eval") if script.mentions(x)}
+    data = [keywords(call).get("eval_dataset") for call in _trainers(script)]
+    # One that asks for its data only if it is told to evaluate may have none.
+    has_data = any(x and "_strategy" not in ast.unparse(x) for x in data)
+    return needed | (
+        {"eval_strategy": "epoch"} if has_data and not script.calls("evaluate") else {}
+    )
 
 
-def _is_score(name: str) -> bool:
-    return has_word(name, "score") or (goal_of(name) is not None and not is_timed(name))
-
-
-def _rank(name: str, lines: str) -> tuple[bool, int, bool]:
-    """If a name doesn't say which data it is of, the lines that print it may."""
-    splits = {_HELD_OUT: 0, "test": 1, "train|training": 3}
-    split = next((splits[x] for text in (name, lines) for x in splits if has_word(text, x)), 2)
-    return not _is_score(name), split, has_word(name, "loss")
+def _monitored(script: Script, settings: dict[str, Any]) -> list[tuple[str, object]]:
+    """What callbacks watch, with their modes. The checkpoint's is first, as it picks the model."""
+    found: list[tuple[str, str, object]] = []
+    for key, name in settings.items():
+        owner, _, last = key.rpartition(".")
+        if last in ("optimized_metric", "monitor") and isinstance(name, str) and "${" not in name:
+            kind = settings.get(f"{owner}._target_") or settings.get(f"{owner}.class_path")
+            found.append((f"{key} {kind}", name, settings.get(f"{owner}.mode".lstrip("."))))
+    for call in script.all(ast.Call):
+        given = keywords(call)
+        if isinstance(name := script.literal(given.get("monitor")), str):
+            found.append((last_name(call.func), name, script.literal(given.get("mode"))))
+    found.sort(key=lambda x: ("optimized" not in x[0], "checkpoint" not in x[0].lower()))
+    return [(name, mode) for _, name, mode in found]
 
 
 def _trainers(script: Script) -> list[ast.Call]:
@@ -55,28 +121,33 @@ def _trainers(script: Script) -> list[ast.Call]:
     return [call for call in script.all(ast.Call) if last_name(call.func).endswith("Trainer")]
 
 
-def _of_trainer(script: Script) -> Iterator[str]:
-    settings = {key: x for call in script.all(ast.Call) for key, x in keywords(call).items()}
-    strategy = settings.get("eval_strategy") or settings.get("evaluation_strategy")
-    for trainer in _trainers(script):
-        given = keywords(trainer)
+def _of_trainer(script: Script, settings: dict[str, Any], tool: Tool | None) -> Iterator[str]:
+    trainers = [keywords(call) for call in _trainers(script)]
+    if not trainers and not tool:
+        return
+    written = {key: x for call in script.all(ast.Call) for key, x in keywords(call).items()}
+    strategy = written.get("eval_strategy") or written.get("evaluation_strategy")
+    is_scheduled = evaluates(settings, tool)
+    if is_scheduled is None:
         is_scheduled = strategy is not None and script.literal(strategy) != "no"
-        can_be_told = "eval_dataset" in given and takes_training_arguments(script)
-        if is_scheduled or can_be_told or script.calls("evaluate"):
-            if isinstance(best := script.literal(settings.get("metric_for_best_model")), str):
+    is_rewarded = tool is not None and tool.method in ("grpo", "rloo")
+    if is_scheduled or (script.calls("evaluate") and settings.get("do_eval") is not False):
+        named = [x for key, x in settings.items() if key.endswith("metric_for_best_model")]
+        for best in [script.literal(written.get("metric_for_best_model")), *named]:
+            if isinstance(best, str):
                 yield f"eval_{best.removeprefix('eval_')}"
+        for given in trainers:
             if "compute_metrics" in given:
                 yield from (f"eval_{x}" for x in _computed(script, given["compute_metrics"]))
-            yield "eval_loss"
-        yield "train_loss"
+        yield "eval_reward" if is_rewarded else "eval_loss"
+    yield "reward" if is_rewarded else "train_loss"
 
 
 def _computed(script: Script, given: ast.expr) -> Iterator[str]:
     named = {last_name(node) for node in ast.walk(given)}
     results = [node.body for node in ast.walk(given) if isinstance(node, ast.Lambda)]
     functions = [x for x in script.all(ast.FunctionDef) if x.name in named]
-    inner = [x for function in functions for x in ast.walk(function)]
-    results += [node.value for node in inner if isinstance(node, ast.Return) and node.value]
+    results += [x for function in functions for x in _returned(function)]
     for result in results:
         yield from script.entries(result)
     for call in script.calls("load"):
@@ -85,23 +156,39 @@ def _computed(script: Script, given: ast.expr) -> Iterator[str]:
             yield name
 
 
-def _logged(script: Script) -> Iterator[str]:
+def _logged(script: Script) -> Iterator[tuple[str, str]]:
+    """Each name that a logger is given, with the name of the function that gives it."""
     runs = {"wandb"} | {name for name, x in script.assignments() if dotted(x) == "wandb.init()"}
-    loggers = {f"{run}.log" for run in runs} | {"hpd.report"}
-    loggers |= {"report"} if script.imports("hpd") else set()
+    of_dicts = {f"{run}.log" for run in runs} | {"hpd.report"}
+    of_dicts |= {"report"} if script.imports("hpd") else set()
+    inside = {x: each.name for each in script.all(ast.FunctionDef) for x in ast.walk(each)}
     for call in script.all(ast.Call):
-        if dotted(call.func) in loggers:
-            yield from (name for argument in call.args[:1] for name in _keys(script, argument))
-            yield from keywords(call) if last_name(call.func) == "report" else ()
-        elif last_name(call.func) == "fit" and script.mentions("compile"):  # Keras prints these
-            is_validated = {"validation_data", "validation_split"} & keywords(call).keys()
-            yield "val_loss" if is_validated else "loss"
+        whole, method, given = dotted(call.func), last_name(call.func), keywords(call)
+        by_name = [given[x] for x in ("name", "tag", "key", "metrics", "dictionary") if x in given]
+        first = next(iter([*call.args, *by_name]), None)
+        names: list[str] = []
+        if whole in of_dicts or method in ("log_dict", "log_metrics"):
+            names = [*_keys(script, first), *(given if method == "report" else ())]
+        elif method in ("add_scalar", "log_metric") or whole in ("self.log", "pl_module.log"):
+            names = script.texts(first) if len(call.args) + len(given) > 1 else []
+        elif method == "add_scalars" and call.args[1:]:
+            names = [f"{x}/{y}" for x in script.texts(first) for y in _keys(script, call.args[1])]
+        elif method == "fit" and script.mentions("compile") and not script.imports("torch"):
+            is_validated = {"validation_data", "validation_split"} & given.keys()  # Keras
+            names = ["val_loss" if is_validated else "loss"]
+        # Lightning's hooks are named for their data, while `train()` may well validate too.
+        context = inside.get(call, "") if whole.startswith("self.log") else ""
+        yield from ((name, context) for name in names)
 
 
-def _keys(script: Script, node: ast.expr) -> Iterator[str]:
+def _keys(script: Script, node: ast.expr | None) -> Iterator[str]:
     for name, value in script.entries(node).items():
         inner = script.entries(value) if isinstance(value, ast.Dict) else {}
         yield from [f"{name}.{key}" for key in inner] or [name]
+    if isinstance(mapping := script.resolve(node), ast.Dict):
+        yield from (
+            x for key in mapping.keys if isinstance(key, ast.JoinedStr) for x in script.texts(key)
+        )
 
 
 def _printed(script: Script) -> Iterator[tuple[str, str]]:

@@ -17,13 +17,6 @@ _KINDS = {
 }
 _RUNNERS = ("typer.run", "fire.Fire", "Fire")
 _METHODS = ("get", "update", "items", "keys", "values", "setdefault", "setdefaults", "as_dict")
-_TRAINING_ARGUMENTS = {
-    "learning_rate": 5e-5,
-    "weight_decay": 0.0,
-    "per_device_train_batch_size": 8,
-    "num_train_epochs": 3,
-    "output_dir": None,
-}
 
 
 class Option(Struct):
@@ -35,20 +28,31 @@ class Option(Struct):
     is_required: bool = False
     subcommand: str | None = None
     spellings: list[str] = []
-    is_in_dict: bool = False  # wandb.config or hpd.params()
+    is_in_dict: bool = False  # wandb.config, hpd.params() or a config file
+    is_usual: bool | None = None  # whether to search it, where more than its name tells
+    when: dict[str, list[str]] = {}  # the choices of Hydra's groups with which it exists
+    other_defaults: list[Any] = []  # with other such choices
 
 
-def find_options(script: Script) -> list[Option]:
-    readers = (_argparse, _click, _functions, _absl, _dataclasses)
+def find_options(script: Script, inherited: dict[str, Any]) -> list[Option]:
+    """`inherited` are the defaults of options that a library declares for it."""
+    readers = (_argparse, _click, _functions, _absl, _dataclasses, _lightning_cli)
+    options = [option for read in readers for option in read(script)]
+    for word, value in inherited.items():
+        options.append(_option([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value))
     found: dict[tuple[str | None, str], Option] = {}
-    for option in (option for read in readers for option in read(script)):
+    for option in options:
         found.setdefault((option.subcommand, option.name), option)
     return list(found.values())
 
 
-def takes_training_arguments(script: Script) -> bool:
-    subclasses = ("SFTConfig", "DPOConfig", "GRPOConfig")
-    return any(x.endswith("TrainingArguments") or x in subclasses for x in _parsed_classes(script))
+def option_for_setting(name: str, value: object) -> Option | None:
+    """For a number or a null in a config. A null often turns something off, so it is left so."""
+    if value is None:
+        return Option(name, None, "any", is_in_dict=True, is_usual=False)
+    if type(value) in (int, float):
+        return Option(name, None, kind_of(value), value, is_in_dict=True)
+    return None
 
 
 def kind_of(value: object) -> str:
@@ -144,14 +148,47 @@ def _functions(script: Script) -> Iterator[Option]:
     functions = [x for x in defined if x.name in run or (is_typer and _command_name(script, x))]
     has_several = len(functions) > 1 or (is_typer and script.mentions("callback"))
     for function in functions:
-        signature = function.args
-        defaults = dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
-        defaults.update(zip(signature.args[::-1], signature.defaults[::-1], strict=False))
-        for parameter in [*signature.args, *signature.kwonlyargs]:
-            if last_name(parameter.annotation) != "Context":
-                option = _parameter(script, parameter, defaults.get(parameter), is_typer)
-                option.subcommand = _command_name(script, function) if has_several else None
-                yield option
+        for option in _parameters(script, function, is_typer):
+            option.subcommand = _command_name(script, function) if has_several else None
+            yield option
+
+
+def _parameters(script: Script, function: ast.FunctionDef, is_typer: bool) -> Iterator[Option]:
+    signature = function.args
+    defaults = dict(zip(signature.kwonlyargs, signature.kw_defaults, strict=True))
+    defaults.update(zip(signature.args[::-1], signature.defaults[::-1], strict=False))
+    for parameter in [*signature.args, *signature.kwonlyargs]:
+        if last_name(parameter.annotation) != "Context" and parameter.arg != "self":
+            yield _parameter(script, parameter, defaults.get(parameter), is_typer)
+
+
+def lightning_cli_call(script: Script) -> ast.Call | None:
+    derived = [
+        x.name for x in script.all(ast.ClassDef) if "LightningCLI" in map(last_name, x.bases)
+    ]
+    return next(iter(script.calls("LightningCLI", *derived)), None)
+
+
+def linked_arguments(script: Script) -> list[str]:
+    """The settings that a LightningCLI copies from others, whatever it is given for them."""
+    calls = script.calls("link_arguments")
+    return _words(script, (y for x in calls for y in [*x.args[1:2], keywords(x).get("target")]))
+
+
+def _lightning_cli(script: Script) -> Iterator[Option]:
+    """It makes options of the parameters of the model's and the data module's classes."""
+    if not (call := lightning_cli_call(script)):
+        return
+    given = dict(zip(("model_class", "datamodule_class"), call.args, strict=False)) | keywords(call)
+    subcommand = None if script.literal(given.get("run")) is False else "fit"
+    classes = {each.name: each.body for each in script.all(ast.ClassDef)}
+    for group, key in (("model", "model_class"), ("data", "datamodule_class")):
+        is_base = script.literal(given.get(f"subclass_mode_{group}"))
+        for method in [] if is_base else classes.get(last_name(given.get(key)), []):
+            if isinstance(method, ast.FunctionDef) and method.name == "__init__":
+                for x in _parameters(script, method, is_typer=False):
+                    spellings = [f"--{group}.{x.name}"]
+                    yield _option(spellings, x.kind, x.default, [], x.is_required, subcommand)
 
 
 def _parameter(
@@ -189,7 +226,7 @@ def _absl(script: Script) -> Iterator[Option]:
             yield _option([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices)
 
 
-def _parsed_classes(script: Script) -> list[str]:
+def parsed_classes(script: Script) -> list[str]:
     """The names of the classes given to an HfArgumentParser, and of their bases."""
     classes = {each.name: each for each in script.all(ast.ClassDef)}
     names = [
@@ -206,7 +243,7 @@ def _parsed_classes(script: Script) -> list[str]:
 
 def _dataclasses(script: Script) -> Iterator[Option]:
     classes = {each.name: each for each in script.all(ast.ClassDef)}
-    for name in _parsed_classes(script):
+    for name in parsed_classes(script):
         for field in classes[name].body if name in classes else []:
             if not isinstance(field, ast.AnnAssign):
                 continue
@@ -220,9 +257,6 @@ def _dataclasses(script: Script) -> Iterator[Option]:
             word, kind = last_name(field.target), _kind_of_annotation(field.annotation) or "text"
             spellings = [f"--{word}", f"--{word.replace('_', '-')}"]
             yield _option(spellings, kind, script.literal(default), choices, is_required)
-    if takes_training_arguments(script):
-        for word, value in _TRAINING_ARGUMENTS.items():
-            yield _option([f"--{word}", f"--{word.replace('_', '-')}"], kind_of(value), value)
 
 
 def find_reads(script: Script) -> list[Option]:

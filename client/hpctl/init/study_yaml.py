@@ -3,25 +3,31 @@
 import json
 import re
 import shlex
-from pathlib import Path
+from fractions import Fraction
 from typing import Any
 
 from msgspec import Struct
 
-from hpctl.init.draft_command import Command
-from hpctl.init.metric import guess_metrics
-from hpctl.init.options import Option, find_options, find_reads
-from hpctl.init.ranges import Range, is_training_length, suggest, words_of
-from hpctl.init.script import Script, keywords, last_name
-from hpd.protocol.errors import Refusal
-from hpd.protocol.metric_name_heuristics import goal_of
+from hpctl.init.metric import Metric
+from hpctl.init.options import Option
+from hpctl.init.project import Project, read_project
+from hpctl.init.ranges import (
+    Range,
+    has_word,
+    is_learning_rate,
+    is_training_length,
+    lora_role,
+    suggest,
+)
+from hpctl.init.script import keywords, last_name
 from hpd.protocol.terminal_text import one_line
 
 _TRIALS = 20
 _MAX_SEARCHED = 6  # so few trials could not tell the effects of more apart
-_MAX_OFFERED = 12
-_USABLE_NAME = re.compile(r"\w[\w./-]{0,99}")
+#: Past its tenth item, a list in a config is data.
+_USABLE_NAME = re.compile(r"(?!.*\.\d\d)\w[\w./@-]{0,99}")
 _NOT_TEXT = re.compile(r"(?i)true|false|yes|no|on|off|null|none|nan|inf")
+_UNCOMMENT = "Nothing has a usual range, so the draft runs once. Uncomment what you want to search."
 
 
 class Draft(Struct):
@@ -29,89 +35,141 @@ class Draft(Struct):
     notes: list[str]
 
 
-def draft(path: str, given: list[str]) -> Draft:
-    """`given` are arguments for every trial."""
-    script = Script(path)
-    runs_optuna = script.imports("optuna") and script.calls("optimize")
-    if runs_optuna or script.calls("hyperparameter_search"):
-        raise Refusal(
-            f"{path} runs its own search, so it needs no study file:\n"
-            f"  hpctl submit --wait -- {shlex.join(['python', path, *given])}"
-        )
-    declared = find_options(script)
-    command = Command(script, declared, given)
-    taken = {words_of(option.name) for option in declared}
-    reads = [x for x in find_reads(script) if words_of(x.name) not in taken]
-    if declared:  # what has no default of its own is then an option under another name
-        reads = [x for x in reads if x.is_required or x.default is not None]
-    options = command.free + reads
+def draft(words: list[str]) -> Draft:
+    """`words` are a command, or what follows `python` in one."""
+    project = read_project(words)
+    options, command = project.options, project.command
     usable = [x for x in options if _USABLE_NAME.fullmatch(x.name)]
     ranges = {x.name: found for x in usable if (found := suggest(x))}
     searched = _choose([x for x in options if x.name in ranges], ranges)
     command.check(searched)
-    metrics = guess_metrics(script)
-
     unknown = [x for x in options if x.is_in_dict and x.is_required and x not in searched]
-    if takes_any := command.takes_any_option(searched) and not unknown:
-        line = _scalar(" ".join(map(_word, command.words([]))))
-    else:
-        line = _flow(command.words(searched))  # a list gets only what it places
-    lines = [f"name: {_scalar(one_line(Path(path).stem)[:200])}", f"command: {line}"]
-    lines += [*_metric(metrics), "parameters:"]
-    lines += [f"  {_entry(x, ranges[x.name].value)}" for x in searched]
+    rest = [x for x in options if x.name in ranges and x not in searched + unknown]
+
+    is_appended = (
+        not project.config and not unknown and command.takes_any_option(searched or rest[:1])
+    )
+    words = command.words([] if is_appended else searched, project.arguments)
+    # A string with no `config` gets all parameters appended, and a list only those that it places.
+    line = _scalar(" ".join(map(_word, words))) if is_appended or project.config else _flow(words)
+    lines = [f"name: {_scalar(one_line(project.name)[:200])}", f"command: {line}"]
+    lines += [f"config: {_scalar(project.config)}"] if project.config else []
+    lines += [*_metric(project.metrics), "parameters:"]
+
+    formulas = _lora_formulas(project, searched, rest)
+    # `when` can only name a parameter, so a group that is not searched stays, with one choice.
+    groups = [x for x in rest if any(x.name in other.when for other in searched + rest)]
+    for option in options:
+        if option in searched:
+            lines.append(f"  {_entry(option, ranges[option.name].value)}")
+        elif option.name in formulas:
+            lines.append(f"  {_entry(option, {'formula': formulas[option.name]})}")
+        elif option in groups:
+            choices = _flow(option.choices)
+            lines.append(f"  {_scalar(option.name)}: {_flow([option.default])}  # or {choices}")
     for option in unknown:
         placeholder = 3 if is_training_length(option) else 1
         lines.append(f"  {_scalar(option.name)}: {placeholder}  # a guess: set this")
-    offered = [x for x in options if x.name in ranges and x not in searched + unknown]
+    lines += [f"  {x}: {_flow(value)}  # for the metric" for x, value in project.constants.items()]
+
+    rest = [x for x in rest if x not in groups and x.name not in formulas]
     # Offer only those that would reach the script with the command left as it is.
-    if takes_any:
-        offered = [x for x in offered if not x.is_in_dict and command.takes_any_option([x])]
-    else:
-        offered = [x for x in offered if x.is_in_dict]
-    if offered:
-        lines.append("  # Uncomment to search these too:")
-        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in offered[:_MAX_OFFERED]]
-    if not searched:
+    offered = [x for x in rest if (command.takes_any_option([x]) if is_appended else not x.flag)]
+    lines += _offers(offered, ranges)
+    if others := [x for x in rest if x not in offered and x.flag and ranges[x.name].is_range]:
+        flags = ", ".join(str(x.flag) for x in others)
+        example = f"{others[0].flag} ${{{others[0].name}}}"
+        lines.append(f"  # To search {flags}, add each here and to the command, as in {example}")
+    if not searched and not offered:
         lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
     lines.append(f"{'' if searched else '# '}run_cap: {_TRIALS}  # trials")
-    if metrics:
+    if project.metrics and project.metrics[0].name not in ("result", "train_loss"):
         lines.append(
             "# early_terminate: asha  # stops trials that trail, if they report as they go"
         )
 
-    notes = _notes_on_untyped(options)
+    notes = [*project.notes, *_notes_on_untyped(options)]
     if unknown:
         names = ", ".join(option.name for option in unknown)
-        notes.append(f"{path} reads {names} and has no default. Set each in the draft.")
+        notes.append(f"{project.target} reads {names} and has no default. Set each in the draft.")
     if not searched:
-        notes.append(_nothing_to_search(script))
-    if metrics and goal_of(metrics[0]) is None:
-        notes.append(f"The name {metrics[0]} does not say which way is better. Check its `goal`.")
-    if not metrics:
-        notes.append(
-            f"{path} seems to report no metric. Have it print a line such as `loss=0.31`, "
-            "and name that under `metric`."
-        )
-    return Draft("\n".join(lines) + "\n", notes)
+        notes.append(_UNCOMMENT if offered else _nothing_to_search(project))
+    return Draft("\n".join(lines) + "\n", [*notes, *_notes_on_metric(project)])
 
 
 def _choose(options: list[Option], ranges: dict[str, Range]) -> list[Option]:
+    def importance(x: Option) -> tuple[bool, bool, bool]:
+        is_group = bool(x.is_usual)  # others may exist only with one of its choices
+        is_first = x.is_required or is_learning_rate(x.name) or lora_role(x.name) == "rank"
+        return (
+            not is_group,
+            not is_first,
+            x.kind != "float" and not has_word(x.name, "depth|leaves"),
+        )
+
     usual = [x for x in options if ranges[x.name].is_usual]
     # In a script with none of the usual names, any fraction is likelier than a count.
-    fractions = [x for x in options if x.kind == "float" and not is_training_length(x)]
-    counts = [x for x in options if x.kind == "int" and not is_training_length(x)]
-    ranked = sorted(usual, key=lambda x: not (x.is_required or x.kind == "float"))
-    chosen = (ranked or fractions or counts)[:_MAX_SEARCHED]
-    return [x for x in options if x in chosen or (x in usual and x.is_required)]
+    others = [
+        x
+        for x in options
+        if ranges[x.name].is_range and x.is_usual is None and not is_training_length(x)
+    ]
+    fractions, counts = ([x for x in others if x.kind == kind] for kind in ("float", "int"))
+    chosen = (sorted(usual, key=importance) or fractions or counts)[:_MAX_SEARCHED]
+    return [x for x in options if x in chosen or (x in usual and (x.is_required or x.is_usual))]
 
 
-def _metric(names: list[str]) -> list[str]:
-    if not names:
+def _lora_formulas(project: Project, searched: list[Option], rest: list[Option]) -> dict[str, str]:
+    """LoRA scales its update by alpha / rank, so alpha follows the rank and the scale stays."""
+    ranks = [x for x in searched if lora_role(x.name) == "rank"]
+    alphas = [x for x in rest if lora_role(x.name) == "alpha"]
+    is_stabilized = any(x.endswith("use_rslora") and on for x, on in project.settings.items())
+    if len(ranks) != 1 or len(alphas) != 1 or is_stabilized:
+        return {}
+    (rank,), (alpha,) = ranks, alphas
+    if not all(isinstance(x.default, int | float) and x.default >= 1 for x in (rank, alpha)):
+        return {}
+    times, over = Fraction(int(alpha.default), int(rank.default)).as_integer_ratio()
+    return {alpha.name: f"{times} * " * (times > 1) + rank.name + f" // {over}" * (over > 1)}
+
+
+def _offers(options: list[Option], ranges: dict[str, Range]) -> list[str]:
+    lines = []
+    if ranged := [x for x in options if ranges[x.name].is_range]:
+        lines.append("  # Uncomment to search these too:")
+        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in ranged]
+    if fixed := [x for x in options if not ranges[x.name].is_range]:
+        lines.append("  # These are at their defaults. To search one, give it a range:")
+        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in fixed]
+    return lines
+
+
+def _metric(metrics: list[Metric]) -> list[str]:
+    if not metrics:
         return ["# metric: {name: loss, goal: minimize}  # none was found in the script"]
-    name, *others = names
-    also = f" The script also reports {', '.join(others)}." if others else ""
-    goal = goal_of(name) or ("maximize" if "score" in name.lower() else "minimize")
-    return [f"# The metric is a guess.{also}", f"metric: {_flow({'name': name, 'goal': goal})}"]
+    best, *others = metrics
+    remark = "The metric is a guess."
+    remark += " `result` is what the Hydra function returns." if best.name == "result" else ""
+    remark += f" The script also reports {', '.join(x.name for x in others)}." if others else ""
+    goal = best.goal or ("maximize" if "score" in best.name.lower() else "minimize")
+    return [f"# {remark}", f"metric: {_flow({'name': best.name, 'goal': goal})}"]
+
+
+def _notes_on_metric(project: Project) -> list[str]:
+    if not project.metrics:
+        return [
+            f"No metric was found in {project.target}. Name what it logs under `metric`, or have "
+            "it print a line such as `loss=0.31`."
+        ]
+    best = project.metrics[0]
+    if best.goal is None:
+        return [f"The name {best.name} does not say which way is better. Check its `goal`."]
+    if best.name == "train_loss":
+        return [
+            "No evaluation was found, and train_loss favours the trial that overfits most. Have "
+            f"{project.config or project.target} evaluate on held-out data, then draft again."
+        ]
+    return []
 
 
 def _notes_on_untyped(options: list[Option]) -> list[str]:
@@ -124,26 +182,34 @@ def _notes_on_untyped(options: list[Option]) -> list[str]:
     ]
 
 
-def _nothing_to_search(script: Script) -> str:
-    name, value = "learning_rate", "1e-3"
+def _nothing_to_search(project: Project) -> str:
+    script, name, value = project.script, "learning_rate", "1e-3"
     where = "Give it an option such as --learning_rate, or write"
     if calls := script.calls("TrainingArguments", "Seq2SeqTrainingArguments"):
         value = _flow(script.literal(keywords(calls[0]).get(name)) or 5e-5)
         where = f"In the {last_name(calls[0].func)} of line {calls[0].lineno}, write"
     return (
-        f"{script.path} takes nothing that could be searched, so the draft runs it once. {where} "
+        f"{project.target} takes nothing that could be searched, so the draft runs it once. {where} "
         f'`{name}=hpd.params().get("{name}", {value})`, with `import hpd`, and draft again.'
     )
 
 
 def _entry(option: Option, value: object) -> str:
-    is_plain = isinstance(option.default, str | int | float)
-    default = f"  # default {_flow(option.default)[:60]}" if is_plain else ""
-    return f"{_scalar(option.name)}: {_flow(value)}{default}"
+    defaults = [
+        x for x in (option.default, *option.other_defaults) if isinstance(x, str | int | float)
+    ]
+    shown = " or ".join(_flow(x)[:60] for x in dict.fromkeys(defaults))
+    remark = f"  # default {shown}" if shown and isinstance(value, dict | list) else ""
+    if option.when:
+        key = "values" if isinstance(value, list) else "value"
+        when = {group: x if x[1:] else x[0] for group, x in option.when.items()}
+        value = (value if isinstance(value, dict) else {key: value}) | {"when": when}
+    return f"{_scalar(option.name)}: {_flow(value)}{remark}"
 
 
 def _word(word: str) -> str:
-    return word if re.fullmatch(r"\$\{\w+\}(/[\w.-]+)?", word) else shlex.quote(word)
+    is_plain = re.fullmatch(r"([\w.-]+=)?\$\{[\w.-]+\}(/[\w.-]+)?", word)
+    return word if is_plain else shlex.quote(word)
 
 
 def _scalar(text: str, plain: str = r"[A-Za-z_][\w./= ${}-]*(?<! )") -> str:
@@ -155,9 +221,13 @@ def _scalar(text: str, plain: str = r"[A-Za-z_][\w./= ${}-]*(?<! )") -> str:
 
 def _flow(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
     if isinstance(value, float) and 0 < abs(value) < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:e}")
-    return _scalar(value, r"[A-Za-z_][\w./-]*") if isinstance(value, str) else json.dumps(value)
+    return (
+        _scalar(value, r"(\d+ \* )?[A-Za-z_][\w./-]*( // \d+)?")
+        if isinstance(value, str)
+        else json.dumps(value)
+    )

@@ -1,6 +1,7 @@
-"""Parses a user's Python script, and chooses the interpreter that will run it."""
+"""Finds and parses a user's Python code, and chooses the interpreter that will run it."""
 
 import ast
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -12,6 +13,18 @@ _MAX_BYTES = 2**20
 
 def interpreter() -> str:
     return "python" if shutil.which("python") else "python3"
+
+
+def import_roots() -> list[Path]:
+    """Where a project's own packages may be. Those in src/ are installed as editable."""
+    added = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [Path(), *(Path(folder) for folder in added if folder), Path("src")]
+
+
+def find_module(name: str, roots: list[Path]) -> Path | None:
+    parts = [part for part in name.split(".") if part]
+    files = ["/".join([*parts, "__init__.py"]), "/".join(parts) + ".py"]
+    return next((root / x for root in roots for x in files if os.path.isfile(root / x)), None)
 
 
 def parse_script(path: Path) -> ast.Module:

@@ -1,0 +1,122 @@
+"""Finds the config file that a command reads, and makes options of its values."""
+
+import ast
+import glob
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from hpctl.init.invocation import Invocation, setting_name
+from hpctl.init.options import Option, lightning_cli_call, option_for_setting
+from hpctl.init.ranges import has_word, suggest, words_of
+from hpctl.init.script import Script
+from hpctl.studyfile.near_misses import near_miss
+from hpd.protocol.config_file import SUFFIXES, ConfigFile
+from hpd.protocol.errors import Refusal
+
+_CONFIG = r"configs?|cfg|conf|c|recipe|params|hparams|hyp|hyperparameters|settings|opt|yaml"
+_OF_ANOTHER_TOOL = r"deepspeed|ds|accelerate|fsdp|tokenizer|log|logging|out|output|save"
+_FILE_PARSERS = ("TrlParser", "parse_yaml_file", "parse_json_file", "parse_dict")
+
+
+def with_default_config(invocation: Invocation, declared: list[Option]) -> Invocation:
+    """Spells out `--config FILE`, where the script has a file as that option's default."""
+    flags = {word.partition("=")[0] for word in invocation.given}
+    for option in declared:
+        flag, path = option.flag, str(option.default)
+        is_file = path.lower().endswith(SUFFIXES) and os.path.isfile(path)
+        if flag and is_file and _is_for_config(flag) and flags.isdisjoint(option.spellings):
+            given = invocation.given
+            words = [*given, flag, path] if option.subcommand else [flag, path, *given]
+            return replace(invocation, given=words)
+    return invocation
+
+
+def given_files(invocation: Invocation) -> Iterator[ConfigFile]:
+    for before, word in zip(["", *invocation.given], invocation.given, strict=False):
+        flag, _, path = word.rpartition("=")
+        flag = flag or (before if before.startswith("-") and "=" not in before else "")
+        if not path.lower().endswith(SUFFIXES):
+            continue
+        if _is_for_config(flag) if flag else not invocation.source:
+            yield ConfigFile.read(_located(path))
+        elif not flag:  # it may be data, or a result to write
+            yield from _worth_searching(path)
+
+
+def files_named_in(script: Script) -> Iterator[ConfigFile]:
+    """Those that it opens by a fixed name, such as `params.yaml`."""
+    names = [x.value for x in script.all(ast.Constant) if isinstance(x.value, str)]
+    for name in dict.fromkeys(names):
+        if re.fullmatch(r"[\w./-]+", name) and name.endswith(SUFFIXES) and _is_for_config(name):
+            yield from _worth_searching(_located(name))
+
+
+def sets_declared_options(script: Script) -> bool:
+    """Whether the script's parser takes each of its options from a config file too."""
+    return any(map(script.mentions, _FILE_PARSERS)) or lightning_cli_call(script) is not None
+
+
+def options_in(file: ConfigFile) -> list[Option]:
+    return [x for name, value in file.leaves().items() if (x := option_for_setting(name, value))]
+
+
+def count_usual(options: list[Option]) -> int:
+    return sum(found.is_usual for found in map(suggest, options) if found)
+
+
+def merge(file: ConfigFile, declared: list[Option], is_set_by_file: bool) -> list[Option]:
+    """The file's options, and the script's others. Those that keep a flag are not read from it."""
+    own = {words_of(x.name): x for x in declared}
+    has = {words_of(name): value for name, value in file.values().items()}
+    options = []
+    for name, value in file.leaves().items():
+        twin, option = own.get(words_of(name)), option_for_setting(name, value)
+        if twin and (option or twin.choices):
+            kind = option.kind if option and twin.kind == "text" else twin.kind
+            option = Option(name, None, kind, value, twin.choices, is_in_dict=True)
+            option.is_usual = False if value is None else None
+        options += [option] if option else []
+    for option in declared:
+        if words_of(option.name) in has or not _has_room(file, option.name):
+            continue
+        if is_set_by_file:
+            options.append(replace(option, name=setting_name(option.name), flag=None))
+        elif option.default is not None or option.is_required:  # else it overrides some key
+            options.append(option)
+    return options
+
+
+def classes_in(settings: dict[str, Any]) -> list[str]:
+    """The classes that a config has Hydra or LightningCLI make."""
+    keys = ("_target_", "class_path")
+    return [x for name, x in settings.items() if name.endswith(keys) and isinstance(x, str)]
+
+
+def _has_room(file: ConfigFile, name: str) -> bool:
+    """Whether a new key has a plain mapping to go into, and looks like none that is there."""
+    keys = tuple(name.split("."))
+    parent = file.values().get(name.rpartition(".")[0]) if keys[1:] else {}
+    is_plain = isinstance(parent, dict) and "class_path" not in parent
+    return is_plain and near_miss(keys, file.places()) is None
+
+
+def _is_for_config(name: str) -> bool:
+    return has_word(name, _CONFIG) and not has_word(name, _OF_ANOTHER_TOOL)
+
+
+def _located(path: str) -> str:
+    """A script may look for it in a folder such as `configs`."""
+    below = [] if os.path.exists(path) else glob.glob(f"*/{glob.escape(path)}")
+    return below[0] if len(below) == 1 else path
+
+
+def _worth_searching(path: str) -> list[ConfigFile]:
+    try:
+        file = ConfigFile.read(path)
+    except Refusal:
+        return []
+    return [file] if count_usual(options_in(file)) else []

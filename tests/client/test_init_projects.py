@@ -1,0 +1,312 @@
+"""`hpctl init` drafts from Hydra configs, config files and packages, and the drafts run."""
+
+import json
+import re
+import shlex
+
+import pytest
+import yaml
+
+from hpctl.init.study_yaml import draft
+from hpctl.submission import submit_request
+from hpd.protocol.errors import Refusal
+from tests.client import init_projects as projects
+
+HYDRA = """
+import hydra
+@hydra.main(version_base=None, config_path=".", config_name="config")
+def main(cfg):
+    {}
+main()
+"""
+
+
+def uncommented(text):
+    return re.sub(r"(?m)^  # (?=[\w./@-]+: )", "  ", text)
+
+
+class Drafted:
+    def __init__(self, made):
+        self.text, self.notes = made.text, made.notes
+        study = yaml.safe_load(re.sub(r"\b(\d)e-", r"\1.0e-", made.text))
+        self.command, self.config = study["command"], study.get("config")
+        self.metric = " ".join(study.get("metric", {}).values())
+        self.searched = study["parameters"] or {}
+        self.offered = [x for x in re.findall(r"(?m)^  # ([\w./@-]+): ", made.text)]
+
+
+@pytest.fixture
+def init(bench, monkeypatch):
+    """Drafts for a command. The draft must load, also with all that it offers."""
+    monkeypatch.chdir(bench.work)
+    monkeypatch.setenv("PATH", f"{bench.work}/bin:{bench.env['PATH']}")
+
+    def init(files, command):
+        for name, text in files.items():
+            bench.write(name, text)
+            if name.startswith("bin/"):
+                (bench.work / name).chmod(0o755)
+        made = draft(shlex.split(command))
+        for text in (uncommented(made.text), made.text):
+            bench.write("study.yaml", text)
+            submit_request.rehearse(submit_request.of_file("study.yaml", {}))
+        return Drafted(made)
+
+    monkeypatch.setenv("HPD_HOME", bench.env["HPD_HOME"])
+    return init
+
+
+def run_with_all_offers(hpd, trials):
+    text = uncommented(hpd.read("study.yaml")).replace("run_cap: 20", f"run_cap: {trials}\nseed: 1")
+    hpd.write("all.yaml", text)
+    study = hpd.json("submit", "all.yaml", "--wait")
+    ended = hpd.trials(study["id"])
+    assert [x["state"] for x in ended] == ["completed"] * trials, ended
+    return ended
+
+
+def test_hydra_groups_are_choices_and_their_own_keys_depend_on_them(offline, init):
+    made = init(projects.STRUCTURED_HYDRA, "-m lab.run")
+    assert not (offline.work / "trained").exists()
+    assert (made.command, made.metric, made.notes) == ("python -m lab.run", "result maximize", [])
+    assert made.searched == {
+        "dataset": ["moons"],
+        "optimizer": ["adam", "sgd"],
+        "optimizer.lr": {"min": 1e-4, "max": 0.5, "log": True},
+        "optimizer.momentum": {"min": 0.8, "max": 0.99, "when": {"optimizer": "sgd"}},
+        "dataset.batch_size": [16, 32, 64],
+        "activation": ["relu", "gelu"],
+    }
+    assert made.offered == ["optimizer.eps", "dataset.noise", "epochs", "dropout"]
+    trials = run_with_all_offers(offline, 4)
+    assert {x["params"]["optimizer"] for x in trials} == {"adam", "sgd"}
+    for trial in trials:
+        given = trial["params"]
+        step = given["optimizer.lr"] * given.get("optimizer.momentum", 1)
+        assert trial["value"] == pytest.approx(1 - step / given["epochs"])
+
+
+def test_hydra_composes_with_the_commands_own_config_name_and_overrides(init):
+    command = "python -m lab.run --config-name large optimizer=sgd optimizer.momentum=0"
+    made = init(projects.STRUCTURED_HYDRA, command)
+    assert made.command == command
+    assert made.searched["optimizer.lr"] == {"min": 5e-3, "max": 0.5, "log": True}
+    assert not {"optimizer", "optimizer.momentum"} & {*made.searched, *made.offered}
+    assert "# epochs: [20, 40, 80]  # default 40" in made.text
+
+
+def test_the_lightning_hydra_template_gets_its_checkpoints_metric(init):
+    made = init(projects.LIGHTNING_HYDRA, "src/train.py experiment=wide")
+    assert made.metric == "val/loss minimize"
+    assert "also reports val/acc, test/acc" in made.text
+    assert made.searched == {
+        "data.batch_size": [8, 16, 32],
+        "model.optimizer.lr": {"min": 1e-4, "max": 0.01, "log": True},
+        "model.optimizer.weight_decay": {"min": 0, "max": 0.1},
+        "model.hidden_size": [16, 32, 64],
+    }
+    assert not {"trainer", "callbacks", "experiment"} & {*made.offered}
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments", "remedy"),
+    [
+        ("print(cfg.data)", "", "hpctl init train.py -- data=VALUE"),
+        ("pass", "rate=1", "Could not override 'rate'"),
+        ("pass", "-m lr=1,2", "hpctl submit --wait -- python train.py -m lr=1,2"),
+    ],
+)
+def test_a_hydra_command_that_could_not_run_as_a_trial_is_refused(init, body, arguments, remedy):
+    files = {"train.py": HYDRA.format(body), "config.yaml": "lr: 0.1\ndata: ???"}
+    with pytest.raises(Refusal, match=re.escape(remedy)):
+        init(files, f"train.py {arguments}")
+
+
+def test_a_result_that_is_computed_from_a_score_has_no_known_goal(init):
+    body = "print(f'train loss: {cfg.lr}'); val_acc = 1; return 1 - val_acc"
+    made = init({"train.py": HYDRA.format(body), "config.yaml": "lr: ???"}, "train.py")
+    assert (made.metric, list(made.searched)) == ("result minimize", ["lr"])
+    assert made.notes == ["The name result does not say which way is better. Check its `goal`."]
+
+
+@pytest.mark.parametrize("start", ["sft.py", "accelerate launch --config_file=cards.yaml sft.py"])
+def test_a_trl_script_gets_its_files_defaults_and_lora(init, start):
+    made = init(projects.TRL | {"cards.yaml": "lr: 1"}, f"{start} --config sft.yaml")
+    assert made.command.endswith(f"{start} --config ${{config}}")
+    assert (made.config, made.metric) == ("sft.yaml", "eval_loss minimize")
+    assert made.searched == {
+        "lora_r": [4, 8, 16],
+        "lora_alpha": {"formula": "4 * lora_r"},
+        "lora_dropout": {"min": 0, "max": 0.2},
+        "learning_rate": {"min": 2e-5, "max": 2e-3, "log": True},
+        "per_device_train_batch_size": [1, 2, 4],
+        "weight_decay": {"min": 0, "max": 0.1},
+        "eval_strategy": "epoch",
+    }
+    assert "log: true}  # default 2e-4\n" in made.text
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "lora"),
+    [
+        (("use_peft: true", ""), "", []),
+        (("use_peft: true", ""), "--use_peft", ["lora_r", "lora_alpha", "lora_dropout"]),
+        (("bf16", "use_rslora: true\nbf16"), "", ["lora_r", "lora_dropout"]),
+        (("", ""), "--lora_r 4", ["lora_dropout"]),
+        (("", ""), "--lora-alpha=4", ["lora_r", "lora_dropout"]),
+    ],
+)
+def test_lora_is_searched_only_where_it_takes_effect(init, change, arguments, lora):
+    files = {"bin/trl": "", "sft.yaml": projects.TRL["sft.yaml"].replace(*change)}
+    made = init(files, f"trl sft --config=sft.yaml {arguments}")
+    assert [name for name in made.searched if "lora" in name] == lora
+
+
+def test_axolotl_is_known_by_its_file_even_in_a_clone_of_its_source(init):
+    files = {"bin/axolotl": "from axolotl.cli import main", "src/axolotl/cli.py": "def ("}
+    made = init(files | {"qlora.yml": projects.AXOLOTL}, "axolotl train qlora.yml")
+    assert (made.command, made.metric) == ("axolotl train ${config}", "eval_loss minimize")
+    assert made.searched["lora_alpha"] == {"formula": "lora_r // 2"}
+    numbers = [x for x, y in yaml.safe_load(projects.AXOLOTL).items() if type(y) in (int, float)]
+    assert sorted([*made.searched, *made.offered]) == sorted(numbers)
+    full = re.sub(r"(adapter|val_set_size): .*", r"\1:", projects.AXOLOTL)
+    made = init({"full.yml": full}, "uv run axolotl train full.yml")
+    assert (made.metric, "lora_r" in made.searched) == ("train_loss minimize", False)
+
+
+def test_llama_factory_gets_the_lora_rank_that_its_file_leaves_out(init):
+    files = {"bin/llamafactory-cli": "", "sft.yaml": projects.LLAMA_FACTORY}
+    made = init(files, "llamafactory-cli train sft.yaml")
+    assert (made.searched["lora_rank"], "lora_alpha" in made.text) == ([4, 8, 16], False)
+    assert made.metric == "train_loss minimize"
+    assert "Have sft.yaml evaluate on held-out data" in made.notes[0]
+    made = init({}, "llamafactory-cli train sft.yaml val_size=0.1 eval_strategy=epoch lora_rank=2")
+    assert (made.metric, "lora_rank" in made.searched) == ("eval_loss minimize", False)
+
+
+def test_a_lightning_cli_gets_its_files_values_and_its_classes_others(init):
+    made = init(projects.LIGHTNING_CLI, "main.py fit -c fit.yaml --data.batch_size 4")
+    assert (made.config, made.metric) == ("fit.yaml", "val/loss minimize")
+    assert made.searched == {
+        "model.lr": {"min": 3e-4, "max": 0.03, "log": True},
+        "model.hidden_size": [8, 16, 32],
+        "model.dropout": {"min": 0, "max": 0.5},
+    }
+    assert "model.input_size" not in made.text  # it is linked to another
+    made = init({"last.yaml": "model: {lr: 0.1}"}, "main.py fit -c fit.yaml -c last.yaml")
+    assert made.command == "python main.py fit -c ${config} -c last.yaml"
+    assert "model.lr" not in made.text
+    made = init({}, "main.py")
+    assert (made.command, made.metric) == ("python main.py fit", "val/acc maximize")
+    assert made.searched["model.lr"] == {"min": 1e-3, "max": 0.1, "log": True}
+
+
+def test_every_number_of_a_forest_is_searched_or_offered(init):
+    made = init(projects.FOREST, "forest.py")
+    assert made.searched["max_depth"] == {"min": 3, "max": 12}
+    assert made.searched["min_samples_leaf"] == {"min": 1, "max": 20}
+    declared = re.findall(r'"--(\w+)"', projects.FOREST["forest.py"])
+    assert sorted([*made.searched, *made.offered]) == sorted(declared)
+    assert not {"n_jobs", "random_state"} & made.searched.keys()
+
+
+@pytest.mark.parametrize("command", ["-m boost", "boost"])
+def test_a_package_is_read_with_its_own_modules_and_its_default_config(init, command):
+    made = init(projects.BOOSTING | {"bin/boost": "from boost.cli import main"}, command)
+    assert made.command.endswith("boost --config ${config}")
+    assert (made.config, made.metric) == ("params.toml", "valid/rmse minimize")
+    assert made.searched["xgboost.eta"] == {"min": 0.03, "max": 1, "log": True}
+    assert made.searched["xgboost.subsample"] == {"min": 0.5, "max": 1}
+    assert "To search --rounds, add" in made.text
+
+
+@pytest.mark.parametrize(
+    ("opening", "arguments"), [("sys.argv[1]", "conf/params.json"), ("'conf/params.json'", "")]
+)
+def test_a_json_file_gives_each_trial_its_values(offline, init, opening, arguments):
+    script = f"""
+import json, sys
+config = json.load(open({opening}))
+print(f"val_loss={{config['lora']['alpha'] / config['lora']['r'] + config['lr']}}")
+"""
+    config = json.dumps({"lr": 1e-4, "lora": {"r": 8, "alpha": 16}, "weights": [1] * 500})
+    made = init({"train.py": script, "conf/params.json": config}, f"train.py {arguments}")
+    assert made.searched["lora.alpha"] == {"formula": "2 * lora.r"}
+    assert len(made.offered) == 10
+    for trial in run_with_all_offers(offline, 2):
+        assert trial["value"] == 2 + trial["params"]["lr"]
+
+
+def test_files_of_data_and_of_other_tools_are_not_taken_for_the_config(init):
+    script = "p.add_argument('data'); p.add_argument('--lr', type=float); print('loss:', 1)"
+    files = {"train.py": script, "rows.json": '[{"x": 1}]', "ds.json": '{"lr": 1}'}
+    made = init(files, "train.py rows.json --deepspeed_config ds.json")
+    assert (made.config, list(made.searched)) == (None, ["lr"])
+
+
+@pytest.mark.parametrize(
+    ("code", "metric"),
+    [
+        ("w.add_scalar('Loss/train', a, 1); w.add_scalar('Loss/val', b, 1)", "Loss/val minimize"),
+        ("for part in ('train', 'val'): w.add_scalar(part + '/f1', a)", "val/f1 maximize"),
+        ("w.add_scalars('loss', {'train': a, 'valid': b})", "loss/valid minimize"),
+        ("mlflow.log_metric('lr', a); mlflow.log_metric(key='auc', value=b)", "auc maximize"),
+        ("mlflow.log_metrics({'step': 1, 'val_mae': b})", "val_mae minimize"),
+        ("self.log('val_acc', a); Stop(monitor='val_gain', mode='max')", "val_gain maximize"),
+        ("self.log('val_acc', a); Keep(monitor='step', mode='max')", "val_acc maximize"),
+        ("self.log('val_acc', a); Keep(monitor='train_loss')", "val_acc maximize"),
+        ("def validation_step(self): self.log_dict({'mse': a}); print('acc:', a)", "mse minimize"),
+        ("self.log('accuracy is low'); print('loss:', a)", "loss minimize"),
+    ],
+)
+def test_the_metric_is_found_in_a_module_that_the_script_imports(init, code, metric):
+    files = {
+        "scripts/train.py": "from lab.steps import run as go\ngo()",
+        "src/lab/steps/__init__.py": "from ..inner import run",
+        "src/lab/inner.py": f"def run():\n    {code}\ndef unused(): self.log('val_auc', 1)",
+    }
+    assert init(files, "scripts/train.py").metric == metric
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("-m lab.trian", "no module lab.trian"),
+        ("sft.yaml", "hpctl init -- python train.py --config sft.yaml"),
+        ("bash train.sh", "write a study file"),
+        ("axolotl train stf.yaml", "stf.yaml is not a readable file"),
+        ("axolotl train sft.yaml", "Cannot read sft.yaml as YAML"),
+    ],
+)
+def test_a_command_that_cannot_be_read_is_refused(init, command, remedy):
+    with pytest.raises(Refusal, match=re.escape(remedy)):
+        init({"sft.yaml": "lr: [1"}, command)
+
+
+def test_the_command_line_takes_a_module_or_a_whole_command(bench):
+    for name, text in projects.BOOSTING.items():
+        bench.write(name, text)
+    by_module = bench.json("init", "-o-", "-m", "boost", "--", "--rounds", "2")
+    assert by_module == bench.json("init", "-o-", "--", "python", "-m", "boost", "--rounds", "2")
+    assert "python -m boost --config ${config} --rounds 2\n" in by_module["text"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("project", "command"),
+    [
+        ("LIGHTNING_HYDRA", "src/train.py"),
+        ("LIGHTNING_CLI", "main.py fit --config fit.yaml"),
+        ("LIGHTNING_CLI", "main.py fit --trainer.max_epochs 1"),
+        ("TRL", "sft.py --config sft.yaml"),
+        ("FOREST", "forest.py"),
+        ("BOOSTING", "-m boost"),
+    ],
+)
+def test_drafts_run_with_the_real_libraries(offline, init, project, command):
+    init(getattr(projects, project), command)
+    if project == "TRL":
+        offline.run("python", "make_model.py")
+    first, second = run_with_all_offers(offline, 2)
+    assert first["params"] != second["params"]
+    assert None not in (first["value"], second["value"])
