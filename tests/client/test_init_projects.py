@@ -32,7 +32,7 @@ class Drafted:
         self.command, self.config = study["command"], study.get("config")
         self.metric = " ".join(study.get("metric", {}).values())
         self.searched = study["parameters"] or {}
-        self.offered = [x for x in re.findall(r"(?m)^  # ([\w./@-]+): ", made.text)]
+        self.offered = re.findall(r"(?m)^  # ([\w./@-]+): ", made.text)
 
 
 @pytest.fixture
@@ -49,10 +49,9 @@ def init(bench, monkeypatch):
         made = draft(shlex.split(command))
         for text in (uncommented(made.text), made.text):
             bench.write("study.yaml", text)
-            submit_request.rehearse(submit_request.of_file("study.yaml", {}))
+            submit_request.of_file("study.yaml", {})
         return Drafted(made)
 
-    monkeypatch.setenv("HPD_HOME", bench.env["HPD_HOME"])
     return init
 
 
@@ -60,7 +59,7 @@ def run_with_all_offers(hpd, trials):
     text = uncommented(hpd.read("study.yaml")).replace("run_cap: 20", f"run_cap: {trials}\nseed: 1")
     hpd.write("all.yaml", text)
     study = hpd.json("submit", "all.yaml", "--wait")
-    ended = hpd.trials(study["id"])
+    ended = hpd.trials(study)
     assert [x["state"] for x in ended] == ["completed"] * trials, ended
     return ended
 
@@ -93,6 +92,24 @@ def test_hydra_composes_with_the_commands_own_config_name_and_overrides(init):
     assert made.searched["optimizer.lr"] == {"min": 5e-3, "max": 0.5, "log": True}
     assert not {"optimizer", "optimizer.momentum"} & {*made.searched, *made.offered}
     assert "# epochs: [20, 40, 80]  # default 40" in made.text
+
+
+def test_a_group_inside_a_choice_exists_only_with_that_choice(offline, init):
+    files = {
+        "train.py": HYDRA.format("print('val_loss:', cfg.net.get('head', {}).get('gain', 0))"),
+        "config.yaml": "defaults: [model@net: mlp]",
+        "model/mlp.yaml": "defaults: [head: linear]",
+        "model/cnn.yaml": "betas: [0.9]",
+        "model/head/linear.yaml": "gain: 1.5",
+        "model/head/cosine.yaml": "",
+    }
+    assert init(files, "train.py").searched == {
+        "model@net": ["cnn", "mlp"],
+        "model/head@net.head": {"values": ["linear"], "when": {"model@net": "mlp"}},
+    }
+    trials = run_with_all_offers(offline, 4)
+    assert {x["params"]["model@net"] for x in trials} == {"cnn", "mlp"}
+    assert [x["value"] for x in trials] == [x["params"].get("net.head.gain", 0) for x in trials]
 
 
 def test_the_lightning_hydra_template_gets_its_checkpoints_metric(init):
@@ -129,6 +146,20 @@ def test_a_result_that_is_computed_from_a_score_has_no_known_goal(init):
     assert made.notes == ["The name result does not say which way is better. Check its `goal`."]
 
 
+def test_a_hydra_function_that_passes_on_no_value_has_no_result(init):
+    script = """
+import hydra
+def fit(cfg):
+    print(f"train loss: {cfg.lr}")
+def main(cfg):
+    return fit(cfg)
+hydra.main(version_base=None, config_path=".", config_name="config")(main)()
+"""
+    made = init({"train.py": script, "config.yaml": "lr: 0.1"}, "train.py")
+    assert (made.config, made.metric) == (None, "train loss minimize")
+    assert list(made.searched) == ["lr"]
+
+
 @pytest.mark.parametrize("start", ["sft.py", "accelerate launch --config_file=cards.yaml sft.py"])
 def test_a_trl_script_gets_its_files_defaults_and_lora(init, start):
     made = init(projects.TRL | {"cards.yaml": "lr: 1"}, f"{start} --config sft.yaml")
@@ -160,6 +191,12 @@ def test_lora_is_searched_only_where_it_takes_effect(init, change, arguments, lo
     files = {"bin/trl": "", "sft.yaml": projects.TRL["sft.yaml"].replace(*change)}
     made = init(files, f"trl sft --config=sft.yaml {arguments}")
     assert [name for name in made.searched if "lora" in name] == lora
+
+
+def test_grpo_is_judged_by_its_reward_and_keeps_its_batch(init):
+    made = init(projects.TRL | {"bin/trl": ""}, "trl grpo --config sft.yaml")
+    assert made.metric == "reward maximize"
+    assert "  # per_device_train_batch_size: 2\n" in made.text
 
 
 def test_axolotl_is_known_by_its_file_even_in_a_clone_of_its_source(init):
@@ -208,6 +245,12 @@ def test_every_number_of_a_forest_is_searched_or_offered(init):
     declared = re.findall(r'"--(\w+)"', projects.FOREST["forest.py"])
     assert sorted([*made.searched, *made.offered]) == sorted(declared)
     assert not {"n_jobs", "random_state"} & made.searched.keys()
+
+
+def test_only_a_default_of_none_is_offered_as_null(init):
+    script = "p.add_argument('--gpu', type=int); p.add_argument('--jobs', type=int, default=f())"
+    made = init({"train.py": script}, "train.py")
+    assert "  # gpu: null\n  # jobs: 1  # a guess" in made.text
 
 
 @pytest.mark.parametrize("command", ["-m boost", "boost"])

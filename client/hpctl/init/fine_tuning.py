@@ -28,6 +28,11 @@ class Tool(Struct):
     has_lora_off: bool = False
     method: str = ""  # TRL's
 
+    @property
+    def is_rewarded(self) -> bool:
+        """Whether it samples groups of answers, and scores them."""
+        return self.method in ("grpo", "rloo")
+
 
 def find_tool(invocation: Invocation, script: Script, settings: dict[str, Any]) -> Tool | None:
     trainer = dict(_TRAINER)
@@ -50,6 +55,7 @@ def find_tool(invocation: Invocation, script: Script, settings: dict[str, Any]) 
         takes_lora = is_trl or "ModelConfig" in classes
         has_lora = takes_lora and bool(settings.get("use_peft"))
         trainer |= {"learning_rate": _TRL_RATES[method], **(_TRL_LORA if has_lora else {})}
+        trainer |= {"beta": 0.1} if method == "dpo" else {}
         return Tool("trl", trainer, takes_lora and not has_lora, method)
     takes_all = any(name.endswith("TrainingArguments") for name in classes)
     return Tool("transformers", trainer) if takes_all else None

@@ -89,8 +89,12 @@ def task_function(script: Script) -> ast.FunctionDef | None:
     for statement in script.all(ast.ImportFrom):
         if statement.module == "hydra":
             names |= {f"{x.asname or x.name}()" for x in statement.names if x.name == "main"}
-    decorated = (x for x in script.all(ast.FunctionDef) if names & {*map(dotted, x.decorator_list)})
-    return next(decorated, None)
+    calls = [x for x in script.all(ast.Call) if dotted(x.func) in names]  # hydra.main(...)(train)
+    wrapped = {last_name(argument) for call in calls for argument in call.args}
+    for function in script.all(ast.FunctionDef):
+        if function.name in wrapped or names & {*map(dotted, function.decorator_list)}:
+            return function
+    return None
 
 
 def check_missing(names: list[str], script: Script, invocation: Invocation) -> list[str]:

@@ -67,9 +67,14 @@ def _rank(metric: Metric) -> tuple[bool, int, int]:
     return not metric.is_score, metric.split, kind
 
 
-def result_of(function: ast.FunctionDef, direction: str) -> Metric | None:
+def result_of(script: Script, function: ast.FunctionDef, direction: str) -> Metric | None:
     """What a Hydra task function returns, which hpd reports as `result`."""
-    returned = [x for x in _returned(function) if not isinstance(x, ast.Constant | ast.Tuple)]
+    own = {x.name: x for x in script.all(ast.FunctionDef) if not x.col_offset}
+    returned: list[ast.expr] = []
+    for value in _returned(function):
+        called = own.get(dotted(value).removesuffix("()")) if isinstance(value, ast.Call) else None
+        returned += _returned(called) if called else [value]
+    returned = [x for x in returned if not isinstance(x, ast.Constant | ast.Tuple | ast.Dict)]
     if not returned:
         return None
     words = ast.unparse(returned[-1])
@@ -130,7 +135,7 @@ def _of_trainer(script: Script, settings: dict[str, Any], tool: Tool | None) -> 
     is_scheduled = evaluates(settings, tool)
     if is_scheduled is None:
         is_scheduled = strategy is not None and script.literal(strategy) != "no"
-    is_rewarded = tool is not None and tool.method in ("grpo", "rloo")
+    is_rewarded = tool is not None and tool.is_rewarded
     if is_scheduled or (script.calls("evaluate") and settings.get("do_eval") is not False):
         named = [x for key, x in settings.items() if key.endswith("metric_for_best_model")]
         for best in [script.literal(written.get("metric_for_best_model")), *named]:

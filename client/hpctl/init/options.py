@@ -15,6 +15,8 @@ _KINDS = {
     **dict.fromkeys(("bool", "BOOL", "boolean"), "switch"),
     **dict.fromkeys(("list", "List", "tuple", "Tuple"), "list"),
 }
+#: A default that only running the script would give.
+COMPUTED = object()
 _RUNNERS = ("typer.run", "fire.Fire", "Fire")
 _METHODS = ("get", "update", "items", "keys", "values", "setdefault", "setdefaults", "as_dict")
 
@@ -86,7 +88,8 @@ def _argparse(script: Script) -> Iterator[Option]:
         given = keywords(call)
         if not (spellings := _words(script, call.args)):
             continue
-        default, count = script.literal(given.get("default")), script.literal(given.get("nargs"))
+        default = script.literal(given.get("default"), COMPUTED)
+        count = script.literal(given.get("nargs"))
         kind = _KINDS.get(last_name(given.get("type")), "text")
         if kind == "text" and last_name(given.get("type")) not in ("", "str"):
             kind = kind_of(default)  # a function of the script's own
@@ -122,7 +125,7 @@ def _click(script: Script) -> Iterator[Option]:
             given = keywords(call)
             if not (spellings := _words(script, call.args)):
                 continue
-            default, type_ = script.literal(given.get("default")), given.get("type")
+            default, type_ = script.literal(given.get("default"), COMPUTED), given.get("type")
             maker = type_ if isinstance(type_, ast.Call) else ast.Call(type_ or call, [], [])
             kind = _KINDS.get(last_name(maker.func), "text" if type_ else kind_of(default))
             if {"is_flag", "count", "flag_value"} & given.keys() or "/" in spellings[0]:
@@ -200,7 +203,7 @@ def _parameter(
     words = declared.args if declared else []
     if declared and declared is default:
         default, words = next(iter(words), keywords(declared).get("default")), words[1:]
-    value = script.literal(default)
+    value = script.literal(default, COMPUTED)
     is_required = default is None or value is ...
     is_positional = last_name(declared.func) == "Argument" if declared else is_required and is_typer
     name = parameter.arg.replace("_", "-").lower() if is_typer else parameter.arg
@@ -222,7 +225,7 @@ def _absl(script: Script) -> Iterator[Option]:
         library, _, kind = last_name(call.func).partition("_")
         if library == "DEFINE" and call.args[1:] and (names := _words(script, call.args[:1])):
             choices = _choices(script, call.args[2]) if kind == "enum" and call.args[2:] else []
-            default = script.literal(call.args[1])
+            default = script.literal(call.args[1], COMPUTED)
             yield _option([f"--{names[0]}"], _KINDS.get(kind, "text"), default, choices)
 
 
@@ -256,7 +259,7 @@ def _dataclasses(script: Script) -> Iterator[Option]:
                 default = given.get("default")
             word, kind = last_name(field.target), _kind_of_annotation(field.annotation) or "text"
             spellings = [f"--{word}", f"--{word.replace('_', '-')}"]
-            yield _option(spellings, kind, script.literal(default), choices, is_required)
+            yield _option(spellings, kind, script.literal(default, COMPUTED), choices, is_required)
 
 
 def find_reads(script: Script) -> list[Option]:

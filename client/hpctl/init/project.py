@@ -54,7 +54,9 @@ def _of_hydra(invocation: Invocation, script: Script) -> Project | None:
     script = Script(invocation.source, config_options.classes_in(settings))
     given = invocation.settings()
     options = [x for x in config.options() if setting_name(x.name) not in given]
-    metrics = guess_metrics(script, settings, None, result_of(function, config.base.direction))
+    metrics = guess_metrics(
+        script, settings, None, result_of(script, function, config.base.direction)
+    )
     unsearched = {x.name for x in options if not config_options.count_usual([x])}
     notes = hydra_config.check_missing(
         [x for x in config.base.missing() if x in unsearched], script, invocation
@@ -117,6 +119,9 @@ def _of_options_and_files(invocation: Invocation, script: Script) -> Project:
         project.options = command.free + _reads(script, declared)
         project.arguments = [f"--{x}" if y is True else f"--{x}={y}" for x, y in needed.items()]
     project.options = _with_lora_as_set(project.options, settings, tool)
+    for option in project.options:
+        if tool and tool.is_rewarded and has_word(option.name, "batch|accumulation|generations"):
+            option.kind = "bounded"  # a batch must hold whole groups
     return project
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpctl.init.options import Option
+from hpctl.init.options import COMPUTED, Option
 from hpctl.studyfile.node import parse_number
 from hpd.protocol.parameter_name_heuristics import usual_size
 
@@ -88,6 +88,8 @@ def _suggest(option: Option) -> Range | None:
             return Range(usual, is_usual=not has_word(name, _UNUSUAL))
         if default and default != -1:  # 0 and -1 mostly mean `none` and `no limit`
             return Range(_around(default, option.kind, name), is_usual=False)
+    if option.default is COMPUTED:
+        return Range(1, is_usual=False)
     is_known = default is not None or (option.kind != "any" and not option.is_required)
     return Range(default, is_usual=False) if is_known else None
 

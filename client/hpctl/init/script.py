@@ -54,12 +54,12 @@ class Script:
         values = self._assigned.get(dotted(node), []) if isinstance(node, ast.Name) else []
         return values[0] if len(values) == 1 else node
 
-    def literal(self, node: ast.expr | None) -> Any:
-        """The value of a literal, or None if only running the script would give it."""
+    def literal(self, node: ast.expr | None, computed: object = None) -> Any:
+        """The value of a literal, or `computed` if only running the script would give it."""
         try:
             return ast.literal_eval(self.resolve(node) or "None")
         except (ValueError, TypeError, RecursionError):
-            return None
+            return computed
 
     def entries(self, node: ast.expr | None) -> dict[str, ast.expr]:
         """The keys and values of `{"a": 1}` or `dict(a=1)`."""

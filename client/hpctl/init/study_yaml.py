@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpctl.init.metric import Metric
-from hpctl.init.options import Option
+from hpctl.init.options import COMPUTED, Option
 from hpctl.init.project import Project, read_project
 from hpctl.init.ranges import (
     Range,
@@ -65,8 +65,8 @@ def draft(words: list[str]) -> Draft:
         elif option.name in formulas:
             lines.append(f"  {_entry(option, {'formula': formulas[option.name]})}")
         elif option in groups:
-            choices = _flow(option.choices)
-            lines.append(f"  {_scalar(option.name)}: {_flow([option.default])}  # or {choices}")
+            remark = f"or {_flow(option.choices)}"
+            lines.append(f"  {_entry(option, [option.default], remark)}")
     for option in unknown:
         placeholder = 3 if is_training_length(option) else 1
         lines.append(f"  {_scalar(option.name)}: {placeholder}  # a guess: set this")
@@ -82,7 +82,8 @@ def draft(words: list[str]) -> Draft:
         lines.append(f"  # To search {flags}, add each here and to the command, as in {example}")
     if not searched and not offered:
         lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
-    lines.append(f"{'' if searched else '# '}run_cap: {_TRIALS}  # trials")
+    cap = f"run_cap: {_TRIALS}  # trials"
+    lines.append(cap if searched else f"# {cap}, once something is searched")
     if project.metrics and project.metrics[0].name not in ("result", "train_loss"):
         lines.append(
             "# early_terminate: asha  # stops trials that trail, if they report as they go"
@@ -189,22 +190,25 @@ def _nothing_to_search(project: Project) -> str:
         value = _flow(script.literal(keywords(calls[0]).get(name)) or 5e-5)
         where = f"In the {last_name(calls[0].func)} of line {calls[0].lineno}, write"
     return (
-        f"{project.target} takes nothing that could be searched, so the draft runs it once. {where} "
-        f'`{name}=hpd.params().get("{name}", {value})`, with `import hpd`, and draft again.'
+        f"{project.target} takes nothing that could be searched, so the draft runs it once. "
+        f'{where} `{name}=hpd.params().get("{name}", {value})`, with `import hpd`, and draft again.'
     )
 
 
-def _entry(option: Option, value: object) -> str:
+def _entry(option: Option, value: object, remark: str = "") -> str:
     defaults = [
         x for x in (option.default, *option.other_defaults) if isinstance(x, str | int | float)
     ]
     shown = " or ".join(_flow(x)[:60] for x in dict.fromkeys(defaults))
-    remark = f"  # default {shown}" if shown and isinstance(value, dict | list) else ""
+    if shown and not remark and isinstance(value, dict | list):
+        remark = f"default {shown}"
+    elif option.default is COMPUTED and value == 1:
+        remark = "a guess, as the script computes its default"
     if option.when:
         key = "values" if isinstance(value, list) else "value"
         when = {group: x if x[1:] else x[0] for group, x in option.when.items()}
         value = (value if isinstance(value, dict) else {key: value}) | {"when": when}
-    return f"{_scalar(option.name)}: {_flow(value)}{remark}"
+    return f"{_scalar(option.name)}: {_flow(value)}" + f"  # {remark}" * bool(remark)
 
 
 def _word(word: str) -> str:
