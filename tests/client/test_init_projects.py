@@ -56,7 +56,9 @@ def init(bench, monkeypatch):
 
 
 def run_with_all_offers(hpd, trials):
-    text = uncommented(hpd.read("study.yaml")).replace("run_cap: 20", f"run_cap: {trials}\nseed: 1")
+    text = uncommented(hpd.read("study.yaml")).replace(
+        "run_cap: 20", f"run_cap: {trials}\nseed: 1\nmethod: random"
+    )
     hpd.write("all.yaml", text)
     study = hpd.json("submit", "all.yaml", "--wait")
     ended = hpd.trials(study)
@@ -278,6 +280,20 @@ print(f"val_loss={{config['lora']['alpha'] / config['lora']['r'] + config['lr']}
     assert len(made.offered) == 10
     for trial in run_with_all_offers(offline, 2):
         assert trial["value"] == 2 + trial["params"]["lr"]
+
+
+def test_an_alias_follows_its_anchor_and_options_beside_the_file_are_placed(init):
+    script = "".join(
+        f"p.add_argument('--lora-{name}', type=int, default={default})\n"
+        for name, default in {"r": 8, "alpha": 16}.items()
+    )
+    config = "lr: &rate 0.01\nhead: {lr: *rate}\na: &block {dropout: 0.1}\nb: *block"
+    files = {"train.py": script, "run.yaml": config}
+    made = init(files, "train.py --config run.yaml")
+    assert made.command.split()[2:4] == ["--lora-r=${lora-r}", "--lora-alpha=${lora-alpha}"]
+    assert made.searched["lora-alpha"] == {"formula": "2 * lora-r"}
+    assert made.searched["b.dropout"] == {"formula": "a.dropout"}
+    assert "head.lr" not in made.text
 
 
 def test_files_of_data_and_of_other_tools_are_not_taken_for_the_config(init):

@@ -14,7 +14,7 @@ from hpctl.init.options import Option, lightning_cli_call, option_for_setting
 from hpctl.init.ranges import has_word, suggest, words_of
 from hpctl.init.script import Script
 from hpctl.studyfile.near_misses import near_miss
-from hpd.protocol.config_file import SUFFIXES, ConfigFile
+from hpd.protocol.config_file import SUFFIXES, ConfigFile, dotted
 from hpd.protocol.errors import Refusal
 
 _CONFIG = r"configs?|cfg|conf|c|recipe|params|hparams|hyp|hyperparameters|settings|opt|yaml"
@@ -80,6 +80,7 @@ def merge(file: ConfigFile, declared: list[Option], is_set_by_file: bool) -> lis
             option = Option(name, None, kind, value, twin.choices, is_in_dict=True)
             option.is_usual = False if value is None else None
         options += [option] if option else []
+    options = _with_aliases_kept(file, options)
     for option in declared:
         if words_of(option.name) in has or not _has_room(file, option.name):
             continue
@@ -94,6 +95,19 @@ def classes_in(settings: dict[str, Any]) -> list[str]:
     """The classes that a config has Hydra or LightningCLI make."""
     keys = ("_target_", "class_path")
     return [x for name, x in settings.items() if name.endswith(keys) and isinstance(x, str)]
+
+
+def _with_aliases_kept(file: ConfigFile, options: list[Option]) -> list[Option]:
+    """What a YAML alias repeats is one value. The alias follows by itself, or needs a formula."""
+    by_name = {x.name: x for x in options}
+    for anchor in options if re.search(rb"[\s\[]\*\w", file.content) else []:
+        if anchor.follows or anchor.name not in by_name or not count_usual([anchor]):
+            continue
+        changed = ConfigFile(file.name, file.with_values({(anchor.name,): "changed"})).leaves()
+        by_name = {x: y for x, y in by_name.items() if y is anchor or changed.get(x) != "changed"}
+        for name in by_name.keys() & map(dotted, file.left_behind(file.locate((anchor.name,)))):
+            by_name[name].follows, by_name[name].is_usual = anchor.name, False
+    return list(by_name.values())
 
 
 def _has_room(file: ConfigFile, name: str) -> bool:

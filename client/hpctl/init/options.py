@@ -34,6 +34,7 @@ class Option(Struct):
     is_usual: bool | None = None  # whether to search it, where more than its name tells
     when: dict[str, list[str]] = {}  # the choices of Hydra's groups with which it exists
     other_defaults: list[Any] = []  # with other such choices
+    follows: str | None = None  # the key whose value it takes, by a YAML alias
 
 
 def find_options(script: Script, inherited: dict[str, Any]) -> list[Option]:

@@ -46,17 +46,18 @@ def draft(words: list[str]) -> Draft:
     unknown = [x for x in options if x.is_in_dict and x.is_required and x not in searched]
     rest = [x for x in options if x.name in ranges and x not in searched + unknown]
 
-    is_appended = (
-        not project.config and not unknown and command.takes_any_option(searched or rest[:1])
-    )
-    words = command.words([] if is_appended else searched, project.arguments)
+    formulas = _lora_formulas(project, searched, rest)
+    formulas |= {x.name: y.name for x in rest for y in searched if x.follows == y.name}
+    passed = searched + [x for x in rest if x.name in formulas]
+    fits = command.takes_any_option(passed or rest[:1])
+    is_appended = fits and not project.config and not unknown
+    words = command.words([] if is_appended else passed, project.arguments)
     # A string with no `config` gets all parameters appended, and a list only those that it places.
     line = _scalar(" ".join(map(_word, words))) if is_appended or project.config else _flow(words)
     lines = [f"name: {_scalar(one_line(project.name)[:200])}", f"command: {line}"]
     lines += [f"config: {_scalar(project.config)}"] if project.config else []
     lines += [*_metric(project.metrics), "parameters:"]
 
-    formulas = _lora_formulas(project, searched, rest)
     # `when` can only name a parameter, so a group that is not searched stays, with one choice.
     groups = [x for x in rest if any(x.name in other.when for other in searched + rest)]
     for option in options:
