@@ -44,6 +44,13 @@ class OnHold(Reason, frozen=True):
         return f"{self.failures} trials in a row have failed, so no more start unless one completes"
 
 
+class MetricMissing(Reason, frozen=True):
+    failure: str
+
+    def __str__(self) -> str:
+        return f"no more trials start until a running one reports the metric; {self.failure}"
+
+
 class InLine(Reason, frozen=True):
     first: int
 

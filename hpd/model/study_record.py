@@ -36,6 +36,7 @@ class Failures(Struct):
     signature: str | None = None  # what all of them share, if they are alike
     latest: str = ""
     silent: int = 0  # those that ended well, but never reported the metric
+    has_trained: bool = False  # one of those gave other scores, so it did not just skip its work
 
 
 class Leader(Struct, frozen=True):

@@ -70,8 +70,8 @@ def _take_entry(state: State, study: Study, trial: Trial, event: Journaled, now:
             checkpoint_scores.take_summary(study, trial, entry)
             if entry.weights == "restored":
                 attempt.diverged = None
-        case entries.Retract(name=name):
-            metric_series.retract(study, trial, name)
+        case entries.Retract(name=name, origin=origin):
+            metric_series.retract(study, trial, name, origin)
         case entries.Fault():
             attempt.fault = attempt.fault or entry
         case entries.Asking():
@@ -108,7 +108,8 @@ def _take_report(study: Study, trial: Trial, report: entries.Report, number: int
     divergence.watch(study.spec, trial, report)
     report = metric_series.record(study, trial, report)
     transitions.emit(study, SaveReport(trial.attempt_id, number, report))
-    checkpoint_scores.take_report(study, trial, report)
+    if not metric_series.is_aside(study.spec, trial, report):
+        checkpoint_scores.take_report(study, trial, report)
     if not study.is_controller(trial):
         objective_consistency.take_report(study, trial, report)
         if objective_consistency.ranks_trials(study, report):
@@ -167,6 +168,8 @@ def _close(
             # Every other trial would fail in the same way, or give a result that means nothing.
             where = f"stopped at trial {trial.shown_number}: " * (study.record.planned != 1)
             study.source.abort(study, where + phase.reason)
+        if results.strands_trials(study):
+            study.source.abort(study, results.why_hopeless(study))
     attempt = trial.attempt
     has_started_over = attempt.number and attempt.started and not attempt.resumed
     if has_started_over and trial.metrics:

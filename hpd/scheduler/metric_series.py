@@ -15,7 +15,7 @@ from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective, StudySpec
 from hpd.protocol.wire_structs import Origin, Pick, Report, Summary
 from hpd.scheduler import transitions
-from hpd.trial.constants import CLAIMS, QUALIFIED, base_name
+from hpd.trial.constants import CLAIMS, LOGGED, QUALIFIED, base_name
 
 _UNLABELLED = {CLAIMS["reported"]: "training 1", CLAIMS["logged"]: "run 1"}
 
@@ -32,7 +32,7 @@ def cost(objective: Objective, value: float) -> float:
 def record(study: Study, trial: Trial, report: Report) -> Report:
     """Gives the report back with its series' names."""
     attempt, values = trial.attempt, {}
-    if report.step is not None:
+    if report.step is not None and not is_aside(study.spec, trial, report):
         trial.step = report.step
     for name, value in report.values.items():
         key, holder = _key(study.spec, trial, name, report.origin), trial.metrics.get(name)
@@ -73,13 +73,32 @@ def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:
     return math.isnan(now) or signs == {1 if pick < now else -1}
 
 
-def retract(study: Study, trial: Trial, name: str) -> None:
-    """What the attempt has printed under this name no longer counts. What it inherited does."""
-    inherited = trial.resume.metrics if trial.resume and trial.attempt.resumed else {}
-    for key in of_metric(trial.metrics, name):
-        del trial.metrics[key]
-        transitions.emit(study, DropReports(trial.attempt_id, key))
-    trial.metrics |= {key: replace(x) for key, x in of_metric(inherited, name).items()}
+def retract(study: Study, trial: Trial, name: str, origin: Origin | None) -> None:
+    """What the attempt has given under this name no longer counts. What it inherited does."""
+    attempt, metrics = trial.attempt, trial.metrics
+    inherited = trial.resume.metrics if trial.resume and attempt.resumed else {}
+    for key, series in of_metric(metrics, name).items():
+        if origin in (None, series.origin):
+            del metrics[key]
+            transitions.emit(study, DropReports(trial.attempt_id, key))
+    for key, series in of_metric(inherited, name).items():
+        if origin in (None, series.origin):
+            metrics[key if key not in metrics else full_name(name, series.origin)] = replace(series)
+    named = {objective.name for objective in study.spec.objectives}
+    left = [key for key in of_metric(metrics, name) if key not in named]
+    if left and origin and name not in metrics:
+        heir = max(left, key=lambda key: metrics[key].origin.claim)
+        metrics[name] = metrics.pop(heir)
+        transitions.emit(study, RenameReports(trial.attempt_id, heir, name, attempt.resumed))
+
+
+def is_aside(spec: StudySpec, trial: Trial, report: Report) -> bool:
+    """Whether it is one of a logger's other figures, whose steps may count anything."""
+    if report.origin.claim not in LOGGED:
+        return False
+    names = [objective.name for objective in spec.objectives]
+    has_own_steps = trial.checkpoint or any(name in trial.metrics for name in names)
+    return bool(has_own_steps) and report.values.keys().isdisjoint(names)
 
 
 def of_metric(metrics: dict[str, Series], name: str) -> dict[str, Series]:

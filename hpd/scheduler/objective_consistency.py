@@ -11,7 +11,10 @@ from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective
 from hpd.protocol.wire_structs import Fault, Origin, Report
 from hpd.scheduler import divergence, metric_series, transitions
-from hpd.trial.constants import CLAIMS, base_name
+from hpd.trial.constants import CLAIMS, HELD_OUT_STEMS, LOGGED, base_name
+
+_MOST_SHOWN = 40
+_HELD_OUT = re.compile(rf"(?i)(?<![a-z])(?:{HELD_OUT_STEMS}|eval)")
 
 
 def take_report(study: Study, trial: Trial, report: Report) -> None:
@@ -48,6 +51,13 @@ def ranks_trials(study: Study, report: Report) -> bool:
     return metric_series.tier(report.origin) == metric_series.tier(best)
 
 
+def may_prune(study: Study, name: str, origin: Origin) -> bool:
+    """A logged `loss` may be each batch's, with the one that is meant yet to be printed or
+    reported. The first trial that completes shows which."""
+    is_doubtful = origin.claim == CLAIMS["logged plain"] and not _HELD_OUT.search(name)
+    return bool(study.record.front) or not is_doubtful
+
+
 def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | Failed:
     """Of an attempt that has run to its end. `unheard` is that of its exit."""
     values = []
@@ -75,16 +85,21 @@ def note_choice(study: Study, trial: Trial) -> None:
             transitions.add_note(study, f"series {name}", text)
 
 
-def never_reported(name: str, seen: list[str]) -> Failed:
+def never_reported(name: str, heard: list[str], unheard: dict[str, str] | None = None) -> Failed:
+    """`unheard` has the names that were given where they do not count, each with the reason."""
     from difflib import get_close_matches  # which would slow the daemon's start
 
-    if seen:
+    unheard = {x: why for x, why in (unheard or {}).items() if x not in heard}
+    if seen := sorted([*heard, *unheard]):
         # `Val Loss: 0.3` is kept as `Loss`, which `val_loss` is not close to.
         ending = re.split(r"[\W_]", base_name(name))[-1].lower()
         close = [x for x in seen if base_name(name).lower() in x.lower()]
         close += [x for x in seen if x.lower() == ending] + get_close_matches(name, seen, 1)
         hint = f". Did you mean {close[0]}?" if close else ""
-        detail = f", only {', '.join(sorted(seen)[:20])}{hint}"
+        if close and close[0] in unheard:
+            hint += f" But {unheard[close[0]]}"
+        shown = sorted(seen, key=lambda x: len(seen) > _MOST_SHOWN and x not in close)
+        detail = f", only {listed(shown, _MOST_SHOWN)}{hint}"
     else:
         detail = f". Print `{name}=VALUE`, or call hpd.report"
     return Failed(f"never reported {name}{detail}", cause="no metric")
@@ -103,7 +118,7 @@ def _why_it_has_no_value(
     if found is None and name in unheard and usual is None:
         return Failed(f"never reported {name}: {unheard[name]}", own_fault=False, cause="setup")
     if found is None:
-        return never_reported(name, list(trial.metrics))
+        return never_reported(name, list(trial.metrics), unheard)
     if math.isnan(value) or objective.sign * value == -math.inf:
         return Failed(f"reported {value} for {name}, which cannot be ranked", cause="diverged")
     if len(rivals := metric_series.best_claimed(trial.metrics, name)) > 1:
@@ -119,7 +134,9 @@ def _is_lesser(one: Origin, other: Origin) -> bool:
     if other.claim == CLAIMS["summary"]:  # a trial without folds has none, and needs none
         return False
     is_plainly_printed = one.claim in (CLAIMS[""], CLAIMS["val"]) and "test" not in one.label
-    if is_plainly_printed and other.claim >= CLAIMS["other"]:
+    if is_plainly_printed and (other.claim >= CLAIMS["other"] or other.claim in LOGGED):
+        return False
+    if one.claim in LOGGED and one.claim > CLAIMS["best"] and other.claim not in LOGGED:
         return False
     return metric_series.tier(one) < metric_series.tier(other)
 

@@ -1,17 +1,28 @@
 """What a trial's result means for its study: the best so far, and whether to go on."""
 
+import re
+
 from hpd.model.phase import Completed, Failed, Paused, Pruned
 from hpd.model.study import Study
 from hpd.model.study_record import End, Failures, Halt, Leader
 from hpd.model.trial import Trial
 from hpd.scheduler import exit_classification
+from hpd.trial.constants import CLAIMS, LOGGED
 
 #: A study stops once this many trials have failed alike, if none has ever worked.
 ALIKE_FAILURES = 5
-#: Or once this many have ended without reporting the metric.
+#: Or once this many have ended without reporting the metric, or one that has plainly trained.
 SILENT_FAILURES = 3
 #: A study with no run_cap also stops after this many failures in a row, of any kind.
 ENDLESS_FAILURES = 50
+#: Words that make a name that of a score, and words that make it a setting's all the same.
+_SCORE = re.compile(
+    r"(?i)loss|score|reward|(?<![a-z])(e?val(id)?|test|acc(uracy)?|f1|auc|r?mse|mae|r2|err(or)?)"
+    r"(?![a-z])"
+)
+_SETTING = re.compile(
+    r"(?i)size|split|frac|ratio|every|freq|steps|weight|scale|samples|(\b|_)n(um)?_"
+)
 
 
 def count_in(study: Study, trial: Trial) -> None:
@@ -25,11 +36,50 @@ def count_in(study: Study, trial: Trial) -> None:
         is_alike = failures.count == 0 or failures.signature == signature
         text = f"trial {trial.shown_number}: {phase.reason}\n{phase.output}".rstrip()
         is_silent = phase.cause == "no metric"
-        if failures.silent >= SILENT_FAILURES and not is_silent:
+        has_trained = is_silent and _has_trained(trial)
+        is_told_better = failures.has_trained and awaits_metric(study) and not has_trained
+        if is_told_better or (failures.silent >= SILENT_FAILURES and not is_silent):
             text = failures.latest  # which is what stops the study
-        record.failures = Failures(
-            failures.count + 1, signature if is_alike else None, text, failures.silent + is_silent
-        )
+        has_trained |= failures.has_trained
+        shared, silent = signature if is_alike else None, failures.silent + is_silent
+        record.failures = Failures(failures.count + 1, shared, text, silent, has_trained)
+
+
+def awaits_metric(study: Study) -> bool:
+    """Whether a trial has ended well without an objective, and no other has reported that yet.
+
+    Trials then start one at a time, if at all, as those that are running may show that it was an
+    odd one.
+    """
+    record = study.record
+    if not record.failures.silent or record.has_worked or study.controller:
+        return False
+    return any(objective.name not in record.origins for objective in study.spec.objectives)
+
+
+def strands_trials(study: Study) -> bool:
+    """Whether the metric will not come, and only trials that have never started are left."""
+    if study.running or not (awaits_metric(study) and _is_silent_for_good(study)):
+        return False
+    return bool(study.waiting) and not any(trial.attempts for trial in study.waiting.values())
+
+
+def _is_silent_for_good(study: Study) -> bool:
+    failures = study.record.failures
+    return failures.silent >= SILENT_FAILURES or (failures.has_trained and awaits_metric(study))
+
+
+def _has_trained(trial: Trial) -> bool:
+    """One that skips its parameters may still print them, or its settings. One that diverged may
+    have left before it evaluated."""
+    for name, series in trial.metrics.items() if trial.attempt.diverged is None else ():
+        claim = series.origin.claim
+        if name in trial.params or claim <= CLAIMS["baseline"] or _SETTING.search(name):
+            continue
+        is_measured = series.low < series.high or claim > CLAIMS["val"] or claim in LOGGED
+        if _SCORE.search(name) or (is_measured and not series.last.is_integer()):
+            return True
+    return False
 
 
 def is_hopeless(study: Study) -> bool:
@@ -38,11 +88,13 @@ def is_hopeless(study: Study) -> bool:
     if record.planned is None and failures.count >= ENDLESS_FAILURES:
         return True
     are_alike = failures.signature is not None and failures.count >= ALIKE_FAILURES
-    return not record.has_worked and (are_alike or failures.silent >= SILENT_FAILURES)
+    return not record.has_worked and (are_alike or _is_silent_for_good(study))
 
 
 def why_hopeless(study: Study) -> str:
     failures = study.record.failures
+    if failures.count == 1:
+        return f"stopped early, at {failures.latest}"
     how = "alike" if failures.signature else "in a row"
     return f"stopped early, as {failures.count} trials failed {how}; {failures.latest}"
 

@@ -9,7 +9,7 @@ from itertools import islice
 
 from hpd.model.need import Need
 from hpd.model.queue import Demand, Queue, TurnOrder
-from hpd.model.reasons import AtLimit, Closed, OnHold, Reason, TakesTurns
+from hpd.model.reasons import AtLimit, Closed, MetricMissing, OnHold, Reason, TakesTurns
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.profiling.resource_request import need_of
@@ -71,6 +71,10 @@ def line_of(study: Study) -> Line | Reason | None:
     has_places = len(line) < LOOKAHEAD and len(study.position.set_aside) < MOST_SET_ASIDE
     if has_places and not study.sampling and results.wants_new_trial(study):
         line.append(None)
+    if results.awaits_metric(study) and (study.running or study.sampling):
+        line = [trial for trial in line if trial and trial.attempts]
+        if not line and (study.waiting or study.has_trials_left):
+            return MetricMissing(record.failures.latest.partition("\n")[0])
     if not line:
         is_on_hold = study.has_trials_left and results.is_hopeless(study)
         return OnHold(record.failures.count) if is_on_hold else None

@@ -23,12 +23,16 @@ SCRIPT = Origin()
 #: So many of the objective's reports wait for the shim, which keeps each in order with what is
 #: printed next, such as the next fold's heading.
 _MOST_ORDERED = 1000
+_MOST_UNHEARD = 100
 
 #: While a Trainer is at work, this gives the origin and the progress of all that is reported.
 trainer_origin: Callable[[], tuple[Origin, float | None]] | None = None
 #: These are called before each report and training step, to send what they have seen.
 watchers: list[Callable[[], None]] = []
+#: The trial has been told to leave, as it is pruned or paused.
+is_leaving = False
 _objective_reports = 0
+_unheard: set[str] = set()  # the names that this rank has reported, if it is not the first
 _lock = _thread.RLock()  # re-entrant, as a signal handler may report
 _fd: int | None = None
 _warned = False
@@ -63,7 +67,10 @@ def tell(message: Message) -> bool:
 
 def ask(message: Message) -> bool:
     """Waits until the shim has taken in the message, and all that was printed before it."""
-    return tell(wire.Question(message))
+    global is_leaving
+    answer = tell(wire.Question(message))
+    is_leaving |= answer and isinstance(message, (wire.TrialReport, wire.MayPause, wire.Saving))
+    return answer
 
 
 def note(topic: str, text: str) -> None:
@@ -78,27 +85,39 @@ def report(
     *,
     is_judged: bool = False,
     may_pause: bool = False,
+    logger: str = "",
+    run: str | None = None,
 ) -> bool:
-    """Says whether the trial is to leave here, which only the last two arguments allow."""
+    """Says whether the trial is to leave here, which only `is_judged` and `may_pause` allow.
+
+    The keywords are those of `wire.TrialReport`.
+    """
     global _objective_reports
     run_watchers()
     metric = os.environ.get("HPD_METRIC", "")
     has_objective = metric in values or base_name(metric) in values
     _objective_reports += has_objective
-    if has_objective and _objective_reports == 1 and not is_first_rank():
-        tell(wire.OtherRankReport(metric))
-    if not values or not is_first_rank():
+    if not is_first_rank():
+        new = values.keys() - _unheard
+        if new and (has_objective or len(_unheard) < _MOST_UNHEARD):
+            _unheard.update(new)
+            tell(wire.OtherRankReport(sorted(new)))
         return False
-    if trainer_origin:
+    if not values:
+        return False
+    by_trainer = trainer_origin is not None and run is None
+    if trainer_origin and by_trainer:
         origin, progress = trainer_origin()
     message = wire.TrialReport(
         step,
         dict(values),
         origin,
         progress,
-        by_trainer=trainer_origin is not None,
+        by_trainer=by_trainer,
         is_judged=is_judged and has_objective,
         may_pause=may_pause,
+        logger=logger,
+        run=run,
     )
     is_ordered = has_objective and _objective_reports <= _MOST_ORDERED
     return ask(message) if message.is_judged or may_pause or is_ordered else tell(message)

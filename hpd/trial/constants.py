@@ -22,19 +22,28 @@ HELD_OUT_STEMS = r"val|dev|test"
 CLAIMS = {
     "summary": 100,  # the script's own figure, after its folds
     "reported": 90,  # by hpd.report, or by a trainer on its own validation set
-    "logged": 80,  # to a tracker
+    "logged": 80,  # to Weights & Biases
     "other": 70,  # by a trainer, on another data set
-    "val": 60,  # from here on they are printed, with this label
+    # From here on they are printed with this label, or are logged to TensorBoard, MLflow or Keras.
+    # A printed value that is not the logged one is the script's considered figure, and goes first.
+    "val": 60,
+    "logged val": 52,
     "best val": 50,
     "": 40,
     "test": 40,
+    "logged test": 39,
+    "logged plain": 32,
+    "logged other": 31,  # while a trainer evaluates another data set
     "best": 30,
     "best test": 30,
+    "logged train": 21,
     "train": 20,
     "best train": 20,
     "baseline": 10,  # before the first step of training
     "other baseline": 5,
 }
+#: Those of the values that come from these loggers.
+LOGGED = frozenset(claim for kind, claim in CLAIMS.items() if kind.startswith("logged "))
 #: The most that a word of its own, as in `balanced accuracy`, takes off a printed value's claim.
 QUALIFIED = 5
 

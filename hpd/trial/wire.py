@@ -159,9 +159,10 @@ class Fault(Message, frozen=True):
 
 
 class Retract(Message, frozen=True):
-    """The earlier values of this name were only printed, and do not count beside its reports."""
+    """The earlier values of this name do not count, as it has come by a better route."""
 
     name: str
+    origin: Origin | None = None  # only those of this series
 
 
 class Checkpoint(Message, frozen=True):
@@ -290,7 +291,7 @@ class Exit(Message, frozen=True):
     oom_killed: bool = False  # the kernel killed a process for lack of RAM just before
     is_external: bool = False  # its exception came from the network or a disk
     is_duplicated: bool = False  # each of its ranks did the whole job alone
-    unheard: dict[str, str] = {}  # objectives that were given where they do not count, and why
+    unheard: dict[str, str] = {}  # names that were given where they do not count, and why
     seconds: float | None = None  # since `Start`, by a clock that nobody sets
     files: int = 0  # the size of `files` in the trial's folder
     void: str | None = None  # it had another trial's file, and so does not count
@@ -310,6 +311,16 @@ class TrialReport(Report, frozen=True):
     by_trainer: bool = False
     is_judged: bool = False  # the trial can be pruned here
     may_pause: bool = False  # it has sent a `MayPause`, which may be waiting for this report
+    logger: Name = ""  # the library that the script has handed it to
+    #: The logger's run, such as a writer's folder, if the shim is to tell its runs apart and
+    #: compare it with what is printed. An empty one is the latest.
+    run: Path | None = None
+
+
+class Mute(Message, frozen=True):
+    """The printed lines that hold this text only show what their library reports."""
+
+    text: Name
 
 
 class TrialSummary(Summary, frozen=True):
@@ -327,9 +338,9 @@ class Saving(Message, frozen=True):
 
 
 class OtherRankReport(Message, frozen=True):
-    """A rank other than the first has reported this objective."""
+    """A rank other than the first has reported under these names."""
 
-    name: Name
+    names: list[Name]
 
 
 class Grouped(Message, frozen=True):

@@ -14,6 +14,8 @@ Scores = dict[Series, float]
 _MOST_SERIES, _MOST_VALUES, _MOST_COPIES, _MOST_STAGES = 100, 100_000, 100_000, 5
 #: Besides an objective, a script may choose its best model by such a series.
 _HELD_OUT = re.compile(rf"(?i)(?<![a-z])(?:{HELD_OUT_STEMS}|eval)")
+#: The labels of the series that follow a training.
+_MAIN = ("", "val", "logged", "logged val")
 
 
 class _Site:
@@ -44,7 +46,7 @@ class KeptModel:
             self._objectives.add(series)
             self._now += 1
             self._fresh[series] = self._in_force[series] = value
-            if origin.label in ("", "val"):  # a test set's score, or the best so far, may follow
+            if origin.label in _MAIN:  # a test set's score, or the best so far, may follow
                 self._restored = None
         values = self._values.get(series)
         if values is None:
@@ -53,6 +55,9 @@ class KeptModel:
                 self._values[series] = array("d", [value])
         elif len(values) < _MOST_VALUES:
             values.append(value)
+
+    def forget(self, name: str, origin: Origin) -> None:
+        self._values.pop((name, origin), None)
 
     def on_copies(self, fingerprints: Iterable[int]) -> None:
         """The weights that were copied are about to change, so all their scores are in."""
@@ -136,7 +141,7 @@ class KeptModel:
         return {
             (name, origin): best[-1]
             for (name, origin), values in known.items()
-            if origin.label in ("", "val")
+            if origin.label in _MAIN
             for (other, of_best), best in known.items()
             if other == name and of_best.label in ("best", f"best {origin.label}")
             if best[-1] not in values

@@ -20,6 +20,7 @@ _COUNTER = re.compile(
 MEAN = re.compile(
     r"(?i)(?<![a-z])(mean|avg|average|cv|oof|overall|cross.?valid\w*|\d+.folds?)(?![a-z])"
 )
+SUMMARY = Origin(CLAIMS["summary"], "summary")
 _WORD = re.compile(r"[a-z0-9]+")
 _MOST_KEPT = 1000
 _order = itertools.count(1)
@@ -33,7 +34,7 @@ class _Candidate(NamedTuple):
     order: int
     value: float
     is_novel: bool = True  # no line or report like it came before
-    origin: Origin = Origin(CLAIMS["summary"], "summary")
+    origin: Origin = SUMMARY
 
 
 class Folds:
@@ -155,8 +156,9 @@ class SummaryFinder:
         if origin in self._series:
             self._series[origin][3] = value
 
-    def forget_printed(self) -> None:
-        self._series = {x: y for x, y in self._series.items() if x.claim >= CLAIMS["other"]}
+    def forget(self, origin: Origin | None) -> None:
+        """None stands for all the series so far."""
+        self._series = {x: y for x, y in self._series.items() if origin not in (None, x)}
 
     def summary(self) -> Iterator[tuple[float, Origin]]:
         ranked = sorted(self._candidates.values())
@@ -216,5 +218,6 @@ def _is_mean_of(name: str, objective: str) -> bool:
 
 
 def _is_unlabelled(claim: int, before: str) -> bool:
-    is_plain = claim in (CLAIMS["reported"], CLAIMS["logged"], CLAIMS["val"], CLAIMS[""])
+    plain = ("reported", "logged", "val", "logged val", "", "logged plain")
+    is_plain = any(claim == CLAIMS[kind] for kind in plain)
     return is_plain and "test" not in before.lower()

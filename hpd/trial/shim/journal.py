@@ -108,9 +108,8 @@ class Journal:
                 new,
             ]
 
-    def retract(self, name: str) -> None:
-        self._held = {series: kept for series, kept in self._held.items() if series[0] != name}
-        self.add(wire.Retract(name))
+    def retract(self, name: str, origin: Origin | None = None) -> None:
+        self.add_in_order(wire.Retract(name, origin))
 
     def flush(self, everything: bool = False) -> bool:
         """Says whether all is written. What a full disk refuses is kept for next time."""

@@ -82,12 +82,14 @@ class Handler:
         elif isinstance(message, wire.Grouped):
             supervisor.outcome.is_grouped = True
         elif isinstance(message, wire.OtherRankReport):
-            supervisor.output.of_other_ranks.add(message.name)
+            supervisor.output.add_of_other_ranks(message.names)
         elif isinstance(message, wire.Uncaught):
             supervisor.outcome.on_exception(peer.pid, message)
 
     def _report(self, peer: Peer, report: wire.TrialReport) -> None:
         supervisor, before = self._supervisor, self._journal.objective_reports
+        if report.run is not None and supervisor.output.is_of_other_trials:
+            return
         supervisor.output.reports.take(report)
         if supervisor.reporters and self._journal.objective_reports > before:
             supervisor.reporters.on_report(peer.pid, self._journal.objective_reports)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from hpd.trial import oom, wire
 from hpd.trial.logfile import LogWriter
@@ -11,6 +12,7 @@ from hpd.trial.shim.printed_metrics import PrintedMetrics
 from hpd.trial.shim.report_origins import ReportOrigins
 
 _TAIL = 65536  # bytes that go into the exit record
+_MOST_UNHEARD = 100
 _NO_HOOK = (
     "A Trainer ran without hpd's hook, so its metrics are the rounded ones that it prints, and "
     "trials share its output_dir unless you pass ${trial_dir}. Start Python without -I or -E, "
@@ -26,8 +28,7 @@ class Output:
         self.reports = ReportOrigins(journal)
         self._printed = PrintedMetrics(journal.objectives)
         self._by_other_ranks = PrintedMetrics(journal.objectives)
-        #: Objectives that a rank other than the first has given.
-        self.of_other_ranks: set[str] = set()
+        self._of_other_ranks: set[str] = set()  # the names that those have given
         self._saw_trainer = False
         self.tail = b""
         #: What a script prints during its own search comes from its trials, or is about them.
@@ -45,9 +46,14 @@ class Output:
                 self._journal.add_once(wire.OutOfMemory())
         if has_metrics:
             self._find_metrics(data)
-        elif self._journal.objectives and not self.of_other_ranks:
-            names = {x.name for line in self._by_other_ranks.feed(data) for x in line.readings}
-            self.of_other_ranks = names.intersection(self._journal.objectives)
+        elif self._journal.objectives and self._of_other_ranks.isdisjoint(self._journal.objectives):
+            printed = self._by_other_ranks.feed(data)
+            self.add_of_other_ranks(x.name for line in printed for x in line.readings)
+
+    def add_of_other_ranks(self, names: Iterable[str]) -> None:
+        for name in names:
+            if len(self._of_other_ranks) < _MOST_UNHEARD or name in self._journal.objectives:
+                self._of_other_ranks.add(name)
 
     def finish(self) -> None:
         self._find_metrics(b"\n")
@@ -60,9 +66,11 @@ class Output:
         self.tail = b""
 
     def unheard(self) -> dict[str, str]:
-        """The objectives that were given where they do not count, each with the reason."""
-        found = dict.fromkeys(self._printed.in_bars, _IN_A_BAR)
-        return {**found, **dict.fromkeys(self.of_other_ranks, _OTHER_RANK)}
+        """The names that were given where they do not count, each with the reason."""
+        if not self._journal.objectives:
+            return {}
+        found = dict.fromkeys(self._printed.names_in_bars(), _IN_A_BAR)
+        return {**found, **dict.fromkeys(self._of_other_ranks, _OTHER_RANK)}
 
     def _find_metrics(self, data: bytes) -> None:
         for line in self._printed.feed(data):

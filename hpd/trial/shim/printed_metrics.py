@@ -118,7 +118,12 @@ class PrintedMetrics:
         self._rest = b""
         self._overlong = False
         #: Objectives that were seen inside a progress bar, which rounds them.
-        self.in_bars: set[str] = set()
+        self._in_bars: set[str] = set()
+        self._last_bar = ""
+
+    def names_in_bars(self) -> set[str]:
+        """Besides the objectives, only those of the last bar that had any, as reading is dear."""
+        return self._in_bars | {x.name for x in self._pairs(self._last_bar)}
 
     def feed(self, data: bytes) -> Iterator[Line]:
         """Yields each line that `data` completes, if it may hold values or head some."""
@@ -156,8 +161,9 @@ class PrintedMetrics:
         whole = _ESCAPES.sub("", text)
         text = _BAR.split(whole)[-1] if " [" in whole or "it" in whole else whole
         bar, text = whole[: len(whole) - len(text)], text.strip()
-        if bar and any(name in bar for name in self._wanted - self.in_bars):
-            self.in_bars |= {x.name for x in self._pairs(bar)} & self._wanted
+        self._last_bar = bar if "=" in bar else self._last_bar
+        if bar and any(name in bar for name in self._wanted - self._in_bars):
+            self._in_bars |= {x.name for x in self._pairs(bar)} & self._wanted
         if text.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 return Line(text, list(_fields(json.loads(text, parse_int=float), "")))

@@ -7,9 +7,10 @@ import re
 from typing import Any
 
 from hpd.trial import oom, wire
-from hpd.trial.constants import CLAIMS
+from hpd.trial.constants import CLAIMS, base_name
 from hpd.trial.shim.best_weights import KeptModel, Scores
-from hpd.trial.shim.folds import MEAN, Folds, SummaryFinder
+from hpd.trial.shim.duplicates import Duplicates, Value
+from hpd.trial.shim.folds import MEAN, SUMMARY, Folds, SummaryFinder
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.metric_labels import Labels, is_giving_up, position
 from hpd.trial.shim.printed_metrics import Line, Reading
@@ -30,9 +31,17 @@ class ReportOrigins:
         self._labels, self._folds = Labels(journal.objectives), Folds()
         self._summaries = {name: SummaryFinder(name) for name in journal.objectives}
         self._series: set[tuple[str, Origin]] = set()
-        self._printed: set[str] = set()
-        #: The names that have been reported, and not merely printed.
+        bases = {base_name(x) for x in journal.objectives if base_name(x) != x}
+        self._duplicates = {name: Duplicates(self, name in bases) for name in journal.objectives}
+        #: The logger that each name has come by, or "" if it is only printed, until it is reported.
+        self._routes: dict[str, str] = {}
+        #: The names that a trainer, `hpd.report` or W&B has given, which overrules any other route.
         self.reported: set[str] = set()
+        self._tracked: dict[str, tuple[float, Origin]] = {}  # each name's last value from W&B
+        self._stated: dict[str, float] = {}  # and from a trainer or `hpd.report`
+        self._repeated: set[str] = set()  # the names under which W&B is given those again
+        self._muted: set[str] = set()
+        self._has_checkpoints = False
         self._origins: dict[tuple[str, int], Origin] = {}  # the latest, by name and claim
         self._is_untrained: bool | None = None
         self._kept = KeptModel()
@@ -44,6 +53,12 @@ class ReportOrigins:
         """Says whether a message from the trial was of a kind that belongs here."""
         if isinstance(message, wire.TrialReport):
             self._take_report(message)
+            return True
+        if not isinstance(message, (wire.Usage, wire.Note)):
+            for duplicates in self._duplicates.values():
+                duplicates.release()
+        if isinstance(message, wire.Mute):
+            self._muted.add(message.text)
         elif isinstance(message, wire.TrialSummary):
             self._take_summary(message)
         elif isinstance(message, wire.Fold):
@@ -60,10 +75,17 @@ class ReportOrigins:
             scores = message.scores
             self._keep({(x, y): scores[x] for (x, _), y in self._origins.items() if x in scores})
         else:
+            is_resumable = isinstance(message, wire.Stage) and message.name == "resumable"
+            is_saved = isinstance(message, wire.Checkpoint) and message.is_ours
+            self._has_checkpoints |= is_resumable or is_saved
             return False
         return True
 
     def take_line(self, line: Line) -> None:
+        if self._muted and any(text in line.text for text in self._muted):
+            for name in self._duplicates.keys() & {x.name for x in line.readings}:
+                self._duplicates[name].is_printed = True
+            return
         names_a_fold = self._folds.on_text(line.text)
         if self._summaries and (found := oom.GPU.search(line.text.encode())):
             self._is_out_of_memory |= not _DENIAL.search(line.text[: found.start()])
@@ -81,13 +103,18 @@ class ReportOrigins:
                     continue
                 if self._summaries[name].is_summary(reading, shape, origin, names_a_fold):
                     continue
-                if name not in self.reported:
-                    origin = self._place(reading, origin, shape)
+                if name in self.reported:  # then only the reports count
+                    continue
+                value = self._duplicates[name].on_print(self._value(reading, origin, shape, step))
+                if value is None:
+                    continue
+                reading, origin = value.reading, self._place(value)
             else:
                 self._consider(reading, origin, names_a_fold)
-            # Of a name that is both printed and reported, only the reports count.
-            if name not in self.reported and self._has_room(name, origin):
-                self._printed.add(name)
+                if name in self.reported or self._routes.get(name):
+                    continue
+            if self._has_room(name, origin):
+                self._routes.setdefault(name, "")
                 groups.setdefault(origin, {})[name] = reading.value
                 unit = reading.unit if self._journal.objectives[:1] == (name,) else unit
         for origin, values in groups.items():
@@ -96,48 +123,110 @@ class ReportOrigins:
             origin = Origin(CLAIMS["train"], "train")
             self._journal.report(Report(None, {"training loss": math.nan}, origin))
 
+    def add(self, value: Value) -> None:
+        """For a printed value that was held back."""
+        reading = value.reading
+        if reading.name not in self.reported:
+            origin = self._place(value)
+            if self._has_room(reading.name, origin):
+                values = {reading.name: reading.value}
+                self._journal.report(Report(value.step, values, origin, unit=reading.unit))
+
+    def retract(self, value: Value) -> None:
+        self._retract(value.reading.name, _placed(value))
+        self._kept.forget(value.reading.name, _placed(value))
+
+    def pick(self, value: Value) -> None:
+        """A checkpoint is found by the value that it was given, which must then stay."""
+        name = value.reading.name
+        if not (self._has_checkpoints or name in self.reported):
+            self._keep({(name, _placed(value)): value.reading.value})
+
     def finish(self) -> None:
+        closing = {name: x.finish() for name, x in self._duplicates.items()}
         if self._is_out_of_memory:
             self._journal.add(wire.Fault("crashed", _OUT_OF_MEMORY))
         for scores, if_better in self._kept.at_the_end():
             self._keep(scores, if_better)
         for name, finder in self._summaries.items():
-            for value, origin in finder.summary():
+            last_word = None if name in self.reported else closing[name]
+            fallback = [] if last_word is None else [(last_word, SUMMARY)]
+            for value, origin in list(finder.summary()) or fallback:
                 self._journal.report(Report(None, {name: value}, origin))
 
     def _take_report(self, message: wire.TrialReport) -> None:
         step, values, given = message.step, message.values, message.origin
         shape = step is None, *sorted(values)
-        names_a_fold, where = False, f"step {step} "
+        is_unstepped = message.run is not None and not step  # which MLflow makes step 0
+        names_a_fold, where = False, "" if is_unstepped else f"step {step} "
         if message.by_trainer:
             self._is_out_of_memory = False
             if given.claim == CLAIMS["reported"]:
                 self._folds.on_training(given.label)
-        elif self._summaries:
+        elif self._summaries and message.run is None:
             counters = [f"{name.rpartition('/')[2]} {x:g}" for name, x in values.items()]
             names_a_fold = self._folds.on_text(", ".join([*counters, where]))
             where = f"epoch {values['epoch']:g} " if "epoch" in values else where
         groups: dict[Origin, dict[str, float]] = {}
         for name, value in values.items():
             origin, reading = given, Reading(name, value, where)
-            if name in self._printed:
-                self._printed.remove(name)
-                self._journal.retract(name)
-                if name in self._summaries:
-                    self._summaries[name].forget_printed()
+            if not self._counts(name, value, message):
+                continue
             if name in self._summaries and message.by_trainer:
                 self._summaries[name].add(origin, value, None)
             elif name in self._summaries:
                 if self._summaries[name].is_summary(reading, shape, origin, names_a_fold):
                     continue
-                origin = self._place(reading, origin, shape)
+                new: Value | None = self._value(reading, origin, shape, step)
+                if new and message.run is not None:
+                    new = self._duplicates[name].on_log(message.logger, message.run, new)
+                    # A logger's steps need not be those that the script numbers checkpoints by.
+                    step = None if self._has_checkpoints else step
+                if new is None:
+                    continue
+                origin = self._place(new)
             else:
                 self._consider(reading, origin, names_a_fold)
             if self._has_room(name, origin):
-                self.reported.add(name)
+                if message.run is None:
+                    self.reported.add(name)
+                else:
+                    self._routes[name] = message.logger
                 groups.setdefault(origin, {})[name] = value
+                if message.run is None and message.logger:
+                    self._tracked[name] = value, origin
+                elif message.run is None:
+                    self._stated[name] = value
         for origin, some in groups.items():
             self._journal.report(Report(step, some, origin, message.progress))
+
+    def _counts(self, name: str, value: float, message: wire.TrialReport) -> bool:
+        """Whether a value is more than a repeat. It retracts those that this one overrules."""
+        route, is_objective = self._routes.get(name), name in self._summaries
+        if message.run is not None:
+            if route == "" and not is_objective:
+                self._retract(name)
+            is_its_route = is_objective or route in (None, "", message.logger)
+            return is_its_route and name not in self.reported
+        if route is not None:
+            del self._routes[name]
+            self._retract(name)
+        if self._duplicates and any(base_name(x) == name != x for x in self._duplicates):
+            return True  # the study names one of its series
+        if message.logger:
+            if self._stated.get(name) == value:
+                self._repeated.add(name)
+            return name not in self._repeated
+        tracked, origin = self._tracked.pop(name, (None, None))
+        if tracked == value and name not in self._stated:
+            self._repeated.add(name)
+            self._retract(name, origin)
+        return True
+
+    def _retract(self, name: str, origin: Origin | None = None) -> None:
+        self._journal.retract(name, origin)
+        if name in self._summaries:
+            self._summaries[name].forget(origin)
 
     def _take_summary(self, message: wire.TrialSummary) -> None:
         given = message.origin
@@ -173,16 +262,16 @@ class ReportOrigins:
         first = self._given.setdefault((reading.name, where, reading.value), shape)
         return first != shape and not _RESTORED.search(reading.before)
 
-    def _place(self, reading: Reading, origin: Origin, shape: object) -> Origin:
-        """Adds to an objective's origin where in the script's course it came."""
-        claim, label = origin.claim, origin.label
-        if self._is_untrained and claim > CLAIMS["baseline"]:
-            claim = CLAIMS["baseline" if claim >= CLAIMS["val"] else "other baseline"]
-            label = f"{label} before training"
+    def _value(self, reading: Reading, origin: Origin, shape: object, step: int | None) -> Value:
         self._folds.on_value()
-        placed = Origin(claim, " ".join(f"{self._folds.label} {label}".split()))
-        self._origins[reading.name, origin.claim] = placed
-        self._summaries[reading.name].add(placed, reading.value, shape, position(reading.before))
+        return Value(reading, origin, shape, step, self._folds.label, bool(self._is_untrained))
+
+    def _place(self, value: Value) -> Origin:
+        """Takes note of an objective's value, and gives the origin of its series."""
+        reading, placed = value.reading, _placed(value)
+        self._origins[reading.name, value.origin.claim] = placed
+        where = position(reading.before)
+        self._summaries[reading.name].add(placed, reading.value, value.shape, where)
         self._kept.on_value(reading.name, placed, reading.value, is_objective=True)
         self._is_out_of_memory = False
         return placed
@@ -195,3 +284,12 @@ class ReportOrigins:
                 return False
             self._series.add((name, origin))
         return True
+
+
+def _placed(value: Value) -> Origin:
+    """Adds to an objective's origin where in the script's course it came."""
+    claim, label = value.origin.claim, value.origin.label
+    if value.is_untrained and claim > CLAIMS["baseline"]:
+        claim = CLAIMS["baseline" if claim >= CLAIMS["logged val"] else "other baseline"]
+        label = f"{label} before training"
+    return Origin(claim, " ".join(f"{value.fold} {label}".split()))

@@ -13,8 +13,10 @@ from typing import Any
 
 from hpd.trial import channel, wire
 from hpd.trial.constants import CLAIMS
+from hpd.trial.integrations import loggers
 from hpd.trial.patching import stack
 
+_NAME = "W&B"
 #: Where Trainer, Lightning and scripts put their own step, as the package's only counts calls.
 _STEP_NAMES = ("train/global_step", "trainer/global_step", "global_step", "step")
 #: The claim of a row that says, as in {"split": "test"}, that it is not for validation.
@@ -61,7 +63,7 @@ class History:
             self._row.update(values)
             self._split = _split_of(data) or self._split
             if commit or commit is None:
-                self._commit()
+                self._commit(may_leave=True)
 
     def define_metric(self, name: str, *rest: Any, **named: Any) -> None:
         """`summary` comes fifth. Versions that know `best` minimize unless a `goal` follows."""
@@ -79,7 +81,7 @@ class History:
             with self._lock:
                 if values.keys() & self._row.keys():  # or the older value would come last
                     self._commit()
-                channel.report(None, values, origin=self._origin)
+                channel.report(None, values, self._origin, logger=_NAME)
                 if ruled := [name for name in values if self._rules.get(name, "last") != "last"]:
                     channel.summarize({name: values[name] for name in ruled}, self._origin)
                     self._rules.update(dict.fromkeys(ruled, "last"))
@@ -94,17 +96,18 @@ class History:
             text = f"its W&B run was finished with exit_code={exit_code}"
             channel.ask(wire.Fault("crashed", text))
 
-    def _commit(self) -> None:
+    def _commit(self, may_leave: bool = False) -> None:
         with self._lock:
             row, self._row = self._row, {}
             given, self._step = self._step, None
-            steps = map(channel.as_number, [given, *map(row.get, _STEP_NAMES)])
-            step = next((int(x) for x in steps if x is not None and 0 <= x < 2**63), None)
+            steps = map(loggers.as_step, [given, *map(row.get, _STEP_NAMES)])
+            step = next((x for x in steps if x is not None), None)
             origin, split, self._split = self._origin, self._split, ""
             if split:
                 origin = wire.Origin(_LESSER_SPLITS[split], f"{origin.label} {split}".strip())
             if row:
-                channel.report(step, {**row, **dict(self._aggregated(row))}, origin=origin)
+                values = {**row, **dict(self._aggregated(row))}
+                loggers.send(_NAME, step, values, origin, may_leave=may_leave)
                 self._send_rules(row)
 
     def _kinds_of(self, name: str) -> list[str]:

@@ -16,6 +16,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from hpd.trial import channel
+from hpd.trial.integrations import loggers
 from hpd.trial.integrations.wandb import account, config, runs
 from hpd.trial.integrations.wandb.config import merged
 from hpd.trial.integrations.wandb.history import Summary
@@ -57,7 +58,7 @@ def replace_agent(module: ModuleType) -> None:
 def _watch_init(sdk: ModuleType) -> None:
     @around(sdk, "init")
     def init(original: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not _in_trial():
+        if not loggers.is_in_trial():
             return original(*arguments, **keywords)
         for fault in _faults:
             _note_incompatibility(fault)
@@ -105,7 +106,9 @@ def _choose_mode(keywords: dict[str, Any]) -> str | None:
 
 def _watch_session(sdk: ModuleType) -> None:
     def would_ask_for_key() -> bool:
-        return _in_trial() and account.would_ask_for_key({**account.users_settings(), **_session})
+        return loggers.is_in_trial() and account.would_ask_for_key(
+            {**account.users_settings(), **_session}
+        )
 
     @around(sdk, "login")
     def login(original: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -197,10 +200,6 @@ def _check(sdk: ModuleType, run: Any, swept: dict[str, Any]) -> None:
         is_artifact = isinstance(value, str) and value.startswith("wandb-artifact://")
         if merged(found, value) != found and not is_artifact:
             raise ValueError(f"wandb.config lacks the trial's value for {name}")
-
-
-def _in_trial() -> bool:
-    return "HPD_CHANNEL" in os.environ
 
 
 def _swept() -> dict[str, Any]:

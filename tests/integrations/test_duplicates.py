@@ -1,0 +1,192 @@
+"""A value counts once however many routes it takes, and a printed metric keeps its meaning."""
+
+import os
+import tempfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpd.protocol import framing
+from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, StudySpec
+from hpd.protocol.wire_structs import Entry, Exit
+from hpd.trial import codec, wire
+from hpd.trial.constants import CLAIMS
+from hpd.trial.logfile import LogWriter
+from hpd.trial.shim.journal import Journal
+from hpd.trial.shim.output import Output
+from tests.support.scheduling import Scheduler, cpu_machine
+
+LOSSES = [0.91234567, 0.52345678, 0.23456789, 0.34567891]
+
+
+def logged(value, step=None, by="TensorBoard", run="a", split="", name="loss"):
+    origin = wire.Origin(CLAIMS[f"logged {split or 'plain'}"], f"logged {split}".strip())
+    return wire.TrialReport(step, {name: value}, origin, logger=by, run=run)
+
+
+ROUTES = {
+    "print": lambda x, step: f"epoch {step} loss={x:.3f}",
+    "TensorBoard": logged,
+    "MLflow": lambda x, step: logged(x, step, "MLflow", "b"),
+    "W&B": lambda x, step: wire.TrialReport(step, {"loss": x}, wire.Origin(80, ""), logger="W&B"),
+    "hpd.report": lambda x, step: wire.TrialReport(step, {"loss": x}),
+}
+
+
+def entries_of(events, metric):
+    """What a shim writes in its journal for these printed lines and messages."""
+    with tempfile.TemporaryDirectory() as folder:
+        journal = Journal(f"{folder}/journal", [metric])
+        output = Output(LogWriter(f"{folder}/log"), journal)
+        for event in events:
+            if isinstance(event, str):
+                output.take(f"{event}\n".encode(), has_metrics=True)
+            else:
+                output.reports.take(event)
+        output.finish()
+        journal.flush(everything=True)
+        output.close()
+        os.close(journal.fd)
+        with open(f"{folder}/journal", "rb") as file:
+            entries = [framing.decode(x, Entry) for x in codec.Unframer().feed(file.read())]
+    return [*entries, Exit(0, 0, None, b"")]
+
+
+def spec_for(metric, trials, **keys):
+    space, objectives = [Parameter(("x",), FloatRange(0, 1))], [Objective(metric, "minimize")]
+    return StudySpec("s", [], objectives=objectives, parameters=space, run_cap=trials, **keys)
+
+
+def run(*scripts, metric="loss", **keys):
+    scheduler, trials = Scheduler(cpu_machine(1)), []
+    study = scheduler.submit(spec_for(metric, len(scripts), **keys))
+    for launch, events in zip(scheduler.launches, scripts, strict=False):
+        trials.append(study.running[launch.attempt.trial])
+        scheduler.write(launch.attempt, *entries_of(events, metric))
+    return trials
+
+
+def result(events, **keys):
+    """The trial's value, and how many reports each of its series has."""
+    (trial,) = run(events, **keys)
+    assert trial.state == "completed", trial.phase
+    counts = {name: x.count for name, x in trial.metrics.items() if name.startswith("loss")}
+    return trial.phase.values[0], counts
+
+
+def each_epoch(statements, losses=LOSSES):
+    return [event for step, x in enumerate(losses) for event in statements(x, step)]
+
+
+@given(
+    st.lists(st.sampled_from(list(ROUTES)), min_size=2, unique=True),
+    st.lists(st.sampled_from([*LOSSES, 0.0, 1.0, 0.2341]), min_size=1, max_size=6),
+)
+def test_any_routes_in_any_order_give_one_exact_series(routes, losses):
+    events = each_epoch(lambda x, step: [ROUTES[name](x, step) for name in routes], losses)
+    assert result(events) == (losses[-1], {"loss": len(losses)})
+
+
+@pytest.mark.parametrize("label", ["", "val "])
+@pytest.mark.parametrize("is_printed_first", [False, True])
+@pytest.mark.parametrize("batches", [[7.0], [7.0, 6.0, 5.0], [LOSSES[0]]])
+def test_a_printed_value_outranks_a_logged_training_loss(label, is_printed_first, batches):
+    def epoch(x, step):
+        logs, line = [logged(y, step) for y in batches], [f"epoch {step} {label}loss={x:.3f}"]
+        return line + logs if is_printed_first else logs + line
+
+    assert result(each_epoch(epoch))[0] == round(LOSSES[-1], 3)
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("", ""), ("", "val")])
+@pytest.mark.parametrize("is_printed_first", [False, True])
+def test_two_writers_with_one_tag_are_told_apart_by_what_is_printed(splits, is_printed_first):
+    def epoch(x, step):
+        logs = [logged(x / 7, step, split=splits[0]), logged(x, step, run="b", split=splits[1])]
+        line = [f"epoch {step} train loss {x / 7:.3f} val loss {x:.3f}"]
+        return line + logs if is_printed_first else logs + line
+
+    value, counts = result([*each_epoch(epoch), "test loss: 0.011"])
+    assert (value, counts["loss"]) == (LOSSES[-1], 4)
+
+
+LOGS = each_epoch(lambda x, step: [logged(x, step)])
+PRINTS = each_epoch(lambda x, step: [ROUTES["print"](x, step)])
+STAGES = [
+    event
+    for step, x in enumerate(LOSSES)
+    for event in (logged(x, step, run="ab"[step // 2]), ROUTES["print"](x, step))
+]
+FOLDS = [logged(x, 0, run=str(x)) for x in LOSSES]
+MEAN = sum(LOSSES) / 4
+
+
+@pytest.mark.parametrize(
+    ("events", "value", "count"),
+    [
+        pytest.param([*LOGS, "loss=0.346"], LOSSES[3], 4, id="the last is printed"),
+        pytest.param([*LOGS, "loss=0.235"], LOSSES[2], 4, id="the best is printed"),
+        pytest.param([*LOGS, "loss=0.111"], 0.111, 1, id="another result is printed"),
+        pytest.param([*LOGS, "best loss=0.235"], LOSSES[3], 4, id="the best is called that"),
+        pytest.param([*LOGS[:2], PRINTS[2], *LOGS[2:]], LOSSES[3], 4, id="some are printed"),
+        pytest.param([*PRINTS, LOGS[3]], LOSSES[3], 4, id="the last is logged"),
+        pytest.param([*PRINTS, *LOGS], LOSSES[3], 4, id="all are logged afterwards"),
+        pytest.param([*LOGS, logged(LOSSES[3], run="")], LOSSES[3], 4, id="restated"),
+        pytest.param(
+            [*LOGS, *(logged(x, by="MLflow") for x in LOSSES)], LOSSES[3], 4, id="copied later"
+        ),
+        pytest.param(STAGES, LOSSES[3], 4, id="a writer for each stage"),
+        pytest.param([*FOLDS, logged(MEAN, 0, run="parent")], MEAN, 1, id="folds and their mean"),
+        pytest.param([*FOLDS, "mean loss: 0.504"], 0.504, 1, id="folds and a printed mean"),
+        pytest.param([*FOLDS, "loss=0.346"], LOSSES[3], 1, id="runs and a printed result"),
+    ],
+)
+def test_habits(events, value, count):
+    found, counts = result(events)
+    assert (found, counts["loss"]) == (value, count)
+
+
+def test_runs_or_loggers_that_disagree_and_have_no_summary_stop_the_study():
+    for events in (FOLDS, [logged(0.5), logged(0.25, by="MLflow")]):
+        assert "hpd cannot tell which is meant" in run(events)[0].phase.reason
+
+
+def test_a_series_that_is_named_in_full_has_only_its_own_route():
+    def epoch(x, step):
+        return [logged(x, step, split="train"), f"epoch {step} train loss {x:.3f}"]
+
+    for label, value in [("train", 0.346), ("logged train", LOSSES[3])]:
+        found, counts = result(each_epoch(epoch), metric=f"loss [{label}]")
+        assert (found, counts[f"loss [{label}]"]) == (value, 4)
+
+
+def test_pruning_goes_by_the_printed_loss_and_not_by_the_logged_batches():
+    def script(batch, val):
+        return each_epoch(lambda x, _: [logged(batch), logged(batch), f"val loss {val * x:.3f}"])
+
+    trials = run(
+        script(2, val=1),
+        script(9, val=0.5),
+        script(1.5, val=3),
+        early_terminate=EarlyTerminate("asha", min_iter=1, rungs=(1, 3)),
+    )
+    assert [x.state for x in trials] == ["completed", "completed", "pruned"]
+
+
+@pytest.mark.parametrize(("name", "state"), [("loss", "running"), ("val_loss", "pruned")])
+def test_a_bare_name_prunes_nothing_while_another_series_may_yet_come(name, state):
+    scheduler = Scheduler(cpu_machine(2))
+    rule = EarlyTerminate("asha", min_iter=1, rungs=(1,))
+    study = scheduler.submit(spec_for(name, 2, early_terminate=rule))
+    for launch, value in zip(scheduler.launches, [1, 2], strict=True):
+        scheduler.write(launch.attempt, *entries_of([logged(value, name=name)], name)[:-1])
+    assert study.running[1].runs_on == (state == "running")
+
+
+def test_a_model_saved_on_merit_has_its_value_though_that_is_printed_and_then_logged():
+    def epoch(x, step):
+        saved = [wire.Copied([step], {1: "best.pt"})] * (step in (0, 2))
+        return [ROUTES["print"](x, step), logged(x, step), *saved]
+
+    assert result(each_epoch(epoch, [0.51234, 0.6, 0.21234, 0.3]))[0] == 0.21234
