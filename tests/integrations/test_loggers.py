@@ -202,7 +202,7 @@ def test_tensorboard_splits_and_folders_and_a_trial_that_is_signalled(hpd):
 def test_mlflows_ways_of_logging_under_an_exported_run_in_a_file_store(hpd):
     hpd.env |= {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_TRACKING_URI": f"{hpd.work}/store"}
     script = """
-        import sys, mlflow
+        import os, signal, sys, time, mlflow
         from mlflow.entities import Metric
         habit, client = sys.argv[1], mlflow.MlflowClient()
         with mlflow.start_run() as run:
@@ -212,6 +212,9 @@ def test_mlflows_ways_of_logging_under_an_exported_run_in_a_file_store(hpd):
                     with mlflow.start_run(nested=True):
                         mlflow.log_metric("val_loss", loss)
                 mlflow.log_metric("val_loss", 0.25)
+            elif habit == "signalled":
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(60)
             elif habit == "batch":
                 batch = [Metric("val_loss", x, 1, step) for step, x in enumerate([0.5, 0.25])]
                 client.log_batch(run.info.run_id, batch)
@@ -226,15 +229,16 @@ def test_mlflows_ways_of_logging_under_an_exported_run_in_a_file_store(hpd):
     """
     make = "import mlflow; open('.parent', 'w').write(mlflow.start_run().info.run_id)"
     hpd.submit(make, wait=True)
-    parent, habits = hpd.read(".parent"), ["folds", "batch", "client1", "client2"]
+    parent, habits = hpd.read(".parent"), ["folds", "batch", "client1", "client2", "signalled"]
     (hpd.work / ".cache").mkdir()
     _, trials = search(hpd, script, habits, env={"MLFLOW_RUN_ID": parent})
-    assert [x["value"] for x in trials] == [0.25] * 4
+    assert [x["value"] for x in trials] == [0.25] * 4 + [None]
     assert stored(hpd, "val_loss", 1) == [[0, 0.5], [1, 0.25]]
     runs = {x.read_text(): x.parents[1] / "tags" for x in hpd.work.glob("store/0/*/params/habit")}
     for number, habit in enumerate(habits):
         assert (runs[habit] / "mlflow.parentRunId").read_text() == parent
         assert (runs[habit] / "hpd.trial").read_text() == str(number)
+    assert "status: 5" in (runs["signalled"].parent / "meta.yaml").read_text()  # KILLED
     assert len(list(hpd.work.glob("store/[0-9]*/meta.yaml"))) == 2
 
 
@@ -334,3 +338,21 @@ def test_keras_evaluations_stages_and_the_model_that_it_saves(hpd):
         assert trial["metrics"]["loss"] == trial["metrics"]["tested"]
     assert trials[1]["value"] < trials[0]["value"]
     assert [step for step, _ in stored(hpd, "val_loss", 2)] == list(range(12))
+
+
+def test_a_logged_metric_drives_pbt_and_scores_checkpoints_whatever_its_steps_count(hpd):
+    script = """
+        import hpd
+        from tensorboardX import SummaryWriter
+        writer, start = SummaryWriter("logs"), hpd.last_checkpoint()
+        for epoch in range(int(start.name[5:]) + 1 if start else 1, 5):
+            with hpd.checkpoint(epoch) as folder:
+                (folder / "weights").touch()
+            writer.add_scalar("rate", 0.1, 100 * epoch)
+            writer.add_scalar("val_loss", hpd.params()["x"] / epoch, 100 * epoch)
+    """
+    keys = {"parameters": {"x": {"min": 1.0, "max": 2.0}}, "pbt": {"population": 2, "interval": 2}}
+    best = hpd.submit(script, wait=True, method="pbt", metric=VAL_LOSS, **keys)["best"]
+    assert best["value"] == best["params"]["x"] / 4
+    assert best["checkpoint"].endswith("step-4")
+    assert len(stored(hpd, "val_loss", best["number"])) in (2, 4)

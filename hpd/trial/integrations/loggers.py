@@ -55,7 +55,7 @@ def outermost() -> Iterator[bool]:
 def report(
     logger: str, run: str, step: object, values: Mapping[Any, object], split: str = ""
 ) -> None:
-    """Called once the logger has taken the values. Raises SystemExit if the trial is pruned.
+    """Called once the logger has taken the values. Raises SystemExit if the trial is to leave.
 
     `run` tells the logger's runs apart, as folds may have one each. An empty one is the latest.
     """
@@ -79,10 +79,11 @@ def send(
 ) -> None:
     """For a logger that knows its values' origin. Without a `run` it overrules what is printed."""
     # An exception would end only a thread, so from there the trial is left to be signalled.
-    may_leave &= threading.current_thread() is threading.main_thread()
-    is_judged = may_leave and os.environ.get("HPD_JUDGED") == "1" and not channel.is_leaving
-    if channel.report(step, values, origin, is_judged=is_judged, logger=logger, run=run):
-        raise early_exit.Leaving(0)
+    is_main = threading.current_thread() is threading.main_thread()
+    deliver = (
+        early_exit.report if may_leave and is_main and not channel.is_leaving else channel.report
+    )
+    deliver(step, values, origin, logger=logger, run=run)
 
 
 def as_step(given: object) -> int | None:

@@ -173,7 +173,7 @@ def _taking_turns(uri: object = "") -> Iterator[None]:
     if not (is_local and loggers.is_in_trial()) or getattr(_thread, "has_turn", False):
         yield
         return
-    studies = os.environ["HPD_TRIAL_DIR"].rpartition("/trials/")[0].rpartition("/")[0]
+    studies = os.environ["HPD_TRIAL_DIR"].rpartition("/studies/")[0] + "/studies"
     with bypassed():
         fd = os.open(studies, os.O_RDONLY)
         with contextlib.suppress(OSError):  # NFS locks no folder

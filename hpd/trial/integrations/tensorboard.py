@@ -73,9 +73,16 @@ def watch(module: ModuleType) -> None:
         for name in options.keys() & {"log_dir", "logdir"}:
             options[name] = for_this_trial(str(options[name]))
         original(self, *arguments, **options)
-        if loggers.is_in_trial():  # what its thread has yet to write would be lost
-            events = weakref.ref(self.event_writer)
-            loggers.close_at_end(lambda _: (alive := events()) and alive.close())
+        if loggers.is_in_trial():
+            loggers.close_at_end(functools.partial(_finish, weakref.ref(self.event_writer)))
+
+
+def _finish(reference: weakref.ref[Any], is_cut_short: bool) -> None:
+    """What the writer's thread has yet to write would be lost. Exit hooks may still write more."""
+    if (events := reference()) and is_cut_short:
+        events.close()
+    elif events:
+        events.flush()
 
 
 def _report(writer: Any, step: Any, values: dict[Any, Any]) -> None:
