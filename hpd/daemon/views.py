@@ -7,7 +7,7 @@ from itertools import islice
 from hpd.daemon.dispatcher import Dispatcher
 from hpd.model.attempt import Attempt
 from hpd.model.phase import Cancelled, Completed, Failed, Paused, Pruned, Running, Waiting
-from hpd.model.reasons import Closed, InLine, OnHold
+from hpd.model.reasons import Closed, InLine, MetricMissing, OnHold
 from hpd.model.study import Study
 from hpd.model.trial import JOB, Trial
 from hpd.policies.pbt import PopulationBasedTraining
@@ -223,7 +223,8 @@ def _standing(study: Study) -> tuple[StudyState, str | None]:
         return "waiting", str(study.blocked) if study.blocked else None
     if record.halt:
         return "running", record.halt.reason or "being cancelled"
-    return "running", str(study.blocked) if isinstance(study.blocked, OnHold | Closed) else None
+    is_held = isinstance(study.blocked, OnHold | MetricMissing | Closed)
+    return "running", str(study.blocked) if is_held else None
 
 
 def _attempt_view(engine: Dispatcher, trial: Trial, attempt: Attempt) -> AttemptView:

@@ -17,6 +17,7 @@ from hpd.policies.rung_scores import Rungs
 from hpd.protocol.wire_structs import Report
 from hpd.scheduler import transitions
 from hpd.scheduler.metric_series import cost
+from hpd.scheduler.objective_consistency import may_prune
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -44,7 +45,7 @@ class Pruning(Policy, tag="pruning"):
             skipped = rungs.warm_up()
             mean = (series.total - (skipped or 0)) / (count - (0 if skipped is None else warm_up))
             rungs.enter(count, cost(objective, pruner.score(series.last, mean)), report.progress)
-        if rung is None:
+        if rung is None or not may_prune(study, objective.name, report.origin):
             return
         own, others = rungs.costs_at(rung)
         if own is None:

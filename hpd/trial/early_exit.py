@@ -10,7 +10,7 @@ marker file and the variables that are read here tell a trial cheaply when one i
 from __future__ import annotations
 
 import os
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hpd.trial import channel, wire
 from hpd.trial.structs import Message
@@ -42,10 +42,13 @@ def report(
     values: dict[str, float],
     origin: wire.Origin = channel.SCRIPT,
     progress: float | None = None,
+    **route: Any,
 ) -> None:
     """Reports from a place where the script can stop."""
     is_judged = os.environ.get("HPD_JUDGED") == "1"
-    if channel.report(step, values, origin, progress, is_judged=is_judged, may_pause=_may_pause):
+    if channel.report(
+        step, values, origin, progress, is_judged=is_judged, may_pause=_may_pause, **route
+    ):
         raise Leaving(0)
 
 
