@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hpd.agent.attempt_spec import Job
 from hpd.agent.snapshot import shell_scripts
-from hpd.agent.snapshot.command_files import which
+from hpd.agent.snapshot.command_files import is_for_one_command, which
 from hpd.protocol.python_command import is_python
 from hpd.protocol.snapshot import Change
 from hpd.trial.files.path_classification import SITES, is_within
@@ -66,6 +66,7 @@ class WatchedInputs:
     def __init__(self, file: str, place: str, job: Job, is_home: bool) -> None:
         self.file, self.place, self._job, self._is_home = file, place, job, is_home
         self._named, self.scripts = watched(place), shell_scripts.names_at(place)
+        self.names_python = any(is_python([path]) for path in self._named)
         self._ledger = Ledger(file)
         self._more, self._sampled = Reader(f"{file}.more"), Ledger(f"{file}.sampled")
         self._unsampled: deque[str] = deque()
@@ -208,7 +209,7 @@ class WatchedInputs:
         return self._ledger.entries.get(path) or self._sampled.entries[path]
 
     def _differs(self, path: str) -> bool:
-        if path in self._written:
+        if path in self._written or is_for_one_command(path):
             return False
         kind, old_stamp, content = self._entry(path)
         if kind == "folder":

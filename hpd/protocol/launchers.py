@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from hpd.protocol.errors import Refusal
-from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
+from hpd.protocol.python_command import inner_command, is_python, parse_python, program_name
 from hpd.protocol.spec import Resources
 
 _MODULES = {
@@ -33,7 +33,7 @@ def launcher_of(argv: Sequence[str]) -> tuple[str, int] | None:
     python = parse_python(argv)
     if python and python.is_module and python.target in _MODULES:
         return _MODULES[python.target], len(argv) - python.arguments
-    words = without_env(argv)
+    words = inner_command(argv)
     program = program_name(words[0]) if words else ""
     at = len(argv) - len(words) + 1
     if program == "accelerate":

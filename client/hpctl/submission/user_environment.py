@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -13,13 +14,20 @@ from hpctl.terminal.output import in_jupyter_kernel
 from hpd.protocol.command import ENVVAR, MACRO, escape, macros_in
 from hpd.protocol.errors import Refusal
 from hpd.protocol.launchers import launcher_of
-from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
+from hpd.protocol.python_command import (
+    is_python,
+    parse_python,
+    program_name,
+    runner_of,
+    without_env,
+)
 from hpd.protocol.spec import Submitter
 
 _INTERPRETERS = ("sh", "bash", "dash", "zsh", "Rscript", "julia", "node", "perl", "ruby")
 # A kernel sets these for its cells. Forced colours would end up in logs and printed metrics.
 _FOR_CELLS = (b"CLICOLOR", b"CLICOLOR_FORCE", b"FORCE_COLOR", b"PYDEVD_USE_FRAME_EVAL")
 _CELL_BACKEND = re.compile(rb"inline|ipykernel|ipympl|widget|nbagg|notebook", re.IGNORECASE)
+_SET_BY_HPD = re.compile(rb"(PYTHON|TF_|XLA_|GLOO_|TORCH_NCCL_)\w+|\w+_NUM_THREADS")
 
 
 def capture() -> Submitter:
@@ -61,6 +69,20 @@ def with_kernels_python(command: list[str]) -> list[str]:
     return [*command[: -len(words)], escape(sys.executable), *words[1:]]
 
 
+def add_from_env_files(command: list[str], here: Submitter) -> None:
+    """uv passes over a variable in its `--env-file` that is already set, as hpd sets these."""
+    runner = runner_of(command)
+    if runner and runner.name == "uv" and (runner.env_files or b"UV_ENV_FILE" in here.env):
+        options = [f"--directory={runner.directory or '.'}", "--no-project"]
+        options += [f"--env-file={file}" for file in runner.env_files]
+        options += [word for word in runner.words if word == "--no-env-file"]
+        argv = [runner.words[0], "run", *options, "env", "-0"]
+        for line in subprocess.run(argv, capture_output=True).stdout.split(b"\0"):
+            name, _, value = line.partition(b"=")
+            if _SET_BY_HPD.fullmatch(name):
+                here.env.setdefault(name, value)
+
+
 def check_command(command: list[str], here: Submitter) -> None:
     path = os.fsdecode(here.env[b"PATH"]) if b"PATH" in here.env else None
     for macro in macros_in(command):
@@ -97,7 +119,12 @@ def check_command(command: list[str], here: Submitter) -> None:
 
 def _script(command: list[str]) -> str | None:
     """The file that an interpreter or a launcher will run, where that is certain."""
-    words = without_env(command)
+    words, runner = without_env(command), runner_of(command)
+    if runner and runner.name != "uv":
+        return None  # its project may have it change directory
+    if runner and runner.directory:
+        script = _script(runner.command)
+        return script and os.path.join(runner.directory, script)
     if launcher := launcher_of(command):
         for word in command[launcher[1] :]:
             if re.fullmatch(r"-m|--module|--no[-_]python", word):
@@ -106,7 +133,9 @@ def _script(command: list[str]) -> str | None:
                 return word
     elif python := parse_python(command):
         return None if python.is_module else python.target
-    elif words[1:] and (is_python(command) or program_name(words[0]) in _INTERPRETERS):
+    elif (
+        not runner and words[1:] and (is_python(command) or program_name(words[0]) in _INTERPRETERS)
+    ):
         is_on_path = shutil.which(words[1], os.R_OK)  # where a shell also looks
         if re.fullmatch(r"[^-+].*\.\w+", words[1]) and not is_on_path:
             return words[1]

@@ -6,13 +6,21 @@ import shutil
 from collections.abc import Iterable
 from itertools import pairwise
 
+from hpd.agent.snapshot.interpreter_probe import Interpreter
 from hpd.agent.snapshot.shell_scripts import keep_hook
 from hpd.agent.snapshot.source_files import CONFIG, located
 from hpd.protocol.command import render
 from hpd.protocol.launchers import launcher_of
-from hpd.protocol.python_command import is_python, parse_python, program_name, without_env
+from hpd.protocol.python_command import (
+    inner_command,
+    is_python,
+    parse_python,
+    program_name,
+    runner_of,
+    without_env,
+)
 from hpd.protocol.spec import Choice, Constant, StudySpec, Submitter
-from hpd.trial import shell_syntax
+from hpd.trial import shebang, shell_syntax
 from hpd.trial.files.path_classification import PYTHON, is_installed
 from hpd.trial.files.unwrapped import read_small
 
@@ -53,6 +61,11 @@ def which(program: str, cwd: str, search: str) -> str | None:
     return shutil.which(program, path=":".join(folders)) if "\0" not in program else None
 
 
+def is_for_one_command(path: str) -> bool:
+    """For `uv run --with`, uv makes a thin environment each time, and deletes it afterwards."""
+    return re.search(r"/builds-v\d+/\.tmp\w+/", path) is not None
+
+
 class Mentions:
     def __init__(self, spec: StudySpec, submitter: Submitter) -> None:
         self._cwd = submitter.cwd
@@ -61,6 +74,14 @@ class Mentions:
         words = without_env(self.argv)
         settings = self.argv[1 : len(self.argv) - len(words)]
         self.env |= {name: value for name, _, value in (x.partition("=") for x in settings)}
+        self._search = self.env.get("PATH", os.defpath)
+        self.runner = runner_of(self.argv)
+        #: The Python that the runner gives the command, if it has one and has said so.
+        self.runners_python = None
+        self.program = self.which(words[0]) if words else None
+        if self.runner:
+            words = self.runner.command
+            self.runners_python = Interpreter.ask_runner(self.runner, self._cwd, self.env)
         self.scripts: list[str] = []  # of Python
         self.notebooks: dict[str, str] = {}  # with the name that the user gave
         self.modules: list[str] = []
@@ -79,9 +100,13 @@ class Mentions:
         values = _text_values(spec)
         self._arguments = [*words[1:], *(value for _, value in values)]
 
-        self.program = self.which(words[0]) if words else None
-        self.interpreter = self.program if is_python(words) else self._python_of(self.program)
-        self._read_command(words)
+        if given := self.runners_python:
+            self._cwd, self._search = given.cwd, given.search
+            self.folders.append(given.cwd)
+            self.pythons += [] if is_for_one_command(given.executable) else [given.executable]
+        program = self.which(words[0]) if words else None
+        self.interpreter = program if is_python(words) else self._python_of(program)
+        self._read_command(words, program)
         for name, value in values:
             self._read_value(name, value)
 
@@ -90,24 +115,24 @@ class Mentions:
         return {path: kind for path, kind in self._read.items() if path not in self._touched}
 
     def which(self, program: str) -> str | None:
-        return which(program, self._cwd, self.env.get("PATH", os.defpath))
+        return which(program, self._cwd, self._search)
 
     def _python_of(self, program: str | None) -> str | None:
         """A console script names its own in its first line. Any other has the one on PATH."""
-        text = (program and read_small(program, _LARGEST_WRAPPER)) or b""
-        named = re.match(rf"#!(/\S*/{PYTHON})\s", os.fsdecode(text))
-        return named[1] if named else self.which("python") or self.which("python3")
+        words = (program and shebang.expand(program, self._cwd, self._search)) or []
+        named = is_python(words) and self.which(inner_command(words)[0])
+        return named or self.which("python") or self.which("python3")
 
-    def _read_command(self, words: list[str]) -> None:
+    def _read_command(self, words: list[str], program: str | None) -> None:
         if (python := parse_python(words)) and python.is_module:
             self.modules.append(python.target)
         elif python:
             self._file(python.target, is_run=True)
         elif is_python(words):
             self.hides_hook = bool(_HIDES_HOOK.match(" ".join(["python", *words[1:]])))
-        elif self.program:
-            self._file(self.program)
-            self.pythons += [self.interpreter] if located(self.program) in self.scripts else []
+        elif program and not is_for_one_command(program):
+            self._file(program, is_run=is_python(shebang.expand(program, self._cwd, "") or []))
+            self.pythons += [self.interpreter] if located(program) in self.scripts else []
         runs_python = (is_python(words) and not python) or launcher_of(self.argv) is not None
         for before, word in pairwise(words):
             if " " in word and re.fullmatch(r"-\w*c", before):

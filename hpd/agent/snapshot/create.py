@@ -50,12 +50,15 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
     shell = _freeze_scripts(named, cwd)
     named.hides_hook |= not named.sets_pythonpath <= shell.files.keys()
     notes = []
-    python = named.interpreter and Interpreter.ask(named.interpreter, cwd, named.env)
+    python = named.runners_python
+    if named.interpreter and not named.runner:
+        python = Interpreter.ask(named.interpreter, cwd, named.env)
     if not python:
         python = Interpreter()
-        if named.interpreter and (named.scripts or named.modules or named.notebooks):
+        asked = named.program if named.runner else named.interpreter
+        if asked and (named.scripts or named.modules or named.notebooks):
             notes.append(
-                f"Editable installs are not frozen, as {named.interpreter} did not say in time "
+                f"Editable installs are not frozen, as {asked} did not say in time "
                 "where it imports from."
             )
     cells: Cells = {}
@@ -204,12 +207,13 @@ def _to_watch(named: Mentions, found: SourceFiles, shell: ShellScripts, cwd: str
     kinds |= dict.fromkeys(sorted(named.generated), "written")
     has_script = any(SCRIPT.fullmatch(x) and not x.endswith("sh") for x in named.others)
     programs = {x: "program" for x in named.pythons if x}
-    if program := named.program:
+    if (program := named.program) and not named.runner:
         is_frozen = located(program) in (*shell.files, *found.files)
         if not is_frozen and (is_python([program]) or has_script or not is_system(program)):
             programs[program] = "program"
     for path in programs:
-        if named.which(os.path.basename(path)) == path and path not in named.argv:
+        is_on_path = not named.runner and named.which(os.path.basename(path)) == path
+        if is_on_path and path not in named.argv:
             programs[path] = "command"
         kinds.pop(located(path), None)
     return {path: input_changes.entry(kind, path) for path, kind in (programs | kinds).items()}

@@ -5,14 +5,18 @@ import contextlib
 import os
 import re
 import subprocess
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from hpd.protocol.runners import Runner
 from hpd.trial.files.path_classification import is_installed, is_within
 
-_TIMEOUT = 3.0
+#: In seconds. A runner may first have to install the project.
+_TIMEOUT, _RUNNER_TIMEOUT = 3.0, 600.0
 # It imports nothing from the current folder. The maps are those of setuptools and `editables`.
 _PROBE = """import sys, os
 maps = [getattr(x, "MAPPING", {}) for name, x in sys.modules.items() if "__editable__" in name]
@@ -20,7 +24,14 @@ maps += [getattr(x, "_redirections", {}) for x in sys.meta_path]
 print("\\nhpd " + ascii({
     "version": sys.version_info[:2], "path": sys.path[1:] if "" in sys.path[:1] else sys.path,
     "standard": os.path.dirname(os.__file__), "editable": dict(y for x in maps for y in x.items()),
-}))"""
+    "executable": sys.executable, "search": os.environ.get("PATH", ""), "cwd": os.getcwd(),
+}), flush=True)"""
+# As `sitecustomize`, it answers in place of the script, and not for a Python that builds a package.
+_IN_PLACE_OF_SCRIPT = """import os, sys
+if open("/proc/self/cmdline", "rb").read().split(b"\\0")[-2] == os.fsencode(%a):
+    sys.path.remove(os.path.dirname(__file__))
+    try: exec(%a)
+    finally: os._exit(0)"""
 # Only `-c` would look in the current folder. A script that looks there has its code frozen.
 _WHERE_IS_MODULE = """import sys
 sys.path = [x for x in sys.path if x]
@@ -33,10 +44,27 @@ class Interpreter(Struct):
     path: list[str] = []
     standard: str = ""
     editable: dict[str, str] = {}
+    executable: str = ""
+    search: str = ""  # its PATH
+    cwd: str = ""
 
     @classmethod
     def ask(cls, python: str, cwd: str, env: dict[str, str]) -> "Interpreter | None":
-        answer = _output([python, "-c", _PROBE], cwd, env) or ""
+        return cls._decode(_output([python, "-c", _PROBE], cwd, env) or "")
+
+    @classmethod
+    def ask_runner(cls, runner: Runner, cwd: str, env: dict[str, str]) -> "Interpreter | None":
+        """The one that the runner gives its command."""
+        with tempfile.TemporaryDirectory() as folder:
+            words = ["python", "-c", _PROBE]
+            if runner.is_given_script:
+                words = runner.command[1:2]
+                Path(folder, "sitecustomize.py").write_text(_IN_PLACE_OF_SCRIPT % (*words, _PROBE))
+                env = env | {"PYTHONPATH": f"{folder}:{env.get('PYTHONPATH', '')}".rstrip(":")}
+            return cls._decode(_output([*runner.words, *words], cwd, env, _RUNNER_TIMEOUT) or "")
+
+    @classmethod
+    def _decode(cls, answer: str) -> "Interpreter | None":
         with contextlib.suppress(ValueError, SyntaxError, msgspec.ValidationError):
             line = answer.rpartition("\nhpd ")[2].partition("\n")[0]
             return msgspec.convert(ast.literal_eval(line), cls)
@@ -86,7 +114,9 @@ def git_state(folder: str, used: list[str], env: dict[str, str]) -> tuple[str | 
     return commit.strip(), None if changes is None else bool(changes)
 
 
-def _output(argv: list[str], cwd: str, env: dict[str, str]) -> str | None:
+def _output(
+    argv: list[str], cwd: str, env: dict[str, str], timeout: float = _TIMEOUT
+) -> str | None:
     # A submission may come from inside a trial, and this is no part of that one.
     env = {x: value for x, value in env.items() if x == "HPD_HOME" or not x.startswith("HPD_")}
     null = subprocess.DEVNULL
@@ -94,7 +124,7 @@ def _output(argv: list[str], cwd: str, env: dict[str, str]) -> str | None:
         # Not a pipe, which something that it starts might hold open.
         with open(os.memfd_create("answer"), "rb") as file:
             streams: dict[str, Any] = {"stdin": null, "stdout": file, "stderr": null}
-            subprocess.run(argv, cwd=cwd, env=env, timeout=_TIMEOUT, check=True, **streams)
+            subprocess.run(argv, cwd=cwd, env=env, timeout=timeout, check=True, **streams)
             file.seek(0)
             return file.read(2**20).decode(errors="replace")
     except (OSError, ValueError, subprocess.SubprocessError):
