@@ -46,9 +46,10 @@ class Workspace:
                     found.append(process)
         return found
 
-    def study(self, script: str, **study: Any) -> list[dict[str, Any]]:
+    def study(self, script: str | None, **study: Any) -> list[dict[str, Any]]:
         """Runs it to its end, and returns its trials, all of which have completed."""
-        (self.folder / "train.py").write_text(script)
+        if script is not None:
+            (self.folder / "train.py").write_text(script)
         (self.folder / "study.json").write_text(json.dumps({"command": "python train.py", **study}))
         done = json.loads(self.run("hpctl", "submit", "study.json", "--wait", "--json"))
         if list(done["counts"]) != ["completed"]:

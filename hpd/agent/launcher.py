@@ -16,13 +16,14 @@ from hpd.agent.preflight import Preflight, Unfit
 from hpd.agent.runtime_copy import Runtimes
 from hpd.agent.shim_connection import NEVER_STARTED, Observer, Shim
 from hpd.agent.snapshot import shell_scripts
+from hpd.agent.template_command import for_template
 from hpd.agent.template_pool import TemplatePool
 from hpd.agent.template_process import ScriptTemplate, Template
 from hpd.model.events import InputsChanged, Journaled, Lost, Noted
 from hpd.protocol.hardware import AttemptId
 from hpd.protocol.home import Home
-from hpd.protocol.launchers import with_port_option
-from hpd.protocol.python_command import parse_python
+from hpd.protocol.launchers import launcher_of, with_port_option
+from hpd.protocol.python_command import is_python
 from hpd.protocol.wire_structs import Exit, Note, Order, Ready, Unsafe
 
 #: Errors for which the machine is to blame, and not the trial.
@@ -138,7 +139,7 @@ class Launcher:
         argv, port_at = with_port_option(
             shell_scripts.redirect(given, inputs.scripts if inputs else {})
         )
-        command = parse_python(argv)
+        command = for_template(argv if port_at else given, job.submitter.cwd, shared)
         attempt_folders.prepare_folders(job)
         if inputs and job.is_fresh and not job.is_one_of_several:
             attempt_folders.hide_checkpoints(job, f"{os.path.dirname(inputs.file)}/written")
@@ -152,8 +153,10 @@ class Launcher:
                 template = ScriptTemplate(f"{job.search}/fork.sock")
             elif not job.spec.warm_start:
                 answer = Unsafe("warm_start is off")
-            elif command is None:
-                answer = Unsafe("the command is not `python SCRIPT` or `python -m MODULE`")
+            elif isinstance(command, Unsafe):
+                answer = command
+                if is_python(given) or launcher_of(given) or (inputs and inputs.names_python):
+                    self._note(job, answer)
             else:
                 wanted = self._templates.warm(job, command, shared, own)
                 template, answer = await held.enter_async_context(wanted)
@@ -172,7 +175,7 @@ class Launcher:
         order = Order(
             title=str(job.attempt),
             argv=argv,
-            arguments=command.arguments if command else 0,
+            arguments=0 if isinstance(command, Unsafe) else command.arguments,
             env=env,
             overlay=own,
             cwd=job.submitter.cwd,

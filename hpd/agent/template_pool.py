@@ -12,9 +12,11 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpd.agent.attempt_spec import RANK_VARIABLES, Env, Job, is_group
+from hpd.agent.template_command import start_command
 from hpd.agent.template_process import Template
 from hpd.protocol.python_command import PythonCommand
 from hpd.protocol.wire_structs import Ready, Unsafe
+from hpd.trial.forkserver import import_plan
 
 IDLE_TIME = 30.0
 MOST_IDLE = 4
@@ -34,6 +36,7 @@ class _Entry(Struct, eq=False):
     started: float = field(default_factory=time.time)
     devices: bytes | None = None
     stopped_by: str | None = None  # why it stops short of one of the script's imports
+    has_learnt: bool = False  # it has been asked for the imports that a trial went on to do
     users: int = 0
     idle_since: float = 0.0
 
@@ -51,13 +54,13 @@ class TemplatePool:
         cwd, umask = job.submitter.cwd, job.submitter.umask
         key = (replace(command, arguments=0), cwd, umask, shared)
         devices, asked = own[_DEVICES], time.time()
+        plan = import_plan.path(os.fsdecode(shared.get(b"HPD_INPUTS", b"")))
 
         def start(limit: int = -1, stopped_by: str | None = None) -> _Entry:
             def command_for(control: int) -> tuple[list[str], Env]:
-                target = f"-m {command.target}" if command.is_module else command.target
-                order = {b"HPD_TEMPLATE": os.fsencode(f"probe:{control}:{limit}:{target}")}
+                argv, order = start_command(command, control, limit)
                 # It gets the lease's cards, in case an import uses one.
-                return [*command.interpreter, "-c", "pass"], shared | order | {_DEVICES: devices}
+                return argv, shared | order | {_DEVICES: devices}
 
             timeout = min(max(job.spec.timeout or 1e9, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
             entry = self._start(key, Template(command_for, cwd, umask, timeout))
@@ -74,6 +77,14 @@ class TemplatePool:
             tried.add(entry)
             with self._using(entry):
                 answer = await entry.template.answer()
+                if isinstance(answer, Ready) and _should_learn(entry, plan, devices):
+                    entry.has_learnt = True
+                    await entry.template.extend()
+                if entry.has_learnt and isinstance(answer := await entry.template.answer(), Unsafe):
+                    if entry.key is not None:  # the next one stops short of that import
+                        entry.key = None
+                        import_plan.cut(plan, answer.safe, answer.reason)
+                    continue
                 if isinstance(answer, Unsafe) and answer.safe and not entry.stopped_by:
                     # The imports before the unsafe one are still worth a template.
                     if entry.key is not None:  # no other attempt has started the shorter one yet
@@ -160,6 +171,12 @@ class TemplatePool:
         entry.template.close()
 
 
+def _should_learn(entry: _Entry, plan: str, devices: bytes) -> bool:
+    """Only for an attempt that has leased the template's cards, in case an import uses one."""
+    may_learn = entry.devices == devices and not (entry.has_learnt or entry.stopped_by)
+    return may_learn and import_plan.size(plan) > 0
+
+
 def _for_attempt(
     answer: Ready | Unsafe, job: Job, own: Env, stopped_by: str | None
 ) -> Ready | Unsafe:
@@ -168,8 +185,8 @@ def _for_attempt(
         return answer
     read = set(answer.read) - {_DEVICES}
     varying = read & own.keys()
-    if read & RANK_VARIABLES and is_group(job):
-        varying |= read & RANK_VARIABLES
+    if read & RANK_VARIABLES and is_group(job):  # a single process is given only the port
+        varying |= {x for x in read & RANK_VARIABLES if job.ranks > 1 or x.endswith(b"_PORT")}
     if varying:
         return Unsafe(f"an import reads {min(varying).decode()}")
     advice = f"Each trial does the later imports by itself, as {stopped_by}."

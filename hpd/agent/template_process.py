@@ -3,6 +3,7 @@
 import array
 import contextlib
 import logging
+import math
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from hpd.protocol import async_framing, framing
 from hpd.protocol.units import format_duration
 from hpd.protocol.wire_structs import Order, Ready, Unsafe
 from hpd.trial import sockets
-from hpd.trial.forkserver import stamp
+from hpd.trial.forkserver import EXTEND, stamp
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Template:
         self._command_for, self._cwd, self._umask, self._timeout = command_for, cwd, umask, timeout
         self._answer: Ready | Unsafe = Unsafe("its template was closed")
         self._answered = anyio.Event()
-        self._closing = anyio.CancelScope()
+        self._closing, self._deadline = anyio.CancelScope(), anyio.CancelScope()
         self._sending = anyio.Lock(fast_acquire=True)
         self._stream: UNIXSocketStream | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -60,7 +61,12 @@ class Template:
                     )
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._log_output, self._process)
-                    await self._read_answer(await UNIXSocketStream.from_socket(ours))
+                    self._start_clock()
+                    with self._deadline:
+                        await self._read_answers(await UNIXSocketStream.from_socket(ours))
+                    if self._deadline.cancelled_caught:
+                        took = format_duration(self._timeout or 0)
+                        self._answer = Unsafe(f"its imports take more than {took}")
                     tasks.cancel_scope.cancel()
         except (OSError, ValueError) as error:
             self._answer = Unsafe(f"its template could not be started: {error}")
@@ -95,22 +101,35 @@ class Template:
                     await _send(stream, data[:first], listener)
                     failpoints.reach("half sent", order)
 
+    async def extend(self) -> None:
+        """Has a ready template do the imports of its study's plan too, and answer again."""
+        if stream := self._stream:
+            self._answered = anyio.Event()
+            self._start_clock()
+            with anyio.CancelScope(shield=True):  # other attempts wait for that answer
+                async with self._sending:
+                    with contextlib.suppress(*async_framing.GONE, anyio.ClosedResourceError):
+                        await stream.send(EXTEND)
+
     def close(self) -> None:
         self._closing.cancel()
 
-    async def _read_answer(self, stream: UNIXSocketStream) -> None:
-        self._answer = Unsafe(f"its imports take more than {format_duration(self._timeout or 0)}")
-        with anyio.move_on_after(self._timeout):
+    def _start_clock(self) -> None:
+        self._deadline.deadline = anyio.current_time() + (self._timeout or math.inf)
+
+    async def _read_answers(self, stream: UNIXSocketStream) -> None:
+        buffered = BufferedByteReceiveStream(stream)
+        while True:
             try:
-                buffered = BufferedByteReceiveStream(stream)
                 self._answer = await async_framing.receive(buffered, Ready | Unsafe)
             except (*async_framing.GONE, ValueError):
-                self._answer = Unsafe("its interpreter exited instead of becoming a template")
-        if isinstance(self._answer, Ready):
-            self._stream = stream
+                if not self.has_answered:
+                    self._answer = Unsafe("its interpreter exited instead of becoming a template")
+                return
+            if isinstance(self._answer, Unsafe):
+                return
+            self._stream, self._deadline.deadline = stream, math.inf
             self._answered.set()
-            with contextlib.suppress(*async_framing.GONE):
-                await stream.receive()
 
     async def _log_output(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout is not None

@@ -31,14 +31,19 @@ def _start():
     finally:
         sys.modules.setdefault("sitecustomize", ours)
 
+    finish = None
     if supported and "HPD_TEMPLATE" in os.environ:
         from hpd.trial.forkserver import template
 
-        template.become_trial()
+        finish = template.become_trial()
+    elif os.environ.get("HPD_TEMPLATE", "").startswith("script:"):
+        os._exit(1)  # too old for a template, it would run the script outside any trial
     if supported:
         snapshot.enter_trial()
         wrappers.enter_trial()
         integrations.enter_trial()
+    if finish:
+        finish()
 
 
 if __name__ == "sitecustomize":

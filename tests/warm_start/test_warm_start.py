@@ -326,7 +326,7 @@ def test_imports_are_done_once_and_own_code_only_in_trials(lab):
     assert lab.log(study) == "printed on import\nthe library's hook\n"
 
 
-def test_imports_after_an_unknown_line_are_left_to_the_trial_with_advice(lab):
+def test_imports_after_an_unknown_line_are_left_to_the_trial(lab):
     study = lab.submit(
         "import os, sys\nos.environ['SETTING'] = sys.argv[1]\nimport lib\nprint(lib.SETTING)",
         wait=True,
@@ -334,13 +334,6 @@ def test_imports_after_an_unknown_line_are_left_to_the_trial_with_advice(lab):
         parameters={"x": [1, 2]},
     )
     assert [lab.log(study, number).split()[0] for number in (0, 1)] == ["--x=1", "--x=2"]
-    assert re.search(r"imports lib by itself.*train\.py:2", study["notes"][0])
-
-
-def test_the_advice_covers_imports_in_own_modules_and_functions(lab):
-    lab.write("helper.py", "import other\ndef main():\n import torch")
-    study = lab.submit("import os\nos.getpid()\nimport helper", wait=True, run_cap=2)
-    assert "imports other, torch by itself" in study["notes"][0]
 
 
 def test_a_star_import_may_replace_a_value_that_was_known(lab):

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import os
 
+#: Asks a template to do more imports. A header that brings no socket ends its taking of orders,
+#: and the byte after it tells that from the daemon's going.
+EXTEND = bytes(4) + b"+"
+
 
 class Unsafe(BaseException):
     """Forking would change what the script does, so its trials start cold. The text says why.

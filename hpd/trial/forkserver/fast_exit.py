@@ -20,6 +20,7 @@ from itertools import takewhile
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 from typing import Any
 
+from hpd.trial.forkserver.import_effects import names_of
 from hpd.trial.prctl import libc
 from hpd.trial.shim.main import kept_frames
 from hpd.trial.snapshot import reader
@@ -32,6 +33,8 @@ _OF_A_FAILURE = ("last_type", "last_value", "last_traceback", "last_exc")
 _PLACES_AT_EXIT = 32  # of Py_AtExit
 #: Their finalisers only warn, close a descriptor or free memory.
 _ONLY_TIDY_UP = {"builtins", "_socket", "_asyncio", "asyncio", "subprocess", "torch", "tqdm"}
+#: Every Lightning Trainer has one. It inherits a finaliser that closes a file, and opens none.
+_IDLE_PROFILER = "PassThroughProfiler"
 
 
 class FastExit:
@@ -78,7 +81,7 @@ class FastExit:
             gc.unfreeze()
             return
         if self._ending.has_come():
-            _drop_own_modules()
+            _drop_own_modules(self._libraries)
             if not self._find_work() and _flush_streams():
                 self._ending.leave(0)
         self._keep_for_ever(ctypes.py_object(self._modules))
@@ -119,27 +122,21 @@ class _PlainEnding:
         )
 
 
-def _drop_own_modules() -> None:
+def _drop_own_modules(libraries: set[str]) -> None:
     """Frees them as the interpreter would, which closes what they hold: an HDF5 file, say."""
-    names = list(takewhile(__name__.__ne__, reversed(sys.modules)))
+    names = [x for x in takewhile(__name__.__ne__, reversed(sys.modules)) if x not in libraries]
     _empty(sys.modules["__main__"])
     modules = [weakref.ref(x) for x in map(sys.modules.pop, names) if isinstance(x, ModuleType)]
     gc.collect()
     alive = [x for module in modules if (x := module()) is not None]
-    if survivors := [x for x in alive if _names_of(x).get("__name__") in names]:
+    if survivors := [x for x in alive if names_of(x).get("__name__") in names]:
         for survivor in survivors:
             _empty(survivor)
         gc.collect()
 
 
-def _names_of(module: ModuleType) -> dict[str, Any]:
-    """`vars` would make a lazy module load."""
-    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return names
-
-
 def _empty(module: ModuleType) -> None:
-    names = _names_of(module)
+    names = names_of(module)
     for name in list(names):
         if name not in ("__builtins__", "__name__"):
             names[name] = None
@@ -186,7 +183,7 @@ def flush_files_and_find_finalisers(libraries: set[str], has_threads: bool = Fal
 
 
 def _may_have_work(kind: type) -> bool:
-    if kind in _NOTHING_TO_FINISH or kind is _OnDelete:
+    if kind in _NOTHING_TO_FINISH or kind is _OnDelete or kind.__name__ == _IDLE_PROFILER:
         return False
     if kind in _FRAMES:
         return True

@@ -22,7 +22,9 @@ from hpd.trial.files import wrappers
 from hpd.trial.forkserver import Unsafe
 
 _CUDA_NOT_INITIALIZED = 3
-_HARMLESS_THREADS = {"jemalloc_bg_thd"}  # the allocator sets itself right in a child
+#: The allocator sets itself right in a child. Polars, which MLflow imports if it can, only deletes
+#: spill files there, and its next start deletes any that are left.
+_HARMLESS_THREADS = {"jemalloc_bg_thd", "polars-ooc-clea"}
 #: The part of a name that comes from a clock or a UUID.
 _UNIQUE = re.compile(r"(?=[a-f]*\d)[\da-f]{8}")
 #: This leaves out `/name`, which is a semaphore, such as the one that joblib tries and removes.

@@ -75,6 +75,9 @@ class Settings:
             same = [at for at in equal if sys.path[at] is entry]
             if equal:
                 del sys.path[(same or equal)[0]]
+
+    def skip_filters(self) -> None:
+        """In a trial, which has them already."""
         for function, count in self._filter_calls.items():
             if count:
                 _skip_calls(function, count)

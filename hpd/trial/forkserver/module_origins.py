@@ -20,8 +20,12 @@ def _without_caching_finders() -> Iterator[None]:
     try:
         yield
     finally:
-        for entry in sys.path_importer_cache.keys() - known:
-            del sys.path_importer_cache[entry]
+        forget_finders_since(known)
+
+
+def forget_finders_since(known: set[str]) -> None:
+    for entry in sys.path_importer_cache.keys() - known:
+        del sys.path_importer_cache[entry]
 
 
 def forget_missing_folders() -> None:

@@ -62,7 +62,7 @@ class Reseeder:
             self._seeded_state = random.getstate()
             seeding.seeded_by_imports.add("random")
         else:
-            self._draws = _draws_since(before)
+            self._draws += _draws_since(before)
         if numpy := sys.modules.get("numpy.random"):
             self._survey_numpy(numpy)
         if hasattr(torch := sys.modules.get("torch"), "default_generator"):
@@ -129,6 +129,29 @@ class Reseeder:
             sequence.__init__(**{**sequence.state, "entropy": fresh[entropy]})
         for bit_generator in self._bit_generators:
             bit_generator.__init__(bit_generator._seed_seq)
+
+
+class SharedGenerators:
+    """Their state before an import that trials do late, when the script may have seeded them."""
+
+    def __init__(self) -> None:
+        self._random = random.getstate()
+        self._modules = [sys.modules.get("numpy.random"), sys.modules.get("torch")]
+        self._others = self._state_of_others()
+
+    def take_back_draws(self) -> int:
+        """Says how many words the import has taken from `random`. Raises Unsafe."""
+        draws = _draws_since(self._random)
+        is_reseeded = not draws and random.getstate() != self._random
+        if is_reseeded or self._state_of_others() != self._others:
+            raise Unsafe("an import seeds or draws from a shared generator")
+        random.setstate(self._random)
+        return draws
+
+    def _state_of_others(self) -> list[object]:
+        numpy, torch = self._modules
+        keys, at = numpy.get_state()[1:3] if numpy else (b"", 0)
+        return [bytes(keys), at, torch.get_rng_state().tolist() if torch else None]
 
 
 def _draws_since(state: Any) -> int:

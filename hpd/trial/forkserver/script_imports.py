@@ -7,7 +7,6 @@ would be imported.
 from __future__ import annotations
 
 import ast
-import contextlib
 import sys
 import time
 from collections.abc import Callable
@@ -17,14 +16,11 @@ from importlib.util import resolve_name
 from hpd.trial.forkserver import Unsafe, module_origins, stamp
 from hpd.trial.forkserver.lines_before_imports import Settings
 from hpd.trial.forkserver.static_evaluation import Scope, Unknown, unknown_on_error
-from hpd.trial.python_syntax import imported_by, parse
+from hpd.trial.python_syntax import parse
 from hpd.trial.snapshot import reader
 
 #: Seconds of imports for which it is worth building a second template, to stop short of a bad one.
 _WORTH_KEEPING = 0.5
-#: Worth a word even inside a function, where an import of any other library may never run.
-_SLOW = {"jax", "keras", "lightning", "pytorch_lightning", "tensorflow", "torch", "transformers"}
-_MOST_FILES = 200
 
 
 class _Missing(Unknown):
@@ -39,10 +35,10 @@ class ScriptImports:
         more than `limit` imports are done, unless it is negative."""
         self._module, self._settings, self._check, self._limit = module, settings, check, limit
         self._own: dict[str, ModuleSpec] = {}
-        self._obstacle: str | None = None
-        self._entry: str | None = None
         self._imports = 0
         self._seconds = 0.0
+        #: The libraries' modules that the script has named, among other names.
+        self.named: list[str] = []
         self.files: dict[str, list[int]] = {}
         #: After Unsafe, how many imports went well, if they are worth keeping.
         self.safe_imports = 0
@@ -58,33 +54,16 @@ class ScriptImports:
                 raise Unsafe(f"importing {stop} raises ImportError") from stop
         self.safe_imports = 0
 
-    def advice(self) -> str | None:
-        """Tells the user which imports every trial has to repeat, and what to move."""
-        if not (missed := self._entry and ", ".join(_missed_libraries(self._entry))):
-            return None
-        why = self._obstacle or "that happens inside a function"
-        return (
-            f"Each trial imports {missed} by itself, because {why}. "
-            "Trials start faster if slow imports come first in the script."
-        )
-
     def _read(self, scope: Scope) -> None:
         if reader.current.find(scope.path) is None:
             self.files[scope.path] = stamp(scope.path)
-        if scope.name == "__main__" or self._entry is None:
-            self._entry = scope.path
         with unknown_on_error():
             body = parse(scope.path).body
         self._block(body, scope)
 
     def _block(self, body: list[ast.stmt], scope: Scope) -> None:
         for node in body:
-            try:
-                self._statement(node, scope)
-            except Unknown:
-                place = reader.current.locate(scope.path, node.lineno)
-                self._obstacle = self._obstacle or f"the line at {place} runs first"
-                raise
+            self._statement(node, scope)
 
     def _statement(self, node: ast.stmt, scope: Scope) -> None:
         if isinstance(node, ast.Import):
@@ -114,7 +93,6 @@ class ScriptImports:
             caught = ("ImportError", "ModuleNotFoundError", "Exception", "BaseException")
             for handler in node.handlers:
                 if handler.type is None or any(x in ast.unparse(handler.type) for x in caught):
-                    self._obstacle = None
                     self._block(handler.body + node.finalbody, scope)
                     return
             raise
@@ -141,6 +119,7 @@ class ScriptImports:
         # from the real line, which decides whether a DeprecationWarning is shown.
         text = f"from {module} import {', '.join(names)}" if names else f"import {module}"
         code = compile("\n" * (line - 1) + text, scope.path, "exec", dont_inherit=True)
+        self.named += [module, *(f"{module}.{name}" for name in names)]
         began = time.monotonic()
         try:
             with module_origins.libraries_only():
@@ -206,35 +185,3 @@ def _bind_names(node: ast.stmt, scope: Scope, certain: bool = True) -> None:
             for part in ast.walk(target):
                 if isinstance(part, ast.Name):
                     scope.bind(part.id, node.value if certain and part is target else None)
-
-
-def _missed_libraries(entry: str) -> list[str]:
-    missed: dict[str, None] = {}
-    files = [entry]
-    for path in files:  # grows as it is walked
-        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, KeyError):
-            tree = parse(path)
-            for node in ast.walk(tree):
-                for name in imported_by(node):
-                    top = name.partition(".")[0]
-                    spec = module_origins.find(top) if top and top not in sys.modules else None
-                    if spec is None or module_origins.is_standard(spec):
-                        continue
-                    if not module_origins.is_library(spec):
-                        files += [x for x in _own_files(name) if x not in files]
-                        del files[_MOST_FILES:]
-                    elif top in _SLOW or node in tree.body:
-                        missed[top] = None
-    return list(missed)
-
-
-def _own_files(name: str) -> list[str]:
-    found, inside, parts = [], None, name.split(".")
-    for count in range(1, len(parts) + 1):
-        spec = module_origins.find(".".join(parts[:count]), inside)
-        if spec is not None and spec.has_location:
-            found.append(str(spec.origin))
-        if spec is None or spec.submodule_search_locations is None:
-            break
-        inside = list(spec.submodule_search_locations)
-    return found
