@@ -101,7 +101,7 @@ def test_only_the_first_trial_and_the_template_do_a_late_import(lab, script):
     assert [len(trial["attempts"]) for trial in lab.trials(study)] == [1] * 4
 
 
-@pytest.mark.parametrize("command", other_pythons(in_ci=None))
+@pytest.mark.parametrize("command", list(other_pythons(in_ci=None)))
 def test_other_pythons_learn_too(lab, command):
     lab.env["PATH"] = f"{Path(command[0]).parent}:{lab.env['PATH']}"
     for script in ALIKE.values():
