@@ -410,6 +410,12 @@ class Waited(Message, frozen=True):
     seconds: float
 
 
+class Void(Message, frozen=True):
+    """The attempt must not count, and waits to be stopped."""
+
+    why: Text
+
+
 class Look(Message, frozen=True):
     """Asks the shim to check now that the attempt has shared no file with another trial."""
 

@@ -13,7 +13,12 @@ from hpctl import studyfile
 from hpctl.studyfile.node import MAX_NAME
 from hpctl.studyfile.script_parsing import interpreter
 from hpctl.submission.options import with_options
-from hpctl.submission.user_environment import capture, check_command, with_kernels_python
+from hpctl.submission.user_environment import (
+    add_from_env_files,
+    capture,
+    check_command,
+    with_kernels_python,
+)
 from hpd.protocol import space
 from hpd.protocol.absent_arguments import without_absent
 from hpd.protocol.command import ENVVAR, escape, macros_in, render
@@ -97,6 +102,7 @@ def _request(spec: StudySpec, notes: list[str], settings: Mapping[str, Any]) -> 
     if not 0 < len(spec.name.strip()) <= MAX_NAME:
         raise Refusal(f"A study's name must have from 1 to {MAX_NAME} characters.")
     check_command(spec.command, here)
+    add_from_env_files(spec.command, here)
     if spec.on_end:
         spec = replace(spec, on_end=with_kernels_python(spec.on_end))
         try:

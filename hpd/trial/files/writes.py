@@ -162,10 +162,12 @@ class Writer:
                 make_parents(place := ledger.place(self._trial, path))
                 return make(place)
             if not exists(path):
+                view.seen.add(path)
                 return self._make_new_folder(path, make)
             entry, was_seen = ledger.entry(path), path in view.seen
             is_left_unfinished = entry.is_unfinished and path not in self._me.filling
-            if entry.maker == self._trial and is_left_unfinished and not was_seen:
+            is_again = entry.is_folder and os.environ.get("HPD_ATTEMPT", "0") != "0"
+            if entry.maker == self._trial and (is_left_unfinished or is_again) and not was_seen:
                 view.seen.add(path)  # an earlier attempt left it, and this one goes on
                 return self._begin_filling(path)
             if not (entry.is_folder and entry.is_by_another(self._trial)):

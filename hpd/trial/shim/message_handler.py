@@ -13,7 +13,7 @@ from hpd.trial.structs import Message
 _FROM_DAEMON = (wire.Attach, wire.Stop, wire.Verdict, wire.Busy, wire.News)
 #: A trial that has stalled may still send these, so they are no sign of progress.
 _INCIDENTAL = (
-    *(wire.HasTrained, wire.Waited, wire.Look),
+    *(wire.HasTrained, wire.Waited, wire.Look, wire.Void),
     *(wire.Grouped, wire.OtherRankReport, wire.Uncaught),
 )
 _OF_SEARCHES = (
@@ -72,6 +72,9 @@ class Handler:
             peer.answer(self._journal.has_trained)
         elif isinstance(message, wire.Waited):
             supervisor.loop.clock.set_back(message.seconds)
+        elif isinstance(message, wire.Void) and files:
+            files.void, peer.is_held = message.why, True
+            supervisor.stop()
         elif isinstance(message, wire.Look) and files:
             if isinstance(message, wire.Program):
                 files.on_program(message.argv, message.cwd, message.missing)

@@ -45,7 +45,8 @@ class Sharing:
                 attempt_end.inherit(ledger, int(resume[len(study) :].split("/")[2]), trial)
         self._models = _SavedModels(ledger, trial)
         self._turns = Turns(ledger, trial, {**order.env, **order.overlay})
-        if not external_program_paths.runs_python(command := order.command or order.argv):
+        command = order.command or order.argv
+        if order.cold and not external_program_paths.runs_python(command):
             self._turns.on_program(command, order.cwd, [])
         #: While the attempt is held, its ranks wait on this pipe.
         self._gate = None if self._turns.may_start() else os.pipe()
