@@ -139,6 +139,12 @@ def test_a_late_import_that_cannot_be_forked_is_left_to_trials(lab, addition, wh
     assert why in study["notes"][0]
 
 
+def test_a_trial_that_does_without_a_learnt_library_runs_once(lab):
+    lab.write("site-packages/slow.py", SLOW.replace("base.Layer.forward", "unused"))
+    study, _ = run_both_ways(lab, "if X > '1': sys.exit(print(base.patched()))\nimport slow")
+    assert [len(trial["attempts"]) for trial in lab.trials(study)] == [1] * 4
+
+
 def test_a_trial_with_progress_keeps_it_when_it_has_to_start_again(lab):
     script = """
         import os, signal

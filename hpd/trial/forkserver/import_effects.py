@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ TRACER = "HPD_TRACER"
 ABSENT: Any = object()
 #: An import that asks for one of these by name is still held to its value.
 _EACH_TRIALS_OWN = b"HPD_", b"CUDA_VISIBLE_DEVICES"
+_METHODS: Any = Callable, classmethod, staticmethod, property, functools.partialmethod
 
 
 class Change(NamedTuple):
@@ -70,6 +72,26 @@ class LibraryGlobals:
             if is_installed(str(names.get("__file__") or names.get("__path__"))):
                 self._copies.append((names, dict(names)))
         return found
+
+
+def class_members() -> dict[int, tuple[type, dict[str, Any]]]:
+    """Every class, with what it now holds."""
+    found: dict[int, tuple[type, dict[str, Any]]] = {}
+    todo: list[type] = [object]
+    while todo:
+        if id(kind := todo.pop()) not in found:
+            found[id(kind)] = kind, type.__getattribute__(kind, "__dict__").copy()
+            todo += type.__subclasses__(kind)
+    return found
+
+
+def has_patched(before: dict[int, tuple[type, dict[str, Any]]]) -> bool:
+    """Whether a class has since been given a method, or has had one replaced."""
+    return any(
+        members.get(name, ABSENT) is not now and issubclass(type(now), _METHODS)
+        for kind, members in before.values()
+        for name, now in type.__getattribute__(kind, "__dict__").items()
+    )
 
 
 def variables() -> dict[bytes, bytes]:

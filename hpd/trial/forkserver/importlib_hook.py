@@ -1,8 +1,8 @@
 """Follows the imports that a warm trial does itself: to learn them, or to hand it learnt ones.
 
 What a template has learnt is hidden until the script imports it. A trial that then imports
-something else first, sets the import up otherwise, or never does it, shortens the plan and runs
-again.
+it by another way, sets the import up otherwise, or does without one that has patched other
+libraries, shortens the plan and runs again.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from hpd.trial.forkserver.learnt_imports import LearntImport
 
 #: Imports are learnt if they take so many seconds, and this share of their trial. The share bounds
 #: the time that is lost when a trial has to run again.
-_WORTH_LEARNING, _LEAST_SHARE = 0.05, 0.01
+_WORTH_LEARNING, _LEAST_SHARE = 0.05, 0.05
 _IMPORTLIB = vars(sys.modules["_frozen_importlib"])
 _LOAD = "_find_and_load_unlocked"  # every import of a module that is not yet loaded calls it
 _load = _IMPORTLIB[_LOAD]
@@ -171,7 +171,8 @@ class _Revealer(_Follower):
         for _, hidden in self._hidden:  # their exit hooks are about to run
             hidden.show_modules()
         # A failure gives no result, and a resumed trial may skip what it did at its start.
-        if self._hidden and not has_failed and self._restart is None:
+        is_patched = any(hidden.patches_classes for _, hidden in self._hidden)
+        if is_patched and not has_failed and self._restart is None:
             self._run_again("trials differ in what they import")
 
     def _run_again(self, why: str) -> None:

@@ -40,6 +40,7 @@ class LearntImport:
         modules, loggers = dict(sys.modules), dict(import_effects.loggers())
         variables, filters, mapped = import_effects.variables(), list(warnings.filters), _mapped()
         path, generators = list(sys.path), reseeding.SharedGenerators()
+        classes = import_effects.class_members()
         try:
             with self._holding_messages(), _no_project_files(), module_origins.libraries_only():
                 importlib.import_module(self.step.name)
@@ -47,6 +48,8 @@ class LearntImport:
             is_optional = isinstance(error, ModuleNotFoundError) and error.name == self.step.name
             if not is_optional:
                 raise Unsafe(f"importing {self.step.name} raises {type(error).__name__}") from error
+        #: Hiding it doesn't undo this, so it would show in a trial that never imports it.
+        self.patches_classes = import_effects.has_patched(classes)
         self._draws = generators.take_back_draws()
         self.reads_all = _mapped() != mapped  # C code asks unseen
         self._variables = import_effects.variables_since(variables)
