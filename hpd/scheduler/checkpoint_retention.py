@@ -49,6 +49,8 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
             trial.latest.value,
             entry.origin.label,
         )
+        for path, stored in own.items():
+            stored.is_needed = path in entry.needs
         disk.used += entry.size
         disk.largest_checkpoint = max(disk.largest_checkpoint, entry.size)
     study.policy.on_checkpoint(study, entry.size)
@@ -120,6 +122,7 @@ def conclude(study: Study, trial: Trial) -> None:
             outputs.cost = metric_series.cost(objectives[0], phase.values[0])
         final = _of_other_trainings(study, trial) | {None if is_finished else resumes_from}
         for path, stored in list(outputs.checkpoints.items()):
+            stored.is_needed &= not is_finished
             stored.is_final = trial.checkpoint in (path, stored.twin) or path in final
             # What is taken off the record stays on the disk, and counted, for good.
             if stored.is_final and isinstance(phase, Completed) and not _is_ranked(study):
@@ -232,7 +235,7 @@ def _is_wanted(study: Study, outputs: Outputs, stored: StoredCheckpoint, is_lead
     """Whether it stays for as long as there is room."""
     if not _is_ranked(study):
         return stored.is_final or not stored.is_ours
-    if stored.is_for_a_retry:
+    if stored.is_for_a_retry or stored.is_needed:
         return True
     if outputs.ending is None:
         return not stored.is_ours  # a Trainer has `save_total_limit` for its older ones
@@ -257,6 +260,7 @@ def _needed_by_live_trials(study: Study) -> set[str | None]:
             paths |= {trial.resume.path if trial.resume else None, trial.checkpoint}
             paths |= {trial.needed_checkpoint, checkpoint_scores.best_of(study, trial, own)}
             paths |= _of_other_trainings(study, trial)
+            paths |= {path for path, stored in own.items() if stored.is_needed}
     return paths
 
 
@@ -270,8 +274,14 @@ def _expendable(study: Study) -> list[tuple[int, str, int]]:
             if _is_protected(study, trial, path, needed):
                 are_files_needed |= _below_study(study, path).startswith(f"{files}/")
             else:
-                is_result = stored.is_final and outputs.ending is not None
-                worth = is_result, -outputs.cost, trial, float(stored.step)
+                # What a retry would read goes after the checkpoint that it would resume from.
+                is_result = (stored.is_final or stored.is_needed) and outputs.ending is not None
+                worth = (
+                    is_result,
+                    -outputs.cost,
+                    trial,
+                    math.inf if stored.is_needed else stored.step,
+                )
                 found.append((worth, (trial, path, stored.size)))
         may_go = _is_ranked(study) and not are_files_needed and not _is_lent(study, files)
         if outputs.files_size and may_go:
@@ -285,7 +295,8 @@ def _of_other_trainings(study: Study, trial: Trial) -> set[str | None]:
     """The last and the best checkpoint of each fold or stage, but for that of the trial's own."""
     trainings = defaultdict[tuple[str, str], dict[str, StoredCheckpoint]](dict)
     for path, x in study.outputs.checkpoints_of(trial.number).items() if trial.checkpoint else ():
-        trainings[dirname(x.twin or path), x.label][path] = x
+        if not checkpoint_scores.is_for_resuming(path):
+            trainings[dirname(x.twin or path), x.label][path] = x
     return {
         path
         for saved in trainings.values()

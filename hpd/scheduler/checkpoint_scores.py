@@ -1,6 +1,7 @@
 """Follows which checkpoint a trial resumes from, and what the model in each has scored."""
 
 import math
+from posixpath import basename, dirname
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from hpd.model.trial import Trial
 from hpd.protocol.wire_structs import Checkpoint, Origin, Report, Summary
 from hpd.scheduler import transitions
 from hpd.scheduler.metric_series import pick_of
+from hpd.trial.constants import LIGHTNING_FILE, LIGHTNING_FOLDER, base_name
 
 
 def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
@@ -24,6 +26,11 @@ def take_checkpoint(study: Study, trial: Trial, entry: Checkpoint) -> None:
         set_resume_point(trial, entry.path, entry.step)
     trial.needed_checkpoint = entry.needed
     _set_latest(study, trial, entry.path, entry.step, entry.origin)
+    if entry.scores is not None and study.spec.objectives:
+        assert trial.latest is not None
+        scores, name = _objective_series(study, trial), base_name(study.spec.objectives[0].name)
+        is_its_own = scores is None or _may_score(trial.latest, scores)
+        trial.latest.value = entry.scores.get(name, math.nan) if is_its_own else math.nan
 
 
 def set_resume_point(trial: Trial, path: str, step: int) -> None:
@@ -80,6 +87,7 @@ def choose_final(study: Study, trial: Trial) -> None:
         values.pop(trial.latest.path, None)
         values[trial.latest.path] = trial.latest.value
     scored = [path for path, value in values.items() if value == trial.phase.values[0]]
+    scored.sort(key=is_for_resuming, reverse=True)  # the script's own file is the one to keep
     trial.is_checkpoint_scored = bool(scored)
     trial.checkpoint = scored[-1] if scored else best_of(study, trial, own) or trial.checkpoint
 
@@ -87,7 +95,14 @@ def choose_final(study: Study, trial: Trial) -> None:
 def scored_checkpoint(trial: Trial) -> str | None:
     """The checkpoint to show: beside a value, only one whose model scored it."""
     is_scored = trial.is_checkpoint_scored or not isinstance(trial.phase, Completed)
+    if is_scored and trial.checkpoint and is_for_resuming(trial.checkpoint):
+        return f"{trial.checkpoint}/{LIGHTNING_FILE}"
     return trial.checkpoint if is_scored else None
+
+
+def is_for_resuming(path: str) -> bool:
+    """Whether hpd has saved it for a Lightning fit, whose script has files of its own."""
+    return basename(dirname(path)) == LIGHTNING_FOLDER
 
 
 def best_of(study: Study, trial: Trial, checkpoints: dict[str, StoredCheckpoint]) -> str | None:

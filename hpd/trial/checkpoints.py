@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import json
 import os
 import re
+from typing import Any
 
-from hpd.trial import channel, early_exit, training_progress, wire
+from hpd.trial import channel, early_exit, fsync, training_progress, wire
+from hpd.trial.files.path_classification import MARK
 
 #: The training, the step and the fold of the last `hpd.checkpoint`.
 _last: tuple[int, int, int] | None = None
@@ -20,14 +24,69 @@ def announce(
     is_ours: bool = False,
     twin: str | None = None,
     needed: str | None = None,
+    scores: dict[str, float] | None = None,
+    needs: list[str] | None = None,
 ) -> None:
     """The arguments are fields of `wire.Checkpoint`."""
     is_inside = is_in_trial_folder(path) and is_in_trial_folder(twin or path)
     siblings = [] if is_ours and not twin else os.listdir(os.path.dirname(twin or path))[:5000]
     size = max(_size(path), 1) if is_inside else 0
     origin = channel.trainer_origin()[0] if channel.trainer_origin else channel.SCRIPT
-    found = wire.Checkpoint(path, step, size, resumable, is_ours, twin, needed, siblings, origin)
+    found = wire.Checkpoint(
+        path, step, size, resumable, is_ours, twin, needed, siblings, origin, scores, needs or []
+    )
     channel.ask(found)  # which waits, so that the shim can tell what was printed before it
+
+
+def is_synced(path: str) -> bool:
+    try:
+        fsync.sync_tree(path)
+    except OSError as error:
+        channel.note("sync", f"{path} is not safely on disk: {error}")
+        return False
+    return True
+
+
+def write_mark(folder: str, mark: dict[str, Any]) -> None:
+    """Says that a trainer can resume from the folder, once all else in it is synced."""
+    with open(os.path.join(folder, MARK), "w") as file:
+        json.dump(mark, file, default=channel.as_number)
+    fsync.sync(file.name)
+    fsync.sync(folder)
+
+
+def read_mark(folder: str) -> dict[str, Any]:
+    with open(os.path.join(folder, MARK)) as file:
+        return dict(json.load(file))
+
+
+def unmark(parent: str) -> None:
+    """A later training, as for the next fold, may write over what the first one has saved."""
+    for mark in _marks_in(parent) if "HPD_CHANNEL" in os.environ else ():
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(mark)
+        fsync.sync(os.path.dirname(mark))
+
+
+def _marks_in(parent: str) -> list[str]:
+    return glob.glob(os.path.join(glob.escape(parent), "checkpoint-*", MARK))
+
+
+def offered() -> str | None:
+    """The marked folder that a trainer is to resume from."""
+    path = os.environ.get("HPD_RESUME")
+    if not path or os.path.isdir(path):
+        return path if path and os.path.exists(os.path.join(path, MARK)) else None
+    # It may have been deleted for a newer one, of which the news was lost with the machine.
+    folders = map(os.path.dirname, _marks_in(os.path.dirname(path)))
+    if (newest := max(folders, key=lambda x: (len(x), x), default=None)) is None:
+        offered_is_missing(path)
+    return newest
+
+
+def start_afresh(changed: str) -> None:
+    text = f"A trial started afresh, as its {changed} is not that of its checkpoint."
+    channel.note("afresh", text)
 
 
 def offered_is_missing(path: str) -> None:
@@ -66,7 +125,7 @@ def size_of_files(trial_dir: str) -> int:
 
 
 def _size(folder: str, with_checkpoints: bool = True) -> int:
-    total = 0
+    total = os.path.getsize(folder) if os.path.isfile(folder) else 0
     for parent, folders, names in os.walk(folder):
         is_named_so = os.path.basename(parent).startswith("checkpoint-")
         if is_named_so and "trainer_state.json" in names and not with_checkpoints:

@@ -191,8 +191,8 @@ def _versions(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
 
 
 def _has_weights(folder: str) -> bool:
-    """Whether a Trainer has saved its final model there."""
-    return any(x.endswith((".safetensors", "model.bin")) for x in os.listdir(folder))
+    """Whether a trainer has saved its final model there."""
+    return any(x.endswith((".safetensors", "model.bin", ".ckpt")) for x in os.listdir(folder))
 
 
 def _put(ledger: Ledger, own: str, path: str, how: Callable[[str, str], None] = copy) -> None:

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+
+def _in_lightning(module: str) -> list[str]:
+    return [f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"]
+
+
 #: Each line names a function in this package, and the modules that it is handed once they have
 #: loaded. The hooks of one module are called in this order.
 _HOOKS = {
@@ -43,8 +47,17 @@ _HOOKS = {
     "transformers.arguments.watch": ["transformers.trainer"],
     "huggingface_hub.watch_trainer": ["transformers.trainer"],
     "huggingface_hub.watch_hub": ["huggingface_hub.hf_api"],
-    "lightning.watch": [f"{x}.trainer.call" for x in _LIGHTNING],
-    "lightning.redirect_output": [f"{x}.trainer.trainer" for x in _LIGHTNING],
+    "lightning.events.watch": _in_lightning("trainer.trainer"),
+    "lightning.events.watch_fetchers": _in_lightning("loops.fetchers"),
+    "lightning.events.watch_results": _in_lightning("trainer.connectors.logger_connector.result"),
+    "lightning.events.watch_model_checkpoint": _in_lightning("callbacks.model_checkpoint"),
+    "lightning.saved_models.watch": _in_lightning("core.module"),
+    "lightning.output_folders.redirect_root": _in_lightning("trainer.trainer"),
+    "lightning.output_folders.redirect_checkpoints": _in_lightning("callbacks.model_checkpoint"),
+    "lightning.devices.watch": _in_lightning("trainer.trainer"),
+    "lightning.devices.watch_spawning": _in_lightning("strategies.launchers.multiprocessing"),
+    "lightning.hyperparameters.watch": _in_lightning("trainer.trainer"),
+    "lightning.hyperparameters.watch_cli": _in_lightning("cli"),
     "keras.watch_steps": ["keras.src.optimizers.base_optimizer"],
     "keras.watch_early_stopping": ["keras.src.callbacks.early_stopping"],
     "sklearn.watch": ["sklearn.model_selection._split"],
@@ -100,7 +113,10 @@ def _register(hook: str, name: str) -> None:
 def enter_trial() -> None:
     """Called in every Python process of an attempt, once it has the attempt's variables."""
     global _is_in_trial
-    group, rank = os.environ.get("HPD_GROUP"), os.environ.get("RANK", "")
+    group, local_rank = os.environ.get("HPD_GROUP"), os.environ.get("LOCAL_RANK", "0")
+    if group and local_rank != "0" and "NODE_RANK" in os.environ:
+        os.environ.setdefault("RANK", local_rank)  # Lightning's launcher leaves it out
+    rank = os.environ.get("RANK", "")
     if group and rank.isdigit() and "HPD_RANK_JOINED" not in os.environ:
         from hpd.trial import rank_setup
 
@@ -209,6 +225,6 @@ def _attach(hook: str, module: ModuleType) -> None:
     except AttributeError as error:
         _incompatible.append(
             f"hpd cannot attach to this version of {module.__name__} ({error}), so it runs as it "
-            "would without hpd. See the versions that fit in docs/existing-scripts.md."
+            "would without hpd. See the versions that fit in docs/libraries.md."
         )
         _note_incompatible()

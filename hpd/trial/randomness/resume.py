@@ -91,6 +91,23 @@ def restore_private(folder: str, step: int, data: object) -> None:
     _Checkpoint(_read(folder), step).restore(private)
 
 
+def exact_states(data: object) -> dict[str, Any]:
+    """For a trainer that saves each rank's own, with those of its card."""
+    cuda = sys.modules["torch"].cuda
+    return {
+        "states": rng_state.states(_variables(data, release=True)),
+        "card": cuda.get_rng_state() if cuda.is_initialized() else None,
+        "calls": dict(seeding.calls),
+    }
+
+
+def restore_exactly(saved: dict[str, Any], data: object) -> None:
+    rng_state.restore(saved["states"], _variables(data, release=True))
+    if saved["card"] is not None and sys.modules["torch"].cuda.is_initialized():
+        sys.modules["torch"].cuda.set_rng_state(saved["card"])
+    seeding.calls.update(saved["calls"])
+
+
 def leave_to_script() -> None:
     global _is_settled
     _is_settled = True

@@ -1,10 +1,11 @@
-"""Tells the shim that ranks have formed a process group, and lets them exit cleanly."""
+"""Tells the shim that ranks have formed a process group, and lets them agree and exit cleanly."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import os
+import sys
 import time
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,16 @@ def watch(module: ModuleType) -> None:
         if "HPD_CHANNEL" in os.environ:
             atexit.register(_let_threads_settle)
         return original(*arguments, **keywords)
+
+
+def agreed(wish: bool, ranks: int, device: Any) -> bool:
+    """Ranks must save or leave at the same step, so all go by what the first has seen."""
+    torch = sys.modules["torch"]
+    if ranks < 2 or not torch.distributed.is_initialized():
+        return wish
+    shared = torch.tensor([int(wish)], device=device)
+    torch.distributed.broadcast(shared, 0)
+    return bool(shared.item())
 
 
 def _let_threads_settle() -> None:

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
+from hpd.trial import channel, checkpoints, early_exit, intercept, wire
 from hpd.trial.files import wrappers
 from hpd.trial.integrations.transformers import metric_series, resume
 from hpd.trial.intercept import script_start
@@ -59,7 +59,7 @@ def watch(module: ModuleType) -> None:
         # The state is a checkpoint's last file, and next `save_total_limit` deletes older ones.
         folder = os.path.dirname(json_path)
         if "checkpoint-" in os.path.basename(folder) and "HPD_CHANNEL" in os.environ:
-            _is_synced(folder)
+            checkpoints.is_synced(folder)
             _saved_in = os.path.dirname(folder)
 
 
@@ -96,7 +96,7 @@ def _on_save(args: Any, state: Any, training: resume.Training | None) -> None:
         distributed.barrier()  # each rank saves files of its own
     name = f"checkpoint-{state.global_step}"
     folder = os.path.abspath(os.path.join(_saved_in or args.output_dir, name))
-    if state.is_world_process_zero and os.path.isdir(folder) and _is_synced(folder):
+    if state.is_world_process_zero and os.path.isdir(folder) and checkpoints.is_synced(folder):
         if training:
             training.on_saved(folder, args, state)
         else:
@@ -104,15 +104,6 @@ def _on_save(args: Any, state: Any, training: resume.Training | None) -> None:
             checkpoints.announce(folder, int(state.global_step), resumable=False, needed=needed)
     if training:
         training.leave_if_due(args, state)
-
-
-def _is_synced(folder: str) -> bool:
-    try:
-        fsync.sync_tree(folder)
-    except OSError as error:
-        channel.note("sync", f"{folder} is not safely on disk: {error}")
-        return False
-    return True
 
 
 def _redirect(args: Any) -> None:

@@ -6,8 +6,6 @@ Only a script's first `train` call is followed: what led up to a later one is no
 from __future__ import annotations
 
 import contextlib
-import glob
-import json
 import os
 import shutil
 import sys
@@ -18,7 +16,7 @@ from typing import Any
 from hpd.trial import channel, checkpoints, early_exit, fsync, intercept, wire
 from hpd.trial.constants import POSITIONING
 from hpd.trial.files import copying
-from hpd.trial.files.path_classification import MARK
+from hpd.trial.integrations.torch.distributed import agreed
 from hpd.trial.patching import around, stack
 from hpd.trial.randomness import resume as random_state
 
@@ -63,7 +61,7 @@ def watch(module: ModuleType) -> None:
         is_own_process = intercept.folder and os.environ.get("HPD_REDIRECT_OUTPUT") == "1"
         is_in_place_search = has_trial and not is_own_process
         if "HPD_CHANNEL" not in os.environ or _calls > 1 or is_in_place_search:
-            _unmark(self.args.output_dir)
+            checkpoints.unmark(self.args.output_dir)
             return original(self, resume_from_checkpoint, *rest, **named)
         current, eval_on_start = Training(self), getattr(self.args, "eval_on_start", False)
         try:
@@ -95,13 +93,9 @@ class Training:
         self._is_save_put_off = self._was_stopping = False
 
     def resume(self) -> str | None:
-        path = _complete(os.environ.get("HPD_RESUME", ""))
-        if path is None:
-            if (offered := os.environ.get("HPD_RESUME")) and not os.path.isdir(offered):
-                checkpoints.offered_is_missing(offered)
+        if (path := checkpoints.offered()) is None:
             return None
-        with open(os.path.join(path, MARK)) as file:
-            mark = json.load(file)
+        mark = checkpoints.read_mark(path)
         names = _MUST_MATCH if early_exit.interval() else (*_MUST_MATCH, *_MAY_MUTATE)
         changed = [name for name in names if mark["arguments"].get(name) != self._arguments[name]]
         if changed and early_exit.interval():
@@ -110,8 +104,7 @@ class Training:
                 "List only the other parameters under `pbt.mutate`."
             )
         if changed:
-            text = f"A trial started afresh, as its {changed[0]} is not that of its checkpoint."
-            channel.note("afresh", text)
+            checkpoints.start_afresh(changed[0])
             return None
         self.mark, self._began_at, self._resumed_from = mark, mark["step"], path
         if evaluations is not None:
@@ -156,10 +149,7 @@ class Training:
                 "has_stopped": self.trainer.control.should_training_stop and not self._was_stopping,
             }
             fsync.sync(random_state.save(folder, self._data()))
-            with open(os.path.join(folder, MARK), "w") as file:
-                json.dump(mark, file, default=channel.as_number)
-            fsync.sync(file.name)
-            fsync.sync(folder)
+            checkpoints.write_mark(folder, mark)
         if self._may_leave and self._is_round:  # out of the reach of `save_total_limit`
             path, twin = checkpoints.place_for(step), folder
             _link(folder, path)
@@ -225,7 +215,8 @@ class Training:
         if event == "on_step_end":
             is_at_a_round = early_exit.is_at_a_round(state.global_step, self._began_at)
             self._is_round = is_at_a_round and evaluations is None
-            self._is_due = _agreed(early_exit.is_asked_to_pause(), args) or self._is_round
+            is_asked = agreed(early_exit.is_asked_to_pause(), args.world_size, args.device)
+            self._is_due = is_asked or self._is_round
         if not self._is_due or control.should_training_stop or state.global_step >= state.max_steps:
             return
         if event == "on_step_end" and float(state.epoch).is_integer():
@@ -292,39 +283,6 @@ def _force_save(args: Any, control: Any) -> None:
     control.should_save, args.save_only_model = True, False
     if args.save_strategy == "best":  # which would overrule that
         args.save_strategy = type(args.save_strategy)("steps")
-
-
-def _agreed(wish: bool, args: Any) -> bool:
-    """Ranks must save at the same step, so all go by what the first has seen."""
-    torch = sys.modules["torch"]
-    if args.world_size < 2 or not torch.distributed.is_initialized():
-        return wish
-    shared = torch.tensor([int(wish)], device=args.device)
-    torch.distributed.broadcast(shared, 0)
-    return bool(shared.item())
-
-
-def _unmark(folder: str) -> None:
-    """A later `train` call, as for the next fold, may write over the first one's checkpoints."""
-    if "HPD_CHANNEL" in os.environ:
-        for mark in _marks_in(folder):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(mark)
-            fsync.sync(os.path.dirname(mark))
-
-
-def _marks_in(folder: str) -> list[str]:
-    return glob.glob(os.path.join(glob.escape(folder), "checkpoint-*", MARK))
-
-
-def _complete(path: str) -> str | None:
-    if not path or os.path.exists(os.path.join(path, MARK)):
-        return path or None
-    if os.path.isdir(path):
-        return None
-    # Trainer deleted it for a newer one, of which the news was lost with the machine.
-    folders = map(os.path.dirname, _marks_in(os.path.dirname(path)))
-    return max(folders, key=lambda x: (len(x), x), default=None)  # the highest step
 
 
 def _link(folder: str, place: str) -> None:

@@ -1,0 +1,1 @@
+"""Hooks for Lightning's Trainer, which serve `lightning` and `pytorch_lightning` alike."""
