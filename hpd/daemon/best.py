@@ -42,6 +42,8 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     written, borrowed = await in_thread(shared_file_ledger.find, folder, best.number, tied)
     model = await in_thread(saved_model.find, best.dir, checkpoints, best_by, written)
     file = model and saved_model.name_of(model, best.dir)
+    if all(x.endswith(".ckpt") for x in (best.checkpoint or "", model or ".ckpt")):
+        model, file = best.checkpoint, None  # of Lightning's files, this one is known to be right
     digest = trial.attempt.code or (study.record.code.digest if study.record.code else "")
     edited = await in_thread(create.edited_since, engine.folders.code(study.id, digest))
     return BestView(

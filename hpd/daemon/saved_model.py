@@ -66,7 +66,7 @@ def find(
                 if x.is_dir(follow_symlinks=False)
                 if x.path not in checkpoints and not _SKIPPED.fullmatch(x.name)
             ]
-            found += _candidates(here, entries)
+            found += _candidates(here, [x for x in entries if x.path not in checkpoints])
     ranked = ((_name_rank(name_of(x[-1], folder), best_by), *x) for x in found)
     return max(ranked)[-1] if found else None
 

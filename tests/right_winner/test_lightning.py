@@ -143,10 +143,32 @@ trainer.test(Model.load_from_checkpoint("saved/best.ckpt"))
     settings = {"checkpoints": {"keep_best": 1}, **grid("test_loss", x=[2, 1, 3])}
     study = hpd.submit(HEAD + body, wait=True, **settings)
     best = hpd.json("best", study["id"])
-    assert (best["value"], score(best["checkpoint"])) == (9, 1)
+    assert (best["value"], score(best["checkpoint"]), best["model"]) == (9, 1, best["checkpoint"])
     until(lambda: list(hpd.home.rglob("*.ckpt")) == [Path(best["checkpoint"])])
     assert hpd.status(study)["checkpoints_size"] == Path(best["checkpoint"]).stat().st_size
     assert score(hpd.work / "saved/best.ckpt") == 1
+
+
+def test_a_job_is_measured_after_a_real_validation_and_its_files_stay_in_place(hpd):
+    body = """
+class Hold(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        wait_for(f"go {min(trainer.global_step, 2)}")
+
+fit(Model(), Hold(), ModelCheckpoint("saved", monitor="val_loss", save_last=True), log_every_n_steps=1)
+"""
+    hpd.touch("go 0")
+    study = hpd.submit(HEAD + body, metric="val_loss")
+    until(lambda: reports(hpd, "train_loss", 0), 200)
+    (journal,) = hpd.home.glob("running/*.journal")
+    assert b"exercised" not in journal.read_bytes()  # though its sanity has been checked
+    hpd.touch("go 1")
+    until(lambda: b"exercised" in journal.read_bytes())
+    hpd.touch("go 2")
+    hpd.ctl("wait", study["id"])
+    best = hpd.json("best", study["id"])
+    assert (best["value"], best["checkpoint"]) == (1, str(hpd.work / "saved/epoch=1-step=4.ckpt"))
+    until(lambda: not list(hpd.home.rglob("*.ckpt")))
 
 
 def test_a_name_that_training_logs_too_ranks_by_validation_and_fresh_models_do_not_mix(hpd):

@@ -15,8 +15,8 @@ _CONTAINERS = (list, tuple, set, dict, collections.deque)
 _PLAIN_CONTAINERS = (*_CONTAINERS, collections.defaultdict, collections.OrderedDict)
 #: Torch and Lightning see to these.
 _SKIPPED = {"_parameters", "_buffers", "_modules", "_metric_attributes", "_trainer", "_iterator"}
-#: Anything longer or deeper is compared only by its identity and length.
-_LONGEST, _DEEPEST = 1000, 4
+#: Past so many items in all, containers are compared only by their identity and length.
+_MOST_ITEMS = 2000
 
 #: For each attribute, its value, which keeps that identity taken, and how it looked.
 _Looks = dict[str, tuple[Any, Any]]
@@ -24,25 +24,26 @@ _Looks = dict[str, tuple[Any, Any]]
 
 class Attributes:
     def __init__(self, only_scalars: bool = False) -> None:
-        self._only_scalars = only_scalars
+        self._only_scalars, self._room = only_scalars, 0 if only_scalars else _MOST_ITEMS
         #: Each owner, with its attributes before `on_train_start` and after.
         self._known: dict[str, tuple[Any, _Looks, _Looks]] = {}
 
     def look(self, owners: dict[str, Any]) -> None:
         for key, owner in owners.items():
             if key not in self._known or self._known[key][0] is not owner:
-                looks = _looks(owner)
+                looks = _looks(owner, self._room)
                 self._known[key] = owner, looks, looks
 
     def look_again(self, owners: dict[str, Any]) -> None:
         self.look(owners)
-        self._known.update({x: (*self._known[x][:2], _looks(owners[x])) for x in owners})
+        for key, owner in owners.items():
+            self._known[key] = owner, self._known[key][1], _looks(owner, self._room)
 
     def changes(self, owners: dict[str, Any]) -> dict[str, Any]:
         self.look(owners)
         found = {}
         for key, owner in owners.items():
-            (_, first, started), now = self._known[key], _looks(owner)
+            (_, first, started), now = self._known[key], _looks(owner, self._room)
             later = {name for name, x in now.items() if _differs(started, name, x)}
             changed = later | {name for name, x in now.items() if _differs(first, name, x)}
             plain = {name for name in changed if self._is_plain(now[name][0])}
@@ -88,21 +89,22 @@ def _differs(earlier: _Looks, name: str, now: tuple[Any, Any]) -> bool:
     return name not in earlier or bool(earlier[name][1] != now[1])
 
 
-def _looks(owner: Any) -> _Looks:
+def _looks(owner: Any, room: int) -> _Looks:
     held = {name: x for name, x in getattr(owner, "__dict__", {}).items() if name not in _SKIPPED}
     held.update({x: owner._buffers.get(x) for x in held.get("_non_persistent_buffers_set", ())})
-    return {name: (x, _look(x)) for name, x in held.items()}
+    return {name: (x, _look(x, room)) for name, x in held.items()}
 
 
-def _look(value: Any, depth: int = 0) -> Any:
+def _look(value: Any, room: int) -> Any:
     if type(value) in (*_SCALARS, sys.modules["torch"].device):
         return repr(value)  # as text, NaN equals NaN
     if type(value) in _PLAIN_CONTAINERS:
-        is_small = len(value) <= _LONGEST and depth < _DEEPEST
-        return [_look(x, depth + 1) for x in _items(value)] if is_small else (id(value), len(value))
+        if len(value) > room:
+            return id(value), len(value)
+        return [_look(x, room // (len(value) + 1)) for x in _items(value)]
     if type(value) is sys.modules["torch"].Tensor:
         return id(value), value.is_inference() or value._version
-    is_small_array = type(value).__module__ == "numpy" and getattr(value, "size", 1e9) <= _LONGEST
+    is_small_array = type(value).__module__ == "numpy" and getattr(value, "size", 1e9) <= room
     return value.tobytes() if is_small_array else id(value)
 
 
@@ -120,13 +122,14 @@ def _modules_held_by(owner: Any) -> dict[str, Any]:
 
 def _put(holder: dict[str, Any], name: str, value: Any, is_in_place: bool) -> None:
     """What was changed in place is so again, as something else may hold it too."""
-    old = holder.get(name)
-    if not is_in_place or type(old) is not type(value):
+    old: Any = holder.get(name)
+    is_alike = type(old) is type(value) and getattr(old, "shape", 0) == getattr(value, "shape", 0)
+    if not (is_in_place and is_alike):
         holder[name] = value
-    elif isinstance(old, (dict, set, list, collections.deque)):
+    elif hasattr(old, "clear"):
         old.clear()
-        (old.update if isinstance(old, (dict, set)) else old.extend)(value)
-    elif getattr(old, "shape", None) == getattr(value, "shape", ()) and hasattr(old, "__setitem__"):
-        (old.data if hasattr(old, "is_inference") else old)[...] = value  # type: ignore[index,union-attr]
+        (old.update if hasattr(old, "update") else old.extend)(value)
+    elif hasattr(old, "is_inference") and not old.is_inference():
+        old.data.copy_(value)
     else:
         holder[name] = value

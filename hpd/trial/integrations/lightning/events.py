@@ -55,6 +55,8 @@ def watch(module: ModuleType) -> None:
         global _fit
         if self.state.fn != "fit" or not _is_real_run():
             return original(self, model, **options)
+        if hasattr(self.strategy, "set_world_ranks"):
+            self.strategy.set_world_ranks()  # a spawned rank would learn its own only later
         outer, _fit = _fit, Fit(self)
         pauses = _fit.pauses
         try:

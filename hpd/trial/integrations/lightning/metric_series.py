@@ -38,14 +38,14 @@ class _Training:
         return not self.produced.isdisjoint(weights(model))
 
 
-_trainings = [_Training(0)]
+_latest = _Training(0)
 
 
 class Reports:
     """Those of one `fit` call. Every rank takes part, as values may be reduced across the ranks."""
 
     def __init__(self, trainer: Any, models: saved_models.Models) -> None:
-        self._trainer, self.models, self._training = trainer, models, _trainings[-1]
+        self._trainer, self.models, self._training = trainer, models, _latest
         self._first: set[tuple[float, ...]] = set()
         self._offset = 0.0
         self._validated: set[str] | None = None  # until it has validated, or checked its sanity
@@ -66,7 +66,7 @@ class Reports:
         self._first = set(weights(trainer.lightning_module, is_trainable=True))
         self._offset = self._training.progress - _progress(trainer)
         self._stepped_at = trainer.global_step
-        saved_models.disown()
+        saved_models.disown(trainer.is_global_zero)
 
     def state(self) -> dict[str, Any]:
         own = {x: vars(self)[x] for x in ("_first", "_offset", "_validated", "_held", "_logged_at")}
@@ -126,8 +126,8 @@ class Reports:
         self.models.end(self.origin)
 
     def _begin_another(self) -> None:
-        self._training = _Training(len(_trainings))
-        _trainings.append(self._training)
+        global _latest
+        self._training = _latest = _Training(_latest.number + 1)
 
     def _check_validation_set(self) -> None:
         if not self._is_checked:
@@ -183,7 +183,7 @@ class Reports:
 
 def report_evaluation(trainer: Any) -> None:
     """For `validate` and `test`."""
-    training, data = _trainings[-1], _data_of(trainer._active_loop)
+    training, data = _latest, _data_of(trainer._active_loop)
     values, is_trained = _of_this_epoch(trainer), training.may_own(trainer.lightning_module)
     if is_own := is_trained and is_same_data(training.validation, data):
         source = origin("reported", training.number)
@@ -195,7 +195,7 @@ def report_evaluation(trainer: Any) -> None:
         else:
             kind = "other baseline" if trainer.testing else "baseline"
             source = origin(kind, 0, f"{name}, before training")
-    saved_models.disown()
+    saved_models.disown(trainer.is_global_zero)
     _report(trainer, training.step, values, source, None)
     saved_models.on_evaluated(trainer.lightning_module, values, is_own)
 

@@ -47,7 +47,7 @@ class Position:
         named = dict(model.named_parameters())
         names = {id(x): name for name, x in named.items()}
         sums = {
-            key: {name: getattr(x, name) for name in _SUMS if hasattr(x, name)}
+            key: _held(x, _SUMS)
             for key, x in loop._results.items()
             if x.is_tensor and x.meta.on_epoch and not x.has_reset
         }
@@ -69,13 +69,10 @@ class Position:
                 for each in trainer.optimizers
             ],
             "sums": {**self._sums, **sums} if is_mid_epoch else {},
-            "logged": {name: getattr(trainer._logger_connector, name) for name in _LOGGED},
+            "logged": _held(trainer._logger_connector, _LOGGED),
             "trainer": {x: getattr(trainer, x) for x in ("should_stop", "accumulate_grad_batches")},
             "has_validated": loop.val_loop._has_run,
-            "savers": [
-                {name: vars(x)[name] for name in _LAST_SAVE if name in vars(x)}
-                for x in trainer.checkpoint_callbacks
-            ],
+            "savers": [_held(x, _LAST_SAVE) for x in trainer.checkpoint_callbacks],
         }
 
     def load(self, saved: dict[str, Any]) -> None:
@@ -258,3 +255,8 @@ class Position:
             if not is_lightnings and callback not in trainer.checkpoint_callbacks:
                 found[f"callback {at}"] = callback
         return {**found, "datamodule": trainer.datamodule}
+
+
+def _held(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """Those of the attributes that this version of Lightning has."""
+    return {name: vars(owner)[name] for name in names if name in vars(owner)}

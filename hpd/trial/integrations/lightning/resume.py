@@ -146,9 +146,8 @@ class Pauses:
             shutil.rmtree(folder, ignore_errors=True)
             os.makedirs(folder)
         trainer.strategy.barrier()
-        state = {**self.position.state(is_mid_epoch), "reports": reports.state()}
         with as_trainer(reports.origin):
-            self._cannot_save = self._agreed(not self._write(folder, state))
+            self._cannot_save = self._agreed(not self._write(folder, is_mid_epoch))
             trainer.strategy.barrier()
             if trainer.is_global_zero and self._cannot_save:
                 shutil.rmtree(folder)
@@ -159,10 +158,11 @@ class Pauses:
                 scores, needs = reports.models.scores_now(), reports.models.needed()
                 checkpoints.announce(folder, step, is_ours=True, scores=scores, needs=needs)
 
-    def _write(self, folder: str, state: dict[str, Any]) -> bool:
+    def _write(self, folder: str, is_mid_epoch: bool) -> bool:
         """A script that saves only weights, or nothing, may hold what cannot be saved."""
         trainer = self._trainer
         try:
+            state = {**self.position.state(is_mid_epoch), "reports": self._reports.state()}
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
             trainer.strategy.save_checkpoint(checkpoint, os.path.join(folder, LIGHTNING_FILE))
             saved_models.wait_for_writes(trainer)

@@ -22,7 +22,7 @@ class Models:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._origin = trainer, channel.SCRIPT
-        self._is_heard = trainer.is_global_zero and channel.is_first_rank()
+        self.is_heard = trainer.is_global_zero and channel.is_first_rank()
         self._steps: dict[int, int] = {}  # by the fingerprint of their weights
         self._scores: dict[int, dict[str, float]] = {}
         self._files: dict[str, int] = {}
@@ -39,12 +39,12 @@ class Models:
         self._files = {} if is_clone else self._files
 
     def on_weights(self) -> None:
-        if self._is_heard and (found := _fingerprint(self._trainer.lightning_module)):
+        if self.is_heard and (found := _fingerprint(self._trainer.lightning_module)):
             self._steps[found] = self._trainer.global_step
 
     def on_scores(self, values: dict[str, float]) -> None:
         step = self._trainer.global_step
-        if self._is_heard and values:
+        if self.is_heard and values:
             self._scores.setdefault(step, {}).update(values)
             self._unannounced += self._files_of(step)
 
@@ -52,7 +52,7 @@ class Models:
         return self._scores.get(self._trainer.global_step, {})
 
     def on_saved(self, path: str) -> None:
-        if self._is_heard and "://" not in (path := os.fspath(path)):
+        if self.is_heard and "://" not in (path := os.fspath(path)):
             self._files[os.path.abspath(path)] = self._trainer.global_step
             self._unannounced.append(os.path.abspath(path))
 
@@ -99,7 +99,7 @@ class Models:
 
     def _say_in_force(self, step: int) -> None:
         """The script's model is that of this step, so a figure that it prints next is too."""
-        if not self._is_heard:
+        if not self.is_heard:
             return
         files = self._files_of(step)
         kept = files if self._kept is None else self._files_of(self._kept)
@@ -135,13 +135,14 @@ def watch(module: ModuleType) -> None:
         if found := _find(self):
             found[0].on_loaded(found[1])
         elif _ended:
-            disown()
+            disown(_ended[-1].is_heard)
         return result
 
 
-def disown() -> None:
+def disown(is_first_rank: bool) -> None:
     """What is reported next is not known to be the last checkpoint's score."""
-    channel.summarize({}, weights="changed")
+    if is_first_rank:
+        channel.summarize({}, weights="changed")
 
 
 def on_evaluated(model: Any, values: dict[str, float], is_validation: bool) -> None:
