@@ -149,13 +149,34 @@ trainer.test(Model.load_from_checkpoint("saved/best.ckpt"))
     assert score(hpd.work / "saved/best.ckpt") == 1
 
 
+def test_over_budget_files_go_but_not_the_one_that_the_script_will_load(hpd):
+    body = """
+class Hold(pl.Callback):
+    def on_train_end(self, *_):
+        wait_for("go")
+
+model = Model()
+model.register_buffer("ballast", torch.zeros(2**18))
+saver = ModelCheckpoint("saved", monitor="val_loss", save_top_k=-1)
+fit(model, saver, Hold(), max_epochs=6).test(ckpt_path="best")
+"""
+    budget = {"checkpoints": {"max_size": "4.5MiB"}, "max_concurrent": 1}
+    study = hpd.submit(HEAD + body, **grid(x=[1, 2]), **budget)
+    until(lambda: len(reports(hpd, "val_loss", 0)) == 6, 200)
+    until(lambda: len(list(hpd.home.rglob("*.ckpt"))) <= 3)
+    hpd.touch("go")
+    hpd.ctl("wait", study["id"])
+    assert [x["metrics"]["test_loss"] for x in hpd.trials(study)] == [9, 9]
+
+
 def test_a_job_is_measured_after_a_real_validation_and_its_files_stay_in_place(hpd):
     body = """
 class Hold(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         wait_for(f"go {min(trainer.global_step, 2)}")
 
-fit(Model(), Hold(), ModelCheckpoint("saved", monitor="val_loss", save_last=True), log_every_n_steps=1)
+saver = ModelCheckpoint("saved", monitor="val_loss", save_last=True)
+fit(Model(), Hold(), saver, log_every_n_steps=1)
 """
     hpd.touch("go 0")
     study = hpd.submit(HEAD + body, metric="val_loss")
@@ -169,6 +190,21 @@ fit(Model(), Hold(), ModelCheckpoint("saved", monitor="val_loss", save_last=True
     best = hpd.json("best", study["id"])
     assert (best["value"], best["checkpoint"]) == (1, str(hpd.work / "saved/epoch=1-step=4.ckpt"))
     until(lambda: not list(hpd.home.rglob("*.ckpt")))
+
+
+@LONG
+def test_a_crash_in_a_later_fit_starts_over_and_loads_no_stale_file(hpd):
+    body = """
+is_mended = os.path.exists("mended")
+fit(Model(x if is_mended else 9), ModelCheckpoint("saved", "best", monitor="val_loss"))
+trainer = fit(Model.load_from_checkpoint("saved/best.ckpt"), max_epochs=1)
+assert is_mended
+"""
+    study = hpd.submit(HEAD + body, wait=True, status=1, **grid(x=[1, 2]))
+    hpd.touch("mended")
+    hpd.ctl("retry", study["id"])
+    hpd.ctl("wait", study["id"])
+    assert [(x["value"], score(x["checkpoint"])) for x in hpd.trials(study)] == [(2, 2), (4, 4)]
 
 
 def test_a_name_that_training_logs_too_ranks_by_validation_and_fresh_models_do_not_mix(hpd):
@@ -230,6 +266,16 @@ def test_devices_are_those_of_the_lease(bench):
     study = bench.submit(HEAD + "fit(Model(), devices=way)", wait=True, status=1, **settings)
     assert bench.trials(study)[0]["value"] == 4
     assert "devices='2', but the trial has 1 GPU. Submit it with --gpus 2" in study["reason"]
+
+
+@LONG
+def test_the_ranks_that_lightning_starts_on_two_cards_report_once(bench):
+    shutil.copy(ROOT / "tests/integrations/scripts/lightning_model.py", bench.work)
+    bench.start("--simulate-gpus=2x24GiB")
+    script = HEAD + "print(f'rank={fit(Model(), devices=[2, 3]).global_rank}')"
+    settings = {"metric": "val_loss", "resources": {"gpus": 2, "ranks": 1}, "env": LOOPBACK}
+    assert bench.submit(script, wait=True, **settings)["best"]["value"] == 1
+    assert (len(reports(bench, "val_loss", 0)), reports(bench, "rank", 0)) == (4, [(None, 0)])
 
 
 def test_a_checkpoint_that_overrules_the_searched_rate_stops_the_study(hpd):

@@ -10,6 +10,8 @@ from hpd.trial.integrations.lightning import metric_series, resume, saved_models
 from hpd.trial.parameter_receipts import module_of
 from hpd.trial.patching import around, stack
 
+_TUNERS = ("lightning.pytorch.tuner.", "pytorch_lightning.tuner.")
+
 
 class Fit:
     """One `fit` call."""
@@ -188,6 +190,13 @@ def watch_model_checkpoint(module: ModuleType) -> None:
         if fit := fit_of(trainer):
             fit.reports.on_saved(filepath)
 
+    @around(kind, "file_exists")
+    def file_exists(original: Any, self: Any, filepath: str, trainer: Any) -> Any:
+        fit = fit_of(trainer)
+        if fit and (not trainer.ckpt_path or (fit.pauses and fit.pauses.is_resumed)):
+            fit.models.remove_if_stale(filepath)
+        return original(self, filepath, trainer)
+
     @around(kind, "load_state_dict")
     def load_state_dict(original: Any, self: Any, state_dict: dict[str, Any]) -> None:
         if not (_fit and _fit.pauses and _fit.pauses.is_resumed):
@@ -200,5 +209,5 @@ def watch_model_checkpoint(module: ModuleType) -> None:
 
 def _is_real_run() -> bool:
     """The tuner's search for a rate or a batch size also fits."""
-    is_tuning = any(".tuner." in module_of(frame) for frame in stack())
+    is_tuning = any(module_of(frame).startswith(_TUNERS) for frame in stack())
     return "HPD_CHANNEL" in os.environ and not is_tuning

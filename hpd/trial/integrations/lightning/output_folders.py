@@ -36,18 +36,6 @@ def redirect_checkpoints(module: ModuleType) -> None:
             with contextlib.suppress(OSError):  # the script may look for its files from above
                 os.makedirs(asked, exist_ok=True)
 
-    @around(module.ModelCheckpoint, "file_exists")
-    def file_exists(original: Any, self: Any, filepath: str, trainer: Any) -> Any:
-        """An attempt that repeats some steps would save `best-v1.ckpt`, and load `best.ckpt`."""
-        known = {self.best_model_path, self.last_model_path, trainer.ckpt_path, *self.best_k_models}
-        is_own = checkpoints.is_in_trial_folder(filepath) and trainer.is_global_zero
-        if is_own and filepath not in known and os.environ.get("HPD_ATTEMPT", "0") != "0":
-            with contextlib.suppress(OSError):
-                began = os.stat(os.environ["HPD_CHANNEL"]).st_mtime_ns
-                if os.lstat(filepath).st_mtime_ns < began:
-                    os.unlink(filepath)
-        return original(self, filepath, trainer)
-
 
 def _moved(folder: str) -> str:
     """Lightning makes paths absolute, but in the trial's folder the short name will do."""

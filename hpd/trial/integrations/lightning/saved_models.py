@@ -6,6 +6,7 @@ hpd is told each file's scores, and never guesses them from the order of events.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from types import ModuleType
 from typing import Any
@@ -55,6 +56,15 @@ class Models:
         if self.is_heard and "://" not in (path := os.fspath(path)):
             self._files[os.path.abspath(path)] = self._trainer.global_step
             self._unannounced.append(os.path.abspath(path))
+
+    def remove_if_stale(self, path: str) -> None:
+        """An attempt that repeats some steps would save `best-v1.ckpt`, and load `best.ckpt`."""
+        is_own = self.is_heard and checkpoints.is_in_trial_folder(path)
+        if is_own and os.path.abspath(path) not in self._files and os.environ["HPD_ATTEMPT"] != "0":
+            with contextlib.suppress(OSError):
+                began = os.stat(os.environ["HPD_CHANNEL"]).st_mtime_ns
+                if os.lstat(path).st_mtime_ns < began and not os.path.islink(path):
+                    os.unlink(path)
 
     def announce(self, origin: wire.Origin) -> None:
         self._origin = origin
