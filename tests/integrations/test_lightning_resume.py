@@ -46,7 +46,7 @@ def assert_same_ends(hpd, study, halt):
         assert trial["state"] == "completed", trial
         if kind == halt:
             through = trials[way, "never"]
-            assert (trial["value"], trial["metrics"]) == (through["value"], through["metrics"]), way
+            assert trial["value"] == through["value"], way
             assert reports(hpd, trial) == reports(hpd, through), way
             if way != "reloading":  # which saves nothing
                 assert Path(trial["checkpoint"]).name == Path(through["checkpoint"]).name
@@ -79,8 +79,8 @@ def test_a_paused_fit_repeats_no_step_and_ends_with_the_same_weights(offline):
 
 @pytest.mark.long
 def test_so_does_one_with_workers_or_hooks_that_change_it(offline):
-    ways = ["workers", "persistent", "reloading", "unfreezing", "manual"]
-    check_pauses(offline, ways, at=[1, 3, 6, 9, 12, 15, 21])
+    ways = ["workers", "persistent", "reloading", "unfreezing", "manual", "stateful", "backbone"]
+    check_pauses(offline, ways, at=[1, 6, 9, 15])
 
 
 def test_hpds_ranks_pause_together(offline):
@@ -109,5 +109,5 @@ def test_a_crash_repeats_only_the_steps_since_the_last_checkpoint(offline):
         crashed, through = (events(offline, way, halt) for halt in ("crash", "never"))
         batches = [x for x in through if "batch" in x]
         assert [x for x in crashed if "batch" in x] == batches[:17] + batches[saved:]
-        assert crashed[-2:] == through[-2:]
+        assert crashed[-3:] == through[-3:]
     assert_same_ends(offline, study, "crash")

@@ -70,8 +70,8 @@ def give(own: str, path: str, winner: int) -> None:
 def _outputs(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
     for path, place in ledger.member(trial).moved.items():
         own = f"{ledger.folder_of(trial)}/{place}"
-        found = (x for x in files_in(own) if place and RANDOM_STATE not in x and MARK not in x)
-        yield from ((path + rest, own + rest) for rest in found)
+        found = (x for x in files_in(own) if x and RANDOM_STATE not in x and MARK not in x)
+        yield from ((path + rest, own + rest) for rest in found if place)
 
 
 def _renumbered(left: dict[str, str], earlier: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -186,7 +186,8 @@ def _versions(ledger: Ledger, trial: int) -> Iterator[tuple[str, str]]:
         if os.path.isdir(own) and not all(ledger.made_with(path + x) for x in files_in(path)):
             continue
         for rest in files_in(own):
-            if path not in outputs or (_has_weights(own) and not rest.startswith("/checkpoint-")):
+            is_model = rest and not rest.startswith("/checkpoint-")  # a moved folder may be a link
+            if path not in outputs or (is_model and _has_weights(own)):
                 yield own + rest, path + rest
 
 

@@ -159,7 +159,7 @@ def _note_incompatible() -> None:
     for text in _incompatible if _is_in_trial else ():
         from hpd.trial import channel
 
-        channel.note(text, text)
+        channel.note(text.partition(" (")[0], text)
 
 
 def send_uncaught_exception() -> None:
@@ -223,8 +223,10 @@ def _attach(hook: str, module: ModuleType) -> None:
     try:
         getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
     except AttributeError as error:
+        # Python takes a module whose hooks are running for one in a circle of imports.
+        lack = str(error).removeprefix("partially initialized ").partition(" (most likely")[0]
         _incompatible.append(
-            f"hpd cannot attach to this version of {module.__name__} ({error}), so it runs as it "
+            f"hpd cannot attach to this version of {module.__name__} ({lack}), so it runs as it "
             "would without hpd. See the versions that fit in docs/libraries.md."
         )
         _note_incompatible()

@@ -59,6 +59,25 @@ class Stream(data.IterableDataset):
             yield row, row.sum()
 
 
+class Stateful:
+    def __init__(self, rows):
+        self.rows, self.at = rows, 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield data.default_collate([self.rows[(self.at + x) % 23] for x in range(4)])
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 class Data(pl.LightningDataModule):
     def setup(self, stage):
         if stage == "fit":
@@ -68,6 +87,8 @@ class Data(pl.LightningDataModule):
     def train_dataloader(self):
         if way == "stream":
             return data.DataLoader(Stream(), 4)
+        if way == "stateful":
+            return Stateful(self.train)
         if way == "reloading":
             rows = data.Subset(self.train, random.sample(range(24), 24))
             return data.DataLoader(
@@ -105,6 +126,7 @@ class Model(pl.LightningModule):
         layers = torch.nn.Linear(4, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
         self.net = torch.nn.Sequential(*layers)
         self.error, self.least = torchmetrics.MeanAbsoluteError(), torchmetrics.MinMetric()
+        self.backbone = self.net[0]
         self.losses, self.automatic_optimization = [], way != "manual"
         self.net[0].requires_grad_(way != "unfreezing")
 
@@ -171,14 +193,16 @@ def options():
         "ddp": callbacks.ModelCheckpoint(**best, save_on_train_epoch_end=False),
     }
     stopper = [callbacks.EarlyStopping("val_loss", patience=2)] * (way == "plateau")
+    tuner = [callbacks.BackboneFinetuning(1)] * (way == "backbone")
     return {
-        "callbacks": [Average(), *stopper, *filter(None, [savers.get(way)])],
+        "callbacks": [Average(), *stopper, *tuner, *filter(None, [savers.get(way)])],
         **{
-            "plateau": {"max_epochs": 9},
+            "plateau": {"max_epochs": 9, "logger": pl.loggers.CSVLogger("logs")},
             "one_cycle": {"accumulate_grad_batches": 2, "val_check_interval": 2},
             "stream": {"max_steps": 24, "val_check_interval": 4},
             "reloading": {"reload_dataloaders_every_n_epochs": 1, "enable_checkpointing": False},
             "workers": {"num_sanity_val_steps": 0, "check_val_every_n_epoch": 2},
+            "backbone": {"plugins": [pl.plugins.AsyncCheckpointIO()]},
             "ddp": {"devices": 2},
             "ddp_auto": {"accumulate_grad_batches": 2},
             "ddp_fork": {"devices": 2, "strategy": "ddp_fork"},
@@ -193,5 +217,7 @@ if __name__ == "__main__":
     trainer.fit(model, rows)
     weights = b"".join(x.numpy().tobytes() for x in model.state_dict().values())
     tell(weights=hashlib.sha256(weights).hexdigest())
+    if way in ("plain", "plateau"):
+        tell(files=sorted(os.listdir(f"{trainer.logger.log_dir}/checkpoints")))
     if trainer.checkpoint_callback and way != "ddp_fork":
         trainer.test(model, rows, ckpt_path="best")

@@ -6,7 +6,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from hpd.trial.integrations.lightning import metric_series, resume, saved_models
+from hpd.trial.integrations.lightning import metric_series, output_folders, resume, saved_models
 from hpd.trial.parameter_receipts import module_of
 from hpd.trial.patching import around, stack
 
@@ -203,7 +203,7 @@ def watch_model_checkpoint(module: ModuleType) -> None:
             original(self, state_dict)
         elif not _fit.pauses.position.is_clone:  # else the files are its parent's
             state = _fit.pauses.position.relocated(state_dict)
-            self.dirpath = state["dirpath"]  # a logger would give each attempt a new one
+            output_folders.keep(self, state["dirpath"], _fit.trainer)
             original(self, state)
 
 

@@ -37,6 +37,16 @@ def redirect_checkpoints(module: ModuleType) -> None:
                 os.makedirs(asked, exist_ok=True)
 
 
+def keep(saver: Any, earlier: str, trainer: Any) -> None:
+    """A logger gives each attempt a new version, in whose folder the script may look for files."""
+    new, saver.dirpath = os.fspath(saver.dirpath), earlier
+    if new != earlier and trainer.is_global_zero and "://" not in new:
+        with contextlib.suppress(OSError):
+            os.makedirs(new, exist_ok=True)
+            os.rmdir(new)  # which refuses if it holds anything
+            os.symlink(os.path.relpath(earlier, os.path.dirname(new)), new)
+
+
 def _moved(folder: str) -> str:
     """Lightning makes paths absolute, but in the trial's folder the short name will do."""
     if checkpoints.is_in_trial_folder(os.path.join(folder, "x")):
