@@ -84,7 +84,7 @@ def trial_view(engine: Dispatcher, study: Study, trial: Trial) -> TrialView:
         step=trial.step,
         metrics={name: series.last for name, series in trial.metrics.items()},
         dir=engine.folders.trial(study.id, trial.number),
-        checkpoint=checkpoint if os.path.isdir(checkpoint or "") else None,
+        checkpoint=checkpoint if os.path.exists(checkpoint or "") else None,
         attempts=[_attempt_view(engine, trial, attempt) for attempt in trial.attempts],
         member=trial.member.slot if trial.member else None,
         parent=ParentView(trial.parent.trial, trial.parent.step) if trial.parent else None,

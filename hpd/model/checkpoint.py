@@ -40,6 +40,7 @@ class StoredCheckpoint(Struct, omit_defaults=True):
     label: str = ""  # of the fold or stage that it belongs to
     is_final: bool = False  # it stands for its trial, or for one of its folds or stages
     is_for_a_retry: bool = False  # of a clone that ended before it had one of its own
+    is_needed: bool = False  # its script may read it again
 
 
 class Outputs(Struct, omit_defaults=True):

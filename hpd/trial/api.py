@@ -108,6 +108,10 @@ def last_checkpoint() -> Path | None:
     return _latest
 
 
+def resumes_by_itself() -> bool:
+    return _began_at is not None
+
+
 def _whole(step: object) -> int:
     number = channel.as_number(step)
     if number is None or not number.is_integer() or not 0 <= number < 2**63:

@@ -9,6 +9,8 @@ POSITIONING = (
     "num_train_epochs",
     "max_steps",
 )
+#: Where hpd saves a Lightning fit in its trial's folder, and Lightning's file in each checkpoint.
+LIGHTNING_FOLDER, LIGHTNING_FILE = "lightning-resume", "last.ckpt"
 #: Signals for dumping Python stacks, which little else uses. The second goes to ranks that may be
 #: healthy, so it is SIGURG, which is ignored even when it comes as the interpreter is exiting.
 ALL_STACKS, OWN_STACK = 53, 23

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 from hpd.trial import channel
 from hpd.trial.constants import CLAIMS
@@ -25,6 +27,16 @@ def tell(message: Message) -> None:
     """It waits, so that what the script prints next comes after the message."""
     if is_heard() and not sys.is_finalizing():
         channel.ask(message)
+
+
+@contextlib.contextmanager
+def as_trainer(source: Origin, progress: float | None = None) -> Iterator[None]:
+    """What is reported or saved in this block is a trainer's, and has this origin."""
+    before, channel.trainer_origin = channel.trainer_origin, lambda: (source, progress)
+    try:
+        yield
+    finally:
+        channel.trainer_origin = before
 
 
 def origin(kind: str, training: int, what: str = "") -> Origin:

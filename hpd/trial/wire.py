@@ -175,6 +175,8 @@ class Checkpoint(Message, frozen=True):
     needed: Path | None = None  # an earlier one that the script will read again
     siblings: list[Path] = []  # what is now beside it
     origin: Origin = Origin()  # the training that it is of
+    scores: dict[str, float] | None = None  # of its model, if its trainer knows them
+    needs: list[Path] = []  # all that the script may read again, if that is more than `needed`
 
 
 class Resumed(Message, frozen=True):
