@@ -31,6 +31,8 @@ trainer_origin: Callable[[], tuple[Origin, float | None]] | None = None
 watchers: list[Callable[[], None]] = []
 #: The trial has been told to leave, as it is pruned or paused.
 is_leaving = False
+#: Told what the script's function has returned, by the trainer that may have saved its model.
+before_result: Callable[[dict[str, float]], None] | None = None
 _objective_reports = 0
 _unheard: set[str] = set()  # the names that this rank has reported, if it is not the first
 _lock = _thread.RLock()  # re-entrant, as a signal handler may report
@@ -121,6 +123,13 @@ def report(
     )
     is_ordered = has_objective and _objective_reports <= _MOST_ORDERED
     return ask(message) if message.is_judged or may_pause or is_ordered else tell(message)
+
+
+def report_result(values: dict[str, float]) -> None:
+    """Reports what an objective or a task function has returned."""
+    if values and before_result:
+        before_result(values)
+    report(None, values)
 
 
 def summarize(

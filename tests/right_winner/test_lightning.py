@@ -134,6 +134,27 @@ def test_the_checkpoint_that_is_named_has_scored_the_value(hpd):
     assert not [x for x in trials if "lightning-resume" in x["checkpoint"]]
 
 
+def test_a_job_of_a_multirun_names_the_checkpoint_that_scored_its_result(hpd):
+    body = """
+import hydra
+
+@hydra.main(version_base=None)
+def main(cfg):
+    saver = ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
+    last = fit(Model(), saver, max_epochs=5).callback_metrics["val_loss"]
+    return {"best": saver.best_model_score, "last": last, "other": 100 * last}[cfg.result]
+
+main()
+"""
+    hpd.write("train.py", HEAD.replace("parser.parse_args()", "parser.parse_args([])") + body)
+    command = ["python", "train.py", "-m", "+result=best,last,other"]
+    best, last, other = hpd.trials(hpd.json("submit", "--wait", "--", *command))
+    assert (best["value"], score(best["checkpoint"])) == (1, 1)
+    assert last["value"] == 6
+    assert last["checkpoint"] is None or score(last["checkpoint"]) == 6
+    assert (other["value"], other["checkpoint"]) == (600, None)
+
+
 def test_only_the_best_trials_keep_files_and_a_test_score_names_the_tested_one(hpd):
     body = """
 saver = ModelCheckpoint("saved", "best", monitor="val_loss", save_last=True)

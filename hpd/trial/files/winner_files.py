@@ -59,10 +59,11 @@ def give_to_script(
 
 
 def give(own: str, path: str, winner: int) -> None:
-    """A Trainer's checkpoints are large, so they are linked. A later run without hpd may write over
+    """Checkpoints are large, so they are linked. A later run without hpd may write over
     those, so the winner's are copied."""
     trial, _, rest = own.rpartition("/trials/")[2].partition("/")
-    is_linked = "/checkpoint-" in rest and trial != str(winner) and not os.path.lexists(path)
+    is_checkpoint = "/checkpoint-" in rest or rest.endswith(".ckpt")
+    is_linked = is_checkpoint and trial != str(winner) and not os.path.lexists(path)
     with contextlib.suppress(FileNotFoundError):  # the disk budget has just taken it
         (link_or_copy if is_linked else copy)(own, path)
 

@@ -108,7 +108,7 @@ def watch_run(module: ModuleType) -> None:
         except sys.modules["hydra.errors"].ConfigCompositionException as error:
             _refuse_unknown_key(error)
             raise
-        channel.report(None, channel.numbers_by_name("result", ended.return_value))
+        channel.report_result(channel.numbers_by_name("result", ended.return_value))
         return ended
 
 

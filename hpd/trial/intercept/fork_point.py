@@ -28,7 +28,7 @@ from hpd.trial.shim import spare_shims
 _OF_RANKS = re.compile(r"TORCHELASTIC_|PET_|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_PORT$")
 #: What hpd has counted of the script's own attempt, with the values that a trial starts from.
 _OF_ONE_ATTEMPT: dict[str, dict[str, Any]] = {
-    "channel": {"_objective_reports": 0},
+    "channel": {"_objective_reports": 0, "before_result": None},
     "training_progress": {"has_stepped": False, "is_in_a_fold": False, "folds_begun": 0},
     "integrations.transformers.resume": {"_calls": 0},
     "integrations.transformers.metric_series": {"_trainings": []},

@@ -146,7 +146,7 @@ class Run:
                 made_if_missing=self._files.made_if_missing() if is_watched else {},
             )
             if os.environ.get("HPD_JUDGED") != "1":  # or it would count towards a rung
-                channel.report(None, dict(zip(self._names, concluded.values)))
+                channel.report_result(dict(zip(self._names, concluded.values)))
             channel.tell(concluded)
         search_calls.leave(int(concluded.state == "failed" and error is not None))
 

@@ -31,6 +31,7 @@ class Models:
         self._needed: list[str] = []
         self._bests: list[int] = []  # of the callbacks that save on merit
         self._kept: int | None = None
+        self._in_force = 0
 
     def state(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_steps", "_scores", "_files")}
@@ -91,6 +92,7 @@ class Models:
         self._kept = self._bests[0] if self._bests else None
         self._trainer = None  # which would keep the model on its card
         _ended.append(self)
+        channel.before_result = self.on_result
         self._say_in_force(trainer.global_step)
 
     def on_loaded(self, step: int) -> None:
@@ -104,6 +106,16 @@ class Models:
         self._scores[step] = {**known, **values} if is_validation else {**values, **known}
         self._say_in_force(step)
 
+    def on_result(self, result: dict[str, float]) -> None:
+        """A function may return the score of any of the models, under a name of its own."""
+        value = next(iter(result.values()))
+        for step in (self._kept, self._in_force, *self._files.values()):
+            scores = {} if step is None else self._scores.get(step, {})
+            if step is not None and value in scores.values() and self._files_of(step):
+                scores.update(result)
+                return self._say_in_force(step)
+        return disown(self.is_heard) if self._kept not in (None, self._in_force) else None
+
     def step_of(self, fingerprint: int | None) -> int | None:
         return self._steps.get(fingerprint or 0)
 
@@ -111,7 +123,7 @@ class Models:
         """The script's model is that of this step, so a figure that it prints next is too."""
         if not self.is_heard:
             return
-        files = self._files_of(step)
+        self._in_force, files = step, self._files_of(step)
         kept = files if self._kept is None else self._files_of(self._kept)
         # Of the files outside a trial's folder, as a job's are, hpd remembers only the last.
         told = files + [x for x in kept if not checkpoints.is_in_trial_folder(x)]

@@ -1,0 +1,3 @@
+_target_: digits.cnn
+width: 16
+dropout: 0.1

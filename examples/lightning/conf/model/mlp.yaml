@@ -1,0 +1,3 @@
+_target_: digits.mlp
+width: 64
+dropout: 0.1
