@@ -175,6 +175,11 @@ def test_an_absent_parameter_leaves_the_command_with_its_option(read, command, w
     assert without_absent(spec, sgd) == spec.command
 
 
+def test_a_formula_names_a_key_that_hydra_is_to_add(read):
+    spec = read("command: t\nparameters: {+k: 3, double: {formula: 2 * k}}").spec
+    assert points(spec) == [{"+k": 3, "double": 6}]
+
+
 def test_a_formula_is_absent_where_its_operand_is(read):
     spec = read("""
         command: t

@@ -145,6 +145,13 @@ def test_a_trial_that_does_without_a_learnt_library_runs_once(lab):
     assert [len(trial["attempts"]) for trial in lab.trials(study)] == [1] * 4
 
 
+def test_no_import_is_learnt_after_a_row_that_a_second_attempt_would_repeat(lab):
+    script = "with open('rows.csv', 'a') as f: print(X, file=f)\nos.environ['SETTING'] = X\n"
+    space = {"method": "grid", "parameters": {"x": [0, 1, 2]}, "max_concurrent": 1}
+    lab.study(f"{TOP}{script}import slow", **space)
+    assert sorted(lab.read("rows.csv").split()) == ["0", "1", "2"]
+
+
 def test_a_trial_with_progress_keeps_it_when_it_has_to_start_again(lab):
     script = """
         import os, signal

@@ -44,7 +44,9 @@ def read_formula(node: Node, names: Collection[str]) -> Formula:
 
 class _Reader:
     def __init__(self, node: Node, text: str, names: Collection[str]) -> None:
-        self._node, self._text, self._names = node, text, names
+        self._node, self._text = node, text
+        # Hydra's `+name` goes by its bare name, as the sign would be read as arithmetic.
+        self._names = {x.lstrip("+"): x for x in sorted(names)}
         self._words: dict[str, str] = {}  # by the identifiers that stand for them
 
     def read(self) -> Iterator[Step]:
@@ -76,7 +78,7 @@ class _Reader:
             case ast.Name(id) if id in self._words:
                 if self._words[id] not in self._names:
                     raise no_such_parameter(self._node, self._words[id], self._names)
-                yield self._words[id]
+                yield self._names[self._words[id]]
             case ast.UnaryOp(ast.UAdd() | ast.USub() as sign, operand):
                 yield from self._steps(ast.BinOp(ast.Constant(0), _binary(sign), operand), depth)
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:

@@ -58,8 +58,7 @@ def freeze(spec: StudySpec, submitter: Submitter) -> Code | None:
         asked = named.program if named.runner else named.interpreter
         if asked and (named.scripts or named.modules or named.notebooks):
             notes.append(
-                f"Editable installs are not frozen, as {asked} did not say in time "
-                "where it imports from."
+                f"Editable installs are not frozen, as {asked} did not say where it imports from."
             )
     cells: Cells = {}
     for path, name in named.notebooks.items():

@@ -19,7 +19,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from hpd.trial import channel, shebang, wire
-from hpd.trial.files.path_classification import PYTHON
+from hpd.trial.files import wrappers
+from hpd.trial.files.path_classification import PYTHON, is_for_a_library
 from hpd.trial.forkserver import import_effects, import_plan, module_origins
 from hpd.trial.forkserver.import_effects import Change
 from hpd.trial.forkserver.import_plan import Step
@@ -92,9 +93,19 @@ class _Learner(_Follower):
         self._steps: list[tuple[Step, float]] = []  # each with its seconds
         self._end: tuple[int, str] | None = None  # the first that a template can't do, and why
         self._child: str | None = None  # a Python script that it has run
+        self._effect: str | None = None  # the first that a trial which ran again would have twice
         sys.addaudithook(self._audit)
 
+    def _obstacle(self) -> str | None:
+        wandb = import_effects.names_of(sys.modules.get("wandb"))
+        mlflow = import_effects.names_of(sys.modules.get("hpd.trial.integrations.mlflow"))
+        has_a_run = wandb.get("run") or mlflow.get("_open_runs")
+        effect = self._effect or (has_a_run and "starts a run of W&B or MLflow")
+        return f"the script first {effect}" if effect else super()._obstacle()
+
     def _audit(self, event: str, details: Any) -> None:
+        if _IMPORTLIB[_LOAD] is not _load:  # else it is a library's import, or too late to matter
+            self._effect = self._effect or _lasting_effect(event, details)
         if event == "subprocess.Popen":
             program, *words = map(os.fsdecode, details[1])
             own = shebang.expand(program, self._cwd, os.environ.get("PATH", "")) or [program]
@@ -182,6 +193,18 @@ class _Revealer(_Follower):
             channel.ask(wire.Void(f"it was forked with other imports than its own: {why}"))
         elif os.getpid() == self._pid:  # a void attempt would lose the trial's checkpoints
             self._restart()
+
+
+def _lasting_effect(event: str, details: Any) -> str | None:
+    """A new attempt has its own files afresh, but finds those that trials share as they are."""
+    if event == "socket.connect" and isinstance(details[1], tuple):
+        return f"connects to {details[1][0]}"
+    is_in_place = event == "open" and details[2] & (os.O_APPEND | os.O_RDWR)
+    if (is_in_place and not isinstance(details[0], int)) or event == "sqlite3.connect":
+        view, path = wrappers.view, os.fsdecode(details[0])
+        if view and view.resolve(path)[1] and path != ":memory:" and not is_for_a_library():
+            return f"adds to {path}"
+    return None
 
 
 def _is_installed(name: str) -> bool:
