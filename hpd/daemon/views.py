@@ -101,6 +101,8 @@ def _reason(engine: Dispatcher, study: Study, trial: Trial) -> str | None:
             return _why_waiting(study, trial)
         case Cancelled() if study.controller:
             return "cancelled, or its script's search ended"
+        case Cancelled() if study.record.halt and study.record.halt.state == "failed":
+            return "cancelled, as its study has stopped"
         case Cancelled():
             return "cancelled by request"
         case Running(stopping="prune") if trial.attempt.pruned:

@@ -27,7 +27,9 @@ class ResultGoal(Struct):
         """Called before the result is ranked."""
         if self.goal:
             return
+        # Any of its `return` statements may have run, so each must name a metric.
         goals = {goal: name for name in self.names if (goal := goal_of(name))}
+        goals = goals if all(map(goal_of, self.names)) else {}
         if value not in _TELLING_NOTHING:
             goals |= _goals_of_equal_metrics(trial, value)
         elif not goals:

@@ -161,9 +161,9 @@ class Script(Source, tag="script"):
         """What the script has been told is final."""
         if not whole or not study.record.end or not any(map(study.is_controller, asked)):
             raise Refusal(
-                f"The script of {study.spec.name} runs its own search, whose trials are final. If "
-                f"it has failed or been cancelled, `hpctl retry {study.id}` takes the search up "
-                "again."
+                f"The script of {study.spec.name} runs its own search, whose trials are final. To "
+                "try a trial's parameters again, submit the script with those. Only if the script "
+                f"itself fails or is cancelled does `hpctl retry {study.id}` take its search up."
             )
         return [x for x in asked if x.number == JOB or x.number in self.unheard]
 

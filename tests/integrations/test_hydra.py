@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ CONFIG = """
     defaults: [_self_, {model: small}]
     lr: 0.5
     tag: x
+    schedule: null
     optim: {decay: 0.0, betas: [0.9, 0.99]}
 """
 #: It bisects towards the higher result, two jobs at a time. With `drift`, each run asks for others.
@@ -85,11 +87,13 @@ def test_parameters_arrive_as_overrides_with_no_macro(offline):
             "lr": 1e-05,
             "model": "big",
             "+extra": True,
+            "schedule": {"value": {"name": "cos", "floor": 1e-05}},
             "optim": {"parameters": {"betas": {"value": [0.5, "x y", None]}}},
         },
         wait=True,
     )
     rest = {"lr": 1e-05, "model": {"width": 2}, "extra": True}
+    rest["schedule"] = {"name": "cos", "floor": 1e-05}
     rest["optim"] = {"decay": 0.0, "betas": [0.5, "x y", None]}
     for trial in offline.trials(study):
         assert (trial["value"], trial["attempts"][0]["start"]) == (1e-05, "warm")
@@ -106,6 +110,20 @@ def test_a_key_that_the_config_lacks_stops_the_study(offline):
     assert "the nearest to decai is decay" in study["reason"]
     assert "+optim.decai" in study["reason"]
     assert len(offline.trials(study)) == 1
+
+
+def test_a_multirun_inside_a_trial_is_not_ranked_by_its_last_job(offline):
+    write_app(offline, "print(f'loss={cfg.lr * cfg.model.width}')\nreturn cfg.lr")
+    search = {"method": "grid", "parameters": {"lr": [1, 2]}, "wait": True}
+    study = offline.submit(
+        command="python train.py -m model=small,big", metric="loss", status=1, **search
+    )
+    assert "loss came from 2 series" in study["reason"]
+    assert any("drop -m" in note for note in study["notes"])
+    metric = {"name": "result", "goal": "minimize"}
+    assert (
+        offline.submit(command="python train.py -m", metric=metric, **search)["best"]["value"] == 1
+    )
 
 
 def test_a_failure_is_known_by_its_exception(offline):
@@ -149,6 +167,8 @@ def test_the_goal_follows_from_what_the_result_is(offline):
         "x = {'val_f1': cfg.lr}\nreturn x['val_f1']": 0.8,
         "x = cfg.lr\nprint(f'loss: 3, Accuracy: {x:.2%}')\nreturn x": 0.8,
         "acc = cfg.lr\nprint(f'acc={acc}')\nreturn 1 - acc": 0.8,
+        "acc = cfg.lr\nif acc > 1: return acc\nreturn 1 - acc": 0.8,
+        "acc = cfg.lr\nif acc > 1: return -float('inf')\nreturn acc": 0.8,
         "x = cfg.lr\nprint(f'rmse={x:.4f}')\nreturn x": 0.123456,
     }
     for body, winner in bodies.items():
@@ -185,7 +205,9 @@ def test_a_job_that_fails_or_returns_no_number_is_not_ranked(offline):
     assert study["best"]["number"] == 4
     for command in (["trials"], ["report", "-o", "r.html"], ["export", "-o", "x.db"]):
         offline.ctl(*command, study["id"])
-    assert "has returned a number" in offline.refusal("best", multirun(offline, "lr=-1")["id"])
+    unranked = multirun(offline, "lr=-1,3")["id"]
+    assert "has returned a number" in offline.refusal("best", unranked)
+    assert {"f1", "result.f1"} <= set(offline.ctl("trials", unranked).stdout.split())
     assert "no trial completed" in multirun(offline, "lr=5,6", status=1)["reason"]
 
 
@@ -249,12 +271,15 @@ def test_a_restarted_sweeper_gets_only_the_results_of_the_jobs_that_it_asks_for(
     offline.ctl("cancel", study["id"])
     offline.ctl("wait", study["id"], status=1)
     offline.touch("again")
+    began = int(time.time())
+    until(lambda: time.time() >= began + 1)  # the clock names the sweep's folder
     offline.ctl("retry", study["id"])
     offline.ctl("wait", study["id"])
     runs = sorted(map(float, offline.read("runs.log").split()))
     assert runs == sorted([4, 12, 10, 14, 9, 11, *([26, 30, 25, 27] if drift else [9])])
     assert f"found {25 if drift else 11}" in offline.log(study)
     assert offline.json("best", study["id"])["params"] == {"lr": 11}
+    assert len(list(offline.work.glob("multirun/*/*"))) == 1
 
 
 @pytest.mark.long

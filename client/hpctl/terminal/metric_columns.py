@@ -20,8 +20,11 @@ def result_or_last_report(trial: TrialView, objectives: Sequence[Objective]) -> 
 
 
 def other_series(objectives: Sequence[Objective], trials: Iterable[TrialView]) -> list[str]:
-    """Metrics that share an objective's name but rank nothing, as `eval_loss [test set]`."""
-    ranking = {objective.name for objective in objectives}
+    """Metrics that share an objective's name but rank nothing, as `eval_loss [test set]`. Or all,
+    where trials complete with no result, as those of a Hydra function that returns no number."""
+    trials, ranking = list(trials), {objective.name for objective in objectives}
     names = set(map(bare, ranking))
     reported = dict.fromkeys(name for trial in trials for name in trial.metrics)
+    has_values = {bool(trial.values) for trial in trials if trial.state == "completed"}
+    names |= set(map(bare, reported)) if objectives and has_values == {False} else set()
     return [name for name in reported if bare(name) in names and name not in ranking]

@@ -37,6 +37,7 @@ _HOOKS = {
     "hydra.watch_overrides": ["hydra.core.override_parser.overrides_parser"],
     "hydra.watch_omegaconf": ["omegaconf.basecontainer"],
     "hydra.redirect_output": ["hydra.core.utils"],
+    "hydra.watch_jobs": ["hydra.core.utils"],
     "random_generators.seed": ["random", "numpy.random", "torch"],
     "torch.weight_copies.watch": ["torch"],
     "torch.cuda.watch": ["torch.cuda"],

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from hpd.trial import channel, intercept, parameter_receipts, wire
+from hpd.trial import channel, intercept, parameter_receipts, training_progress, wire
 from hpd.trial.files import wrappers
 from hpd.trial.patching import around, wrap
 
@@ -22,7 +22,8 @@ def watch_arguments(module: ModuleType) -> None:
         for parameter in parameter_receipts.parameters():
             if found := parameter.find(words):
                 del words[found[1]]
-                overrides += _overrides(re.sub("^--?", "", found[0]), parameter.value)
+                key = re.sub("^--?", "", found[0])
+                overrides.append(f"{key}={_in_hydras_grammar(parameter.value)}")
                 parameter_receipts.arrive([parameter])
                 parameter_receipts.tell_adapted()
         parsed = original(words, namespace)
@@ -48,12 +49,6 @@ def watch_errors(module: ModuleType) -> None:
             if exit.code and exit.__context__:
                 sys.last_value = exit.__context__
             raise
-
-
-def _overrides(key: str, value: Any) -> list[str]:
-    if isinstance(value, dict) and value:
-        return [x for name, inner in value.items() for x in _overrides(f"{key}.{name}", inner)]
-    return [f"{key}={_in_hydras_grammar(value)}"]
 
 
 def _in_hydras_grammar(value: Any) -> str:
@@ -118,12 +113,14 @@ def _refuse_unknown_key(error: Exception) -> None:
     found = re.match("Could not override '(.+?)'", str(error))
     key = found[1] if found else ""
     if any(f"{key}.".startswith(f"{x.name}.") for x in parameter_receipts.parameters()):
-        text = f"the parameter {key} has no effect: Hydra's config has no such key"
         cause: Any = error.__cause__
+        missing = getattr(cause, "full_key", None) or key
+        text = f"the parameter {key} has no effect: Hydra's config has no key {missing}"
         beside = list(map(str, getattr(cause, "parent_node", None) or ()))
         if close := get_close_matches(str(getattr(cause, "key", "")), beside, 1):
             text += f" (the nearest to {cause.key} is {close[0]})"
-        text += f". Name the parameter as the config does, or name it +{key} to add the key"
+        text += f". Name it as the config does, or +{key} to add the key. If only one option of a "
+        text += "config group has it, give it a `when`"
         channel.ask(wire.Fault("setup", text))
 
 
@@ -135,8 +132,27 @@ def watch_launchers(module: ModuleType) -> None:
             from hpd.trial.intercept import hydra_sweep
 
             setup.update(zip(("hydra_context", "task_function", "config"), arguments))
+            hydra_sweep.keep_clock(setup["config"])
             launcher.launch = functools.partial(hydra_sweep.launch, launcher, setup)
         return launcher
+
+
+def watch_jobs(module: ModuleType) -> None:
+    """In a trial of a study file, a multirun's jobs are like folds: none stands for the others."""
+
+    @around(module, "run_job")
+    def run_job(original: Any, *arguments: Any, **options: Any) -> Any:
+        if intercept.folder or options.get("job_dir_key") != "hydra.sweep.dir":
+            return original(*arguments, **options)
+        if number := options["config"].hydra.job.num:
+            text = "Each trial runs a Hydra multirun. For one job, drop -m or set hydra.mode=RUN."
+            channel.note("multirun", text)
+        training_progress.tell(wire.Fold(number))
+        ended = original(*arguments, **options)
+        if ended.status.name == "COMPLETED":
+            channel.report_result(channel.numbers_by_name("result", ended.return_value))
+        training_progress.tell(wire.Fold(None))
+        return ended
 
 
 def redirect_output(module: ModuleType) -> None:

@@ -34,6 +34,15 @@ from hpd.trial.patching import stack
 _LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
 #: Where the sweepers for Optuna, Nevergrad and Ax keep their goal, and the value that maximizes.
 _GOALS = {"direction": "maximize", "optim.maximize": True, "ax_config.experiment.minimize": False}
+_CONSTANT = re.compile(r"None|-?([\d.e+]+|float\('.*'\)|\w+\.(inf|nan))")
+
+
+def keep_clock(config: Any) -> None:
+    """A later run of the script goes on in the folder that its first run named by the clock."""
+    times = sys.modules["omegaconf"].OmegaConf.get_cache(config)["now"]
+    if search_record.has("clock") and search_calls.is_ours():
+        times.update(serialization.decode(*search_record.read("clock")))
+    search_record.pending["clock"] = lambda: serialization.encode(dict(times))
 
 
 def launch(
@@ -73,9 +82,7 @@ class Batch:
         self._goals = _goals(self._config.sweeper)
         self._names = trial_run.numbered("result", len(self._goals) or 1)
         callbacks = setup["hydra_context"].callbacks.callbacks
-        # The folder is named by the clock, so a later run of the script has another.
-        folder = str(self._config.sweep.dir)
-        self.objective = {"main": self._function, "callbacks": callbacks, "folder": folder}
+        self.objective = {"main": self._function, "callbacks": callbacks}
         # Hydra's jobs may not rely on each other, so what they change matters only afterwards.
         self.is_isolated = not (callbacks or _has_more_to_do())
         #: For each job that has ended, its value and its error, as plain data.
@@ -215,7 +222,8 @@ def _names_returned(function: Any) -> list[str]:
         for node in todo:  # not into the functions that it defines
             if node is todo[0] or not isinstance(node, ast.FunctionDef):
                 todo += ast.iter_child_nodes(node)
-        return [name_of(x.value) for x in todo if isinstance(x, ast.Return) and x.value][:20]
+        values = (x.value for x in todo if isinstance(x, ast.Return) and x.value)
+        return [name_of(x) for x in values if not _CONSTANT.fullmatch(ast.unparse(x))][:20]
     return []
 
 
