@@ -17,11 +17,11 @@ def _any_of(words: str) -> re.Pattern[str]:
 
 _LOSS = _any_of(r"(?!gloss)[a-z]*loss(?:es)?")
 _LOWER = _any_of(
-    f"{_LOSS.pattern} errors? err n?r?msl?e mae s?mape mase nll n?ppl perplexity wer cer ter eer "
+    f"{_LOSS.pattern} m?errors? err n?r?msl?e mae s?mape mase nll n?ppl perplexity wer cer ter eer "
     "cost b?ce xent cross_?entropy bpc bpb bits_per brier ece fid lpips fpr fnr regret deviance"
 )
 _HIGHER = _any_of(
-    "accs? accuracy accuracies f_1 f_?(?:beta|score|measure) auc au_?roc au_?prc? roc_?auc "
+    "accs? accuracy accuracies f_1 f_?(?:beta|score|measure) auc(?:pr)? au_?roc au_?prc? roc_?auc "
     "precision recall sensitivity specificity tpr m?ap m?iou jaccard dice n?dcg mrr hits hit_rate "
     "(?:sacre)?bleu rouge[a-z]* meteor chrf cider bert_?score exact_match em pass_(?:at|\\d+) "
     "r_2 r_squared pearsonr? spearmanr? matthews mcc kappa silhouette psnr ssim rewards? returns? "

@@ -19,9 +19,15 @@ def main(cfg):
     {}
 main()
 """
+XGBOOST, EVALS = "import xgboost; xgboost.train(", "a, evals=[(a, 'train'), (b, 'valid')]"
 
 
 def uncommented(text):
+    """With each offer taken, and the command changed as its comment says."""
+    added = "".join(re.findall(r"add( .*) to the command\n", text))
+    if added:
+        command = json.dumps(yaml.safe_load(text)["command"] + added)
+        text = re.sub(r"(?m)^command: .*", lambda _: f"command: {command}", text)
     return re.sub(r"(?m)^  # (?=[\w./@-]+: )", "  ", text)
 
 
@@ -148,6 +154,25 @@ def test_a_result_that_is_computed_from_a_score_has_no_known_goal(init):
     assert made.notes == ["The name result does not say which way is better. Check its `goal`."]
 
 
+@pytest.mark.parametrize(
+    ("body", "metric"),
+    [
+        ("print('val_loss:', 1); x = m[cfg.optimized_metric]; return x", "result maximize"),
+        ("x = -m[cfg.optimized_metric]; return x", "result minimize"),
+        ("self.log('val/acc_best', 1); return m[cfg.optimized_metric]", "val/acc_best maximize"),
+    ],
+)
+def test_a_metric_that_is_only_returned_is_the_result(init, body, metric):
+    files = {"train.py": HYDRA.format(body), "config.yaml": "optimized_metric: val/acc_best"}
+    assert init(files, "train.py").metric == metric
+
+
+def test_the_template_has_no_result_until_its_optimized_metric_is_set(init):
+    script = HYDRA.format("Keep(monitor='val/acc'); return m.get(cfg.get('optimized_metric'))")
+    made = init({"train.py": script, "config.yaml": "lr: 0.1"}, "train.py")
+    assert made.metric == "val/acc maximize"
+
+
 def test_a_hydra_function_that_passes_on_no_value_has_no_result(init):
     script = """
 import hydra
@@ -255,14 +280,24 @@ def test_only_a_default_of_none_is_offered_as_null(init):
     assert "  # gpu: null\n  # jobs: 1  # a guess" in made.text
 
 
-@pytest.mark.parametrize("command", ["-m boost", "boost"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "-m boost",
+        "boost",
+        "uv run boost",
+        "uv run --with a.py --module boost",
+        "nice python -um boost",
+        "python -m torch.distributed.run --standalone -m boost",
+    ],
+)
 def test_a_package_is_read_with_its_own_modules_and_its_default_config(init, command):
     made = init(projects.BOOSTING | {"bin/boost": "from boost.cli import main"}, command)
     assert made.command.endswith("boost --config ${config}")
     assert (made.config, made.metric) == ("params.toml", "valid/rmse minimize")
     assert made.searched["xgboost.eta"] == {"min": 0.03, "max": 1, "log": True}
     assert made.searched["xgboost.subsample"] == {"min": 0.5, "max": 1}
-    assert "To search --rounds, add" in made.text
+    assert "  # default 5; add --rounds=${rounds} to the command\n" in made.text
 
 
 @pytest.mark.parametrize(
@@ -296,6 +331,93 @@ def test_an_alias_follows_its_anchor_and_options_beside_the_file_are_placed(init
     assert "head.lr" not in made.text
 
 
+MERGING = """
+import argparse, yaml
+p = argparse.ArgumentParser()
+p.add_argument("--config", default="run.yaml")
+p.add_argument("--lr", type=float, default=0.01)
+p.add_argument("--gain", type=float, default=4.0)
+p.add_argument("--batch-size", type=int)
+p.add_argument("--seed", type=int)
+p.set_defaults(verbose=False)
+a = p.parse_args()
+c = yaml.safe_load(open(a.config))
+"""
+
+
+def test_an_option_whose_default_would_overrule_its_key_is_placed(offline, init):
+    script = "c.update({k: v for k, v in vars(a).items() if v is not None})\n"
+    script += "print('val_loss', c['lr'] * c['gain'] * c['batch_size'])"
+    files = {"train.py": MERGING + script, "run.yaml": "{lr: 0.5, gain: 1.5, batch_size: 8}"}
+    made = init(files, "train.py")
+    assert made.command == "python train.py --lr=${lr} --config ${config}"
+    assert "lr: {min: 1e-3, max: 0.1, log: true}  # default 0.01\n" in made.text
+    assert made.offered == ["gain", "seed"]
+    for trial in run_with_all_offers(offline, 2):
+        given = trial["params"]
+        assert trial["value"] == given["lr"] * given["gain"] * given["batch_size"]
+
+
+@pytest.mark.parametrize(
+    ("merging", "key", "default"),
+    [
+        ("c['learning_rate'] = a.lr", "learning_rate", "0.01"),
+        ("c['optim']['lr'] = a.lr", "optim.lr", "0.01"),
+        ("c = c | vars(a)", "lr", "0.01"),
+        ("c = {**vars(a), **c}", "lr", "0.05"),
+        ("vars(a).update(c)", "lr", "0.05"),
+        ("for k in c: setattr(a, k, c[k])", "lr", "0.05"),
+    ],
+)
+def test_the_default_that_holds_is_quoted(init, merging, key, default):
+    config = f"test:\n  lr: 1\n{key}: 0.05".replace("m.", "m:\n  ")
+    made = init({"train.py": MERGING + merging, "run.yaml": config}, "train.py")
+    assert f"--lr=${{{key}}}" in made.command.split()
+    assert re.search(rf"  {key}: .*# default (.*)", made.text)[1] == default
+    assert f" {key}:" not in init({}, "train.py --config run.yaml --lr 1").text
+
+
+def test_the_keys_of_a_files_bases_are_offered_where_the_copy_can_take_them(init):
+    files = {
+        "train.py": "p.add_argument('--config')",
+        "conf/runs/a.yaml": "{_base_: [../b.yaml, ../c.yaml], scheduler: null, head: {wd: 0.1}}",
+        "conf/b.yaml": "{lr: 0.5, wd: 0.1, sizes: [4], scheduler: {gamma: 0.9}, net: {gain: 2}}",
+        "conf/c.yaml": "{_base_: runs/a.yaml, lr: 0.01}",
+    }
+    made = init(files, "train.py --config conf/runs/a.yaml")
+    assert (list(made.searched), made.offered) == (["head.wd", "lr"], ["net.gain"])
+    assert made.searched["lr"] == {"min": 1e-3, "max": 0.1, "log": True}
+
+
+def test_an_option_that_needs_a_macro_is_offered_with_it(init):
+    script = """
+p.add_argument('--lr', type=float, default=0.1)
+p.add_argument('-k', type=int, default=3)
+fit = commands.add_parser('fit')
+fit.add_argument('--seed', type=int, default=0)
+"""
+    made = init({"train.py": script}, "train.py")
+    assert made.command == "python train.py --lr=${lr} fit"
+    assert "# k: {min: 1, max: 6}  # default 3; add -k ${k} to the command, before fit" in made.text
+    assert "# seed: 0  # add --seed=${seed} to the command\n" in made.text
+
+
+@pytest.mark.parametrize(
+    ("use", "name"), [("ElasticNet()", "alpha"), ("svm.SVC()", "gamma"), ("StepLR()", None)]
+)
+def test_a_scale_is_known_by_its_name_or_by_the_class_that_takes_it(init, use, name):
+    files = {"train.py": f"open('hyp.yaml'); {use}", "hyp.yaml": "{lr0: 1, alpha: 1.0, gamma: 1.0}"}
+    decades = {"min": 0.1, "max": 10, "log": True}
+    assert init(files, "train.py").searched == dict.fromkeys(filter(None, ["lr0", name]), decades)
+
+
+@pytest.mark.parametrize("runner", ["uv run --extra gpu", "env A=1 poetry run"])
+def test_a_console_script_is_found_before_a_runner_has_installed_it(init, runner):
+    files = projects.BOOSTING | {"pyproject.toml": "[project.scripts]\nfit = 'boost.cli:main'"}
+    made = init(files | {"bin/poetry": ""}, f"{runner} fit -c params.toml")
+    assert (made.command, made.metric) == (f"{runner} fit -c ${{config}}", "valid/rmse minimize")
+
+
 def test_files_of_data_and_of_other_tools_are_not_taken_for_the_config(init):
     script = "p.add_argument('data'); p.add_argument('--lr', type=float); print('loss:', 1)"
     files = {"train.py": script, "rows.json": '[{"x": 1}]', "ds.json": '{"lr": 1}'}
@@ -316,6 +438,15 @@ def test_files_of_data_and_of_other_tools_are_not_taken_for_the_config(init):
         ("self.log('val_acc', a); Keep(monitor='train_loss')", "val_acc maximize"),
         ("def validation_step(self): self.log_dict({'mse': a}); print('acc:', a)", "mse minimize"),
         ("self.log('accuracy is low'); print('loss:', a)", "loss minimize"),
+        ("print('val_loss', a)", "val_loss minimize"),
+        ("log.info('epoch %d val f1 %.4f', a, b)", "val f1 maximize"),
+        ("print('saved to', a, 'time', b)", ""),
+        ("try: f()\n    except OSError as e: print('error', e)", ""),
+        (f"{XGBOOST}dict(eval_metric=['auc', 'merror']), {EVALS})", "valid-merror minimize"),
+        (f"{XGBOOST}{{'objective': 'binary:logistic'}}, {EVALS})", "valid-logloss minimize"),
+        (f"{XGBOOST}{{}}, {EVALS}, verbose_eval=False)", ""),
+        (f"{XGBOOST}{{}}, {EVALS}); print('test mae:', a)", "test mae minimize"),
+        ("import xgboost; XGBRegressor().fit(eval_set=[a, b])", "validation_1-rmse minimize"),
     ],
 )
 def test_the_metric_is_found_in_a_module_that_the_script_imports(init, code, metric):

@@ -5,21 +5,56 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
 from hpctl.init.invocation import Invocation, setting_name
-from hpctl.init.options import Option, lightning_cli_call, option_for_setting
+from hpctl.init.options import COMPUTED, Option, lightning_cli_call, option_for_setting
 from hpctl.init.ranges import has_word, suggest, words_of
 from hpctl.init.script import Script
 from hpctl.studyfile.near_misses import near_miss
 from hpd.protocol.config_file import SUFFIXES, ConfigFile, dotted
+from hpd.protocol.config_file.yaml_text import KeyPath
 from hpd.protocol.errors import Refusal
 
 _CONFIG = r"configs?|cfg|conf|c|recipe|params|hparams|hyp|hyperparameters|settings|opt|yaml"
 _OF_ANOTHER_TOOL = r"deepspeed|ds|accelerate|fsdp|tokenizer|log|logging|out|output|save"
-_FILE_PARSERS = ("TrlParser", "parse_yaml_file", "parse_json_file", "parse_dict")
+_FILE_PARSERS = ("TrlParser", "parse_yaml_file", "parse_json_file", "parse_dict", "default_map")
+_BASE = re.compile(r"(?i)_*(base(_config|_cfg)?|inherit|inherit_from|extend|include|parent)s?_*")
+
+
+class _WithBases(ConfigFile):
+    """Has the keys of the files that it extends too, where a trial's copy could be given them."""
+
+    def places(self) -> dict[KeyPath, Any]:
+        return self._merged
+
+    @cached_property
+    def _merged(self) -> dict[KeyPath, Any]:
+        merged = super().places()
+        own = [keys for keys, value in merged.items() if not isinstance(value, dict)]
+        for base in _bases(ConfigFile(self.name, self.content), set()):
+            for keys, value in base.places().items():
+                has_parent = not keys[1:] or isinstance(merged.get(keys[:-1]), dict)
+                if has_parent and (isinstance(value, dict) or not near_miss(keys, own)):
+                    merged.setdefault(keys, value)
+        return merged
+
+
+def _bases(file: ConfigFile, seen: set[str]) -> Iterator[ConfigFile]:
+    """Each comes before those that it overrules."""
+    named = [x for keys, x in file.places().items() if _BASE.fullmatch(str(keys[0]))]
+    for name in (x for x in reversed(named) if isinstance(x, str) and "\0" not in x):
+        beside = os.path.join(os.path.dirname(file.name), name)
+        path = os.path.realpath(beside if os.path.exists(beside) else name)
+        if path not in seen:
+            seen.add(path)
+            with suppress(Refusal):
+                yield (base := ConfigFile.read(path))
+                yield from _bases(base, seen)
 
 
 def with_default_config(invocation: Invocation, declared: list[Option]) -> Invocation:
@@ -42,7 +77,7 @@ def given_files(invocation: Invocation) -> Iterator[ConfigFile]:
         if not path.lower().endswith(SUFFIXES):
             continue
         if _is_for_config(flag) if flag else not invocation.source:
-            yield ConfigFile.read(_located(path))
+            yield _WithBases.read(_located(path))
         elif not flag:  # it may be data, or a result to write
             yield from _worth_searching(path)
 
@@ -57,7 +92,10 @@ def files_named_in(script: Script) -> Iterator[ConfigFile]:
 
 def sets_declared_options(script: Script) -> bool:
     """Whether the script's parser takes each of its options from a config file too."""
-    return any(map(script.mentions, _FILE_PARSERS)) or lightning_cli_call(script) is not None
+    is_unpacked = any(not x.arg for call in script.calls("set_defaults") for x in call.keywords)
+    has_library = script.imports("jsonargparse") or script.imports("configargparse")
+    has_parser = any(map(script.mentions, _FILE_PARSERS)) or lightning_cli_call(script) is not None
+    return is_unpacked or has_library or has_parser
 
 
 def options_in(file: ConfigFile) -> list[Option]:
@@ -68,13 +106,33 @@ def count_usual(options: list[Option]) -> int:
     return sum(found.is_usual for found in map(suggest, options) if found)
 
 
-def merge(file: ConfigFile, declared: list[Option], is_set_by_file: bool) -> list[Option]:
-    """The file's options, and the script's others. Those that keep a flag are not read from it."""
-    own = {words_of(x.name): x for x in declared}
-    has = {words_of(name): value for name, value in file.values().items()}
+def by_key(file: ConfigFile, declared: list[Option], is_set_by_file: bool) -> dict[str, Option]:
+    """The options that stand for keys. A script's own code may put `--lr` in `optim.lr`."""
+    names = {words_of(name): name for name in file.values()}
+    found = {names[words_of(x.name)]: x for x in declared if words_of(x.name) in names}
+    leaves = [keys for keys, x in file.places().items() if not isinstance(x, dict)]
+    usual = {x.name for x in options_in(file) if count_usual([x])}
+    leaves.sort(key=lambda keys: dotted(keys) not in usual)  # train.batch_size, not test's
+    for option in [] if is_set_by_file else declared:
+        if option not in found.values() and (keys := near_miss((option.name,), leaves)):
+            found.setdefault(dotted(keys), option)
+    return found
+
+
+def merge(
+    file: ConfigFile, script: Script, declared: list[Option], is_set_by_file: bool
+) -> list[Option]:
+    """The file's options, and the script's others. Those that keep a flag need it placed."""
+    twins, file_wins = by_key(file, declared, is_set_by_file), _overwrites_arguments(script)
     options = []
     for name, value in file.leaves().items():
-        twin, option = own.get(words_of(name)), option_for_setting(name, value)
+        twin, option = twins.get(name), option_for_setting(name, value)
+        if twin and not is_set_by_file and (twin.default is not None or twin.is_required):
+            # Its default may overrule the copy, so a trial's value goes to both.
+            holds = value if file_wins or twin.default in (None, COMPUTED) else twin.default
+            if twin.kind != "text" or twin.choices or not file_wins:
+                options.append(replace(twin, name=name, default=holds))
+                continue
         if twin and (option or twin.choices):
             kind = option.kind if option and twin.kind == "text" else twin.kind
             option = Option(name, None, kind, value, twin.choices, is_in_dict=True)
@@ -82,13 +140,35 @@ def merge(file: ConfigFile, declared: list[Option], is_set_by_file: bool) -> lis
         options += [option] if option else []
     options = _with_aliases_kept(file, options)
     for option in declared:
-        if words_of(option.name) in has or not _has_room(file, option.name):
+        if option in twins.values() or not _has_room(file, option.name):
             continue
         if is_set_by_file:
             options.append(replace(option, name=setting_name(option.name), flag=None))
-        elif option.default is not None or option.is_required:  # else it overrides some key
-            options.append(option)
+        else:  # with no default, it may override a key of another name
+            is_unset = option.default is None and not option.is_required
+            options.append(replace(option, is_usual=False) if is_unset else option)
     return options
+
+
+def _overwrites_arguments(script: Script) -> bool:
+    """Whether it merges something over its parsed arguments, as in `vars(args).update(config)`."""
+    parsed = [
+        re.escape(x) for x, y in script.assignments() if x and ast.unparse(y).endswith("args()")
+    ]
+    names = "|".join([*parsed, r"(\w+_)?args"])
+    arguments = re.compile(rf"(vars\()?({names})(\)|\.__dict__)?")
+    for node in script.all(ast.expr):
+        match node:
+            case (
+                ast.Call(ast.Name("setattr"), [under, *_])
+                | ast.Call(ast.Attribute(under, "update"))
+                | ast.BinOp(under, ast.BitOr())
+                | ast.Dict([None, None, *_], [under, *_])
+            ) if any(
+                arguments.fullmatch(ast.unparse(x)) for x in (under, script.resolve(under)) if x
+            ):
+                return True
+    return False
 
 
 def classes_in(settings: dict[str, Any]) -> list[str]:
@@ -130,7 +210,7 @@ def _located(path: str) -> str:
 
 def _worth_searching(path: str) -> list[ConfigFile]:
     try:
-        file = ConfigFile.read(path)
+        file = _WithBases.read(path)
     except Refusal:
         return []
     return [file] if count_usual(options_in(file)) else []

@@ -39,7 +39,8 @@ class Command:
 
     def check(self, searched: list[Option]) -> None:
         """Refuses a draft that lacks a required argument, since all of its trials would fail."""
-        missing = [x for x in self.free if x.is_required and x not in searched] + self._missing
+        flags = {x.flag for x in searched}
+        missing = [x for x in self.free if x.is_required and x.flag not in flags] + self._missing
         if not missing:
             return
         blanks = [f"{x.flag or ''} {words_of(x.name).upper()}".strip() for x in missing]
@@ -65,14 +66,18 @@ class Command:
         for option, place in self._outputs:
             added[option.subcommand] += [str(option.flag), place]
         for option in placed:
-            if option.flag:
-                joint = "=" if option.flag.startswith("--") else " "
-                added[option.subcommand] += f"{option.flag}{joint}${{{option.name}}}".split(" ")
+            added[option.subcommand] += placement(option)
         wanted = [x for x in wanted if not self._has(x.partition("=")[0])]
         words = [*map(escape, self._invocation.head), *before, *added[None], *wanted]
         if self._subcommand:
             words += [escape(self._subcommand), *added[self._subcommand]]
         return [*words, *after]
+
+    def word_after(self, option: Option) -> str | None:
+        """The word of the command before which the option must stand."""
+        if option.subcommand != self._subcommand:
+            return self._subcommand
+        return "--" if "--" in self._given else None
 
     def _word(self, word: str) -> str:
         start, equals, value = word.rpartition("=")
@@ -90,6 +95,12 @@ class Command:
             and (not previous.startswith("-") or "=" in previous or previous in switches)
             for previous, word in zip(["", *self._given], self._given, strict=False)
         )
+
+
+def placement(option: Option) -> list[str]:
+    """The words that pass the option its parameter's value."""
+    flag, macro = option.flag, f"${{{option.name}}}"
+    return [] if not flag else [f"{flag}={macro}"] if flag.startswith("--") else [flag, macro]
 
 
 def _subcommand(options: list[Option], given: list[str]) -> str | None:

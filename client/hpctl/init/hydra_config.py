@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -117,13 +116,11 @@ def compose(invocation: Invocation) -> HydraConfig | None:
     """Gives None for a multirun, which is a search already."""
     if {"-m", "--multirun"} & set(invocation.given):
         return None
-    target = invocation.target
-    if not invocation.is_module and not target.endswith(".py"):
-        target = shutil.which(target) or target
     by_hand = shlex.join([*invocation.head, *invocation.given, "--cfg", "job"])
     with tempfile.NamedTemporaryFile("r") as output, tempfile.TemporaryFile() as errors:
         command = [*invocation.python, str(Path(__file__).with_name("hydra_probe.py")), output.name]
-        command += ["module" if invocation.is_module else "script", target, *invocation.given]
+        kind = "module" if invocation.is_module else "script"
+        command += [kind, invocation.target, *invocation.given]
         quiet = subprocess.DEVNULL
         try:
             subprocess.run(command, stdin=quiet, stdout=quiet, stderr=errors, timeout=_SECONDS)

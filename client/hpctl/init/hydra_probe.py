@@ -11,6 +11,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import sys
 from typing import Any
 
@@ -72,6 +73,8 @@ def _describe(hydra: Any, config_name: str | None, overrides: list[str]) -> dict
 
 def main() -> None:
     output, kind, target, *arguments = sys.argv[1:]
+    if kind == "script" and not target.endswith(".py"):
+        target = shutil.which(target) or target  # on the PATH that a runner has set
 
     def show_cfg(hydra: Any, config_name: str | None, overrides: list[str], **_: Any) -> None:
         described = _describe(hydra, config_name, overrides)

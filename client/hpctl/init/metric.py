@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpctl.init.fine_tuning import Tool, evaluates
 from hpctl.init.ranges import has_word
@@ -19,8 +20,14 @@ _COUNTERS = r"epochs?|steps?|iter|iteration|batch|seed|lr|time|size|params|param
 # As hpd reads a printed line: a name, perhaps after the name of a split, and then a number.
 _PRINTED = re.compile(
     rf"(?<![\w./@-])((?i:(?:{_HELD_OUT}|test|train|training) )?[^\W\d][\w./@-]*)[\"']?"
-    r"[ \t]*[=:][ \t]*(?:\{[^{}]*\}|%[\d.]*[fgesdr])(?![\w/])"
+    r"(?:[ \t]*([=:])|[ \t](?:is|of|was)?)[ \t]*(?:\{[^{}]*\}|%[\d.]*[fgesdr])(?![\w/])"
 )
+#: XGBoost's metric where none is named, by how its objective or its class begins.
+_OF_OBJECTIVES = {
+    ("binary:logi", "XGBClassifier"): "logloss",
+    ("multi:",): "mlogloss",
+    ("reg:squarederror", "reg:logistic", "XGBRegressor", "train"): "rmse",
+}
 
 
 class Metric(Struct):
@@ -28,6 +35,7 @@ class Metric(Struct):
     goal: Goal | None
     context: str = ""  # words from where it is reported, which may say which data it is of
     is_monitored: bool = False
+    is_computed: bool = False  # from other numbers, so that their names say nothing of its goal
 
     @property
     def is_score(self) -> bool:
@@ -49,12 +57,19 @@ def guess_metrics(
     for name, mode in _monitored(script, settings):
         found.setdefault(name, Metric(name, _MODES.get(str(mode), goal_of(name)), "", True))
     of_trainer = [(name, "") for name in _of_trainer(script, settings, tool)]
-    for name, context in [*of_trainer, *_logged(script), *_printed(script)]:
+    reported = [*of_trainer, *_logged(script), *_printed(script)]
+    # A script's own score is of its final model, where XGBoost's last may be past the best round.
+    if not any(x.is_score and x.split < 3 for x in (Metric(a, goal_of(a), b) for a, b in reported)):
+        reported += [(name, "") for name in _of_xgboost(script, settings)]
+    for name, context in reported:
         found.setdefault(name, Metric(name, goal_of(name))).context += f" {context}"
     usable = [x for x in found.values() if x.name.isprintable() and 0 < len(x.name.strip()) <= 200]
     plausible = [x for x in usable if goal_of(x.name) or not has_word(x.name, _COUNTERS)]
     ranked = sorted(plausible, key=_rank)
-    if result:
+    if result and ranked and not ranked[0].context:  # it is named, but nothing reports it
+        goal = result.goal or (None if result.is_computed else ranked[0].goal)
+        ranked = [replace(result, goal=goal), *(x for x in ranked if x.context)]
+    elif result:
         # A report wins if it is as good, since trials can be followed and pruned by it.
         enough = min(result.split, 2) if result.goal else 2
         is_reported = bool(ranked) and ranked[0].is_score and ranked[0].split <= enough
@@ -67,7 +82,9 @@ def _rank(metric: Metric) -> tuple[bool, int, int]:
     return not metric.is_score, metric.split, kind
 
 
-def result_of(script: Script, function: ast.FunctionDef, direction: str) -> Metric | None:
+def result_of(
+    script: Script, function: ast.FunctionDef, settings: dict[str, Any], direction: str
+) -> Metric | None:
     """What a Hydra task function returns, which hpd reports as `result`."""
     own = {x.name: x for x in script.all(ast.FunctionDef) if not x.col_offset}
     returned: list[ast.expr] = []
@@ -75,12 +92,21 @@ def result_of(script: Script, function: ast.FunctionDef, direction: str) -> Metr
         called = own.get(dotted(value).removesuffix("()")) if isinstance(value, ast.Call) else None
         returned += _returned(called) if called else [value]
     returned = [x for x in returned if not isinstance(x, ast.Constant | ast.Tuple | ast.Dict)]
-    if not returned:
+    # lightning-hydra-template returns None until this key is set.
+    is_unset = "optimized_metric" in ast.unparse(function) and not any(
+        key.endswith("optimized_metric") and name for key, name in settings.items()
+    )
+    if not returned or is_unset:
         return None
     words = ast.unparse(returned[-1])
-    is_computed = any(isinstance(x, ast.BinOp | ast.UnaryOp) for x in ast.walk(returned[-1]))
     stated = _MODES.get(direction.rpartition(".")[2][:3].lower())
-    return Metric("result", (None if is_computed else goal_of(words)) or stated, words)
+    goal = (None if _is_computed(returned[-1]) else goal_of(words)) or stated
+    source = script.resolve(returned[-1]) or returned[-1]
+    return Metric("result", goal, words, is_computed=_is_computed(source))
+
+
+def _is_computed(node: ast.expr) -> bool:
+    return any(isinstance(x, ast.BinOp | ast.UnaryOp) for x in ast.walk(node))
 
 
 def _returned(node: ast.AST) -> Iterator[ast.expr]:
@@ -161,6 +187,31 @@ def _computed(script: Script, given: ast.expr) -> Iterator[str]:
             yield name
 
 
+def _of_xgboost(script: Script, settings: dict[str, Any]) -> Iterator[str]:
+    """What it prints after each round, such as `valid-auc`. It stops early by the last metric."""
+    if not script.imports("xgboost"):
+        return
+    known = {key.rpartition(".")[2]: value for key, value in settings.items()}
+    written = [x for node in script.all(ast.Dict) for x in script.entries(node).items()]
+    written += [x for call in script.all(ast.Call) for x in keywords(call).items()]
+    known |= {key: value for key, x in written if (value := script.literal(x))}
+    listed = [x for key, x in settings.items() if re.search(r"eval_metric\.\d+$", key)]
+    named = known.get("eval_metric") or listed
+    models = [last_name(x.func) for x in script.calls("XGBClassifier", "XGBRegressor")]
+    objective = str(known.get("objective") or next(iter(models), "train"))
+    usual = [name for starts, name in _OF_OBJECTIVES.items() if objective.startswith(starts)]
+    metrics = (list(named) if isinstance(named, list | tuple) else [named]) or usual
+    for call in script.calls("train", "fit"):
+        given = dict(zip(["evals"], call.args[3:], strict=False)) | keywords(call)
+        if not script.literal(given.get("verbose_eval", given.get("verbose", ast.Constant(1))), 1):
+            continue
+        pairs = getattr(script.resolve(given.get("evals", given.get("eval_set"))), "elts", [])
+        sets = [script.literal(x.elts[-1]) for x in pairs if isinstance(x, ast.Tuple) and x.elts]
+        if pairs and "eval_set" in given:
+            sets = [f"validation_{len(pairs) - 1}"]
+        yield from (f"{x}-{metric}" for x in sets if x for metric in reversed(metrics))
+
+
 def _logged(script: Script) -> Iterator[tuple[str, str]]:
     """Each name that a logger is given, with the name of the function that gives it."""
     runs = {"wandb"} | {name for name, x in script.assignments() if dotted(x) == "wandb.init()"}
@@ -197,6 +248,7 @@ def _keys(script: Script, node: ast.expr | None) -> Iterator[str]:
 
 
 def _printed(script: Script) -> Iterator[tuple[str, str]]:
+    on_errors = {x for handler in script.all(ast.ExceptHandler) for x in ast.walk(handler)}
     for call in script.calls("print", "info", "warning", "echo", "write"):
         if last_name(call.func) == "write" and not re.search("std|tqdm", dotted(call.func)):
             continue
@@ -205,7 +257,10 @@ def _printed(script: Script) -> Iterator[tuple[str, str]]:
             shown = argument.args if isinstance(argument, ast.Call) and is_json else [argument]
             yield from ((name, "") for each in shown for name in _keys(script, each))
         line = " ".join(map(_template, call.args))
-        yield from ((name, line) for name in _PRINTED.findall(line))
+        for name, sign in _PRINTED.findall(line):
+            # With no sign, only its name tells a score from a word of a sentence.
+            if sign or (goal_of(name) and not is_timed(name) and call not in on_errors):
+                yield name, line
 
 
 def _template(node: ast.expr) -> str:

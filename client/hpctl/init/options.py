@@ -32,6 +32,7 @@ class Option(Struct):
     spellings: list[str] = []
     is_in_dict: bool = False  # wandb.config, hpd.params() or a config file
     is_usual: bool | None = None  # whether to search it, where more than its name tells
+    is_scale: bool = False  # its order of magnitude is what matters, though its name does not tell
     when: dict[str, list[str]] = {}  # the choices of Hydra's groups with which it exists
     other_defaults: list[Any] = []  # with other such choices
     follows: str | None = None  # the key whose value it takes, by a YAML alias

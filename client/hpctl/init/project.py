@@ -1,5 +1,6 @@
 """Gathers what a command can be given and what it reports, from its code and its config."""
 
+import ast
 import shlex
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,8 +14,8 @@ from hpctl.init.fine_tuning import Tool, find_tool
 from hpctl.init.invocation import Invocation, read_invocation, setting_name
 from hpctl.init.metric import Metric, guess_metrics, result_of, trainer_settings
 from hpctl.init.options import Option, find_options, find_reads, linked_arguments
-from hpctl.init.ranges import has_word, words_of
-from hpctl.init.script import Script
+from hpctl.init.ranges import has_word, mark_scales, words_of
+from hpctl.init.script import Script, last_name
 from hpd.protocol.config_file import SUFFIXES, ConfigFile
 from hpd.protocol.errors import Refusal
 
@@ -43,7 +44,10 @@ def read_project(words: list[str]) -> Project:
     runs_optuna = script.imports("optuna") and script.calls("optimize")
     if runs_optuna or script.calls("hyperparameter_search"):
         _refuse_own_search(invocation)
-    return _of_hydra(invocation, script) or _of_options_and_files(invocation, script)
+    project = _of_hydra(invocation, script) or _of_options_and_files(invocation, script)
+    classes = [last_name(call.func) for call in project.script.all(ast.Call)]
+    mark_scales(project.options, classes + config_options.classes_in(project.settings))
+    return project
 
 
 def _of_hydra(invocation: Invocation, script: Script) -> Project | None:
@@ -55,7 +59,7 @@ def _of_hydra(invocation: Invocation, script: Script) -> Project | None:
     given = invocation.settings()
     options = [x for x in config.options() if setting_name(x.name) not in given]
     metrics = guess_metrics(
-        script, settings, None, result_of(script, function, config.base.direction)
+        script, settings, None, result_of(script, function, settings, config.base.direction)
     )
     unsearched = {x.name for x in options if not config_options.count_usual([x])}
     notes = hydra_config.check_missing(
@@ -90,8 +94,9 @@ def _of_options_and_files(invocation: Invocation, script: Script) -> Project:
     linked = set(map(setting_name, linked_arguments(script)))
     declared = [x for x in find_options(script, inherited) if setting_name(x.name) not in linked]
     in_files = {setting_name(x) for each in files for x in each.values()}
+    supplied = in_files if is_set_by_file else set()
     declared = [
-        replace(x, is_required=False) if setting_name(x.name) in in_files else x for x in declared
+        replace(x, is_required=False) if setting_name(x.name) in supplied else x for x in declared
     ]
     needed = trainer_settings(script, tool)
     needed = {x: value for x, value in needed.items() if x not in in_files and x not in given}
@@ -109,10 +114,9 @@ def _of_options_and_files(invocation: Invocation, script: Script) -> Project:
         later = {setting_name(x) for each in files[files.index(file) + 1 :] for x in each.leaves()}
         elsewhere = in_files - {setting_name(x) for x in file.values()}
         flags = [*invocation.given, *(x.name for x in command.fixed)]
+        flags += config_options.by_key(file, command.fixed, is_set_by_file)
         fixed = {*given, *map(setting_name, flags), *linked, *later, *elsewhere}
-        merged = config_options.merge(
-            file, command.free, is_set_by_file or script.mentions("set_defaults")
-        )
+        merged = config_options.merge(file, script, command.free, is_set_by_file)
         project.options = [x for x in merged if setting_name(x.name) not in fixed]
         project.config, project.constants = file.name, needed
     else:

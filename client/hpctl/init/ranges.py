@@ -21,7 +21,9 @@ _IDENTIFIERS = (
     r"|(input|output|in|out|vocab)_(size|dim|features|channels)"
 )
 #: With these, a usual name is that of a bound, or of the shape of the data.
-_UNUSUAL = r"min|max|final|end|(data|dataset|image|img|input|beam)_(width|depth)"
+_UNUSUAL = (
+    r"min|max|final|end|(data|dataset|image|img|input|beam)_(width|depth)|warmup_(bias|momentum|lr)"
+)
 _COMPONENTS = r"optim|optimizer|opt|scheduler|schedule|activation|act|pooling|norm"
 #: The settings of trees and other classical models, as their names end, with their usual bounds.
 _CLASSICAL: dict[str, tuple[float, float]] = {
@@ -35,6 +37,11 @@ _CLASSICAL: dict[str, tuple[float, float]] = {
     "subsample|colsample_by(tree|level|node)|(feature|bagging)_fraction": (0.5, 1.0),
     "l1_ratio": (0.0, 1.0),
     "reg_alpha|reg_lambda|lambda_l1|lambda_l2|l2_leaf_reg": (0.0, 10.0),
+}
+#: These names are also those of shares and decays, but not with these classes of scikit-learn.
+_SCALES = {
+    "alpha": r"\w*(Ridge|Lasso|ElasticNet)\w*|(SGD|MLP)(Classifier|Regressor)|\w+NB",
+    "gamma": r"(Nu)?SV[CR]|OneClassSVM|KernelRidge",
 }
 
 
@@ -50,6 +57,13 @@ class Range(Struct):
 def words_of(name: str) -> str:
     """Converts `batchSize` or `batch-size` to `batch_size`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[^\w]", "_", name).lower()
+
+
+def mark_scales(options: list[Option], classes: list[str]) -> None:
+    used = {name.rpartition(".")[2] for name in classes}
+    for option in options:
+        pattern = _SCALES.get(words_of(option.name).rpartition("_")[2])
+        option.is_scale = any(pattern and re.fullmatch(pattern, name) for name in used)
 
 
 def suggest(option: Option) -> Range | None:
@@ -84,6 +98,8 @@ def _suggest(option: Option) -> Range | None:
         kind = "any" if option.is_in_dict and default in (0, 1) else option.kind
         if classical := _classical(name, default, kind):
             return Range(classical, is_usual=True)
+        if option.is_scale and kind != "int" and default and default > 0:
+            return Range(_decades(default), is_usual=True)
         if usual := _usual(name, default, kind):
             return Range(usual, is_usual=not has_word(name, _UNUSUAL))
         if default and default != -1:  # 0 and -1 mostly mean `none` and `no limit`
@@ -108,7 +124,7 @@ def lora_role(name: str) -> Literal["rank", "alpha"] | None:
 
 
 def is_learning_rate(name: str) -> bool:
-    return _ends_with(words_of(name), r"lr|learning_?rate|eta")
+    return _ends_with(words_of(name), r"(lr|learning_?rate|eta)(_?0|_init|_initial|_start|_base)?")
 
 
 def is_training_length(option: Option) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpctl.init.draft_command import Command, placement
 from hpctl.init.metric import Metric
 from hpctl.init.options import COMPUTED, Option
 from hpctl.init.project import Project, read_project
@@ -49,11 +50,12 @@ def draft(words: list[str]) -> Draft:
     formulas = _lora_formulas(project, searched, rest)
     formulas |= {x.name: y.name for x in rest for y in searched if x.follows == y.name}
     passed = searched + [x for x in rest if x.name in formulas]
-    fits = command.takes_any_option(passed or rest[:1])
+    fits = command.takes_any_option(passed + rest)
     is_appended = fits and not project.config and not unknown
     words = command.words([] if is_appended else passed, project.arguments)
-    # A string with no `config` gets all parameters appended, and a list only those that it places.
-    line = _scalar(" ".join(map(_word, words))) if is_appended or project.config else _flow(words)
+    # A string with no `config` and no macro gets all parameters appended, and a list gets none.
+    is_list = not (is_appended or project.config or any(x.flag for x in passed))
+    line = _flow(words) if is_list else _scalar(" ".join(map(_word, words)))
     lines = [f"name: {_scalar(one_line(project.name)[:200])}", f"command: {line}"]
     lines += [f"config: {_scalar(project.config)}"] if project.config else []
     lines += [*_metric(project.metrics), "parameters:"]
@@ -74,14 +76,9 @@ def draft(words: list[str]) -> Draft:
     lines += [f"  {x}: {_flow(value)}  # for the metric" for x, value in project.constants.items()]
 
     rest = [x for x in rest if x not in groups and x.name not in formulas]
-    # Offer only those that would reach the script with the command left as it is.
-    offered = [x for x in rest if (command.takes_any_option([x]) if is_appended else not x.flag)]
-    lines += _offers(offered, ranges)
-    if others := [x for x in rest if x not in offered and x.flag and ranges[x.name].is_range]:
-        flags = ", ".join(str(x.flag) for x in others)
-        example = f"{others[0].flag} ${{{others[0].name}}}"
-        lines.append(f"  # To search {flags}, add each here and to the command, as in {example}")
-    if not searched and not offered:
+    edits = {x.name: _edit(x, command, is_list) for x in rest if x.flag and not is_appended}
+    lines += _offers(rest, ranges, edits)
+    if not searched and not rest:
         lines.append("  # learning_rate: {min: 1e-5, max: 1e-3, log: true}")
     cap = f"run_cap: {_TRIALS}  # trials"
     lines.append(cap if searched else f"# {cap}, once something is searched")
@@ -95,7 +92,7 @@ def draft(words: list[str]) -> Draft:
         names = ", ".join(option.name for option in unknown)
         notes.append(f"{project.target} reads {names} and has no default. Set each in the draft.")
     if not searched:
-        notes.append(_UNCOMMENT if offered else _nothing_to_search(project))
+        notes.append(_UNCOMMENT if rest else _nothing_to_search(project))
     return Draft("\n".join(lines) + "\n", [*notes, *_notes_on_metric(project)])
 
 
@@ -135,15 +132,23 @@ def _lora_formulas(project: Project, searched: list[Option], rest: list[Option])
     return {alpha.name: f"{times} * " * (times > 1) + rank.name + f" // {over}" * (over > 1)}
 
 
-def _offers(options: list[Option], ranges: dict[str, Range]) -> list[str]:
+def _offers(options: list[Option], ranges: dict[str, Range], edits: dict[str, str]) -> list[str]:
     lines = []
-    if ranged := [x for x in options if ranges[x.name].is_range]:
-        lines.append("  # Uncomment to search these too:")
-        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in ranged]
-    if fixed := [x for x in options if not ranges[x.name].is_range]:
-        lines.append("  # These are at their defaults. To search one, give it a range:")
-        lines += [f"  # {_entry(x, ranges[x.name].value)}" for x in fixed]
-    return lines
+    for is_range, heading in (
+        (True, "Uncomment to search these too:"),
+        (False, "These are at their defaults. To search one, give it a range:"),
+    ):
+        some = [x for x in options if ranges[x.name].is_range == is_range]
+        lines += [heading] if some else []
+        lines += [_entry(x, ranges[x.name].value, edit=edits.get(x.name, "")) for x in some]
+    return [f"  # {line}" for line in lines]
+
+
+def _edit(option: Option, command: Command, is_list: bool) -> str:
+    """What the command needs, for the option to get its parameter."""
+    words, following = placement(option), command.word_after(option)
+    text = _flow(words)[1:-1] if is_list else " ".join(words)
+    return f"add {text} to the command" + f", before {following}" * bool(following)
 
 
 def _metric(metrics: list[Metric]) -> list[str]:
@@ -196,7 +201,7 @@ def _nothing_to_search(project: Project) -> str:
     )
 
 
-def _entry(option: Option, value: object, remark: str = "") -> str:
+def _entry(option: Option, value: object, remark: str = "", edit: str = "") -> str:
     defaults = [
         x for x in (option.default, *option.other_defaults) if isinstance(x, str | int | float)
     ]
@@ -205,6 +210,7 @@ def _entry(option: Option, value: object, remark: str = "") -> str:
         remark = f"default {shown}"
     elif option.default is COMPUTED and value == 1:
         remark = "a guess, as the script computes its default"
+    remark = "; ".join(filter(None, (remark, edit)))
     if option.when:
         key = "values" if isinstance(value, list) else "value"
         when = {group: x if x[1:] else x[0] for group, x in option.when.items()}
