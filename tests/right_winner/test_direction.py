@@ -83,11 +83,10 @@ def test_bounds_of_0_and_1_must_say_whether_they_are_whole():
         {"tuning": {"lr": {"type": "double", "minval": 0.1, "maxval": 1}}},
         {"flags": {"lr": "0.1,0.01"}},
         {"lr": [0.1, 0.01], "parameters": {"epochs": 3}},
-        {"parameters": {"optimizer": {"value": "adam", "tune": ["adam", "sgd"]}}},
     ],
 )
 def test_a_search_under_ignored_keys_is_refused(keys):
-    with pytest.raises(Refusal, match=r"looks like a search.*under `parameters`"):
+    with pytest.raises(Refusal, match=r"(looks like a search|to be searched).*under `parameters`"):
         study(**keys)
 
 

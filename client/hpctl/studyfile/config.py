@@ -20,7 +20,8 @@ from hpd.trial.parameter_receipts import value_given
 def with_config(spec: StudySpec, keys: dict[str, Node]) -> StudySpec:
     """The command gets `${config}` wherever it names the file."""
     node = keys["config"]
-    path = os.path.expanduser(node.text("the path of a YAML, JSON or TOML file").strip())
+    what = "the path of a YAML, JSON or TOML file. What is to be searched goes under `parameters`"
+    path = os.path.expanduser(node.text(what).strip())
     try:
         file = ConfigFile.read(path)
     except Refusal as error:
