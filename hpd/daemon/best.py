@@ -1,5 +1,6 @@
 """Builds what `hpctl best` shows: the best trial, its ties, its model, and how to run it again."""
 
+import os
 from functools import partial
 
 import anyio.lowlevel
@@ -51,6 +52,10 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
     file = model and saved_model.name_of(model, best.dir)
     if all(x.endswith(".ckpt") for x in (best.checkpoint or "", model or ".ckpt")):
         model, file = best.checkpoint, None  # of Lightning's files, this one is known to be right
+    may_differ = file is not None and saved_model.may_differ(file, objective, trial)
+    kept = trial.checkpoint or ""
+    if not model and kept.endswith(".ckpt") and os.path.exists(kept):
+        model, may_differ = kept, True
     digest = trial.attempt.code or (study.record.code.digest if study.record.code else "")
     edited = await in_thread(create.edited_since, engine.folders.code(study.id, digest))
     return BestView(
@@ -65,7 +70,7 @@ async def view(engine: Dispatcher, study: Study, runtime: str) -> BestView:
         edited_since=edited,
         goal_is_assumed=result_goal.ASSUMED in study.record.notes,
         model=model,
-        model_may_differ=file is not None and saved_model.may_differ(file, objective, trial),
+        model_may_differ=may_differ,
     )
 
 

@@ -26,6 +26,9 @@ def take_report(study: Study, trial: Trial, report: Report) -> None:
             continue
         record.origins[name] = origin
         transitions.clear_tables(study)  # the policy has been comparing another series
+        if origin.claim == CLAIMS["summary"] and study.spec.early_terminate:
+            text = f"Trials are ranked by the mean {name} at their end, so no more are pruned."
+            transitions.add_note(study, "pruning", text)
         if record.front and _is_lesser(known, origin) and study.source.chooses_params:
             record.front = []
             new, old = metric_series.full_name(name, origin), metric_series.full_name(name, known)

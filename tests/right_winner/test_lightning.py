@@ -100,6 +100,7 @@ WAYS = {
     "best_again": ("fit(model, best()).validate(ckpt_path='best')", 1),
     "restored": ("fit(model, ModelCheckpoint('all', '{step}', save_top_k=-1)); load('all', 6)", 2),
     "tuned": ("Tuner(make()).lr_find(model, num_training=4, update_attr=False); fit(model)", 4),
+    "longer": ("t = fit(model, best()); t.fit_loop.max_epochs = 5; t.fit(model)", 1),
     "stages": (
         "fit(model, max_epochs=1).save_checkpoint('one.ckpt'); fit(load('.'), max_epochs=2)",
         2,
@@ -140,19 +141,30 @@ import hydra
 
 @hydra.main(version_base=None)
 def main(cfg):
-    saver = ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
-    last = fit(Model(), saver, max_epochs=5).callback_metrics["val_loss"]
-    return {"best": saver.best_model_score, "last": last, "other": 100 * last}[cfg.result]
+    saver = ModelCheckpoint(monitor="val_loss", save_last=cfg.result != "tested")
+    trainer = fit(Model(), saver, max_epochs=5)
+    last = trainer.callback_metrics["val_loss"]
+    if cfg.result == "tested":
+        trainer.test(ckpt_path="best")
+    return {"best": saver.best_model_score, "other": 100 * last}.get(cfg.result, last)
 
 main()
 """
     hpd.write("train.py", HEAD.replace("parser.parse_args()", "parser.parse_args([])") + body)
-    command = ["python", "train.py", "-m", "+result=best,last,other"]
-    best, last, other = hpd.trials(hpd.json("submit", "--wait", "--", *command))
+    command = ["python", "train.py", "-m", "+result=best,last,other,tested"]
+    best, last, other, tested = hpd.trials(hpd.json("submit", "--wait", "--", *command))
     assert (best["value"], score(best["checkpoint"])) == (1, 1)
     assert last["value"] == 6
     assert last["checkpoint"] is None or score(last["checkpoint"]) == 6
     assert (other["value"], other["checkpoint"]) == (600, None)
+    assert (tested["value"], tested["checkpoint"]) == (6, None)
+
+
+def test_weights_that_are_not_known_to_have_scored_the_value_are_named_with_a_warning(hpd):
+    study = hpd.submit(HEAD + "fit(Model(x), max_steps=3)", wait=True, **grid(x=[1]))
+    best = hpd.json("best", study["id"])
+    assert (best["checkpoint"], best["model_may_differ"]) == (None, True)
+    assert best["model"].endswith(".ckpt")
 
 
 def test_only_the_best_trials_keep_files_and_a_test_score_names_the_tested_one(hpd):

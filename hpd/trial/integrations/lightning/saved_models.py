@@ -92,8 +92,14 @@ class Models:
         self._kept = self._bests[0] if self._bests else None
         self._trainer = None  # which would keep the model on its card
         _ended.append(self)
-        channel.before_result = self.on_result
+        channel.before_result = _on_result
         self._say_in_force(trainer.global_step)
+        best = paths[0] if paths and paths[0] not in self._files else None
+        for earlier in (x for x in _ended if best in x._files and x._origin == origin):
+            # This fit has gone on with that one's training, and has not beaten its best.
+            earlier._kept = earlier._files[str(best)]
+            earlier._say_in_force(earlier._kept)
+            disown(self.is_heard)
 
     def on_loaded(self, step: int) -> None:
         """Of a callback's other files the script may load any number, to average them."""
@@ -106,15 +112,19 @@ class Models:
         self._scores[step] = {**known, **values} if is_validation else {**values, **known}
         self._say_in_force(step)
 
-    def on_result(self, result: dict[str, float]) -> None:
-        """A function may return the score of any of the models, under a name of its own."""
+    def take_result(self, result: dict[str, float]) -> bool:
+        """Says whether it is the score of one of the files."""
         value = next(iter(result.values()))
         for step in (self._kept, self._in_force, *self._files.values()):
             scores = {} if step is None else self._scores.get(step, {})
             if step is not None and value in scores.values() and self._files_of(step):
                 scores.update(result)
-                return self._say_in_force(step)
-        return disown(self.is_heard) if self._kept not in (None, self._in_force) else None
+                self._say_in_force(step)
+                return True
+        is_anothers = any(value in scores.values() for scores in self._scores.values())
+        if is_anothers or self._kept not in (None, self._in_force):
+            disown(self.is_heard)
+        return False
 
     def step_of(self, fingerprint: int | None) -> int | None:
         return self._steps.get(fingerprint or 0)
@@ -165,6 +175,11 @@ def disown(is_first_rank: bool) -> None:
     """What is reported next is not known to be the last checkpoint's score."""
     if is_first_rank:
         channel.summarize({}, weights="changed")
+
+
+def _on_result(result: dict[str, float]) -> None:
+    """A function may return the score of any of the models, under a name of its own."""
+    any(models.take_result(result) for models in reversed(_ended))
 
 
 def on_evaluated(model: Any, values: dict[str, float], is_validation: bool) -> None:
