@@ -112,6 +112,32 @@ def test_a_name_finds_its_place(text, name, expected):
     assert yaml.safe_load(copy(text, {name: 7})) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "name", "value", "expected"),
+    [
+        ("w:\n  0: 1\n  1: 5", "w", {"0": 1, "2": 3}, {0: 1, 2: 3}),
+        ("w:\n  0: 1\n  1: 5", "w.2", 3, {0: 1, 1: 5, 2: 3}),
+        ("w: {'0': 1}", "w.1", 3, {"0": 1, "1": 3}),
+        ("w: {'0': 1, 1: 2}", "w", {"0": 3, "1": 4}, {"0": 3, 1: 4}),
+        ("w: [{'0': 1}]", "w", [{"1": 1}, {"2": 1}], [{"1": 1}, {"2": 1}]),
+        ("w: {0.5: a, no: b}", "w", {"0.25": 1, "no": 2}, {0.25: 1, False: 2}),
+        ("w:", "w", {"-1": {"true": 1}, "007": "1"}, {-1: {True: 1}, "007": "1"}),
+        ("b: &b {0: {x: 1}, 1: 1}\nw: {<<: *b}", "w.0.x", 3, {0: {"x": 3}, 1: 1}),
+    ],
+)
+def test_a_key_has_the_type_of_those_in_the_file(text, name, value, expected):
+    assert yaml.safe_load(copy(text, {name: value}))["w"] == expected
+
+
+@pytest.mark.parametrize("odd", ["\\ud83d\\ude00", "\x7f\x85\u2028", "k" * 2000], ids=len)
+def test_json_need_not_be_yaml(odd):
+    text = f'{{"{odd}"\n:{{"a": "{odd}", "n": null, "e": {{ }}}}, "x": 1, "x": 1 }}'
+    key = json.loads(f'"{odd}"')
+    values = {f"{key}.n.0": 2, f"{key}.e.b": {"0": 3}, "x": 4}
+    expected = text.replace("null", '{"0": 2}').replace("{ }", '{"b": {"0": 3} }')
+    assert copy(text, values, "c.json") == expected.replace("1 }", "4 }")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_the_encoding_and_line_ends_are_kept(encoding):
     file = ConfigFile("c.yml", "a: é\r\nb:\r\n  c: 1\r\n".encode(encoding))
@@ -206,6 +232,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("c.yaml", b"[" * 100 + b"]" * 100, "nested more than"),
         ("c.yaml", BOMB.encode(), "more than 100,000 items"),
         ("c.json", b'{"a": 1, // why\n}', "as JSON"),
+        ("c.json", b"[" * 100 + b"]" * 100, "nested more than"),
         ("c.toml", b"a = ", "as TOML"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

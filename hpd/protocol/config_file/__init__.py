@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from hpd.protocol import params
-from hpd.protocol.config_file import yaml_text
+from hpd.protocol.config_file import json_text, yaml_text
 from hpd.protocol.config_file.yaml_text import KeyPath
 from hpd.protocol.errors import Refusal
 from hpd.protocol.spec import Parameter
@@ -71,7 +71,7 @@ class ConfigFile:
 
     def left_behind(self, keys: KeyPath) -> list[KeyPath]:
         """The places that an alias of a mapping gives this value, and that would not follow it."""
-        if self._suffix == ".toml" or keys not in self._places:
+        if self._suffix in (".toml", ".json") or keys not in self._places:
             return []
         nodes = dict(_walk(yaml_text.load(self._text, keeps_nodes=True), ()))
         source, *others = (x for x, node in nodes.items() if node is nodes[keys])
@@ -86,10 +86,8 @@ class ConfigFile:
         inner = sorted((x for x in values if _is_inside(x, values)), key=lambda x: len(_parts(x)))
         for path in [*(x for x in values if x not in inner), *inner]:
             keys = self._locate(self._read(text) if path in inner else self._places, path)
-            if self._suffix == ".toml":
-                text = _set_in_toml(text, keys, values[path])
-            else:
-                text = yaml_text.with_value(text, keys, values[path])
+            setters = {".toml": _set_in_toml, ".json": json_text.with_value}
+            text = setters.get(self._suffix, yaml_text.with_value)(text, keys, values[path])
         return text.encode(self._encoding)
 
     def for_trial(self, parameters: Sequence[Parameter], given: Mapping[str, Any]) -> bytes:
@@ -104,8 +102,8 @@ class ConfigFile:
                 places[path] = value
                 if len(places) > _MAX_ITEMS:
                     raise ValueError(f"its aliases repeat more than {_MAX_ITEMS:,} items")
-            if self._suffix == ".json":
-                yaml_text.parse(text)
+                if len(path) > yaml_text.MAX_DEPTH:
+                    raise ValueError(f"it is nested more than {yaml_text.MAX_DEPTH} levels deep")
         except (ValueError, yaml.YAMLError, RecursionError) as error:
             cause = " ".join(re.sub(r'in "<[\w ]+>", ', "at ", str(error)).split())
             kind = self._suffix[1:].upper().replace("YML", "YAML")

@@ -1,4 +1,4 @@
-"""Sets one value in the text of a YAML or JSON file, and leaves all other text as it is."""
+"""Sets one value in the text of a YAML file, and leaves all other text as it is."""
 
 import json
 import re
@@ -13,12 +13,17 @@ from msgspec import Struct
 KeyPath = tuple[str | int, ...]
 
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 _STANDARD = "tag:yaml.org,2002:"
 _FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+")
 #: A plain scalar that is anything else is text to every loader, and so may be put in quotes.
 _MAY_NOT_BE_TEXT = re.compile(r"<<|~|[-+]?[\w.]([\w.:+ -]*[\w.])?")
 _NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_NUMBER_OR_TRUTH = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false|True|False")
+
+
+class _BareKey(str):
+    """A key that is a number or a truth value, and so has no quotes. Names know it by its text."""
 
 
 class Node(Struct, eq=False):
@@ -51,6 +56,8 @@ class Node(Struct, eq=False):
                 for part in source.children if source.is_list else [source]:
                     part = part.target or part
                     merged = (_entries(part) if part.is_mapping else {}) | merged
+            elif isinstance(_scalar(key.target or key), int | float):
+                own[_BareKey(event.value)] = value
             else:
                 own[event.value] = value
         return merged | own
@@ -92,8 +99,8 @@ def parse(text: str) -> Node | None:
                 anchors[event.anchor] = node
             if isinstance(event, yaml.CollectionStartEvent):
                 unfinished.append(node)
-            if len(unfinished) > _MAX_DEPTH:
-                raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+            if len(unfinished) > MAX_DEPTH:
+                raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     documents = [x for x in top.children if x.start < x.end]
     if documents[1:]:
         raise ValueError("it holds several documents, between `---` lines")
@@ -122,25 +129,59 @@ def load(text: str, keeps_nodes: bool = False) -> Any:
 def with_value(text: str, keys: KeyPath, value: Any) -> str:
     """Keys that are missing are added. An alias of the very value follows it, as that is what it
     is for, while an alias of a mapping or list around the value keeps what it had."""
+    old, typed = load(text), list[str | int]()
+    for key in keys:
+        typed.append(key if isinstance(key, int) else _typed_key(key, old))
+        old = _inside(old, key)
+    return _with_value(text, tuple(typed), _with_typed_keys(value, old))
+
+
+def _typed_key(key: str, old: Any) -> str:
+    """A parameter's keys arrive as text. `0` is a number, unless the mapping has it, or else
+    others like it, in quotes."""
+    known: list[str] = list(old) if isinstance(old, dict) else []
+    if key in known:
+        return known[known.index(key)]
+    is_quoted = any(type(x) is str and _NUMBER_OR_TRUTH.fullmatch(x) for x in known)
+    return _BareKey(key) if _NUMBER_OR_TRUTH.fullmatch(key) and not is_quoted else key
+
+
+def _with_typed_keys(value: Any, old: Any) -> Any:
+    if isinstance(value, dict):
+        items = ((str(key), x) for key, x in value.items())
+        return {_typed_key(key, old): _with_typed_keys(x, _inside(old, key)) for key, x in items}
+    if isinstance(value, list):
+        return [_with_typed_keys(x, _inside(old, at)) for at, x in enumerate(value)]
+    return value
+
+
+def _inside(old: Any, key: str | int) -> Any:
+    """What the file has there. A list's last item stands for any further ones."""
+    if old and isinstance(old, list) and isinstance(key, int):
+        return old[min(key, len(old) - 1)]
+    return old.get(key) if isinstance(old, dict) else None
+
+
+def _with_value(text: str, keys: KeyPath, value: Any) -> str:
     node = parse(text)
     if node is None:
-        return f"{text}\n{_entry(keys, value)}\n"
+        return f"{text}\n{entry(keys, value)}\n"
     for depth, key in enumerate(keys):
         if not (node.target or node.is_mapping or node.is_list):  # it is null
-            return _replaced(text, node, _literal(nested(keys[depth:], value)))
+            return _replaced(text, node, literal(nested(keys[depth:], value)))
         if shared := [node] if node.target else node.aliases:
-            return with_value(_expanded(text, shared), keys, value)
+            return _with_value(_expanded(text, shared), keys, value)
         child = node.children[key] if isinstance(key, int) else _entries(node).get(key)
         if child is None or (child not in node.children and depth == len(keys) - 1):
-            return _added(text, node, _entry(keys[depth:], value))
+            return _added(text, node, entry(keys[depth:], value))
         if child not in node.children:  # it is merged, and the mapping needs one of its own
-            return with_value(_added(text, node, f"{_key(key)}: {_flow(child)}"), keys, value)
+            return _with_value(_added(text, node, f"{_key(key)}: {_flow(child)}"), keys, value)
         node = child
     if shared := [x for inner in node.descendants() for x in inner.aliases if x.start >= node.end]:
-        return with_value(_expanded(text, shared), keys, value)
+        return _with_value(_expanded(text, shared), keys, value)
     is_alike = isinstance(value, dict) if node.is_mapping else node.is_list and type(value) is list
     anchor = f"&{node.event.anchor} " if node.aliases else ""
-    return _replaced(text, node, anchor + (_tag(node) if is_alike else "") + _literal(value))
+    return _replaced(text, node, anchor + (_tag(node) if is_alike else "") + literal(value))
 
 
 def nested(keys: KeyPath, value: Any) -> Any:
@@ -168,14 +209,16 @@ def _plain(text: str) -> Any:
     return text
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """Text that JSON, YAML 1.1 and YAML 1.2 all read as the value."""
     match value:
+        case _BareKey():
+            return value
         case dict():
-            entries = (f"{_literal(str(key))}: {_literal(x)}" for key, x in value.items())
+            entries = (f"{_key(key)}: {literal(x)}" for key, x in value.items())
             return f"{{{', '.join(entries)}}}"
         case list() | tuple():
-            return f"[{', '.join(map(_literal, value))}]"
+            return f"[{', '.join(map(literal, value))}]"
         case float():
             return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))  # YAML 1.1 needs the point
     text = json.dumps(value, ensure_ascii=False)
@@ -183,11 +226,11 @@ def _literal(value: Any) -> str:
 
 
 def _key(key: str | int) -> str:
-    return _literal(str(key))
+    return literal(key if isinstance(key, str) else str(key))
 
 
-def _entry(keys: KeyPath, value: Any) -> str:
-    return f"{_key(keys[0])}: {_literal(nested(keys[1:], value))}"
+def entry(keys: KeyPath, value: Any) -> str:
+    return f"{_key(keys[0])}: {literal(nested(keys[1:], value))}"
 
 
 def _tag(node: Node) -> str:
@@ -211,7 +254,7 @@ def _flow(node: Node) -> str:
     if not (text or node.event.style or node.event.tag):
         return "null"
     is_plain = not node.event.style and _MAY_NOT_BE_TEXT.fullmatch(text)
-    return _tag(node) + (text if is_plain else _literal(text))
+    return _tag(node) + (text if is_plain else literal(text))
 
 
 def _expanded(text: str, aliases: list[Node]) -> str:
