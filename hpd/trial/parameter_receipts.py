@@ -62,10 +62,15 @@ def spelling(option: str) -> str:
 
 
 def value_given(name: str, words: Sequence[str]) -> str | None:
-    """What follows `--name` or `name=` among a command's words, if either is there."""
-    for word, following in zip(words, [*words[1:], ""]):
+    """What follows `--name` or `name=` among a command's words, or the bare name as yacs takes it.
+    That may also be a subcommand or an option's value, so it counts only if it looks like a key."""
+    for at, (word, following) in enumerate(zip(words, [*words[1:], ""])):
         option, equals, value = word.partition("=")
-        if spelling(option.lstrip("+")) == spelling(name) and (equals or option[:2] == "--"):
+        if spelling(option.lstrip("+")) != spelling(name):
+            continue
+        is_key = "." in word or "--opts" in words[:at] or following[:1].isdigit()
+        is_value = following and following[:2] != "--" and not os.path.isfile(following)
+        if equals or option[:2] == "--" or (is_key and is_value):
             return value if equals else following
     return None
 
@@ -145,18 +150,18 @@ def check_overruled(words: list[str], wrappers: str) -> None:
     for parameter in awaited():
         value = value_given(parameter.name, words)
         is_fixed = value and re.search(rf"(?<![\w.$]){re.escape(value)}(?![\w.])", wrappers)
-        if value and is_fixed and not _is_same(value, parameter):
+        if value and is_fixed and not is_same(value, parameter.value):
             text = f"a wrapper passes it as {value}, which overrules the config file. Remove that"
             _tell_doubt(parameter, text, "end")
         else:
             arrive([parameter])
 
 
-def _is_same(word: str, parameter: Parameter) -> bool:
+def is_same(word: str, value: Any) -> bool:
     try:
-        return bool(float(word) == parameter.value)
+        return bool(float(word) == value) or word == value
     except ValueError:
-        return word.lower() == parameter.text.lower() or isinstance(parameter.value, (list, dict))
+        return word.lower() == f"{value}".lower() or isinstance(value, (list, dict))
 
 
 def doubt(parameter: Parameter, text: str, caller: FrameType | None = None, **signs: bool) -> None:

@@ -20,6 +20,7 @@ model: {init_args: {depth: 2}, layers: [1, 2]}
 optim: {momentum: 0.9}
 extra: !include extra.yaml
 """
+HYDRA = "defaults: [optimizer: adam, override /data/set@d: a, _self_]\nlr: 1"
 
 
 @pytest.fixture
@@ -95,6 +96,20 @@ def test_a_note_names_the_aliases_that_do_not_follow(read, study):
     assert read(study("base.size", "train.size", file=file)).notes == []
 
 
+@pytest.mark.parametrize("words", ["--momentum ${momentum}", "-m=${momentum}", "${args}"])
+def test_a_name_that_the_command_passes_is_no_near_miss(read, study, words):
+    (note,) = read(study("momentum", command=f"t c.yaml {words}")).notes
+    assert "has no momentum," in note
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["top_k fit", "--plot optim.momentum c.yaml", "--plot optim.momentum --all", "top_k ${top_k}"],
+)
+def test_a_name_among_the_words_need_not_be_an_override(read, study, words):
+    assert read(study("top_k", "optim.momentum", command=f"t {words}")).notes == []
+
+
 def test_a_name_is_no_near_miss_of_another_parameter(read, study):
     (note,) = read(study("optim.momentum", "model.momentum")).notes
     assert "has no model.momentum," in note
@@ -108,6 +123,14 @@ def test_a_name_is_no_near_miss_of_another_parameter(read, study):
         (["model.layers.0", "model.layers[0]"], {}, "sets the same value"),
         (["lora_r"], {"command": "t c.yaml --lora-r 4"}, "gives lora_r a fixed value"),
         (["lora_r"], {"command": "t c.yaml lora_r=4"}, "gives lora_r a fixed value"),
+        (["optim.momentum"], {"command": "t --eval optim.momentum .5"}, "a fixed value"),
+        (["use_lora"], {"command": "t c.yaml --opts top_k 1 use_lora False"}, "a fixed value"),
+        (["lora_r"], {"command": "t c.yaml lora_r 4"}, "gives lora_r a fixed value"),
+        (["lr"], {"command": "t --out runs/${lr}"}, "Did you mean `learning_rate`"),
+        (["optimizer"], {"file": HYDRA}, "Leave `config` out"),
+        (["optimizer"], {"file": HYDRA, "command": "t ${args_no_hyphens}"}, "Leave `config` out"),
+        (["optimizer.lr"], {"file": HYDRA}, "Leave `config` out"),
+        (["data/set@d"], {"file": HYDRA}, "data/set is a Hydra config group"),
         (["model.lr"], {"file": "defaults: [_self_, model: small]"}, "after its `_self_`"),
         ([], {"config": "c.ini"}, "ending in .yaml, .yml, .json, .toml"),
         ([], {"file": "#" * 300_000}, "up to 256 KiB"),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hpctl.studyfile.near_misses import near_miss
 from hpctl.studyfile.node import Node, shorten
 from hpctl.studyfile.parameters import possible_values
-from hpd.protocol.command import escape, macros_in
+from hpd.protocol.command import ARGS_MACROS, escape, macros_in
 from hpd.protocol.config_file import ConfigFile, dotted
 from hpd.protocol.config_file.yaml_text import KeyPath
 from hpd.protocol.errors import Refusal
@@ -26,7 +26,7 @@ def with_config(spec: StudySpec, keys: dict[str, Node]) -> StudySpec:
     except Refusal as error:
         raise node.refusal(str(error)) from None
     if spec.parameters:
-        _check_parameters(keys["parameters"], file, spec.parameters)
+        _check_parameters(keys["parameters"], file, spec)
     for name in (parameter.name for parameter in spec.parameters):
         value = value_given(name, spec.command)
         if value is not None and not macros_in([value]):
@@ -39,10 +39,10 @@ def with_config(spec: StudySpec, keys: dict[str, Node]) -> StudySpec:
     return replace(spec, command=command, config=Config(path, keeps_path=not wants_copy))
 
 
-def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Parameter]) -> None:
+def _check_parameters(node: Node, file: ConfigFile, spec: StudySpec) -> None:
     entries = node.entries("")
     places: dict[KeyPath, Parameter] = {}
-    for parameter in parameters:
+    for parameter in spec.parameters:
         entry = entries[parameter.path[0]]
         try:
             keys = file.locate(parameter.path)
@@ -54,17 +54,27 @@ def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Paramet
         places[keys] = parameter
     others = {keys: value for keys, value in file.places().items() if keys not in places}
     added = [keys for keys in places if keys not in file.places()]
-    defaults = others.get(("defaults",))
+    defaults = x if isinstance(x := others.get(("defaults",)), list) else []
+    # An entry may be `optimizer: adam`, or `override /optimizer@model.optimizer: adam`.
+    choices = [key for x in defaults if isinstance(x, dict) for key in x]
+    groups = {re.sub(r"^(\w+ )*/?|@.*", "", key) for key in choices}
     for keys, parameter in places.items():
         entry, name = entries[parameter.path[0]], parameter.name
         is_mapping = any(isinstance(x, dict) for x in possible_values(parameter.domain))
         alike = [x for x, value in others.items() if is_mapping or not isinstance(value, dict)]
-        if meant := keys in added and near_miss(keys, alike):
+        meant = keys in added and not _is_passed(name, spec.command) and near_miss(keys, alike)
+        group = re.sub(r"^\+*|@.*", "", str(keys[0]))
+        if keys in added and group in groups and (meant or not keys[1:]):
+            raise entry.refusal(
+                f"{group} is a Hydra config group in {file.name}. Leave `config` out: a Hydra "
+                "script needs none, as its parameters become overrides."
+            )
+        if meant:
             raise entry.refusal(
                 f"{file.name} has no {name}. Did you mean `{dotted(meant)}`? "
                 "If it is a new key, add it to that file, with any value."
             )
-        if keys in added and isinstance(defaults, list) and "_self_" in defaults[:-1]:
+        if keys in added and "_self_" in defaults[:-1]:
             raise entry.refusal(
                 f"{file.name} has no {name}, and the Hydra defaults after its `_self_` could "
                 "overrule one that is added. Remove `config`, and parameters become overrides."
@@ -77,6 +87,12 @@ def _check_parameters(node: Node, file: ConfigFile, parameters: Sequence[Paramet
     if added:
         names = shorten(", ".join(map(dotted, added)))
         node.note(f"{file.name} has no {names}, so hpd adds that to each trial's copy.")
+
+
+def _is_passed(name: str, command: Sequence[str]) -> bool:
+    """Whether the command hands it over as a value, and not just inside a name like runs/${lr}."""
+    values = {word.rpartition("=")[2] for word in command}
+    return f"${{{name}}}" in values or not ARGS_MACROS.isdisjoint(macros_in(command))
 
 
 def _with_macro(word: str, path: str) -> str:
