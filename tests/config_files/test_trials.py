@@ -93,6 +93,63 @@ def test_a_wrappers_option_is_no_fault_if_the_value_may_have_come_through(hpd, w
     ]
 
 
+ROUTES = {
+    "open": "pathlib.Path('pk/c.yaml').read_text()",
+    "descriptor": "os.read(fd := os.open('pk/c.yaml', os.O_RDONLY), 999); os.close(fd)",
+    "package data": "pkgutil.get_data('installed', '../pk/c.yaml')",
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_installed_module_that_reads_the_file_is_imported_by_each_trial(hpd, route):
+    hpd.write("pk/c.yaml", FILE)
+    library = f"import os, pathlib, pkgutil\nTEXT = {ROUTES[route]}"
+    hpd.write("site-packages/installed.py", library)
+    hpd.env["PYTHONPATH"] = str(hpd.work / "site-packages")
+    script = "import installed, yaml; print('loss:', yaml.safe_load(installed.TEXT)['optim']['lr'])"
+    study = hpd.submit(script, wait=True, config="pk/c.yaml", **GRID)
+    assert values(hpd.trials(study)) == [1e-5, 0.5]
+    assert "an import reads c.yaml" in str(study["notes"])
+
+
+def test_package_data_is_the_copy_in_a_warm_trial(hpd):
+    hpd.write("pk/c.yaml", FILE)
+    hpd.write("pk/__init__.py", "")
+    script = """
+    import pkgutil, yaml
+    print("loss:", yaml.safe_load(pkgutil.get_data("pk", "c.yaml"))["optim"]["lr"])
+    """
+    trials = hpd.study(script, config="pk/c.yaml", **GRID)
+    assert values(trials) == [1e-5, 0.5]
+    assert trials[0]["attempts"][0]["start"] == "warm"
+
+
+@pytest.mark.parametrize(
+    ("words", "merge", "is_overruled"),
+    [
+        ("", "", True),
+        ("--lr ${optim.lr}", "", False),
+        ("", "vars(args).update(config)", False),
+        ("", "parser.set_defaults(**config); args = parser.parse_args()", False),
+    ],
+)
+def test_a_note_names_a_default_that_may_overrule_the_file(hpd, words, merge, is_overruled):
+    hpd.write("c.yaml", FILE)
+    script = f"""
+    import argparse, yaml
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--lr", type=float, default=0.01)
+    parser.add_argument("--eps", type=float, default=0.1)
+    args, config = parser.parse_args(), yaml.safe_load(open("c.yaml"))["optim"]
+    {merge}
+    print("loss:", (config | vars(args))["lr"])
+    """
+    command = f"python train.py {words}"
+    study = hpd.submit(script, wait=True, command=command, config="c.yaml", **GRID)
+    assert (values(hpd.trials(study)) != [1e-5, 0.5]) == is_overruled
+    assert ["add `--lr ${optim.lr}`" in x for x in study["notes"]] == [True] * is_overruled
+
+
 def test_a_link_to_the_file_leads_to_the_copy(hpd):
     (hpd.work / "c.yaml").symlink_to(hpd.write("conf/first.yaml", FILE))
     assert values(hpd.study(READER, config="conf/first.yaml", **GRID)) == [2e-5, 1]

@@ -39,6 +39,8 @@ _READ_MODES = frozenset(["r", "rb", "rt", "br", "tr"])
 view: View | None = None
 #: None in a single job, whose files go where it puts them.
 writer: Writer | None = None
+#: While a template imports, the paths that it opens as they are, where a trial would use its view.
+opened_early: list[str] | None = None
 
 
 def install() -> None:
@@ -160,7 +162,13 @@ def _active_view() -> View | None:
     return None if bypassing and _thread.get_ident() in bypassing else view
 
 
+def _note_early(given: Any) -> None:
+    if opened_early is not None and isinstance(given, (str, bytes, os.PathLike)):
+        opened_early.append(os.path.abspath(os.fsdecode(given)))
+
+
 def for_reading(given: Any) -> Any:
+    _note_early(given)
     return active.for_reading(given) if (active := _active_view()) else given
 
 
@@ -248,6 +256,7 @@ def _open_file(file: Any, mode: Any = "r", *rest: Any, **named: Any) -> Any:
     active = _active_view() if bypassing else view
     try:
         if active is None or named.get("opener"):
+            _note_early(file)
             return _open(file, mode, *rest, **named)
         if type(mode) is not str or mode not in _READ_MODES:
             opened = _open(for_mode(file, mode), mode, *rest, **named)
@@ -266,6 +275,7 @@ def _open_descriptor(path: Any, flags: int, *rest: Any, **named: Any) -> Any:
 
     try:
         if (active := _active_view()) is None or named.get("dir_fd") is not None:
+            _note_early(None if named.get("dir_fd") else path)
             return ask(path)
         if flags & (os.O_DIRECTORY | os.O_PATH):
             return active.consult(path, active.for_stat, ask, (), {}, "other")

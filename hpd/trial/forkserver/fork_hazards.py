@@ -69,6 +69,22 @@ def check(files_before: dict[int, str], settings_before: dict[str, object]) -> N
     _rehearse_fork()
 
 
+@contextlib.contextmanager
+def noting_opened_files() -> Iterator[None]:
+    wrappers.opened_early = []
+    try:
+        yield
+    finally:
+        wrappers.opened_early = None
+
+
+def check_config_unread(config: str | None) -> None:
+    """Looks at the files opened since the last call. Only a trial has a copy of the config file."""
+    opened, wrappers.opened_early = wrappers.opened_early or [], []
+    if config and os.path.realpath(config) in map(os.path.realpath, set(opened)):
+        raise Unsafe(f"an import reads {os.path.basename(config)}, which holds the parameters")
+
+
 def is_held(word: str) -> bool:
     """Whether any object refers to text that has this word in it."""
     wanted: dict[type, Any] = {str: word, bytes: word.encode()}

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import importlib
-import io
 import os
 import random
 import sys
@@ -42,12 +40,13 @@ class LearntImport:
         path, generators = list(sys.path), reseeding.SharedGenerators()
         classes = import_effects.class_members()
         try:
-            with self._holding_messages(), _no_project_files(), module_origins.libraries_only():
+            with self._holding_messages(), module_origins.libraries_only():
                 importlib.import_module(self.step.name)
         except (Exception, SystemExit) as error:
             is_optional = isinstance(error, ModuleNotFoundError) and error.name == self.step.name
             if not is_optional:
                 raise Unsafe(f"importing {self.step.name} raises {type(error).__name__}") from error
+        _check_no_project_files()
         #: Hiding it doesn't undo this, so it would show in a trial that never imports it.
         self.patches_classes = import_effects.has_patched(classes)
         self._draws = generators.take_back_draws()
@@ -171,24 +170,9 @@ def _mapped() -> set[str]:
         return {line.partition("/")[2] for line in file if ".so" in line and is_installed(line)}
 
 
-@contextlib.contextmanager
-def _no_project_files() -> Iterator[None]:
+def _check_no_project_files() -> None:
     """The script may write such a file, with its parameters in it, before the import."""
-    original, project, opened = builtins.open, os.getcwd(), list[str]()
-
-    def open_noting(file: Any, *arguments: Any, **options: Any) -> Any:
-        if builtins.open is stand_in and not isinstance(file, int):
-            opened.append(os.path.abspath(os.fsdecode(file)))
-        return original(file, *arguments, **options)
-
-    stand_in = wrappers.unbound(open_noting, original, "io")
-    for module in (builtins, io):
-        vars(module).update(open=stand_in)
-    try:
-        yield
-    finally:
-        for module in (builtins, io):
-            vars(module).update(open=original)
-    for path in opened:
+    project = os.getcwd()
+    for path in wrappers.opened_early or ():
         if is_within(path, project) and is_users(path) and "/." not in path[len(project) :]:
             raise Unsafe(f"an import opens {path}")

@@ -41,6 +41,7 @@ class Preload:
         self._script_imports = ScriptImports(self._module, self._settings, self._check, limit)
         self._open_before: dict[int, str] = {}
         self._settings_before = fork_hazards.settings()
+        self._config = os.environ.get("HPD_CONFIG_FILE")
         self._output = bytearray()
         self._variables: set[bytes] = set()
         self.named = self._script_imports.named
@@ -109,12 +110,14 @@ class Preload:
         self._open_before = fork_hazards.open_files()
         script, variables = self._as_the_script_starts(), self._watched_variables()
         generators, temp_files = self._reseeder.watch(), self._temp_files.watch()
-        with script, _no_full_collections(), variables, generators, temp_files:
+        opened = fork_hazards.noting_opened_files()
+        with script, _no_full_collections(), variables, generators, temp_files, opened:
             yield
 
     def _check(self) -> None:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
+        fork_hazards.check_config_unread(self._config)
         fork_hazards.check(self._open_before, self._settings_before)
         self._temp_files.check()
         self._reseeder.check()

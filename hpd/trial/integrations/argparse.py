@@ -6,7 +6,9 @@ import sys
 from _thread import _local
 
 from hpd.trial import parameter_receipts
+from hpd.trial.integrations import argparse_defaults
 from hpd.trial.parameter_receipts import Leftovers, Parameter, module_of, parameters, spelling
+from hpd.trial.snapshot import config_copy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -69,6 +71,7 @@ class _Parse:
         self._caller = caller
         self._words = list(words)
         self._declared: list[str] = []
+        self._actions: list[Any] = []
         self._meant: dict[Any, Parameter] = {}  # by action
         self._taken: dict[Parameter, list[bool]] = {}  # after each value, whether it is in force
         self._spread: set[Parameter] = set()
@@ -79,6 +82,7 @@ class _Parse:
         declared, aliases = parser._option_string_actions, {}
         self._declared += [x.option_strings[-1] for x in declared.values()]
         self._declared += [x for x in declared if x.startswith("--")]
+        self._actions += parser._actions
         self._passes_on |= any(x.nargs == "..." for x in parser._actions)
         for parameter in parameters():
             found = parameter.find(words)
@@ -135,6 +139,8 @@ class _Parse:
             if is_overruled or not (parameter.find(self._words) or self._passes_on):
                 option = action.option_strings[-1]
                 parameter_receipts.not_given(parameter, option, caller, is_overruled)
+        if config_copy.copy:
+            argparse_defaults.compare(self._actions, namespace, caller.f_globals)
         return bool(left) and not is_strict
 
 

@@ -60,6 +60,8 @@ def _redirect_loader() -> None:
         return {"mtime": 0, "size": file.size}
 
     def get_data(self: object, path: str) -> Any:
+        if not str(path).endswith((".py", ".pyc")):  # it is data, as from `pkgutil.get_data`
+            path = wrappers.for_reading(path)
         file = reader.current.find(path)
         return file.read() if file else read(self, moved.get(path) or _own_version(path))
 
