@@ -78,11 +78,15 @@ def noting_opened_files() -> Iterator[None]:
         wrappers.opened_early = None
 
 
-def check_config_unread(config: str | None) -> None:
-    """Looks at the files opened since the last call. Only a trial has a copy of the config file."""
-    opened, wrappers.opened_early = wrappers.opened_early or [], []
-    if config and os.path.realpath(config) in map(os.path.realpath, set(opened)):
+@contextlib.contextmanager
+def checking_opened_files(config: str | None) -> Iterator[None]:
+    """Only a trial has a copy of the config file. No path is noted in the block, or left from
+    before it, as `is_held` would take that for a name which an import keeps."""
+    if config and os.path.realpath(config) in map(os.path.realpath, wrappers.opened_early or ()):
         raise Unsafe(f"an import reads {os.path.basename(config)}, which holds the parameters")
+    wrappers.opened_early = None
+    yield
+    wrappers.opened_early = []
 
 
 def is_held(word: str) -> bool:

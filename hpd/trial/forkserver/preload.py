@@ -117,9 +117,9 @@ class Preload:
     def _check(self) -> None:
         if self._argv.was_read:
             raise Unsafe("a library reads the command's arguments as it is imported")
-        fork_hazards.check_config_unread(self._config)
-        fork_hazards.check(self._open_before, self._settings_before)
-        self._temp_files.check()
+        with fork_hazards.checking_opened_files(self._config):
+            fork_hazards.check(self._open_before, self._settings_before)
+            self._temp_files.check()
         self._reseeder.check()
         if self._has_listed_variables:
             self._has_listed_variables = False
