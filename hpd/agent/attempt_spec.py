@@ -147,6 +147,8 @@ def shared_key(job: Job) -> object:
 def shared_variables(job: Job, home: Home, runtime: str) -> Env:
     """The submitter's variables, with those that hpd adds for every attempt of this size."""
     env = _defaults(job) | _inherited(job) | _encoded(HPD_RUNTIME=runtime)
+    if config := job.spec.config:  # a template's imports must not read it
+        env |= _encoded(HPD_CONFIG_FILE=os.path.join(job.submitter.cwd, config.path))
     if is_group(job):
         env = {name: value for name, value in env.items() if name not in RANK_VARIABLES}
         env |= group_variables(job)

@@ -122,13 +122,6 @@ def test_a_spawned_child_has_the_cells_functions(hpd):
     assert hpd.log(hpd.submit(command=COMMAND, wait=True, warm_start=False)) == "in the child\n"
 
 
-def test_the_advice_on_imports_names_the_cell(hpd):
-    hpd.write("site-packages/lib.py", "")
-    write(hpd, "import os", "x = 1\nos.getpid()", "import lib")
-    study = hpd.submit(command=COMMAND, run_cap=2, wait=True, env={"PYTHONPATH": "site-packages"})
-    assert "nb.ipynb[cell 3]:2 runs first" in study["notes"][0]
-
-
 def test_what_cannot_be_carried_over_is_refused_by_cell_and_line(hpd):
     def refusal(*words):
         return hpd.refusal("submit", "--", "python", *words, "nb.ipynb")

@@ -69,6 +69,26 @@ def check(files_before: dict[int, str], settings_before: dict[str, object]) -> N
     _rehearse_fork()
 
 
+@contextlib.contextmanager
+def noting_opened_files() -> Iterator[None]:
+    wrappers.opened_early = []
+    try:
+        yield
+    finally:
+        wrappers.opened_early = None
+
+
+@contextlib.contextmanager
+def checking_opened_files(config: str | None) -> Iterator[None]:
+    """Only a trial has a copy of the config file. No path is noted in the block, or left from
+    before it, as `is_held` would take that for a name which an import keeps."""
+    if config and os.path.realpath(config) in map(os.path.realpath, wrappers.opened_early or ()):
+        raise Unsafe(f"an import reads {os.path.basename(config)}, which holds the parameters")
+    wrappers.opened_early = None
+    yield
+    wrappers.opened_early = []
+
+
 def is_held(word: str) -> bool:
     """Whether any object refers to text that has this word in it."""
     wanted: dict[type, Any] = {str: word, bytes: word.encode()}

@@ -134,10 +134,11 @@ class _Learner(_Follower):
     def finish(self, has_failed: bool) -> None:
         if not has_failed:
             least = max(_WORTH_LEARNING, _LEAST_SHARE * (time.monotonic() - self._began))
+            worth_a_note = max(10 * _WORTH_LEARNING, 2 * least)
             end, why = self._end or (len(self._steps), "")
-            left_out = [step.name for step in _slow_part(self._steps[end:], 10 * least)]
+            left_out = [step.name for step in _slow_part(self._steps[end:], worth_a_note)]
             advice = import_plan.advice_on(left_out, why)
-            if self._child and os.times().children_user > 10 * least:
+            if self._child and os.times().children_user > worth_a_note:
                 advice = (
                     f"Each trial starts `{self._child} ...` as a new Python, which starts cold. "
                     "Trials start faster if the command is the script that trains."
