@@ -91,7 +91,9 @@ def may_differ(name: str, objective: Objective, trial: Trial) -> bool:
     if "best" in name.lower():
         peak = min(series.low, series.high, key=lambda x: x * objective.sign)
         return value != peak and not isinstance(series.pick, float)
-    is_restored = saved and saved.is_current and saved.value == value
+    is_restored = (saved and saved.is_current and saved.value == value) or (
+        series.is_saved and series.pick == value
+    )
     return series.last != value and not is_restored
 
 

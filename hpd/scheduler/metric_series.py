@@ -62,7 +62,7 @@ def summarize(spec: StudySpec, trial: Trial, summary: Summary) -> None:
     for name, pick in summary.picks.items():
         series = find(spec, trial, name, summary.origin)
         if series and (not summary.if_better or _is_better(spec, name, series, pick)):
-            series.pick = pick
+            series.pick, series.is_saved = pick, summary.is_saved
 
 
 def _is_better(spec: StudySpec, name: str, series: Series, pick: Pick) -> bool:

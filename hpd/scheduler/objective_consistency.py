@@ -11,7 +11,7 @@ from hpd.model.trial import Trial
 from hpd.protocol.spec import Objective
 from hpd.protocol.wire_structs import Fault, Origin, Report
 from hpd.scheduler import divergence, metric_series, transitions
-from hpd.trial.constants import CLAIMS, HELD_OUT_STEMS, LOGGED, base_name
+from hpd.trial.constants import CLAIMS, HELD_OUT_STEMS, LOGGED, TRAIN, VAL, base_name
 
 _MOST_SHOWN = 40
 _HELD_OUT = re.compile(rf"(?i)(?<![a-z])(?:{HELD_OUT_STEMS}|eval)")
@@ -24,6 +24,8 @@ def take_report(study: Study, trial: Trial, report: Report) -> None:
         known = record.origins.setdefault(name, origin)
         if metric_series.tier(origin) <= metric_series.tier(known):
             continue
+        if record.front and _is_printed_for(origin, known):
+            continue  # it may be taken back, as in the trial that has completed
         record.origins[name] = origin
         transitions.clear_tables(study)  # the policy has been comparing another series
         if record.front and _is_lesser(known, origin) and study.source.chooses_params:
@@ -69,8 +71,14 @@ def result(study: Study, trial: Trial, unheard: dict[str, str]) -> Completed | F
 
 
 def note_choice(study: Study, trial: Trial) -> None:
-    """Says which series ranks the trials, if there was a choice."""
+    """Says which series ranks the trials, if there was a choice. The first to complete shows
+    whether the pruner has been following a printed value that a logged curve replaces."""
     for name in (x.name for x in study.spec.objectives if x.name in trial.metrics):
+        own, origins = trial.metrics[name].origin, study.record.origins
+        is_first = study.record.counts.get("completed") == 1
+        if is_first and _is_printed_for(origins.get(name, own), own):
+            origins[name] = own
+            transitions.clear_tables(study)
         others = [
             key
             for key, x in metric_series.of_metric(trial.metrics, name).items()
@@ -93,8 +101,12 @@ def never_reported(name: str, heard: list[str], unheard: dict[str, str] | None =
     if seen := sorted([*heard, *unheard]):
         # `Val Loss: 0.3` is kept as `Loss`, which `val_loss` is not close to.
         ending = re.split(r"[\W_]", base_name(name))[-1].lower()
-        close = [x for x in seen if base_name(name).lower() in x.lower()]
-        close += [x for x in seen if x.lower() == ending] + get_close_matches(name, seen, 1)
+        words, is_held_out = _words(base_name(name)), _HELD_OUT.search(name)
+        apt = [x for x in seen if not (is_held_out and "train" in _words(x))]
+        close = [x for x in apt if _words(x) == words]
+        close += [x for x in apt if base_name(name).lower() in x.lower()]
+        close += [x for x in apt if words < _words(x)]
+        close += [x for x in apt if x.lower() == ending] + get_close_matches(name, apt, 1)
         hint = f". Did you mean {close[0]}?" if close else ""
         if close and close[0] in unheard:
             hint += f" But {unheard[close[0]]}"
@@ -103,6 +115,12 @@ def never_reported(name: str, heard: list[str], unheard: dict[str, str] | None =
     else:
         detail = f". Print `{name}=VALUE`, or call hpd.report"
     return Failed(f"never reported {name}{detail}", cause="no metric")
+
+
+def _words(name: str) -> set[str]:
+    """The same for `val_loss`, `Loss/valid` and `Validation Loss`."""
+    words = re.findall(r"[a-z]+|\d+", name.lower())
+    return {re.sub(f"^{TRAIN}$", "train", re.sub(f"^(?:{VAL}|eval)$", "val", x)) for x in words}
 
 
 def _why_it_has_no_value(
@@ -139,6 +157,12 @@ def _is_lesser(one: Origin, other: Origin) -> bool:
     if one.claim in LOGGED and one.claim > CLAIMS["best"] and other.claim not in LOGGED:
         return False
     return metric_series.tier(one) < metric_series.tier(other)
+
+
+def _is_printed_for(printed: Origin, logged: Origin) -> bool:
+    """Whether it is a printed value that outranks a logged one, which may yet take its place."""
+    is_printed = printed.claim <= CLAIMS["val"] and printed.claim not in LOGGED
+    return is_printed and logged.claim in LOGGED and CLAIMS["best"] < logged.claim < printed.claim
 
 
 def _ambiguity(name: str, rivals: list[Series]) -> str:

@@ -47,14 +47,16 @@ def weights(model: Any, is_trainable: bool = False, most: int = 32) -> list[tupl
 
 def _rows(data: Any) -> list[Any]:
     """Reading a row may draw random numbers, which must not change the script's result."""
-    torch, numpy = sys.modules["torch"], sys.modules["numpy"]
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    torch, numpy = sys.modules.get("torch"), sys.modules["numpy"]
+    states = random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state()
     try:
-        return [_plain(data[at]) for at in range(0, len(data), len(data) // _ROWS + 1)]
+        rows = getattr(data, "iloc", data)  # of a pandas table
+        return [_plain(rows[at]) for at in range(0, len(data), len(data) // _ROWS + 1)]
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        if torch:
+            torch.set_rng_state(states[2])
 
 
 def _plain(row: Any) -> Any:
@@ -62,4 +64,5 @@ def _plain(row: Any) -> Any:
         return {name: _plain(value) for name, value in row.items()}
     if isinstance(row, (list, tuple)):
         return [_plain(value) for value in row]
+    row = row if hasattr(row, "tolist") or not hasattr(row, "numpy") else row.numpy()  # TensorFlow
     return repr(row.tolist()) if hasattr(row, "tolist") else row  # as text, NaN equals NaN

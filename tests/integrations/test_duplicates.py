@@ -120,6 +120,9 @@ STAGES = [
 ]
 FOLDS = [logged(x, 0, run=str(x)) for x in LOSSES]
 MEAN = sum(LOSSES) / 4
+AGAIN = [logged(x / 2, step) for step, x in enumerate(LOSSES)]
+OF_BOTH = (LOSSES[3] + LOSSES[3] / 2) / 2
+PERCENT = each_epoch(lambda x, step: [f"epoch {step} loss: {x:.1%}"])
 
 
 @pytest.mark.parametrize(
@@ -140,6 +143,24 @@ MEAN = sum(LOSSES) / 4
         pytest.param([*FOLDS, logged(MEAN, 0, run="parent")], MEAN, 1, id="folds and their mean"),
         pytest.param([*FOLDS, "mean loss: 0.504"], 0.504, 1, id="folds and a printed mean"),
         pytest.param([*FOLDS, "loss=0.346"], LOSSES[3], 1, id="runs and a printed result"),
+        pytest.param(["Baseline loss: 0.693", *LOGS], LOSSES[3], 4, id="a baseline"),
+        pytest.param([*LOGS, "Baseline loss: 0.912"], LOSSES[3], 4, id="a baseline at the end"),
+        pytest.param(["Baseline val loss: 0.693", LOGS[3]], LOSSES[3], 1, id="and one value"),
+        pytest.param(["epoch 0 loss: 0.693", *LOGS[1:]], LOSSES[3], 3, id="epoch 0 is printed"),
+        pytest.param([*LOGS[:2], "loss: 0.693", *LOGS[2:]], LOSSES[3], 4, id="another on the way"),
+        pytest.param(["loss: 0.693", *LOGS, "loss: 0.346"], LOSSES[3], 4, id="both ends"),
+        pytest.param(["val loss: 0.693", *LOGS], 0.693, 1, id="a refit after validation"),
+        pytest.param([*PRINTS, logged(0.1)], 0.346, 4, id="one other is logged"),
+        pytest.param([*LOGS, PERCENT[3]], LOSSES[3], 4, id="the last as a percentage"),
+        pytest.param([PERCENT[0], *LOGS], LOSSES[3], 4, id="the first as a percentage"),
+        pytest.param([*PERCENT, LOGS[3]], 100 * LOSSES[3], 4, id="the last as a fraction"),
+        pytest.param([PERCENT[3], logged(LOSSES[3])], 100 * LOSSES[3], 1, id="the only one"),
+        pytest.param([LOGS[0], *PERCENT], 34.6, 2, id="a fraction by chance"),
+        pytest.param([*LOGS, logged(0.1, 0)], 0.1, 5, id="a result at step 0"),
+        pytest.param([*LOGS, logged(0.2), logged(0.1)], 0.1, 6, id="results with no step"),
+        pytest.param([*LOGS, *AGAIN[2:]], LOSSES[3] / 2, 6, id="back to a checkpoint"),
+        pytest.param([*LOGS, *AGAIN, logged(OF_BOTH, 0)], OF_BOTH, 1, id="a writer's folds' mean"),
+        pytest.param([*LOGS, *AGAIN, "mean loss: 0.259"], 0.259, 1, id="and that printed"),
     ],
 )
 def test_habits(events, value, count):
@@ -150,6 +171,47 @@ def test_habits(events, value, count):
 def test_runs_or_loggers_that_disagree_and_have_no_summary_stop_the_study():
     for events in (FOLDS, [logged(0.5), logged(0.25, by="MLflow")]):
         assert "hpd cannot tell which is meant" in run(events)[0].phase.reason
+
+
+@pytest.mark.parametrize("opening", [[], ["Baseline loss: 0.693"], ["epoch 0 loss: 0.693"]])
+@pytest.mark.parametrize("first_step", [0, None], ids=["TensorBoard", "MLflow"])
+def test_folds_in_one_writer_are_series_of_their_own(opening, first_step):
+    events = [*opening, *LOGS, *opening, logged(LOSSES[0] / 2, first_step), *AGAIN[1:]]
+    (trial,) = run(events)
+    assert "To rank by their mean" in trial.phase.reason
+    series = [(x.count, x.last) for x in trial.metrics.values()]
+    assert series == [(4, LOSSES[3]), (4, LOSSES[3] / 2)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_printed_percentage_is_the_logged_fraction(order):
+    events = each_epoch(lambda x, step: [PERCENT[step], logged(x, step)][::order])
+    assert result(events) == (LOSSES[3], {"loss": 4})
+    assert result([*events, "epoch 4 loss: 25.0%"]) == (0.25, {"loss": 5})
+
+
+@pytest.mark.parametrize("line", ["Baseline loss: 0.693", "epoch 0 loss: {:.1%}"])
+def test_pruning_goes_by_the_curve_that_replaces_a_printed_value(line):
+    def script(scale):
+        curve = each_epoch(lambda x, step: [logged(scale * x, step)])
+        return [line.format(scale * LOSSES[0]), *curve]
+
+    rule = EarlyTerminate("asha", min_iter=1, rungs=(1, 3))
+    trials = run(*map(script, [0.9, 0.5, 0.4, 1]), early_terminate=rule)
+    assert [x.state for x in trials] == ["completed"] * 3 + ["pruned"]
+
+
+@pytest.mark.parametrize(
+    ("names", "hint"),
+    [
+        (["train_loss"], ""),
+        (["Training Loss", "Validation Loss"], "Validation Loss?"),
+        (["Loss/test", "Loss/train", "Loss/val"], "Loss/val?"),
+    ],
+)
+def test_the_name_that_is_suggested_is_of_the_same_split(names, hint):
+    (trial,) = run([logged(0.5, name=x) for x in names], metric="val_loss")
+    assert trial.phase.reason.partition("Did you mean ")[2] == hint
 
 
 def test_a_series_that_is_named_in_full_has_only_its_own_route():

@@ -198,6 +198,35 @@ def test_tensorboard_splits_and_folders_and_a_trial_that_is_signalled(hpd):
     assert "runs/fixed/val/study1-trial0" in events_in(hpd, "loss")
 
 
+SEARCHES = {
+    "hydra": """
+        import hydra
+        hydra.main(None, version_base=None)(lambda cfg: train(cfg.x))()
+    """,
+    "optuna": """
+        import optuna
+        optuna.create_study().optimize(lambda trial: train(trial.number), n_trials=3)
+    """,
+}
+
+
+@pytest.mark.parametrize("library", SEARCHES)
+def test_trials_of_a_scripts_own_search_share_no_folder_and_keep_those_of_their_own(hpd, library):
+    script = """
+        from tensorboardX import SummaryWriter
+        def train(x):
+            for folder in ("tb", "runs/Jan04_14-15-45_vm", f"own/run_{x}"):
+                with SummaryWriter(folder) as writer:
+                    writer.add_scalar(folder.partition("/")[0], x, 0)
+            return x
+    """
+    hpd.write("train.py", textwrap.dedent(script) + textwrap.dedent(SEARCHES[library]))
+    hpd.json("submit", "--wait", "--", "python", "train.py", "-m", "+x=0,1,2")
+    assert events_in(hpd, "own") == {f"own/run_{x}": [x] for x in range(3)}
+    for tag in ("tb", "runs"):
+        assert sorted(events_in(hpd, tag).values()) == [[0], [1], [2]]
+
+
 @pytest.mark.long
 def test_mlflows_ways_of_logging_under_an_exported_run_in_a_file_store(hpd):
     hpd.env |= {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_TRACKING_URI": f"{hpd.work}/store"}
@@ -338,6 +367,34 @@ def test_keras_evaluations_stages_and_the_model_that_it_saves(hpd):
         assert trial["metrics"]["loss"] == trial["metrics"]["tested"]
     assert trials[1]["value"] < trials[0]["value"]
     assert [step for step, _ in stored(hpd, "val_loss", 2)] == list(range(12))
+
+
+@pytest.mark.long
+def test_keras_knows_data_by_content_and_a_model_that_is_saved_once_restored(hpd):
+    script = """
+        import sys, keras, numpy
+        x, habit = numpy.arange(8.0).reshape(8, 1) / 8, sys.argv[1]
+        model = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile("sgd", "mse")
+        callbacks = [
+            keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True),
+            keras.callbacks.ModelCheckpoint("last.keras"),
+        ]
+        model.fit(x[:4], x[:4], epochs=3, validation_data=(x, -x), callbacks=callbacks)
+        if habit.startswith("saved"):
+            model.save("final.keras")
+        for _ in range(2):
+            print(f"held={model.evaluate(x[4:], x[4:])!r}")
+        print(f"fitted={model.evaluate(x[:4], y=x[:4])!r}")
+        print(f"other={model.evaluate(x[4:], x[:4])!r}")
+    """
+    for habit, name in ("saved", "final.keras"), ("unsaved", "last.keras"):
+        study, (trial, _) = search(hpd, script, [habit, f"{habit} too"])
+        scores, best = trial["metrics"], hpd.json("best", study["id"])
+        names = ["loss", "loss [logged train]", "loss [logged test set 2]"]
+        assert [scores[x] for x in names] == [scores[x] for x in ("held", "fitted", "other")]
+        assert best["model"].endswith(name)
+        assert best["model_may_differ"] == (habit == "unsaved")
 
 
 def test_a_logged_metric_drives_pbt_and_scores_checkpoints_whatever_its_steps_count(hpd):

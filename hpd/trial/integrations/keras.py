@@ -8,13 +8,15 @@ from typing import Any
 
 from hpd.trial import channel, early_exit, intercept, training_progress, wire
 from hpd.trial.constants import CLAIMS
+from hpd.trial.data_and_weight_fingerprints import is_same_data, number_of
 from hpd.trial.files import wrappers
 from hpd.trial.integrations import loggers, tensorboard
-from hpd.trial.patching import around
+from hpd.trial.patching import around, wrap
 
 _NAME = "Keras"
 #: Where `fit` takes it, after `x`.
 _VALIDATION_AT = 6
+_MOST_INPUTS = 16  # a longer list holds rows
 
 
 class _Training:
@@ -23,7 +25,8 @@ class _Training:
     def __init__(self, number: int) -> None:
         self.name = str(number)
         self.epoch = -1
-        self.splits: dict[int, str] = {}  # of its data sets, by their ids
+        self.splits: dict[str, Any] = {}  # the data that `fit` had
+        self.restored: dict[str, float] = {}  # the scores of weights that have been put back
         self.saved: dict[str, float] = {}  # the scores of what `save_best_only` last saved
 
 
@@ -83,9 +86,10 @@ def watch_model(module: ModuleType) -> None:
     def fit(original: Any, self: Any, x: Any = None, *rest: Any, **named: Any) -> Any:
         global _has_fitted
         given = [*rest[_VALIDATION_AT : _VALIDATION_AT + 1], named.get("validation_data")][0]
-        validation = given[0] if isinstance(given, (tuple, list)) and given else given
+        validation = _data(*given) if isinstance(given, (tuple, list)) and given else _data(given)
         training, _has_fitted = _training_of(self), True
-        training.splits, training.saved = {id(x): "train", id(validation): "val"}, {}
+        training.splits = {"val": validation, "train": _data(x, *rest, **named)}
+        training.saved, training.restored = {}, {}
         _mute_progress_bar()
         return original(self, x, *rest, **named)
 
@@ -95,14 +99,42 @@ def watch_model(module: ModuleType) -> None:
             return original(self, x, *rest, **named)
         _mute_progress_bar()
         result = original(self, x, *rest, **named)
-        training = _training_of(self)
-        run, step = f"{training.name} {id(x)}", loggers.as_step(training.epoch)
+        if not loggers.is_in_trial():
+            return result
+        training, data = _training_of(self), _data(x, *rest, **named)
+        run, step = training.name, loggers.as_step(training.epoch)
         if _has_fitted or intercept.has_trained:
-            loggers.report(_NAME, run, step, _evaluated, training.splits.get(id(x), "test"))
+            known = (name for name, each in training.splits.items() if is_same_data(data, each))
+            split = next(known, "test")
+            number = number_of(data) if split == "test" else 1
+            label = f"test set {number}" if number > 1 else ""
+            loggers.report(_NAME, run, step, _evaluated, split, label)
         else:
             before = wire.Origin(CLAIMS["other baseline"], "logged before training")
             loggers.send(_NAME, None, channel.numbers_in(_evaluated), before, run)
         return result
+
+    def save(original: Any, self: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(self, *arguments, **options)
+        if self in _trainings and (scores := _trainings[self].restored):
+            training_progress.tell(wire.Restored(scores, is_saved=True))
+        return result
+
+    wrap(module.Model, "save", save)
+    wrap(module.Model, "save_weights", save)
+
+
+def _data(x: Any, y: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
+    """A data set in a form that can be compared, as a script may slice or load it anew."""
+
+    def parts(given: Any) -> Any:
+        if isinstance(given, (list, tuple)) and len(given) <= _MOST_INPUTS:
+            return dict(enumerate(given))
+        if hasattr(given, "batch_sampler"):  # a DataLoader, whose sampler may choose the rows
+            return {"rows": given.dataset, "chosen": getattr(given.sampler, "indices", None)}
+        return given
+
+    return {"x": parts(x), "y": parts(y)}
 
 
 def watch_tensorboard(module: ModuleType) -> None:
@@ -142,4 +174,5 @@ def watch_early_stopping(module: ModuleType) -> None:
         if self.restore_best_weights and history and self.best_epoch in history.epoch:
             at, epochs = history.epoch.index(self.best_epoch), len(history.epoch)
             scores = {name: x[at] for name, x in history.history.items() if len(x) == epochs}
-            training_progress.tell(wire.Restored(channel.numbers_in(scores)))
+            restored = _training_of(self.model).restored = channel.numbers_in(scores)
+            training_progress.tell(wire.Restored(restored))

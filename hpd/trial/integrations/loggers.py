@@ -8,11 +8,13 @@ import os
 import re
 import signal
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hpd.trial import channel, early_exit, intercept
 from hpd.trial.constants import CLAIMS, TEST, TRAIN, VAL
+from hpd.trial.files.unwrapped import link_at
 from hpd.trial.wire import Origin
 
 #: Seconds for closing the logs of a trial that is signalled, of the five that it is given.
@@ -29,11 +31,20 @@ def is_in_trial() -> bool:
     return "HPD_CHANNEL" in os.environ
 
 
-def trial_name() -> str | None:
-    """None for a single job, and where the script runs the search and so names its own logs."""
-    if not is_in_trial() or os.environ.get("HPD_REDIRECT_OUTPUT") != "1" or intercept.folder:
+def trial_name(folder: str = "") -> str | None:
+    """None for a single job. A script that runs the search names its own logs, so there it is None
+    too, unless another trial has taken this folder."""
+    if not is_in_trial() or os.environ.get("HPD_REDIRECT_OUTPUT") != "1":
         return None
-    return f"study{os.environ['HPD_STUDY']}-trial{os.environ['HPD_TRIAL']}"
+    name = f"study{os.environ['HPD_STUDY']}-trial{os.environ['HPD_TRIAL']}"
+    if not intercept.folder:
+        return name
+    if not folder:
+        return None
+    mark = f"{intercept.folder}/logs-{zlib.crc32(os.fsencode(os.path.abspath(folder)))}"
+    with contextlib.suppress(OSError):
+        os.symlink(name, mark)
+    return None if link_at(mark) == name else name
 
 
 def split_of(word: str) -> str:
@@ -53,13 +64,19 @@ def outermost() -> Iterator[bool]:
 
 
 def report(
-    logger: str, run: str, step: object, values: Mapping[Any, object], split: str = ""
+    logger: str,
+    run: str,
+    step: object,
+    values: Mapping[Any, object],
+    split: str = "",
+    label: str = "",
 ) -> None:
     """Called once the logger has taken the values. Raises SystemExit if the trial is to leave.
 
     `run` tells the logger's runs apart, as folds may have one each. An empty one is the latest.
+    `label` tells several data sets of one split apart.
     """
-    origin = Origin(CLAIMS[f"logged {split or 'plain'}"], f"logged {split}".strip())
+    origin = Origin(CLAIMS[f"logged {split or 'plain'}"], f"logged {label or split}".strip())
     if not is_in_trial():
         return
     if channel.trainer_origin:

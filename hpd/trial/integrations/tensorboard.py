@@ -103,7 +103,7 @@ def _split_of(folder: str) -> str:
 
 def for_this_trial(folder: str) -> str:
     """TensorBoard would draw all the event files in one folder as one run."""
-    name = loggers.trial_name()
+    name = loggers.trial_name(folder)
     if not name or name in folder:
         return folder
     if is_within(os.path.realpath(folder), os.path.realpath(os.environ["HPD_TRIAL_DIR"])):

@@ -12,13 +12,16 @@ from array import array
 from collections import Counter
 from typing import NamedTuple, Protocol
 
-from hpd.trial.constants import CLAIMS
+from hpd.trial.constants import CLAIMS, QUALIFIED
+from hpd.trial.shim.metric_labels import position
 from hpd.trial.shim.printed_metrics import Reading
 from hpd.trial.wire import Origin
 
 _MOST_VALUES, _MOST_SOURCES = 100_000, 1000
 #: So many printed values in a row that were not logged show that they are another quantity.
 _MISSES = 2
+#: The claims of a score that is printed for comparison, as in `baseline loss`.
+_REFERENCE = (CLAIMS[""] - QUALIFIED, CLAIMS["val"] - QUALIFIED)
 
 
 class Value(NamedTuple):
@@ -34,9 +37,20 @@ class Value(NamedTuple):
 
     def rounds(self, number: float) -> bool:
         """Whether this printed value may be that number."""
+        return self.factor(number) > 0
+
+    def factor(self, number: float) -> int:
+        """1 if it is that number as printed, 100 if it is that as a percentage, and else 0."""
         own = self.reading
-        is_close = math.isclose(own.value, number, rel_tol=1e-6, abs_tol=own.margin)
-        return is_close or (math.isnan(own.value) and math.isnan(number))
+        for factor in (1, 100) if 0 < number <= 1 else (1,):
+            if math.isclose(own.value, factor * number, rel_tol=1e-6, abs_tol=own.margin):
+                return factor
+        return int(math.isnan(own.value) and math.isnan(number))
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether it is printed as the score that training starts from."""
+        return self.origin.claim in _REFERENCE or set(position(self.reading.before)) == {0}
 
 
 class Recorder(Protocol):
@@ -48,11 +62,14 @@ class Recorder(Protocol):
 class _Series:
     def __init__(self, origin: Origin, is_logged: bool) -> None:
         self.origin, self.is_logged = origin, is_logged
+        #: How often it holds each number, and how often each logger has given that.
+        self.numbers: Counter[object] = Counter()
+        self.clear()
+
+    def clear(self) -> None:
         self.count = 0
         self.last: Value | None = None
         self.low, self.high = math.inf, -math.inf
-        #: How often it holds each number, and how often each logger has given that.
-        self.numbers: Counter[object] = Counter()
 
     def append(self, value: Value) -> Value:
         self.count, self.last = self.count + 1, value._replace(origin=self.origin)
@@ -74,10 +91,15 @@ class _Series:
 class _Run:
     """What one of a logger's runs gives for one data set."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, logger: str, name: str, origin: Origin) -> None:
+        self.logger, self.name = logger, name
         self.own = self.series = _Series(origin, is_logged=True)
         self.is_new = True
         self.unpaired: float | None = None  # its last value, until that is printed too
+        self.fold: str | None = None
+        self.first_step = self.last_step = 0  # in that fold
+        #: A value that is back at the first step. The next shows whether it begins another fold.
+        self.held: Value | None = None
 
 
 class _Line:
@@ -88,6 +110,11 @@ class _Line:
         self.unpaired: Value | None = None  # its last value, until that is logged too
         self.is_held = False  # that value waits to see whether it is logged next
         self.misses = 0  # how many in a row before it were not
+        self.percentages = 0  # how many were logged as fractions, which its series then holds
+        self.fold: str | None = None
+        #: How many values each series has been logged since its last, and the most between two.
+        self.since: Counter[_Series] = Counter()
+        self.interval = 0
 
 
 class Duplicates:
@@ -104,18 +131,22 @@ class Duplicates:
         self.is_printed = False
 
     def on_print(self, value: Value) -> Value | None:
-        self.is_printed, origin = True, value.origin
+        self.settle()
+        self.is_printed, origin = self.is_printed or not value.is_opening, value.origin
         if not self._may_pair or len(self._lines) > _MOST_SOURCES:
             return value
         line = self._lines.get(origin) or self._lines.setdefault(origin, _Line(origin))
         self._release(line)
         line.misses += line.unpaired is not None
-        line.unpaired = value
+        goes_on = line.fold == value.fold and not value.is_opening
+        line.interval = max([line.interval, *line.since.values()]) if goes_on else 0
+        line.unpaired, line.fold = value, value.fold
+        line.since.clear()
         for run in self._runs.values():
-            if run.unpaired is not None and value.rounds(run.unpaired):
-                value, line.unpaired = value.exactly(run.unpaired), None
-                if self._join(line, run):
-                    run.unpaired = None
+            if run.unpaired is not None and (factor := value.factor(run.unpaired)):
+                value, line.unpaired = value.exactly(factor * run.unpaired), None
+                if self._join(line, run, factor, not line.own.count):
+                    value, run.unpaired = value.exactly(run.unpaired), None
                     return self._note(value, None)
                 break
         line.is_held = bool(self._runs and line.unpaired) and not line.misses
@@ -123,8 +154,42 @@ class Duplicates:
 
     def on_log(self, logger: str, name: str, value: Value) -> Value | None:
         """`name` is that of the logger's run."""
-        run, number = self._run(logger, name, value), value.reading.value
-        last = run.series.last
+        run, step = self._run(logger, name, value), value.step or 0
+        if (held := run.held) and (held.step or 0) < step <= run.last_step:
+            self._runs[logger, f"\0{len(self._runs)}", held.origin] = run
+            del self._runs[logger, run.name, held.origin]
+            run.held, run = None, self._run(logger, run.name, held)
+            run.held, run.fold, run.first_step = held, held.fold, held.step or 0
+        self._settle(run)
+        if run.fold != value.fold:
+            run.fold, run.first_step = value.fold, step
+        elif step <= run.first_step < run.last_step and self._may_begin_a_fold(run):
+            run.held = value
+            return None
+        run.last_step = step
+        return self._take(run, value)
+
+    def settle(self) -> None:
+        """What has been logged at a first step is no start of another fold."""
+        for run in self._runs.values():
+            self._settle(run)
+
+    def _settle(self, run: _Run) -> None:
+        held, run.held = run.held, None
+        if held and (value := self._take(run, held)):
+            self._recorder.add(value)
+
+    def _may_begin_a_fold(self, run: _Run) -> bool:
+        """A training loss may be logged by the batch's place in its epoch."""
+        is_train = run.own.origin.claim <= CLAIMS["logged train"]
+        return not (is_train or self._prints_its_folds()) and len(self._runs) < _MOST_SOURCES
+
+    def _prints_its_folds(self) -> bool:
+        """A script that prints the metric says there where a fold begins."""
+        return self.is_printed and self._may_pair
+
+    def _take(self, run: _Run, value: Value) -> Value | None:
+        logger, number, last = run.logger, value.reading.value, run.series.last
         is_restated = last and last.step and value.step is None and last.reading.value == number
         if is_restated or not run.series.lacks(logger, number):
             return None
@@ -136,8 +201,33 @@ class Duplicates:
             run.series.lacks(logger, number)
         if not line and value.origin.claim > CLAIMS["logged train"]:
             self.release()
+            self._outlast(run.series)
         run.is_new = False
         return None if is_added else run.series.append(value)
+
+    def _outlast(self, logged: _Series, is_over: bool = False) -> None:
+        """Takes back what was printed, if the printing has stopped and the logged curve goes on.
+
+        A score for comparison gives way wherever it stands."""
+        for line in self._lines.values():
+            line.since[logged] += not is_over
+            last, origin = line.own.last, line.own.origin
+            if not last or any(x.series is line.own for x in self._runs.values()):
+                continue
+            # What is printed for one split gives way only to a curve that is of such a split.
+            split = "" if origin.claim in _REFERENCE else origin.label.rpartition(" ")[2]
+            least = CLAIMS.get(f"logged {split}", CLAIMS["logged plain"])
+            has_stopped = line.since[logged] > max(2 * line.interval, not last.is_opening)
+            has_stopped |= is_over and origin.claim in _REFERENCE
+            if has_stopped and least <= logged.origin.claim < origin.claim:
+                self._retract(line.own)
+                line.unpaired, self._closing = None, []
+                self.is_printed = any(x.series.count for x in self._lines.values())
+
+    def _retract(self, series: _Series) -> None:
+        if series.last:
+            self._recorder.retract(series.last)
+        series.clear()
 
     def release(self) -> None:
         """What has been printed is not about to be logged."""
@@ -146,9 +236,15 @@ class Duplicates:
 
     def finish(self) -> float | None:
         """Gives the script's last word on runs that are rivals, if it has printed one."""
+        self.settle()
         logged = [x.series for x in self._runs.values() if x.series.last]
         for line in self._lines.values():
-            if line.is_held and (value := line.unpaired) and self._may_join(line):
+            if (
+                line.is_held
+                and (value := line.unpaired)
+                and self._may_join(line)
+                and not value.is_opening
+            ):
                 # A script may end by printing the best that it has logged.
                 ends = ((x, end) for x in logged for end in (x.low, x.high) if value.rounds(end))
                 series, end = next(ends, (None, 0.0))
@@ -156,6 +252,8 @@ class Duplicates:
                     self._recorder.pick(series.last.exactly(end))
                     line.is_held = False
             self._release(line)
+        for each in logged:
+            self._outlast(each, is_over=True)
         origins = {x.origin for x in logged}
         has_rivals = sum(x.claim == max(origins).claim for x in origins) > 1
         if not (has_rivals and self._closing):
@@ -179,9 +277,9 @@ class Duplicates:
         if run := self._runs.get((logger, name, origin)):
             return run
         names.append(name)
-        # A script that prints the metric says there where a fold begins.
-        is_numbered = len(names) > 1 and not (self.is_printed and self._may_pair)
-        run = _Run(Origin(origin.claim, f"run {len(names)} " * is_numbered + origin.label))
+        is_numbered = len(names) > 1 and not self._prints_its_folds()
+        label = f"run {len(names)} " * is_numbered + origin.label
+        run = _Run(logger, name, Origin(origin.claim, label))
         alike = [x for x in self._runs.items() if x[1].own.origin == run.own.origin]
         key = _key(value.reading.value)
         repeated = [x for (by, _, _), x in self._runs.items() if by != logger]
@@ -191,7 +289,7 @@ class Duplicates:
         if known:
             run.series = known[-1].series
         elif alike:  # another logger has other numbers under this name
-            run = _Run(Origin(origin.claim, f"{logger} {run.own.origin.label}"))
+            run = _Run(logger, name, Origin(origin.claim, f"{logger} {label}"))
         self._runs[logger, name, origin] = run
         return run
 
@@ -199,27 +297,32 @@ class Duplicates:
         """The logged value has just been printed. Says whether that leaves nothing to add."""
         printed, was_held, number = line.unpaired, line.is_held, value.reading.value
         assert printed is not None
-        is_joined, last = self._join(line, run), line.series.last
+        factor = printed.factor(number)
+        last, is_first = line.series.last, line.own.count == (not was_held)
+        is_joined = self._join(line, run, factor, is_first and value.step is not None)
         if was_held and not is_joined:
-            line.unpaired = printed.exactly(number)
+            line.unpaired = printed.exactly(factor * number)
             self._release(line)
         line.unpaired, line.is_held = None, False
         run.unpaired = None if is_joined else number
-        if was_held or not last:
+        if was_held or not last or (is_joined and last.origin != line.series.origin):
             return False
         if is_joined and line.series.count == 1:
-            self._recorder.retract(last)
-            line.series.count = 0
+            self._retract(line.series)
             return False
-        self._recorder.pick(last.exactly(number))
+        self._recorder.pick(last.exactly(number if line.percentages else factor * number))
         is_better = last.origin.claim > value.origin.claim and "best" not in last.origin.label
         return is_joined or (run.is_new and is_better)
 
     def _may_join(self, line: _Line) -> bool:
         return line.misses < _MISSES and "best" not in line.own.origin.label
 
-    def _join(self, line: _Line, run: _Run) -> bool:
-        """They have given the same number. Says whether they feed one series from here on."""
+    def _join(self, line: _Line, run: _Run, factor: int, is_first: bool) -> bool:
+        """They have given the same number. Says whether they feed one series from here on.
+
+        Percentages give way to a logged curve's fractions only from the line's first value on, so
+        that trials of any length have one unit.
+        """
         old, claim = run.series, run.own.origin.claim
         is_train = line.own.origin.claim <= CLAIMS["train"]
         is_alike = claim == CLAIMS["logged plain"] or is_train == (claim < CLAIMS["best"])
@@ -227,6 +330,11 @@ class Duplicates:
             pass
         elif not (is_alike and self._may_join(line)):
             return False
+        elif factor > 1 and not line.percentages:
+            if not (is_first and old.is_logged):
+                return False
+            self._retract(line.own)
+            line.series = old
         elif run.is_new:
             run.series = line.series
         elif line.series.is_logged or not old.is_logged:
@@ -239,7 +347,8 @@ class Duplicates:
                 each.series = line.series if each.series is old else each.series
         else:
             line.series = old
-        line.misses = 0
+        line.misses, self.is_printed = 0, True
+        line.percentages += factor > 1
         return True
 
     def _release(self, line: _Line) -> None:
@@ -253,6 +362,9 @@ class Duplicates:
             for run in self._runs.values():
                 run.series = run.own if run.series is line.own else run.series
             line.series = line.own
+            line.percentages *= line.percentages > 1
+        if line.percentages:
+            value = value.exactly(value.reading.value / 100)
         # A logged series has the standing of the line that it repeats.
         for other in self._lines.values() if self._runs else ():
             is_between = other.series.origin.claim <= value.origin.claim <= other.own.origin.claim

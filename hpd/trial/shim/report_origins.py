@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from hpd.trial import oom, wire
-from hpd.trial.constants import CLAIMS, base_name
+from hpd.trial.constants import CLAIMS, LOGGED, base_name
 from hpd.trial.shim.best_weights import KeptModel, Scores
 from hpd.trial.shim.duplicates import Duplicates, Value
 from hpd.trial.shim.folds import MEAN, SUMMARY, Folds, SummaryFinder
@@ -57,6 +57,8 @@ class ReportOrigins:
         if not isinstance(message, (wire.Usage, wire.Note)):
             for duplicates in self._duplicates.values():
                 duplicates.release()
+                if isinstance(message, (wire.Loaded, wire.Restored)):
+                    duplicates.settle()
         if isinstance(message, wire.Mute):
             self._muted.add(message.text)
         elif isinstance(message, wire.TrialSummary):
@@ -73,7 +75,8 @@ class ReportOrigins:
             self._keep(self._kept.on_loaded(message.fingerprint, message.is_unchanged))
         elif isinstance(message, wire.Restored):
             scores = message.scores
-            self._keep({(x, y): scores[x] for (x, _), y in self._origins.items() if x in scores})
+            kept = {(x, y): scores[x] for (x, _), y in self._origins.items() if x in scores}
+            self._keep(kept, is_saved=message.is_saved)
         else:
             is_resumable = isinstance(message, wire.Stage) and message.name == "resumable"
             is_saved = isinstance(message, wire.Checkpoint) and message.is_ours
@@ -124,13 +127,14 @@ class ReportOrigins:
             self._journal.report(Report(None, {"training loss": math.nan}, origin))
 
     def add(self, value: Value) -> None:
-        """For a printed value that was held back."""
+        """For a value that was held back."""
         reading = value.reading
+        step = None if self._has_checkpoints and value.origin.claim in LOGGED else value.step
         if reading.name not in self.reported:
             origin = self._place(value)
             if self._has_room(reading.name, origin):
                 values = {reading.name: reading.value}
-                self._journal.report(Report(value.step, values, origin, unit=reading.unit))
+                self._journal.report(Report(step, values, origin, unit=reading.unit))
 
     def retract(self, value: Value) -> None:
         self._retract(value.reading.name, _placed(value))
@@ -239,12 +243,13 @@ class ReportOrigins:
         for origin, picks in groups.items():
             self._journal.add_in_order(wire.Summary(picks, origin, message.weights))
 
-    def _keep(self, scores: Scores, if_better: bool = False) -> None:
+    def _keep(self, scores: Scores, if_better: bool = False, is_saved: bool = False) -> None:
         """These are the values of the model that the script keeps."""
         for (name, origin), value in scores.items():
             if not if_better:
                 self._summaries[name].keep(origin, value)
-            self._journal.add_in_order(wire.Summary({name: value}, origin, if_better=if_better))
+            summary = wire.Summary({name: value}, origin, if_better=if_better, is_saved=is_saved)
+            self._journal.add_in_order(summary)
 
     def _consider(self, reading: Reading, origin: Origin, names_a_fold: bool) -> None:
         """Another metric may choose the model that is kept, or be the folds' mean."""
