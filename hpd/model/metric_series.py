@@ -17,3 +17,4 @@ class Series(Struct, omit_defaults=True):
     origin: Origin = Origin()
     step: int | None = None  # of the last report
     pick: Pick = "last"  # which value stands for the series
+    is_saved: bool = False  # the script has restored the model that scored it, and saved that

@@ -149,6 +149,7 @@ class Summary(Message, frozen=True):
     #: Its weights are now those of the trial's checkpoint, or those of no checkpoint.
     weights: Literal["", "restored", "changed"] = ""
     if_better: bool = False  # than its value so far, since the shim does not know the goal
+    is_saved: bool = False  # it has just saved the model that scored them
 
 
 class Fault(Message, frozen=True):
@@ -386,6 +387,7 @@ class Restored(Message, frozen=True):
     """A library has put back the weights that had these scores."""
 
     scores: dict[str, float]
+    is_saved: bool = False  # and the script has just saved them
 
 
 class Arrived(Message, frozen=True):
