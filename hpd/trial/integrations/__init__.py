@@ -25,6 +25,10 @@ def _in_lightning(module: str) -> list[str]:
     return [f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"]
 
 
+def _in_fabric(module: str) -> list[str]:
+    return [f"lightning.fabric.{module}", f"lightning_fabric.{module}"]
+
+
 #: Each line names a function in this package, and the modules that it is handed once they have
 #: loaded. The hooks of one module are called in this order.
 _HOOKS = {
@@ -59,6 +63,8 @@ _HOOKS = {
     "lightning.saved_models.watch": _in_lightning("core.module"),
     "lightning.output_folders.redirect_root": _in_lightning("trainer.trainer"),
     "lightning.output_folders.redirect_checkpoints": _in_lightning("callbacks.model_checkpoint"),
+    "lightning.log_folders.redirect_csv": _in_fabric("loggers.csv_logs"),
+    "lightning.log_folders.redirect_tensorboard": _in_fabric("loggers.tensorboard"),
     "lightning.devices.watch": _in_lightning("trainer.trainer"),
     "lightning.devices.watch_spawning": _in_lightning("strategies.launchers.multiprocessing"),
     "lightning.hyperparameters.watch": _in_lightning("trainer.trainer"),

@@ -1,4 +1,4 @@
-"""Gives a run's logs and checkpoints a place in the trial's own folder."""
+"""Gives a Trainer's root and checkpoints a place in the trial's own folder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def redirect_root(module: ModuleType) -> None:
                 wrappers.move_folder(name, is_made=False)
             options["default_root_dir"] = os.environ["HPD_TRIAL_DIR"]
         elif wrappers.writer and "://" not in asked:
-            options["default_root_dir"] = _moved(asked)
+            options["default_root_dir"] = moved(asked)
         original(self, *arguments, **options)
 
 
@@ -32,13 +32,13 @@ def redirect_checkpoints(module: ModuleType) -> None:
         """It works out the folder from its logger's, unless it was given one."""
         original(self, *arguments, **options)
         if wrappers.writer and "://" not in (asked := os.fspath(self.dirpath)):
-            self.dirpath = _moved(asked)
+            self.dirpath = moved(asked)
             with contextlib.suppress(OSError):  # the script may look for its files from above
                 os.makedirs(asked, exist_ok=True)
 
 
 def keep(saver: Any, earlier: str, trainer: Any) -> None:
-    """A logger gives each attempt a new version, in whose folder the script may look for files."""
+    """A logger may give each attempt a new folder, in which the script may look for files."""
     new, saver.dirpath = os.fspath(saver.dirpath), earlier
     if new != earlier and trainer.is_global_zero and "://" not in new:
         with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def keep(saver: Any, earlier: str, trainer: Any) -> None:
             os.symlink(os.path.relpath(earlier, os.path.dirname(new)), new)
 
 
-def _moved(folder: str) -> str:
+def moved(folder: str) -> str:
     """Lightning makes paths absolute, but in the trial's folder the short name will do."""
     if checkpoints.is_in_trial_folder(os.path.join(folder, "x")):
         return folder

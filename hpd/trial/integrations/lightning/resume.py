@@ -47,6 +47,12 @@ def may_follow(trainer: Any) -> bool:
     return not (trainer.fast_dev_run or is_duplicated or api.resumes_by_itself())
 
 
+def is_resuming() -> bool:
+    """Whether the script is on its way to a fit that resumes, or in that fit."""
+    path = None if os.path.exists(_end_of_first_fit()) else checkpoints.offered()
+    return os.path.basename(os.path.dirname(path or "")) == LIGHTNING_FOLDER
+
+
 class Pauses:
     def __init__(self, trainer: Any, reports: Reports) -> None:
         self._trainer, self._reports, self.position = trainer, reports, Position(trainer)
@@ -66,7 +72,7 @@ class Pauses:
     def resume(self, options: dict[str, Any]) -> dict[str, Any]:
         """Gives the options for `Trainer._run`."""
         trainer, path = self._trainer, checkpoints.offered()
-        if not path or os.path.basename(os.path.dirname(path)) != LIGHTNING_FOLDER:
+        if not (path and is_resuming()):
             return options
         mark = checkpoints.read_mark(path)
         expected = mark["identity"] if not early_exit.interval() else {}
