@@ -181,14 +181,16 @@ class View(Visibility):
 
     def own_place(self, path: str) -> str | None:
         """Where the path leads if that is into the trial's folder. The file there may be gone."""
-        ledger, moved, is_private = self.ledger, self.me.moved, False
+        ledger, moved, is_private, new = self.ledger, self.me.moved, False, None
         for at, entry in ledger.above(path):
             if at in moved and at != path:
                 place = f"{ledger.folder_of(self.trial)}/{moved[at]}{path[len(at) :]}"
                 if exists(place):
                     return place
+                if exists(os.path.dirname(place)) and not exists(os.path.dirname(path)):
+                    new = place  # its folder is only there
             is_private = is_private or self.trial in entry.private
-        return ledger.place(self.trial, path) if is_private else None
+        return ledger.place(self.trial, path) if is_private else new
 
     def find(self, path: str, follows: bool = True, links: int = 0) -> str | None:
         """Where the path leads for this trial, or None if no trial has a part in it."""
