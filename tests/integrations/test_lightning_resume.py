@@ -83,6 +83,7 @@ def test_so_does_one_with_workers_or_hooks_that_change_it(offline):
     check_pauses(offline, ways, at=[1, 6, 9, 15])
 
 
+@pytest.mark.long
 def test_hpds_ranks_pause_together(offline):
     check_pauses(offline, ["ddp"], at=[9], ranks=2, resources={"ranks": 2})
 

@@ -1,5 +1,6 @@
 """Imports that only a running script shows are done once too, and no trial can tell."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -152,6 +153,15 @@ def test_no_import_is_learnt_after_a_row_that_a_second_attempt_would_repeat(lab)
     assert sorted(lab.read("rows.csv").split()) == ["0", "1", "2"]
 
 
+def test_an_import_that_inspects_its_stack_is_learnt_with_hpds_home_in_the_project(lab):
+    lab.write("site-packages/slow.py", f"{SLOW}import inspect; inspect.stack()")
+    lab.write("../train.py", f"{TOP}import slow")
+    space = {"method": "grid", "parameters": {"x": [0, 1, 2]}, "max_concurrent": 1}
+    study = lab.write("study.json", json.dumps({"command": "python train.py", **space}))
+    assert lab.json("submit", study, "--wait", cwd=lab.home.parent)["notes"] == []
+    assert lab.read("../.imports") == "imported\n" * 2
+
+
 def test_a_trial_with_progress_keeps_it_when_it_has_to_start_again(lab):
     script = """
         import os, signal
@@ -195,7 +205,7 @@ def test_a_note_says_that_a_python_which_the_script_starts_is_cold(lab):
     assert "inner.py ...` as a new Python" in study["notes"][0]
 
 
-IN_CI = ["hydra"]
+IN_CI = ["loop"]
 #: Counts the modules of libraries that the trial's own process has loaded from their files.
 COUNTER = """
 import atexit, os, sys

@@ -174,5 +174,7 @@ def _check_no_project_files() -> None:
     """The script may write such a file, with its parameters in it, before the import."""
     project = os.getcwd()
     for path in wrappers.opened_early or ():
+        if path.endswith("/sitecustomize.py"):
+            continue  # an import that inspects its stack reads hpd's, whose home may lie there
         if is_within(path, project) and is_users(path) and "/." not in path[len(project) :]:
             raise Unsafe(f"an import opens {path}")
