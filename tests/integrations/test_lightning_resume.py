@@ -57,6 +57,7 @@ def assert_same_ends(hpd, study, halt):
 
 def reports(hpd, trial):
     where = f"trial = {trial['number']} AND step IS NOT NULL"  # and so not merely printed
+    where += " AND name != 'epoch'"  # Lightning gives it only to loggers, at steps of their own
     return sorted(hpd.query(f"SELECT name, step, value FROM reports WHERE {where}"))
 
 
