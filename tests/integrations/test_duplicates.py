@@ -1,20 +1,13 @@
 """A value counts once however many routes it takes, and a printed metric keeps its meaning."""
 
-import os
-import tempfile
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpd.protocol import framing
 from hpd.protocol.spec import EarlyTerminate, FloatRange, Objective, Parameter, StudySpec
-from hpd.protocol.wire_structs import Entry, Exit
-from hpd.trial import codec, wire
+from hpd.trial import wire
 from hpd.trial.constants import CLAIMS
-from hpd.trial.logfile import LogWriter
-from hpd.trial.shim.journal import Journal
-from hpd.trial.shim.output import Output
+from tests.support.reading import entries_of
 from tests.support.scheduling import Scheduler, cpu_machine
 
 LOSSES = [0.91234567, 0.52345678, 0.23456789, 0.34567891]
@@ -32,25 +25,6 @@ ROUTES = {
     "W&B": lambda x, step: wire.TrialReport(step, {"loss": x}, wire.Origin(80, ""), logger="W&B"),
     "hpd.report": lambda x, step: wire.TrialReport(step, {"loss": x}),
 }
-
-
-def entries_of(events, metric):
-    """What a shim writes in its journal for these printed lines and messages."""
-    with tempfile.TemporaryDirectory() as folder:
-        journal = Journal(f"{folder}/journal", [metric])
-        output = Output(LogWriter(f"{folder}/log"), journal)
-        for event in events:
-            if isinstance(event, str):
-                output.take(f"{event}\n".encode(), has_metrics=True)
-            else:
-                output.reports.take(event)
-        output.finish()
-        journal.flush(everything=True)
-        output.close()
-        os.close(journal.fd)
-        with open(f"{folder}/journal", "rb") as file:
-            entries = [framing.decode(x, Entry) for x in codec.Unframer().feed(file.read())]
-    return [*entries, Exit(0, 0, None, b"")]
 
 
 def spec_for(metric, trials, **keys):

@@ -10,16 +10,21 @@ from hpd.trial import codec
 from hpd.trial.logfile import LogWriter
 from hpd.trial.shim.journal import Journal
 from hpd.trial.shim.output import Output
+from hpd.trial.structs import Message
 from tests.support.scheduling import Scheduler, cpu_machine
 
 
-def entries_of(chunks, metric):
-    """What a shim writes in its journal for this output."""
+def entries_of(events, metric):
+    """What a shim writes in its journal for these bytes of output, lines and messages."""
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(f"{folder}/journal", [metric])
         output = Output(LogWriter(f"{folder}/log"), journal)
-        for chunk in chunks:
-            output.take(chunk, has_metrics=True)
+        for event in events:
+            if isinstance(event, Message):
+                output.reports.take(event)
+            else:
+                chunk = f"{event}\n".encode() if isinstance(event, str) else event
+                output.take(chunk, has_metrics=True)
         output.finish()
         journal.flush(everything=True)
         output.close()
